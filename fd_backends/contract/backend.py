@@ -1,0 +1,85 @@
+"""`Backend`: what a plugin hands to the core."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, Final
+
+import pluggy
+
+from fd_backends.contract.errors import UnsupportedError
+from fd_backends.contract.runner import ModelRunner
+
+SUPPORTED_INTERFACE_VERSIONS: Final = range(1, 2)
+
+hookimpl: Final = pluggy.HookimplMarker("fd_backends")
+"""Marks a plugin's `fd_backends_get_backends` and `fd_backends_get_sampling_hooks`."""
+
+
+class Feature(StrEnum):
+    """Optional abilities. The engine relies on one only if the backend names it.
+
+    Prefill, decode, sampling hooks, guided decoding and prompt logprobs are not optional.
+    """
+
+    BATCH_INVARIANT = "batch_invariant"
+    """A row's results are the same bits under every schedule."""
+    OVERLAP = "overlap"
+    """Two steps may be in flight, linked by `StepBatch.carried`."""
+    NUM_THREADS = "num_threads"
+    """`RunnerOptions.num_threads` takes effect."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Capabilities:
+    """What a backend promises."""
+
+    interface_version: int
+    """The version of this contract that the backend was written for. Write the number itself."""
+    dtypes: tuple[str, ...]
+    """The types that it computes in, the default first: "float32", "bfloat16", "float16"."""
+    features: frozenset[str] = frozenset()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Probe:
+    """The devices that a backend found, or why it found none."""
+
+    devices: tuple[str, ...] = ()
+    """A description of each. `RunnerOptions.device` indexes them."""
+    reason: str = ""
+    remedy: str = ""
+    """The command that installs what is missing, if there is one."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RunnerOptions:
+    """The user's choices, already checked against the capabilities and the probe."""
+
+    dtype: str
+    device: int = 0
+    num_threads: int | None = None
+    """Set only for a backend that declares `Feature.NUM_THREADS`."""
+
+
+class Backend(ABC):
+    """A named way to run models. Making one is cheap, and imports no framework."""
+
+    name: str
+    capabilities: Capabilities
+    priority: int = 0
+    """`backend="auto"` takes the available backend with the highest. The native `cpu` has 50."""
+
+    @abstractmethod
+    def probe(self) -> Probe:
+        """Ask the runtime for its devices. An importable library is no proof of a device."""
+
+    @abstractmethod
+    def create_runner(self, options: RunnerOptions) -> ModelRunner[Any]:
+        """Return a runner with no model yet. Import the framework here."""
+
+    def emulated(self) -> Backend:
+        """Return a twin that runs this backend's own code without its chip, for `emulate=True`."""
+        raise UnsupportedError(f"backend {self.name!r} has no emulation; leave `emulate` off")

@@ -1,0 +1,196 @@
+"""`Ops`: the operations over which the shared runner and the models are written."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+from numpy.typing import NDArray
+
+from fd_backends.contract.runner import FreeMemory
+from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
+from fd_backends.contract.step import BatchLayout
+from fd_backends.contract.weights import WeightSource
+
+Tensor: TypeAlias = Any
+"""An array on the device. Only the `Ops` that made it looks inside."""
+Weight: TypeAlias = Any
+"""What `load_weight` returned."""
+LayerCache: TypeAlias = Any
+"""What `allocate_cache` returned."""
+Download: TypeAlias = Callable[[], list[NDArray[Any]]]
+"""Waits for a copy to the host, and returns arrays that are never written again."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CacheShape:
+    """One layer's keys and values."""
+
+    block_size: int
+    num_kv_heads: int
+    head_dim: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class AttentionOptions:
+    """One layer's attention. A `qkv` row holds all query heads, then key heads, then value heads."""
+
+    num_heads: int
+    num_kv_heads: int
+    """Query head h reads key and value head `h // (num_heads // num_kv_heads)`."""
+    head_dim: int
+    scale: float
+    """Multiplies each query-key product."""
+    sliding_window: int | None = None
+    """Position p sees the positions from `p - sliding_window + 1` to p. None sees 0 to p."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class HeadNorm:
+    """RMS norms over each query head and each key head."""
+
+    query: Weight
+    key: Weight
+    eps: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RopeOptions:
+    """One layer's rotation. With F angles, the first 2F values of a head turn; the rest stay."""
+
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    interleaved: bool
+    """Angle i turns the pair (2i, 2i + 1) if True, and (i, i + F) if False."""
+    norm: HeadNorm | None = None
+    """Applied before the rotation."""
+
+
+class Ops(ABC):
+    """A device's operations. `fd_backends.ops.NumpyOps` defines each result.
+
+    Activations are [rows, width], in the type that the backend computes in; logits are float32.
+    No op changes its inputs, except that `attention` writes the cache. Ops take effect in the
+    order of the calls, and none needs to block except a `Download`.
+    """
+
+    logits_slice_bytes: int = 16 << 20
+    """The runner scores a prompt in slices whose logits take at most this much."""
+
+    # Memory
+
+    @abstractmethod
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        """Copy int32 or float32 arrays, of one or two dimensions, to the device in those types."""
+
+    @abstractmethod
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        """Start copying tensors to the host, as int32 or float32.
+
+        The result need not wait for ops that are called after this one.
+        """
+
+    @abstractmethod
+    def load_weight(self, source: WeightSource) -> Weight:
+        """Read a weight and its bias, and keep them in any layout that suits their role."""
+
+    @abstractmethod
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        """The memory that one block of one layer takes."""
+
+    @abstractmethod
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
+        """Make room for one layer's keys and values, in any layout. It need not be cleared."""
+
+    @abstractmethod
+    def free_memory(self) -> FreeMemory:
+        """The device's free memory, now."""
+
+    def close(self) -> None:
+        """Release what dropping the tensors does not, such as threads. Safe to repeat."""
+
+    # Rows
+
+    @abstractmethod
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        """`x[rows]`, for a two-dimensional x and int32 rows [N]."""
+
+    @abstractmethod
+    def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
+        """A copy of `ids` with `ids[rows] = max(drawn[sources], 0)`. All are int32 vectors."""
+
+    # Model
+
+    @abstractmethod
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        """int32 [T] -> [T, hidden]: the rows of the embedding."""
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """[T, in] -> [T, out]: `x @ weight.T + bias`."""
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        """[N, hidden] -> float32 [N, V]. The default suits a backend that computes in float32."""
+        return self.linear(x, weight)
+
+    @abstractmethod
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """With `s = x + residual`, or x alone, return `(s / sqrt(mean(s * s) + eps) * weight, s)`.
+
+        All are [T, hidden]. The mean is taken in float32.
+        """
+
+    @abstractmethod
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        """[T, 2I] -> [T, I]: `gate * sigmoid(gate) * up`, where gate is the first half."""
+
+    @abstractmethod
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        """int32 [T], float32 [F] -> float32 [T, 2F]: `scale * cos(a)`, then `scale * sin(a)`.
+
+        `a` is position x frequency rounded to float32, as in training. Called once per step.
+        """
+
+    @abstractmethod
+    def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
+        """Return `qkv` with each pair (a, b) of its query and key heads turned.
+
+        The pair becomes `(a * cos - b * sin, b * cos + a * sin)`. Value heads stay as they are.
+        """
+
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
+        """Prepare, once per step, what `attention` needs in every layer."""
+        return layout
+
+    @abstractmethod
+    def attention(
+        self, qkv: Tensor, cache: LayerCache, plan: Any, options: AttentionOptions
+    ) -> Tensor:
+        """Write keys and values to their slots, then attend causally over the cache.
+
+        Returns [T, num_heads * head_dim]. `BatchLayout` says which slots a row may read.
+        """
+
+    # Sampling
+
+    @abstractmethod
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        """[R, V] -> [R, V]. A row that no edit names keeps its bits."""
+
+    @abstractmethod
+    def draw(
+        self, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        """Return the drawn int32 ids [R] and, if asked, the processed logits [R, V].
+
+        `keep_processed` has no effect on the ids.
+        """
+
+    @abstractmethod
+    def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        """Score int32 ids [N] under logits [N, V]. An id may be a failed draw, which is negative."""

@@ -1,0 +1,128 @@
+"""`ModelRunner`: the seam between the engine and a device."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Generic, Literal, TypeVar
+
+from fd_backends.contract.arrays import Floats, Ints
+from fd_backends.contract.sampling import LogitEdits, SamplingPlan
+from fd_backends.contract.step import StepBatch, StepResult
+
+_Handle = TypeVar("_Handle")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelSpec:
+    """The model to load, and the bounds that every later step keeps to."""
+
+    folder: Path
+    """A local folder with `model.safetensors`, or its shards and their index."""
+    config: Mapping[str, Any]
+    """`config.json` with the user's overrides. Use it in place of the file."""
+    load_format: Literal["safetensors", "dummy"] = "safetensors"
+    """"dummy" asks for seeded random weights; the folder may then hold none."""
+    max_model_len: int | None = None
+    """The longest sequence. None asks for the longest that the model supports."""
+    block_size: int = 16
+    """Cache slots per block."""
+    max_num_batched_tokens: int = 512
+    """The most rows in a step."""
+    max_num_seqs: int = 64
+    """The most sequences in a step."""
+    on_progress: Callable[[int, int], None] | None = None
+    """May be called while loading, with the units done and their total."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelInfo:
+    """What the engine needs to know of a loaded model."""
+
+    vocab_size: int
+    """V, the width of the logits. It may exceed the tokenizer's size."""
+    max_model_len: int
+    """`ModelSpec.max_model_len`, or the model's own limit where that was None."""
+    block_bytes: int
+    """The memory that one cache block takes, over all layers."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class FreeMemory:
+    """The memory that a cache could take."""
+
+    num_bytes: int
+    shared_with_host: bool
+    """True for ordinary RAM, where a page costs nothing until it is touched. The engine then
+    leaves room for other programs and touches as few blocks as it can."""
+
+
+class ModelRunner(ABC, Generic[_Handle]):
+    """Runs steps of one model on one device.
+
+    The engine calls `load_model`, `free_memory`, `allocate_cache` and `warm_up` once each, then for
+    each step `forward`, `sample` and `collect`, and at last `close`. Calls never overlap in time,
+    though they may come from different threads.
+
+    Between steps a runner holds weights and the cache. It knows nothing about requests and has no
+    random generator. The same steps give the same bits, whatever queries and spans they carry.
+    With `Feature.BATCH_INVARIANT`, a row's bits depend only on the tokens up to it.
+
+    With `Feature.OVERLAP` the order may be forward(t + 1), collect(t), sample(t + 1). At most two
+    steps are then in flight, and they take effect in order.
+    """
+
+    reuses_output_buffers: bool = False
+    """If True, the arrays of a `StepResult` stay valid only until the next call to the runner.
+    If False, they are never written again."""
+
+    @property
+    @abstractmethod
+    def architectures(self) -> Collection[str]:
+        """The values of `architectures` in `config.json` that it runs. Read before loading."""
+
+    @abstractmethod
+    def load_model(self, spec: ModelSpec) -> ModelInfo:
+        """Put the weights on the device. Blocks.
+
+        Raises `ModelError`, naming the option or weight, for anything that it would not honour.
+        """
+
+    @abstractmethod
+    def free_memory(self) -> FreeMemory:
+        """What is left beside the weights and the working memory of the largest step."""
+
+    @abstractmethod
+    def allocate_cache(self, num_blocks: int) -> None:
+        """Make room for blocks 0 to `num_blocks - 1`, in any layout. It need not be cleared."""
+
+    def warm_up(self) -> None:
+        """Compile or capture ahead of time. It may write any slot, and changes no later result."""
+
+    @abstractmethod
+    def forward(self, batch: StepBatch) -> _Handle:
+        """Start the forward pass, its cache writes and the scoring of spans. Need not block.
+
+        Logits for spans are made in slices, so that memory does not grow as rows x V.
+        """
+
+    @abstractmethod
+    def read_logits(self, step: _Handle, edits: LogitEdits, rows: Ints) -> Floats:
+        """Return a new array [len(rows), V] of edited logits, for hooks that want a whole row.
+
+        `edits` covers all R sampled rows and `rows` indexes them. Called between `forward` and
+        `sample`, if at all, and has no effect on either. Blocks.
+        """
+
+    @abstractmethod
+    def sample(self, step: _Handle, plan: SamplingPlan) -> None:
+        """Start drawing the step's tokens. Called at most once, and not if R is 0. Need not block."""
+
+    @abstractmethod
+    def collect(self, step: _Handle) -> StepResult:
+        """Wait for the step and return its results. Called once per step, in order."""
+
+    def close(self) -> None:
+        """Release the device's memory and threads. Safe at any stage, and safe to repeat."""

@@ -1,0 +1,35 @@
+"""The description from which an `Ops` loads a weight."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract.arrays import Floats
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WeightSource:
+    """One weight, not yet read."""
+
+    name: str
+    role: Literal["linear", "embedding", "tied_embedding", "norm"]
+    """Which ops will get the handle. "linear" is [out, in], for `linear` or `logits`. "embedding"
+    is [V, hidden], for `embed`; "tied_embedding" is for `logits` too. "norm" is a vector."""
+    shape: tuple[int, ...]
+    format: str
+    """How it is stored: "float32", "float16" or "bfloat16" (`ml_dtypes.bfloat16` in NumPy)."""
+    chunks: Callable[[], Iterator[NDArray[Any]]]
+    """Reads it in order, in contiguous pieces of whole rows, a few megabytes each."""
+    bias: Floats | None = None
+    """[out], for a linear weight that has one."""
+    shard: tuple[int, int] = (0, 1)
+    """Which part of the model's weight this is, of how many. The other fields describe the part."""
+
+    def read(self) -> NDArray[Any]:
+        """Return the whole weight as a new array, in its stored format."""
+        return np.concatenate(list(self.chunks()))

@@ -1,0 +1,1 @@
+"""The `cpu` backend: native SIMD kernels."""

@@ -1,0 +1,126 @@
+// The cache, and cutting attention into tasks.
+#include <climits>
+
+#include "device.h"
+
+namespace fd {
+namespace {
+
+// Prefill tokens per task: enough to reuse a span of keys while it is in cache.
+constexpr int kTaskTokens = 32;
+
+void write_slot(const Cache& cache, int slot, const float* keys) {
+  const int block = slot / cache.block_size, offset = slot % cache.block_size, dim = cache.head_dim;
+  const float* values = keys + cache.kv_heads * dim;
+  for (int head = 0; head < cache.kv_heads; ++head) {
+    float* column = cache.keys(block, head) + offset;
+    for (int d = 0; d < dim; ++d) column[d * cache.key_stride] = keys[head * dim + d];
+    std::copy_n(values + head * dim, dim, cache.values(block, head) + offset * cache.value_stride);
+  }
+}
+
+}  // namespace
+
+Cache Device::cache_layout(int block_size, int kv_heads, int head_dim) const {
+  require(block_size > 0 && kv_heads > 0 && head_dim > 0, "a cache block cannot be empty");
+  return {nullptr,
+          block_size,
+          kv_heads,
+          head_dim,
+          int(round_up(block_size, kernels_.lanes)),
+          int(round_up(head_dim, 2 * kernels_.lanes))};
+}
+
+size_t Device::cache_block_bytes(int block_size, int kv_heads, int head_dim) const {
+  return sizeof(float) * kv_heads * cache_layout(block_size, kv_heads, head_dim).head_floats();
+}
+
+LayerCache Device::new_cache(int blocks, int block_size, int kv_heads, int head_dim) const {
+  require(blocks > 0, "a cache needs at least one block");
+  Cache cache = cache_layout(block_size, kv_heads, head_dim);
+  Memory memory = map_pages(blocks * cache_block_bytes(block_size, kv_heads, head_dim));
+  cache.data = reinterpret_cast<float*>(memory.get());
+  return {cache, blocks, memory};
+}
+
+std::shared_ptr<AttentionPlan> Device::plan_attention(Host<int32_t> slots,
+                                                      Host<int32_t> query_starts,
+                                                      Host<int32_t> seq_lens,
+                                                      Host<int32_t> block_tables, int block_size,
+                                                      int kv_heads) const {
+  const int sequences = seq_lens.size();
+  require(sequences > 0 && block_size > 0 && query_starts.size() == seq_lens.size() + 1 &&
+              query_starts.front() == 0 && size_t(query_starts.back()) == slots.size(),
+          "attention: query_starts does not match the rows and sequences");
+  auto plan = std::make_shared<AttentionPlan>();
+  plan->slots.assign(slots.begin(), slots.end());
+  plan->block_tables.assign(block_tables.begin(), block_tables.end());
+  plan->block_size = block_size;
+  plan->kv_heads = kv_heads;
+  for (int slot : slots) plan->blocks_needed = std::max(plan->blocks_needed, slot / block_size + 1);
+  for (int block : block_tables) {
+    require(block >= 0, "attention: a block id is negative");
+    plan->blocks_needed = std::max(plan->blocks_needed, block + 1);
+  }
+
+  const int64_t table_width = block_tables.size() / sequences;
+  const bool few_tasks = sequences * kv_heads < 8 * stream_.threads();
+  for (int s = 0; s < sequences; ++s) {
+    const Range rows{query_starts[s], query_starts[s + 1]};
+    const int first_position = seq_lens[s] - rows.size(), spans = ceil_div(seq_lens[s], kSpan);
+    require(rows.size() > 0 && first_position >= 0 && seq_lens[s] <= table_width * block_size,
+            "attention: a sequence's length does not match its rows or its block table");
+    const int32_t* table = plan->block_tables.data() + s * table_width;
+    for (int head = 0; head < kv_heads; ++head) {
+      if (rows.size() == 1 && spans > 1 && few_tasks) {
+        plan->merges.push_back({rows.begin, head, spans, plan->partials});
+        for (int span = 0; span < spans; ++span)
+          plan->tasks.push_back({{rows, first_position, table}, head, span, plan->partials++});
+        continue;
+      }
+      // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
+      for (int t = (rows.size() - 1) / kTaskTokens * kTaskTokens; t >= 0; t -= kTaskTokens) {
+        const Range part{rows.begin + t, std::min(rows.end, rows.begin + t + kTaskTokens)};
+        plan->tasks.push_back({{part, first_position + t, table}, head, -1, 0});
+      }
+    }
+  }
+  return plan;
+}
+
+Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
+                         std::shared_ptr<AttentionPlan> plan, int heads, float scale,
+                         std::optional<int> window) {
+  const Cache& cache = layer.cache;
+  const int width = qkv.columns, query_width = heads * cache.head_dim;
+  require(heads > 0 && heads % cache.kv_heads == 0 && window.value_or(1) > 0 &&
+              width == query_width + 2 * cache.kv_heads * cache.head_dim,
+          "attention: qkv, the heads and the cache do not match");
+  require(size_t(qkv.rows) == plan->slots.size() && plan->block_size == cache.block_size &&
+              plan->kv_heads == cache.kv_heads && plan->blocks_needed <= layer.blocks,
+          "attention: the layout does not match qkv or the cache");
+  Tensor out = floats(qkv.rows, query_width);
+  const Attention a{qkv.floats(), out.floats(), cache, heads, window.value_or(INT_MAX), scale};
+  const size_t group_floats = a.group() * a.partial_floats();
+  const Tensor partials = floats(plan->partials, group_floats);
+
+  for_each_row(qkv.rows, width - query_width, [=, alive = layer.memory](size_t row) {
+    if (plan->slots[row] >= 0)
+      write_slot(a.cache, plan->slots[row], a.qkv + row * width + query_width);
+  });
+  stream_.submit(plan->tasks.size(),
+                 [=, this, alive = layer.memory, partials = partials.floats()](int index) {
+                   const AttentionPlan::Task& task = plan->tasks[index];
+                   if (task.span < 0) return kernels_.attend(a, task.queries, task.kv_head);
+                   kernels_.attend_span(a, task.queries, task.kv_head, task.span,
+                                        partials + task.partial * group_floats);
+                 });
+  stream_.submit(plan->merges.size(), [=, this, partials = partials.floats()](int index) {
+    const AttentionPlan::Merge& merge = plan->merges[index];
+    kernels_.merge_spans(a, merge.row, merge.kv_head, merge.spans,
+                         partials + merge.first_partial * group_floats);
+  });
+  return out;
+}
+
+}  // namespace fd

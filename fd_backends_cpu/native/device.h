@@ -1,0 +1,143 @@
+// The operations behind CpuOps. Each checks its shapes, allocates its result, cuts the work into
+// tasks and queues them. Only `wait` blocks. One thread at a time may use a device.
+#pragma once
+
+#include <optional>
+#include <span>
+#include <stdexcept>
+#include <tuple>
+
+#include "kernels.h"
+#include "memory.h"
+#include "stream.h"
+
+namespace fd {
+
+template <class T>
+using Host = std::span<const T>;
+
+inline void require(bool condition, const char* problem) {
+  if (!condition) throw std::invalid_argument(problem);
+}
+
+// Part `index` of `parts` nearly equal parts of 0 to `size`.
+inline Range part_of(int size, int parts, int index) {
+  return {int(int64_t(size) * index / parts), int(int64_t(size) * (index + 1) / parts)};
+}
+
+struct Weight {
+  Matrix matrix;
+  Memory memory;
+};
+
+struct LayerCache {
+  Cache cache;
+  int blocks;
+  Memory memory;
+};
+
+// A step's layout, cut into tasks.
+struct AttentionPlan {
+  struct Task {
+    Queries queries;
+    int kv_head;
+    int span;     // Negative for all spans at once.
+    int partial;  // Which group of partials a single span fills.
+  };
+  struct Merge {
+    int row, kv_head, spans, first_partial;
+  };
+  std::vector<int32_t> slots, block_tables;
+  std::vector<Task> tasks;
+  std::vector<Merge> merges;
+  int block_size, kv_heads, partials = 0, blocks_needed = 0;
+};
+
+struct SparseRows {
+  std::vector<int32_t> offsets, ids;
+  std::vector<float> values;
+};
+
+// The fields of fd_backends.contract.LogitEdits. An empty vector stands for None.
+struct LogitEdits {
+  std::vector<int32_t> replaced_rows, masked_rows, masks;
+  std::vector<float> replacements, repetition, presence, frequency;
+  SparseRows history, bias;
+};
+
+// The variants that this processor can run, the best first and the baseline last.
+std::vector<const Kernels*> runnable_variants();
+
+class Device {
+ public:
+  Device(const Kernels& kernels, int threads) : kernels_(kernels), stream_(threads) {}
+
+  // device.cpp
+  Tensor upload(const void* data, int rows, int columns, bool is_int);
+  Memory download(const Tensor& x);  // Filled once the stream has passed this point.
+  Stream& stream() { return stream_; }
+  void trim();
+  void close();
+  Tensor take_rows(const Tensor& x, const Tensor& rows);
+  Tensor carry_tokens(const Tensor& ids, const Tensor& rows, const Tensor& drawn,
+                      const Tensor& sources);
+
+  // layer_ops.cpp
+  Weight new_weight(int outputs, int inputs, Format format, Host<float> bias);
+  void fill_weight(const Weight& weight, int first_output, Host<char> rows);
+  Tensor embed(const Tensor& ids, const Weight& weight);
+  Tensor linear(const Tensor& x, const Weight& weight);
+  Tensor rms_norm(const Tensor& x, const Tensor& weight, float eps);
+  std::pair<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual,
+                                         const Tensor& weight, float eps);
+  Tensor gated_silu(const Tensor& gate_up);
+  Tensor rope_angles(const Tensor& positions, const Tensor& frequencies, float scale);
+  Tensor rope(const Tensor& qkv, const Tensor& angles, int heads, int kv_heads, int head_dim,
+              bool interleaved, const Tensor* query_norm, const Tensor* key_norm, float eps);
+
+  // attention_ops.cpp
+  size_t cache_block_bytes(int block_size, int kv_heads, int head_dim) const;
+  LayerCache new_cache(int blocks, int block_size, int kv_heads, int head_dim) const;
+  std::shared_ptr<AttentionPlan> plan_attention(Host<int32_t> slots, Host<int32_t> query_starts,
+                                                Host<int32_t> seq_lens, Host<int32_t> block_tables,
+                                                int block_size, int kv_heads) const;
+  Tensor attention(const Tensor& qkv, const LayerCache& cache, std::shared_ptr<AttentionPlan> plan,
+                   int heads, float scale, std::optional<int> window);
+
+  // sampling_ops.cpp
+  Tensor edit_logits(const Tensor& logits, LogitEdits edits);
+  std::pair<Tensor, std::optional<Tensor>> draw(const Tensor& logits, int vocab_limit,
+                                                Host<float> temperatures, Host<float> min_p,
+                                                Host<int32_t> top_k, Host<float> top_p,
+                                                Host<float> uniforms, bool keep_processed);
+  std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> logprobs(const Tensor& logits,
+                                                              const Tensor& ids,
+                                                              Host<float> temperatures,
+                                                              Host<bool> normalize,
+                                                              Host<int32_t> top_k);
+
+ private:
+  Tensor floats(int rows, int columns) { return Tensor(pool_, rows, columns, false); }
+  Tensor ints(int rows, int columns) { return Tensor(pool_, rows, columns, true); }
+
+  // Queues body(row) for each row, in tasks large enough to be worth handing to another thread.
+  template <class Body>
+  void for_each_row(int rows, int floats_per_row, Body body) {
+    constexpr int kTaskFloats = 4096;
+    const int per_task = std::max(1, kTaskFloats / std::max(1, floats_per_row));
+    const int tasks = std::min(ceil_div(rows, per_task), 8 * stream_.threads());
+    stream_.submit(tasks, [=, body = std::move(body)](int task) {
+      const Range part = part_of(rows, tasks, task);
+      for (int row = part.begin; row < part.end; ++row) body(size_t(row));
+    });
+  }
+
+  Cache cache_layout(int block_size, int kv_heads, int head_dim) const;
+
+  const Kernels& kernels_;
+  Arena arena_;
+  std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
+  Stream stream_;  // Last, so that its workers end before any memory goes.
+};
+
+}  // namespace fd

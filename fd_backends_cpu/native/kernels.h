@@ -1,0 +1,135 @@
+// The interface between the device, which is compiled once, and the kernels, which are compiled
+// once per instruction set. A kernel does one task on one thread, over plain pointers.
+//
+// Exactness: how work is cut into tasks never changes the order in which a result is summed.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace fd {
+
+struct Range {
+  int begin, end;
+  int size() const { return end - begin; }
+};
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+constexpr size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
+
+enum class Format { kFloat32, kFloat16, kBfloat16 };
+
+constexpr int format_bytes(Format format) { return format == Format::kFloat32 ? 4 : 2; }
+
+// An [outputs, inputs] weight, cut into panels of two vectors' worth of outputs. A panel holds, for
+// each input in turn, that input's weight in each of the panel's outputs.
+struct Matrix {
+  char* data;
+  const float* bias;  // Null, or padded to whole panels.
+  Format format;
+  int outputs, inputs;
+  size_t panel_bytes;
+};
+
+struct Rope {
+  int heads, kv_heads, head_dim, angles;
+  bool interleaved;
+  const float *query_norm, *key_norm;  // Both null if heads are not normalised.
+  float eps;
+};
+
+// One layer's cache. Each (block, head) has its keys as [head_dim, key_stride], so that one vector
+// holds several tokens, followed by its values as [block_size, value_stride].
+struct Cache {
+  float* data;
+  int block_size, kv_heads, head_dim, key_stride, value_stride;
+
+  size_t key_floats() const { return size_t(head_dim) * key_stride; }
+  size_t head_floats() const { return key_floats() + size_t(block_size) * value_stride; }
+  float* keys(int block, int head) const {
+    return data + (size_t(block) * kv_heads + head) * head_floats();
+  }
+  float* values(int block, int head) const { return keys(block, head) + key_floats(); }
+};
+
+// Attention is summed over spans of this many positions, and the spans are merged in order. They
+// start at multiples of it, whether one thread walks them all or each has a thread of its own.
+constexpr int kSpan = 256;
+
+struct Attention {
+  const float* qkv;
+  float* out;
+  Cache cache;
+  int heads;
+  int window;  // INT_MAX without a sliding window.
+  float scale;
+
+  int group() const { return heads / cache.kv_heads; }
+  // A partial result is the weighted sum of values, the largest score and the sum of weights.
+  int partial_floats() const { return cache.value_stride + 2; }
+};
+
+// Consecutive rows of one sequence.
+struct Queries {
+  Range rows;
+  int first_position;
+  const int32_t* block_table;
+};
+
+struct SparseRow {
+  const int32_t* ids;
+  const float* values;
+  int size;
+};
+
+struct Edits {
+  SparseRow history, bias;
+  float repetition, presence, frequency;
+  const int32_t* mask;  // May be null.
+};
+
+struct Draw {
+  int vocab_limit;
+  float temperature, min_p;
+  int top_k;
+  float top_p, uniform;
+};
+
+// As in fd_backends.contract.
+constexpr int kAllBanned = -1, kNotFinite = -2;
+
+struct Score {
+  int token, top_k;
+  float temperature;
+  bool normalize;
+  float* logprob;
+  int32_t *rank, *top_ids;
+  float *top_logprobs, *entropy;
+};
+
+struct Kernels {
+  const char* name;
+  int lanes;      // Floats in a vector.
+  int tile_rows;  // The most rows that share one pass over a panel.
+
+  void (*pack)(const Matrix&, const char* source, Range outputs);
+  void (*unpack)(const Matrix&, int output, float* out);
+  void (*linear)(const Matrix&, const float* x, float* out, Range rows, Range panels);
+
+  void (*add)(const float* a, const float* b, float* out, int size);
+  void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);
+  void (*gated_silu)(const float* gate, const float* up, float* out, int size);
+  void (*rope)(const Rope&, const float* qkv, const float* angles, float* out);
+
+  // All spans of some queries, for one key head.
+  void (*attend)(const Attention&, const Queries&, int kv_head);
+  // One span of one token, into one partial per query head; and the merge of `spans` such results.
+  void (*attend_span)(const Attention&, const Queries&, int kv_head, int span, float* partials);
+  void (*merge_spans)(const Attention&, int row, int kv_head, int spans, const float* partials);
+
+  void (*edit)(const Edits&, float* logits, int size);
+  int (*draw)(const Draw&, const float* logits, int size, float* processed);
+  void (*score)(const Score&, const float* logits, int size);
+};
+
+}  // namespace fd

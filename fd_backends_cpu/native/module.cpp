@@ -1,0 +1,175 @@
+// The Python module. fd_backends_cpu/ops.py is its only user.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "device.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace fd;
+
+namespace {
+
+template <class T>
+using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
+using Ints = Array<int32_t>;
+using Floats = Array<float>;
+
+// Queued stages share the plan itself and not its Python object, so they never need the GIL.
+struct Plan {
+  std::shared_ptr<AttentionPlan> shared;
+};
+
+template <class T>
+Host<T> view(const Array<T>& array) {
+  return {array.data(), array.size()};
+}
+
+template <class T>
+std::vector<T> copy(const Array<T>& array) {
+  return {array.data(), array.data() + array.size()};
+}
+
+template <class T>
+Tensor upload(Device& device, const Array<T>& array) {
+  require(array.ndim() == 1 || array.ndim() == 2, "upload: needs one or two dimensions");
+  return device.upload(array.data(), array.shape(0),
+                       array.ndim() == 2 ? int(array.shape(1)) : Tensor::kVector,
+                       std::is_integral_v<T>);
+}
+
+nb::ndarray<nb::numpy> download(Device& device, const Tensor& x) {
+  auto* host = new Memory(device.download(x));
+  const nb::capsule owner(host, [](void* memory) noexcept { delete static_cast<Memory*>(memory); });
+  const size_t shape[] = {size_t(x.rows), size_t(x.width())};
+  return nb::ndarray<nb::numpy>(host->get(), x.columns == Tensor::kVector ? 1 : 2, shape, owner,
+                                nullptr, x.is_int ? nb::dtype<int32_t>() : nb::dtype<float>());
+}
+
+void wait_for(Device& device, uint64_t mark) {
+  {
+    nb::gil_scoped_release unlocked;
+    device.stream().wait(mark);
+  }
+  device.trim();
+}
+
+const Kernels& variant_named(const std::string& name) {
+  for (const Kernels* kernels : runnable_variants())
+    if (name == kernels->name) return *kernels;
+  throw std::invalid_argument("this processor cannot run the variant " + name);
+}
+
+void bind_edits(nb::module_& m) {
+  nb::class_<LogitEdits>(m, "LogitEdits")
+      .def(nb::init<>())
+      .def("replace",
+           [](LogitEdits& e, Ints rows, Floats logits) {
+             e.replaced_rows = copy(rows);
+             e.replacements = copy(logits);
+           })
+      .def("penalize",
+           [](LogitEdits& e, Ints offsets, Ints ids, Floats counts, Floats repetition,
+              Floats presence, Floats frequency) {
+             e.history = {copy(offsets), copy(ids), copy(counts)};
+             e.repetition = copy(repetition);
+             e.presence = copy(presence);
+             e.frequency = copy(frequency);
+           })
+      .def("bias", [](LogitEdits& e, Ints offsets, Ints ids,
+                      Floats values) { e.bias = {copy(offsets), copy(ids), copy(values)}; })
+      .def("mask", [](LogitEdits& e, Ints rows, Ints words) {
+        e.masked_rows = copy(rows);
+        e.masks = copy(words);
+      });
+}
+
+void bind_device(nb::module_& m) {
+  nb::class_<Device>(m, "Device")
+      .def("__init__",
+           [](Device* self, const std::string& variant, int threads) {
+             require(threads > 0, "a device needs at least one thread");
+             new (self) Device(variant_named(variant), threads);
+           })
+      .def("upload", upload<float>, "array"_a.noconvert())
+      .def("upload", upload<int32_t>, "array"_a.noconvert())
+      .def("download", download)
+      .def("mark", [](Device& d) { return d.stream().mark(); })
+      .def("wait", wait_for)
+      .def("close", &Device::close)
+      .def("take_rows", &Device::take_rows)
+      .def("carry_tokens", &Device::carry_tokens)
+      .def(
+          "new_weight",
+          [](Device& d, int outputs, int inputs, Format format, std::optional<Floats> bias) {
+            return d.new_weight(outputs, inputs, format, bias ? view(*bias) : Host<float>());
+          },
+          "outputs"_a, "inputs"_a, "format"_a, "bias"_a.none())
+      .def("fill_weight",
+           [](Device& d, const Weight& weight, int first_output, Array<uint8_t> rows) {
+             d.fill_weight(weight, first_output,
+                           {reinterpret_cast<const char*>(rows.data()), rows.size()});
+           })
+      .def("embed", &Device::embed)
+      .def("linear", &Device::linear)
+      .def("rms_norm", &Device::rms_norm)
+      .def("add_rms_norm", &Device::add_rms_norm)
+      .def("gated_silu", &Device::gated_silu)
+      .def("rope_angles", &Device::rope_angles)
+      .def("rope", &Device::rope, "qkv"_a, "angles"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
+           "interleaved"_a, "query_norm"_a.none() = nb::none(), "key_norm"_a.none() = nb::none(),
+           "eps"_a = 0.f)
+      .def("cache_block_bytes", &Device::cache_block_bytes)
+      .def("new_cache", &Device::new_cache)
+      .def("plan_attention",
+           [](Device& d, Ints slots, Ints query_starts, Ints seq_lens, Ints block_tables,
+              int block_size, int kv_heads) {
+             return Plan{d.plan_attention(view(slots), view(query_starts), view(seq_lens),
+                                          view(block_tables), block_size, kv_heads)};
+           })
+      .def(
+          "attention",
+          [](Device& d, const Tensor& qkv, const LayerCache& cache, const Plan& plan, int heads,
+             float scale, std::optional<int> window) {
+            return d.attention(qkv, cache, plan.shared, heads, scale, window);
+          },
+          "qkv"_a, "cache"_a, "plan"_a, "heads"_a, "scale"_a, "window"_a.none())
+      .def("edit_logits", [](Device& d, const Tensor& logits,
+                             LogitEdits& edits) { return d.edit_logits(logits, std::move(edits)); })
+      .def("draw",
+           [](Device& d, const Tensor& logits, int vocab_limit, Floats temperatures, Floats min_p,
+              Ints top_k, Floats top_p, Floats uniforms, bool keep_processed) {
+             return d.draw(logits, vocab_limit, view(temperatures), view(min_p), view(top_k),
+                           view(top_p), view(uniforms), keep_processed);
+           })
+      .def("logprobs", [](Device& d, const Tensor& logits, const Tensor& ids, Floats temperatures,
+                          Array<bool> normalize, Ints top_k) {
+        return d.logprobs(logits, ids, view(temperatures), view(normalize), view(top_k));
+      });
+}
+
+}  // namespace
+
+NB_MODULE(_fd_backends_cpu, m) {
+  nb::set_leak_warnings(false);  // An engine that is still alive at exit is no fault.
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::kFloat32)
+      .value("float16", Format::kFloat16)
+      .value("bfloat16", Format::kBfloat16);
+  nb::class_<Tensor>(m, "Tensor");
+  nb::class_<Weight>(m, "Weight");
+  nb::class_<LayerCache>(m, "LayerCache");
+  nb::class_<Plan>(m, "AttentionPlan");
+  bind_edits(m);
+  bind_device(m);
+  m.def("variants", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : runnable_variants()) names.push_back(kernels->name);
+    return names;
+  });
+}

@@ -1,0 +1,68 @@
+// Compiled once per instruction set, with FD_VARIANT naming it and FD_LANES giving its width.
+//
+// The instruction set is switched on by a pragma below the standard headers, and not by a compiler
+// flag. Otherwise the linker could pick an AVX-512 copy of, say, std::sort for every caller.
+#include <algorithm>
+#include <cmath>
+#include <cstring>
+#include <limits>
+#include <utility>
+#include <vector>
+
+#include "kernels.h"
+
+#if defined(__x86_64__)
+#include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define FD_TEXT_(...) #__VA_ARGS__
+#define FD_TEXT(...) FD_TEXT_(__VA_ARGS__)
+
+#if defined(FD_AVX512)
+#define FD_TARGET "avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c"
+#elif defined(FD_AVX2)
+#define FD_TARGET "avx2,fma,f16c"
+#endif
+
+#if defined(FD_TARGET) && defined(__clang__)
+_Pragma(FD_TEXT(clang attribute push(__attribute__((target(FD_TARGET))), apply_to = function)))
+#elif defined(FD_TARGET)
+#pragma GCC push_options
+_Pragma(FD_TEXT(GCC target(FD_TARGET)))
+#endif
+
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/rows.h"
+#include "kernels/sampling.h"
+
+#if defined(FD_TARGET) && defined(__clang__)
+#pragma clang attribute pop
+#elif defined(FD_TARGET)
+#pragma GCC pop_options
+#endif
+
+    namespace fd::FD_VARIANT {
+
+  extern const Kernels kKernels = {
+      .name = FD_TEXT(FD_VARIANT),
+      .lanes = kLanes,
+      .tile_rows = kTileRows,
+      .pack = pack,
+      .unpack = unpack,
+      .linear = linear,
+      .add = add,
+      .rms_norm = rms_norm,
+      .gated_silu = gated_silu,
+      .rope = rope,
+      .attend = attend,
+      .attend_span = attend_span,
+      .merge_spans = merge_spans,
+      .edit = edit,
+      .draw = draw,
+      .score = score,
+  };
+
+}  // namespace fd::FD_VARIANT
