@@ -1,0 +1,99 @@
+"""The decoder of every supported family. It calls `Ops` and does no arithmetic itself."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from fd_backends.contract import (
+    AttentionOptions,
+    CacheShape,
+    HeadNorm,
+    LayerCache,
+    Ops,
+    RopeOptions,
+    Tensor,
+    Weight,
+)
+from fd_backends.models.config import DecoderConfig
+
+
+class _Layer:
+    def __init__(
+        self, ops: Ops, config: DecoderConfig, weights: Mapping[str, Weight], index: int
+    ) -> None:
+        def weight(name: str) -> Weight:
+            return weights.get(f"layers.{index}.{name}")
+
+        self._ops = ops
+        self._eps = config.rms_norm_eps
+        self._attention_norm, self._mlp_norm = weight("attention_norm"), weight("mlp_norm")
+        self._qkv, self._output = weight("qkv"), weight("output")
+        self._gate_up, self._down = weight("gate_up"), weight("down")
+        self._attention_output_norm = weight("attention_output_norm")
+        self._mlp_output_norm = weight("mlp_output_norm")
+        self._rope = RopeOptions(
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            interleaved=config.family.interleaved_rope,
+            norm=HeadNorm(query=weight("query_norm"), key=weight("key_norm"), eps=self._eps)
+            if config.family.head_norm
+            else None,
+        )
+        self._attention = AttentionOptions(
+            num_heads=config.num_heads,
+            num_kv_heads=config.num_kv_heads,
+            head_dim=config.head_dim,
+            scale=config.head_dim**-0.5,
+            sliding_window=config.windows[index],
+        )
+
+    def forward(
+        self, x: Tensor, residual: Tensor | None, angles: Tensor, cache: LayerCache, plan: Any
+    ) -> tuple[Tensor, Tensor]:
+        """The layer's input is `x + residual`, and its output the sum of the two results."""
+        ops = self._ops
+        x, residual = ops.add_rms_norm(x, residual, self._attention_norm, self._eps)
+        qkv = ops.rope(ops.linear(x, self._qkv), angles, self._rope)
+        x = ops.linear(ops.attention(qkv, cache, plan, self._attention), self._output)
+        if self._attention_output_norm is not None:
+            x, _ = ops.add_rms_norm(x, None, self._attention_output_norm, self._eps)
+
+        x, residual = ops.add_rms_norm(x, residual, self._mlp_norm, self._eps)
+        x = ops.linear(ops.gated_silu(ops.linear(x, self._gate_up)), self._down)
+        if self._mlp_output_norm is not None:
+            x, _ = ops.add_rms_norm(x, None, self._mlp_output_norm, self._eps)
+        return x, residual
+
+
+class Decoder:
+    def __init__(
+        self, ops: Ops, config: DecoderConfig, weights: Mapping[str, Weight], block_size: int
+    ) -> None:
+        self.config = config
+        self.cache_shape = CacheShape(
+            block_size=block_size, num_kv_heads=config.num_kv_heads, head_dim=config.head_dim
+        )
+        self.num_layers = len(config.windows)
+        self._ops = ops
+        self._embedding = weights["embedding"]
+        self._layers = [_Layer(ops, config, weights, i) for i in range(self.num_layers)]
+        self._final_norm = weights["final_norm"]
+        self._head = weights["embedding" if config.tied_head else "head"]
+        [self._frequencies] = ops.upload([config.rotary.frequencies])
+
+    def forward(
+        self, ids: Tensor, positions: Tensor, caches: Sequence[LayerCache], plan: Any
+    ) -> Tensor:
+        """int32 [T], int32 [T] -> the final hidden states [T, hidden]."""
+        ops = self._ops
+        angles = ops.rope_angles(positions, self._frequencies, self.config.rotary.scale)
+        x, residual = ops.embed(ids, self._embedding), None
+        for layer, cache in zip(self._layers, caches, strict=True):
+            x, residual = layer.forward(x, residual, angles, cache, plan)
+        return ops.add_rms_norm(x, residual, self._final_norm, self.config.rms_norm_eps)[0]
+
+    def logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        """The float32 logits [N, V] of some rows of the hidden states."""
+        return self._ops.logits(self._ops.take_rows(hidden, rows), self._head)

@@ -1,0 +1,74 @@
+"""Rotary frequencies under each scaling.
+
+They come from transformers, because one unit in their last place is already 5e-4 radians at
+position 8,000: only its own float32 rounding reproduces what the model was trained with.
+"""
+
+from __future__ import annotations
+
+import copy
+from dataclasses import dataclass
+from typing import Any, Final
+
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
+from fd_backends.contract import Floats, ModelError
+
+_ALWAYS_READ: Final = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_ORIGINAL: Final = "original_max_position_embeddings"
+_READ_BY_TYPE: Final[dict[str, set[str]]] = {
+    "default": set(),
+    "linear": {"factor"},
+    "dynamic": {"factor"},
+    "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
+    "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim", "truncate", _ORIGINAL},
+    "longrope": {"factor", "attention_factor", "short_factor", "long_factor", _ORIGINAL},
+}  # fmt: skip
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Rotary:
+    frequencies: Floats
+    scale: float
+    max_positions: int
+    limit_reason: str
+    """The config option that sets `max_positions`."""
+
+
+def read_rotary(config: Any, *, partial: bool) -> Rotary:
+    """The rotation that a transformers config describes."""
+    parameters = config.rope_parameters
+    kind = parameters.get("rope_type", "default")
+    if kind not in _READ_BY_TYPE:
+        raise ModelError(
+            f"rope_type {kind!r} is not supported; these are: {', '.join(_READ_BY_TYPE)}"
+        )
+    for key, value in parameters.items():
+        if key not in _ALWAYS_READ | _READ_BY_TYPE[kind] and value is not None:
+            raise ModelError(
+                f"the RoPE option {key}={value!r} would be ignored by rope_type {kind!r}"
+            )
+    if not partial and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
+        raise ModelError(f"partial_rotary_factor={fraction} would be ignored by this architecture")
+
+    if kind == "default":  # transformers keeps this case in each model's own code.
+        config = copy.copy(config)
+        config.rope_parameters = {**parameters, "rope_type": "linear", "factor": 1.0}
+    frequencies, scale = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)
+
+    # Past these limits `dynamic` and `longrope` change their frequencies with a sequence's length,
+    # so a cached key would depend on tokens that come after it.
+    limit, reason = config.max_position_embeddings, "max_position_embeddings"
+    if kind == "longrope":
+        limit, reason = parameters[_ORIGINAL], f"longrope's {_ORIGINAL}"
+    elif (
+        kind == "yarn"
+        and (stretched := int(parameters[_ORIGINAL] * (parameters["factor"] or 1))) > limit
+    ):
+        limit, reason = stretched, f"yarn's factor x {_ORIGINAL}"
+    return Rotary(
+        frequencies=frequencies.numpy(),
+        scale=float(scale),
+        max_positions=limit,
+        limit_reason=reason,
+    )

@@ -1,0 +1,21 @@
+"""Portable `Ops` to subclass. Each loads its framework when it is first named."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fd_backends.ops.host import free_host_memory, usable_cpus
+
+if TYPE_CHECKING:
+    from fd_backends.ops.numpy_ops import NumpyOps
+    from fd_backends.ops.torch_ops import TorchOps
+
+__all__ = ["NumpyOps", "TorchOps", "free_host_memory", "usable_cpus"]
+
+
+def __getattr__(name: str) -> Any:
+    modules = {"NumpyOps": "numpy_ops", "TorchOps": "torch_ops"}
+    if name not in modules:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{modules[name]}"), name)

@@ -1,0 +1,40 @@
+"""The processors and memory that this process may use, inside a container too."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+
+import psutil
+
+from fd_backends.contract import FreeMemory
+
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def _numbers(*files: str) -> list[int]:
+    """The numbers in some control-group files; none if a file is absent or sets no limit."""
+    try:
+        numbers = [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
+    except (OSError, ValueError):
+        return []
+    return numbers if all(number >= 0 for number in numbers) else []
+
+
+def usable_cpus() -> int:
+    """The CPUs in this process's affinity mask, capped by its control group's quota."""
+    process = psutil.Process()
+    count = (
+        len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
+    )
+    if quota := _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        count = min(count, math.ceil(quota[0] / quota[1]))
+    return max(count, 1)
+
+
+def free_host_memory() -> FreeMemory:
+    """The RAM that is available, capped by what the control group's limit leaves this process."""
+    free = psutil.virtual_memory().available
+    if limit := _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes"):
+        free = min(free, limit[0] - psutil.Process().memory_info().rss)
+    return FreeMemory(num_bytes=max(free, 0), shared_with_host=True)

@@ -1,0 +1,57 @@
+"""The backends `numpy` and `torch-cpu`."""
+
+from __future__ import annotations
+
+import platform
+from typing import Any
+
+from fd_backends.contract import (
+    Backend,
+    Capabilities,
+    Feature,
+    ModelRunner,
+    Probe,
+    RunnerOptions,
+    hookimpl,
+)
+
+
+class NumpyBackend(Backend):
+    name = "numpy"
+    priority = 10
+    capabilities = Capabilities(
+        interface_version=1, dtypes=("float32",), features=frozenset({Feature.OVERLAP})
+    )
+
+    def probe(self) -> Probe:
+        return Probe(devices=(f"{platform.machine()} CPU",))
+
+    def create_runner(self, options: RunnerOptions) -> ModelRunner[Any]:
+        from fd_backends.ops.numpy_ops import NumpyOps
+        from fd_backends.runner import OpsRunner
+
+        return OpsRunner(NumpyOps())
+
+
+class TorchCpuBackend(Backend):
+    name = "torch-cpu"
+    priority = 20
+    capabilities = Capabilities(
+        interface_version=1,
+        dtypes=("float32", "bfloat16", "float16"),
+        features=frozenset({Feature.OVERLAP}),
+    )
+
+    def probe(self) -> Probe:
+        return Probe(devices=(f"{platform.machine()} CPU",))
+
+    def create_runner(self, options: RunnerOptions) -> ModelRunner[Any]:
+        from fd_backends.ops.torch_ops import TorchOps
+        from fd_backends.runner import OpsRunner
+
+        return OpsRunner(TorchOps("cpu", options.dtype))
+
+
+@hookimpl
+def fd_backends_get_backends() -> list[Backend]:
+    return [NumpyBackend(), TorchCpuBackend()]

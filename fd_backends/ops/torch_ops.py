@@ -1,0 +1,197 @@
+"""`TorchOps`: every op in plain torch, for any device that torch can drive."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Download,
+    DrawSettings,
+    FreeMemory,
+    LogitEdits,
+    LogprobQuery,
+    Ops,
+    RopeOptions,
+    Scores,
+    WeightSource,
+)
+from fd_backends.ops import torch_sampling
+from fd_backends.ops.gather_plan import gather_groups
+from fd_backends.ops.host import free_host_memory
+
+
+class _Weight(NamedTuple):
+    values: Tensor
+    bias: Tensor | None
+
+
+class _Plan(NamedTuple):
+    written_rows: Tensor
+    written_slots: Tensor
+    groups: list[list[Tensor]]
+
+
+def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(
+        x.dtype
+    ) * weight.values
+
+
+class TorchOps(Ops):
+    """Subclass it and override what is hot.
+
+    A weight handle has `values` ([out, in] for a linear one) and `bias`. A layer's cache is
+    [slots, 2 * kv_heads, head_dim], with the key heads first.
+    """
+
+    gather_bytes: int = 64 << 20
+    """Attention gathers keys and values, and makes scores, in groups of about this size."""
+
+    def __init__(self, device: str | torch.device, dtype: str) -> None:
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, dtype)
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        return [torch.tensor(array, device=self.device) for array in arrays]
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        def wait() -> list[NDArray[Any]]:
+            return [
+                t.to(
+                    "cpu", torch.float32 if t.is_floating_point() else torch.int32, copy=True
+                ).numpy()
+                for t in tensors
+            ]
+
+        return wait
+
+    def load_weight(self, source: WeightSource) -> _Weight:
+        values = torch.empty(source.shape, dtype=self.dtype, device=self.device)
+        row = 0
+        for chunk in source.chunks():
+            values[row : row + len(chunk)] = torch.from_numpy(chunk.astype(np.float32))
+            row += len(chunk)
+        return _Weight(
+            values,
+            None
+            if source.bias is None
+            else torch.tensor(source.bias, dtype=self.dtype, device=self.device),
+        )
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        return self.dtype.itemsize * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
+        size = (num_blocks * shape.block_size, 2 * shape.num_kv_heads, shape.head_dim)
+        return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def free_memory(self) -> FreeMemory:
+        if self.device.type == "cpu":
+            return free_host_memory()
+        return FreeMemory(
+            num_bytes=torch.accelerator.get_memory_info(self.device)[0], shared_with_host=False
+        )
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
+        return ids.index_put((rows,), drawn[sources].clamp(min=0))
+
+    def embed(self, ids: Tensor, weight: _Weight) -> Tensor:
+        return weight.values[ids]
+
+    def linear(self, x: Tensor, weight: _Weight) -> Tensor:
+        return functional.linear(x, weight.values, weight.bias)
+
+    def logits(self, x: Tensor, weight: _Weight) -> Tensor:
+        return self.linear(x, weight).float()
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: _Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _rms_norm(total, weight, eps), total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = positions.float()[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+    def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
+        heads = qkv.unflatten(1, (-1, options.head_dim)).clone()
+        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        if (norm := options.norm) is not None:
+            queries, keys = turned.tensor_split([options.num_heads], dim=1)
+            queries.copy_(_rms_norm(queries, norm.query, norm.eps))
+            keys.copy_(_rms_norm(keys, norm.key, norm.eps))
+        cos, sin = angles[:, None].chunk(2, dim=2)
+        turned = turned[..., : angles.shape[1]]
+        a, b = (
+            (turned[..., 0::2], turned[..., 1::2])
+            if options.interleaved
+            else turned.chunk(2, dim=2)
+        )
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        return heads.flatten(1)
+
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> _Plan:
+        written = np.flatnonzero(layout.slot_mapping >= 0).astype(np.int32)
+        groups = gather_groups(
+            layout,
+            shape.block_size,
+            max_slots=self.gather_bytes * shape.block_size // self.cache_block_bytes(shape),
+            max_scores=self.gather_bytes // (4 * 32),  # A float32 for each of about 32 heads.
+        )
+        rows, slots = self.upload([written, layout.slot_mapping[written]])
+        return _Plan(rows, slots, [self.upload([g.rows, g.positions, g.slots]) for g in groups])
+
+    def attention(
+        self, qkv: Tensor, cache: Tensor, plan: _Plan, options: AttentionOptions
+    ) -> Tensor:
+        queries, keys_values = qkv.unflatten(1, (-1, options.head_dim)).tensor_split(
+            [options.num_heads], dim=1
+        )
+        cache[plan.written_slots] = keys_values[plan.written_rows]
+        out = qkv.new_empty(queries.shape)
+        for rows, positions, slots in plan.groups:
+            context = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+            keys, values = context.transpose(1, 2).chunk(2, dim=1)
+            distance = positions[:, None, :, None] - torch.arange(
+                slots.shape[1], device=self.device, dtype=torch.int32
+            )
+            seen = (distance >= 0) & (distance < (options.sliding_window or slots.shape[1]))
+            out[rows] = functional.scaled_dot_product_attention(
+                queries[rows].transpose(1, 2),
+                keys,
+                values,
+                attn_mask=seen,
+                scale=options.scale,
+                enable_gqa=True,
+            ).transpose(1, 2)
+        return out.flatten(1)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        return torch_sampling.edit_logits(logits, edits)
+
+    def draw(
+        self, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return torch_sampling.draw(logits, settings, keep_processed)
+
+    def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        return torch_sampling.logprobs(logits, ids, query)

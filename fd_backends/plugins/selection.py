@@ -1,0 +1,54 @@
+"""Choosing among the discovered backends."""
+
+from __future__ import annotations
+
+import logging
+
+from fd_backends.contract import Backend, BackendUnavailableError, ConfigError, Probe
+from fd_backends.plugins.discovery import Plugins
+
+logger = logging.getLogger(__name__)
+
+
+def probe(backend: Backend) -> Probe:
+    """The backend's probe. One that raises has found no device."""
+    try:
+        return backend.probe()
+    except Exception as error:
+        return Probe(reason=f"its probe raised {type(error).__name__}: {error}")
+
+
+def choose_backend(plugins: Plugins, name: str, *, emulate: bool = False) -> tuple[Backend, Probe]:
+    """The named backend or, for "auto", the best available one; and the devices that it found."""
+    if name == "auto":
+        if emulate:
+            raise ConfigError("emulate needs a named backend; `auto` never chooses an emulation")
+        return _best_available(plugins)
+    if name not in plugins.backends:
+        causes = "".join(f"; {failure}" for failure in plugins.failures)
+        raise BackendUnavailableError(
+            f"there is no backend {name!r}; installed are: {', '.join(plugins.backends) or 'none'}{causes}"
+        )
+    backend = plugins.backends[name].emulated() if emulate else plugins.backends[name]
+    if not (found := probe(backend)).devices:
+        raise BackendUnavailableError(_why_not(backend, found))
+    return backend, found
+
+
+def _best_available(plugins: Plugins) -> tuple[Backend, Probe]:
+    passed_over: list[str] = []
+    for backend in plugins.backends.values():
+        if (found := probe(backend)).devices:
+            level = logging.WARNING if passed_over else logging.INFO
+            logger.log(
+                level, "%s", "; ".join([f"chose the backend {backend.name!r}", *passed_over])
+            )
+            return backend, found
+        passed_over.append(_why_not(backend, found))
+    causes = [*passed_over, *map(str, plugins.failures)] or ["no plugin is installed"]
+    raise BackendUnavailableError(f"no backend can run: {'; '.join(causes)}")
+
+
+def _why_not(backend: Backend, found: Probe) -> str:
+    remedy = f". To mend it: {found.remedy}" if found.remedy else ""
+    return f"the backend {backend.name!r} is unavailable: {found.reason}{remedy}"

@@ -1,0 +1,175 @@
+"""`CpuOps`: the contract's types, unpacked for the native device.
+
+Each call only queues work. The caller's thread joins the workers when it waits for a download.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import _fd_backends_cpu as native
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Download,
+    DrawSettings,
+    FreeMemory,
+    LayerCache,
+    LogitEdits,
+    LogprobQuery,
+    Ops,
+    RopeOptions,
+    Scores,
+    Tensor,
+    Weight,
+    WeightSource,
+)
+from fd_backends.ops import free_host_memory
+
+
+class CpuOps(Ops):
+    """Weights keep their stored precision, and all arithmetic is float32."""
+
+    def __init__(self, variant: str, num_threads: int) -> None:
+        self._device = native.Device(variant, num_threads)
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        return [self._device.upload(np.ascontiguousarray(array)) for array in arrays]
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        arrays = [self._device.download(tensor) for tensor in tensors]
+        mark = self._device.mark()
+
+        def wait() -> list[NDArray[Any]]:
+            self._device.wait(mark)
+            return arrays
+
+        return wait
+
+    def load_weight(self, source: WeightSource) -> Weight:
+        if source.role == "norm":
+            return self._device.upload(source.read().astype(np.float32))
+        weight = self._device.new_weight(*source.shape, native.Format[source.format], source.bias)
+        row = 0
+        for chunk in source.chunks():
+            self._device.fill_weight(weight, row, chunk.view(np.uint8))
+            row += len(chunk)
+        return weight
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        return int(
+            self._device.cache_block_bytes(shape.block_size, shape.num_kv_heads, shape.head_dim)
+        )
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
+        return self._device.new_cache(
+            num_blocks, shape.block_size, shape.num_kv_heads, shape.head_dim
+        )
+
+    def free_memory(self) -> FreeMemory:
+        return free_host_memory()
+
+    def close(self) -> None:
+        self._device.close()
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return self._device.take_rows(x, rows)
+
+    def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
+        return self._device.carry_tokens(ids, rows, drawn, sources)
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return self._device.embed(ids, weight)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._device.linear(x, weight)
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        if residual is None:
+            return self._device.rms_norm(x, weight, eps), x
+        normed, total = self._device.add_rms_norm(x, residual, weight, eps)
+        return normed, total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        return self._device.gated_silu(gate_up)
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        return self._device.rope_angles(positions, frequencies, scale)
+
+    def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
+        norm = (
+            () if options.norm is None else (options.norm.query, options.norm.key, options.norm.eps)
+        )
+        return self._device.rope(
+            qkv,
+            angles,
+            options.num_heads,
+            options.num_kv_heads,
+            options.head_dim,
+            options.interleaved,
+            *norm,
+        )
+
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
+        return self._device.plan_attention(
+            layout.slot_mapping,
+            layout.query_starts,
+            layout.seq_lens,
+            layout.block_tables,
+            shape.block_size,
+            shape.num_kv_heads,
+        )
+
+    def attention(
+        self, qkv: Tensor, cache: LayerCache, plan: Any, options: AttentionOptions
+    ) -> Tensor:
+        return self._device.attention(
+            qkv, cache, plan, options.num_heads, options.scale, options.sliding_window
+        )
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        packed = native.LogitEdits()
+        if edits.replacements is not None:
+            packed.replace(edits.replacements.rows, edits.replacements.logits)
+        if (p := edits.penalties) is not None:
+            packed.penalize(
+                p.history.offsets,
+                p.history.ids,
+                p.history.values,
+                p.repetition,
+                p.presence,
+                p.frequency,
+            )
+        if edits.bias is not None:
+            packed.bias(edits.bias.offsets, edits.bias.ids, edits.bias.values)
+        if edits.masks is not None:
+            packed.mask(edits.masks.rows, edits.masks.words)
+        return self._device.edit_logits(logits, packed)
+
+    def draw(
+        self, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        s = settings
+        ids, processed = self._device.draw(
+            logits,
+            s.vocab_limit,
+            s.temperatures,
+            s.min_p,
+            s.top_k,
+            s.top_p,
+            s.uniforms,
+            keep_processed,
+        )
+        return ids, processed
+
+    def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        return Scores(
+            *self._device.logprobs(logits, ids, query.temperatures, query.normalize, query.top_k)
+        )

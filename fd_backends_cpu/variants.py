@@ -1,0 +1,140 @@
+"""Choosing the instruction set. A variant must agree with the baseline before it is used."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import os
+from typing import Any
+
+import _fd_backends_cpu as native
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BackendUnavailableError,
+    BatchLayout,
+    CacheShape,
+    DrawSettings,
+    LogitEdits,
+    LogprobQuery,
+    RopeOptions,
+    Tensor,
+    TokenMasks,
+    WeightSource,
+)
+from fd_backends_cpu.ops import CpuOps
+
+logger = logging.getLogger("fd_backends.cpu")
+
+_VARIABLE = "FD_BACKENDS_CPU_VARIANT"
+
+
+def choose_variant() -> str:
+    """The widest variant that this processor runs correctly, unless the environment names one."""
+    runnable: list[str] = native.variants()
+    if named := os.environ.get(_VARIABLE):
+        if named not in runnable:
+            raise BackendUnavailableError(
+                f"{_VARIABLE}={named}, but this processor runs only {', '.join(runnable)}"
+            )
+        if not _agrees_with_baseline(named):
+            raise BackendUnavailableError(f"{_VARIABLE}={named}, which disagrees with the baseline")
+        return named
+    return next(variant for variant in runnable if _agrees_with_baseline(variant))
+
+
+@functools.cache
+def _agrees_with_baseline(variant: str) -> bool:
+    if variant == "baseline":
+        return True
+    expected = _exercise("baseline")
+    for op, actual in _exercise(variant).items():
+        if not np.allclose(actual, expected[op], rtol=1e-4, atol=1e-4):
+            logger.warning(
+                "the %s kernels are not used: their %s disagrees with the baseline", variant, op
+            )
+            return False
+    return True
+
+
+def _exercise(variant: str) -> dict[str, NDArray[Any]]:
+    """Run every kernel on seeded data, at sizes that leave partial vectors, tiles and spans."""
+    ops = CpuOps(variant, 1)
+    random = np.random.default_rng(0)
+
+    def noise(*shape: int) -> Tensor:
+        return ops.upload([random.standard_normal(shape, np.float32)])[0]
+
+    results = _exercise_weights(ops, random)
+    results["gated_silu"] = ops.gated_silu(noise(3, 74))
+    results["add_rms_norm"] = ops.add_rms_norm(noise(3, 37), noise(3, 37), noise(37), 1e-5)[0]
+    options = RopeOptions(num_heads=2, num_kv_heads=1, head_dim=20, interleaved=False)
+    results["rope"] = ops.rope(noise(3, 80), noise(3, 20), options)
+    cache_shape = CacheShape(block_size=12, num_kv_heads=1, head_dim=20)
+    cache = ops.allocate_cache(cache_shape, 25)
+    for first, end in ((0, 280), (280, 281)):
+        positions = np.arange(first, end, dtype=np.int32)
+        layout = BatchLayout(
+            positions=positions,
+            slot_mapping=positions,
+            query_starts=np.array([0, end - first], np.int32),
+            seq_lens=np.array([end], np.int32),
+            block_tables=np.arange(25, dtype=np.int32)[None],
+        )
+        results[f"attention from position {first}"] = ops.attention(
+            noise(end - first, 80),
+            cache,
+            ops.plan_attention(layout, cache_shape),
+            AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=20, scale=0.2),
+        )
+    results |= _exercise_sampling(ops, noise(2, 700), random)
+    return dict(zip(results, ops.download(list(results.values()))(), strict=True))
+
+
+def _exercise_weights(ops: CpuOps, random: np.random.Generator) -> dict[str, Tensor]:
+    results = {}
+    for dtype in ("bfloat16", "float16", "float32"):
+        values = random.standard_normal((170, 37), np.float32).astype(dtype)
+        source = WeightSource(
+            name=dtype,
+            role="tied_embedding",
+            shape=values.shape,
+            format=dtype,
+            chunks=[values].__iter__,
+            bias=random.standard_normal(170, np.float32),
+        )
+        weight = ops.load_weight(source)
+        for rows in (1, 2, 23):
+            x = ops.embed(ops.upload([random.integers(170, size=rows, dtype=np.int32)])[0], weight)
+            results[f"{dtype} linear of {rows} rows"] = ops.linear(x, weight)
+    return results
+
+
+def _exercise_sampling(
+    ops: CpuOps, logits: Tensor, random: np.random.Generator
+) -> dict[str, Tensor]:
+    def pair(first: float, second: float, dtype: Any = np.float32) -> NDArray[Any]:
+        return np.array([first, second], dtype)
+
+    masks = TokenMasks(
+        rows=np.array([1], np.int32), words=random.integers(-(2**31), 2**31, (1, 22), np.int32)
+    )
+    settings = DrawSettings(
+        vocab_limit=690,
+        temperatures=pair(0, 0.7),
+        min_p=pair(0, 1e-3),
+        top_k=pair(0, 300, np.int32),
+        top_p=pair(1, 0.8),
+        uniforms=pair(0, 0.6),
+    )
+    ids, processed = ops.draw(ops.edit_logits(logits, LogitEdits(masks=masks)), settings, True)
+    query = LogprobQuery(
+        temperatures=pair(1, 0.5),
+        normalize=pair(1, 1, bool),
+        top_k=pair(3, 3, np.int32),
+        entropy=True,
+    )
+    return {"draw": ids, "filter": processed, **ops.logprobs(logits, ids, query)._asdict()}
