@@ -31,8 +31,14 @@ class CpuBackend(Backend):
             from fd_backends_cpu.variants import choose_variant
         except ImportError as error:
             return Probe(
-                reason=f"its kernels are not built ({error}); they need a C++20 compiler and Python's headers",
-                remedy="install g++ or clang, then in the source folder: pip install --force-reinstall --no-deps --no-cache-dir .",
+                reason=(
+                    f"its kernels are not built ({error}); they need a C++20 compiler and "
+                    "Python's headers"
+                ),
+                remedy=(
+                    "install g++ or clang, then in the source folder: "
+                    "pip install --force-reinstall --no-deps --no-cache-dir ."
+                ),
             )
         return Probe(
             devices=(f"{platform.machine()} CPU, {choose_variant()}, {usable_cpus()} threads",)

@@ -35,7 +35,7 @@ class CacheShape:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AttentionOptions:
-    """One layer's attention. A `qkv` row holds all query heads, then key heads, then value heads."""
+    """One layer's attention. A `qkv` row holds the query heads, then key, then value heads."""
 
     num_heads: int
     num_kv_heads: int
@@ -193,4 +193,4 @@ class Ops(ABC):
 
     @abstractmethod
     def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
-        """Score int32 ids [N] under logits [N, V]. An id may be a failed draw, which is negative."""
+        """Score int32 ids [N] under logits [N, V]. The id of a failed draw is negative."""

@@ -118,7 +118,7 @@ class ModelRunner(ABC, Generic[_Handle]):
 
     @abstractmethod
     def sample(self, step: _Handle, plan: SamplingPlan) -> None:
-        """Start drawing the step's tokens. Called at most once, and not if R is 0. Need not block."""
+        """Start drawing the tokens. Called at most once, and not if R is 0. Need not block."""
 
     @abstractmethod
     def collect(self, step: _Handle) -> StepResult:

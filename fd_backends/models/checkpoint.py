@@ -77,14 +77,16 @@ class SafetensorsCheckpoint:
         for name, dtype in self._dtypes.items():
             if dtype not in _FORMATS:
                 raise ModelError(
-                    f"the weight {name} is stored as {dtype}; quantized checkpoints are not supported, only bfloat16, float16 and float32"
+                    f"the weight {name} is stored as {dtype}; quantized checkpoints are not "
+                    "supported, only bfloat16, float16 and float32"
                 )
         if missing := [name for name in expected if name not in self._files]:
             raise ModelError(f"the checkpoint lacks the weights {_some(missing)}")
         for name, shape in expected.items():
             if self._shapes[name] != shape:
                 raise ModelError(
-                    f"the weight {name} has the shape {list(self._shapes[name])}, but config.json implies {list(shape)}"
+                    f"the weight {name} has the shape {list(self._shapes[name])}, "
+                    f"but config.json implies {list(shape)}"
                 )
         if extra := [
             name for name in self._files if name not in expected and not self._is_redundant(name)
@@ -114,7 +116,8 @@ def _weight_files(folder: Path) -> list[Path]:
     index = folder / "model.safetensors.index.json"
     if not index.exists():
         raise ModelError(
-            f"{folder} has neither {single.name} nor {index.name}; weights are read from safetensors only"
+            f"{folder} has neither {single.name} nor {index.name}; "
+            "weights are read from safetensors only"
         )
     try:
         return [

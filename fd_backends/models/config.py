@@ -1,4 +1,4 @@
-"""`config.json`, reduced to what the decoder needs. transformers knows its spellings and defaults."""
+"""`config.json`, reduced to what the decoder needs. transformers knows spellings and defaults."""
 
 from __future__ import annotations
 
@@ -41,12 +41,14 @@ def read_config(raw: Mapping[str, Any]) -> DecoderConfig:
     for key in ("quantization_config", "quantization", "compression_config"):
         if raw.get(key):
             raise ModelError(
-                f"the checkpoint is quantized ({key}={raw[key]!r:.80}); use a bfloat16, float16 or float32 one"
+                f"the checkpoint is quantized ({key}={raw[key]!r:.80}); use a bfloat16, "
+                "float16 or float32 one"
             )
     config_class = getattr(transformers, family.config_class)
     if raw.get("model_type", config_class.model_type) != config_class.model_type:
         raise ModelError(
-            f"model_type {raw['model_type']!r} contradicts the architecture {raw['architectures'][0]}"
+            f"model_type {raw['model_type']!r} contradicts the architecture "
+            f"{raw['architectures'][0]}"
         )
     refuse_unread_options(raw, config_class)
     try:
@@ -89,7 +91,10 @@ def _reduce(config: Any, family: Family) -> DecoderConfig:
 
 
 def _check_sizes(config: Any) -> None:
-    for key in ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"):  # fmt: skip
+    for key in (
+        "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+        "num_attention_heads", "num_key_value_heads", "head_dim",
+    ):  # fmt: skip
         if getattr(config, key) < 1:
             raise ModelError(
                 f"config.json sets {key}={getattr(config, key)}, which must be positive"
@@ -112,6 +117,7 @@ def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
     for kind in config.layer_types:
         if kind != "full_attention" and (kind != "sliding_attention" or window is None):
             raise ModelError(
-                f"layer_types holds {kind!r}; it may hold full_attention and, with use_sliding_window, sliding_attention"
+                f"layer_types holds {kind!r}; it may hold full_attention and, "
+                "with use_sliding_window, sliding_attention"
             )
     return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)

@@ -12,7 +12,10 @@ from transformers import GenerationConfig
 from fd_backends.contract import ModelError
 
 # Spellings that transformers folds into a field, or that every architecture takes here.
-_ALSO_READ: Final = {"rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings", "head_dim", "torch_dtype"}  # fmt: skip
+_ALSO_READ: Final = {
+    "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings",
+    "head_dim", "torch_dtype",
+}  # fmt: skip
 # Notes from training and exporting tools, which say nothing about the forward pass.
 _NOTE: Final = re.compile(
     r"^(_|unsloth|transformers|is_\w+_config$|use_(flash|sdpa|cache|recompute|bfloat16)|fuse_|output_)"
@@ -26,7 +29,7 @@ _ARITHMETIC: Final = re.compile(
 
 
 def refuse_unread_options(raw: Mapping[str, Any], config_class: Any) -> None:
-    """Raise for an unknown option that is switched on and is a number or is named like arithmetic."""
+    """Raise for an unknown option that is on, and is a number or is named like arithmetic."""
     known = {field.name for field in dataclasses.fields(config_class)} | _ALSO_READ
     known |= vars(GenerationConfig()).keys()  # Old checkpoints keep sampling defaults here too.
     for key, value in raw.items():
@@ -34,6 +37,7 @@ def refuse_unread_options(raw: Mapping[str, Any], config_class: Any) -> None:
             continue
         if isinstance(value, int | float) or _ARITHMETIC.search(key):
             raise ModelError(
-                f"config.json sets {key}={value!r:.60}, which {config_class.model_type} models would "
+                f"config.json sets {key}={value!r:.60}, which {config_class.model_type} models "
+                "would "
                 f'ignore. If it does not matter, pass hf_overrides={{"{key}": null}}'
             )

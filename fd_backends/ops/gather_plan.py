@@ -27,7 +27,7 @@ def gather_groups(
 ) -> Iterator[GatherGroup]:
     """Batch the decoding sequences by length, and cut each prefill into runs of rows.
 
-    A group has at most `max_slots` slots and `max_scores` query-key pairs, unless one row needs more.
+    A group has at most `max_slots` slots and `max_scores` query-key pairs, or else a single row.
     """
 
     def group(sequences: Ints, rows: Ints) -> GatherGroup:

@@ -8,7 +8,6 @@ from typing import Any
 from fd_backends.contract import (
     Backend,
     Capabilities,
-    Feature,
     ModelRunner,
     Probe,
     RunnerOptions,
@@ -19,9 +18,7 @@ from fd_backends.contract import (
 class NumpyBackend(Backend):
     name = "numpy"
     priority = 10
-    capabilities = Capabilities(
-        interface_version=1, dtypes=("float32",), features=frozenset({Feature.OVERLAP})
-    )
+    capabilities = Capabilities(interface_version=1, dtypes=("float32",))
 
     def probe(self) -> Probe:
         return Probe(devices=(f"{platform.machine()} CPU",))
@@ -36,11 +33,7 @@ class NumpyBackend(Backend):
 class TorchCpuBackend(Backend):
     name = "torch-cpu"
     priority = 20
-    capabilities = Capabilities(
-        interface_version=1,
-        dtypes=("float32", "bfloat16", "float16"),
-        features=frozenset({Feature.OVERLAP}),
-    )
+    capabilities = Capabilities(interface_version=1, dtypes=("float32", "bfloat16", "float16"))
 
     def probe(self) -> Probe:
         return Probe(devices=(f"{platform.machine()} CPU",))

@@ -57,7 +57,7 @@ def edit_logits(logits: Tensor, edits: LogitEdits) -> Tensor:
 
 
 def _is_top(x: Tensor, top_values: Tensor, counts: Tensor) -> Tensor:
-    """Which tokens are the top `counts` [R, 1] of their row. `topk` leaves the order of ties open."""
+    """Which tokens are the top `counts` [R, 1] of their row. `topk` orders ties as it likes."""
     edge = top_values.gather(1, counts.long() - 1)
     above, tied = x > edge, x == edge
     return above | (

@@ -110,5 +110,8 @@ def _problem_with(backend: object) -> str | None:
         return f"the backend {name!r} needs Capabilities with at least one dtype"
     if capabilities.interface_version not in SUPPORTED_INTERFACE_VERSIONS:
         supported = ", ".join(map(str, SUPPORTED_INTERFACE_VERSIONS))
-        return f"the backend {name!r} has interface version {capabilities.interface_version}, and this release supports {supported}"
+        return (
+            f"the backend {name!r} has interface version {capabilities.interface_version}, "
+            f"and this release supports {supported}"
+        )
     return None

@@ -27,7 +27,8 @@ def choose_backend(plugins: Plugins, name: str, *, emulate: bool = False) -> tup
     if name not in plugins.backends:
         causes = "".join(f"; {failure}" for failure in plugins.failures)
         raise BackendUnavailableError(
-            f"there is no backend {name!r}; installed are: {', '.join(plugins.backends) or 'none'}{causes}"
+            f"there is no backend {name!r}; installed are: "
+            f"{', '.join(plugins.backends) or 'none'}{causes}"
         )
     backend = plugins.backends[name].emulated() if emulate else plugins.backends[name]
     if not (found := probe(backend)).devices:

@@ -68,7 +68,8 @@ class OpsRunner(ModelRunner[_Step]):
         limit = config.rotary.max_positions
         if spec.max_model_len is not None and spec.max_model_len > limit:
             raise ConfigError(
-                f"max_model_len={spec.max_model_len} exceeds the model's {limit} positions ({config.rotary.limit_reason})"
+                f"max_model_len={spec.max_model_len} exceeds the model's {limit} positions "
+                f"({config.rotary.limit_reason})"
             )
         model = self._model = Decoder(
             self.ops, config, load_weights(self.ops, config, spec), spec.block_size

@@ -1,0 +1,3 @@
+from fd_backends.cli import main
+
+main()

@@ -1,0 +1,5 @@
+"""The `fd-backends` command."""
+
+from fd_backends.cli.app import main
+
+__all__ = ["main"]

@@ -1,0 +1,40 @@
+"""The commands, and the rule that a user's mistake is one line and no traceback."""
+
+from __future__ import annotations
+
+import logging
+import os
+import sys
+
+import typer
+
+from fd_backends.cli.bench import bench
+from fd_backends.cli.engine_flags import with_engine_flags
+from fd_backends.cli.generate import generate
+from fd_backends.cli.listing import list_backends
+from fd_backends.cli.score import score
+from fd_backends.cli.terminal import report
+from fd_backends.contract import FDBackendsError
+
+app = typer.Typer(
+    help="Hardware backends for LLM inference.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+app.command("list")(list_backends)
+for command in (generate, score, bench):
+    app.command()(with_engine_flags(command))
+
+
+def main() -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    # These libraries' warnings would bury the one line that says what is wrong.
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    try:
+        app(prog_name="fd-backends")
+    except (FDBackendsError, OSError) as error:
+        report(f"error: {error}")
+        sys.exit(1)

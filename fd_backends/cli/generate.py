@@ -1,0 +1,136 @@
+"""`fd-backends generate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import sys
+import time
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from fd_backends.cli.engine_flags import Load
+from fd_backends.cli.score_view import show_scores
+from fd_backends.cli.terminal import harmless, report, write_json
+from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.engine import LLM, RequestOutput
+from fd_backends.guided import GuidedDecodingParams
+from fd_backends.guided.params import MAX_BYTES
+from fd_backends.sampling import SamplingParams
+
+
+def generate(
+    load: Load,
+    prompt: Annotated[str, Argument(help="What the user says.")],
+    raw: Annotated[
+        bool, Option("--raw", help="Continue the text, without the chat template.")
+    ] = False,
+    system: Annotated[str | None, Option(help="A system message.")] = None,
+    max_tokens: Annotated[int, Option(help="The longest reply.")] = 256,
+    temperature: Annotated[
+        float | None, Option(help="0 is greedy; by default, the model's.")
+    ] = None,
+    top_p: Annotated[float | None, Option(help="By default, the model's.")] = None,
+    top_k: Annotated[int | None, Option(help="By default, the model's.")] = None,
+    stop: Annotated[list[str] | None, Option(help="A stop string; may be repeated.")] = None,
+    json_schema: Annotated[Path | None, Option(help="A file with the reply's JSON schema.")] = None,
+    json_object: Annotated[bool, Option("--json-object", help="Reply with a JSON object.")] = False,
+    regex: Annotated[str | None, Option(help="A pattern for the whole reply.")] = None,
+    choice: Annotated[list[str] | None, Option(help="An allowed reply; may be repeated.")] = None,
+    grammar: Annotated[Path | None, Option(help="A file with an EBNF grammar.")] = None,
+    logprobs: Annotated[
+        int | None, Option(help="With --json: each token's logprob and this many top ones.")
+    ] = None,
+    prompt_logprobs: Annotated[
+        bool, Option("--prompt-logprobs", help="Score the prompt too.")
+    ] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
+) -> None:
+    """Answer a prompt, streaming the reply."""
+    checks.text("prompt", prompt)
+    if raw and system is not None:
+        raise InvalidRequestError("--system", "needs the chat template, which --raw turns off")
+    if logprobs is not None and not as_json:
+        raise InvalidRequestError("--logprobs", "needs --json")
+    guided = None
+    if json_object or any(value is not None for value in (json_schema, regex, choice, grammar)):
+        guided = GuidedDecodingParams(
+            json=_read(json_schema),
+            json_object=json_object,
+            regex=regex,
+            choice=choice,
+            grammar=_read(grammar),
+        )
+    params = SamplingParams(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        stop=stop,
+        guided_decoding=guided,
+        logprobs=logprobs,
+        prompt_logprobs=0 if prompt_logprobs else None,
+    )
+    turns = [
+        {"role": role, "content": text}
+        for role, text in (("system", system), ("user", prompt))
+        if text is not None
+    ]
+    with load() as llm:
+        result = _follow(
+            llm,
+            llm.stream(prompt, params) if raw else llm.stream_chat(turns, params),
+            shown=not as_json,
+        )
+    if as_json:
+        write_json(dataclasses.asdict(result))
+    if error := result.outputs[0].error:
+        report(f"error: {error}")
+        raise typer.Exit(1)
+
+
+def _read(path: Path | None) -> str | None:
+    if path is None:
+        return None
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(MAX_BYTES + 1)  # Enough to be refused for its size.
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(
+            str(path), f"is not UTF-8 text ({error.reason}); save it as UTF-8"
+        ) from None
+
+
+def _follow(llm: LLM, stream: Iterable[RequestOutput], *, shown: bool) -> RequestOutput:
+    """Join the stream's outputs, printing the text as it comes and then the rates."""
+    start = first = time.perf_counter()
+    result = None
+    for news in stream:
+        if result is None:
+            result, first = news, time.perf_counter()
+            if shown and news.prompt_logprobs:
+                show_scores(llm, news, stderr=True)
+        else:
+            result.add(news)
+        if shown:
+            text = news.outputs[0].text
+            print(
+                harmless(text) if sys.stdout.isatty() else text,
+                end="\n" if news.finished else "",
+                flush=True,
+            )
+    assert result is not None
+    if shown:
+        prompt, reply = len(result.prompt_token_ids), len(result.outputs[0].token_ids)
+        rate = (
+            f" at {(reply - 1) / (time.perf_counter() - first):.1f} tokens/s" if reply > 1 else ""
+        )
+        report(
+            f"{llm.engine.options.backend} ({llm.engine.device}): "
+            f"{prompt} prompt tokens at {prompt / (first - start):.0f} tokens/s, "
+            f"{reply} new{rate}; finish_reason={result.outputs[0].finish_reason}"
+        )
+    return result

@@ -1,0 +1,63 @@
+"""`fd-backends list`."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any
+
+import typer
+
+from fd_backends.cli.terminal import console, harmless, write_json
+from fd_backends.contract import Backend
+from fd_backends.plugins import discover, probe
+
+
+def list_backends(
+    as_json: Annotated[bool, typer.Option("--json", help="Print one JSON object.")] = False,
+) -> None:
+    """Show the backends, their devices, and why one is unavailable."""
+    from rich.table import Table
+
+    plugins = discover()
+    backends = [_describe(backend) for backend in plugins.backends.values()]
+    if as_json:
+        failures = [
+            {"plugin": failure.plugin, "cause": failure.cause} for failure in plugins.failures
+        ]
+        return write_json(
+            {
+                "backends": backends,
+                "sampling_hooks": [*plugins.sampling_hooks],
+                "failures": failures,
+            }
+        )
+    table = Table("Backend", "Devices", "Types", "Features")
+    for entry in backends:
+        devices = (
+            "\n".join(entry["devices"])
+            or f"unavailable: {entry['reason']}\n{entry['remedy']}".strip()
+        )
+        table.add_row(
+            *map(
+                harmless,
+                (entry["name"], devices, ", ".join(entry["dtypes"]), ", ".join(entry["features"])),
+            )
+        )
+    screen = console()
+    screen.print(table, harmless(f"Sampling hooks: {', '.join(plugins.sampling_hooks)}"), sep="\n")
+    for failure in plugins.failures:
+        screen.print(harmless(f"Not loaded: {failure}"), style="red", soft_wrap=True)
+    return None
+
+
+def _describe(backend: Backend) -> dict[str, Any]:
+    found = probe(backend)
+    return {
+        "name": backend.name,
+        "available": bool(found.devices),
+        "devices": found.devices,
+        "reason": found.reason,
+        "remedy": found.remedy,
+        "dtypes": backend.capabilities.dtypes,
+        "features": sorted(backend.capabilities.features),
+        "interface_version": backend.capabilities.interface_version,
+    }

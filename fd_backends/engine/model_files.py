@@ -1,0 +1,99 @@
+"""A model's files, in a folder or on the hub. Weights are fetched once the rest is known to fit."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import ConfigError, ModelError
+
+_SMALL_FILES: Final = (
+    "config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer*",
+    "special_tokens_map.json",
+    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
+)  # fmt: skip
+
+
+class ModelFiles:
+    def __init__(self, model: str | Path, revision: str | None) -> None:
+        self._name, self._revision = str(model), revision
+        path = Path(model).expanduser()
+        self._local = bool(self._name) and path.is_dir()
+        if self._local and revision is not None:
+            raise ConfigError(f"revision={revision!r} is for hub models, and {model} is a folder")
+        if not self._local and (
+            isinstance(model, Path)
+            or path.is_absolute()
+            or path.is_file()
+            or self._name.startswith(".")
+        ):
+            raise ModelError(
+                f"{model} is not a folder; name the folder that holds config.json, or a hub model"
+            )
+        self.folder = path if self._local else self._download(_SMALL_FILES, quiet=True)
+
+    def config(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+        if (config := self.read("config.json")) is None:
+            raise ModelError(f"{self._name} has no config.json")
+        removed = {key for key, value in (overrides or {}).items() if value is None}
+        return {
+            key: value
+            for key, value in {**config, **(overrides or {})}.items()
+            if key not in removed
+        }
+
+    def read(self, name: str) -> dict[str, Any] | None:
+        """A JSON file's object, or None if the model has no such file."""
+        if not (path := self.folder / name).exists():
+            return None
+        try:
+            content = json.loads(path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
+            raise ModelError(f"cannot read {path}: {error}") from error
+        if not isinstance(content, dict):
+            raise ModelError(f"{path} must hold a JSON object")
+        return content
+
+    def fetch_weights(self) -> None:
+        if not self._local:
+            self._revision = self.folder.name  # The commit, in case the branch has moved since.
+            shards = (self.read("model.safetensors.index.json") or {}).get("weight_map", {})
+            names = sorted(set(shards.values())) or ["model.safetensors"]
+            if missing := [name for name in names if not (self.folder / name).exists()]:
+                self._download(missing, quiet=False)
+
+    def _download(self, patterns: Sequence[str], *, quiet: bool) -> Path:
+        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub.utils.tqdm import tqdm
+
+        class Silent(tqdm):
+            def __init__(self, *args: Any, **kwargs: Any) -> None:
+                super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
+
+        try:
+            return Path(
+                snapshot_download(
+                    self._name,
+                    revision=self._revision,
+                    allow_patterns=list(patterns),
+                    tqdm_class=Silent if quiet else None,
+                )
+            )
+        except errors.GatedRepoError as error:
+            raise ModelError(
+                f"{self._name} is gated; accept its terms on the hub, then run `hf auth login`"
+            ) from error
+        except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+            raise ModelError(
+                f"{self._name!r} is neither a folder nor a model that the hub lets you read"
+            ) from error
+        except errors.RevisionNotFoundError as error:
+            raise ModelError(f"{self._name} has no revision {self._revision!r}") from error
+        except Exception as error:  # Its HTTP client's errors share no base with its own.
+            cause = str(error.__cause__ or error).strip().partition("\n")[0]
+            raise ModelError(
+                f"{self._name!r} is not a folder, is not downloaded, "
+                f"and cannot be fetched from the hub; check its name and the network ({cause})"
+            ) from error

@@ -1,0 +1,80 @@
+"""The engine's options. `LLM`'s keyword arguments and the command line's flags come from here."""
+
+from __future__ import annotations
+
+import dataclasses
+import typing
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from fd_backends.contract import ConfigError, InvalidRequestError, checks
+
+
+def _option(default: Any, help_: str, low: int = 1, high: int = 2**31 - 1) -> Any:
+    return dataclasses.field(default=default, metadata={"help": help_, "range": (low, high)})
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class EngineOptions:
+    backend: str = _option("auto", "A name from `fd-backends list`; auto takes the best available.")
+    dtype: str = _option("auto", "The type to compute in; auto takes the backend's default.")
+    device: int = _option(0, "Which of the backend's devices to use.", low=0)
+    num_threads: int | None = _option(
+        None, "CPU threads; by default, as many as the process may use.", high=4096
+    )
+    emulate: bool = _option(False, "Run the backend's code without its chip.")
+    revision: str | None = _option(None, "The hub branch, tag or commit.")
+    load_format: Literal["safetensors", "dummy"] = _option(
+        "safetensors", "dummy makes random weights from the config."
+    )
+    hf_overrides: Mapping[str, Any] | None = _option(
+        None, "JSON values that replace config.json's; null removes one."
+    )
+    max_model_len: int | None = _option(
+        None, "The longest prompt plus reply; by default, the model's limit."
+    )
+    max_num_seqs: int = _option(64, "The most sequences that run at once.", high=1 << 16)
+    max_num_batched_tokens: int = _option(512, "The most tokens in one step.", high=1 << 20)
+    block_size: int = _option(16, "Tokens per cache block.", high=4096)
+    num_blocks: int | None = _option(None, "Cache blocks; by default, sized from free memory.")
+    enable_prefix_caching: bool = _option(True, "Reuse the cache and scores of shared prefixes.")
+    async_scheduling: bool | None = _option(
+        None, "Schedule a step while the last one runs; by default, where the backend can."
+    )
+    seed: int | None = _option(
+        None, "Gives their seeds to requests that have none.", low=0, high=2**64 - 1
+    )
+    guided_decoding_backend: Literal["auto", "xgrammar", "guidance"] = _option(
+        "auto", "The grammar engine; auto takes the one that is exact."
+    )
+    reasoning_start: str | None = _option(
+        None, "The token that opens thinking; by default <think>, if the model has it."
+    )
+    reasoning_end: str | None = _option(
+        None, "The token that ends thinking; by default </think>, if the model has it."
+    )
+
+    def __post_init__(self) -> None:
+        hints = typing.get_type_hints(EngineOptions)
+        for field in dataclasses.fields(self):
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
+                try:
+                    object.__setattr__(self, field.name, _checked(field, hints[field.name], value))
+                except InvalidRequestError as error:
+                    raise ConfigError(str(error)) from None
+
+
+def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
+    if typing.get_origin(hint) is Literal:
+        return checks.one_of(field.name, value, typing.get_args(hint))
+    kind = (typing.get_args(hint) or (hint,))[0]
+    if kind is int:
+        return checks.integer(field.name, value, *field.metadata["range"])
+    if kind is bool:
+        return checks.boolean(field.name, value)
+    if kind is str:
+        return checks.text(field.name, value)
+    if not isinstance(value, Mapping):
+        raise checks.refuse(field.name, "a dict", value)
+    return value

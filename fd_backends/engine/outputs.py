@@ -1,0 +1,81 @@
+"""What the engine returns. A step gives each request's news; `RequestOutput.add` joins them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+FinishReason = Literal["stop", "length", "abort", "error"]
+
+
+@dataclass(frozen=True, slots=True)
+class Logprob:
+    logprob: float
+    """In the `_logits` modes, the logit."""
+    rank: int
+    """From 1. Of two equally likely tokens, the lower id comes first."""
+    decoded_token: str
+    token_bytes: bytes
+    """Exact even where the token is part of a character, and `decoded_token` shows U+FFFD."""
+
+
+@dataclass(kw_only=True, slots=True)
+class CompletionOutput:
+    """One sample."""
+
+    index: int
+    text: str = ""
+    answer: str = ""
+    """The part of `text` after the model's thinking, which a constraint applies to."""
+    token_ids: list[int] = field(default_factory=list)
+    """Every token drawn, a final stop token included."""
+    logprobs: list[dict[int, Logprob]] | None = None
+    """For each token: the token itself, then the top ones in order."""
+    cumulative_logprob: float | None = None
+    entropy: list[float] | None = None
+    """For each token, in nats."""
+    finish_reason: FinishReason | None = None
+    stop_reason: int | str | None = None
+    """The entry of `stop` or `stop_token_ids` that ended it."""
+    error: str | None = None
+    """The cause, if `finish_reason` is "error"."""
+    observations: dict[str, Any] = field(default_factory=dict)
+    """Each observer's result, by its name."""
+
+    def add(self, later: CompletionOutput) -> None:
+        self.text += later.text
+        self.answer += later.answer
+        self.token_ids += later.token_ids
+        if self.logprobs is not None:
+            self.logprobs += later.logprobs or ()
+        if self.entropy is not None:
+            self.entropy += later.entropy or ()
+        self.cumulative_logprob = later.cumulative_logprob
+        self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
+        self.error, self.observations = later.error, later.observations
+
+
+@dataclass(kw_only=True, slots=True)
+class RequestOutput:
+    request_id: str
+    prompt: str | None
+    """None if it was given as token ids."""
+    prompt_token_ids: list[int]
+    outputs: list[CompletionOutput]
+    finished: bool
+    prompt_logprobs: list[dict[int, Logprob] | None] | None = None
+    """One entry per prompt token, the first None. Of a stream, only the first output has them."""
+    prompt_entropy: list[float | None] | None = None
+    """The entropy of the distribution that each of `prompt_logprobs` comes from."""
+    num_cached_tokens: int = 0
+    """The prompt tokens that the prefix cache spared."""
+    warnings: tuple[str, ...] = ()
+
+    def add(self, later: RequestOutput) -> None:
+        """Append the same request's next output."""
+        by_index = {output.index: output for output in self.outputs}
+        for output in later.outputs:
+            if (earlier := by_index.setdefault(output.index, output)) is not output:
+                earlier.add(output)
+        self.outputs = [by_index[index] for index in sorted(by_index)]
+        self.finished = later.finished

@@ -1,0 +1,65 @@
+"""`Sequence`: one sample's tokens and its place in the cache."""
+
+from __future__ import annotations
+
+import hashlib
+from array import array
+from typing import TYPE_CHECKING
+
+from fd_backends.engine.reply import Reply
+from fd_backends.engine.scores import PromptScores
+from fd_backends.sampling.sampler import Sampler
+
+if TYPE_CHECKING:
+    from fd_backends.engine.request import Request
+
+
+class Sequence:
+    def __init__(
+        self,
+        request: Request,
+        sampler: Sampler,
+        reply: Reply,
+        max_tokens: int,
+        scores: PromptScores | None,
+    ) -> None:
+        self.request = request
+        self.sampler = sampler
+        self.reply = reply
+        self.max_tokens = max_tokens
+        self.scores = scores
+        self.blocks: list[int] = []
+        self.computed = 0
+        """The next position to schedule."""
+        self.written = 0
+        """Positions before this one are in the cache, or will be when the steps in flight end."""
+        self.remembered = 0
+        """How many of its blocks the prefix cache has been offered."""
+        self.admissions = 0
+        self.pending = 0
+        """Tokens that steps in flight are drawing for it."""
+        self.pending_row = 0
+        """Where the newest of them stands among its step's sampled rows."""
+        self.length = len(sampler.prompt)
+        """The tokens known to the host."""
+        self._hashes: list[bytes] = []
+
+    @property
+    def goal(self) -> int:
+        """The rows that must be computed before it can go on. The last token is never an input."""
+        return min(self.length + self.pending, len(self.sampler.prompt) + self.max_tokens - 1)
+
+    def tokens(self, start: int, end: int) -> list[int]:
+        prompt, output = self.sampler.prompt, self.sampler.output
+        if start >= len(prompt):
+            return output[start - len(prompt) : end - len(prompt)]
+        return [*prompt[start:end], *output[: max(0, end - len(prompt))]]
+
+    def prefix_hash(self, block: int, block_size: int) -> bytes:
+        """Names all tokens up to the end of a full block. It is too wide to collide."""
+        while (done := len(self._hashes)) <= block:
+            tokens = array("i", self.tokens(done * block_size, (done + 1) * block_size))
+            self._hashes.append(
+                hashlib.blake2b(b"".join([*self._hashes[-1:], tokens]), digest_size=20).digest()
+            )
+        return self._hashes[block]

@@ -1,0 +1,201 @@
+"""From a model's name and the options to a runner that is ready for its first step."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import (
+    Backend,
+    ConfigError,
+    Feature,
+    ModelError,
+    ModelInfo,
+    ModelRunner,
+    ModelSpec,
+    Probe,
+    RunnerOptions,
+    UnsupportedError,
+)
+from fd_backends.engine.defaults import read_defaults
+from fd_backends.engine.intake import Intake
+from fd_backends.engine.model_files import ModelFiles
+from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.tokenizer import Tokenizer, load_tokenizer
+from fd_backends.plugins import Plugins, choose_backend, discover
+
+logger = logging.getLogger(__name__)
+
+# The share of free memory that a cache may take. Host memory has other users.
+_DEVICE_SHARE: Final = 0.9
+_HOST_SHARE: Final = 0.5
+_SPARE_HOST_BYTES: Final = 96 << 20  # What finished requests' prefixes may add to a process.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Started:
+    runner: ModelRunner[Any]
+    intake: Intake
+    options: EngineOptions
+    """With every automatic choice filled in."""
+    device: str
+    num_blocks: int
+    spare_blocks: int | None
+
+
+def start(
+    model: str | Path,
+    options: EngineOptions,
+    plugins: Plugins | None,
+    on_progress: Callable[[int, int], None] | None,
+) -> Started:
+    plugins = plugins or discover()
+    for failure in plugins.failures:
+        logger.warning("%s", failure)
+    backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
+    options = _fit_to_backend(options, backend, found)
+    files = ModelFiles(model, options.revision)
+    config = files.config(options.hf_overrides)
+    defaults = read_defaults(files.read("generation_config.json"), config)
+    runner = backend.create_runner(
+        RunnerOptions(dtype=options.dtype, device=options.device, num_threads=options.num_threads)
+    )
+    try:
+        _check_architecture(config, runner, backend)
+        loaded = load_tokenizer(files.folder)
+        if (
+            loaded is not None and loaded.eos_token_id is not None
+        ):  # Chat templates end turns with it.
+            defaults = dataclasses.replace(
+                defaults, eos_ids=defaults.eos_ids | {loaded.eos_token_id}
+            )
+        if options.load_format != "dummy":
+            files.fetch_weights()
+        info = runner.load_model(_spec(files.folder, config, options, on_progress))
+        num_blocks, spare_blocks = _size_cache(runner, info, options)
+        intake = Intake(
+            options=options,
+            tokenizer=Tokenizer(loaded, info.vocab_size),
+            defaults=defaults,
+            hooks=plugins.sampling_hooks,
+            max_model_len=info.max_model_len,
+            cache_slots=num_blocks * options.block_size,
+        )
+        runner.allocate_cache(num_blocks)
+        runner.warm_up()
+    except BaseException:
+        runner.close()
+        raise
+    device = found.devices[options.device] + (" (emulated)" if options.emulate else "")
+    logger.info(
+        "%s runs on %s, %s, in %s, with %d cache blocks",
+        model,
+        options.backend,
+        device,
+        options.dtype,
+        num_blocks,
+    )
+    options = dataclasses.replace(options, max_model_len=info.max_model_len, num_blocks=num_blocks)
+    return Started(
+        runner=runner,
+        intake=intake,
+        options=options,
+        device=device,
+        num_blocks=num_blocks,
+        spare_blocks=spare_blocks,
+    )
+
+
+def _spec(
+    folder: Path,
+    config: Mapping[str, Any],
+    options: EngineOptions,
+    on_progress: Callable[[int, int], None] | None,
+) -> ModelSpec:
+    return ModelSpec(
+        folder=folder,
+        config=config,
+        load_format=options.load_format,
+        max_model_len=options.max_model_len,
+        block_size=options.block_size,
+        max_num_batched_tokens=options.max_num_batched_tokens,
+        max_num_seqs=options.max_num_seqs,
+        on_progress=on_progress,
+    )
+
+
+def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> EngineOptions:
+    dtypes, features = backend.capabilities.dtypes, backend.capabilities.features
+    if options.dtype not in ("auto", *dtypes):
+        raise UnsupportedError(
+            f"dtype={options.dtype!r}: the backend {backend.name!r} computes in {', '.join(dtypes)}"
+        )
+    if options.device >= len(found.devices):
+        raise ConfigError(
+            f"device={options.device}: the backend {backend.name!r} found {len(found.devices)}, "
+            "counted from 0"
+        )
+    for option, feature in (
+        ("num_threads", Feature.NUM_THREADS),
+        ("async_scheduling", Feature.OVERLAP),
+    ):
+        if getattr(options, option) and feature not in features:
+            raise UnsupportedError(
+                f"{option}: the backend {backend.name!r} does not declare the feature "
+                f"{feature.value!r}"
+            )
+    return dataclasses.replace(
+        options,
+        backend=backend.name,
+        dtype=dtypes[0] if options.dtype == "auto" else options.dtype,
+        async_scheduling=Feature.OVERLAP in features and options.async_scheduling is not False,
+    )
+
+
+def _check_architecture(
+    config: Mapping[str, Any], runner: ModelRunner[Any], backend: Backend
+) -> None:
+    named = config.get("architectures")
+    if not (
+        isinstance(named, list)
+        and named
+        and isinstance(named[0], str)
+        and named[0] in runner.architectures
+    ):
+        raise ModelError(
+            f"config.json has architectures={named!r}; the backend {backend.name!r} runs "
+            f"{', '.join(runner.architectures)}"
+        )
+
+
+def _size_cache(
+    runner: ModelRunner[Any], info: ModelInfo, options: EngineOptions
+) -> tuple[int, int | None]:
+    free = runner.free_memory()
+    fitting = free.num_bytes // info.block_bytes
+    if (num_blocks := options.num_blocks) is not None:
+        if num_blocks > fitting:
+            raise ConfigError(
+                f"num_blocks={num_blocks}, but only {fitting} blocks of {info.block_bytes:,} "
+                "bytes fit in free memory"
+            )
+        return num_blocks, None
+    num_blocks = min(
+        int(fitting * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE)),
+        (2**31 - 1) // options.block_size,
+    )
+    if num_blocks == 0:
+        raise ConfigError(
+            f"the model leaves {free.num_bytes:,} bytes free, too few for a cache; "
+            "lower max_num_batched_tokens or max_num_seqs"
+        )
+    if not free.shared_with_host:
+        return num_blocks, None
+    spare = _SPARE_HOST_BYTES // info.block_bytes
+    return min(
+        num_blocks, options.max_num_seqs * -(-info.max_model_len // options.block_size) + spare
+    ), spare

@@ -1,0 +1,184 @@
+"""`Stepper`: takes scheduled chunks through the runner, and gives each result to its sequence."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Final
+
+from fd_backends.contract import ALL_BANNED, NOT_FINITE, ModelRunner
+from fd_backends.engine.batching import build_batch, first_scored_row
+from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.scheduler import Chunk, Scheduler
+from fd_backends.engine.scores import score_rows
+from fd_backends.engine.sequence import Sequence
+from fd_backends.guided.guide import Guide, MaskFiller
+from fd_backends.sampling.plan import build_plan
+
+_FAILED_DRAWS: Final = {
+    ALL_BANNED: (
+        "no token is left to draw: the grammar, hooks, bad_words and min_tokens together ban them "
+        "all"
+    ),
+    NOT_FINITE: "the logits hold NaN or infinity; the model may overflow in this dtype",
+}
+
+
+@dataclass(slots=True)
+class _Flight:
+    """A step that the runner has started."""
+
+    chunks: list[Chunk]
+    drawing: list[Sequence | None]
+    """By sampled row. None once the row's token is known to be unwanted."""
+    scored: list[tuple[Sequence, int]]
+    """By span, with the first token that it scores."""
+    handle: Any = None
+
+    def guides(self) -> list[Guide]:
+        return [
+            guide
+            for s in self.drawing
+            if s and not s.reply.finished and (guide := s.sampler.active_guide)
+        ]
+
+
+class Stepper:
+    """`on_news` is called with each sequence whose reply has grown or ended."""
+
+    def __init__(
+        self,
+        runner: ModelRunner[Any],
+        scheduler: Scheduler,
+        options: EngineOptions,
+        vocab_limit: int,
+        on_news: Callable[[Sequence], None],
+    ) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._options = options
+        self._vocab_limit = vocab_limit
+        self._on_news = on_news
+        self._masks = MaskFiller()
+        self._late: dict[Sequence, Guide] = {}
+        self._flights: list[_Flight] = []
+
+    @property
+    def idle(self) -> bool:
+        return not self._flights
+
+    def step(self) -> bool:
+        """Return whether there was anything to do."""
+        self._check_late_masks()
+        chunks, done = self._scheduler.schedule()
+        for sequence in done:
+            sequence.reply.finish("length")
+            self._on_news(sequence)
+        overlapping = bool(self._flights)
+        flight = self._launch(chunks) if chunks else None
+        if overlapping:
+            self._collect()
+        if flight:
+            self._sample(flight)
+            if not self._options.async_scheduling:
+                self._collect()
+        return bool(flight or overlapping or done)
+
+    def abandon(self) -> None:
+        """Let the runner end the steps in flight, whose results nobody wants."""
+        while self._flights:
+            with contextlib.suppress(Exception):
+                self._runner.collect(self._flights.pop(0).handle)
+
+    def _launch(self, chunks: list[Chunk]) -> _Flight:
+        batch = build_batch(chunks, self._options.block_size)
+        drawing = [chunk.sequence for chunk in chunks if chunk.draws]
+        scored = [
+            (chunk.sequence, row + 1)
+            for chunk in chunks
+            if (row := first_scored_row(chunk)) is not None
+        ]
+        flight = _Flight(chunks, [*drawing], scored)
+        if not self._flights:  # Otherwise the tokens that the masks depend on are not here yet.
+            self._masks.start(flight.guides())
+        for row, sequence in enumerate(drawing):
+            sequence.pending += 1
+            sequence.pending_row = row
+        flight.handle = self._runner.forward(batch)
+        self._flights.append(flight)
+        return flight
+
+    def _sample(self, flight: _Flight) -> None:
+        if guides := flight.guides():
+            self._masks.start(guides)
+            self._masks.wait(guides)
+        for row, sequence in enumerate(flight.drawing):
+            assert sequence is not None
+            guide = sequence.sampler.active_guide
+            if guide and guide.busy:  # It sits out, so that one slow grammar delays nobody else.
+                self._late[sequence] = guide
+                self._scheduler.undo_draw(sequence)
+                sequence.pending -= 1
+                flight.drawing[row] = None
+            elif guide and guide.error:
+                self._fail(sequence, guide.error)
+        samplers = [s.sampler if s and not s.reply.finished else None for s in flight.drawing]
+        if samplers:
+            plan, failures = build_plan(
+                samplers, self._vocab_limit, partial(self._runner.read_logits, flight.handle)
+            )
+            self._runner.sample(flight.handle, plan)
+            for row, cause in failures.items():
+                self._fail(flight.drawing[row], cause)
+
+    def _collect(self) -> None:
+        flight = self._flights.pop(0)
+        result = self._runner.collect(flight.handle)
+        for (sequence, first_token), scores in zip(flight.scored, result.span_scores, strict=True):
+            assert sequence.scores is not None
+            sequence.scores.write(first_token, scores)
+        for chunk in flight.chunks:
+            self._scheduler.computed(chunk)
+        for sequence, _ in flight.scored:
+            if (
+                sequence.max_tokens == 0
+                and sequence.scores
+                and sequence.scores.complete
+                and not sequence.reply.finished
+            ):
+                sequence.reply.finish("length")
+                self._on_news(sequence)
+        answers = [
+            scores and score_rows(scores) for scores in (result.raw_scores, result.processed_scores)
+        ]
+        for row, (drawer, token) in enumerate(
+            zip(flight.drawing, result.token_ids.tolist(), strict=True)
+        ):
+            if drawer is None or drawer.reply.finished:
+                continue
+            drawer.pending -= 1
+            if not 0 <= token < self._vocab_limit:
+                self._fail(
+                    drawer, _FAILED_DRAWS.get(token, f"the backend drew {token}, which is no token")
+                )
+                continue
+            settings = drawer.sampler.settings
+            rows = answers[settings.asks_processed] if settings.question else None
+            drawer.length += 1
+            drawer.reply.add_token(token, rows[row] if rows else None)
+            self._on_news(drawer)
+
+    def _check_late_masks(self) -> None:
+        for sequence, guide in list(self._late.items()):
+            guide.check_deadline()
+            if guide.error:
+                self._fail(sequence, guide.error)
+            if sequence.reply.finished or not guide.busy:
+                del self._late[sequence]
+
+    def _fail(self, sequence: Sequence | None, cause: str) -> None:
+        if sequence and not sequence.reply.finished:
+            sequence.reply.finish("error", error=cause)
+            self._on_news(sequence)

@@ -1,0 +1,98 @@
+"""Which schemas xgrammar enforces exactly. It is a list of what is known to be right."""
+
+from __future__ import annotations
+
+import re
+from typing import Any, Final
+
+import jsonschema
+
+from fd_backends.guided.schema import Node, Schema
+
+# Any other key is an annotation, which constrains nothing.
+_ASSERTIONS: Final = {
+    *jsonschema.Draft202012Validator.VALIDATORS, *jsonschema.Draft201909Validator.VALIDATORS,
+    *jsonschema.Draft7Validator.VALIDATORS, *jsonschema.Draft3Validator.VALIDATORS,
+    "minContains", "maxContains",
+}  # fmt: skip
+_PLAIN_REF: Final = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?", re.ASCII)
+_BOUNDS: Final = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+_TYPE_NAMES: Final = {
+    str: ("string",),
+    int: ("integer", "number"),
+    bool: ("boolean",),
+    type(None): ("null",),
+}
+_MOST_ITEMS: Final = 100
+
+
+def inexact_in_xgrammar(schema: Schema) -> list[str]:
+    """The keywords that xgrammar may let a reply break."""
+    keywords: set[str] = set()
+    for node in schema.nodes:
+        present = node.keys() & _ASSERTIONS
+        keywords |= present - _exact_keywords(node, present)
+        if node is not schema.root:
+            keywords |= node.keys() & {"$id", "id"}  # They change what a `$ref` means.
+        if schema.target(node) is False:
+            keywords.add("$ref")
+    return sorted(keywords)
+
+
+def _small_integer(value: Any, most: int = 2**31) -> bool:
+    return type(value) is int and abs(value) <= most
+
+
+def _exact_keywords(node: Node, present: set[str]) -> set[str]:
+    if "$ref" in present:
+        return {"$ref"} if _PLAIN_REF.fullmatch(node["$ref"]) else set()
+    if "const" in present or "enum" in present:
+        return _exact_values(node)
+    if "anyOf" in present:
+        return set() if False in node["anyOf"] else {"anyOf"}
+    kind = node.get("type")
+    if kind == "integer":
+        bounds = {key for key in _BOUNDS if _small_integer(node.get(key))}
+        one_a_side = not (
+            bounds >= {"minimum", "exclusiveMinimum"} or bounds >= {"maximum", "exclusiveMaximum"}
+        )
+        return {"type", *bounds} if one_a_side else {"type"}
+    if kind == "array" and isinstance(node.get("items"), dict):
+        return {
+            "type",
+            "items",
+            *(
+                key
+                for key in ("minItems", "maxItems")
+                if _small_integer(node.get(key), _MOST_ITEMS)
+            ),
+        }
+    if kind == "object":
+        return _exact_members(node)
+    return {"type"}
+
+
+def _exact_values(node: Node) -> set[str]:
+    key, values = ("const", [node["const"]]) if "const" in node else ("enum", node["enum"])
+    if not values or not all(
+        type(value) in _TYPE_NAMES and (type(value) is not int or _small_integer(value))
+        for value in values
+    ):
+        return {"type"}
+    kinds = node["type"] if isinstance(node.get("type"), list) else [node.get("type")]
+    typed = all(any(name in kinds for name in _TYPE_NAMES[type(value)]) for value in values)
+    return {key, "type"} if typed else {key}
+
+
+def _exact_members(node: Node) -> set[str]:
+    exact, properties = {"type"}, node.get("properties", {})
+    if all(isinstance(child, dict) for child in properties.values()):
+        exact.add("properties")
+    if isinstance(node.get("required"), list) and all(
+        name in properties for name in node["required"]
+    ):
+        exact.add("required")
+    # Beside open extra keys, a listed key spelt with an escape would dodge its own schema.
+    if node.get("additionalProperties") is False or not properties:
+        exact.add("additionalProperties")
+    return exact

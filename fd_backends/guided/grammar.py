@@ -1,0 +1,68 @@
+"""The one interface behind which both grammar engines stand."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Final, Protocol
+
+from fd_backends.contract import Ints
+
+UNSATISFIABLE: Final = "it is unsatisfiable"
+
+
+class GrammarError(Exception):
+    """A constraint cannot be compiled or followed. The message is for the user."""
+
+
+def one_line(message: object) -> str:
+    """Libraries quote whole constraints in their errors. The cause stands at one end."""
+    text = " ".join(str(message).split())
+    return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
+
+
+class Vocabulary:
+    """The bytes of each id. A special or padding id has none, and no grammar ever allows it.
+
+    The grammar engines get one id more, `end`, as their only stop token. The request's real stop
+    ids follow its bit, so a grammar cannot disagree with the engine about them.
+    """
+
+    def __init__(self, tokens: Sequence[bytes]) -> None:
+        self.tokens = tokens
+        self.end = len(tokens)
+
+    @cached_property
+    def _ids(self) -> dict[bytes, int]:
+        return {token: id_ for id_, token in reversed(list(enumerate(self.tokens))) if token}
+
+    def spell(self, text: bytes) -> list[int]:
+        """Tokens that make up `text`, the longest first; fewer if a byte has no token."""
+        ids, at = [], 0
+        while at < len(text):
+            pieces = (text[at : at + size] for size in range(32, 0, -1))
+            if piece := next((piece for piece in pieces if piece in self._ids), b""):
+                ids.append(self._ids[piece])
+            at += len(piece) or 1
+        return ids
+
+
+class Matcher(Protocol):
+    """One reply's place in a grammar. Both calls may be slow, and release the GIL."""
+
+    def accept(self, token: int) -> bool: ...
+
+    def fill(self, words: Ints) -> None:
+        """Write which ids, up to and including `Vocabulary.end`, may come next."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Grammar:
+    """A compiled constraint, which any number of replies may share."""
+
+    engine: str
+    new_matcher: Callable[[], Matcher]
+    violation: Callable[[str], str | None] = lambda text: None
+    """Why a finished reply breaks the constraint, by a check that doesn't rely on the engine."""
+    warnings: tuple[str, ...] = ()

@@ -1,0 +1,131 @@
+"""Grammars compiled by llguidance. Every constraint reaches it in its Lark dialect."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import llguidance
+import llguidance.numpy
+from llguidance.gbnf_to_lark import gbnf_to_lark
+
+from fd_backends.contract import Ints
+from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError, Matcher, Vocabulary
+
+# Where a grammar forces some text, llguidance would allow only one way to spell it in tokens.
+_HEADER: Final = '%llguidance {"no_forcing": true}\n'
+_ASCII_CLASSES: Final = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
+
+
+class _Tokens:
+    """What `llguidance.TokenizerWrapper` expects. A first byte of 0xFF marks a special token."""
+
+    bos_token_id = None
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        tokens = [*vocabulary.tokens, b""]
+        self.eos_token_id = vocabulary.end
+        self.special_token_ids = [id_ for id_, token in enumerate(tokens) if not token]
+        self.tokens = [token or b"\xff<[%d]>" % id_ for id_, token in enumerate(tokens)]
+        self._spell = vocabulary.spell
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self._spell(text)
+
+
+class _Matcher:
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    def accept(self, token: int) -> bool:
+        return self._matcher.consume_token(token)
+
+    def fill(self, words: Ints) -> None:
+        llguidance.numpy.fill_next_token_bitmask(self._matcher, words[None])
+        if self._matcher.is_error():  # Its mask then looks like a normal end.
+            raise _error(self._matcher)
+
+
+class Guidance:
+    name = "guidance"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokenizer = llguidance.LLTokenizer(
+            llguidance.TokenizerWrapper(_Tokens(vocabulary)), n_vocab=vocabulary.end + 1
+        )
+        self._limits = llguidance.LLParserLimits(
+            verbose_errors=False, initial_lexer_fuel=20_000_000, max_lexer_states=1_000_000
+        )
+
+    def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
+        return self._compile(f"start: {_json(schema, max_whitespace)}")
+
+    def regex(self, pattern: str) -> Callable[[], Matcher]:
+        pattern = re.sub(
+            r"\\.",
+            lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]),
+            pattern,
+            flags=re.DOTALL,
+        )
+        return self._compile(f"start: /{llguidance.regex_to_lark(pattern, '')}/")
+
+    def choice(self, choices: list[str]) -> Callable[[], Matcher]:
+        return self._compile(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}")
+
+    def ebnf(self, source: str) -> Callable[[], Matcher]:
+        try:
+            lark = gbnf_to_lark(source)
+        except Exception as error:  # Its parser raises plain exceptions.
+            raise GrammarError(str(error)) from error
+        return self._compile(lark.removeprefix("%llguidance {}"))
+
+    def triggered_tags(
+        self, triggers: Sequence[str], tags: Sequence[Any], max_whitespace: int
+    ) -> Callable[[], Matcher]:
+        """Free text, in which each trigger must start one of the tags."""
+        rules, calls = ["TEXT: /(?s:.*)/"], []
+        for number, trigger in enumerate(triggers):
+            bodies = [
+                " ".join(
+                    [
+                        _literal(tag["begin"].removeprefix(trigger)),
+                        _json(tag["content"]["json_schema"], max_whitespace),
+                        _literal(tag["end"]),
+                    ]
+                )
+                for tag in tags
+                if tag["begin"].startswith(trigger)
+            ]
+            if bodies:
+                rules.append(f"trigger_{number}[lazy]: TEXT {_literal(trigger)}")
+                calls.append(f"trigger_{number} ({' | '.join(bodies)})")
+        return self._compile("\n".join([f"start: ({' | '.join(calls)})* TEXT", *rules]))
+
+    def _compile(self, lark: str) -> Callable[[], Matcher]:
+        first = llguidance.LLMatcher(
+            self._tokenizer, _HEADER + lark, log_level=0, limits=self._limits
+        )
+        if first.is_error():
+            raise _error(first)
+        return lambda: _Matcher(first.deep_copy())
+
+
+def _error(matcher: llguidance.LLMatcher) -> GrammarError:
+    """Its message, without the place in our Lark and the quotation of it."""
+    message = re.split(r"\n\s*\d+ \||\n<non-verbose", matcher.get_error())[0]
+    if message == "NoExtensionBias":
+        return GrammarError(UNSATISFIABLE)
+    return GrammarError(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message))
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
+
+
+def _json(schema: Any, max_whitespace: int) -> str:
+    options = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{max_whitespace}}}"}
+    return "%json " + json.dumps(
+        {**({} if schema is True else schema), "x-guidance": options}, ensure_ascii=False
+    )

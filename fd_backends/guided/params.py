@@ -1,0 +1,102 @@
+"""`GuidedDecodingParams`, and the limits on what it may hold."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, NamedTuple, get_args
+
+from fd_backends.contract import InvalidRequestError, checks
+
+MAX_BYTES: Final = 1 << 20
+MAX_ENTRIES: Final = 10_000
+
+Kind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
+
+
+class Constraint(NamedTuple):
+    """A constraint as immutable text, which is also its key in the grammar cache."""
+
+    kind: Kind
+    source: str
+    max_whitespace: int
+
+    @property
+    def field(self) -> str:
+        return f"guided_decoding.{self.kind}"
+
+    def refuse(self, problem: str) -> InvalidRequestError:
+        return InvalidRequestError(self.field, problem)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GuidedDecodingParams:
+    """One constraint on a reply. A reply that ends with "stop" satisfies it."""
+
+    json: Mapping[str, Any] | str | type | None = None
+    """A JSON schema: a dict, its text, or a pydantic model."""
+    json_object: bool | None = None
+    """Any JSON object."""
+    regex: str | None = None
+    choice: Sequence[str] | None = None
+    grammar: str | None = None
+    """EBNF, starting at the rule `root`."""
+    structural_tag: Mapping[str, Any] | str | None = None
+    """`{"structures": [...], "triggers": [...]}`, or xgrammar's `{"format": {...}}`."""
+    max_whitespace: int = 16
+    """The longest run of whitespace between two JSON tokens."""
+    constraint: Constraint = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        kinds: tuple[Kind, ...] = get_args(Kind)
+        given = [kind for kind in kinds if getattr(self, kind) is not None]
+        if self.json_object is not None and not checks.boolean(
+            "guided_decoding.json_object", self.json_object
+        ):
+            given.remove("json_object")
+        if len(given) != 1:
+            raise InvalidRequestError(
+                "guided_decoding",
+                f"needs exactly one of {', '.join(kinds)}, and has {' and '.join(given) or 'none'}",
+            )
+        name = f"guided_decoding.{given[0]}"
+        source = _source(given[0], name, getattr(self, given[0]))
+        _check_size(name, source)
+        whitespace = checks.integer("guided_decoding.max_whitespace", self.max_whitespace, 1, 256)
+        object.__setattr__(self, "constraint", Constraint(given[0], source, whitespace))
+
+
+def _source(kind: Kind, name: str, value: Any) -> str:
+    if kind == "json_object":
+        return '{"type":"object"}'
+    if kind in ("regex", "grammar"):
+        return checks.text(name, value)
+    if kind == "choice":
+        if not (choices := checks.items(name, value, MAX_ENTRIES)):
+            raise InvalidRequestError(name, "is empty, so no reply can satisfy it")
+        value = list(
+            dict.fromkeys(checks.text(name, choice, may_be_empty=True) for choice in choices)
+        )
+    elif isinstance(value, str):
+        _check_size(name, value)
+    try:
+        if isinstance(value, str):
+            value = json.loads(value.encode())
+        elif isinstance(value, type) and hasattr(value, "model_json_schema"):
+            value = value.model_json_schema()
+        source = json.dumps(value, ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    except RecursionError:
+        raise InvalidRequestError(
+            name, f"is nested deeper than {checks.MAX_NESTING} levels"
+        ) from None
+    except (TypeError, ValueError) as error:
+        raise InvalidRequestError(name, f"is not valid JSON: {error}") from error
+    _check_size(name, source)
+    checks.nesting(name, value)
+    return source
+
+
+def _check_size(name: str, source: str) -> None:
+    if len(source) > MAX_BYTES or len(checks.text(name, source).encode()) > MAX_BYTES:
+        raise InvalidRequestError(name, "is larger than the limit of 1 MiB")

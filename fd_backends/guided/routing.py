@@ -1,0 +1,138 @@
+"""Choosing, for each constraint, the engine that enforces it exactly, or comes closest."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from fd_backends.guided.exactness import inexact_in_xgrammar
+from fd_backends.guided.grammar import UNSATISFIABLE, Grammar, GrammarError, Vocabulary
+from fd_backends.guided.guide import next_tokens
+from fd_backends.guided.params import Constraint
+from fd_backends.guided.relaxing import relax
+from fd_backends.guided.schema import Schema
+from fd_backends.guided.tags import StructuralTag
+from fd_backends.guided.validation import Validator
+
+if TYPE_CHECKING:
+    from fd_backends.guided.guidance_engine import Guidance
+    from fd_backends.guided.xgrammar_engine import Xgrammar
+
+
+class Router:
+    """`backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed."""
+
+    def __init__(self, vocabulary: Vocabulary, backend: str) -> None:
+        self._vocabulary = vocabulary
+        self._backend = backend
+
+    @cached_property
+    def _xgrammar(self) -> Xgrammar:
+        from fd_backends.guided.xgrammar_engine import Xgrammar
+
+        return Xgrammar(self._vocabulary)
+
+    @cached_property
+    def _guidance(self) -> Guidance:
+        from fd_backends.guided.guidance_engine import Guidance
+
+        return Guidance(self._vocabulary)
+
+    def _engine(self, *, xgrammar_is_exact: bool) -> Xgrammar | Guidance:
+        prefers_xgrammar = (
+            xgrammar_is_exact if self._backend == "auto" else self._backend == "xgrammar"
+        )
+        return self._xgrammar if prefers_xgrammar else self._guidance
+
+    def compile(self, constraint: Constraint) -> Grammar:
+        kind, source, max_whitespace = constraint
+        if kind == "regex":
+            engine = self._engine(xgrammar_is_exact=False)
+            grammar = Grammar(
+                engine=engine.name, new_matcher=engine.regex(_without_end_anchor(source))
+            )
+        elif kind == "choice":
+            engine, choices = self._engine(xgrammar_is_exact=True), json.loads(source)
+            grammar = Grammar(
+                engine=engine.name,
+                new_matcher=engine.choice(choices),
+                violation=lambda text: (
+                    None if text in choices else "the reply is none of the choices"
+                ),
+            )
+        elif kind == "grammar":
+            engine = self._engine(xgrammar_is_exact=True)
+            grammar = Grammar(engine=engine.name, new_matcher=engine.ebnf(source))
+        elif kind == "structural_tag":
+            grammar = self._tag(StructuralTag(source, max_whitespace), max_whitespace)
+        else:
+            grammar = self._json(Schema(source), max_whitespace)
+        mask, may_end = next_tokens(grammar.new_matcher(), self._vocabulary)
+        if not (may_end or mask.any()):
+            raise GrammarError(f"{UNSATISFIABLE}: no token of this model can start a reply")
+        return grammar
+
+    def _json(self, schema: Schema, max_whitespace: int) -> Grammar:
+        inexact = inexact_in_xgrammar(schema)
+        engine, root = self._engine(xgrammar_is_exact=not inexact), schema.root
+        if engine.name == "guidance":
+            try:
+                root, inexact = self._relax(schema, max_whitespace)
+            except GrammarError as error:
+                if self._backend != "auto" or str(error).startswith(UNSATISFIABLE):
+                    raise
+                engine = self._xgrammar
+        return Grammar(
+            engine=engine.name,
+            new_matcher=engine.json(root, max_whitespace),
+            violation=Validator(schema).text_violation,
+            warnings=_warnings(engine.name, inexact),
+        )
+
+    def _relax(self, schema: Schema, max_whitespace: int) -> tuple[Any, list[str]]:
+        return relax(schema.source, lambda root: self._guidance.json(root, max_whitespace))
+
+    def _tag(self, tag: StructuralTag, max_whitespace: int) -> Grammar:
+        engine, inexact = (
+            self._engine(xgrammar_is_exact=not (tag.inexact and tag.is_simple)),
+            tag.inexact,
+        )
+        if engine.name == "xgrammar":
+            new_matcher = self._xgrammar.format(tag.format)
+        elif tag.is_simple:
+            inexact = []
+            for part in tag.parts:
+                part.format["json_schema"], dropped = self._relax(part.schema, max_whitespace)
+                inexact += dropped
+            new_matcher = self._guidance.triggered_tags(
+                tag.format["triggers"], tag.format["tags"], max_whitespace
+            )
+        else:
+            raise GrammarError(
+                "guidance takes only JSON tags that each start with one trigger; "
+                "set guided_decoding_backend to auto or xgrammar"
+            )
+        return Grammar(
+            engine=engine.name,
+            new_matcher=new_matcher,
+            violation=tag.violation,
+            warnings=_warnings(engine.name, inexact),
+        )
+
+
+def _without_end_anchor(pattern: str) -> str:
+    r"""A pattern always matches the whole reply. Users write `...$\n` for one that ends a line."""
+    return re.sub(r"(?<!\\)((?:\\\\)*)\$(\\n|\n)\Z", r"\1\2", pattern)
+
+
+def _warnings(engine: str, keywords: Sequence[str]) -> tuple[str, ...]:
+    if not keywords:
+        return ()
+    names = ", ".join(f"`{keyword}`" for keyword in sorted(set(keywords)))
+    return (
+        f"{engine} may not enforce {names} while decoding; "
+        'a reply that breaks the schema ends with finish_reason="error"',
+    )

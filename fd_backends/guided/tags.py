@@ -1,0 +1,150 @@
+"""Structural tags: free text with constrained parts. Both spellings become xgrammar's `format`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from fd_backends.guided.exactness import inexact_in_xgrammar
+from fd_backends.guided.grammar import GrammarError, one_line
+from fd_backends.guided.schema import Schema
+from fd_backends.guided.validation import DECODER, Validator
+
+
+@dataclass(frozen=True, slots=True)
+class JsonPart:
+    """A `json_schema` format, and the text around it if it is a tag's whole content."""
+
+    format: dict[str, Any]
+    schema: Schema
+    begin: str | None
+    ends: tuple[str, ...]
+
+
+class StructuralTag:
+    def __init__(self, source: str, max_whitespace: int) -> None:
+        self.format = _format_of(json.loads(source))
+        self.parts = list(_json_parts(self.format, None))
+        for part in self.parts:
+            if part.format.get("max_whitespace_cnt") is None:
+                part.format["max_whitespace_cnt"] = max_whitespace
+        self.inexact = sorted(
+            {keyword for part in self.parts for keyword in inexact_in_xgrammar(part.schema)}
+        )
+        self.is_simple = self._is_simple(max_whitespace)
+        """Only triggers and JSON tags, which both engines can do."""
+        # A part can be found in the reply by the text that opens it. Exact ones needn't be.
+        checked = self.parts if self.is_simple or self.inexact else []
+        for part in checked:
+            if not part.begin and (keywords := inexact_in_xgrammar(part.schema)):
+                raise GrammarError(
+                    f"a schema with {', '.join(keywords)} can only be enforced as the whole JSON "
+                    "content of a tag that has a `begin`"
+                )
+        self._validators = [(part, Validator(part.schema)) for part in checked if part.begin]
+        self._begins = re.compile(
+            "|".join(re.escape(part.begin or "") for part, _ in self._validators)
+        )
+
+    def _is_simple(self, max_whitespace: int) -> bool:
+        def sets_only(node: Any, *keys: str) -> bool:
+            return not any(value for key, value in node.items() if key not in ("type", *keys))
+
+        tags, triggers = self.format.get("tags"), self.format.get("triggers")
+        return (
+            self.format.get("type") == "triggered_tags"
+            and sets_only(self.format, "tags", "triggers")
+            and isinstance(tags, list)
+            and isinstance(triggers, list)
+            and all(isinstance(trigger, str) and trigger for trigger in triggers)
+            and len(tags) == len(self.parts) > 0
+            and all(
+                part.begin
+                and isinstance(tag, dict)
+                and tag.get("content") is part.format
+                and isinstance(tag.get("end"), str)
+                and sum(map(part.begin.startswith, triggers)) == 1
+                and part.format["max_whitespace_cnt"] == max_whitespace
+                and sets_only(part.format, "json_schema", "max_whitespace_cnt", "style")
+                for tag, part in zip(tags, self.parts, strict=True)
+            )
+        )
+
+    def violation(self, text: str) -> str | None:
+        at = 0
+        while self._validators and (found := self._begins.search(text, at)):
+            problem = None
+            for part, validator in self._validators:
+                if text.startswith(part.begin or "", found.start()):
+                    at, problem = _read_part(text, found.start(), part, validator)
+                    if not problem:
+                        break
+            if problem:
+                return f"after {found[0]!r}, {problem}"
+        return None
+
+
+def _read_part(text: str, at: int, part: JsonPart, validator: Validator) -> tuple[int, str | None]:
+    try:
+        value, at = DECODER.raw_decode(text, at + len(part.begin or ""))
+    except (ValueError, RecursionError) as error:
+        return at, f"the reply cannot be read as JSON: {one_line(error)}"
+    if (end := next((end for end in part.ends if text.startswith(end, at)), None)) is None:
+        return at, "the tag does not end after its JSON"
+    return at + len(end), validator.violation(value)
+
+
+def _format_of(tag: Any) -> dict[str, Any]:
+    keys = (
+        tag.keys() - {"type"}
+        if isinstance(tag, dict) and tag.get("type", "structural_tag") == "structural_tag"
+        else None
+    )
+    if keys == {"format"} and isinstance(format_ := tag["format"], dict):
+        return format_
+    if keys != {"structures", "triggers"} or not isinstance(tag["structures"], list):
+        raise GrammarError("it must hold either `format`, or the lists `structures` and `triggers`")
+    tags = []
+    for structure in tag["structures"]:
+        if not isinstance(structure, dict) or structure.keys() != {"begin", "schema", "end"}:
+            raise GrammarError("each of `structures` must hold `begin`, `schema` and `end`")
+        content = {"type": "json_schema", "json_schema": structure["schema"]}
+        tags.append(
+            {
+                "type": "tag",
+                "begin": structure["begin"],
+                "content": content,
+                "end": structure["end"],
+            }
+        )
+    return {"type": "triggered_tags", "triggers": tag["triggers"], "tags": tags}
+
+
+def _json_parts(node: Any, tag: dict[str, Any] | None) -> Iterator[JsonPart]:
+    if isinstance(node, list):
+        for child in node:
+            yield from _json_parts(child, None)
+    elif isinstance(node, dict) and "json_schema" in node:
+        given = node["json_schema"]
+        schema = Schema(given if isinstance(given, str) else json.dumps(given))
+        node["json_schema"] = schema.root
+        if (
+            tag
+            and isinstance(tag["begin"], str)
+            and node.get("type") == "json_schema"
+            and node.get("style", "json") == "json"
+        ):
+            ends = tag["end"] if isinstance(tag["end"], list) else [tag["end"]]
+            yield JsonPart(
+                node, schema, tag["begin"], tuple(end for end in ends if isinstance(end, str))
+            )
+        else:
+            yield JsonPart(node, schema, None, ())
+    elif isinstance(node, dict):
+        for key, child in node.items():
+            yield from _json_parts(
+                child, node if key == "content" and node.keys() >= {"begin", "end"} else None
+            )

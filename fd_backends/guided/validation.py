@@ -1,0 +1,108 @@
+"""The last word on a JSON reply, from jsonschema. Nothing is fetched, and time is bounded."""
+
+from __future__ import annotations
+
+import json
+import time
+from collections.abc import Iterator
+from contextvars import ContextVar
+from typing import Any, Final, NoReturn
+
+import jsonschema
+import referencing
+import regex
+
+from fd_backends.guided.grammar import one_line
+from fd_backends.guided.schema import Schema
+
+_SECONDS: Final = 1.0
+_DEADLINE: Final = ContextVar[float]("deadline")
+
+
+def _not_json(name: str) -> NoReturn:
+    raise ValueError(f"{name} is not JSON")
+
+
+DECODER: Final = json.JSONDecoder(parse_constant=_not_json)
+
+
+def _time_left() -> float:
+    if (left := _DEADLINE.get() - time.monotonic()) <= 0:
+        raise TimeoutError
+    return left
+
+
+def _matches(pattern: str, text: str) -> bool:
+    """jsonschema uses `re`, which cannot be stopped when a pattern backtracks without end."""
+    return regex.search(pattern, text, timeout=_time_left()) is not None
+
+
+def _pattern(validator: Any, pattern: str, value: Any, node: Any) -> Iterator[Any]:
+    if isinstance(value, str) and not _matches(pattern, value):
+        yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _pattern_properties(validator: Any, patterns: Any, value: Any, node: Any) -> Iterator[Any]:
+    for key in value if isinstance(value, dict) else ():
+        for pattern, child in patterns.items():
+            if _matches(pattern, key):
+                yield from validator.descend(value[key], child, path=key)
+
+
+def _additional_properties(validator: Any, child: Any, value: Any, node: Any) -> Iterator[Any]:
+    for key in value if isinstance(value, dict) else ():
+        if key in node.get("properties", ()) or any(
+            _matches(pattern, key) for pattern in node.get("patternProperties", ())
+        ):
+            continue
+        if child is False:
+            yield jsonschema.ValidationError(f"the key {key!r} is not allowed")
+        else:
+            yield from validator.descend(value[key], child, path=key)
+
+
+def _ref(validator: Any, reference: str, value: Any, node: Any) -> Any:
+    _time_left()  # Shared references are the one way for a small schema to take exponential time.
+    return jsonschema.Draft7Validator.VALIDATORS["$ref"](validator, reference, value, node)
+
+
+_KEYWORDS: Final = {
+    "pattern": _pattern,
+    "patternProperties": _pattern_properties,
+    "additionalProperties": _additional_properties,
+    "$ref": _ref,
+    # Later drafts dropped it, but schemas that name no draft still use it.
+    "dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"],
+}
+
+
+class Validator:
+    def __init__(self, schema: Schema) -> None:
+        dialect = jsonschema.validators.extend(schema.dialect, _KEYWORDS)  # type: ignore[no-untyped-call]
+        root = {
+            key: value for key, value in schema.root.items() if key != "$schema"
+        }  # It would undo `extend`.
+        self._validator = dialect(
+            root,
+            registry=referencing.Registry(),
+            format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER,
+        )
+
+    def text_violation(self, text: str) -> str | None:
+        try:
+            return self.violation(DECODER.decode(text))
+        except (ValueError, RecursionError) as error:
+            return f"the reply cannot be read as JSON: {one_line(error)}"
+
+    def violation(self, value: Any) -> str | None:
+        _DEADLINE.set(time.monotonic() + _SECONDS)
+        try:
+            error = next(self._validator.iter_errors(value), None)
+        except TimeoutError:
+            return f"checking the reply against its schema took more than {_SECONDS:g} s"
+        except Exception as problem:  # Such as endless recursion, or a number past a float's range.
+            return f"the reply cannot be checked against its schema: {one_line(repr(problem))}"
+        return error and (
+            f"the reply breaks the schema's `{error.validator}` at {error.json_path}: "
+            f"{one_line(error.message)}"
+        )

@@ -1,0 +1,70 @@
+"""Threads for grammar work, which is native code that cannot be interrupted.
+
+They are daemons, unlike a `ThreadPoolExecutor`'s, so a runaway grammar never keeps a process alive.
+"""
+
+from __future__ import annotations
+
+import queue
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import Any, Final, TypeVar
+
+_T = TypeVar("_T")
+_IDLE_SECONDS: Final = 5
+# Both engines recurse through a schema, at up to 8 KB a level. Untouched stack costs no memory.
+_STACK_BYTES: Final = 256 << 20
+_STARTING: Final = threading.Lock()
+
+
+def start_daemon(name: str, work: Callable[[], object]) -> None:
+    with _STARTING:  # The stack size is a setting of the whole process.
+        usual = threading.stack_size(_STACK_BYTES)
+        try:
+            threading.Thread(target=work, name=name, daemon=True).start()
+        finally:
+            threading.stack_size(usual)
+
+
+def run_into(future: Future[_T], job: Callable[[], _T]) -> None:
+    try:
+        future.set_result(job())
+    except BaseException as error:  # A panic in Rust is no Exception.
+        future.set_exception(error)
+
+
+class Workers:
+    """Runs jobs in order on up to `limit` threads, which start on demand and end when idle."""
+
+    def __init__(self, name: str, limit: int) -> None:
+        self._name = name
+        self._limit = limit
+        self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._threads = self._unfinished = 0
+
+    def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        future: Future[_T] = Future()
+        with self._lock:
+            self._jobs.put((job, future))
+            self._unfinished += 1
+            if self._threads < min(self._unfinished, self._limit):
+                self._threads += 1
+                start_daemon(self._name, self._work)
+        return future
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
+            except queue.Empty:
+                with self._lock:
+                    if self._jobs.empty():
+                        self._threads -= 1
+                        return
+
+    def _run(self, job: Callable[[], Any], future: Future[Any]) -> None:
+        run_into(future, job)
+        with self._lock:
+            self._unfinished -= 1

@@ -1,0 +1,105 @@
+"""Grammars compiled by xgrammar."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Callable
+from typing import Any
+
+import xgrammar
+
+from fd_backends.contract import Ints
+from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError, Matcher, Vocabulary
+
+_SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
+_LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
+
+
+class _Matcher:
+    def __init__(self, compiled: xgrammar.CompiledGrammar) -> None:
+        self._matcher = xgrammar.GrammarMatcher(compiled)
+
+    def accept(self, token: int) -> bool:
+        return bool(self._matcher.accept_token(token))
+
+    def fill(self, words: Ints) -> None:
+        self._matcher.fill_next_token_bitmask(words[None])
+
+
+class Xgrammar:
+    name = "xgrammar"
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._tokens = xgrammar.TokenizerInfo(
+            [*vocabulary.tokens, b""],
+            vocab_size=vocabulary.end + 1,
+            stop_token_ids=[vocabulary.end],
+        )
+
+    def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
+        source = json.dumps(schema, ensure_ascii=False)
+        return self._compile(
+            lambda c: c.compile_json_schema(source, max_whitespace_cnt=max_whitespace)
+        )
+
+    def regex(self, pattern: str) -> Callable[[], Matcher]:
+        return self._compile(lambda c: c.compile_regex(pattern))
+
+    def choice(self, choices: list[str]) -> Callable[[], Matcher]:
+        return self.format(
+            {
+                "type": "or",
+                "elements": [{"type": "const_string", "value": text} for text in choices],
+            }
+        )
+
+    def ebnf(self, source: str) -> Callable[[], Matcher]:
+        return self._compile(
+            lambda c: c.compile_grammar(_able_to_end(xgrammar.Grammar.from_ebnf(source)))
+        )
+
+    def format(self, format_: Any) -> Callable[[], Matcher]:
+        """The `format` of a structural tag."""
+        source = json.dumps({"type": "structural_tag", "format": format_}, ensure_ascii=False)
+        return self._compile(lambda c: c.compile_structural_tag(source))
+
+    def _compile(
+        self, how: Callable[[xgrammar.GrammarCompiler], xgrammar.CompiledGrammar]
+    ) -> Callable[[], Matcher]:
+        # Dynamic compilation leaves each state's token table until a reply first reaches it.
+        compiler = xgrammar.GrammarCompiler(
+            self._tokens, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
+        )
+        try:
+            compiled = how(compiler)
+        except (RuntimeError, ValueError, TypeError) as error:
+            raise GrammarError(_SOURCE_LOCATION.sub("", str(error))) from error
+        return lambda: _Matcher(compiled)
+
+
+def _able_to_end(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+    """Refuse a grammar such as `root ::= "a" root`, which compiles and which no text satisfies.
+
+    xgrammar prints each rule as a flat choice of sequences. A rule can end once all the rules that
+    one of its sequences needs can.
+    """
+    needs: list[tuple[str, set[str]]] = []
+    for line in _LITERAL.sub("", str(grammar)).splitlines():
+        name, _, body = line.partition(" ::= ")
+        body = re.sub(r"\(=.*|[\w.-]+\{0, -?\d+\}", "", body)  # Look-aheads, and optional repeats.
+        needs += [(name, set(re.findall(r"[\w.-]+", option))) for option in body.split("|")]
+    waiting: dict[str, list[tuple[str, set[str]]]] = {name: [] for name, _ in needs}
+    for option in needs:
+        option[1].intersection_update([rule for rule in option[1] if rule in waiting])
+        for rule in option[1]:
+            waiting[rule].append(option)
+    ending = [name for name, rules in needs if not rules]
+    for rule in ending:
+        for name, rules in waiting.pop(rule, ()):
+            rules.discard(rule)
+            if not rules:
+                ending.append(name)
+    if "root" in waiting:
+        raise GrammarError(f"{UNSATISFIABLE}: the rule `root` can never end")
+    return grammar

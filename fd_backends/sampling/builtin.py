@@ -1,0 +1,56 @@
+"""The sampling hooks that ship with the project. They are installed like any plugin's."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+
+from fd_backends.contract import checks, hookimpl
+from fd_backends.sampling.hooks import Edits, Observer, Processor, SampledToken, SequenceView
+
+__all__ = ["EntropySummary", "ThinkingBudget"]
+
+
+class ThinkingBudget(Processor):
+    """Makes the model end its thinking once it has drawn `max_tokens` tokens there."""
+
+    def __init__(self, max_tokens: int) -> None:
+        self._max_tokens = checks.integer("max_tokens", max_tokens, 0)
+
+    def start(self, sequence: SequenceView) -> None:
+        if sequence.end_of_thinking_id is None:
+            raise ValueError(
+                "the model has no </think> token; name its own with the option reasoning_end"
+            )
+
+    def edits(self, sequence: SequenceView) -> Edits | None:
+        spent, end = sequence.thinking_tokens, sequence.end_of_thinking_id
+        if spent is None or end is None or spent < self._max_tokens:
+            return None
+        return Edits(allow=[end])
+
+
+class EntropySummary(Observer):
+    """The count, mean, least and greatest of a reply's per-token entropies."""
+
+    name = "entropy_summary"
+
+    def start(self, sequence: SequenceView) -> None:
+        sequence.state["entropies"] = []
+
+    def observe(self, sequence: SequenceView, token: SampledToken) -> None:
+        sequence.state["entropies"].append(token.entropy)
+
+    def result(self, sequence: SequenceView) -> dict[str, float | None]:
+        entropies = sequence.state["entropies"]
+        return {
+            "count": len(entropies),
+            "mean": math.fsum(entropies) / len(entropies) if entropies else None,
+            "min": min(entropies, default=None),
+            "max": max(entropies, default=None),
+        }
+
+
+@hookimpl
+def fd_backends_get_sampling_hooks() -> dict[str, Callable[..., object]]:
+    return {"thinking_budget": ThinkingBudget, "entropy_summary": EntropySummary}

@@ -1,0 +1,171 @@
+"""`Sampler`: everything that decides one sequence's next token, apart from the logits."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any, overload
+
+import numpy as np
+
+from fd_backends.contract import Floats, Ints
+from fd_backends.guided import bitmask
+from fd_backends.guided.guide import Guide
+from fd_backends.sampling.history import History
+from fd_backends.sampling.hook_calls import call_row, call_sparse, calling
+from fd_backends.sampling.hooks import RowProcessor, SampledToken
+from fd_backends.sampling.settings import Settings
+from fd_backends.sampling.thinking import Phase
+
+
+@dataclass(slots=True)
+class RowEdits:
+    """One row's share of `LogitEdits`."""
+
+    replacement: Floats | None = None
+    biases: list[tuple[Ints, Floats]] = field(default_factory=list)
+    mask: Ints | None = None
+
+    def ban(self, ids: Ints) -> None:
+        self.biases.append((ids, np.full(len(ids), -np.inf, np.float32)))
+
+    def restrict(self, mask: Ints) -> None:
+        self.mask = mask if self.mask is None else self.mask & mask
+
+
+class Sampler:
+    """It moves only when a token is drawn, so chunking, replay and preemption cannot touch it."""
+
+    def __init__(self, settings: Settings, prompt: tuple[int, ...], index: int) -> None:
+        self.settings = settings
+        self.prompt = prompt
+        self.index = index
+        self.output: list[int] = []
+        self.phase = settings.first_phase
+        self.thought = 0
+        self.guide: Guide | None = None
+        self.needs_row = any(isinstance(hook, RowProcessor) for hook in settings.processors)
+        self._history: History | None = None
+        self._processors = [(hook, _View(self)) for hook in settings.processors]
+        self._observers = [(hook, _View(self)) for hook in settings.observers]
+        for hook, view in (*self._processors, *self._observers):
+            with calling(hook):
+                hook.start(view)
+
+    @property
+    def active_guide(self) -> Guide | None:
+        """The guide, if it has a say in the next token."""
+        return None if self.phase is Phase.THINKING else self.guide
+
+    def history(self) -> tuple[Ints, Floats]:
+        if self._history is None:  # Made at the first draw, so that a long queue stays small.
+            repetition = self.settings.penalties and self.settings.penalties[0] != 1
+            self._history = History(self.prompt if repetition else ())
+        return self._history.row()
+
+    def edits(self, row: Floats | None) -> RowEdits | None:
+        """The edits after the penalties. With `needs_row`, `row` has those and `logit_bias`."""
+        settings = self.settings
+        too_early = len(self.output) < settings.min_tokens
+        if not (
+            too_early or self.guide or self._processors or settings.logit_bias or settings.bad_words
+        ):
+            return None
+        edits = RowEdits()
+        if row is None and settings.logit_bias:
+            edits.biases.append(settings.logit_bias)
+        self._run_processors(edits, row)
+        for length, endings in settings.bad_words.items():
+            if (banned := endings.get(tuple(self.output[-length:]) if length else ())) is not None:
+                edits.ban(banned)
+        if guide := self.active_guide:
+            edits.restrict(self._grammar_mask(guide, too_early))
+        elif too_early or self.guide:  # A guided reply cannot end while the model still thinks.
+            edits.ban(settings.stop_array)
+        return edits
+
+    def _run_processors(self, edits: RowEdits, row: Floats | None) -> None:
+        for hook, view in self._processors:
+            if isinstance(hook, RowProcessor):
+                assert row is not None
+                row = call_row(hook, view, row)
+            elif (sparse := call_sparse(hook, view)) is None:
+                continue
+            elif row is not None:
+                sparse.apply(row)
+            else:
+                edits.biases.append((sparse.ids, sparse.values))
+                if sparse.allowed is not None:
+                    edits.restrict(bitmask.of(sparse.allowed, self.settings.vocab_size))
+        edits.replacement = row
+
+    def _grammar_mask(self, guide: Guide, too_early: bool) -> Ints:
+        settings = self.settings
+        mask, may_end = guide.mask()
+        bitmask.clear(mask, settings.stop_array)
+        if may_end:
+            must_end = not mask.any()
+            if must_end or not too_early:
+                bitmask.add(mask, settings.stop_array)
+            if not must_end:
+                bitmask.clear(mask, settings.ignored_eos)
+        if self.phase is Phase.UNDECIDED:
+            bitmask.add(mask, np.array([settings.thinking_tokens.start], np.int32))
+        return mask
+
+    def accept(self, token: int) -> None:
+        self.output.append(token)
+        if self._history is not None:
+            self._history.add(token)
+        if (before := self.phase) is not Phase.ANSWERING:
+            self.phase = self.settings.thinking_tokens.next_phase(before, token)
+            self.thought += before is Phase.THINKING
+        if self.guide and Phase.THINKING not in (before, self.phase):
+            self.guide.advance(token)
+
+    def observe(self, token: SampledToken) -> None:
+        for hook, view in self._observers:
+            with calling(hook):
+                hook.observe(view, token)
+
+    def observations(self) -> dict[str, Any]:
+        results = {}
+        for hook, view in self._observers:
+            with calling(hook):
+                results[hook.name] = hook.result(view)
+        return results
+
+
+class _ReadOnly(Sequence[int]):
+    def __init__(self, tokens: list[int]) -> None:
+        self._tokens = tokens
+
+    def __len__(self) -> int:
+        return len(self._tokens)
+
+    def __repr__(self) -> str:
+        return repr(self._tokens)
+
+    @overload
+    def __getitem__(self, at: int) -> int: ...
+    @overload
+    def __getitem__(self, at: slice) -> list[int]: ...
+    def __getitem__(self, at: int | slice) -> int | list[int]:
+        return self._tokens[at]
+
+
+class _View:
+    """A `SequenceView`."""
+
+    def __init__(self, sampler: Sampler) -> None:
+        self._sampler = sampler
+        self.prompt_token_ids = sampler.prompt
+        self.output_token_ids = _ReadOnly(sampler.output)
+        self.index = sampler.index
+        self.vocab_size = sampler.settings.vocab_size
+        self.end_of_thinking_id = sampler.settings.thinking_tokens.end
+        self.state: dict[str, Any] = {}
+
+    @property
+    def thinking_tokens(self) -> int | None:
+        return self._sampler.thought if self._sampler.phase is Phase.THINKING else None

@@ -1,0 +1,58 @@
+"""A request's `SamplingParams`, resolved against the model."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from fd_backends.contract import Floats, Ints
+from fd_backends.sampling.hooks import Observer, Processor, RowProcessor
+from fd_backends.sampling.params import LogprobsMode
+from fd_backends.sampling.thinking import Phase, ThinkingTokens
+
+
+class Question(NamedTuple):
+    """One row of a `LogprobQuery`."""
+
+    temperature: float
+    normalize: bool
+    top_k: int
+    entropy: bool
+
+    @classmethod
+    def in_mode(cls, mode: LogprobsMode, temperature: float, top_k: int, entropy: bool) -> Question:
+        divisor = (temperature or 1.0) if mode == "temperature_logprobs" else 1.0
+        return cls(divisor, mode.endswith("logprobs"), top_k, entropy)
+
+    def answers(self, other: Question) -> bool:
+        """Whether this question's answer holds the other's."""
+        return self[:2] == other[:2] and self.top_k >= other.top_k and self.entropy >= other.entropy
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Settings:
+    """What all samples of a request share."""
+
+    vocab_size: int
+    seed: int
+    temperature: float
+    min_p: float
+    top_k: int
+    top_p: float
+    penalties: tuple[float, float, float] | None
+    """Repetition, presence and frequency."""
+    logit_bias: tuple[Ints, Floats] | None
+    bad_words: Mapping[int, Mapping[tuple[int, ...], Ints]]
+    """By length, the starts of banned token sequences, and the tokens that would complete them."""
+    stop_ids: frozenset[int]
+    stop_array: Ints
+    min_tokens: int
+    ignored_eos: Ints
+    """Under a grammar, `ignore_eos` holds these stop ids back until nothing else is allowed."""
+    question: Question | None
+    asks_processed: bool
+    thinking_tokens: ThinkingTokens
+    first_phase: Phase
+    processors: tuple[Processor | RowProcessor, ...]
+    observers: tuple[Observer, ...]
