@@ -8,6 +8,7 @@ import sys
 
 import typer
 
+from fd_backends.cli import conform
 from fd_backends.cli.bench import bench
 from fd_backends.cli.engine_flags import with_engine_flags
 from fd_backends.cli.generate import generate
@@ -26,6 +27,8 @@ app = typer.Typer(
 app.command("list")(list_backends)
 for command in (generate, score, bench):
     app.command()(with_engine_flags(command))
+app.command()(conform.conform)
+app.command()(conform.report)
 
 
 def main() -> None:

@@ -87,7 +87,8 @@ class ModelRunner(ABC, Generic[_Handle]):
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         """Put the weights on the device. Blocks.
 
-        Raises `ModelError`, naming the option or weight, for anything that it would not honour.
+        Raises `ModelError`, naming the option or weight, for anything that it would not honour,
+        and `UnsupportedError` for a `block_size` that it cannot use. 16 must work.
         """
 
     @abstractmethod

@@ -169,8 +169,8 @@ class Engine:
         request._warnings = grammar.warnings if grammar else ()
         for sequence in request._sequences:
             if not sequence.reply.finished:
-                sequence.sampler.guide = grammar and Guide(
-                    grammar, self._intake.grammars.vocabulary
+                sequence.sampler.guide = (
+                    Guide(grammar, self._intake.grammars.vocabulary) if grammar else None
                 )
                 self._scheduler.add(sequence)
         return None

@@ -133,7 +133,7 @@ class TorchOps(Ops):
         return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
 
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
-        heads = qkv.unflatten(1, (-1, options.head_dim)).clone()
+        heads: Tensor = qkv.unflatten(1, (-1, options.head_dim)).clone()
         turned = heads[:, : options.num_heads + options.num_kv_heads]
         if (norm := options.norm) is not None:
             queries, keys = turned.tensor_split([options.num_heads], dim=1)

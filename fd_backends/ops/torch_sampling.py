@@ -66,7 +66,7 @@ def _is_top(x: Tensor, top_values: Tensor, counts: Tensor) -> Tensor:
 
 
 def _running_sum(weights: Tensor) -> Tensor:
-    chunks = (
+    chunks: Tensor = (
         torch.nn.functional.pad(weights, (0, -weights.shape[1] % _CHUNK))
         .unflatten(1, (-1, _CHUNK))
         .cumsum(2)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib import metadata
 from typing import Any
 
@@ -32,8 +32,10 @@ class Plugins:
 
     backends: Mapping[str, Backend]
     """By name, the highest priority first."""
-    sampling_hooks: Mapping[str, Callable[..., object]]
-    failures: tuple[PluginFailure, ...]
+    sampling_hooks: Mapping[str, Callable[..., object]] = field(default_factory=dict)
+    failures: tuple[PluginFailure, ...] = ()
+    entry_points: Mapping[str, str] = field(default_factory=dict)
+    """By backend name, the entry point's value."""
 
 
 def discover() -> Plugins:
@@ -41,7 +43,7 @@ def discover() -> Plugins:
     backends: dict[str, Backend] = {}
     hooks: dict[str, Callable[..., object]] = {}
     owners: dict[str, str] = {}
-    failures = []
+    failures, entry_points = [], {}
 
     def claim(what: str, plugin: str) -> bool:
         if what in owners:
@@ -63,7 +65,7 @@ def discover() -> Plugins:
             if problem := _problem_with(backend):
                 failures.append(PluginFailure(plugin, problem))
             elif claim(f"backend {backend.name!r}", plugin):
-                backends[backend.name] = backend
+                backends[backend.name], entry_points[backend.name] = backend, entry.value
         hooks |= {
             name: make
             for name, make in offered_hooks.items()
@@ -74,6 +76,7 @@ def discover() -> Plugins:
         backends={backend.name: backend for backend in ranked},
         sampling_hooks=hooks,
         failures=tuple(failures),
+        entry_points=entry_points,
     )
 
 

@@ -1,0 +1,191 @@
+"""The engines under test. Each has a process of its own, and sleeps while another is measured."""
+
+from __future__ import annotations
+
+import multiprocessing
+import random
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+
+from benchmarks.memory import peak_bytes
+
+
+@dataclass(frozen=True, slots=True)
+class Work:
+    name: str
+    prompt: int
+    sequences: int = 1
+    new_tokens: int = 0
+    """0 measures the prompt instead."""
+    scored: bool = False
+
+
+class Engine(Protocol):
+    def rate(self, work: Work) -> float:
+        """Tokens per second."""
+
+    def next_token(self, prompt: list[int]) -> int:
+        """The greedy token, to show that all run the same model."""
+
+
+class Ours:
+    def __init__(self, folder: Path) -> None:
+        from fd_backends import LLM
+
+        self._llm = LLM(folder, backend="cpu")
+
+    def rate(self, work: Work) -> float:
+        from fd_backends.cli.workloads import decode_rate, prefill_rate
+
+        if work.new_tokens:
+            return decode_rate(self._llm, work.sequences, work.prompt, work.new_tokens)
+        return prefill_rate(self._llm, work.prompt, scored=work.scored)
+
+    def next_token(self, prompt: list[int]) -> int:
+        from fd_backends import SamplingParams
+
+        return (
+            self._llm.generate([prompt], SamplingParams(max_tokens=1, temperature=0))[0]
+            .outputs[0]
+            .token_ids[0]
+        )
+
+
+class LlamaCpp:
+    """Through its C API, so that none of its Python wrapper's time counts against it."""
+
+    def __init__(self, path: Path, flash_attention: bool, threads: int) -> None:
+        import llama_cpp
+
+        self._api = api = llama_cpp
+        self._quiet = api.llama_log_callback(lambda *_: None)
+        api.llama_log_set(self._quiet, None)
+        api.llama_backend_init()
+        self._model = api.llama_model_load_from_file(bytes(path), api.llama_model_default_params())
+        self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
+        self._flash_attention, self._threads = flash_attention, threads
+        self._batch = api.llama_batch_init(512, 0, 1)
+
+    def _context(self, sequences: int, length: int) -> Any:
+        params = self._api.llama_context_default_params()
+        params.n_seq_max, params.n_ctx = sequences, sequences * (length + 1)
+        params.n_threads = params.n_threads_batch = self._threads
+        params.flash_attn_type = int(self._flash_attention)
+        return self._api.llama_init_from_model(self._model, params)
+
+    def _decode(self, context: Any, rows: list[tuple[int, int, int, bool]]) -> list[int]:
+        """Each row is (token, position, sequence, whether to draw)."""
+        batch = self._batch
+        batch.n_tokens = len(rows)
+        for i, (token, position, sequence, draws) in enumerate(rows):
+            batch.token[i], batch.pos[i], batch.logits[i] = token, position, draws
+            batch.n_seq_id[i], batch.seq_id[i][0] = 1, sequence
+        if status := self._api.llama_decode(context, batch):
+            raise RuntimeError(f"llama_decode returned {status}")
+        logits = (
+            self._api.llama_get_logits_ith(context, i) for i, row in enumerate(rows) if row[3]
+        )
+        return [int(np.ctypeslib.as_array(row, (self._vocab_size,)).argmax()) for row in logits]
+
+    def _prefill(self, context: Any, prompt: list[int], sequence: int) -> int:
+        rows = [(token, at, sequence, at == len(prompt) - 1) for at, token in enumerate(prompt)]
+        return [self._decode(context, rows[at : at + 512]) for at in range(0, len(rows), 512)][-1][
+            0
+        ]
+
+    def rate(self, work: Work) -> float:
+        context = self._context(work.sequences, work.prompt + work.new_tokens)
+        start = time.perf_counter()
+        tokens = [
+            self._prefill(context, prompt, s)
+            for s, prompt in enumerate(_prompts(work, self._vocab_size))
+        ]
+        count = work.prompt
+        if work.new_tokens:
+            start, count = time.perf_counter(), work.sequences * work.new_tokens
+            for position in range(work.prompt, work.prompt + work.new_tokens):
+                tokens = self._decode(
+                    context, [(token, position, s, True) for s, token in enumerate(tokens)]
+                )
+        seconds = time.perf_counter() - start
+        self._api.llama_free(context)
+        return count / seconds
+
+    def next_token(self, prompt: list[int]) -> int:
+        context = self._context(1, len(prompt))
+        token = self._prefill(context, prompt, 0)
+        self._api.llama_free(context)
+        return token
+
+
+class Transformers:
+    """A bare loop over the model, which is faster than `generate`."""
+
+    def __init__(self, folder: Path, dtype: str, threads: int) -> None:
+        import torch
+        import transformers
+
+        torch.set_num_threads(threads)
+        torch.set_grad_enabled(False)
+        transformers.logging.disable_progress_bar()
+        self._torch = torch
+        self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+
+    def rate(self, work: Work) -> float:
+        ids = self._torch.tensor(_prompts(work, self._model.config.vocab_size))
+        start = time.perf_counter()
+        if work.scored:
+            logits = self._model(ids, use_cache=False).logits[0, :-1].float()
+            logits.log_softmax(-1).gather(1, ids[0, 1:, None]).tolist()
+            return work.prompt / (time.perf_counter() - start)
+        out = self._model(ids, logits_to_keep=1)
+        if not work.new_tokens:
+            return work.prompt / (time.perf_counter() - start)
+        start = time.perf_counter()
+        for _ in range(work.new_tokens):
+            out = self._model(out.logits.argmax(-1), past_key_values=out.past_key_values)
+        return work.sequences * work.new_tokens / (time.perf_counter() - start)
+
+    def next_token(self, prompt: list[int]) -> int:
+        return int(self._model(self._torch.tensor([prompt])).logits[0, -1].argmax())
+
+
+def _prompts(work: Work, vocab_size: int) -> list[list[int]]:
+    return [random.choices(range(vocab_size), k=work.prompt) for _ in range(work.sequences)]
+
+
+_engine: Engine  # The one that this process hosts.
+
+
+def _host(make: Callable[..., Engine], *arguments: Any) -> None:
+    global _engine
+    _engine = make(*arguments)
+
+
+def _call(method: str, argument: Any) -> Any:
+    return getattr(_engine, method)(argument)
+
+
+class Contender:
+    def __init__(
+        self, peer: str, setting: str, make: Callable[..., Engine], *arguments: Any
+    ) -> None:
+        self.peer, self.setting = peer, setting
+        self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+        self._process.submit(_host, make, *arguments).result()
+
+    def rate(self, work: Work) -> float:
+        time.sleep(0.2)  # The last contender's threads spin for a while before they sleep.
+        return float(self._process.submit(_call, "rate", work).result())
+
+    def next_token(self, prompt: list[int]) -> int:
+        return int(self._process.submit(_call, "next_token", prompt).result())
+
+    def peak_bytes(self) -> int:
+        return self._process.submit(peak_bytes).result()

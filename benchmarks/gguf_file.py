@@ -1,0 +1,55 @@
+"""A Llama checkpoint as a GGUF file, so that llama.cpp runs the very same weights."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import Any
+
+import gguf
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file
+
+
+def write_gguf(folder: Path, path: Path, precision: str) -> None:
+    """`precision` is "bf16" or "f16". The file has no vocabulary: it is fed token ids."""
+    config = json.loads((folder / "config.json").read_bytes())
+    heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_block_count(config["num_hidden_layers"])
+    writer.add_context_length(config["max_position_embeddings"])
+    writer.add_embedding_length(config["hidden_size"])
+    writer.add_feed_forward_length(config["intermediate_size"])
+    writer.add_head_count(heads["q_proj"])
+    writer.add_head_count_kv(heads["k_proj"])
+    writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
+    writer.add_rope_freq_base(config["rope_theta"])
+    writer.add_vocab_size(config["vocab_size"])
+    writer.add_tokenizer_model("none")
+    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if count := heads.get(name.split(".")[-2]):
+            tensor = _pair_neighbours(tensor, count)
+        target = names.get_name(name, try_suffixes=(".weight",))
+        if tensor.ndim == 1:
+            writer.add_tensor(target, tensor.astype(np.float32))
+        elif precision == "f16":
+            writer.add_tensor(target, tensor.astype(np.float16))
+        else:
+            writer.add_tensor(
+                target,
+                tensor.astype(ml_dtypes.bfloat16).view(np.uint8),
+                raw_dtype=gguf.GGMLQuantizationType.BF16,
+            )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
+def _pair_neighbours(weight: NDArray[Any], heads: int) -> NDArray[Any]:
+    """llama.cpp rotates adjacent values, where the checkpoint rotates a head's two halves."""
+    halves = weight.reshape(heads, 2, -1, weight.shape[1])
+    return halves.swapaxes(1, 2).reshape(weight.shape)

@@ -1,0 +1,129 @@
+"""The `cpu` backend beside llama.cpp and transformers: `python -m benchmarks.peers`.
+
+A first pass warms every setting of every peer and finds its best for each workload. Those then
+take turns with us, and the medians are compared.
+"""
+
+from __future__ import annotations
+
+import json
+import statistics
+import tempfile
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from huggingface_hub import snapshot_download
+from rich.console import Console
+from rich.table import Table
+
+from benchmarks import ceilings
+from benchmarks.contenders import Contender, LlamaCpp, Ours, Transformers, Work
+from benchmarks.gguf_file import write_gguf
+from benchmarks.memory import MODEL
+from fd_backends.ops import usable_cpus
+
+WORKLOADS = (
+    Work("Decode, 1 sequence", 128, new_tokens=64),
+    Work("Decode, 16 sequences", 128, sequences=16, new_tokens=64),
+    Work("Prefill, 512 tokens", 512),
+    Work("Prompt logprobs, 512 tokens", 512, scored=True),
+    Work("Decode at 4,096 tokens", 4096, new_tokens=64),
+)
+PEERS = ("llama.cpp", "transformers")
+_SAMPLE = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282, 7158, 314]  # English, for SmolLM2.
+
+
+def _contenders(folder: Path, scratch: Path, threads: int) -> list[Contender]:
+    found = [Contender("ours", "cpu", Ours, folder)]
+    for precision in ("bf16", "f16"):
+        write_gguf(folder, path := scratch / f"{precision}.gguf", precision)
+        for flash in (False, True):
+            found.append(
+                Contender(
+                    "llama.cpp", precision + ", flash" * flash, LlamaCpp, path, flash, threads
+                )
+            )
+    return found + [
+        Contender("transformers", dtype, Transformers, folder, dtype, threads)
+        for dtype in ("float32", "bfloat16")
+    ]
+
+
+def _measure(work: Work, contenders: list[Contender], rounds: int) -> dict[str, tuple[float, str]]:
+    """Each peer's median rate and setting. A setting near the peer's best stays in the race."""
+    left_out = "llama.cpp" if work.scored else "transformers" if work.prompt > 512 else None
+    first = {c: c.rate(work) for c in contenders if c.peer != left_out}
+    best = {
+        c.peer: max(rate for other, rate in first.items() if other.peer == c.peer) for c in first
+    }
+    rates: dict[Contender, list[float]] = {
+        c: [] for c, rate in first.items() if rate >= 0.85 * best[c.peer]
+    }
+    for _ in range(rounds):
+        for contender, measured in rates.items():
+            measured.append(contender.rate(work))
+    medians = sorted(
+        (statistics.median(measured), c.peer, c.setting) for c, measured in rates.items()
+    )
+    return {peer: (rate, setting) for rate, peer, setting in medians}
+
+
+def _use(work: Work, config: dict[str, Any], weight_bytes: int, rate: float) -> tuple[float, float]:
+    """The bytes read and the FLOPs done per second, counting only what the model needs."""
+    hidden, layers = config["hidden_size"], config["num_hidden_layers"]
+    head = config["vocab_size"] * hidden
+    context = work.prompt + work.new_tokens / 2 if work.new_tokens else work.prompt / 2
+    flops = (
+        2 * (weight_bytes / 2 - (0 if work.new_tokens or work.scored else head))
+        + 4 * layers * hidden * context
+    )
+    kv_bytes = 8 * layers * hidden * config["num_key_value_heads"] / config["num_attention_heads"]
+    read = (
+        weight_bytes / work.sequences + kv_bytes * context
+        if work.new_tokens
+        else weight_bytes / work.prompt
+    )
+    return read * rate, flops * rate
+
+
+def main(
+    model: Annotated[str, typer.Option(help="A 16-bit Llama checkpoint with a tied head.")] = MODEL,
+    rounds: int = 5,
+    only: Annotated[str, typer.Option(help="Run the workloads whose name holds this.")] = "",
+) -> None:
+    folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
+    config, threads = json.loads((folder / "config.json").read_bytes()), usable_cpus()
+    weight_bytes = (folder / "model.safetensors").stat().st_size
+    bandwidth, flops = ceilings.bytes_per_second(threads, weight_bytes), ceilings.flops_per_second()
+    table = Table(
+        "Tokens per second",
+        "Ours",
+        *(name for peer in PEERS for name in (peer, "Ratio")),
+        "Bandwidth",
+        "FLOP/s",
+    )
+    table.title = (
+        f"{model}, {threads} threads; ceilings {bandwidth / 1e9:.1f} GB/s, "
+        f"{flops / 1e9:.0f} GFLOP/s"
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        contenders = _contenders(folder, Path(scratch), threads)
+        if len(tokens := {contender.next_token(_SAMPLE) for contender in contenders}) > 1:
+            raise SystemExit(f"the contenders do not run the same model: they drew {tokens}")
+        for work in (work for work in WORKLOADS if only in work.name):
+            results = _measure(work, contenders, rounds)
+            ours, cells = results["ours"][0], []
+            for peer in PEERS:
+                rate, setting = results.get(peer, (0, ""))
+                cells += [f"{rate:.1f} ({setting})", f"{ours / rate:.2f}x"] if rate else ["-", "-"]
+            read, done = _use(work, config, weight_bytes, ours)
+            table.add_row(
+                work.name, f"{ours:.1f}", *cells, f"{read / bandwidth:.0%}", f"{done / flops:.0%}"
+            )
+    peaks = (f"{c.peer} ({c.setting}) {c.peak_bytes() / 1e6:.0f}" for c in contenders)
+    Console(width=140).print(table, f"Peak memory in MB: {'; '.join(peaks)}", sep="\n")
+
+
+if __name__ == "__main__":
+    typer.run(main)

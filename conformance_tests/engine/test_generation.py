@@ -1,0 +1,223 @@
+import dataclasses
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit import oracle
+from conformance_tests.kit.script import Seq
+from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
+from fd_backends import SamplingParams
+from fd_backends.contract import Feature
+from fd_backends.sampling import Edits, Processor, RowProcessor, uniforms
+
+
+def prompt(name, length):
+    return Seq(name, length - 1).tokens
+
+
+def own(entries, tokens):
+    return [entry[token].logprob for token, entry in zip(tokens, entries, strict=True)]
+
+
+def finished(judge, results):
+    for result in results:
+        for output in result.outputs:
+            judge.equal("a reply's error", output.error, None)
+    return results
+
+
+def reference(subject, tokens):
+    return oracle.log_softmax(subject.model.logits(tokens))[range(len(tokens) - 1), tokens[1:]]
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"max_num_batched_tokens": 7}, {"num_blocks": 6, "enable_prefix_caching": False}],
+    ids=["plain", "chunked", "preempted"],
+)
+def test_logprobs(subject, judge, options):
+    """Prompt and output logprobs are the reference's, under chunking, caching and preemption."""
+    llm, limit = subject.llm(**options), subject.limit(subject.model)
+    prompts = [
+        prompt("A", 30),
+        prompt("A", 30)[:20] + prompt("B", 5),
+        prompt("C", 1),
+        prompt("D", 17),
+    ]
+    params = SamplingParams(max_tokens=24, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+    for attempt in ("first", "second"):
+        judge.scenario = (
+            f"four prompts, two with one prefix, for the {attempt} time, with {options}"
+        )
+        for result in finished(judge, llm.generate(prompts, params)):
+            tokens, output = result.prompt_token_ids, result.outputs[0]
+            judge.equal("the first prompt logprob", result.prompt_logprobs[0], None)
+            actual = own(result.prompt_logprobs[1:], tokens[1:]) + own(
+                output.logprobs, output.token_ids
+            )
+            judge.close(
+                "the logprobs", actual, reference(subject, tokens + output.token_ids), limit
+            )
+    judge.equal(
+        "whether any was preempted", llm.engine.stats().num_preemptions > 0, "num_blocks" in options
+    )
+
+
+def test_seeds(subject, judge):
+    """A draw depends on the seed, the sample and the position, through the engine's u alone."""
+    seeds, size = [0, 1, 2**32 + 1, 2**64 - 1], TOKENIZER_SIZE
+    params = [
+        SamplingParams(n=2, max_tokens=10, seed=seed, ignore_eos=True, logprobs=-1)
+        for seed in seeds
+    ]
+    judge.scenario = f"seeds {seeds} with n=2, beside an unseeded request"
+    results = finished(
+        judge, subject.llm().generate([prompt("A", 9)] * 5, [*params, SamplingParams()])
+    )
+    for seed, result in zip(seeds, results, strict=False):
+        for output in result.outputs:
+            for position, (token, entry) in enumerate(
+                zip(output.token_ids, output.logprobs, strict=True)
+            ):
+                [uniform] = uniforms([seed], [output.index], [position])
+                row = np.array([entry[id_].logprob for id_ in range(size)])
+                oracle.check_draw(
+                    judge,
+                    f"seed {seed}, sample {output.index}, token {position}",
+                    token,
+                    row,
+                    uniform,
+                )
+
+
+def test_penalties(subject, judge):
+    """Each penalty counts the newest token, once, and only repetition counts the prompt."""
+    tokens = prompt("A", 12)
+    params = SamplingParams(
+        max_tokens=12,
+        temperature=1,
+        seed=3,
+        ignore_eos=True,
+        logit_bias={tokens[0]: 40, 9: 20},
+        logprobs=-1,
+        repetition_penalty=2,
+        presence_penalty=0.5,
+        frequency_penalty=1.5,
+        logprobs_mode="processed_logits",
+    )
+    judge.scenario = "all three penalties, with a bias that makes one token repeat"
+    output = finished(judge, subject.llm().generate([tokens], params))[0].outputs[0]
+    logits = subject.model.logits(tokens + output.token_ids)[len(tokens) - 1 :, :TOKENIZER_SIZE]
+    for position, entry in enumerate(output.logprobs):
+        x, seen = logits[position].copy(), output.token_ids[:position]
+        for token in {*tokens, *seen}:
+            x[token] = (
+                (x[token] / 2 if x[token] > 0 else x[token] * 2)
+                - 0.5 * (token in seen)
+                - 1.5 * seen.count(token)
+            )
+        x[[tokens[0], 9]] += [40, 20]
+        judge.close(
+            f"the logits of token {position}",
+            [entry[id_].logprob for id_ in range(len(x))],
+            x,
+            2 * subject.limit(subject.model),
+        )
+
+
+class Counting(Processor):
+    def edits(self, sequence):
+        wanted = 10 + len(sequence.output_token_ids)
+        return Edits(bias={wanted: 100, 5: 200}, ban=[5], allow=[5, wanted, 99])
+
+
+class Contrary(RowProcessor):
+    def process(self, sequence, logits):
+        return -logits
+
+
+class Broken(Processor):
+    def edits(self, sequence):
+        raise RuntimeError("on purpose")
+
+
+def test_hooks(subject, judge):
+    """Sparse hooks, row hooks and observers run unchanged, and one that raises fails alone."""
+    tokens, limit = prompt("A", 9), subject.limit(subject.model)
+    base = SamplingParams(
+        max_tokens=6, temperature=0, ignore_eos=True, observers=["entropy_summary"]
+    )
+    params = [
+        dataclasses.replace(base, logits_processors=hooks)
+        for hooks in ([Broken()], [Counting()], [], [Contrary()])
+    ]
+    judge.scenario = "a broken hook, a sparse one, none, and one that negates its row, in one batch"
+    broken, counting, plain, contrary = (
+        result.outputs[0] for result in subject.llm().generate([tokens] * 4, params)
+    )
+    judge.equal("the broken hook's finish_reason", broken.finish_reason, "error")
+    judge.equal("the sparse hook's tokens", counting.token_ids, list(range(10, 16)))
+    for name, output, sign in (("plain", plain, 1), ("negated", contrary, -1)):
+        judge.equal(f"the {name} reply's length", len(output.token_ids), 6)
+        logits = subject.model.logits(tokens + output.token_ids)[8:-1]
+        best = (sign * logits[:, :TOKENIZER_SIZE]).max(axis=1)
+        judge.close(
+            f"the logits of the {name} tokens",
+            sign * logits[range(6), output.token_ids],
+            best,
+            2 * limit,
+        )
+        judge.close(
+            f"the {name} mean entropy",
+            output.observations["entropy_summary"]["mean"],
+            oracle.entropy(logits).mean(),
+            limit,
+        )
+
+
+def test_observers_change_nothing(subject, judge):
+    """Entropy, logprobs and observers, on a request or its neighbour, change no bit."""
+    quiet = SamplingParams(
+        max_tokens=12, temperature=0.9, top_p=0.9, seed=5, ignore_eos=True, logprobs=0
+    )
+    loud = dataclasses.replace(
+        quiet, entropy=True, logprobs=7, prompt_logprobs=2, observers=["entropy_summary"]
+    )
+    llm, runs = subject.llm(enable_prefix_caching=False), []
+    for params in ([quiet, quiet], [quiet, loud], [loud, loud]):
+        results = finished(judge, llm.generate([prompt("A", 20), prompt("B", 7)], params))
+        runs.append(
+            [
+                [*r.outputs[0].token_ids, *own(r.outputs[0].logprobs, r.outputs[0].token_ids)]
+                for r in results
+            ]
+        )
+    for run, who in zip(runs[1:], ("the second", "both"), strict=True):
+        judge.scenario = f"two sampled requests, of which {who} observe everything"
+        judge.same_bits("the tokens and logprobs", run, runs[0])
+
+
+def test_rescoring(subject, judge):
+    """Scoring 300 generated tokens gives what decoding gave: the same bits, if invariant."""
+    llm, tokens = subject.llm(enable_prefix_caching=False), prompt("A", 5)
+    judge.scenario = "generate 300 tokens, then score them as a prompt"
+    output = finished(
+        judge,
+        llm.generate([tokens], SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)),
+    )[0].outputs[0]
+    [scored] = llm.generate(
+        [tokens + output.token_ids], SamplingParams(max_tokens=0, prompt_logprobs=0)
+    )
+    decoded, rescored = (
+        own(output.logprobs, output.token_ids),
+        own(scored.prompt_logprobs[5:], output.token_ids),
+    )
+    for name, values in (("decoded", decoded), ("re-scored", rescored)):
+        judge.close(
+            f"the {name} logprobs",
+            values,
+            reference(subject, tokens + output.token_ids)[4:],
+            subject.limit(subject.model),
+        )
+    if subject.declares(Feature.BATCH_INVARIANT):
+        judge.same_bits("the re-scored logprobs", rescored, decoded)

@@ -1,0 +1,131 @@
+"""`Driver`: one loaded runner, called as the engine calls it, with the calling rules checked."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from conformance_tests.kit import plans
+from conformance_tests.kit.models import Model
+from conformance_tests.kit.script import Blocks, Part, Script, ints
+from conformance_tests.kit.subject import Subject
+from fd_backends.contract import (
+    ModelRunner,
+    ModelSpec,
+    SamplingPlan,
+    ScoreSpan,
+    StepBatch,
+    StepResult,
+)
+
+NUM_BLOCKS: Final = 320
+
+
+class Driver:
+    def __init__(
+        self,
+        subject: Subject,
+        model: Model,
+        script: Script = (),
+        *,
+        block_size: int = 16,
+        warm_up: bool = True,
+        runner: ModelRunner[Any] | None = None,
+    ) -> None:
+        """The runner is told bounds that just fit `script`."""
+        self._judge = subject.judge
+        self.runner = runner or subject.runner()
+        parts = [part for step in script for part in step]
+        spec = ModelSpec(
+            folder=model.folder,
+            config=model.config,
+            block_size=block_size,
+            max_model_len=max([64, *(part.seq.length + 1 for part in parts)]),
+            max_num_batched_tokens=max(
+                [64, *(sum(part.end - part.start for part in step) for step in script)]
+            ),
+            max_num_seqs=max([16, *map(len, script)]),
+        )
+        self.info = self.runner.load_model(spec)
+        self.free = self.runner.free_memory()
+        self.runner.allocate_cache(NUM_BLOCKS)
+        if warm_up:
+            self.runner.warm_up()
+        self._blocks = Blocks(block_size, NUM_BLOCKS, script)
+        self._watched: list[tuple[str, Any, Any]] = []
+
+    def batch(self, parts: Sequence[Part], **asked: Any) -> StepBatch:
+        """`asked` describes the spans' queries."""
+        layout = self._blocks.layout(parts)
+        starts = layout.query_starts.tolist()
+        return StepBatch(
+            token_ids=ints(
+                [token for part in parts for token in part.seq.tokens[part.start : part.end]]
+            ),
+            layout=layout,
+            sample_rows=ints(
+                [
+                    row
+                    for part, end in zip(parts, starts[1:], strict=True)
+                    for row in range(end - part.draws, end)
+                ]
+            ),
+            score_spans=tuple(
+                ScoreSpan(
+                    first_row=first + part.margin,
+                    targets=ints([part.seq.tokens[at + 1] for at in part.span]),
+                    query=plans.query(len(part.span), **asked),
+                )
+                for part, first in zip(parts, starts, strict=False)
+                if part.scored
+            ),
+        )
+
+    def greedy_plan(self, batch: StepBatch) -> SamplingPlan | None:
+        if not (rows := len(batch.sample_rows)):
+            return None
+        return SamplingPlan(
+            draw=plans.draw_settings(rows, self.info.vocab_size), raw_query=plans.query(rows)
+        )
+
+    def step(self, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
+        self.watch("the batch", batch)
+        self.watch("the plan", plan)
+        handle = self.runner.forward(batch)
+        if plan is not None:
+            self.runner.sample(handle, plan)
+        return self.collect(handle, batch, plan)
+
+    def watch(self, name: str, value: Any) -> None:
+        """The value's arrays must be unchanged after the next `collect`."""
+        self._watched.append((name, value, copy.deepcopy(value)))
+
+    def collect(self, handle: Any, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
+        judge, result = self._judge, self.runner.collect(handle)
+        for name, value, before in self._watched:
+            for (path, now), (_, then) in zip(
+                plans.arrays_in(value, name), plans.arrays_in(before, name), strict=True
+            ):
+                judge.equal(f"{path}, which nothing may write to", now, then)
+        self._watched.clear()
+        drawn = (np.dtype(np.int32), (len(batch.sample_rows) if plan else 0,))
+        judge.equal(
+            "the type and shape of token_ids",
+            (result.token_ids.dtype, result.token_ids.shape),
+            drawn,
+        )
+        judge.equal("the number of span_scores", len(result.span_scores), len(batch.score_spans))
+        for kind in ("raw", "processed"):
+            if getattr(plan, f"{kind}_query", None) is not None:
+                judge.require(
+                    getattr(result, f"{kind}_scores") is not None,
+                    f"{kind}_scores",
+                    "an answer to the query",
+                    None,
+                )
+        if not self.runner.reuses_output_buffers:
+            self.watch("the last step's result", result)
+        return copy.deepcopy(result)

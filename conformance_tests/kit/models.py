@@ -1,0 +1,123 @@
+"""Checkpoints on disk, each with its reference: transformers, with float64 weights."""
+
+from __future__ import annotations
+
+import copy
+import json
+import zlib
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import save_file
+
+from conformance_tests.kit.recipes import POISON, Recipe
+from conformance_tests.kit.tokenizer import write_tokenizer
+
+Doubles = NDArray[np.float64]
+
+
+class Model:
+    def __init__(self, name: str, folder: Path, *, real: bool = False) -> None:
+        self.name = name
+        self.folder = folder
+        self.real = real
+        self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
+        self._known: dict[tuple[int, ...], Doubles] = {}
+
+    @cached_property
+    def _reference(self) -> Any:
+        import transformers
+
+        transformers.logging.disable_progress_bar()
+        return transformers.AutoModelForCausalLM.from_pretrained(
+            self.folder, dtype="float64", use_safetensors=True, trust_remote_code=False
+        )
+
+    def logits(self, tokens: Sequence[int]) -> Doubles:
+        """[len(tokens), V], from one pass with no cache."""
+        if (key := tuple(tokens)) not in self._known:
+            self._known[key] = self.logits_at(key, range(len(key)))
+        return self._known[key]
+
+    def logits_at(self, tokens: Sequence[int], rows: Sequence[int]) -> Doubles:
+        import torch
+
+        with torch.no_grad():
+            out = self._reference(
+                torch.tensor([tokens]), use_cache=False, logits_to_keep=torch.tensor(rows)
+            )
+        return np.asarray(out.logits[0].numpy())
+
+
+class Models:
+    """Builds each recipe once, under one folder."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._built: dict[str, Model] = {}
+
+    def __getitem__(self, recipe: Recipe) -> Model:
+        if recipe.name not in self._built:
+            write_checkpoint(recipe, folder := self._root / recipe.name)
+            self._built[recipe.name] = Model(recipe.name, folder)
+        return self._built[recipe.name]
+
+
+def write_checkpoint(recipe: Recipe, folder: Path) -> None:
+    folder.mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
+    write_tokenizer(folder)
+    weights = {
+        name: _weight(name, shape).astype(recipe.stored) for name, shape in _shapes(recipe).items()
+    }
+    if "lm_head.weight" in weights:
+        weights["model.embed_tokens.weight"][POISON] = np.nan
+    if recipe.shards == 1:
+        return save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    files = {
+        name: f"model-{1 + number % recipe.shards:05}-of-{recipe.shards:05}.safetensors"
+        for number, name in enumerate(weights)
+    }
+    for file in set(files.values()):
+        save_file(
+            {name: weights[name] for name in files if files[name] == file},
+            folder / file,
+            {"format": "pt"},
+        )
+    (folder / "model.safetensors.index.json").write_text(
+        json.dumps({"metadata": {}, "weight_map": files})
+    )
+    return None
+
+
+def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
+    import torch
+    import transformers
+
+    model_class = getattr(transformers, recipe.architecture)
+    with torch.device("meta"):
+        model = model_class(model_class.config_class.from_dict(copy.deepcopy(dict(recipe.config))))
+    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+
+
+def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
+    """At the usual 0.02, attention would be flat and a wrong position or mask would barely show.
+
+    Here activations stay near 1, and attention scores and logits spread over a few nats.
+    """
+    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+    if len(shape) == 1:
+        return 0.3 * noise if name.endswith("bias") else 1 + 0.2 * noise
+    gain = (
+        2.0
+        if "embed" in name or "lm_head" in name
+        else 1.3
+        if "q_proj" in name or "k_proj" in name
+        else 1.0
+    )
+    return np.asarray(noise * gain / np.sqrt(shape[1]))

@@ -1,0 +1,104 @@
+"""The tiny models. Between them they use every option, stored type and config spelling."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+VOCAB_SIZE: Final = 331  # Wider than the tokenizer, and no multiple of 32.
+WIDE_VOCAB_SIZE: Final = 152_003
+POISON: Final = VOCAB_SIZE - 1
+"""In a model with a head of its own, this id's embedding is NaN."""
+
+_SIZES: Final = {
+    "vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2,
+    "num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 2048,
+    "hidden_act": "silu", "rms_norm_eps": 1e-3, "tie_word_embeddings": False, "pad_token_id": None,
+    "bos_token_id": None, "eos_token_id": None,
+}  # fmt: skip
+
+
+@dataclass(frozen=True, slots=True)
+class Recipe:
+    name: str
+    config: Mapping[str, Any]
+    stored: str = "bfloat16"
+    shards: int = 1
+
+    @property
+    def architecture(self) -> str:
+        return str(self.config["architectures"][0])
+
+    def but(self, name: str, **changes: Any) -> Recipe:
+        return Recipe(f"{self.name}-{name}", {**self.config, **changes}, self.stored, self.shards)
+
+
+def _recipe(
+    name: str, family: str, stored: str = "bfloat16", shards: int = 1, **options: Any
+) -> Recipe:
+    """`rope_theta` and `rope_scaling` are transformers 4's spelling; `rope_parameters` is 5's."""
+    spelling = (
+        {"dtype": stored}
+        if "rope_parameters" in options
+        else {"torch_dtype": stored, "rope_theta": 500.0}
+    )
+    identity = {"architectures": [f"{family}ForCausalLM"], "model_type": family.lower()}
+    return Recipe(name, identity | _SIZES | spelling | options, stored, shards)
+
+
+_ORIGINAL: Final = {"original_max_position_embeddings": 64}
+RECIPES: Final = {
+    recipe.name: recipe
+    for recipe in (
+        _recipe("llama", "Llama", "float32"),
+        _recipe(
+            "llama3",
+            "Llama",
+            shards=3,
+            tie_word_embeddings=True,
+            attention_bias=True,
+            mlp_bias=True,
+            rope_scaling={
+                "rope_type": "llama3",
+                "factor": 8.0,
+                "low_freq_factor": 1.0,
+                "high_freq_factor": 4.0,
+                **_ORIGINAL,
+            },
+        ),
+        _recipe(
+            "llama-linear",
+            "Llama",
+            num_key_value_heads=4,
+            rope_scaling={"type": "linear", "factor": 3.0},
+        ),
+        _recipe(
+            "mistral", "Mistral", "float16", sliding_window=11, head_dim=32, num_key_value_heads=1
+        ),
+        _recipe(
+            "qwen2",
+            "Qwen2",
+            tie_word_embeddings=True,
+            use_sliding_window=True,
+            sliding_window=9,
+            max_window_layers=1,
+        ),
+        _recipe(
+            "qwen3",
+            "Qwen3",
+            head_dim=32,
+            rope_parameters={"rope_type": "yarn", "rope_theta": 900.0, "factor": 32.0, **_ORIGINAL},
+        ),
+        _recipe(
+            "ernie4.5",
+            "Ernie4_5",
+            head_dim=32,
+            use_bias=True,
+            tie_word_embeddings=True,
+            rope_parameters={"rope_type": "default", "rope_theta": 300.0},
+        ),
+        _recipe("glm", "Glm", head_dim=32, partial_rotary_factor=0.5, attention_bias=True),
+        _recipe("glm4", "Glm4", head_dim=16, partial_rotary_factor=0.5, attention_bias=False),
+    )
+}

@@ -1,0 +1,131 @@
+"""Scripted schedules: which positions of which sequences each step holds."""
+
+from __future__ import annotations
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
+from fd_backends.contract import BatchLayout, Ints
+
+
+def ints(values: Sequence[int] | Sequence[Sequence[int]]) -> Ints:
+    return np.array(values, np.int32)
+
+
+@dataclass(eq=False)
+class Seq:
+    """`seq[a:b]` is the part with those positions. It has one more token, for the last to score."""
+
+    name: str
+    length: int
+    tokens: list[int] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)
+    """Its first blocks. The others are given to it in a shuffled order."""
+    shares: Seq | None = None
+    """The sequence whose blocks hold its first `shared` positions."""
+    shared: int = 0
+
+    def __post_init__(self) -> None:
+        drawn = np.random.default_rng(zlib.crc32(self.name.encode())).integers(
+            TOKENIZER_SIZE, size=self.length + 1
+        )
+        given = self.tokens or (self.shares.tokens[: self.shared] if self.shares else [])
+        self.tokens = given + drawn.tolist()[len(given) :]
+
+    def __getitem__(self, positions: slice | int) -> Part:
+        if isinstance(positions, int):
+            return Part(self, positions, positions + 1)
+        return Part(self, *positions.indices(self.length)[:2])
+
+
+@dataclass(frozen=True, slots=True)
+class Part:
+    seq: Seq
+    start: int
+    end: int
+    scored: bool = True
+    draws: int = 1
+    """How many of its last rows are sampled."""
+    margin: int = 0
+    """How many rows at either end its span leaves out."""
+
+    @property
+    def span(self) -> range:
+        return range(self.start + self.margin, self.end - self.margin)
+
+    def inset(self) -> Part:
+        return Part(self.seq, self.start, self.end, margin=1)
+
+    def only(self, *, scored: bool = False, draws: int = 0) -> Part:
+        return Part(self.seq, self.start, self.end, scored, draws)
+
+    def __str__(self) -> str:
+        asked = ["unscored"] * (not self.scored) + [f"{self.draws} draws"] * (self.draws != 1)
+        asked += [f"scored from {self.span.start} to {self.span.stop}"] * bool(self.margin)
+        unwritten = [f"slot -1 before {self.seq.shared}"] * (self.start < self.seq.shared)
+        notes = ", ".join(asked + unwritten)
+        return f"{self.seq.name}[{self.start}:{self.end}]" + (f" ({notes})" if notes else "")
+
+
+Script = Sequence[Sequence[Part]]
+
+
+def describe(script: Script) -> str:
+    steps = [
+        f"step {number}: {' + '.join(map(str, step[:6]))}{' + ...' * (len(step) > 6)}"
+        for number, step in enumerate(script, 1)
+    ]
+    return "; ".join(steps if len(steps) <= 8 else [*steps[:3], "...", *steps[-3:]])
+
+
+class Blocks:
+    """Gives each sequence its table, and lays out steps."""
+
+    def __init__(self, block_size: int, num_blocks: int, script: Script = ()) -> None:
+        self._size = block_size
+        taken = {block for step in script for part in step for block in part.seq.blocks}
+        self._free = [
+            block
+            for block in np.random.default_rng(0).permutation(num_blocks).tolist()
+            if block not in taken
+        ]
+        self._tables: dict[Seq, list[int]] = {}
+        self._padding = np.random.default_rng(1).integers(num_blocks, size=1 << 12, dtype=np.int32)
+
+    def _table(self, seq: Seq) -> list[int]:
+        if seq not in self._tables:
+            table = (
+                self._table(seq.shares)[: seq.shared // self._size] if seq.shares else [*seq.blocks]
+            )
+            self._tables[seq] = table + [
+                self._free.pop() for _ in range(-(-seq.length // self._size) - len(table))
+            ]
+        return self._tables[seq]
+
+    def layout(self, parts: Sequence[Part]) -> BatchLayout:
+        size = self._size
+        used = [self._table(part.seq)[: -(-part.end // size)] for part in parts]
+        tables = np.resize(self._padding, (len(parts), max(map(len, used)) + 1))
+        for row, table in zip(tables, used, strict=True):
+            row[: len(table)] = table
+        rows = [
+            (part, table, at)
+            for part, table in zip(parts, used, strict=True)
+            for at in range(part.start, part.end)
+        ]
+        return BatchLayout(
+            positions=ints([at for _, _, at in rows]),
+            slot_mapping=ints(
+                [
+                    -1 if at < part.seq.shared else table[at // size] * size + at % size
+                    for part, table, at in rows
+                ]
+            ),
+            query_starts=np.cumsum([0, *(part.end - part.start for part in parts)], dtype=np.int32),
+            seq_lens=ints([part.end for part in parts]),
+            block_tables=tables,
+        )

@@ -1,0 +1,93 @@
+"""`Subject`: one backend in one dtype, and the things that a check can have it make."""
+
+from __future__ import annotations
+
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+from conformance_tests.kit.judge import Judge
+from conformance_tests.kit.models import Model, Models
+from conformance_tests.kit.recipes import RECIPES, WIDE_VOCAB_SIZE, Recipe
+from conformance_tests.kit.tolerances import TOLERANCES, Tolerance
+from fd_backends import LLM
+from fd_backends.contract import Backend, ModelRunner, RunnerOptions
+from fd_backends.plugins import Plugins
+
+
+@dataclass(kw_only=True)
+class Subject:
+    name: str
+    backend: Backend
+    dtype: str
+    device: int
+    emulate: bool
+    plugins: Plugins
+    models: Models
+    judge: Judge = field(default_factory=Judge)
+    cleanup: ExitStack = field(default_factory=ExitStack)
+
+    @property
+    def tolerance(self) -> Tolerance:
+        return TOLERANCES[self.dtype]
+
+    def limit(self, model: Model) -> float:
+        return self.tolerance.real_logprob if model.real else self.tolerance.logprob
+
+    def declares(self, feature: str) -> bool:
+        return feature in self.backend.capabilities.features
+
+    def runner(self) -> ModelRunner[Any]:
+        """A new one, with no model."""
+        runner = self.backend.create_runner(RunnerOptions(dtype=self.dtype, device=self.device))
+        self.cleanup.callback(runner.close)
+        return runner
+
+    @cached_property
+    def architectures(self) -> frozenset[str]:
+        return frozenset(self.runner().architectures)
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        runnable = [
+            recipe for recipe in RECIPES.values() if recipe.architecture in self.architectures
+        ]
+        self.judge.require(
+            runnable,
+            "ModelRunner.architectures",
+            "one that the suite knows",
+            sorted(self.architectures),
+        )
+        return runnable[0]
+
+    @property
+    def model(self) -> Model:
+        """The model of the checks that aren't about models."""
+        return self.models[self.recipe.but("plain", tie_word_embeddings=False)]
+
+    @property
+    def wide_model(self) -> Model:
+        return self.models[
+            self.recipe.but(
+                "wide", vocab_size=WIDE_VOCAB_SIZE, num_hidden_layers=1, tie_word_embeddings=True
+            )
+        ]
+
+    def llm(self, model: Model | None = None, **options: Any) -> LLM:
+        usual = {
+            "dtype": self.dtype,
+            "num_blocks": 128,
+            "max_model_len": 512,
+            "max_num_seqs": 16,
+            "max_num_batched_tokens": 64,
+        }
+        llm = LLM(
+            (model or self.model).folder,
+            backend=self.name,
+            emulate=self.emulate,
+            device=self.device,
+            plugins=self.plugins,
+            **usual | options,
+        )
+        return self.cleanup.enter_context(llm)

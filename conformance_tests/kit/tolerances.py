@@ -1,0 +1,27 @@
+"""The limits on error. They belong to the suite: no backend or option changes them."""
+
+from __future__ import annotations
+
+from typing import Final, NamedTuple
+
+
+class Tolerance(NamedTuple):
+    op: float
+    """On one op's result, as a share of its largest value: a few roundings of the type."""
+    logprob: float
+    """In nats, on a tiny model's logprobs, logits and entropies."""
+    real_logprob: float
+    """The same on a real model, which is deeper."""
+
+
+TOLERANCES: Final = {
+    "float32": Tolerance(op=2e-5, logprob=2e-4, real_logprob=1e-3),
+    "float16": Tolerance(op=4e-3, logprob=0.06, real_logprob=0.15),
+    "bfloat16": Tolerance(op=3e-2, logprob=0.5, real_logprob=1.0),
+}
+
+# Sampling is done in float32 whatever the model computes in.
+SAMPLED_VALUE: Final = 5e-5
+"""On an edited logit, a logprob or an entropy, when the logits themselves are given."""
+SAMPLED_MASS: Final = 5e-6
+"""How far u may lie outside the drawn token's interval."""

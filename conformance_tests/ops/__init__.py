@@ -1,0 +1,1 @@
+"""Tier 1: each op against the NumPy definition."""

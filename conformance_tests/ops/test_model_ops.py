@@ -1,0 +1,231 @@
+"""A check's docstring is the rule that it holds a backend to. `shadow` compares every call."""
+
+import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
+import pytest
+
+from conformance_tests.kit.script import Blocks, Seq, describe, ints
+from fd_backends.contract import AttentionOptions, CacheShape, HeadNorm, RopeOptions
+
+FORMATS = ("float32", "bfloat16", "float16")
+
+
+def noise(*shape, dtype="float32"):
+    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+
+
+def test_transfers(shadow, judge):
+    """`upload` and `download` keep every bit, and each makes a copy."""
+    arrays = [noise(3, 37), noise(5), ints([[0, -1, 2**31 - 1], [2**24 + 1, 7, 9]]), ints([])]
+    expected = [array.copy() for array in arrays]
+    judge.scenario = "upload four arrays, download them twice, and overwrite the first downloads"
+    tensors = shadow.upload(arrays)
+    for _ in range(2):
+        for actual, wanted in zip(shadow.download(tensors)(), expected, strict=True):
+            judge.equal("the downloaded type", actual.dtype, wanted.dtype)
+            judge.same_bits("the download", actual, wanted)
+            if actual.flags.writeable:
+                actual.fill(1)
+
+
+def test_take_rows(shadow, judge):
+    """`take_rows` gives the named rows in the given order, repeats included."""
+    for rows in ([0], [6, 0, 3, 3], list(range(7)) * 40):
+        judge.scenario = f"{len(rows)} rows of 7, from {rows[:4]}"
+        shadow.take_rows(shadow.activations(noise(7, 37)), *shadow.upload([ints(rows)]))
+
+
+def test_carry_tokens(shadow, judge):
+    """`carry_tokens` puts drawn tokens into a copy of the ids, and a failed draw as 0."""
+    judge.scenario = "ids [5, 6, 7, 8]; rows [0, 2, 3] take draws [2, 0, 1] of [70000, -1, 9]"
+    shadow.carry_tokens(
+        *shadow.upload([ints([5, 6, 7, 8]), ints([0, 2, 3]), ints([70000, -1, 9]), ints([2, 0, 1])])
+    )
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+def test_embed(shadow, judge, stored):
+    """`embed` gives the embedding's rows, whether or not it is tied to the head."""
+    for role in ("embedding", "tied_embedding"):
+        for vocab, width in ((3, 8), (331, 37), (70_001, 16)):
+            judge.scenario = f"a {stored} {role} of [{vocab}, {width}]"
+            [ids] = shadow.upload([ints([vocab - 1, 0, 1, 1, vocab // 2])])
+            shadow.embed(ids, shadow.weight(role, noise(vocab, width, dtype=stored)))
+
+
+@pytest.mark.parametrize("stored", FORMATS)
+def test_linear(shadow, judge, stored):
+    """`linear` is `x @ weight.T + bias`, at every size, in the precision of the declared dtype."""
+    for outputs, inputs, biased in (
+        (1, 8, False),
+        (33, 37, True),
+        (200, 576, False),
+        (72, 1539, True),
+    ):
+        weight = shadow.weight(
+            "linear", noise(outputs, inputs, dtype=stored), 9 * noise(outputs) if biased else None
+        )
+        for rows in (1, 2, 3, 16, 29, 257):
+            judge.scenario = (
+                f"[{rows}, {inputs}] by a {stored} weight of [{outputs}, "
+                f"{inputs}]{', with a bias' * biased}"
+            )
+            shadow.linear(shadow.activations(noise(rows, inputs)), weight)
+
+
+def test_logits(shadow, judge):
+    """`logits` multiplies by the head or the tied embedding."""
+    for role in ("linear", "tied_embedding"):
+        weight = shadow.weight(role, noise(1003, 64, dtype="bfloat16"))
+        for rows in (1, 18):
+            judge.scenario = f"{rows} rows by a {role} weight of [1003, 64]"
+            shadow.logits(shadow.activations(noise(rows, 64)), weight)
+
+
+def test_add_rms_norm(shadow, judge):
+    """`add_rms_norm` returns the normalised sum and the sum, with eps inside a float32 root."""
+    for rows, width, size in (
+        (1, 8, 1),
+        (3, 37, 1),
+        (5, 576, 1),
+        (2, 4099, 1),
+        (260, 64, 1),
+        (2, 64, 0.003),
+        (2, 64, 900),
+    ):
+        weight = shadow.weight("norm", 1 + noise(width) / 4)
+        x, residual = (shadow.activations(part) for part in size * (0.5 + noise(2, rows, width)))
+        for added in (None, residual):
+            judge.scenario = (
+                f"[{rows}, {width}] of size {size}, eps 1e-5, "
+                f"{'without' if added is None else 'with'} a residual"
+            )
+            shadow.add_rms_norm(x, added, weight, 1e-5)
+
+
+def test_gated_silu(shadow, judge):
+    """`gated_silu` is `silu(gate) * up`, with the gate first, and stays finite for large gates."""
+    for rows, width, size in ((1, 4, 1), (3, 37, 2), (260, 104, 2), (2, 1536, 2), (2, 37, 70)):
+        judge.scenario = f"[{rows}, 2 x {width}] of size {size}"
+        shadow.gated_silu(shadow.activations(size * noise(rows, 2 * width)))
+
+
+def angles(shadow, positions, count, scale=1.0):
+    frequencies = (10_000 ** -(np.arange(count) / count)).astype(np.float32)
+    return shadow.rope_angles(*shadow.upload([ints(positions), frequencies]), scale)
+
+
+def test_rope_angles(shadow, judge):
+    """`rope_angles` gives scaled cosines and then sines, in float32, at long positions too."""
+    for positions, count, scale in (
+        ([0, 1], 4, 1.0),
+        ([9, 257, 3, 2049], 20, 1.2),
+        ([8191, 131_071], 64, 1.0),
+    ):
+        judge.scenario = f"positions {positions}, {count} frequencies, scale {scale}"
+        angles(shadow, positions, count, scale)
+
+
+@pytest.mark.parametrize("pairing", ["halves", "interleaved"])
+def test_rope(shadow, judge, pairing):
+    """`rope` turns the stated pairs of query and key heads, after their norms, and no value."""
+    for heads, kv_heads, dim, count, normed in (
+        (1, 1, 16, 8, False),
+        (9, 3, 64, 32, False),
+        (4, 2, 128, 32, False),
+        (3, 1, 80, 40, True),
+        (4, 4, 128, 64, True),
+    ):
+        judge.scenario = (
+            f"{heads} query and {kv_heads} key heads of {dim}, "
+            f"{count} angles{', with head norms' * normed}"
+        )
+        weights = [shadow.weight("norm", part) for part in 1 + noise(2, dim) / 2]
+        norm = HeadNorm(query=weights[0], key=weights[1], eps=0.01) if normed else None
+        options = RopeOptions(
+            num_heads=heads,
+            num_kv_heads=kv_heads,
+            head_dim=dim,
+            interleaved=pairing == "interleaved",
+            norm=norm,
+        )
+        qkv = shadow.activations(noise(5, (heads + 2 * kv_heads) * dim))
+        shadow.rope(qkv, angles(shadow, [3, 4, 0, 700, 31], count), options)
+
+
+def attend(shadow, judge, script, heads=4, kv_heads=2, dim=16, window=None, block_size=16):
+    """Every slot holds NaN until the script writes it."""
+    num_blocks = 4 + sum(-(-seq.length // block_size) for seq in {p.seq for s in script for p in s})
+    shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
+    options = AttentionOptions(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=dim,
+        scale=1.5 * dim**-0.5,
+        sliding_window=window,
+    )
+    cache, width = shadow.allocate_cache(shape, num_blocks), (heads + 2 * kv_heads) * dim
+    about = (
+        f"{heads} query and {kv_heads} key heads of {dim}, blocks of {block_size}, window {window}"
+    )
+    judge.scenario = f"{about}; filling the cache with NaN"
+    everything = Seq("NaN", num_blocks * block_size, blocks=list(range(num_blocks)))
+    plan = shadow.plan_attention(Blocks(block_size, num_blocks).layout([everything[:]]), shape)
+    poison = shadow.activations(np.full((everything.length, width), np.nan))
+    shadow.ops.attention(poison, cache.actual, plan.actual, options)
+
+    blocks = Blocks(block_size, num_blocks, script)
+    for number, parts in enumerate(script, 1):
+        judge.scenario = f"{about}, NaN in unused slots; {describe(script[:number])}"
+        layout = blocks.layout(parts)
+        qkv = np.random.default_rng(number).standard_normal((len(layout.positions), width))
+        shadow.attention(
+            shadow.activations(qkv), cache, shadow.plan_attention(layout, shape), options
+        )
+
+
+def test_attention_is_causal(shadow, judge):
+    """A row attends to its own position and the earlier ones, whatever unused slots hold."""
+    a = Seq("A", 40)
+    attend(shadow, judge, [[a[:2]], [a[2]], [a[3:35]], [a[35]]], heads=1, kv_heads=1)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"),
+    [(4, 2, 16), (9, 3, 64), (2, 2, 80), (7, 1, 96), (16, 2, 128), (2, 1, 256)],
+)
+def test_attention_heads(shadow, judge, heads, kv_heads, dim):
+    """Query head h reads key and value head `h // group`, at real head sizes, in ragged batches."""
+    a, b, c = Seq("A", 50), Seq("B", 20), Seq("C", 36)
+    script = [
+        [a[:17], b[:16]],
+        [b[16], c[:33], a[17]],
+        [c[33], a[18:49], b[17]],
+        [a[49], b[18], c[34]],
+    ]
+    attend(shadow, judge, script, heads, kv_heads, dim)
+
+
+def test_attention_window(shadow, judge):
+    """With a sliding window of w, a row sees its last w positions."""
+    a, b = Seq("A", 302), Seq("B", 30)
+    for window in (5, 1, 16, 270):
+        attend(
+            shadow,
+            judge,
+            [[b[:9]], [b[9], a[:290]], [a[290], b[10:29]], [a[291:301], b[29]], [a[301]]],
+            window=window,
+        )
+
+
+def test_attention_long(shadow, judge):
+    """Attention is right over long contexts, in prefill and in decode."""
+    a, b = Seq("A", 1100), Seq("B", 258)
+    attend(shadow, judge, [[a[:513], b[:255]], [b[255], a[513:1098]], [a[1098], b[256]], [a[1099]]])
+
+
+def test_attention_skips_slot_minus_one(shadow, judge):
+    """A row with the slot -1 writes nothing, and reads its position's key from the cache."""
+    a = Seq("A", 33, blocks=[0, 9])  # The cache's first and last blocks, where -1 might land.
+    b = Seq("B", 34, shares=a, shared=32)
+    attend(shadow, judge, [[a[:32]], [b[31]], [b[20:34]], [a[32]]])

@@ -1,0 +1,158 @@
+"""The suite's pytest plugin: its options, its fixtures, and which checks run on what."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Final
+
+import pytest
+
+from conformance_tests.kit.judge import Judge
+from conformance_tests.kit.models import Model, Models
+from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.subject import Subject
+from conformance_tests.kit.tolerances import TOLERANCES
+from conformance_tests.recorder import Recorder, check_name
+from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
+from fd_backends.contract import Backend, ConfigError, FDBackendsError
+from fd_backends.engine.model_files import ModelFiles
+from fd_backends.plugins import Plugins, choose_backend, discover
+
+_PLUGINS: Final = pytest.StashKey[Plugins]()
+_BACKENDS: Final = pytest.StashKey[dict[str, tuple[Backend, list[str]]]]()
+_SETTINGS: Final = pytest.StashKey[Settings]()
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    add = parser.getgroup("fd-backends conformance").addoption
+    add("--backend", action="append", default=[], help="the backend to check; may be repeated")
+    add("--dtype", action="append", default=[], help="by default, each that it declares")
+    add("--emulate", action="store_true", help="run its code without its chip")
+    add("--device", type=int, default=0, help="which of its devices")
+    add("--model", help="a real checkpoint to check as well")
+    add("--check", action="append", default=[], help="run only this check, or this tier")
+    add(
+        "--check-timeout",
+        type=float,
+        default=DEFAULT_TIMEOUT,
+        help="seconds until a check has hung",
+    )
+    add("--events", type=Path, help="a file for the results, as JSON lines")
+
+
+def pytest_sessionstart(session: pytest.Session) -> None:
+    config, option = session.config, session.config.option
+    if not option.backend:
+        raise pytest.UsageError("name the backend to check with --backend")
+    settings = config.stash[_SETTINGS] = Settings(
+        dtypes=tuple(option.dtype),
+        emulate=option.emulate,
+        device=option.device,
+        model=option.model,
+        checks=tuple(option.check),
+        timeout=option.check_timeout,
+    )
+    recorder = Recorder(settings, option.events)
+    config.pluginmanager.register(recorder)
+    plugins = config.stash[_PLUGINS] = discover()
+    backends = config.stash[_BACKENDS] = {}
+    try:
+        for name in option.backend:
+            backend, found = choose_backend(plugins, name, emulate=settings.emulate)
+            if not 0 <= settings.device < len(found.devices):
+                raise ConfigError(
+                    f"--device {settings.device}: {name} found {len(found.devices)}, counted from 0"
+                )
+            backends[backend.name] = backend, _dtypes(backend, settings)
+            recorder.describe(backend, found.devices[settings.device], backends[backend.name][1])
+    except FDBackendsError as error:
+        recorder.give_up(str(error))
+
+
+def _dtypes(backend: Backend, settings: Settings) -> list[str]:
+    declared = backend.capabilities.dtypes
+    for dtype in (dtypes := [*dict.fromkeys(settings.dtypes or declared)]):
+        if dtype not in declared or dtype not in TOLERANCES:
+            raise ConfigError(
+                f"cannot check {dtype}: {backend.name} declares {', '.join(declared)}, "
+                f"and the suite knows {', '.join(TOLERANCES)}"
+            )
+    return dtypes
+
+
+def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    if "subject" in metafunc.fixturenames:
+        pairs = [
+            (name, dtype)
+            for name, (_, dtypes) in metafunc.config.stash[_BACKENDS].items()
+            for dtype in dtypes
+        ]
+        metafunc.parametrize(
+            "subject", pairs, indirect=True, ids=[f"{name}/{dtype}" for name, dtype in pairs]
+        )
+
+
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    settings = config.stash[_SETTINGS]
+    names = {item: check_name(item) for item in items}
+
+    def matches(name: str, pattern: str) -> bool:
+        return name == pattern or name.startswith((f"{pattern}.", f"{pattern}["))
+
+    for pattern in settings.checks:
+        if not any(matches(name, pattern) for name in names.values()):
+            raise pytest.UsageError(f"there is no check or tier named {pattern!r}")
+    tiers = ("ops", "runner", "engine")
+    items[:] = [
+        item
+        for item in sorted(
+            items, key=lambda item: [matches(names[item], tier) for tier in tiers], reverse=True
+        )
+        if (
+            not settings.checks or any(matches(names[item], pattern) for pattern in settings.checks)
+        )
+        and (settings.model or "real_model" not in getattr(item, "fixturenames", ()))
+    ]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def real_model(pytestconfig: pytest.Config) -> Model:
+    files = ModelFiles(name := pytestconfig.option.model, None)
+    files.fetch_weights()
+    return Model(name, files.folder, real=True)
+
+
+@pytest.fixture
+def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]:
+    (name, dtype), stash = request.param, request.config.stash
+    made = Subject(
+        name=name,
+        backend=stash[_BACKENDS][name][0],
+        dtype=dtype,
+        device=stash[_SETTINGS].device,
+        emulate=stash[_SETTINGS].emulate,
+        plugins=stash[_PLUGINS],
+        models=models,
+    )
+    with made.cleanup:
+        yield made
+
+
+@pytest.fixture
+def judge(subject: Subject) -> Judge:
+    return subject.judge
+
+
+@pytest.fixture
+def shadow(subject: Subject) -> Any:
+    from fd_backends.runner import OpsRunner
+
+    if not isinstance(runner := subject.runner(), OpsRunner):
+        pytest.skip("the backend is not built on Ops")
+    return Shadow(runner.ops, subject.dtype, subject.judge)

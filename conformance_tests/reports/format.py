@@ -1,0 +1,159 @@
+"""The report and its JSON. A change to these fields needs a new version and a migration here."""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from collections import Counter
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Final, Literal
+
+from fd_backends.contract import FDBackendsError
+
+FORMAT_VERSION: Final = 1
+TIERS: Final = ("ops", "runner", "engine")
+_MOST_BYTES: Final = 64 << 20
+
+Outcome = Literal["passed", "failed", "skipped", "crashed", "hung", "not run"]
+
+
+class ReportError(FDBackendsError, ValueError):
+    """A file is not a report that this release can read."""
+
+
+@dataclass(kw_only=True)
+class Failure:
+    scenario: str
+    subject: str
+    expected: str
+    actual: str
+    divergence: str = ""
+    """The first op and layer that differ from the definition."""
+    rerun: str
+
+
+@dataclass(kw_only=True)
+class Check:
+    name: str
+    dtype: str
+    rule: str
+    outcome: Outcome
+    seconds: float = 0.0
+    worst_error: float | None = None
+    """None if the check measures none, or if it was not finite."""
+    limit: float | None = None
+    """0 asks for equal bits."""
+    note: str = ""
+    """Why it was skipped."""
+    failure: Failure | None = None
+
+    @classmethod
+    def from_fields(cls, fields: dict[str, Any]) -> Check:
+        return cls(**{**fields, "failure": fields["failure"] and Failure(**fields["failure"])})
+
+    @property
+    def tier(self) -> str:
+        return self.name.partition(".")[0]
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome in ("passed", "skipped")
+
+    def error_text(self) -> str:
+        if self.limit is None:
+            return ""
+        if self.limit == 0 and self.worst_error == 0:
+            return "same bits"
+        return (
+            f"{'not finite' if self.worst_error is None else format(self.worst_error, '.2g')} / "
+            f"{self.limit:g}"
+        )
+
+    def explain(self) -> str:
+        if (failure := self.failure) is None:
+            return self.note
+        rows = (
+            ("Rule", self.rule), ("Scenario", failure.scenario), ("About", failure.subject),
+            ("Expected", failure.expected),
+            ("Actual", failure.actual), ("First op", failure.divergence), ("Rerun", failure.rerun),
+        )  # fmt: skip
+        return "\n".join(f"{label + ':':<10}{text}" for label, text in rows if text)
+
+
+@dataclass(kw_only=True)
+class Report:
+    backend: str
+    device: str = ""
+    emulated: bool
+    created: str
+    seconds: float = 0.0
+    complete: bool
+    """False if only some checks or dtypes were asked for."""
+    model: str | None = None
+    interface_version: int | None = None
+    dtypes: list[str] = field(default_factory=list)
+    features: list[str] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    implementations: dict[str, dict[str, str]] = field(default_factory=dict)
+    """By dtype, the class behind the runner and behind each op."""
+    problem: str | None = None
+    """What went wrong outside any check, such as a missing device."""
+    checks: list[Check] = field(default_factory=list)
+
+    @property
+    def passed(self) -> bool:
+        return (
+            not self.problem
+            and all(check.ok for check in self.checks)
+            and any(check.outcome == "passed" for check in self.checks)
+        )
+
+    @property
+    def title(self) -> str:
+        return self.backend + " (emulated)" * self.emulated
+
+    def verdict(self) -> str:
+        counts = ", ".join(
+            f"{count} {outcome}"
+            for outcome, count in Counter(check.outcome for check in self.checks).most_common()
+        )
+        word = "FAILED" if not self.passed else "passed" if self.complete else "passed in part"
+        return f"{word} ({counts or 'no checks'})"
+
+    def to_json(self) -> str:
+        content = {
+            "format_version": FORMAT_VERSION,
+            "passed": self.passed,
+            **dataclasses.asdict(self),
+        }
+        checks = ",\n".join(
+            f"  {json.dumps(check, allow_nan=False)}" for check in content.pop("checks")
+        )
+        # One check a line, so that a committed report has a readable diff.
+        return f'{json.dumps(content, indent=1)[:-2]},\n "checks": [\n{checks}\n ]\n}}\n'
+
+
+def read_report(path: Path) -> Report:
+    if path.stat().st_size > _MOST_BYTES:
+        raise ReportError(f"{path} is larger than any report: the limit is 64 MiB")
+    try:
+        content = json.loads(path.read_bytes())
+        version = content.pop("format_version")
+        content.pop("passed")
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        raise ReportError(f"{path} is not a conformance report: {error!r}") from error
+    if version != FORMAT_VERSION:
+        raise ReportError(
+            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}; "
+            "upgrade fd-backends"
+        )
+    import pydantic
+
+    try:
+        return pydantic.TypeAdapter(Report).validate_python(content)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        raise ReportError(
+            f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
+        ) from error

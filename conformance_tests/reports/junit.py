@@ -1,0 +1,63 @@
+"""A report as JUnit XML."""
+
+from __future__ import annotations
+
+from xml.etree import ElementTree
+
+from conformance_tests.reports.format import Report
+from fd_backends.cli.terminal import harmless
+
+_TAGS = {
+    "failed": "failure",
+    "skipped": "skipped",
+    "crashed": "error",
+    "hung": "error",
+    "not run": "error",
+}
+
+
+def to_junit(report: Report) -> str:
+    def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
+        # XML cannot hold control characters, even escaped.
+        return ElementTree.SubElement(
+            parent, tag, {name: harmless(str(value)) for name, value in attributes.items()}
+        )
+
+    root = ElementTree.Element("testsuites")
+    suite = add(root, "testsuite", name=report.title, time=report.seconds, timestamp=report.created)
+    properties = add(suite, "properties")
+    for name, value in {
+        "device": report.device,
+        "emulated": report.emulated,
+        **report.versions,
+    }.items():
+        add(properties, "property", name=name, value=value)
+    if report.problem:
+        add(
+            add(suite, "testcase", classname=report.title, name="start"),
+            "error",
+            message=report.problem,
+        )
+    for check in report.checks:
+        case = add(
+            suite,
+            "testcase",
+            classname=f"{report.title}.{check.dtype}",
+            name=check.name,
+            time=check.seconds,
+        )
+        if check.outcome in _TAGS:
+            add(case, _TAGS[check.outcome], message=check.note or check.outcome).text = harmless(
+                check.explain()
+            )
+        if check.limit is not None:
+            add(case, "system-out").text = f"worst error / limit: {check.error_text()}"
+    for name, tag in (
+        ("tests", "testcase"),
+        ("failures", "*/failure"),
+        ("errors", "*/error"),
+        ("skipped", "*/skipped"),
+    ):
+        suite.set(name, str(len(suite.findall(tag))))
+    ElementTree.indent(root)
+    return ElementTree.tostring(root, encoding="unicode", xml_declaration=False) + "\n"

@@ -1,0 +1,28 @@
+"""The support table: one Markdown row per report."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+
+from conformance_tests.reports.format import Report
+
+
+def _text(cell: str) -> str:
+    return re.sub(r"([\\`*\[\]<>|&~]|(?<!\w)_|_(?!\w))", r"\\\1", " ".join(cell.split()))
+
+
+def to_markdown(reports: Sequence[Report]) -> str:
+    rows = [("Backend", "Checked on", "Types", "Features", "Conformance"), ("---",) * 5]
+    for report in reports:
+        device = f"{report.device or 'no device'} ({'emulated' if report.emulated else 'real'})"
+        rows.append(
+            (
+                report.backend,
+                device,
+                ", ".join(report.dtypes),
+                ", ".join(report.features) or "-",
+                report.verdict(),
+            )
+        )
+    return "".join(f"| {' | '.join(map(_text, row))} |\n" for row in rows)

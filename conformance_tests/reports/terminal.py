@@ -1,0 +1,75 @@
+"""A report on the terminal."""
+
+from __future__ import annotations
+
+from itertools import groupby
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from conformance_tests.reports.format import Check, Report
+from fd_backends.cli.terminal import harmless
+
+_MOST_EXPLAINED = 5
+
+
+def _cell(check: Check | None) -> Text:
+    if check is None:
+        return Text()
+    style = {"passed": "green", "skipped": "dim"}.get(check.outcome, "bold red")
+    return Text.assemble((check.outcome, style), " ", (check.error_text(), "dim"))
+
+
+def show(report: Report, console: Console) -> None:
+    def say(text: str, style: str = "") -> None:
+        console.print(Text(harmless(text), style), soft_wrap=True)
+
+    dtypes = [*dict.fromkeys(check.dtype for check in report.checks)]
+    by_name: dict[str, dict[str, Check]] = {}
+    for check in report.checks:
+        by_name.setdefault(check.name, {})[check.dtype] = check
+    table = Table("Check", *(f"{harmless(dtype)}: worst error / limit" for dtype in dtypes))
+    for _, names in groupby(by_name, key=lambda name: name.partition(".")[0]):
+        for name in names:
+            table.add_row(
+                Text(harmless(name)), *(_cell(by_name[name].get(dtype)) for dtype in dtypes)
+            )
+        table.add_section()
+    if report.checks:
+        console.print(table)
+        say(
+            "Versions: "
+            f"{', '.join(f'{name} {version}' for name, version in report.versions.items())}"
+        )
+    owners: dict[str, dict[str, None]] = {}
+    for found in report.implementations.values():
+        for op, owner in found.items():
+            owners.setdefault(owner, {})[op] = None
+    for owner, ops in owners.items():
+        say(f"{owner}: {', '.join(ops)}", "dim")
+
+    failed = list(
+        {check.name: check for check in reversed(report.checks) if check.failure}.values()
+    )[::-1]
+    # The first of each tier say the most: later failures tend to share their cause.
+    explained = [
+        check
+        for _, group in groupby(failed, key=lambda check: check.tier)
+        for check in [*group][:_MOST_EXPLAINED]
+    ]
+    for check in explained:
+        say(f"\n{check.name} in {check.dtype} {check.outcome}", "bold red")
+        say(check.explain())
+    if len(failed) > len(explained):
+        say(
+            f"\n{len(failed) - len(explained)} more are explained by --check NAME, "
+            "--html or --report."
+        )
+    if report.problem:
+        say(f"error: {report.problem}", "bold red")
+    device = f" on {report.device}" if report.device else ""
+    say(
+        f"\n{report.title}{device}: {report.verdict()} in {report.seconds:g} s",
+        "bold green" if report.passed else "bold red",
+    )

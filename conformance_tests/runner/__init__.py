@@ -1,0 +1,1 @@
+"""Tier 2: the `ModelRunner` under scripted steps."""

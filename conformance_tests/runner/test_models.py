@@ -1,0 +1,122 @@
+import dataclasses
+import shutil
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from conformance_tests.kit.playing import play
+from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.script import Seq
+from fd_backends import ModelError, SamplingParams
+from fd_backends.contract import ModelSpec
+
+PASSAGE = (
+    "A lighthouse keeper trims the wick at dusk, winds the clockwork that turns the lens, and "
+    "writes the weather in the log. Ships far out count the seconds between flashes, and so learn "
+    "which coast lies ahead: 3 short and 1 long mean the northern reef. 灯塔 stands for the same."
+)
+
+
+def prefill_then_decode(a, b):
+    cut = a.length - 3
+    return [[a[:19]], [b[:12], a[19:cut]], *([a[cut + i], b[12 + i]] for i in range(3))]
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_family(subject, name):
+    """A declared architecture gives transformers' logprobs; any other raises `ModelError`."""
+    model = subject.models[RECIPES[name]]
+    if RECIPES[name].architecture in subject.architectures:
+        play(subject, prefill_then_decode(Seq("A", 90), Seq("B", 15)), model)
+    else:
+        with pytest.raises(ModelError, match=RECIPES[name].architecture):
+            subject.llm(model)
+
+
+def test_real_model(subject, real_model):
+    """The checkpoint given with --model gives transformers' logprobs."""
+    import transformers
+
+    tokens = transformers.AutoTokenizer.from_pretrained(real_model.folder).encode(PASSAGE)
+    a, b = Seq("A", len(tokens) - 1, tokens), Seq("B", 15, tokens[20:36])
+    play(subject, prefill_then_decode(a, b), real_model)
+
+
+@pytest.mark.parametrize("damage", ["missing", "extra", "misshapen"])
+def test_bad_weight_is_refused(subject, judge, tmp_path, damage):
+    """`load_model` raises `ModelError`, naming the weight, if it would not honour a checkpoint."""
+    shutil.copytree(subject.model.folder, tmp_path, dirs_exist_ok=True)
+    weights = load_file(tmp_path / "model.safetensors")
+    name = (
+        "model.layers.1.mlp.surprise.weight"
+        if damage == "extra"
+        else "model.layers.1.mlp.down_proj.weight"
+    )
+    weights[name] = np.ones((64, 8), np.float32)
+    if damage == "missing":
+        del weights[name]
+    save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
+    judge.scenario = f"a checkpoint in which {name} is {damage}"
+    try:
+        subject.runner().load_model(ModelSpec(folder=tmp_path, config=subject.model.config))
+    except ModelError as error:
+        judge.require(name in str(error), "the error's message", f"one that names {name}", error)
+    else:
+        judge.fail("load_model", "a ModelError", "no error")
+
+
+def test_config_comes_from_the_spec(subject, judge):
+    """A runner reads `ModelSpec.config`, which holds the user's overrides, and not the file."""
+    changed = subject.models[subject.recipe.but("eps", tie_word_embeddings=False, rms_norm_eps=0.5)]
+    judge.scenario = "hf_overrides sets rms_norm_eps to 0.5"
+    prompt = Seq("A", 12).tokens
+    llm = subject.llm(hf_overrides={"rms_norm_eps": 0.5})
+    [result] = llm.generate(
+        [prompt], SamplingParams(max_tokens=0, prompt_logprobs=0, logprobs_mode="raw_logits")
+    )
+    actual = [
+        entry[token].logprob
+        for token, entry in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
+    ]
+    judge.close(
+        "the prompt's logits",
+        actual,
+        changed.logits(prompt)[range(12), prompt[1:]],
+        subject.limit(changed),
+    )
+
+
+def test_dummy_weights(subject, judge, tmp_path):
+    """`load_format="dummy"` needs no weight file, and gives the same finite results each time."""
+    shutil.copy(subject.model.folder / "config.json", tmp_path)
+    model = type(subject.model)("dummy", tmp_path)
+    judge.scenario = "a folder with only config.json, loaded twice"
+    params = SamplingParams(max_tokens=3, temperature=0, logprobs=0)
+    first, second = (
+        subject.llm(model, load_format="dummy").generate([[1, 2, 3]], params)[0].outputs[0]
+        for _ in range(2)
+    )
+    judge.equal("the finish_reason", (first.finish_reason, first.error), ("length", None))
+    judge.equal("the second engine's output", dataclasses.asdict(second), dataclasses.asdict(first))
+
+
+def test_model_info_and_close(subject, judge):
+    """`load_model` reports true sizes, and `close` is safe at any stage and when repeated."""
+    subject.runner().close()
+    for asked, expected in ((None, subject.model.config["max_position_embeddings"]), (100, 100)):
+        judge.scenario = f"max_model_len={asked}"
+        runner = subject.runner()
+        info = runner.load_model(
+            ModelSpec(folder=subject.model.folder, config=subject.model.config, max_model_len=asked)
+        )
+        judge.equal("ModelInfo.max_model_len", info.max_model_len, expected)
+        free = runner.free_memory().num_bytes
+        judge.require(
+            0 < info.block_bytes <= free,
+            "block_bytes",
+            f"from 1 to the {free} bytes free",
+            info.block_bytes,
+        )
+        runner.close()
+        runner.close()

@@ -1,0 +1,166 @@
+import dataclasses
+
+import pytest
+
+from conformance_tests.kit import plans
+from conformance_tests.kit.driver import Driver
+from conformance_tests.kit.playing import play
+from conformance_tests.kit.script import Seq, describe, ints
+from fd_backends.contract import CarriedTokens, Feature, SamplingPlan
+
+
+def busy_script():
+    a, b, c = Seq("A", 40), Seq("B", 24), Seq("C", 9)
+    return [
+        [a[:21], b[:7]],
+        [b[7], a[21:35], c[:4]],
+        *([a[35 + i], b[8 + i], c[4 + i]] for i in range(4)),
+        [a[39]],
+    ]
+
+
+def run(subject, script, plan_for=None, **options):
+    driver, results = Driver(subject, subject.model, script, **options), []
+    for parts in script:
+        batch = driver.batch(parts)
+        results.append(
+            driver.step(
+                batch,
+                plan_for(len(batch.sample_rows), driver.info.vocab_size)
+                if plan_for
+                else driver.greedy_plan(batch),
+            )
+        )
+    return results
+
+
+def assert_same(judge, actual, expected):
+    for step, pair in enumerate(zip(actual, expected, strict=True), 1):
+        arrays = [plans.arrays_in(result, f"step {step}: result") for result in pair]
+        for (path, got), (_, wanted) in zip(*arrays, strict=True):
+            judge.same_bits(path, got, wanted)
+
+
+def test_repeatable(subject, judge):
+    """The same steps give the same bits, in another runner too."""
+    script = busy_script()
+    judge.scenario = f"twice: {describe(script)}"
+    assert_same(judge, run(subject, script), run(subject, script))
+
+
+def test_warm_up_changes_nothing(subject, judge):
+    """`warm_up` changes no bit of any later result."""
+    script = busy_script()
+    judge.scenario = f"with and without warm_up: {describe(script)}"
+    assert_same(judge, run(subject, script), run(subject, script, warm_up=False))
+
+
+def test_observing_changes_nothing(subject, judge):
+    """Queries and spans, a row's own or its neighbours', change no bit of a token or a logprob."""
+    script = busy_script()
+
+    def observed(scored, **asked):
+        def plan_for(rows, size):
+            # The first row always asks for the same, so that there is a logprob to compare.
+            top_k = [0] + [asked.get("top_k", -1)] * (rows - 1)
+            return SamplingPlan(
+                draw=plans.draw_settings(rows, size, temperature=0.8, top_p=0.9, uniform=0.71),
+                raw_query=plans.query(rows, top_k=top_k, entropy=asked.get("entropy", False)),
+                processed_query=plans.query(rows) if asked.get("processed") else None,
+            )
+
+        steps = [
+            [part.only(scored=part.seq.name in scored, draws=1) for part in step] for step in script
+        ]
+        return run(subject, steps, plan_for)
+
+    quiet = observed("")
+    for scored, asked in (
+        ("", {"entropy": True}),
+        ("", {"top_k": 20}),
+        ("", {"processed": True}),
+        ("B", {}),
+        ("ABC", {"top_k": 5, "entropy": True}),
+    ):
+        judge.scenario = (
+            f"with and without {asked or ''} and spans for {scored or 'none'}: {describe(script)}"
+        )
+        for step, (loud, plain) in enumerate(zip(observed(scored, **asked), quiet, strict=True), 1):
+            judge.same_bits(f"step {step}: token_ids", loud.token_ids, plain.token_ids)
+            judge.same_bits(
+                f"step {step}: the logprob of row 0",
+                loud.raw_scores.logprobs[0],
+                plain.raw_scores.logprobs[0],
+            )
+    judge.scenario = f"with spans for A alone, and for all: {describe(script[:1])}"
+    assert_same(judge, *([observed(scored)[0].span_scores[0]] for scored in ("ABC", "A")))
+
+
+def test_batch_invariance(subject, judge):
+    """With `batch_invariant`, a row's bits depend only on the tokens up to it."""
+    if not subject.declares(Feature.BATCH_INVARIANT):
+        pytest.skip("batch_invariant is not declared")
+    a, b, crowd = (
+        Seq("A", 300),
+        Seq("B", 70),
+        [Seq(f"S{number}", 3, Seq("T", 3).tokens) for number in range(40)],
+    )
+    whole = play(subject, [[a[:]]]).rows(a)
+    follower = Seq("A after its prefix", 300, a.tokens, shares=a, shared=272)
+    for seq, script in (
+        (a, [[a[at]] for at in range(20)]),
+        (
+            a,
+            [
+                [a[:7], b[:50]],
+                [b[50], a[7:40]],
+                [*(s[:2] for s in crowd), a[40]],
+                [a[41], *(s[2] for s in crowd)],
+            ],
+        ),
+        (a, [[a[:250]], *([a[at]] for at in range(250, 262)), [b[:], a[262:299]], [a[299]]]),
+        (follower, [[a[:280]], [follower[260:290]], [follower[290]]]),
+    ):
+        for (how, position), values in play(subject, script).rows(seq).items():
+            judge.scenario = f"{describe([[a[:]]])}, against {describe(script)}"
+            judge.same_bits(
+                f"the entropy and top tokens of position {position}, {how}",
+                values,
+                whole["scored", position],
+            )
+
+
+def test_overlap(subject, judge):
+    """With `overlap`, two steps in flight, linked by `carried`, give the bits of one at a time."""
+    if not subject.declares(Feature.OVERLAP):
+        pytest.skip("overlap is not declared")
+    a, b, c = Seq("A", 12), Seq("B", 12), Seq("C", 12)
+    script = [[a[:5], b[:7]], [b[7], c[:6], a[5]], [c[6], a[6]], [a[7], b[8], c[7]], [c[8]]]
+    script = [[part.only(draws=1) for part in step] for step in script]
+    judge.scenario = f"each token carried from the step before: {describe(script)}"
+    expected = []
+    driver = Driver(subject, subject.model, script)
+    for parts in script:
+        batch = driver.batch(parts)
+        expected.append(driver.step(batch, driver.greedy_plan(batch)))
+        for part, token in zip(parts, expected[-1].token_ids.tolist(), strict=True):
+            part.seq.tokens[part.end] = token
+
+    driver, actual, flight, before = Driver(subject, subject.model, script), [], None, []
+    for parts in script:
+        batch = driver.batch(parts)
+        links = [
+            (row, before.index(part.seq))
+            for part, row in zip(parts, batch.sample_rows, strict=True)
+            if part.seq in before
+        ]
+        if links:
+            rows, sources = map(ints, zip(*links, strict=True))
+            batch.token_ids[rows] = 0
+            batch = dataclasses.replace(batch, carried=CarriedTokens(rows=rows, sources=sources))
+        handle = driver.runner.forward(batch)
+        if flight:
+            actual.append(driver.collect(*flight))
+        flight, before = (handle, batch, driver.greedy_plan(batch)), [part.seq for part in parts]
+        driver.runner.sample(handle, flight[2])
+    assert_same(judge, [*actual, driver.collect(*flight)], expected)

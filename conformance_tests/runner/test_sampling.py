@@ -1,0 +1,162 @@
+"""The logits are given through `LogitEdits.replacements`, so that only sampling is on trial."""
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit import oracle, plans
+from conformance_tests.kit.driver import Driver
+from conformance_tests.kit.sampling_cases import CASES, PADDING, describe, edits_of, settings_of
+from conformance_tests.kit.script import Seq, ints
+from conformance_tests.kit.tolerances import SAMPLED_VALUE
+from fd_backends.contract import (
+    ALL_BANNED,
+    NOT_FINITE,
+    LogitEdits,
+    Replacements,
+    SamplingPlan,
+    Scores,
+)
+
+
+def one_row_each(driver, count):
+    seqs = [Seq(f"S{number}", 2) for number in range(count)]
+    return seqs, driver.batch([seq[:].only(draws=1) for seq in seqs])
+
+
+def sample(driver, judge, rows):
+    plan = SamplingPlan(
+        draw=settings_of(rows),
+        edits=edits_of(rows, replace=True),
+        processed_query=plans.query(len(rows), top_k=6),
+    )
+    judge.scenario = f"{len(rows)} rows, the first being {rows[0]}"
+    result = driver.step(one_row_each(driver, len(rows))[1], plan)
+    for number, row in enumerate(rows):
+        judge.scenario, token = describe(rows, number), int(result.token_ids[number])
+        if not np.isfinite(top := row.drawable().max()):
+            judge.equal("the failed draw", token, ALL_BANNED if top == -np.inf else NOT_FINITE)
+            continue
+        oracle.check_draw(judge, "the drawn token", token, row.processed(), row.uniform)
+        scores = Scores(*(array[number : number + 1] for array in result.processed_scores))
+        oracle.check_scores(
+            judge,
+            "processed_scores",
+            scores,
+            row.processed()[None],
+            [token],
+            plans.query(1, top_k=6),
+            SAMPLED_VALUE,
+            exact=True,
+        )
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_sampling(subject, judge, case):
+    """Edits, temperature, filters and the draw follow docs/sampling.md, for each row on its own."""
+    driver = Driver(subject, subject.model)
+    rows = list(CASES[case](driver.info.vocab_size))
+    for batch in (*([row] for row in rows), rows, rows[::-1]):
+        sample(driver, judge, batch)
+
+
+def test_sampling_wide_vocabulary(subject, judge):
+    """Sampling holds over 152,003 ids, where a running float32 sum drifts."""
+    driver = Driver(subject, subject.wide_model)
+    for case in ("draws", "filters", "padding"):
+        sample(driver, judge, list(CASES[case](driver.info.vocab_size)))
+
+
+def test_plan_leaves_no_residue(subject, judge):
+    """A step's masks, penalties and settings are gone in the next step."""
+    driver = Driver(subject, subject.model)
+    size, (_, batch) = driver.info.vocab_size, one_row_each(driver, 7)
+    plain = SamplingPlan(
+        draw=plans.draw_settings(7, size, temperature=1, uniform=0.6),
+        processed_query=plans.query(7),
+    )
+    before = driver.step(batch, plain)
+    for case in ("masks", "penalties", "filters", "failures"):
+        rows = list(CASES[case](size))[:7]
+        driver.step(batch, SamplingPlan(draw=settings_of(rows), edits=edits_of(rows, replace=True)))
+        judge.scenario = f"a plain step, a step with {case}, and the plain step again"
+        for edits in (None, LogitEdits()):
+            after = driver.step(
+                batch,
+                SamplingPlan(draw=plain.draw, edits=edits, processed_query=plain.processed_query),
+            )
+            judge.equal("token_ids", after.token_ids, before.token_ids)
+            judge.same_bits(
+                "the entropy", after.processed_scores.entropy, before.processed_scores.entropy
+            )
+
+
+def test_raw_and_processed_scores(subject, judge):
+    """`raw_query` sees the logits before any edit, and `processed_query` what the draw saw."""
+    driver = Driver(subject, subject.model)
+    size, (seqs, batch) = driver.info.vocab_size, one_row_each(driver, 4)
+    raw = np.stack([subject.model.logits(seq.tokens)[1] for seq in seqs])
+    allowed = {0: [3, 8, 200], 2: [7, 100]}
+    plan = SamplingPlan(
+        draw=plans.draw_settings(4, size - PADDING, temperature=0.5, uniform=0.3),
+        edits=LogitEdits(
+            bias=plans.sparse([{8: 2}, {5: 30}, {}, {}]), masks=plans.masks(allowed, size)
+        ),
+        raw_query=plans.query(
+            4, top_k=[2, 0, -1, 5], temperature=[1, 1, 1, 0.5], normalize=[True, False, True, True]
+        ),
+        processed_query=plans.query(4, top_k=[3, -1, 2, 0], normalize=[True, True, False, True]),
+    )
+    judge.scenario = (
+        "four rows at temperature 0.5; rows 0 and 2 are masked, and rows 0 and 1 biased"
+    )
+    result = driver.step(batch, plan)
+    edited = raw.copy()
+    edited[[0, 1], [8, 5]] += [2, 30]
+    edited[:, -PADDING:] = -np.inf
+    for row, ids in allowed.items():
+        edited[row, ~np.isin(np.arange(size), ids)] = -np.inf
+    limit, ids = subject.limit(subject.model), result.token_ids.tolist()
+    judge.equal("the token of row 1", ids[1], 5)
+    oracle.check_scores(judge, "raw_scores", result.raw_scores, raw, ids, plan.raw_query, limit)
+    oracle.check_scores(
+        judge,
+        "processed_scores",
+        result.processed_scores,
+        edited / 0.5,
+        ids,
+        plan.processed_query,
+        limit / 0.5,
+    )
+
+
+def test_read_logits(subject, judge):
+    """`read_logits` returns a copy of the named rows, edited, and has no effect on `sample`."""
+    driver = Driver(subject, subject.model)
+    size, (seqs, batch) = driver.info.vocab_size, one_row_each(driver, 3)
+    plan = driver.greedy_plan(batch)
+    unread = driver.step(batch, plan)
+    expected = np.stack([subject.model.logits(seqs[row].tokens)[1] for row in (0, 2)])
+    expected[1, 9] += 50
+    judge.scenario = "three rows; read rows 0 and 2, with a bias on row 2; overwrite them; sample"
+    handle = driver.runner.forward(batch)
+    for edits in (LogitEdits(bias=plans.sparse([{}, {4: 9}, {9: 50}])), LogitEdits()):
+        rows = driver.runner.read_logits(handle, edits, ints([0, 2]))
+        judge.equal("the type of the rows", rows.dtype, np.dtype(np.float32))
+        judge.close("the rows", rows, expected, subject.limit(subject.model))
+        expected[1, 9] -= 50
+        rows.fill(0)
+    driver.runner.sample(handle, plan)
+    result = driver.collect(handle, batch, plan)
+    judge.equal("token_ids", result.token_ids, unread.token_ids)
+    judge.same_bits("top_logprobs", result.raw_scores.top_logprobs, unread.raw_scores.top_logprobs)
+
+    judge.scenario = "three rows, of which row 1 is replaced"
+    replaced = Replacements(
+        rows=ints([1]), logits=(np.arange(size) == 123).astype(np.float32)[None]
+    )
+    result = driver.step(
+        batch, SamplingPlan(draw=plan.draw, edits=LogitEdits(replacements=replaced))
+    )
+    judge.equal(
+        "token_ids", result.token_ids, ints([unread.token_ids[0], 123, unread.token_ids[2]])
+    )

@@ -1,0 +1,176 @@
+"""Every row is compared with the reference, teacher-forced."""
+
+import pytest
+
+from conformance_tests.kit.driver import NUM_BLOCKS
+from conformance_tests.kit.playing import play
+from conformance_tests.kit.recipes import POISON, VOCAB_SIZE
+from conformance_tests.kit.script import Seq
+from fd_backends import UnsupportedError
+
+
+def test_one_sequence(subject):
+    """A prompt's rows, and the decode rows after it, give the reference's scores and tokens."""
+    a = Seq("A", 20)
+    play(subject, [[a[:3]], *([a[at]] for at in range(3, 20))])
+
+
+def test_split(subject):
+    """Each row has its own score, wherever a prompt is cut into chunks."""
+    tokens, script = Seq("A", 34).tokens, []
+    for cut in (33, 1, 2, 15, 16, 17, 32):
+        a = Seq(f"A{cut}", 34, tokens)
+        script += [[a[:cut].only(scored=True)], [a[cut:]]]
+    play(subject, script)
+
+
+def test_pause(subject):
+    """A sequence that sits out a step goes on as if it hadn't, and takes no other's rows."""
+    a, b = Seq("A", 30), Seq("B", 24)
+    play(subject, [[a[:9], b[:5]], [b[5:14]], [a[9:18]], [b[14]], [b[15:24], a[18:30]]])
+
+
+def test_reorder(subject):
+    """A sequence may stand anywhere in a batch, and elsewhere in the next."""
+    a, b, c = Seq("A", 24), Seq("B", 24), Seq("C", 24)
+    orders = ((a, b, c), (c, a, b), (b, c, a), (b, a, c))
+    cuts = (0, 11, 22, 23, 24)
+    play(subject, [[seq[cuts[i] : cuts[i + 1]] for seq in order] for i, order in enumerate(orders)])
+
+
+def test_mixed_prefill_and_decode(subject):
+    """All results come back in the batch's order, however prefill and decode rows interleave."""
+    a, b, c, d = Seq("A", 22), Seq("B", 22), Seq("C", 9), Seq("D", 9)
+    play(subject, [[c[:6], d[:7]], [a[:10], c[6], b[:20], d[7]], [c[7], a[10:22], d[8], b[20]]])
+
+
+def test_only_named_rows_are_sampled(subject):
+    """Only spans are scored and only `sample_rows` draw: none, one or several to a sequence."""
+    a, b, c = Seq("A", 30), Seq("B", 30), Seq("C", 30)
+    play(subject, [
+        [a[:8].only(), b[:8].only(draws=1)],
+        [a[8:16].only()],
+        [b[8:12].only(), a[16:24].only(draws=3), c[:9].only(scored=True)],
+        [c[9].only(), b[12].only(draws=1), a[24:30].only(scored=True, draws=2)],
+    ])  # fmt: skip
+
+
+def test_span_inside_a_chunk(subject):
+    """A span may start after its chunk's first row and end before its last."""
+    a, b = Seq("A", 20), Seq("B", 20)
+    play(subject, [[a[:10].only(draws=1), b[:17].inset()], [b[17:20].inset(), a[10:20].inset()]])
+
+
+@pytest.mark.parametrize(
+    "asked",
+    [{"top_k": 0}, {"top_k": VOCAB_SIZE}, {"temperature": 0.5}, {"normalize": False}],
+    ids=["top_k=0", "top_k=all", "temperature", "logits"],
+)
+def test_span_query(subject, asked):
+    """A span's query is answered as asked. A top_k of 0 still scores the target."""
+    a = Seq("A", 9)
+    play(subject, [[a[:8]], [a[8]]], asked=asked)
+
+
+def test_preempt(subject):
+    """A sequence that starts again from position 0, in other blocks, gives the same results."""
+    a, b = Seq("A", 40, blocks=[4, 5, 6]), Seq("B", 30, blocks=[5, 4])
+    again = Seq("A again", 40, a.tokens, blocks=[7, 6, 8])
+    play(
+        subject,
+        [
+            [a[:20]],
+            [a[20]],
+            [b[:25]],
+            [again[:14].only(), b[25]],
+            [again[14:38]],
+            [b[26], again[38]],
+        ],
+    )
+
+
+def test_dirty_blocks(subject):
+    """What another sequence left in a block, NaN included, has no effect on its next owner."""
+    blocks = list(range(NUM_BLOCKS - 4, NUM_BLOCKS))
+    old, poison = (
+        Seq("old", 64, blocks=blocks),
+        Seq("NaN", 64, [POISON] * 65, blocks=[0, 1, *blocks[2:]]),
+    )
+    a, b = Seq("A", 22, blocks=blocks[1::-1]), Seq("B", 21, blocks=blocks[2:])
+    play(
+        subject,
+        [
+            [old[:]],
+            [poison[:].only()],
+            [a[:19], b[:3]],
+            [a[19], b[3]],
+            [b[4:20], a[20]],
+            [a[21], b[20]],
+        ],
+    )
+
+
+def test_rows_do_not_leak(subject):
+    """A row whose values are NaN fails alone: nothing passes between a batch's sequences."""
+    a, b, poison = Seq("A", 12), Seq("B", 30), Seq("NaN", 40, [POISON] * 41)
+    play(
+        subject,
+        [[a[:9], poison[:38].only(draws=1), b[:28]], [poison[38].only(draws=1), a[9], b[28]]],
+    )
+
+
+def test_shared_prefix(subject):
+    """Sequences may share blocks. Rows with the slot -1 read them, and write nowhere."""
+    a = Seq("A", 40, blocks=[0, NUM_BLOCKS - 1])  # The cache's two ends, where -1 might land.
+    b, c, d = (
+        Seq(name, 40, shares=a, shared=shared) for name, shared in (("B", 32), ("C", 32), ("D", 16))
+    )
+    play(subject, [[a[:36]], [b[32:38], c[31]], [d[5:30], a[36]], [c[32:39], b[38], d[30], a[37]]])
+
+
+def test_long_sequence(subject):
+    """Prefill and decode agree with the reference past 256, 512 and 1,024 positions."""
+    a = Seq("A", 1030)
+    stops = (254, 510, 1022)
+    script, at = [], 0
+    for stop in stops:
+        script += [[a[at:stop]], *([a[stop + i]] for i in range(5))]
+        at = stop + 5
+    play(subject, script)
+
+
+def test_large_batch(subject):
+    """A step may hold more than 256 sequences."""
+    texts = [Seq(f"T{number}", 4).tokens for number in range(7)]
+    seqs = [Seq(f"S{number}", 4, texts[number % 7]) for number in range(261)]
+    play(
+        subject,
+        [
+            [seq[:2].only() for seq in seqs],
+            [seq[2].only(draws=1) for seq in seqs],
+            [seq[3] for seq in seqs],
+        ],
+    )
+
+
+def test_every_batch_size(subject):
+    """After warm-up, decode is right at each batch size, rising and falling."""
+    sizes = [*range(1, 18), 33, 17, 9, 5, 3, 2, 1]
+    texts = [Seq(f"T{number}", 27).tokens for number in range(5)]
+    seqs = [Seq(f"S{number}", 27, texts[number % 5]) for number in range(33)]
+    script, done = [[seq[:2].only() for seq in seqs]], dict.fromkeys(seqs, 2)
+    for size in sizes:
+        script.append([seq[done[seq]].only(draws=1) for seq in seqs[:size]])
+        done |= {seq: done[seq] + 1 for seq in seqs[:size]}
+    play(subject, script)
+
+
+@pytest.mark.parametrize("block_size", [5, 64])
+def test_block_size(subject, judge, block_size):
+    """A block size other than 16 is honoured, or refused with `UnsupportedError` on loading."""
+    a, b = Seq("A", 140), Seq("B", 12)
+    try:
+        play(subject, [[a[:70], b[:9]], [b[9], a[70:138]], [a[138], b[10]]], block_size=block_size)
+    except UnsupportedError as error:
+        judge.require(judge.scenario.startswith("loading"), "the refusal", "on loading", error)
+        pytest.skip(f"refused: {error}")

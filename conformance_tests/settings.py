@@ -1,0 +1,38 @@
+"""The choices of one run, and the command lines that repeat them."""
+
+from __future__ import annotations
+
+import dataclasses
+import shlex
+from dataclasses import dataclass
+from typing import Final
+
+DEFAULT_TIMEOUT: Final = 120.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Settings:
+    dtypes: tuple[str, ...] = ()
+    emulate: bool = False
+    device: int = 0
+    model: str | None = None
+    checks: tuple[str, ...] = ()
+    timeout: float = DEFAULT_TIMEOUT
+
+    def flags(self, backend: str) -> list[str]:
+        """`fd-backends conform` and the pytest plugin take the same ones."""
+        pairs = [
+            ("backend", backend),
+            *(("dtype", dtype) for dtype in self.dtypes),
+            *(("check", check) for check in self.checks),
+        ]
+        pairs += [("device", str(self.device))] * bool(self.device) + [
+            ("model", self.model or "")
+        ] * bool(self.model)
+        pairs += [("check-timeout", f"{self.timeout:g}")] * (self.timeout != DEFAULT_TIMEOUT)
+        return [f"--{name}={value}" for name, value in pairs] + ["--emulate"] * self.emulate
+
+    def rerun(self, backend: str, dtype: str, check: str) -> str:
+        model = self.model if check == "runner.real_model" else None
+        one = dataclasses.replace(self, dtypes=(dtype,), checks=(check,), model=model)
+        return shlex.join(["fd-backends", "conform", *one.flags(backend)])

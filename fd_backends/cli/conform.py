@@ -1,0 +1,78 @@
+"""`fd-backends conform` and `fd-backends report`."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from conformance_tests.reports.format import read_report
+from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
+from fd_backends.cli.terminal import console
+from fd_backends.contract import ConfigError
+from fd_backends.engine.progress import progress_bar
+
+
+def conform(
+    backend: Annotated[str, Option(help="The backend to check.")],
+    dtype: Annotated[list[str] | None, Option(help="By default, each that it declares.")] = None,
+    emulate: Annotated[bool, Option("--emulate", help="Run its code without its chip.")] = False,
+    device: Annotated[int, Option(help="Which of its devices.")] = 0,
+    model: Annotated[str | None, Option(help="A real checkpoint to check as well.")] = None,
+    check: Annotated[list[str] | None, Option(help="Run only this check, or this tier.")] = None,
+    check_timeout: Annotated[
+        float, Option(min=1, max=1e6, help="Seconds until a check has hung.")
+    ] = DEFAULT_TIMEOUT,
+    report: Annotated[Path | None, Option(help="Write the report as JSON.")] = None,
+    junit: Annotated[Path | None, Option(help="Write it as JUnit XML.")] = None,
+    html: Annotated[Path | None, Option(help="Write it as an HTML page.")] = None,
+) -> None:
+    """Check a backend against the contract."""
+    from conformance_tests.reports import junit as junit_xml
+    from conformance_tests.reports import page, terminal
+    from conformance_tests.supervisor import run_suite
+
+    for path in filter(None, (report, junit, html)):  # Found out now, and not after the run.
+        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+            raise ConfigError(f"cannot write {path}: name a file in a folder that exists")
+    settings = Settings(
+        dtypes=tuple(dtype or ()),
+        emulate=emulate,
+        device=device,
+        model=model,
+        checks=tuple(check or ()),
+        timeout=check_timeout,
+    )
+    with progress_bar("Checking") as update:
+        result = run_suite(backend, settings, update)
+    for target, text in (
+        (report, result.to_json()),
+        (junit, junit_xml.to_junit(result)),
+        (html, page.to_html([result])),
+    ):
+        if target:
+            target.write_text(text, encoding="utf-8", errors="backslashreplace")
+    terminal.show(result, console())
+    raise typer.Exit(0 if result.passed else 1)
+
+
+def report(
+    files: Annotated[list[Path], Argument(help="Reports written by `conform --report`.")],
+    html: Annotated[Path | None, Option(help="Write them side by side as an HTML page.")] = None,
+    markdown: Annotated[bool, Option("--markdown", help="Print a support table.")] = False,
+) -> None:
+    """Show stored conformance reports."""
+    from conformance_tests.reports import page, terminal
+    from conformance_tests.reports.markdown import to_markdown
+
+    reports = [read_report(file) for file in files]
+    if html:
+        html.write_text(page.to_html(reports), encoding="utf-8", errors="backslashreplace")
+    if markdown:
+        print(to_markdown(reports), end="")
+    if not (html or markdown):
+        for one in reports:
+            terminal.show(one, console())
