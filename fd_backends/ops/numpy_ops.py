@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -36,6 +37,13 @@ class _Weight(NamedTuple):
 
 def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight.values
+
+
+def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
+    """Each sequence's rows, a few at a time, so that memory doesn't grow as a prompt's square."""
+    for sequence, (first, end) in enumerate(itertools.pairwise(layout.query_starts)):
+        for start in range(first, end, 256):
+            yield sequence, slice(start, min(start + 256, end))
 
 
 class NumpyOps(Ops):
@@ -118,9 +126,8 @@ class NumpyOps(Ops):
 
         block_size, group = cache.shape[1], options.num_heads // options.num_kv_heads
         out = np.empty_like(queries)
-        for sequence, length in enumerate(plan.seq_lens):
-            rows = slice(*plan.query_starts[sequence : sequence + 2])
-            past = np.arange(length)
+        for sequence, rows in _runs_of_rows(plan):
+            past = np.arange(length := plan.positions[rows][-1] + 1)
             context = cache[plan.block_tables[sequence, past // block_size], past % block_size]
             distance = plan.positions[rows, None] - past
             seen = (distance >= 0) & (distance < (options.sliding_window or length))

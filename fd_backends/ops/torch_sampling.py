@@ -133,7 +133,9 @@ def _top_ids(x: Tensor, k: int) -> Tensor:
 def logprobs(logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
     x = logits / _beside(logits, query.temperatures)[:, None]
     token = ids.clamp(min=0).long()[:, None]
-    log_softmax, own = x.log_softmax(1), x.gather(1, token)
+    # torch's own log_softmax keeps a running sum, which drifts by 1e-5 over 152k ids.
+    shifted, own = x - x.amax(1, keepdim=True), x.gather(1, token)
+    log_softmax = shifted.sub_(shifted.exp().sum(1, keepdim=True).log())
     earlier = torch.arange(x.shape[1], device=x.device) < token
     top_ids = _top_ids(x, query.width) if query.width else token[:, :0]
     columns = torch.cat([token, top_ids], dim=1)

@@ -5,10 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fd_backends.contract import (
     ConfigError,
@@ -34,6 +32,7 @@ from fd_backends.models.config import read_config
 from fd_backends.models.decoder import Decoder
 from fd_backends.models.families import FAMILIES
 from fd_backends.models.weights import load_weights
+from fd_backends.runner.span_scores import SpanScores
 
 
 @dataclass(slots=True)
@@ -42,7 +41,7 @@ class _Step:
     drawn: Download | None = None
     raw_scores: Download | None = None
     processed_scores: Download | None = None
-    span_slices: list[list[Download]] = field(default_factory=list)
+    spans: list[SpanScores] = field(default_factory=list)
 
 
 class OpsRunner(ModelRunner[_Step]):
@@ -108,13 +107,13 @@ class OpsRunner(ModelRunner[_Step]):
         # on the size of its matrix, and one request's scoring must not move another's results.
         return _Step(
             logits=model.logits(hidden, sample_rows) if len(batch.sample_rows) else None,
-            span_slices=[self._score(hidden, span) for span in batch.score_spans],
+            spans=[self._score(hidden, span) for span in batch.score_spans],
         )
 
-    def _score(self, hidden: Tensor, span: ScoreSpan) -> list[Download]:
+    def _score(self, hidden: Tensor, span: ScoreSpan) -> SpanScores:
         size = max(1, self.ops.logits_slice_bytes // (4 * self._model.config.vocab_size))
         all_rows = np.arange(span.first_row, span.first_row + len(span.targets), dtype=np.int32)
-        downloads = []
+        scores = SpanScores(len(all_rows), span.query.width)
         for start in range(0, len(all_rows), size):
             part = slice(start, start + size)
             rows, targets = self.ops.upload([all_rows[part], span.targets[part]])
@@ -124,8 +123,8 @@ class OpsRunner(ModelRunner[_Step]):
                 top_k=np.full(len(all_rows[part]), span.query.width, np.int32),
                 entropy=span.query.entropy,
             )
-            downloads.append(self._ask(self._model.logits(hidden, rows), targets, query))
-        return downloads
+            scores.add(part, self._ask(self._model.logits(hidden, rows), targets, query))
+        return scores
 
     def _ask(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Download:
         return self.ops.download(self.ops.logprobs(logits, ids, query))
@@ -154,7 +153,7 @@ class OpsRunner(ModelRunner[_Step]):
             token_ids=step.drawn()[0],
             raw_scores=Scores(*step.raw_scores()) if step.raw_scores else None,
             processed_scores=Scores(*step.processed_scores()) if step.processed_scores else None,
-            span_scores=tuple(_join(slices) for slices in step.span_slices),
+            span_scores=tuple(span.wait() for span in step.spans),
         )
 
     def close(self) -> None:
@@ -163,7 +162,3 @@ class OpsRunner(ModelRunner[_Step]):
         if hasattr(self, "_model"):
             del self._model
         self.ops.close()
-
-
-def _join(slices: list[Download]) -> Scores[NDArray[Any]]:
-    return Scores(*map(np.concatenate, zip(*(download() for download in slices), strict=True)))

@@ -120,18 +120,24 @@ __attribute__((noinline)) void tile(const Matrix& m, const float* x, float* out,
 
 // So few rows wait for memory, not for arithmetic. Reading several runs of panels at once keeps
 // more fetches in flight, and gives the multiply-adds enough independent chains.
-template <Format F, int Rows>
+template <Format F, int Rows, int Runs>
 void stream_panels(const Matrix& m, const float* x, float* out, Range panels) {
-  constexpr int kRuns = Rows == 1 ? 4 : 2;
   constexpr int kAhead = 1024;  // Bytes: about one memory latency at a core's read rate.
   const auto ahead = [&](int panel) {
     return Prefetch{m.data + panel * m.panel_bytes + kAhead, 2 * kPanel * format_bytes(F)};
   };
-  const int run = panels.size() / kRuns;
+  // A panel that is left over would be read alone, so fewer runs are better if they leave none.
+  if constexpr (Runs == 4)
+    if (panels.size() % 4 && panels.size() % 3 == 0)
+      return stream_panels<F, Rows, 3>(m, x, out, panels);
+  const int run = panels.size() / Runs;
   for (int p = panels.begin; p < panels.begin + run; ++p)
-    tile<F, Rows, kRuns>(m, x, out, p, run, ahead(p));
-  for (int p = panels.begin + run * kRuns; p < panels.end; ++p)
-    tile<F, Rows, 1>(m, x, out, p, 0, ahead(p));
+    tile<F, Rows, Runs>(m, x, out, p, run, ahead(p));
+  const int rest = panels.begin + run * Runs;
+  if (rest == panels.end) return;
+  with_rows<Runs - 1>(panels.end - rest, [&]<int Panels>() {
+    tile<F, Rows, Panels>(m, x, out, rest, 1, ahead(rest));
+  });
 }
 
 // Every tile of rows passes over a panel while it is in cache, and fetches its share of the next.
@@ -156,8 +162,10 @@ inline void linear(const Matrix& m, const float* x, float* out, Range rows, Rang
   x += size_t(rows.begin) * m.inputs;
   out += size_t(rows.begin) * m.outputs;
   with_format(m.format, [&]<Format F>() {
-    if (rows.size() == 1) return stream_panels<F, 1>(m, x, out, panels);
-    if (rows.size() == 2) return stream_panels<F, 2>(m, x, out, panels);
+    if (rows.size() == 1) return stream_panels<F, 1, 4>(m, x, out, panels);
+    if (2 * rows.size() <= std::max(4, kTileRows))
+      return with_rows<std::max(4, kTileRows) / 2>(
+          rows.size(), [&]<int Rows>() { stream_panels<F, Rows, 2>(m, x, out, panels); });
     reuse_panels<F>(m, x, out, rows.size(), panels);
   });
 }
