@@ -50,12 +50,12 @@ Tensor Device::linear(const Tensor& x, const Weight& weight) {
 
   // A band of rows stays in the L2 cache while the panels pass by. It has at least four tiles, or
   // fetching the panels would take longer than using them.
-  constexpr int kBandBytes = 256 << 10;
+  constexpr int kBandBytes = 128 << 10;
   const int rows = x.rows, tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
   const int bands = ceil_div(tiles, std::max(4, kBandBytes / (4 * m.inputs * tile)));
   // Each task starts with cold weights. Few rows cannot hide that, so they get one task per thread.
   const int panels = ceil_div(m.outputs, 2 * kernels_.lanes);
-  const int wanted = stream_.threads() * std::min(tiles, 16);
+  const int wanted = stream_.threads() * std::clamp(rows / 16, 1, 16);
   const int columns = std::min(panels, ceil_div(wanted, bands));
   stream_.submit(bands * columns, [=, this, from = x.floats(), to = out.floats()](int task) {
     const Range band = part_of(tiles, bands, task / columns);

@@ -65,8 +65,8 @@ void multiply_keys(const Context& c, const float* queries, Range positions, int 
       FD_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec q = splat(queries[r * dim + d]);
-        sums[r][0] = mul_add(q, first, sums[r][0]);
-        sums[r][1] = mul_add(q, second, sums[r][1]);
+        add_product(sums[r][0], q, first);
+        add_product(sums[r][1], q, second);
       }
     }
     FD_UNROLL
@@ -118,8 +118,8 @@ void multiply_values(const Context& c, const float* weights, Range positions, in
         FD_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Vec w = splat(weight[r * kScoreStride]);
-          sums[r][0] = mul_add(w, first, sums[r][0]);
-          sums[r][1] = mul_add(w, second, sums[r][1]);
+          add_product(sums[r][0], w, first);
+          add_product(sums[r][1], w, second);
         }
       }
     }

@@ -66,8 +66,30 @@ struct Prefetch {
   size_t step;
 };
 
+// A place in each of a tile's rows. An address can add one or two strides to a pointer for free, so
+// three rows share a pointer, and twelve need five registers.
+template <int Rows>
+struct Cursor {
+  const float* pointers[ceil_div(Rows, 3)];
+  size_t stride;
+
+  FD_INLINE Cursor(const float* x, size_t stride) : stride(stride) {
+    for (int r = 0; r < Rows; r += 3) pointers[r / 3] = x + r * stride;
+  }
+  FD_INLINE float at(int row, int ahead) const {
+    return pointers[row / 3][row % 3 * stride + ahead];
+  }
+  FD_INLINE void advance(int count) {
+    FD_UNROLL
+    for (const float*& pointer : pointers) {
+      pointer += count;
+      asm("" : "+r"(pointer));  // Or the compiler goes back to one offset for each row.
+    }
+  }
+};
+
 template <Format F, int Rows, int Panels>
-FD_INLINE void accumulate(Vec (&sums)[Rows][2 * Panels], const float* x, size_t x_stride,
+FD_INLINE void accumulate(Vec (&sums)[Rows][2 * Panels], const Cursor<Rows>& x, int ahead,
                           const char* weights, size_t panel_stride) {
   FD_UNROLL
   for (int p = 0; p < Panels; ++p) {
@@ -75,9 +97,9 @@ FD_INLINE void accumulate(Vec (&sums)[Rows][2 * Panels], const float* x, size_t 
     widen<F>(weights + p * panel_stride, low, high);
     FD_UNROLL
     for (int r = 0; r < Rows; ++r) {
-      const Vec input = splat(x[r * x_stride]);
-      sums[r][2 * p] = mul_add(input, low, sums[r][2 * p]);
-      sums[r][2 * p + 1] = mul_add(input, high, sums[r][2 * p + 1]);
+      const Vec input = splat(x.at(r, ahead));
+      add_product(sums[r][2 * p], input, low);
+      add_product(sums[r][2 * p + 1], input, high);
     }
   }
 }
@@ -95,16 +117,18 @@ __attribute__((noinline)) void tile(const Matrix& m, const float* x, float* out,
     FD_UNROLL
     for (int v = 0; v < 2 * Panels; ++v) sums[r][v] = Vec{};
   }
-  for (const float* end = x + (inputs & ~1); x != end; x += 2, weights += 2 * bytes) {
+  Cursor<Rows> cursor(x, inputs);
+  for (const char* end = weights + (inputs & ~1) * bytes; weights != end; weights += 2 * bytes) {
     FD_UNROLL
     for (int p = 0; p < Panels; ++p)
       for (int line = 0; line < 2 * bytes; line += kCacheLine)
         __builtin_prefetch(ahead.from + p * stride + line, 0, 2);
     ahead.from += ahead.step;
-    accumulate<F, Rows, Panels>(sums, x, inputs, weights, stride);
-    accumulate<F, Rows, Panels>(sums, x + 1, inputs, weights + bytes, stride);
+    accumulate<F, Rows, Panels>(sums, cursor, 0, weights, stride);
+    accumulate<F, Rows, Panels>(sums, cursor, 1, weights + bytes, stride);
+    cursor.advance(2);
   }
-  if (inputs & 1) accumulate<F, Rows, Panels>(sums, x, inputs, weights, stride);
+  if (inputs & 1) accumulate<F, Rows, Panels>(sums, cursor, 0, weights, stride);
 
   const int outputs = m.outputs;
   const float* bias = m.bias;

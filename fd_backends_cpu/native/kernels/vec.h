@@ -69,6 +69,16 @@ FD_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #endif
 }
 
+// sum += a * b, with the same bits. Left to itself, GCC moves a tile's sums between registers, and
+// spills one of them in the innermost loop.
+FD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
+#if (defined(FD_AVX512) || defined(FD_AVX2)) && !defined(__clang__)
+  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#else
+  sum = mul_add(a, b, sum);
+#endif
+}
+
 FD_INLINE Vec load_float16(const char* from) {
 #if defined(FD_AVX512)
   return _mm512_cvtph_ps(load<__m256i>(from));
