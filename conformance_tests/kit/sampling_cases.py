@@ -152,6 +152,13 @@ def _draws(size: int) -> Iterator[Row]:
         uniform=0.9,
     )
 
+    # Each of these is under half a unit in the last place of a float32 sum that holds the first.
+    yield Row(
+        about="a tail of equal, tiny masses",
+        logits=np.float32(17) * (np.arange(size) == 0),
+        uniform=0.997,
+    )
+
 
 def _filters(size: int) -> Iterator[Row]:
     five = _known(size, {250: 0.4, 3: 0.25, 100: 0.2, 31: 0.1, 32: 0.05})

@@ -61,8 +61,8 @@ def test_observing_changes_nothing(subject, judge):
 
     def observed(scored, **asked):
         def plan_for(rows, size):
-            # The first row always asks for the same, so that there is a logprob to compare.
-            top_k = [0] + [asked.get("top_k", -1)] * (rows - 1)
+            # The first row always asks for the same, so that there are logprobs to compare.
+            top_k = [12] + [asked.get("top_k", -1)] * (rows - 1)
             return SamplingPlan(
                 draw=plans.draw_settings(rows, size, temperature=0.8, top_p=0.9, uniform=0.71),
                 raw_query=plans.query(rows, top_k=top_k, entropy=asked.get("entropy", False)),
@@ -77,7 +77,7 @@ def test_observing_changes_nothing(subject, judge):
     quiet = observed("")
     for scored, asked in (
         ("", {"entropy": True}),
-        ("", {"top_k": 20}),
+        ("", {"top_k": 30}),
         ("", {"processed": True}),
         ("B", {}),
         ("ABC", {"top_k": 5, "entropy": True}),
@@ -88,9 +88,9 @@ def test_observing_changes_nothing(subject, judge):
         for step, (loud, plain) in enumerate(zip(observed(scored, **asked), quiet, strict=True), 1):
             judge.same_bits(f"step {step}: token_ids", loud.token_ids, plain.token_ids)
             judge.same_bits(
-                f"step {step}: the logprob of row 0",
-                loud.raw_scores.logprobs[0],
-                plain.raw_scores.logprobs[0],
+                f"step {step}: the top logprobs of row 0",
+                loud.raw_scores.top_logprobs[0, :12],
+                plain.raw_scores.top_logprobs[0, :12],
             )
     judge.scenario = f"with spans for A alone, and for all: {describe(script[:1])}"
     assert_same(judge, *([observed(scored)[0].span_scores[0]] for scored in ("ABC", "A")))

@@ -150,6 +150,14 @@ def test_read_logits(subject, judge):
     judge.equal("token_ids", result.token_ids, unread.token_ids)
     judge.same_bits("top_logprobs", result.raw_scores.top_logprobs, unread.raw_scores.top_logprobs)
 
+    judge.scenario = "three rows; read row 1, under a mask whose last word allows one id"
+    handle = driver.runner.forward(batch)
+    edits = LogitEdits(masks=plans.masks({1: [4, size - 2]}, size))
+    [row] = driver.runner.read_logits(handle, edits, ints([1]))
+    judge.equal("the ids left", np.flatnonzero(row > -np.inf).tolist(), [4, size - 2])
+    driver.runner.sample(handle, plan)
+    driver.collect(handle, batch, plan)
+
     judge.scenario = "three rows, of which row 1 is replaced"
     replaced = Replacements(
         rows=ints([1]), logits=(np.arange(size) == 123).astype(np.float32)[None]

@@ -13,6 +13,7 @@ from fd_backends.cli.bench import bench
 from fd_backends.cli.engine_flags import with_engine_flags
 from fd_backends.cli.generate import generate
 from fd_backends.cli.listing import list_backends
+from fd_backends.cli.new_backend import new_backend
 from fd_backends.cli.score import score
 from fd_backends.cli.terminal import report
 from fd_backends.contract import FDBackendsError
@@ -29,6 +30,7 @@ for command in (generate, score, bench):
     app.command()(with_engine_flags(command))
 app.command()(conform.conform)
 app.command()(conform.report)
+app.command()(new_backend)
 
 
 def main() -> None:

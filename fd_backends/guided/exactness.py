@@ -16,7 +16,9 @@ _ASSERTIONS: Final = {
     "minContains", "maxContains",
 }  # fmt: skip
 _PLAIN_REF: Final = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?", re.ASCII)
-_BOUNDS: Final = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum")
+# The keywords of the lower end and of the upper end, each with the step to the last value allowed.
+_BOUNDS: Final = ({"minimum": 0, "exclusiveMinimum": 1}, {"maximum": 0, "exclusiveMaximum": -1})
+_ITEM_BOUNDS: Final = ({"minItems": 0}, {"maxItems": 0})
 _TYPE_NAMES: Final = {
     str: ("string",),
     int: ("integer", "number"),
@@ -52,24 +54,23 @@ def _exact_keywords(node: Node, present: set[str]) -> set[str]:
         return set() if False in node["anyOf"] else {"anyOf"}
     kind = node.get("type")
     if kind == "integer":
-        bounds = {key for key in _BOUNDS if _small_integer(node.get(key))}
-        one_a_side = not (
-            bounds >= {"minimum", "exclusiveMinimum"} or bounds >= {"maximum", "exclusiveMaximum"}
-        )
-        return {"type", *bounds} if one_a_side else {"type"}
+        return {"type", *_exact_range(node, _BOUNDS, 2**31)}
     if kind == "array" and isinstance(node.get("items"), dict):
-        return {
-            "type",
-            "items",
-            *(
-                key
-                for key in ("minItems", "maxItems")
-                if _small_integer(node.get(key), _MOST_ITEMS)
-            ),
-        }
+        return {"type", "items", *_exact_range(node, _ITEM_BOUNDS, _MOST_ITEMS)}
     if kind == "object":
         return _exact_members(node)
     return {"type"}
+
+
+def _exact_range(node: Node, ends: tuple[dict[str, int], ...], most: int) -> set[str]:
+    """At most one small bound at each end, and a value between them."""
+    low, high = (
+        {key: node[key] + step for key, step in end.items() if _small_integer(node.get(key), most)}
+        for end in ends
+    )
+    if len(low) > 1 or len(high) > 1 or (low and high and min(low.values()) > max(high.values())):
+        return set()
+    return {*low, *high}
 
 
 def _exact_values(node: Node) -> set[str]:

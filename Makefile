@@ -1,0 +1,52 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+NATIVE := $(shell find fd_backends_cpu/native -type f)
+
+.PHONY: run test lint wheel-check bench reports
+
+run: $(VENV)/.installed
+	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
+		--json-schema examples/city.schema.json --temperature 0 --prompt-logprobs
+
+test: $(VENV)/.dev
+	$(BIN)/pytest
+
+lint: $(VENV)/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+wheel-check: $(VENV)/.dev
+	PYTHON=$(BIN)/python .ci/check-wheel
+
+# llama-cpp-python compiles for this machine, which takes minutes.
+bench: $(VENV)/.installed
+	$(INSTALL) --editable '.[bench]'
+	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.memory
+
+# Checks each backend again, and rewrites the README's support table from the reports.
+reports: $(VENV)/.dev
+	for backend in cpu torch-cpu numpy; do \
+		$(BIN)/fd-backends conform --backend $$backend --report reports/$$backend.json \
+			--model HuggingFaceTB/SmolLM2-135M-Instruct || exit; \
+	done
+	$(BIN)/fd-backends report --markdown reports/*.json > $(VENV)/support.md
+	sed -i.bak -e '/^<!-- support table/,/^<!-- end/{/^|/d;}' \
+		-e '/^<!-- support table/r $(VENV)/support.md' README.md && rm README.md.bak
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+	$(INSTALL) --editable .
+	touch $@
+
+$(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+	$(INSTALL) --editable '.[dev]'
+	touch $@ $(VENV)/.installed

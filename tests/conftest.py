@@ -1,0 +1,112 @@
+import contextlib
+import json
+import os
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+from conformance_tests.kit.models import Model, Models
+from conformance_tests.kit.recipes import RECIPES
+from fd_backends import LLM, ModelError
+from fd_backends.engine.model_files import ModelFiles
+from fd_backends.plugins import discover
+
+ROOT = Path(__file__).parent.parent
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    return Models(tmp_path_factory.mktemp("models"))
+
+
+@pytest.fixture(scope="session")
+def model(models):
+    return models[RECIPES["llama"]]
+
+
+@pytest.fixture(scope="session")
+def smol():
+    try:
+        files = ModelFiles(SMOL, None)
+        files.fetch_weights()
+    except ModelError as error:
+        pytest.skip(f"the hub cannot serve {SMOL}: {error}")
+    return Model(SMOL, files.folder, real=True)
+
+
+@pytest.fixture(scope="session")
+def plugins():
+    return discover()
+
+
+@pytest.fixture
+def make_llm(model, plugins):
+    with contextlib.ExitStack() as stack:
+
+        def make(folder=model.folder, **options):
+            return stack.enter_context(
+                LLM(folder, **{"backend": "cpu", "plugins": plugins} | options)
+            )
+
+        yield make
+
+
+@pytest.fixture
+def llm(make_llm):
+    return make_llm()
+
+
+@pytest.fixture
+def edited(model, tmp_path):
+    """A copy of a checkpoint, with changes to its JSON files. None removes a key."""
+
+    def edit(source=model, **files):
+        folder = Path(shutil.copytree(source.folder, tmp_path / "edited"))
+        for name, changes in files.items():
+            path = folder / f"{name}.json"
+            content = json.loads(path.read_text()) | changes
+            path.write_text(
+                json.dumps({key: value for key, value in content.items() if value is not None})
+            )
+        return folder
+
+    return edit
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """Makes entry points, and modules for them, visible to this process and its children."""
+    site = tmp_path / "site"
+    site.mkdir()
+    monkeypatch.syspath_prepend(site)
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join([str(site), str(ROOT)]))
+    names = []
+
+    def add(name, source=None, module=None):
+        if source is not None:
+            (site / f"{name}.py").write_text(source)
+        write_entry_point(site, name, module or name)
+        names.append(name)
+
+    yield add
+    for name in names:
+        sys.modules.pop(name, None)
+
+
+def write_entry_point(site, name, module):
+    (info := site / f"{name}-1.0.dist-info").mkdir()
+    (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
+    (info / "entry_points.txt").write_text(f"[fd_backends]\n{name} = {module}\n")

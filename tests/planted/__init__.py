@@ -1,0 +1,23 @@
+"""Backends that are broken on purpose, each by one plausible mistake.
+
+This is an entry module, and a pytest plugin that keeps, for each of them, the checks meant for it.
+"""
+
+from fd_backends.contract import hookimpl
+from tests.planted import op_faults, process_faults, runner_faults, sampling_faults  # noqa: F401
+from tests.planted.registry import PLANTED
+
+
+@hookimpl
+def fd_backends_get_backends():
+    return PLANTED.values()
+
+
+def pytest_collection_modifyitems(items):
+    from conformance_tests.recorder import check_name
+
+    items[:] = [
+        item
+        for item in items
+        if check_name(item) in PLANTED[item.callspec.params["subject"][0]].caught_by
+    ]

@@ -1,0 +1,170 @@
+"""Each family's values are checked by the conformance suite. Here: files, options and errors."""
+
+import json
+
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+from conformance_tests.kit import oracle
+from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.tokenizer import EOS_IDS
+from fd_backends import ConfigError, InvalidRequestError, ModelError, SamplingParams
+
+PROMPT = list(range(30, 70))
+SCORE = SamplingParams(max_tokens=0, prompt_logprobs=0)
+
+
+def scores(llm):
+    entries = llm.generate([PROMPT], SCORE)[0].prompt_logprobs
+    return [entry[token].logprob for token, entry in zip(PROMPT[1:], entries[1:], strict=True)]
+
+
+@pytest.mark.parametrize(
+    "scaling",
+    [
+        {"rope_type": "dynamic", "factor": 2.0},
+        {
+            "rope_type": "yarn",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+            "beta_fast": 8,
+            "attention_factor": 1.3,
+        },
+        {
+            "rope_type": "longrope",
+            "factor": 4.0,
+            "original_max_position_embeddings": 512,
+            "short_factor": [1.5] * 8,
+            "long_factor": [3.0] * 8,
+        },
+    ],
+    ids=lambda scaling: scaling["rope_type"],
+)
+def test_rope_scaling_matches_transformers(models, make_llm, scaling):
+    model = models[RECIPES["llama"].but(scaling["rope_type"], rope_scaling=scaling)]
+    expected = oracle.log_softmax(model.logits(PROMPT))[range(39), PROMPT[1:]]
+    np.testing.assert_allclose(scores(make_llm(model.folder)), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
+        ({"architectures": None}, "architectures"),
+        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"sliding_window": 8}, "sliding_window"),
+        ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ({"rope_scaling": {"rope_type": "mrope"}}, "mrope"),
+        ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
+        ({"num_key_value_heads": 3}, "num_key_value_heads"),
+        ({"num_hidden_layers": 3}, "lacks the weights model.layers.2"),
+        ({"num_hidden_layers": 1}, "no place for the weights model.layers.1"),
+        ({"intermediate_size": 96}, r"gate_proj.weight has the shape \[104, 64\]"),
+        ({"attention_bias": True}, "q_proj.bias"),
+        ({"tie_word_embeddings": True}, "lm_head.weight"),
+    ],
+)
+def test_config_that_would_not_be_honoured_is_named(make_llm, edited, changes, named):
+    with pytest.raises(ModelError, match=named):
+        make_llm(edited(config=changes))
+
+
+def test_override_removes_an_option(make_llm, edited, llm):
+    assert scores(
+        make_llm(edited(config={"odd_scale": 2}), hf_overrides={"odd_scale": None})
+    ) == scores(llm)
+
+
+def test_integer_weight_is_refused_as_quantized(make_llm, edited):
+    path = edited() / "model.safetensors"
+    save_file(load_file(path) | {"lm_head.weight": np.zeros((331, 64), np.int8)}, path)
+    with pytest.raises(ModelError, match=r"lm_head\.weight is stored as I8; quantized"):
+        make_llm(path.parent)
+
+
+@pytest.mark.parametrize(
+    "name", ["model.safetensors", "config.json", "generation_config.json", "tokenizer.json"]
+)
+def test_truncated_file_is_named(make_llm, edited, name):
+    path = edited() / name
+    path.write_bytes(path.read_bytes()[:-9])
+    with pytest.raises(ModelError, match=name.partition(".")[0]):
+        make_llm(path.parent)
+
+
+def test_missing_shard_is_named(models, make_llm, edited):
+    folder = edited(models[RECIPES["llama3"]])
+    (folder / "model-00002-of-00003.safetensors").unlink()
+    with pytest.raises(ModelError, match="model-00002-of-00003"):
+        make_llm(folder)
+
+
+def test_files_saved_on_windows_give_the_same_result(models, make_llm, edited):
+    source = models[RECIPES["llama3"]]
+    folder = edited(source)
+    for name in ("config.json", "generation_config.json", "model.safetensors.index.json"):
+        text = json.dumps(json.loads((folder / name).read_text()), indent=1)
+        (folder / name).write_text(f"\n{text}\n\n", encoding="utf-8-sig", newline="\r\n")
+    assert scores(make_llm(folder)) == scores(make_llm(source.folder))
+
+
+def test_generation_config_supplies_defaults_that_a_request_overrides(make_llm, edited, llm):
+    defaults = {"temperature": 0.5, "top_k": 7, "top_p": 0.8, "repetition_penalty": 1.5}
+    tuned = make_llm(edited(generation_config=defaults | {"max_new_tokens": 9}))
+
+    def reply(engine, **params):
+        return (
+            engine.generate([PROMPT], SamplingParams(seed=1, ignore_eos=True, **params))[0]
+            .outputs[0]
+            .token_ids
+        )
+
+    assert (
+        reply(tuned, max_tokens=None)
+        == reply(llm, max_tokens=9, **defaults)
+        != reply(llm, max_tokens=9)
+    )
+    assert reply(tuned, temperature=1, top_k=0, top_p=1, repetition_penalty=1) == reply(llm)
+
+
+def test_do_sample_false_is_greedy_and_unapplied_options_are_named(make_llm, edited, model, caplog):
+    llm = make_llm(edited(generation_config={"do_sample": False, "num_beams": 4}))
+    [token] = llm.generate([PROMPT], SamplingParams(max_tokens=1))[0].outputs[0].token_ids
+    assert token == model.logits(PROMPT)[-1, :280].argmax()
+    assert "num_beams" in caplog.text
+
+
+@pytest.mark.parametrize("eos", EOS_IDS)
+def test_each_stop_id_of_the_generation_config_stops(llm, eos):
+    output = llm.generate("hi", SamplingParams(logit_bias={eos: 100}))[0].outputs[0]
+    assert (output.token_ids, output.text, output.finish_reason) == ([eos], "", "stop")
+
+
+def test_model_without_a_tokenizer_takes_only_ids(make_llm, model, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(model.config))
+    llm = make_llm(tmp_path, load_format="dummy")
+    assert -12 < np.mean(scores(llm)) < -4  # Near the uniform log(1 / 331) = -5.8.
+    with pytest.raises(InvalidRequestError, match="prompt: needs a tokenizer"):
+        llm.generate("text")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"max_num_seqs": 0},
+        {"block_size": "16"},
+        {"load_format": "pt"},
+        {"max_model_len": 9999},
+        {"num_blocks": 2**30},
+        {"device": 1},
+        {"revision": "main"},
+        {"tensor_parallel": 2},
+        {"reasoning_end": "no such token"},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_bad_option_is_named(make_llm, options):
+    with pytest.raises(ConfigError, match=next(iter(options))):
+        make_llm(**options)

@@ -1,0 +1,211 @@
+import json
+import math
+import os
+import pty
+import subprocess
+import sys
+
+import pytest
+
+from conformance_tests.kit import oracle
+from conformance_tests.kit.tokenizer import TOKENIZER
+from fd_backends.cli import main
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, and returns its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fd-backends", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run
+
+
+def total_logprob(model, text):
+    ids = TOKENIZER.encode(text).ids
+    return pytest.approx(
+        oracle.log_softmax(model.logits(ids))[range(len(ids) - 1), ids[1:]].sum(), abs=1e-3
+    )
+
+
+def test_list_shows_backends_and_why_a_plugin_is_missing(cli, install):
+    install("broken", "raise ImportError('no [red]driver')")
+    listing = json.loads(cli("list", "--json")[1])
+    assert listing["backends"][0]["name"] == "cpu" and listing["backends"][0]["available"]
+    assert listing["failures"] == [
+        {"plugin": "broken (broken)", "cause": "ImportError: no [red]driver"}
+    ]
+    assert "ImportError: no [red]driver" in cli("list")[1]
+
+
+def test_generate_applies_the_chat_template_unless_raw(cli, model):
+    common = ("generate", "hi", "--model", model.folder, "--json", "--max-tokens", 2)
+    assert json.loads(cli(*common)[1])["prompt"] == "<|turn|>user\nhi<|eot|><|turn|>assistant\n"
+    assert json.loads(cli(*common, "--raw")[1])["prompt"] == "hi"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig"])
+def test_generate_streams_the_reply_and_reports_rates_apart(cli, model, tmp_path, encoding):
+    (tmp_path / "s.json").write_text('\n{\n"const": "是"\n}\n', encoding, newline="\r\n")
+    status, out, err = cli(
+        "generate",
+        "<think></think>",
+        "--raw",
+        "--model",
+        model.folder,
+        "--json-schema",
+        "s.json",
+        "--prompt-logprobs",
+    )
+    assert (status, out) == (0, '"是"\n')
+    assert "perplexity" in err and "tokens/s; finish_reason=stop" in err
+
+
+def test_engine_flags_reach_the_engine(cli, model):
+    flags = (
+        "--model",
+        model.folder,
+        "--backend",
+        "torch-cpu",
+        "--dtype",
+        "bfloat16",
+        "--no-enable-prefix-caching",
+    )
+    work = ("--rounds", 1, "--sequences", 2, "--context", 4, "--new-tokens", 4, "--prefill", 8)
+    result = json.loads(
+        cli("bench", "--json", *flags, *work, "--hf-overrides", '{"rms_norm_eps": 0.1}')[1]
+    )
+    assert (result["backend"], result["dtype"]) == ("torch-cpu", "bfloat16")
+    assert list(result["tokens_per_second"]) == [
+        "Decode, 1 sequence",
+        "Decode, 2 sequences",
+        "Prefill, 8 tokens",
+        "Prompt logprobs, 8 tokens",
+    ]
+
+
+def test_score_gives_the_reference_perplexity_and_shows_text_as_text(cli, model):
+    text = "[bold]是\x1b[2J"
+    result = json.loads(cli("score", text, "--json", "--model", model.folder)[1])
+    assert result["total_logprob"] == total_logprob(model, text)
+    assert result["perplexity"] == pytest.approx(
+        math.exp(-result["total_logprob"] / (len(result["token_ids"]) - 1))
+    )
+    shown = cli("score", text, "--model", model.folder)[1]
+    assert (
+        shown.startswith(f"[b({result['logprobs'][1]:.2f})")
+        and "\\x1b(" in shown
+        and "\x1b" not in shown
+    )
+
+
+@pytest.mark.parametrize(("start", "newline"), [(b"", b"\n"), (b"\xef\xbb\xbf", b"\r\n")])
+def test_score_file_reports_bad_lines_by_number_and_keeps_the_rest(
+    cli, model, tmp_path, start, newline
+):
+    lines = [
+        '{"id": "a", "text": "hello\u2028是"}'.encode(),
+        b"",
+        b"{oops",
+        b'{"text": ""}',
+        b'{"prompt_token_ids": [1, 999]}',
+        b'{"text": "caf\xe9"}',
+        b'{"label": 1}',
+        b"[" * 5000,
+        b'"bare text"',
+    ]
+    (tmp_path / "in.jsonl").write_bytes(start + newline.join(lines))
+    status, _, err = cli(
+        "score",
+        "--input",
+        "in.jsonl",
+        "--output",
+        "out.jsonl",
+        "--model",
+        model.folder,
+        "--max-num-seqs",
+        1,
+    )
+    results = [json.loads(line) for line in (tmp_path / "out.jsonl").read_bytes().splitlines()]
+    assert status == 1 and [result["line"] for result in results] == [1, 3, 4, 5, 6, 7, 8, 9]
+    assert (results[0]["id"], results[0]["total_logprob"]) == (
+        "a",
+        total_logprob(model, "hello\u2028是"),
+    )
+    assert results[-1]["total_logprob"] == total_logprob(model, "bare text")
+    causes = [
+        "not JSON",
+        "is empty",
+        "not 999",
+        "not UTF-8",
+        "exactly one of the keys",
+        "nested deeper",
+    ]
+    for number, (cause, line) in enumerate(zip(causes, err.splitlines(), strict=True), start=3):
+        assert line.startswith(f"line {number}: ") and cause in line
+
+
+def test_score_never_overwrites_its_input(cli, model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('"kept"')
+    assert (
+        cli("score", "--input", "in.jsonl", "--output", "./in.jsonl", "--model", model.folder)[0]
+        == 1
+    )
+    assert (tmp_path / "in.jsonl").read_text() == '"kept"'
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["generate", ""], "prompt: must be a string that is not empty"),
+        (["generate", "x" * 99, "--max-model-len", 50], "max_model_len=50"),
+        (["generate", "x", "--backend", "tpu"], "there is no backend 'tpu'"),
+        (["generate", "x", "--regex", "(", "--choice", "a"], "exactly one"),
+        (["generate", "x", "--regex", "("], "unclosed group"),
+        (["generate", "x", "--json-schema", "absent.json"], "absent.json"),
+        (["generate", "x", "--temperature", "nan"], "temperature"),
+        (["generate", "x", "--model", "./absent"], "./absent is not a folder"),
+        (["score", "x", "--model", "not a name!"], "neither a folder nor a model"),
+        (["score"], "either TEXT or --input"),
+        (["score", "x", "--hf-overrides", "{"], "--hf-overrides"),
+    ],
+)
+def test_mistake_is_one_line_and_a_failure(cli, model, arguments, cause):
+    status, out, err = cli(arguments[0], "--model", model.folder, *arguments[1:])
+    assert (status, out) == (1, "")
+    assert err.startswith("error: ") and cause in err and err.count("\n") == 1
+
+
+def test_no_network_is_one_line(tmp_path):
+    offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
+    run = subprocess.run(
+        [sys.executable, "-m", "fd_backends", "generate", "x"],
+        env=offline,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == 1 and run.stderr.count("\n") == 1
+    assert "cannot be fetched from the hub" in run.stderr
+
+
+def test_terminal_gets_progress_bars_and_colours(model):
+    reader, writer = pty.openpty()
+    command = [sys.executable, "-m", "fd_backends", "score", "hello", "--model", model.folder]
+    environment = {key: value for key, value in os.environ.items() if key != "NO_COLOR"} | {
+        "TERM": "xterm"
+    }
+    with (
+        subprocess.Popen(command, stdout=writer, stderr=writer, env=environment),
+        open(reader, "rb", 0) as screen,
+    ):
+        os.close(writer)
+        shown = b""
+        while b"perplexity" not in shown:
+            shown += screen.read(4096)
+    assert b"Loading weights" in shown and b"\x1b[37;41m" in shown

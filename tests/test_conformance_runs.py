@@ -1,0 +1,126 @@
+"""Correct backends pass the suite, and a run that proves nothing fails."""
+
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit import oracle
+from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.script import Seq
+from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER_SIZE
+from conformance_tests.kit.tolerances import TOLERANCES
+from conformance_tests.settings import Settings
+from conformance_tests.supervisor import run_suite
+from tests.test_plugins import ABSENT, PLUGIN
+
+
+def assert_passed(report):
+    assert report.passed, report.problem or "\n\n".join(
+        check.explain() for check in report.checks if not check.ok
+    )
+
+
+def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
+    command = [
+        sys.executable,
+        "-m",
+        "fd_backends",
+        "conform",
+        "--backend=cpu",
+        "--report=r.json",
+        "--junit=r.xml",
+        "--html=r.html",
+    ]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout
+    report = json.loads((tmp_path / "r.json").read_text())
+    assert {check["outcome"] for check in report["checks"]} == {"passed"}
+    assert {check["name"].partition(".")[0] for check in report["checks"]} == {
+        "ops",
+        "runner",
+        "engine",
+    }
+    assert all(
+        check["rule"] and (check["worst_error"] or 0) <= (check["limit"] or 0)
+        for check in report["checks"]
+    )
+    assert report["implementations"]["float32"]["attention"] == "fd_backends_cpu.ops.CpuOps"
+    assert (report["format_version"], report["emulated"], report["versions"]["numpy"]) == (
+        1,
+        False,
+        np.__version__,
+    )
+    assert int(ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("tests")) == len(
+        report["checks"]
+    )
+    assert f"passed ({len(report['checks'])} passed)" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize(
+    ("backend", "dtypes"),
+    [("numpy", {"float32"}), ("torch-cpu", {"float32", "bfloat16", "float16"})],
+)
+def test_portable_backend_passes_in_each_dtype(backend, dtypes):
+    report = run_suite(backend, Settings())
+    assert_passed(report)
+    assert {check.dtype for check in report.checks} == dtypes
+
+
+def test_real_model_is_added_with_the_model_option(smol):
+    report = run_suite("cpu", Settings(model=smol.name, checks=("runner.real_model",)))
+    assert_passed(report)
+    assert [(check.name, check.limit) for check in report.checks] == [("runner.real_model", 1e-3)]
+
+
+@pytest.mark.parametrize(
+    ("backend", "settings", "problem"),
+    [
+        ("mine", Settings(), "no chip"),
+        ("cpu", Settings(dtypes=("float16",)), "cannot check float16"),
+        ("cpu", Settings(checks=("ops.nothing",)), "no check or tier named 'ops.nothing'"),
+        ("numpy", Settings(checks=("runner.overlap",)), "no check ran"),
+    ],
+)
+def test_run_that_checks_nothing_fails(install, backend, settings, problem):
+    install("mine", PLUGIN.format(ABSENT))
+    report = run_suite(backend, settings)
+    assert not report.passed and problem in report.problem
+
+
+@pytest.mark.parametrize(
+    ("arguments", "status"),
+    [
+        (["-p", "conformance_tests.plugin", "--backend", "numpy", "-k", "gated_silu"], 0),
+        (["-p", "conformance_tests.plugin", "--backend", "numpy", "--check", "runner.overlap"], 5),
+        ([], 4),
+    ],
+    ids=["runs", "all skipped", "without the plugin"],
+)
+def test_plain_pytest(tmp_path, arguments, status):
+    run = subprocess.run(
+        [sys.executable, "-m", "pytest", "--pyargs", "conformance_tests", *arguments],
+        cwd=tmp_path,
+        capture_output=True,
+        text=True,
+    )
+    assert run.returncode == status, run.stdout + run.stderr
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_wrong_position_moves_a_tiny_model_far_past_the_widest_tolerance(models, name):
+    model, tokens = models[RECIPES[name]], Seq("A", 40).tokens
+    swapped = [*tokens[:-3], tokens[-2], tokens[-3], tokens[-1]]
+    for wrong in (swapped, [*tokens[:-2], tokens[-1]]):
+        moved = oracle.log_softmax(model.logits(wrong)[-1]) - oracle.log_softmax(
+            model.logits(tokens)[-1]
+        )
+        assert np.abs(moved).max() > TOLERANCES["bfloat16"].logprob
+    assert (
+        model.config["vocab_size"] > TOKENIZER_SIZE
+        and model.config["vocab_size"] % 32
+        and len(EOS_IDS) == 2
+    )

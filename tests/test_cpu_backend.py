@@ -1,0 +1,123 @@
+import logging
+import os
+import subprocess
+import sys
+
+import _fd_backends_cpu as native
+import numpy as np
+import pytest
+
+from conformance_tests.settings import Settings
+from conformance_tests.supervisor import run_suite
+from fd_backends import BackendUnavailableError, SamplingParams
+from fd_backends.contract import WeightSource
+from fd_backends.ops import host
+from fd_backends_cpu import variants
+from fd_backends_cpu.ops import CpuOps
+from fd_backends_cpu.plugin import CpuBackend
+
+
+@pytest.mark.parametrize("variant", native.variants()[1:])
+def test_narrower_variant_conforms(monkeypatch, variant):
+    monkeypatch.setenv("FD_BACKENDS_CPU_VARIANT", variant)
+    report = run_suite("cpu", Settings(checks=("ops", "runner")))
+    assert variant in report.device
+    assert report.passed, [check.explain() for check in report.checks if not check.ok]
+
+
+@pytest.mark.skipif(len(native.variants()) < 2, reason="this processor runs only the baseline")
+def test_variant_that_disagrees_with_the_baseline_is_passed_over(monkeypatch, caplog):
+    best, second = native.variants()[:2]
+    exercise = variants._exercise
+    monkeypatch.setattr(
+        variants, "_exercise", lambda name: exercise(name) | ({"rope": 1} if name == best else {})
+    )
+    monkeypatch.setattr(
+        variants, "_agrees_with_baseline", variants._agrees_with_baseline.__wrapped__
+    )
+    with caplog.at_level(logging.WARNING):
+        assert variants.choose_variant() == second
+    assert f"the {best} kernels are not used: their rope" in caplog.text
+
+
+def test_variant_that_the_processor_lacks_is_an_error(monkeypatch, make_llm):
+    monkeypatch.setenv("FD_BACKENDS_CPU_VARIANT", "sve9")
+    with pytest.raises(BackendUnavailableError, match="sve9"):
+        make_llm()
+
+
+def test_without_kernels_the_probe_says_what_to_install(monkeypatch):
+    monkeypatch.setitem(sys.modules, "_fd_backends_cpu", None)
+    monkeypatch.delitem(sys.modules, "fd_backends_cpu.variants")
+    found = CpuBackend().probe()
+    assert not found.devices and "C++20 compiler" in found.reason and "pip install" in found.remedy
+
+
+@pytest.mark.parametrize("variant", native.variants())
+@pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
+def test_every_16_bit_weight_is_widened_exactly(variant, dtype):
+    ops, values = (
+        CpuOps(variant, 2),
+        np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256),
+    )
+    weight = ops.load_weight(
+        WeightSource(
+            name="", role="embedding", shape=values.shape, format=dtype, chunks=[values].__iter__
+        )
+    )
+    [widened] = ops.download([ops.embed(*ops.upload([np.arange(256, dtype=np.int32)]), weight)])()
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_array_equal(widened, values.astype(np.float32))
+
+
+@pytest.mark.parametrize("variant", native.variants())
+def test_row_has_the_same_bits_in_every_tile_and_thread_count(variant):
+    random = np.random.default_rng(0)
+    x, values = (
+        random.standard_normal((70, 131), np.float32),
+        random.standard_normal((301, 131)).astype("bfloat16"),
+    )
+    results = []
+    for threads in (1, 2, 7):
+        ops = CpuOps(variant, threads)
+        weight = ops.load_weight(
+            WeightSource(
+                name="",
+                role="linear",
+                shape=values.shape,
+                format="bfloat16",
+                chunks=[values].__iter__,
+            )
+        )
+        results += [
+            ops.download([ops.linear(*ops.upload([x[-rows:]]), weight)])()[0][-1]
+            for rows in (*range(1, 27), 70)
+        ]
+    assert len({result.tobytes() for result in results}) == 1
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity masks here")
+def test_thread_count_follows_the_affinity_mask():
+    code = (
+        "import os, fd_backends.ops as o; os.sched_setaffinity(0, "
+        "[min(os.sched_getaffinity(0))]); print(o.usable_cpus())"
+    )
+    assert subprocess.check_output([sys.executable, "-c", code]) == b"1\n"
+
+
+def test_threads_and_memory_follow_the_control_group(monkeypatch, tmp_path):
+    monkeypatch.setattr(host, "_CGROUP", tmp_path)
+    (tmp_path / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "memory.max").write_text("1000\n")
+    assert (host.usable_cpus(), host.free_host_memory().num_bytes) == (1, 0)
+
+
+def test_forked_child_gives_the_same_result(llm):
+    params = SamplingParams(seed=1, logprobs=0)
+    expected = llm.generate("a", params)[0].outputs
+    if (child := os.fork()) == 0:
+        try:
+            os._exit(int(llm.generate("a", params)[0].outputs != expected))
+        finally:
+            os._exit(2)
+    assert os.waitpid(child, 0)[1] == 0

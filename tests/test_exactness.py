@@ -1,0 +1,140 @@
+"""On `cpu`, a request's results are the same bits under every schedule."""
+
+import functools
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.script import Seq
+from fd_backends import LLM, GuidedDecodingParams, SamplingParams
+from tests.scripted import drain
+
+TEXTS = [Seq(name, 60).tokens for name in "AB"]
+PARAMS = [
+    SamplingParams(max_tokens=14, temperature=0, logprobs=2),
+    SamplingParams(max_tokens=9, seed=1, n=3, prompt_logprobs=0, entropy=True, logprobs=0),
+    SamplingParams(max_tokens=0, prompt_logprobs=3),
+    SamplingParams(
+        max_tokens=0, prompt_logprobs=1, temperature=0.5, logprobs_mode="temperature_logprobs"
+    ),
+    SamplingParams(
+        max_tokens=20,
+        seed=2,
+        top_p=0.9,
+        repetition_penalty=1.3,
+        frequency_penalty=0.5,
+        stop=["a", "e"],
+        prompt_logprobs=1,
+        logprobs=0,
+    ),
+    SamplingParams(
+        max_tokens=12,
+        seed=3,
+        logprobs=0,
+        guided_decoding=GuidedDecodingParams(grammar='root ::= [a-z]{3,9} "!"'),
+    ),
+]
+# A prompt is a prefix of one text, then a little of the other, so that prompts share blocks.
+REQUESTS = st.tuples(
+    st.integers(0, 1),
+    st.sampled_from([1, 4, 15, 16, 17, 32, 33, 45]),
+    st.sampled_from([0, 0, 5]),
+    st.integers(0, len(PARAMS) - 1),
+)
+EVENTS = st.lists(
+    st.one_of(
+        REQUESTS, REQUESTS, st.integers(1, 6), st.tuples(st.just("abort"), st.integers(0, 9))
+    ),
+    min_size=4,
+    max_size=24,
+)
+OPTIONS = st.fixed_dictionaries(
+    {
+        "block_size": st.sampled_from([1, 4, 16]),
+        "max_num_batched_tokens": st.sampled_from([1, 3, 16, 17, 512]),
+        "max_num_seqs": st.sampled_from([1, 3, 64]),
+        "enable_prefix_caching": st.booleans(),
+        "async_scheduling": st.booleans(),
+        "num_threads": st.integers(1, 3),
+    }
+)
+
+
+def prompt_of(request):
+    text, length, tail, _ = request
+    return TEXTS[text][:length] + TEXTS[1 - text][:tail]
+
+
+@pytest.fixture(scope="module", params=["llama", "qwen2"])
+def folder(request, models):
+    return models[RECIPES[request.param]].folder
+
+
+@pytest.fixture(scope="module")
+def alone(folder):
+    with LLM(
+        folder, backend="cpu", enable_prefix_caching=False, async_scheduling=False, max_num_seqs=1
+    ) as llm:
+        yield functools.cache(
+            lambda request: llm.generate([prompt_of(request)], PARAMS[request[-1]])[0]
+        )
+
+
+@settings(max_examples=120)
+@given(options=OPTIONS, slots=st.sampled_from([80, 112, 800]), events=EVENTS)
+def test_any_schedule_gives_the_same_bits_and_returns_every_block(
+    folder, plugins, alone, options, slots, events
+):
+    with LLM(
+        folder, backend="cpu", plugins=plugins, num_blocks=slots // options["block_size"], **options
+    ) as llm:
+        engine, added, aborted, early = llm.engine, {}, set(), []
+        for event in events:
+            if isinstance(event, int):
+                early += [news for _ in range(event) for news in engine.step()]
+            elif event[0] == "abort":
+                engine.abort(str(event[1]))
+                aborted |= {str(event[1])} & added.keys()
+            else:
+                request = engine.prepare(prompt_of(event), PARAMS[event[-1]])
+                request.wait()
+                engine.add(request)
+                added[request.request_id] = event
+        results = drain(engine, early)
+        stats = engine.stats()
+
+    assert (stats.num_free_blocks, stats.num_running, stats.num_waiting) == (stats.num_blocks, 0, 0)
+    assert results.keys() == added.keys()
+    for id_, result in results.items():
+        expected = alone(added[id_])
+        if id_ in aborted:
+            assert result.prompt_logprobs in (None, expected.prompt_logprobs)
+            for output, whole in zip(result.outputs, expected.outputs, strict=True):
+                assert output.token_ids == whole.token_ids[: len(output.token_ids)]
+        else:
+            assert result.outputs == expected.outputs
+            assert (result.prompt_logprobs, result.prompt_entropy) == (
+                expected.prompt_logprobs,
+                expected.prompt_entropy,
+            )
+
+
+@pytest.mark.parametrize("caching", [False, True])
+def test_preemption_in_the_middle_of_scoring_loses_and_repeats_nothing(make_llm, caching):
+    params = [
+        SamplingParams(max_tokens=30, seed=1, ignore_eos=True),
+        SamplingParams(max_tokens=4, seed=2, prompt_logprobs=2),
+    ]
+    prompts = [TEXTS[0][:12], TEXTS[1][:60]]
+    tight = make_llm(num_blocks=5, max_num_batched_tokens=6, enable_prefix_caching=caching)
+    [_, preempted], [_, expected] = (
+        tight.generate(prompts, params),
+        make_llm().generate(prompts, params),
+    )
+    assert tight.engine.stats().num_preemptions == 1
+    assert (preempted.prompt_logprobs, preempted.outputs) == (
+        expected.prompt_logprobs,
+        expected.outputs,
+    )

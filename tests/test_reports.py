@@ -1,0 +1,113 @@
+import dataclasses
+import io
+import json
+import re
+from xml.etree import ElementTree
+
+import pytest
+from rich.console import Console
+
+from conformance_tests.reports import terminal
+from conformance_tests.reports.format import Check, Failure, Report, ReportError, read_report
+from conformance_tests.reports.junit import to_junit
+from conformance_tests.reports.markdown import to_markdown
+from conformance_tests.reports.page import to_html
+from tests.conftest import ROOT
+
+NASTY = "<script>x</script> [bold] | \x1b[2J"
+FAILURE = Failure(
+    scenario="A[0:2]", subject="a logprob", expected="-1", actual=NASTY, rerun="again"
+)
+REPORT = Report(
+    backend="acme",
+    device=NASTY,
+    emulated=True,
+    created="2026-01-01T00:00:00+00:00",
+    complete=True,
+    checks=[
+        Check(
+            name="ops.linear[float16]",
+            dtype="float32",
+            rule="a rule",
+            outcome="passed",
+            worst_error=1e-6,
+            limit=2e-5,
+        ),
+        Check(
+            name="runner.pause", dtype="float32", rule="a rule", outcome="failed", failure=FAILURE
+        ),
+        Check(
+            name="runner.overlap",
+            dtype="float32",
+            rule="a rule",
+            outcome="skipped",
+            note="not declared",
+        ),
+        Check(name="engine.seeds", dtype="float32", rule="a rule", outcome="not run"),
+    ],
+)
+COMMITTED = sorted((ROOT / "reports").glob("*.json"))
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_report_opens_whole(tmp_path, encoding):
+    (tmp_path / "r.json").write_text(REPORT.to_json(), encoding, newline="\r\n")
+    assert read_report(tmp_path / "r.json") == REPORT
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        ({"format_version": 2}, "format version 2"),
+        ({"checks": [{"name": "x"}]}, "checks.0.dtype"),
+        ({"emulated": []}, "emulated"),
+    ],
+)
+def test_unreadable_report_names_the_cause(tmp_path, change, cause):
+    (tmp_path / "r.json").write_text(json.dumps(json.loads(REPORT.to_json()) | change))
+    with pytest.raises(ReportError, match=cause):
+        read_report(tmp_path / "r.json")
+
+
+def test_check_that_did_not_run_is_a_failure():
+    passed, _, skipped, not_run = REPORT.checks
+    verdicts = [
+        dataclasses.replace(REPORT, checks=checks).passed
+        for checks in ([passed, skipped], [passed, not_run], [skipped], [])
+    ]
+    assert verdicts == [True, False, False, False]
+
+
+def test_junit_counts_and_explains():
+    suite = ElementTree.fromstring(to_junit(REPORT)).find("testsuite")
+    assert [suite.get(key) for key in ("name", "tests", "failures", "errors", "skipped")] == [
+        "acme (emulated)",
+        "4",
+        "1",
+        "1",
+        "1",
+    ]
+    assert "Rerun:    again" in suite.find("*/failure").text
+
+
+def test_page_lays_reports_side_by_side_and_loads_nothing():
+    page = to_html([REPORT, dataclasses.replace(REPORT, backend="other", emulated=False)])
+    assert re.findall(r'<th colspan="1">(.*?)</th>', page) == ["acme (emulated)", "other"]
+    assert page.count("1e-06 / 2e-05") == 2
+    assert not re.search(r'<script|src=|href="[^#]|url\(', page)
+
+
+def test_terminal_and_markdown_keep_text_as_text():
+    screen = Console(file=io.StringIO(), width=200)
+    terminal.show(REPORT, screen)
+    assert (
+        "acme (emulated) on <script>x</script> [bold] | \\x1b[2J: FAILED" in screen.file.getvalue()
+    )
+    assert "ops.linear[float16]" in screen.file.getvalue()
+    assert r"\<script\>x\</script\> \[bold\] \|" in to_markdown([REPORT])
+
+
+def test_readme_support_table_comes_from_the_committed_reports():
+    reports = [read_report(path) for path in COMMITTED]
+    assert reports and all(report.passed and report.complete for report in reports)
+    assert to_markdown(reports) in (ROOT / "README.md").read_text()
