@@ -1,4 +1,4 @@
-"""What the engine's features cost, each against the same work without: `python -m benchmarks.features`."""
+"""What each feature costs, against the same work without it: `python -m benchmarks.features`."""
 
 from __future__ import annotations
 

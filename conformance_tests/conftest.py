@@ -1,6 +1,7 @@
 import pytest
 
 
-def pytest_generate_tests(metafunc):
-    if not metafunc.config.pluginmanager.has_plugin("conformance_tests.plugin"):
-        pytest.exit("add `-p conformance_tests.plugin --backend NAME`", pytest.ExitCode.USAGE_ERROR)
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config):
+    if not config.pluginmanager.has_plugin("conformance_tests.plugin"):
+        raise pytest.UsageError("add `-p conformance_tests.plugin --backend NAME`")

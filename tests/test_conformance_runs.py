@@ -7,6 +7,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 import pytest
+import torch
 
 from conformance_tests.kit import oracle
 from conformance_tests.kit.recipes import RECIPES
@@ -111,14 +112,17 @@ def test_plain_pytest(tmp_path, arguments, status):
 
 
 @pytest.mark.parametrize("name", RECIPES)
-def test_wrong_position_moves_a_tiny_model_far_past_the_widest_tolerance(models, name):
-    model, tokens = models[RECIPES[name]], Seq("A", 40).tokens
-    swapped = [*tokens[:-3], tokens[-2], tokens[-3], tokens[-1]]
-    for wrong in (swapped, [*tokens[:-2], tokens[-1]]):
-        moved = oracle.log_softmax(model.logits(wrong)[-1]) - oracle.log_softmax(
-            model.logits(tokens)[-1]
-        )
-        assert np.abs(moved).max() > TOLERANCES["bfloat16"].logprob
+def test_wrong_position_or_mask_moves_a_tiny_model_past_the_widest_tolerance(models, name):
+    model, tokens, at = models[RECIPES[name]], Seq("A", 89).tokens, torch.arange(90)
+    right = oracle.log_softmax(model.logits(tokens))
+    top = np.argsort(-right)[:, :3]  # What a script's spans ask for.
+    restarted = {"position_ids": (at % 16)[None], "attention_mask": torch.ones(1, 90)}
+    hides_own_key = {"attention_mask": ((at[:, None] > at) | (at == 0))[None, None]}
+    for mistake in (restarted, hides_own_key):
+        with torch.no_grad():
+            wrong = model._reference(torch.tensor([tokens]), **mistake).logits[0].numpy()
+        moved = np.take_along_axis(oracle.log_softmax(wrong) - right, top, axis=1)
+        assert np.abs(moved).max() > 3 * TOLERANCES["bfloat16"].logprob
     assert (
         model.config["vocab_size"] > TOKENIZER_SIZE
         and model.config["vocab_size"] % 32

@@ -49,7 +49,7 @@ def test_tokens_and_logprobs_match_transformers_in_float32(llm, smol):
 
 def test_bits_do_not_depend_on_batch_chunks_cache_or_threads(llm, smol):
     params = SamplingParams(max_tokens=20, seed=7, ignore_eos=True, logprobs=1, prompt_logprobs=1)
-    [cold], [warm] = (llm.generate(PASSAGE * 4, params) for _ in range(2))
+    [cold], [warm] = (llm.generate(PASSAGE * 5, params) for _ in range(2))
     with LLM(
         smol.name,
         backend="cpu",
@@ -57,7 +57,7 @@ def test_bits_do_not_depend_on_batch_chunks_cache_or_threads(llm, smol):
         num_threads=3,
         enable_prefix_caching=False,
     ) as other:
-        crowded = other.generate(["One", PASSAGE, PASSAGE * 4, "Two more"], params)[2]
+        crowded = other.generate(["One", PASSAGE, PASSAGE * 5, "Two more"], params)[2]
         [rescored] = other.generate(
             [cold.prompt_token_ids + cold.outputs[0].token_ids],
             dataclasses.replace(params, max_tokens=0),

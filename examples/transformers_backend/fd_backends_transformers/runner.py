@@ -30,7 +30,7 @@ def paged_attention(
     """Inputs are [1, heads, rows, dim]. A layer's pages are [blocks, slots, 2, heads, dim]."""
     cache, written = pages[module.layer_idx], layout.slot_mapping >= 0
     fresh = torch.stack([key[0], value[0]]).permute(2, 0, 1, 3)
-    cache.flatten(0, 1)[layout.slot_mapping[written]] = fresh[written]
+    cache.flatten(0, 1)[layout.slot_mapping[written]] = fresh[torch.tensor(written)]
     outputs = []
     for table, length, (first, end) in zip(
         layout.block_tables, layout.seq_lens, itertools.pairwise(layout.query_starts), strict=True

@@ -59,7 +59,7 @@ def score(
 ) -> contract.Scores[Any]:
     kinds, count = (np.float32, np.int32, np.int32, np.float32, np.float32), len(ids)
     shapes = (count, count, (count, query.width), (count, query.width), count)
-    out = contract.Scores(*map(np.zeros, shapes, kinds))
+    out = contract.Scores[Any](*(np.zeros(s, kind) for s, kind in zip(shapes, kinds, strict=True)))
     for r, (row, token, k) in enumerate(zip(rows, ids, query.top_k, strict=True)):
         if token < 0 or k < 0:
             continue
