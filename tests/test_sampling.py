@@ -1,5 +1,6 @@
 import dataclasses
 import math
+import re
 from collections import Counter
 
 import numpy as np
@@ -9,6 +10,7 @@ from conformance_tests.kit import oracle
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.sampling import RowProcessor, uniforms
+from tests.conftest import ROOT
 from tests.scripted import say
 
 PROMPT = [5, 80, 33, 120, 7]
@@ -36,11 +38,13 @@ def test_uniform_is_the_documented_function():
         return x ^ x >> 31
 
     assert mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output for the seed 0.
-    cases = [(0, 0, 0), (1, 2, 3), (2**32 + 1, 2, 3), (2**64 - 1, 15, 100_000)]
+    table = re.findall(r"^\| (\d+) \| (\d+) \| (\d+) \| (\d+) \|$", (ROOT / "docs/sampling.md").read_text(), re.MULTILINE)
+    cases = [tuple(map(int, row[:3])) for row in table]
     expected = [
         (mix(mix(mix(seed) ^ index) ^ position) >> 40) / 2**24 for seed, index, position in cases
     ]
     assert uniforms(*zip(*cases, strict=True)).tolist() == expected
+    assert [int(row[3]) / 2**24 for row in table] == expected
 
 
 def test_samples_follow_the_distribution(llm):

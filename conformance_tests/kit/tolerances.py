@@ -23,5 +23,6 @@ TOLERANCES: Final = {
 # Sampling is done in float32 whatever the model computes in.
 SAMPLED_VALUE: Final = 5e-5
 """On an edited logit, a logprob or an entropy, when the logits themselves are given."""
-SAMPLED_MASS: Final = 5e-6
-"""How far u may lie outside the drawn token's interval."""
+SAMPLED_MASS: Final = 5e-5
+"""How far u may lie outside the drawn token's interval. The contract allows float32 sums in blocks:
+over 152k ids that is some 800 additions in a row, each of which may lose 6e-8."""

@@ -9,13 +9,14 @@ from fd_backends.ops.host import free_host_memory, usable_cpus
 
 if TYPE_CHECKING:
     from fd_backends.ops.numpy_ops import NumpyOps
+    from fd_backends.ops.paddle_ops import PaddleOps
     from fd_backends.ops.torch_ops import TorchOps
 
-__all__ = ["NumpyOps", "TorchOps", "free_host_memory", "usable_cpus"]
+__all__ = ["NumpyOps", "PaddleOps", "TorchOps", "free_host_memory", "usable_cpus"]
 
 
 def __getattr__(name: str) -> Any:
-    modules = {"NumpyOps": "numpy_ops", "TorchOps": "torch_ops"}
+    modules = {"NumpyOps": "numpy_ops", "PaddleOps": "paddle_ops", "TorchOps": "torch_ops"}
     if name not in modules:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{modules[name]}"), name)

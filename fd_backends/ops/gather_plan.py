@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from fd_backends.contract import BatchLayout, Ints
+from fd_backends.contract import BatchLayout, CacheShape, Ints, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class GatherGroup:
+class _Group:
     """B sequences with Q rows each, and the L slots that hold their positions 0 to L - 1."""
 
     rows: Ints
@@ -22,21 +23,40 @@ class GatherGroup:
     """[B, L]. A shorter sequence repeats its last slot: a masked NaN would still spread."""
 
 
-def gather_groups(
-    layout: BatchLayout, block_size: int, *, max_slots: int, max_scores: int
-) -> Iterator[GatherGroup]:
-    """Batch the decoding sequences by length, and cut each prefill into runs of rows.
+class GatherPlan(NamedTuple):
+    """All on the device."""
 
-    A group has at most `max_slots` slots and `max_scores` query-key pairs, or else a single row.
-    """
+    written_rows: Tensor
+    written_slots: Tensor
+    groups: list[list[Tensor]]
+    """The rows, positions and slots of each `_Group`."""
+    places: Tensor
+    """Where each row stands when the groups' rows are laid end to end."""
 
-    def group(sequences: Ints, rows: Ints) -> GatherGroup:
+
+def plan_gathers(ops: Ops, layout: BatchLayout, shape: CacheShape, max_bytes: int) -> GatherPlan:
+    """A group's keys and values, and its scores, each take about `max_bytes`, or it is one row."""
+    max_slots = max_bytes * shape.block_size // ops.cache_block_bytes(shape)
+    max_scores = max_bytes // (4 * 32)  # A float32 for each of about 32 heads.
+    groups = list(_groups(layout, shape.block_size, max_slots, max_scores))
+    written = np.flatnonzero(layout.slot_mapping >= 0).astype(np.int32)
+    order = np.argsort(np.concatenate([group.rows.ravel() for group in groups])).astype(np.int32)
+    rows, slots, places = ops.upload([written, layout.slot_mapping[written], order])
+    return GatherPlan(
+        rows, slots, [ops.upload([g.rows, g.positions, g.slots]) for g in groups], places
+    )
+
+
+def _groups(
+    layout: BatchLayout, block_size: int, max_slots: int, max_scores: int
+) -> Iterator[_Group]:
+    """Batch the decoding sequences by length, and cut each prefill into runs of rows."""
+
+    def group(sequences: Ints, rows: Ints) -> _Group:
         positions = layout.positions[rows]
         past = np.minimum(np.arange(positions.max() + 1, dtype=np.int32), positions[:, -1:])
         blocks = layout.block_tables[sequences[:, None], past // block_size]
-        return GatherGroup(
-            rows=rows, positions=positions, slots=blocks * block_size + past % block_size
-        )
+        return _Group(rows=rows, positions=positions, slots=blocks * block_size + past % block_size)
 
     counts = np.diff(layout.query_starts)
     longest_first = np.argsort(-layout.seq_lens, kind="stable").astype(np.int32)

@@ -26,19 +26,13 @@ from fd_backends.contract import (
     WeightSource,
 )
 from fd_backends.ops import torch_sampling
-from fd_backends.ops.gather_plan import gather_groups
+from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host import free_host_memory
 
 
 class _Weight(NamedTuple):
     values: Tensor
     bias: Tensor | None
-
-
-class _Plan(NamedTuple):
-    written_rows: Tensor
-    written_slots: Tensor
-    groups: list[list[Tensor]]
 
 
 def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
@@ -61,6 +55,8 @@ class TorchOps(Ops):
     def __init__(self, device: str | torch.device, dtype: str) -> None:
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
+        if self.device.type == "cpu":  # The C heap keeps a dozen or more of a slice's temporaries.
+            self.logits_slice_bytes = 6 << 20
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         return [torch.tensor(array, device=self.device) for array in arrays]
@@ -149,19 +145,11 @@ class TorchOps(Ops):
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1)
 
-    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> _Plan:
-        written = np.flatnonzero(layout.slot_mapping >= 0).astype(np.int32)
-        groups = gather_groups(
-            layout,
-            shape.block_size,
-            max_slots=self.gather_bytes * shape.block_size // self.cache_block_bytes(shape),
-            max_scores=self.gather_bytes // (4 * 32),  # A float32 for each of about 32 heads.
-        )
-        rows, slots = self.upload([written, layout.slot_mapping[written]])
-        return _Plan(rows, slots, [self.upload([g.rows, g.positions, g.slots]) for g in groups])
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> GatherPlan:
+        return plan_gathers(self, layout, shape, self.gather_bytes)
 
     def attention(
-        self, qkv: Tensor, cache: Tensor, plan: _Plan, options: AttentionOptions
+        self, qkv: Tensor, cache: Tensor, plan: GatherPlan, options: AttentionOptions
     ) -> Tensor:
         queries, keys_values = qkv.unflatten(1, (-1, options.head_dim)).tensor_split(
             [options.num_heads], dim=1

@@ -110,10 +110,10 @@ class TransformersRunner(contract.ModelRunner[Step]):
         [hidden] = self.model.model(
             ids, position_ids=positions, use_cache=False, pages=self.pages, layout=batch.layout
         ).last_hidden_state
-        spans = []
+        spans, head = [], self.model.lm_head.weight.numpy(force=True).T
         for span in batch.score_spans:
             slices = hidden[span.first_row :][: len(span.targets)].split(32)
-            rows = (row for part in slices for row in self.model.lm_head(part).numpy())
+            rows = (row for part in slices for row in part.numpy() @ head)
             spans.append(sampler.score(rows, span.targets, span.query))
         logits = self.model.lm_head(hidden[batch.sample_rows]).numpy()
         return Step(
