@@ -41,7 +41,7 @@ class CpuBackend(Backend):
                 ),
             )
         return Probe(
-            devices=(f"{platform.machine()} CPU, {choose_variant()}, {usable_cpus()} threads",)
+            devices=(f"{platform.machine()} CPU, {choose_variant()}, {usable_cpus()} usable cores",)
         )
 
     def create_runner(self, options: RunnerOptions) -> ModelRunner[Any]:

@@ -54,6 +54,10 @@ def test_rope_scaling_matches_transformers(models, make_llm, scaling):
         ({"architectures": None}, "architectures"),
         ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
         ({"hidden_act": "gelu"}, "hidden_act"),
+        ({"is_causal": False}, "is_causal"),
+        ({"output_multiplier_scale": 0.5}, "output_multiplier_scale"),
+        ({"rope_theta": 0}, "rope_theta"),
+        ({"rms_norm_eps": -1.0}, "rms_norm_eps"),
         ({"sliding_window": 8}, "sliding_window"),
         ({"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
         ({"rope_scaling": {"rope_type": "mrope"}}, "mrope"),
@@ -69,6 +73,33 @@ def test_rope_scaling_matches_transformers(models, make_llm, scaling):
 def test_config_that_would_not_be_honoured_is_named(make_llm, edited, changes, named):
     with pytest.raises(ModelError, match=named):
         make_llm(edited(config=changes))
+
+
+def test_older_rope_keys_apply_on_top_of_the_newer_spelling(models, make_llm):
+    recipe = RECIPES["ernie4.5"]
+    for name, overrides, parameters in (
+        (
+            "scaled",
+            {"rope_scaling": {"type": "linear", "factor": 2.0}},
+            {"rope_type": "linear", "factor": 2.0, "rope_theta": 300.0},
+        ),
+        ("theta", {"rope_theta": 9e4}, {"rope_type": "default", "rope_theta": 9e4}),
+    ):
+        written = models[recipe.but(name, rope_parameters=parameters)]
+        assert scores(make_llm(models[recipe].folder, hf_overrides=overrides)) == scores(
+            make_llm(written.folder)
+        )
+
+
+def test_byte_order_mark_never_reaches_a_prompt(make_llm, edited):
+    folder = edited()
+    (folder / "chat_template.jinja").write_text(
+        "[{{ messages[0].content }}]\n", "utf-8-sig", newline="\r\n"
+    )
+    assert make_llm(folder).chat([{"role": "user", "content": "a"}])[0].prompt == "[a]"
+    (folder / "tokenizer_config.json").write_text("{}", "utf-8-sig")
+    with pytest.raises(ModelError, match=r"save tokenizer_config\.json without a byte order mark"):
+        make_llm(folder)
 
 
 def test_override_removes_an_option(make_llm, edited, llm):

@@ -182,6 +182,24 @@ def test_mistake_is_one_line_and_a_failure(cli, model, arguments, cause):
     assert err.startswith("error: ") and cause in err and err.count("\n") == 1
 
 
+def test_output_is_utf_8_and_a_retried_line_loses_its_old_error(model, tmp_path):
+    (tmp_path / "in.jsonl").write_text('{"text": "\\u662fa", "error": "old"}')
+    command = [
+        sys.executable,
+        "-m",
+        "fd_backends",
+        "score",
+        "--input",
+        tmp_path / "in.jsonl",
+        "--model",
+        model.folder,
+    ]
+    result = json.loads(
+        subprocess.check_output(command, env=os.environ | {"PYTHONIOENCODING": "cp1252"})
+    )
+    assert result["text"] == "是a" and "error" not in result
+
+
 def test_no_network_is_one_line(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     run = subprocess.run(

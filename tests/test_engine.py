@@ -1,11 +1,12 @@
 import dataclasses
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from conformance_tests.kit.recipes import POISON
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
-from fd_backends import EngineError, GuidedDecodingParams, InvalidRequestError, SamplingParams
+from fd_backends import LLM, EngineError, GuidedDecodingParams, InvalidRequestError, SamplingParams
 from fd_backends.engine.block_pool import BlockPool
 from fd_backends.engine.sequence import Sequence
 from fd_backends.runner import OpsRunner
@@ -167,6 +168,25 @@ def test_engine_works_again_after_a_failed_step(llm, monkeypatch, raised, seen):
         llm.generate([[1] * 40, [2] * 9], LONG)
     assert llm.generate([[1] * 40], LONG)[0].outputs == before.outputs
     assert llm.engine.stats().num_free_blocks == llm.engine.stats().num_blocks
+
+
+def test_prompt_whose_scores_are_nan_is_an_error(llm):
+    [result] = llm.generate([[5, POISON, 6, 7]], SamplingParams(max_tokens=0, prompt_logprobs=2))
+    assert result.prompt_logprobs is None and "NaN" in result.outputs[0].error
+
+
+@pytest.mark.parametrize("prompt", [{"prompt_token_ids": "5 6"}, {"prompt": [5, 6]}])
+def test_prompt_must_be_what_its_key_says(llm, prompt):
+    with pytest.raises(InvalidRequestError, match=f"^{next(iter(prompt))}: must be"):
+        llm.generate(prompt)
+
+
+def test_dropped_llm_frees_its_runner_at_once(model):
+    llm = LLM(model.folder)
+    llm.generate("a")
+    runner = weakref.ref(llm.engine._started.runner)
+    del llm
+    assert runner() is None
 
 
 def test_closed_engine_says_so(llm):

@@ -109,6 +109,7 @@ ENFORCED = [
 CHECKED = [
     ("uniqueItems", {"type": "array", "items": {"enum": [1, 2]}, "uniqueItems": True}, "[1,1]"),
     ("oneOf", {"oneOf": [{"type": "integer"}, {"type": "number"}]}, "1"),
+    ("oneOf", {"oneOf": [Cat.model_json_schema()] * 2}, '{"kind":"cat","lives":1}'),
     ("not", {"not": {"type": "string"}}, '"a"'),
     ("if", {"type": "integer", "if": {"minimum": 1}, "then": {"minimum": 5}}, "2"),
     ("contains", {"type": "array", "contains": {"const": 1}}, "[]"),
@@ -177,6 +178,77 @@ def test_schema_that_names_no_draft_is_read_in_one_that_fits():
     assert grammar.violation("1") and not grammar.violation("2")
 
 
+SNOWPLOW = "http://iglucentral.com/schemas/com.snowplowanalytics.self-desc/schema/jsonschema/1-0-0#"
+DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7))
+
+
+@pytest.mark.parametrize(
+    ("schema", "good", "bad"),
+    [
+        ({"$schema": SNOWPLOW, "type": "string", "maxLength": 3.0}, '"\\n"', '"\t"'),
+        ({"$schema": DRAFT_4, "type": "integer", "exclusiveMinimum": 1, "required": []}, "2", "1"),
+        (
+            {
+                "$schema": DRAFT_7,
+                "$ref": "#/definitions/a<b>",
+                "type": "null",
+                "definitions": {"a<b>": {"const": 1}},
+            },
+            "1",
+            "null",
+        ),
+        (
+            {
+                "id": "urn:x",
+                "items": {"$ref": "urn:x#n"},
+                "definitions": {"n": {"id": "#n", "const": 1}},
+            },
+            "[1]",
+            "[2]",
+        ),
+        ({"items": [{"const": 1}], "additionalItems": False}, "[1]", "[1,1]"),
+        (
+            {"type": "object", "properties": {"a": {"type": "any", "required": True}}},
+            '{"a":1}',
+            "{}",
+        ),
+        ({"type": "object", "properties": {}}, '{"a":1}', "1"),
+        (
+            {"type": "array", "items": {"$schema": DRAFT_7, "pattern": "^\\p{L}$"}},
+            '["是"]',
+            '["1"]',
+        ),
+        ({"type": "string", "pattern": "^{a}[\\w-.]\\<$"}, '"{a}-<"', '"a"'),
+        (
+            {"type": "object", "properties": {f"k{n}": {"type": "null"} for n in range(1500)}},
+            '{"k1400":null}',
+            '{"k7":1}',
+        ),
+    ],
+    ids=range(10),
+)
+def test_schemas_as_people_write_them_are_enforced(schema, good, bad):
+    grammar = grammar_of(json=schema)
+    assert grammar.warnings == ()
+    assert accepts(grammar, VOCABULARY, good) and not grammar.violation(good)
+    assert not accepts(grammar, VOCABULARY, bad) and grammar.violation(bad)
+
+
+def test_old_spelling_does_not_switch_off_a_newer_keyword():
+    schema = {"properties": {"a": {"items": [{}]}}, "dependentRequired": {"a": ["z"]}}
+    assert "dependentRequired" in grammar_of(json=schema).violation('{"a":[]}')
+
+
+def test_optional_part_behind_a_remote_ref_is_left_out():
+    fields = {"near": {"const": 1}, "far": {"$ref": "https://schemas.invalid/a.json"}}
+    grammar = grammar_of(json={"type": "object", "properties": fields})
+    assert "schemas.invalid/a.json" in grammar.warnings[0]
+    assert accepts(grammar, VOCABULARY, '{"near":1}') and not accepts(
+        grammar, VOCABULARY, '{"far":1}'
+    )
+    assert "never fetched" in grammar.violation('{"far":1}')
+
+
 def test_validation_that_would_take_forever_is_a_violation():
     grammar = grammar_of(json={"type": "string", "pattern": "^(?=(a|aa)+$)"})
     assert "took more than 1 s" in grammar.violation(json.dumps("a" * 90 + "b"))
@@ -230,7 +302,7 @@ def test_both_engines_take_the_same_language(backend, constraint, good, bad):
 
 
 def test_regex_walks_match_in_python():
-    for pattern in (r"(\w+ ?){1,3}", r"\d\D\W[^a-y]", "a(bc+)?|是{2}"):
+    for pattern in (r"(\w+ ?){1,3}", r"\d\D\W[^a-y]", "a(bc+)?|是{2}", r'{"a": "\w{,3}"}\<[x[]\Z'):
         assert all(
             re.fullmatch(pattern, text) for text in finished_walks(grammar_of(regex=pattern))
         )
@@ -327,6 +399,22 @@ def test_constraint_at_a_limit_is_served(backend, constraint, text):
         ({"structural_tag": {"structures": []}}, "`structures` and `triggers`"),
         ({"structural_tag": {**TAG, "triggers": ["<g"]}}, "trigger"),
         ({"structural_tag": {"format": {"type": "odd"}}}, "odd"),
+        ({"structural_tag": {**TAG, "triggers": ["<f", "<g"]}}, "the trigger '<g'"),
+        (
+            {"structural_tag": {"format": {**CALL, "content": {**SHORT, "any_order": True}}}},
+            "may set only",
+        ),
+        (
+            {
+                "structural_tag": {
+                    "format": {
+                        "type": "sequence",
+                        "elements": [CALL, {**CALL, "content": {**SHORT, "json_schema": {}}}],
+                    }
+                }
+            },
+            "different `begin`s",
+        ),
         ({"structural_tag": {"format": {"type": "sequence", "elements": [SHORT]}}}, "maxLength"),
     ],
     ids=lambda value: value if isinstance(value, str) else next(iter(value)),

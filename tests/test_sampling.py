@@ -38,7 +38,11 @@ def test_uniform_is_the_documented_function():
         return x ^ x >> 31
 
     assert mix(0) == 0xE220A8397B1DCDAF  # SplitMix64's first output for the seed 0.
-    table = re.findall(r"^\| (\d+) \| (\d+) \| (\d+) \| (\d+) \|$", (ROOT / "docs/sampling.md").read_text(), re.MULTILINE)
+    table = re.findall(
+        r"^\| (\d+) \| (\d+) \| (\d+) \| (\d+) \|$",
+        (ROOT / "docs/sampling.md").read_text(),
+        re.MULTILINE,
+    )
     cases = [tuple(map(int, row[:3])) for row in table]
     expected = [
         (mix(mix(mix(seed) ^ index) ^ position) >> 40) / 2**24 for seed, index, position in cases

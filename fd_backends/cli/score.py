@@ -54,5 +54,9 @@ def _score_file(load: Load, source: Path, target: Path | None) -> int:
         if target and target.exists() and target.samefile(source):
             raise InvalidRequestError("--output", "is the input file")
         llm = stack.enter_context(load())  # First, so that a wrong model costs no earlier results.
-        out = stack.enter_context(target.open("w", encoding="utf-8")) if target else sys.stdout
+        out = (
+            stack.enter_context(target.open("w", encoding="utf-8", errors="backslashreplace"))
+            if target
+            else sys.stdout
+        )
         return score_lines(llm.engine, lines, out, source.stat().st_size or None)

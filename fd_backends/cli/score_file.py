@@ -17,6 +17,7 @@ from fd_backends.sampling import SamplingParams
 
 SCORE_ONLY: Final = SamplingParams(max_tokens=0, prompt_logprobs=0)
 _PROMPT_KEYS: Final = ("text", "prompt", "prompt_token_ids")
+_RESULT_KEYS: Final = ("error", "token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
 _LONGEST_LINE: Final = 16 << 20
 
 
@@ -47,7 +48,8 @@ def score_lines(engine: Engine, source: TextIO, out: TextIO, size: int | None) -
                 )
             while window and (result := window[0].result) is not None:
                 line = window.popleft()
-                write_json({**line.fields, "line": line.number, **result}, out)
+                kept = {key: value for key, value in line.fields.items() if key not in _RESULT_KEYS}
+                write_json({**kept, "line": line.number, **result}, out)
                 update(line.end, size)
                 if "error" in result:
                     failures += 1
@@ -69,7 +71,9 @@ def _submit(engine: Engine, running: dict[str, _Line], line: _Line, text: str) -
         line.fields = _parse(text)
         if len(keys := [key for key in _PROMPT_KEYS if key in line.fields]) != 1:
             raise ValueError(f"it needs exactly one of the keys {', '.join(_PROMPT_KEYS)}")
-        request = engine.prepare(line.fields[keys[0]], SCORE_ONLY)
+        request = engine.prepare(
+            {keys[0].replace("text", "prompt"): line.fields[keys[0]]}, SCORE_ONLY
+        )
     except ValueError as error:
         line.result = {"error": str(error)}
     else:
@@ -86,7 +90,7 @@ def _parse(text: str) -> dict[str, Any]:
     except UnicodeError:
         raise ValueError("it is not UTF-8 text; save the file as UTF-8") from None
     except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON: {error.msg} at column {error.pos + 1}") from None
+        raise ValueError(f"it is not JSON: {error.msg}: column {error.pos + 1}") from None
     except RecursionError:
         raise ValueError(f"it is nested deeper than {checks.MAX_NESTING} levels") from None
     checks.nesting("the line", record)

@@ -32,7 +32,7 @@ def report(message: str) -> None:
 def write_json(value: Any, file: TextIO | None = None) -> None:
     """One line of strict JSON, where -inf is -9999.0, as in OpenAI's API, and NaN is null."""
     print(
-        json.dumps(_finite(value), ensure_ascii=False).encode(errors="backslashreplace").decode(),
+        json.dumps(_finite(value), ensure_ascii=False),
         file=file,
         flush=True,
     )

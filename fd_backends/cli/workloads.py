@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 import time
 from typing import Any
 
 from fd_backends.contract import EngineError, InvalidRequestError
-from fd_backends.engine import LLM
+from fd_backends.engine import LLM, RequestOutput
 from fd_backends.sampling import SamplingParams
 
 
@@ -15,29 +16,42 @@ def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
     return [random.choices(range(llm.engine.vocab_size), k=length) for _ in range(count)]
 
 
+def _check(result: RequestOutput) -> None:
+    if error := result.outputs[0].error:
+        raise EngineError(error)
+
+
 def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampling: Any) -> float:
-    """Tokens per second, from the moment that every sequence has its first token."""
+    """Tokens per second over `new_tokens` steps in which every sequence decodes."""
     options = llm.engine.options
-    if sequences > options.max_num_seqs or context + new_tokens >= (options.max_model_len or 0):
+    # The first sequence decodes while the others are prefilled, and must still outlast the clock.
+    lead = sequences * context // max(1, options.max_num_batched_tokens - sequences) + 2
+    if sequences > min(
+        options.max_num_seqs, options.max_num_batched_tokens
+    ) or context + lead + new_tokens > (options.max_model_len or 0):
         raise InvalidRequestError(
             "bench",
-            f"{sequences} sequences of {context + new_tokens + 1} tokens exceed max_num_seqs or "
-            "max_model_len",
+            f"{sequences} sequences of {context + lead + new_tokens} tokens exceed the engine's "
+            "limits",
         )
     params = SamplingParams(
-        **{"temperature": 0, "ignore_eos": True, **sampling}, max_tokens=new_tokens + 1
+        **{"temperature": 0, "ignore_eos": True, **sampling}, max_tokens=lead + new_tokens
     )
     started: set[str] = set()
-    start, count = 0.0, 0
-    for news in llm.stream(random_prompts(llm, sequences, context), params):
-        if news.outputs[0].error:
-            raise EngineError(news.outputs[0].error)
-        if len(started) < sequences:
-            started.add(news.request_id)
-            start = time.perf_counter()
-        else:
-            count += len(news.outputs[0].token_ids)
-    return count / (time.perf_counter() - start)
+    start, remaining = 0.0, sequences * new_tokens
+    with contextlib.closing(llm.stream(random_prompts(llm, sequences, context), params)) as stream:
+        for news in stream:
+            _check(news)
+            if len(started) < sequences:
+                started.add(news.request_id)
+                start = time.perf_counter()
+            elif (remaining := remaining - 1) == 0:
+                break
+        seconds = time.perf_counter() - start
+    llm.generate([[0]], SamplingParams(max_tokens=1), use_tqdm=False)  # Ends any step in flight.
+    if remaining:
+        raise EngineError("the sequences did not all decode at once; the cache may be too small")
+    return sequences * new_tokens / seconds
 
 
 def prefill_rate(llm: LLM, length: int, *, scored: bool = False) -> float:
@@ -49,5 +63,5 @@ def prefill_rate(llm: LLM, length: int, *, scored: bool = False) -> float:
     )
     prompts = random_prompts(llm, 1, length)
     start = time.perf_counter()
-    llm.generate(prompts, params, use_tqdm=False)
+    _check(llm.generate(prompts, params, use_tqdm=False)[0])
     return length / (time.perf_counter() - start)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import queue
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,12 +67,13 @@ class Engine:
         self._scheduler = Scheduler(
             BlockPool(started.num_blocks, started.spare_blocks), self.options
         )
+        engine = weakref.proxy(self)  # A cycle would keep a dropped engine's weights in memory.
         self._stepper = Stepper(
             started.runner,
             self._scheduler,
             self.options,
             self._intake.tokenizer.table.size,
-            self._note,
+            lambda sequence: engine._note(sequence),
         )
 
     @property

@@ -115,7 +115,11 @@ class Intake:
         self, prompt: Any, add_special_tokens: bool
     ) -> tuple[str | None, tuple[int, ...]]:
         if isinstance(prompt, abc.Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
-            [prompt] = prompt.values()
+            [(key, prompt)] = prompt.items()
+            if isinstance(prompt, str) != (key == "prompt"):
+                raise checks.refuse(
+                    key, "text" if key == "prompt" else "a list of token ids", prompt
+                )
         if isinstance(prompt, str | list | tuple) and not prompt:
             raise InvalidRequestError("prompt", "is empty")
         text, ids = None, prompt

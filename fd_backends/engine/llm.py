@@ -139,6 +139,8 @@ class LLM:
             and isinstance(messages[0], list | tuple)
         )
         tokenizer, kwargs = self.engine._intake.tokenizer, kwargs or {}
+        if not isinstance(kwargs, Mapping):
+            raise checks.refuse("chat_template_kwargs", "a dict", kwargs)
         prompts = [
             tokenizer.render_chat(
                 turns,

@@ -18,6 +18,8 @@ _SMALL_FILES: Final = (
 
 class ModelFiles:
     def __init__(self, model: str | Path, revision: str | None) -> None:
+        if not isinstance(model, str | Path):
+            raise ModelError(f"the model must be a hub name or a folder, not {model!r:.60}")
         self._name, self._revision = str(model), revision
         path = Path(model).expanduser()
         self._local = bool(self._name) and path.is_dir()

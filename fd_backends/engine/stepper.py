@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final
 
+import numpy as np
+
 from fd_backends.contract import ALL_BANNED, NOT_FINITE, ModelRunner
 from fd_backends.engine.batching import build_batch, first_scored_row
 from fd_backends.engine.options import EngineOptions
@@ -138,7 +140,10 @@ class Stepper:
         result = self._runner.collect(flight.handle)
         for (sequence, first_token), scores in zip(flight.scored, result.span_scores, strict=True):
             assert sequence.scores is not None
-            sequence.scores.write(first_token, scores)
+            if np.isnan(scores.logprobs).any():
+                self._fail(sequence, _FAILED_DRAWS[NOT_FINITE])
+            else:
+                sequence.scores.write(first_token, scores)
         for chunk in flight.chunks:
             self._scheduler.computed(chunk)
         for sequence, _ in flight.scored:

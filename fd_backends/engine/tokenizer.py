@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -35,9 +36,21 @@ def load_tokenizer(folder: Path) -> Any:
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
     except Exception as error:  # tokenizers raises plain exceptions.
-        raise ModelError(
-            f"cannot read the tokenizer files in {folder}: {' '.join(str(error).split())}"
-        ) from error
+        marked = [
+            path.name
+            for path in folder.glob("*token*.json")
+            if path.read_bytes().startswith(codecs.BOM_UTF8)
+        ]
+        cause = (
+            f"save {', '.join(marked)} without a byte order mark"
+            if marked
+            else " ".join(str(error).split())
+        )
+        raise ModelError(f"cannot read the tokenizer files in {folder}: {cause}") from error
+    if (template := folder / "chat_template.jinja").exists() and isinstance(
+        tokenizer.chat_template, str
+    ):
+        tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
     return tokenizer
 
 

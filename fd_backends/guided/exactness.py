@@ -2,20 +2,11 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, Final
 
-import jsonschema
+from fd_backends.guided.dialects import UNRESOLVED, Node
+from fd_backends.guided.schema import Schema
 
-from fd_backends.guided.schema import Node, Schema
-
-# Any other key is an annotation, which constrains nothing.
-_ASSERTIONS: Final = {
-    *jsonschema.Draft202012Validator.VALIDATORS, *jsonschema.Draft201909Validator.VALIDATORS,
-    *jsonschema.Draft7Validator.VALIDATORS, *jsonschema.Draft3Validator.VALIDATORS,
-    "minContains", "maxContains",
-}  # fmt: skip
-_PLAIN_REF: Final = re.compile(r"#(/(\$defs|definitions)/[\w.-]+)?", re.ASCII)
 # The keywords of the lower end and of the upper end, each with the step to the last value allowed.
 _BOUNDS: Final = ({"minimum": 0, "exclusiveMinimum": 1}, {"maximum": 0, "exclusiveMaximum": -1})
 _ITEM_BOUNDS: Final = ({"minItems": 0}, {"maxItems": 0})
@@ -25,19 +16,17 @@ _TYPE_NAMES: Final = {
     bool: ("boolean",),
     type(None): ("null",),
 }
+# With more than these, one of xgrammar's masks can take seconds.
 _MOST_ITEMS: Final = 100
+_MOST_PROPERTIES: Final = 200
 
 
 def inexact_in_xgrammar(schema: Schema) -> list[str]:
     """The keywords that xgrammar may let a reply break."""
     keywords: set[str] = set()
     for node in schema.nodes:
-        present = node.keys() & _ASSERTIONS
+        present = node.keys() - {"$defs", UNRESOLVED}
         keywords |= present - _exact_keywords(node, present)
-        if node is not schema.root:
-            keywords |= node.keys() & {"$id", "id"}  # They change what a `$ref` means.
-        if schema.target(node) is False:
-            keywords.add("$ref")
     return sorted(keywords)
 
 
@@ -47,7 +36,7 @@ def _small_integer(value: Any, most: int = 2**31) -> bool:
 
 def _exact_keywords(node: Node, present: set[str]) -> set[str]:
     if "$ref" in present:
-        return {"$ref"} if _PLAIN_REF.fullmatch(node["$ref"]) else set()
+        return {"$ref"}
     if "const" in present or "enum" in present:
         return _exact_values(node)
     if "anyOf" in present:
@@ -87,7 +76,9 @@ def _exact_values(node: Node) -> set[str]:
 
 def _exact_members(node: Node) -> set[str]:
     exact, properties = {"type"}, node.get("properties", {})
-    if all(isinstance(child, dict) for child in properties.values()):
+    if len(properties) <= _MOST_PROPERTIES and all(
+        isinstance(child, dict) for child in properties.values()
+    ):
         exact.add("properties")
     if isinstance(node.get("required"), list) and all(
         name in properties for name in node["required"]

@@ -13,10 +13,10 @@ from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from fd_backends.contract import Ints
 from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError, Matcher, Vocabulary
+from fd_backends.guided.patterns import to_rust
 
 # Where a grammar forces some text, llguidance would allow only one way to spell it in tokens.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
-_ASCII_CLASSES: Final = {r"\d": "[0-9]", r"\w": "[0-9A-Za-z_]"}
 
 
 class _Tokens:
@@ -56,20 +56,18 @@ class Guidance:
             llguidance.TokenizerWrapper(_Tokens(vocabulary)), n_vocab=vocabulary.end + 1
         )
         self._limits = llguidance.LLParserLimits(
-            verbose_errors=False, initial_lexer_fuel=20_000_000, max_lexer_states=1_000_000
+            verbose_errors=False,
+            max_items_in_row=100_000,
+            step_max_items=2_000_000,
+            initial_lexer_fuel=20_000_000,
+            max_lexer_states=1_000_000,
         )
 
     def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
         return self._compile(f"start: {_json(schema, max_whitespace)}")
 
     def regex(self, pattern: str) -> Callable[[], Matcher]:
-        pattern = re.sub(
-            r"\\.",
-            lambda escape: _ASCII_CLASSES.get(escape[0], escape[0]),
-            pattern,
-            flags=re.DOTALL,
-        )
-        return self._compile(f"start: /{llguidance.regex_to_lark(pattern, '')}/")
+        return self._compile(f"start: /{llguidance.regex_to_lark(to_rust(pattern), '')}/")
 
     def choice(self, choices: list[str]) -> Callable[[], Matcher]:
         return self._compile(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}")
@@ -98,9 +96,8 @@ class Guidance:
                 for tag in tags
                 if tag["begin"].startswith(trigger)
             ]
-            if bodies:
-                rules.append(f"trigger_{number}[lazy]: TEXT {_literal(trigger)}")
-                calls.append(f"trigger_{number} ({' | '.join(bodies)})")
+            rules.append(f"trigger_{number}[lazy]: TEXT {_literal(trigger)}")
+            calls.append(f"trigger_{number} ({' | '.join(bodies)})")
         return self._compile("\n".join([f"start: ({' | '.join(calls)})* TEXT", *rules]))
 
     def _compile(self, lark: str) -> Callable[[], Matcher]:
@@ -126,6 +123,4 @@ def _literal(text: str) -> str:
 
 def _json(schema: Any, max_whitespace: int) -> str:
     options = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{max_whitespace}}}"}
-    return "%json " + json.dumps(
-        {**({} if schema is True else schema), "x-guidance": options}, ensure_ascii=False
-    )
+    return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)

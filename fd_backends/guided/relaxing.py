@@ -8,8 +8,10 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
+from fd_backends.guided.dialects import Node
 from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError
-from fd_backends.guided.schema import Node, Schema
+from fd_backends.guided.patterns import to_rust
+from fd_backends.guided.schema import Schema
 
 # What to give up, in this order, after an error that names no keyword.
 _LAST_RESORTS: Final = (
@@ -29,8 +31,8 @@ def relax(source: str, try_compile: Callable[[Any], object]) -> tuple[Any, list[
     """Return a schema that `try_compile` takes, and the keywords that it no longer enforces."""
     schema, dropped = Schema(source), set[str]()
     for node in schema.nodes:
-        if node.get("uniqueItems") is False:
-            del node["uniqueItems"]
+        if "pattern" in node:
+            node["pattern"] = to_rust(node["pattern"])
     while True:
         try:
             try_compile(schema.root)

@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from fd_backends.guided.exactness import inexact_in_xgrammar
-from fd_backends.guided.grammar import UNSATISFIABLE, Grammar, GrammarError, Vocabulary
+from fd_backends.guided.grammar import UNSATISFIABLE, Grammar, GrammarError, Vocabulary, one_line
 from fd_backends.guided.guide import next_tokens
 from fd_backends.guided.params import Constraint
 from fd_backends.guided.relaxing import relax
@@ -89,7 +89,7 @@ class Router:
             engine=engine.name,
             new_matcher=engine.json(root, max_whitespace),
             violation=Validator(schema).text_violation,
-            warnings=_warnings(engine.name, inexact),
+            warnings=_warnings(engine.name, inexact, [schema]),
         )
 
     def _relax(self, schema: Schema, max_whitespace: int) -> tuple[Any, list[str]]:
@@ -119,7 +119,7 @@ class Router:
             engine=engine.name,
             new_matcher=new_matcher,
             violation=tag.violation,
-            warnings=_warnings(engine.name, inexact),
+            warnings=_warnings(engine.name, inexact, [part.schema for part in tag.parts]),
         )
 
 
@@ -128,11 +128,22 @@ def _without_end_anchor(pattern: str) -> str:
     return re.sub(r"(?<!\\)((?:\\\\)*)\$(\\n|\n)\Z", r"\1\2", pattern)
 
 
-def _warnings(engine: str, keywords: Sequence[str]) -> tuple[str, ...]:
-    if not keywords:
-        return ()
-    names = ", ".join(f"`{keyword}`" for keyword in sorted(set(keywords)))
-    return (
-        f"{engine} may not enforce {names} while decoding; "
-        'a reply that breaks the schema ends with finish_reason="error"',
-    )
+def _warnings(engine: str, keywords: Sequence[str], schemas: Sequence[Schema]) -> tuple[str, ...]:
+    warnings = []
+    if keywords:
+        names = ", ".join(f"`{keyword}`" for keyword in sorted(set(keywords)))
+        warnings.append(
+            f"{engine} may not enforce {names} while decoding; "
+            'a reply that breaks the schema ends with finish_reason="error"'
+        )
+    if remote := sorted({reference for schema in schemas for reference in schema.unresolved}):
+        warnings.append(
+            "a `$ref` to another document is never fetched, so replies leave out what needs one: "
+            f"{one_line(', '.join(remote))}"
+        )
+    if any(node.get("multipleOf", 0) % 1 for schema in schemas for node in schema.nodes):
+        warnings.append(
+            "jsonschema checks a fractional `multipleOf` in floating point, "
+            "and may end a right reply with an error"
+        )
+    return tuple(warnings)

@@ -1,166 +1,109 @@
-"""A JSON schema as the graph of subschemas that its root reaches, checked before it is compiled."""
+"""A JSON schema in its plain form, as a graph that is checked before any engine sees it."""
 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import jsonschema
-import referencing.exceptions
-import referencing.jsonschema
 import regex
 
+from fd_backends.guided.dialects import Node, map_children, to_plain
 from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError
 from fd_backends.guided.params import MAX_ENTRIES
 
 MAX_REF_CHAIN: Final = 128
-MAX_SUBSCHEMAS: Final = 30_000
-
-Node = dict[str, Any]
-
-_DIALECTS: Final = (
-    jsonschema.Draft202012Validator,
-    jsonschema.Draft7Validator,
-    jsonschema.Draft4Validator,
-)
-_HOLD_BY_NAME: Final = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
-_HOLD: Final = {
-    "items", "prefixItems", "additionalItems", "unevaluatedItems", "contains",
-    "additionalProperties",
-    "unevaluatedProperties", "propertyNames", "allOf", "anyOf", "oneOf", "not", "if", "then",
-    "else",
-}  # fmt: skip
-
-
-def _map_children(node: Node, change: Callable[[Node], Any]) -> Node:
-    def one(value: Any) -> Any:
-        return change(value) if isinstance(value, dict) else value
-
-    def field(key: str, value: Any) -> Any:
-        if key in _HOLD_BY_NAME and isinstance(value, dict):
-            return {name: one(child) for name, child in value.items()}
-        if key in _HOLD:
-            return [one(child) for child in value] if isinstance(value, list) else one(value)
-        return value
-
-    return {key: field(key, value) for key, value in node.items()}
 
 
 def _children(node: Node) -> list[Node]:
     found: list[Node] = []
-    _map_children(node, found.append)
+    map_children(node, found.append)
     return found
 
 
 class Schema:
-    """Raises `GrammarError` if it is malformed, unsatisfiable or past a limit.
-
-    Without a known `$schema` it is read in the newest draft under which it is well formed.
-    """
+    """Raises `GrammarError` if it is malformed, unsatisfiable or past a limit."""
 
     def __init__(self, source: str) -> None:
         self.source = source
-        self.root: Any = json.loads(source)
-        if not isinstance(self.root, dict | bool):
+        given = json.loads(source)
+        if not isinstance(given, dict | bool):
             raise GrammarError(f"a schema must be a JSON object, not {source:.40}")
-        if isinstance(self.root, bool):
-            self.root = {} if self.root else {"enum": []}
-        errors = []
-        for dialect in self._candidate_dialects():
-            self.dialect = dialect
-            try:
-                self._walk()
-                self._check_nodes()
-                break
-            except GrammarError as error:
-                errors.append(error)
-        else:
-            raise errors[0]
+        self.root, self.unresolved = to_plain(
+            given if isinstance(given, dict) else {"allOf": [given]}
+        )
+        self.nodes: list[Node] = []
+        """Children first."""
+        self._walk()
+        self._check_nodes()
         self._check_satisfiable()
+        for node in self.nodes:  # Engines can enforce `anyOf`, which here means the same.
+            if "oneOf" in node and "anyOf" not in node and self._is_tagged_union(node["oneOf"]):
+                node["anyOf"] = node.pop("oneOf")
 
     def target(self, node: Node) -> Any:
         """What the node's `$ref` points to; True if it has none."""
-        return self._targets.get(id(node), True)
+        if (reference := node.get("$ref")) is None:
+            return True
+        return self.root if reference == "#" else self.root["$defs"][reference.rpartition("/")[2]]
 
-    def _candidate_dialects(self) -> tuple[Any, ...]:
-        unknown: Any = None
-        if isinstance(self.root.get("$schema"), str) and (
-            named := jsonschema.validators.validator_for(self.root, default=unknown)
-        ):
-            return (named,)
-        return _DIALECTS
+    def _is_tagged_union(self, options: list[Any]) -> bool:
+        """Whether all are objects that need one key, each with strings of its own for it."""
+
+        def tags(option: Any) -> dict[str, list[str]]:
+            if isinstance(option, dict) and "$ref" in option:
+                option = self.target(option)
+            if not isinstance(option, dict) or option.get("type") != "object":
+                return {}
+            fields = {
+                name: option.get("properties", {}).get(name) for name in option.get("required", ())
+            }
+            values = {
+                name: [field["const"]] if "const" in field else field.get("enum")
+                for name, field in fields.items()
+                if isinstance(field, dict)
+            }
+            return {
+                name: found
+                for name, found in values.items()
+                if found and all(isinstance(value, str) for value in found)
+            }
+
+        each = [tags(option) for option in options]
+        shared = (
+            [value for one in each for value in one[name]]
+            for name in each[0]
+            if all(name in one for one in each)
+        )
+        return any(len(set(values)) == len(values) for values in shared)
 
     def _walk(self) -> None:
-        """Fill `nodes`, children first, without recursion."""
-        spec = referencing.jsonschema.specification_with(
-            self.dialect.ID_OF(self.dialect.META_SCHEMA)
-        )
-        self.nodes: list[Node] = []
-        self._targets: dict[int, Any] = {}
-
-        def edges(node: Node, resolver: Any) -> Iterator[tuple[Any, Any]]:
-            for child in _children(node):
-                yield child, resolver.in_subresource(spec.create_resource(child))
-            if "$ref" in node:
-                try:
-                    found = resolver.lookup(node["$ref"])
-                except referencing.exceptions.Unresolvable:
-                    raise GrammarError(
-                        f"$ref {node['$ref']!r} points to nothing in the schema, "
-                        "and remote ones are never fetched"
-                    ) from None
-                if not isinstance(found.contents, dict | bool):
-                    raise GrammarError(
-                        f"$ref {node['$ref']!r} points to something that is not a schema"
-                    )
-                self._targets[id(node)] = found.contents
-                yield found.contents, found.resolver
-
+        """Without recursion, which a long chain would overflow."""
         chains = {id(self.root): 0}  # The most `$ref`s in a row below each node.
-        try:
-            resolver: Any = referencing.Registry[Any]().resolver_with_root(
-                spec.create_resource(self.root)
-            )
-            stack = [(self.root, edges(self.root, resolver))]
-            while stack:
-                node, remaining = stack[-1]
-                child, resolver = next(remaining, (None, None))
-                if child is None:
-                    linked = chains.get(id(self.target(node)), 0) + ("$ref" in node)
-                    chains[id(node)] = max(
-                        [linked, *(chains[id(below)] for below in _children(node))]
-                    )
-                    self.nodes.append(stack.pop()[0])
-                elif isinstance(child, dict) and id(child) not in chains:
-                    chains[id(child)] = 0
-                    stack.append((child, edges(child, resolver)))
-        except (AttributeError, TypeError, ValueError) as error:
-            raise GrammarError(f"an $id, $ref or subschema is malformed: {error}") from error
-        if chains[id(self.root)] > MAX_REF_CHAIN:
+        stack = [(self.root, [*_children(self.root), self.target(self.root)])]
+        while stack:
+            node, remaining = stack[-1]
+            if not remaining:
+                linked = chains.get(id(self.target(node)), 0) + ("$ref" in node)
+                chains[id(node)] = max([linked, *(chains[id(below)] for below in _children(node))])
+                self.nodes.append(stack.pop()[0])
+            elif (child := remaining.pop()) is not True and id(child) not in chains:
+                chains[id(child)] = 0
+                stack.append((child, [*_children(child), self.target(child)]))
+        if (longest := chains[id(self.root)]) > MAX_REF_CHAIN:
             raise GrammarError(
-                f"it has a chain of {chains[id(self.root)]:,} $refs, "
-                f"and the limit is {MAX_REF_CHAIN}"
-            )
-        if len(self.nodes) > MAX_SUBSCHEMAS:
-            raise GrammarError(
-                f"it has {len(self.nodes):,} subschemas, and the limit is {MAX_SUBSCHEMAS:,}"
+                f"it has a chain of {longest:,} $refs, and the limit is {MAX_REF_CHAIN}"
             )
 
     def _check_nodes(self) -> None:
         """Each distinct node alone: the library's recursion would overflow within our limits."""
-        checker, seen = self.dialect(self.dialect.META_SCHEMA), set()
+        checker, seen = (
+            jsonschema.Draft202012Validator(jsonschema.Draft202012Validator.META_SCHEMA),
+            set(),
+        )
         for node in self.nodes:
-            shallow = _map_children(node, lambda _: {})
-            for key in (
-                "$defs",
-                "definitions",
-                "title",
-                "description",
-                "default",
-                "examples",
-                "const",
-            ):
+            shallow = map_children(node, lambda _: {})
+            for key in ("$defs", "$ref", "const"):
                 shallow.pop(key, None)
             if isinstance(values := shallow.get("enum"), list):
                 if len(values) > MAX_ENTRIES:
@@ -172,10 +115,8 @@ class Schema:
                 continue
             seen.add(key)
             if error := jsonschema.exceptions.best_match(checker.iter_errors(shallow)):
-                raise GrammarError(
-                    "it is not a valid JSON schema: in "
-                    f"`{'/'.join(map(str, error.absolute_path))}`, {error.message}"
-                )
+                place = "/".join(map(str, error.absolute_path))
+                raise GrammarError(f"it is not a valid JSON schema: in `{place}`, {error.message}")
             for pattern in [node.get("pattern", ""), *node.get("patternProperties", ())]:
                 try:
                     regex.compile(pattern)
@@ -188,8 +129,10 @@ class Schema:
 
         def has_value(node: Node) -> bool:
             needed = [self.target(node), *node.get("allOf", ())]
-            if node.get("type") == "object" and isinstance(node.get("required"), list):
-                needed += [node.get("properties", {}).get(name, True) for name in node["required"]]
+            if node.get("type") == "object":
+                needed += [
+                    node.get("properties", {}).get(name, True) for name in node.get("required", ())
+                ]
             if (
                 node.get("type") == "array"
                 and node.get("minItems")
@@ -213,4 +156,10 @@ class Schema:
                 if id(node) not in possible and has_value(node):
                     possible.add(id(node))
             if len(possible) == count:
-                raise GrammarError(f"{UNSATISFIABLE}: no finite JSON value fits it")
+                cause = (
+                    f"it needs the $ref {self.unresolved[0]!r}, "
+                    "and other documents are never fetched"
+                    if self.unresolved
+                    else "no finite JSON value fits it"
+                )
+                raise GrammarError(f"{UNSATISFIABLE}: {cause}")

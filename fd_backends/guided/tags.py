@@ -6,12 +6,18 @@ import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.guided.exactness import inexact_in_xgrammar
 from fd_backends.guided.grammar import GrammarError, one_line
 from fd_backends.guided.schema import Schema
 from fd_backends.guided.validation import DECODER, Validator
+
+_KNOWN_OPTIONS: Final = ("json_schema", "max_whitespace_cnt", "style")
+
+
+def _sets_only(node: Any, *keys: str) -> bool:
+    return not any(value for key, value in node.items() if key not in ("type", *keys))
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +37,11 @@ class StructuralTag:
         for part in self.parts:
             if part.format.get("max_whitespace_cnt") is None:
                 part.format["max_whitespace_cnt"] = max_whitespace
+            if not _sets_only(part.format, *_KNOWN_OPTIONS):
+                raise GrammarError(
+                    f"a json_schema format may set only {', '.join(_KNOWN_OPTIONS)}: "
+                    "its other options let invalid replies through"
+                )
         self.inexact = sorted(
             {keyword for part in self.parts for keyword in inexact_in_xgrammar(part.schema)}
         )
@@ -44,19 +55,29 @@ class StructuralTag:
                     f"a schema with {', '.join(keywords)} can only be enforced as the whole JSON "
                     "content of a tag that has a `begin`"
                 )
+        if (
+            checked
+            and not self.is_simple
+            and len({(part.begin, part.schema.source) for part in checked})
+            > len({part.begin for part in checked})
+        ):
+            raise GrammarError(
+                f"with {', '.join(self.inexact)} in a schema, tags with different schemas need "
+                "different `begin`s"
+            )
+        for trigger in self.format["triggers"] if self.is_simple else ():
+            if not any(str(part.begin).startswith(trigger) for part in self.parts):
+                raise GrammarError(f"no tag begins with the trigger {trigger!r}")
         self._validators = [(part, Validator(part.schema)) for part in checked if part.begin]
         self._begins = re.compile(
             "|".join(re.escape(part.begin or "") for part, _ in self._validators)
         )
 
     def _is_simple(self, max_whitespace: int) -> bool:
-        def sets_only(node: Any, *keys: str) -> bool:
-            return not any(value for key, value in node.items() if key not in ("type", *keys))
-
         tags, triggers = self.format.get("tags"), self.format.get("triggers")
         return (
             self.format.get("type") == "triggered_tags"
-            and sets_only(self.format, "tags", "triggers")
+            and _sets_only(self.format, "tags", "triggers")
             and isinstance(tags, list)
             and isinstance(triggers, list)
             and all(isinstance(trigger, str) and trigger for trigger in triggers)
@@ -68,7 +89,6 @@ class StructuralTag:
                 and isinstance(tag.get("end"), str)
                 and sum(map(part.begin.startswith, triggers)) == 1
                 and part.format["max_whitespace_cnt"] == max_whitespace
-                and sets_only(part.format, "json_schema", "max_whitespace_cnt", "style")
                 for tag, part in zip(tags, self.parts, strict=True)
             )
         )

@@ -12,6 +12,7 @@ import jsonschema
 import referencing
 import regex
 
+from fd_backends.guided.dialects import UNRESOLVED
 from fd_backends.guided.grammar import one_line
 from fd_backends.guided.schema import Schema
 
@@ -66,24 +67,26 @@ def _ref(validator: Any, reference: str, value: Any, node: Any) -> Any:
     return jsonschema.Draft7Validator.VALIDATORS["$ref"](validator, reference, value, node)
 
 
+def _unresolved(validator: Any, reference: str, value: Any, node: Any) -> NoReturn:
+    raise LookupError(f"it reaches the $ref {reference!r}, which is never fetched")
+
+
 _KEYWORDS: Final = {
+    UNRESOLVED: _unresolved,
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
     "$ref": _ref,
-    # Later drafts dropped it, but schemas that name no draft still use it.
+    # Draft 2019-09 split it in two, but real schemas still use it.
     "dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"],
 }
+_Dialect: Final = jsonschema.validators.extend(jsonschema.Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 
 
 class Validator:
     def __init__(self, schema: Schema) -> None:
-        dialect = jsonschema.validators.extend(schema.dialect, _KEYWORDS)  # type: ignore[no-untyped-call]
-        root = {
-            key: value for key, value in schema.root.items() if key != "$schema"
-        }  # It would undo `extend`.
-        self._validator = dialect(
-            root,
+        self._validator = _Dialect(
+            schema.root,
             registry=referencing.Registry(),
             format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER,
         )

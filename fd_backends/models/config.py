@@ -11,7 +11,7 @@ import transformers
 
 from fd_backends.contract import ModelError
 from fd_backends.models.families import FAMILIES, Family
-from fd_backends.models.rope import Rotary, read_rotary
+from fd_backends.models.rope import Rotary, one_rope_spelling, read_rotary
 from fd_backends.models.unread_options import refuse_unread_options
 
 
@@ -52,7 +52,7 @@ def read_config(raw: Mapping[str, Any]) -> DecoderConfig:
         )
     refuse_unread_options(raw, config_class)
     try:
-        return _reduce(config_class.from_dict(copy.deepcopy(dict(raw))), family)
+        return _reduce(config_class.from_dict(copy.deepcopy(one_rope_spelling(raw))), family)
     except ModelError:
         raise
     except Exception as error:  # transformers checks values with many exception types.
@@ -99,6 +99,8 @@ def _check_sizes(config: Any) -> None:
             raise ModelError(
                 f"config.json sets {key}={getattr(config, key)}, which must be positive"
             )
+    if not config.rms_norm_eps >= 0:
+        raise ModelError(f"config.json sets rms_norm_eps={config.rms_norm_eps}, below 0")
     if config.num_attention_heads % config.num_key_value_heads:
         raise ModelError(
             f"num_attention_heads={config.num_attention_heads} is no multiple of "

@@ -7,6 +7,7 @@ position 8,000: only its own float32 rounding reproduces what the model was trai
 from __future__ import annotations
 
 import copy
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
@@ -14,7 +15,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fd_backends.contract import Floats, ModelError
 
-_ALWAYS_READ: Final = {"rope_type", "type", "rope_theta", "partial_rotary_factor"}
+_ALWAYS_READ: Final = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned"}
 _ORIGINAL: Final = "original_max_position_embeddings"
 _READ_BY_TYPE: Final[dict[str, set[str]]] = {
     "default": set(),
@@ -36,6 +37,32 @@ class Rotary:
     """The config option that sets `max_positions`."""
 
 
+def one_rope_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """transformers 4's keys, laid over 5's `rope_parameters` where a config has both.
+
+    That comes of adding `rope_scaling` to a newer file. transformers would then drop its theta.
+    """
+    config = dict(raw)
+    if isinstance(newer := config.get("rope_parameters"), dict):
+        if scaling := config.pop("rope_scaling", None):
+            kept = {
+                key: newer[key] for key in ("rope_theta", "partial_rotary_factor") if key in newer
+            }
+            if newer.get("rope_type", "default") != "default" and newer != kept | scaling:
+                raise ModelError(
+                    "rope_scaling and rope_parameters name different scalings; "
+                    "remove one with hf_overrides"
+                )
+            newer = kept | scaling
+        older = {
+            key: config.pop(key)
+            for key in ("rope_theta", "partial_rotary_factor")
+            if config.get(key) is not None
+        }
+        config["rope_parameters"] = newer | older
+    return config
+
+
 def read_rotary(config: Any, *, partial: bool) -> Rotary:
     """The rotation that a transformers config describes."""
     parameters = config.rope_parameters
@@ -47,10 +74,14 @@ def read_rotary(config: Any, *, partial: bool) -> Rotary:
     for key, value in parameters.items():
         if key not in _ALWAYS_READ | _READ_BY_TYPE[kind] and value is not None:
             raise ModelError(
-                f"the RoPE option {key}={value!r} would be ignored by rope_type {kind!r}"
+                f"the RoPE option {key}={value!r} would be ignored by rope_type {kind!r}; "
+                "if it does not matter, give the others in hf_overrides"
             )
     if not partial and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
         raise ModelError(f"partial_rotary_factor={fraction} would be ignored by this architecture")
+
+    if not parameters["rope_theta"] > 0:
+        raise ModelError(f"rope_theta={parameters['rope_theta']} must be positive")
 
     if kind == "default":  # transformers keeps this case in each model's own code.
         config = copy.copy(config)

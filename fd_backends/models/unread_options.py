@@ -18,9 +18,10 @@ _ALSO_READ: Final = {
 }  # fmt: skip
 # Notes from training and exporting tools, which say nothing about the forward pass.
 _NOTE: Final = re.compile(
-    r"^(_|unsloth|transformers|is_\w+_config$|use_(flash|sdpa|cache|recompute|bfloat16)|fuse_|output_)"
+    r"^(_|unsloth|transformers|is_\w+_config$|use_(flash|sdpa|cache|recompute|bfloat16)|fuse_)"
+    r"|^output_(attentions|hidden_states|past)$"
     r"|(_version|_token_id|dropout|_dropout_prob|_pdrop|_implementation|_length|_seq_len)$"
-    r"|^(pretraining_tp|gradient_checkpointing|initializer_range|tie_encoder_decoder|use_rmsnorm)$"
+    r"|^(pretraining_tp|gradient_checkpointing|initializer_range|tie_encoder_decoder|use_rmsnorm|is_causal)$"
 )
 _ARITHMETIC: Final = re.compile(
     r"rope|rotary|attn|attention|norm|scal|softcap|logit|window|expert|moe|bias|activation|alibi"
@@ -32,6 +33,11 @@ def refuse_unread_options(raw: Mapping[str, Any], config_class: Any) -> None:
     """Raise for an unknown option that is on, and is a number or is named like arithmetic."""
     known = {field.name for field in dataclasses.fields(config_class)} | _ALSO_READ
     known |= vars(GenerationConfig()).keys()  # Old checkpoints keep sampling defaults here too.
+    for key in ("is_causal", "use_rmsnorm"):
+        if raw.get(key) is False:
+            raise ModelError(f"config.json sets {key}=false, which is not supported")
+    if config_class.model_type == "mistral" and len(set(raw.get("layer_types") or ())) > 1:
+        raise ModelError("config.json mixes layer_types, and Mistral has one window for all layers")
     for key, value in raw.items():
         if not value or key in known or _NOTE.search(key):
             continue

@@ -45,7 +45,7 @@ def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
 def _heads(qkv: Tensor, options: AttentionOptions | RopeOptions) -> list[Tensor]:
     """The queries, keys and values, each [rows, heads, head_dim]."""
     counts = [options.num_heads, options.num_kv_heads, options.num_kv_heads]
-    return paddle.split(qkv.reshape([qkv.shape[0], -1, options.head_dim]), counts, axis=1)
+    return list(paddle.split(qkv.reshape([qkv.shape[0], -1, options.head_dim]), counts, axis=1))
 
 
 class PaddleOps(Ops):

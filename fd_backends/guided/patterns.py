@@ -1,0 +1,42 @@
+"""Patterns as users write them, for Python or JavaScript, in the Rust dialect of llguidance."""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+# Dialects disagree on whether these classes reach past ASCII. Each takes what both readings allow.
+_ESCAPES: Final = {
+    r"\d": "[0-9]",
+    r"\w": "[0-9A-Za-z_]",
+    r"\D": r"\P{Nd}",
+    r"\W": r"[^\p{L}\p{N}\p{M}\p{Pc}]",
+    r"\<": "<",
+    r"\>": ">",
+    r"\Z": "$",
+}
+_ESCAPE: Final = r"\\[pPux]\{[^}]*\}|\\."
+_OUTSIDE: Final = re.compile(
+    rf"{_ESCAPE}|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\{{(?:\d+,?\d*|,\d+)\}}|[{{}}]", re.DOTALL
+)
+_INSIDE: Final = re.compile(rf"(?:\\[dwDW]-)|{_ESCAPE}|\[:\w+:\]|\[|&&|~~", re.DOTALL)
+
+
+def to_rust(pattern: str) -> str:
+    return _OUTSIDE.sub(_outside_a_class, pattern)
+
+
+def _outside_a_class(found: re.Match[str]) -> str:
+    text = found[0]
+    if text in ("{", "}"):
+        return "\\" + text
+    if text.startswith("["):
+        return "[" + _INSIDE.sub(_inside_a_class, text[1:])
+    return "{0" + text[1:] if text.startswith("{,") else _ESCAPES.get(text, text)
+
+
+def _inside_a_class(found: re.Match[str]) -> str:
+    text = found[0]
+    if text in ("[", "&&", "~~"):  # Rust nests classes, and has operators on them.
+        return "\\" + text[0]
+    return _ESCAPES[text[:2]] + r"\-" if text[2:] == "-" else _ESCAPES.get(text, text)
