@@ -7,6 +7,7 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
+import torch
 
 
 def _best_seconds(run: Callable[[], object]) -> float:
@@ -28,6 +29,10 @@ def bytes_per_second(threads: int, size: int) -> float:
 
 
 def flops_per_second() -> float:
-    """BLAS on large square matrices."""
-    matrix = np.ones((2048, 2048), np.float32)
-    return 2 * 2048**3 / _best_seconds(lambda: matrix @ matrix)
+    """The better of NumPy's and torch's BLAS, on large square matrices."""
+    array, tensor = np.ones((2048, 2048), np.float32), torch.ones(2048, 2048)
+    return (
+        2
+        * 2048**3
+        / min(_best_seconds(lambda: array @ array), _best_seconds(lambda: tensor @ tensor))
+    )

@@ -17,7 +17,6 @@ from huggingface_hub import snapshot_download
 from rich.console import Console
 from rich.table import Table
 
-from benchmarks import ceilings
 from benchmarks.contenders import Contender, LlamaCpp, Ours, Transformers, Work
 from benchmarks.gguf_file import write_gguf
 from benchmarks.memory import MODEL
@@ -66,6 +65,8 @@ def _measure(work: Work, contenders: list[Contender], rounds: int) -> dict[str, 
     medians = sorted(
         (statistics.median(measured), c.peer, c.setting) for c, measured in rates.items()
     )
+    first_pass = (f"{c.peer} ({c.setting}) {rate:.1f}" for c, rate in first.items())
+    print(f"{work.name}, first pass: {'; '.join(first_pass)}", flush=True)
     return {peer: (rate, setting) for rate, peer, setting in medians}
 
 
@@ -90,8 +91,12 @@ def _use(work: Work, config: dict[str, Any], weight_bytes: int, rate: float) -> 
 def main(
     model: Annotated[str, typer.Option(help="A 16-bit Llama checkpoint with a tied head.")] = MODEL,
     rounds: int = 5,
-    only: Annotated[str, typer.Option(help="Run the workloads whose name holds this.")] = "",
+    long_context: Annotated[
+        bool, typer.Option(help="Whether to decode at 4,096 tokens too.")
+    ] = True,
 ) -> None:
+    from benchmarks import ceilings  # Not above: each contender's process would load torch.
+
     folder = Path(snapshot_download(model, allow_patterns=["*.json", "model.safetensors"]))
     config, threads = json.loads((folder / "config.json").read_bytes()), usable_cpus()
     weight_bytes = (folder / "model.safetensors").stat().st_size
@@ -111,7 +116,7 @@ def main(
         contenders = _contenders(folder, Path(scratch), threads)
         if len(tokens := {contender.next_token(_SAMPLE) for contender in contenders}) > 1:
             raise SystemExit(f"the contenders do not run the same model: they drew {tokens}")
-        for work in (work for work in WORKLOADS if only in work.name):
+        for work in WORKLOADS if long_context else WORKLOADS[:-1]:
             results = _measure(work, contenders, rounds)
             ours, cells = results["ours"][0], []
             for peer in PEERS:
