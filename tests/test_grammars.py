@@ -224,8 +224,16 @@ DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7)
             '{"k1400":null}',
             '{"k7":1}',
         ),
+        (
+            {
+                "properties": {"a": {"$ref": "#/$defs/no"}},
+                "$defs": {"no": {"type": "integer", "minimum": 1, "maximum": 0}},
+            },
+            "{}",
+            '{"a":1}',
+        ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_schemas_as_people_write_them_are_enforced(schema, good, bad):
     grammar = grammar_of(json=schema)

@@ -39,12 +39,24 @@ def relax(source: str, try_compile: Callable[[Any], object]) -> tuple[Any, list[
             return schema.root, sorted(dropped)
         except GrammarError as error:
             if str(error).startswith("Unsatisfiable schema"):
+                if _inline_impossible(schema, str(error)):
+                    continue
                 raise GrammarError(f"{UNSATISFIABLE}:{str(error).partition(':')[2]}") from error
             if not (
                 keywords := next(filter(None, _remedies(schema, str(error), try_compile)), None)
             ):
                 raise
             dropped |= keywords
+
+
+def _inline_impossible(schema: Schema, error: str) -> bool:
+    """llguidance refuses an unsatisfiable definition even where only an optional part uses it."""
+    found = re.search(r"while processing \S*(#/\$defs/n\d+)", error)
+    users = [node for node in schema.nodes if found and node.get("$ref") == found[1]]
+    for node in users:
+        del node["$ref"]
+        node["enum"] = []
+    return bool(users)
 
 
 def _remedies(
