@@ -6,6 +6,7 @@ take turns with us, and the medians are compared.
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import statistics
 import tempfile
@@ -91,6 +92,7 @@ def _use(work: Work, config: dict[str, Any], weight_bytes: int, rate: float) -> 
 def main(
     model: Annotated[str, typer.Option(help="A 16-bit Llama checkpoint with a tied head.")] = MODEL,
     rounds: int = 5,
+    new_tokens: Annotated[int, typer.Option(help="Steps in each decode workload.")] = 64,
     long_context: Annotated[
         bool, typer.Option(help="Whether to decode at 4,096 tokens too.")
     ] = True,
@@ -117,6 +119,7 @@ def main(
         if len(tokens := {contender.next_token(_SAMPLE) for contender in contenders}) > 1:
             raise SystemExit(f"the contenders do not run the same model: they drew {tokens}")
         for work in WORKLOADS if long_context else WORKLOADS[:-1]:
+            work = dataclasses.replace(work, new_tokens=work.new_tokens and new_tokens)
             results = _measure(work, contenders, rounds)
             ours, cells = results["ours"][0], []
             for peer in PEERS:

@@ -22,6 +22,7 @@ from fd_backends.plugins import Plugins, choose_backend, discover
 _PLUGINS: Final = pytest.StashKey[Plugins]()
 _BACKENDS: Final = pytest.StashKey[dict[str, tuple[Backend, list[str]]]]()
 _SETTINGS: Final = pytest.StashKey[Settings]()
+_RECORDER: Final = pytest.StashKey[Recorder]()
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -39,6 +40,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         help="seconds until a check has hung",
     )
     add("--events", type=Path, help="a file for the results, as JSON lines")
+    add("--resume", action="store_true", help="leave out the checks that --events has begun")
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -53,7 +55,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         checks=tuple(option.check),
         timeout=option.check_timeout,
     )
-    recorder = Recorder(settings, option.events)
+    recorder = config.stash[_RECORDER] = Recorder(settings, option.events, resume=option.resume)
     config.pluginmanager.register(recorder)
     plugins = config.stash[_PLUGINS] = discover()
     backends = config.stash[_BACKENDS] = {}
@@ -64,10 +66,14 @@ def pytest_sessionstart(session: pytest.Session) -> None:
                 raise ConfigError(
                     f"--device {settings.device}: {name} found {len(found.devices)}, counted from 0"
                 )
-            backends[backend.name] = backend, _dtypes(backend, settings)
-            recorder.describe(backend, found.devices[settings.device], backends[backend.name][1])
+            backends[name] = backend, _dtypes(backend, settings)
+            recorder.describe(name, backend, found.devices[settings.device], backends[name][1])
     except FDBackendsError as error:
         recorder.give_up(str(error))
+    except pytest.exit.Exception:
+        raise
+    except Exception as error:
+        recorder.give_up(f"starting the backend raised {error!r}")
 
 
 def _dtypes(backend: Backend, settings: Settings) -> list[str]:
@@ -123,9 +129,12 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
 
 @pytest.fixture(scope="session")
 def real_model(pytestconfig: pytest.Config) -> Model:
-    files = ModelFiles(name := pytestconfig.option.model, None)
-    files.fetch_weights()
-    return Model(name, files.folder, real=True)
+    with pytestconfig.stash[_RECORDER].unwatched():  # A slow download is not the backend's hang.
+        files = ModelFiles(name := pytestconfig.option.model, None)
+        files.fetch_weights()
+        model = Model(name, files.folder, real=True)
+        model.logits([0])
+    return model
 
 
 @pytest.fixture

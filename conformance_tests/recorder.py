@@ -5,6 +5,7 @@ Events are written as they happen, so that they survive a crash of this process.
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import faulthandler
 import inspect
@@ -39,15 +40,30 @@ def check_name(item: Any) -> str:
 
 
 class Recorder:
-    def __init__(self, settings: Settings, events: Path | None) -> None:
+    def __init__(self, settings: Settings, events: Path | None, *, resume: bool) -> None:
+        if events and not resume:
+            events.write_text("")
         self._settings = settings
         self._events = events
+        self._resume = resume
         self._stderr = os.dup(2)  # pytest will point descriptor 2 at its own capture.
         self._checks: dict[pytest.Item, Check] = {}
         self._arm()
 
     def _arm(self) -> None:
         faulthandler.dump_traceback_later(self._settings.timeout, exit=True, file=self._stderr)
+
+    @contextlib.contextmanager
+    def unwatched(self) -> Generator[None, None, None]:
+        faulthandler.cancel_dump_traceback_later()
+        try:
+            yield
+        finally:
+            self._arm()
+
+    @pytest.hookimpl(tryfirst=True)
+    def pytest_runtest_teardown(self) -> None:
+        self._arm()  # pytest cancels the watchdog at a failure.
 
     def _emit(self, kind: str, **content: Any) -> None:
         if self._events:
@@ -58,11 +74,11 @@ class Recorder:
         self._emit("problem", problem=problem)
         pytest.exit(problem, pytest.ExitCode.TESTS_FAILED)
 
-    def describe(self, backend: Backend, device: str, dtypes: list[str]) -> None:
+    def describe(self, name: str, backend: Backend, device: str, dtypes: list[str]) -> None:
         capabilities = backend.capabilities
         self._emit(
             "backend",
-            backend=backend.name,
+            backend=name,
             device=device,
             interface_version=capabilities.interface_version,
             dtypes=capabilities.dtypes,
@@ -79,7 +95,7 @@ class Recorder:
             self.give_up(f"create_runner raised {_trace(error)}")
         modules = {
             type(backend).__module__,
-            *(name for found in ops.values() for name in found.values()),
+            *(owner for found in ops.values() for owner in found.values()),
         }
         self._emit(
             "backend",
@@ -95,7 +111,7 @@ class Recorder:
                 self._checks[item] = Check(
                     name=check_name(item), dtype=subject[1], rule=rule, outcome="not run"
                 )
-        if self._events and self._events.exists():  # After a crash, go on behind it.
+        if self._events and self._resume:  # After a crash, go on behind it.
             events = map(json.loads, self._events.read_text(encoding="utf-8").splitlines())
             begun = {
                 (event["check"]["name"], event["check"]["dtype"])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -73,7 +74,8 @@ class _Run:
             sys.executable, "-P", "-m", "pytest", "--pyargs", "conformance_tests", "-p",
             "conformance_tests.plugin",
             "-p", "no:cacheprovider", "-c", str(self._folder / "pytest.ini"), "--noconftest",
-            f"--basetemp={self._folder / 'tmp'}", f"--events={self._events}", "-q", "--tb=no",
+            f"--basetemp={self._folder / 'tmp'}", f"--events={self._events}", "-q", "--tb=line",
+            "--resume",
             "--capture=sys",
             *self._settings.flags(self._report.backend),
         ]  # fmt: skip
@@ -87,10 +89,11 @@ class _Run:
         log, self._current, self._ended = self._folder / "log", None, False
         with (
             log.open("wb") as errors,
+            (self._folder / "output").open("wb") as output,
             subprocess.Popen(
                 self._command(),
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=output,
                 stderr=errors,
                 env=environment,
             ) as child,
@@ -103,6 +106,8 @@ class _Run:
                 child.kill()
         self._follow()
         said = log.read_text(errors="replace")
+        if child.returncode in (2, 3):  # pytest itself gave up, and said why on its output.
+            said += (self._folder / "output").read_text(errors="replace")
         hung = "\nTimeout (" in f"\n{said}"  # How faulthandler's watchdog signs off.
         death = (
             f"no answer within {self._settings.timeout:g} s" if hung else _exit(child.returncode)
@@ -161,9 +166,12 @@ def _exit(code: int) -> str:
 
 def _last_words(said: str) -> str:
     """The innermost frames of faulthandler's dump, or else the end of the output."""
+    # It marks the thread that crashed. After a hang, the main thread comes last.
+    threads = re.split(r"^(?=Current thread |Thread )", said, flags=re.MULTILINE)
+    dump = next((part for part in threads if part.startswith("Current")), threads[-1])
     frames = [
         line
-        for line in said.splitlines()
+        for line in dump.splitlines()
         if line.startswith("  File ") and "pytest" not in line and "pluggy" not in line
     ]
     return "\n".join(frames[:6] if "most recent call first" in said else said.splitlines()[-6:])

@@ -13,7 +13,7 @@ IMPORT = """
 import sys
 from importlib.metadata import EntryPoint
 EntryPoint("", sys.argv[1], "").load().fd_backends_get_backends()
-print(*(name for name in sys.argv[2:] if name in sys.modules), file=sys.stderr)
+print("\\nloaded:", *(name for name in sys.argv[2:] if name in sys.modules))
 """
 
 
@@ -28,7 +28,11 @@ def test_entry_module_is_light(subject, judge):
         check=False,
     )
     judge.require(run.returncode == 0, "the import", "success", run.stderr[-400:])
-    judge.equal("the frameworks loaded", run.stderr.splitlines()[-1].split(), [])
+    judge.equal(
+        "the frameworks loaded",
+        run.stdout.rpartition("\nloaded:")[2].partition("\n")[0].split(),
+        [],
+    )
 
 
 def test_undeclared_is_refused(subject, judge):

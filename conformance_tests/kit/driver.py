@@ -21,7 +21,14 @@ from fd_backends.contract import (
     StepResult,
 )
 
-NUM_BLOCKS: Final = 320
+NUM_BLOCKS: Final = 2100  # More slots than 15 bits can count.
+
+
+def _dealt(asked: dict[str, Any], first: int, rows: int) -> dict[str, Any]:
+    return {
+        name: np.resize(value, first + rows)[first:] if isinstance(value, list) else value
+        for name, value in asked.items()
+    }
 
 
 class Driver:
@@ -43,7 +50,7 @@ class Driver:
             folder=model.folder,
             config=model.config,
             block_size=block_size,
-            max_model_len=max([64, *(part.seq.length + 1 for part in parts)]),
+            max_model_len=max([64, *(part.seq.length for part in parts)]),
             max_num_batched_tokens=max(
                 [64, *(sum(part.end - part.start for part in step) for step in script)]
             ),
@@ -51,14 +58,15 @@ class Driver:
         )
         self.info = self.runner.load_model(spec)
         self.free = self.runner.free_memory()
-        self.runner.allocate_cache(NUM_BLOCKS)
+        num_blocks = 64 if model.real else NUM_BLOCKS
+        self.runner.allocate_cache(num_blocks)
         if warm_up:
             self.runner.warm_up()
-        self._blocks = Blocks(block_size, NUM_BLOCKS, script)
+        self._blocks = Blocks(block_size, num_blocks, script, self.info.max_model_len)
         self._watched: list[tuple[str, Any, Any]] = []
 
     def batch(self, parts: Sequence[Part], **asked: Any) -> StepBatch:
-        """`asked` describes the spans' queries."""
+        """`asked` describes the spans' queries. A list is dealt out over the batch's rows."""
         layout = self._blocks.layout(parts)
         starts = layout.query_starts.tolist()
         return StepBatch(
@@ -77,7 +85,7 @@ class Driver:
                 ScoreSpan(
                     first_row=first + part.margin,
                     targets=ints([part.seq.tokens[at + 1] for at in part.span]),
-                    query=plans.query(len(part.span), **asked),
+                    query=plans.query(len(part.span), **_dealt(asked, first, len(part.span))),
                 )
                 for part, first in zip(parts, starts, strict=False)
                 if part.scored

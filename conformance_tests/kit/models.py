@@ -75,7 +75,7 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     weights = {
         name: _weight(name, shape).astype(recipe.stored) for name, shape in _shapes(recipe).items()
     }
-    if "lm_head.weight" in weights:
+    if recipe.poisoned:
         weights["model.embed_tokens.weight"][POISON] = np.nan
     if recipe.shards == 1:
         return save_file(weights, folder / "model.safetensors", {"format": "pt"})

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from conformance_tests.kit.script import ints
-from fd_backends.contract import DrawSettings, LogprobQuery, SparseRows, TokenMasks
+from fd_backends.contract import DrawSettings, LogprobQuery, Penalties, SparseRows, TokenMasks
 
 
 def _column(value: ArrayLike, rows: int, dtype: Any = np.float32) -> NDArray[Any]:
@@ -56,6 +56,16 @@ def query(
 def sparse(rows: Sequence[Mapping[int, float]]) -> SparseRows:
     return SparseRows.from_rows(
         [(ints([*row]), np.array([*row.values()], np.float32)) for row in rows]
+    )
+
+
+def presence(history: Sequence[Mapping[int, float]], penalty: float) -> Penalties:
+    rows = len(history)
+    return Penalties(
+        history=sparse(history),
+        repetition=_column(1, rows),
+        presence=_column(penalty, rows),
+        frequency=_column(0, rows),
     )
 
 

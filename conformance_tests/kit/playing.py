@@ -79,7 +79,7 @@ class Played:
                 int(result.token_ids[row]),
                 f"the greedy draw of {seq.name} at position {position}",
             )
-            if POISON in seq.tokens and not self._model.real:
+            if seq.tokens[0] == POISON == self._model.config["vocab_size"] - 1:
                 judge.equal(f"{at}, whose logits are NaN", token, NOT_FINITE)
                 continue
             logits = self._model.logits(seq.tokens)[position]
@@ -139,7 +139,10 @@ def play(
     script = script[: len(played.results) + 1]
     for _, seqs in zip(range(_MOST_SHRINKS), _groups(script), strict=False):
         if smaller := _without(script, seqs):
-            played, still = attempt(smaller)
+            try:
+                played, still = attempt(smaller)
+            except Exception:  # Another fault, which must not hide this one.
+                continue
             if still:
                 violation, script = still, smaller[: len(played.results) + 1]
     violation.divergence = _first_divergence(subject, model, script, options)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Final
 
 VOCAB_SIZE: Final = 331  # Wider than the tokenizer, and no multiple of 32.
 WIDE_VOCAB_SIZE: Final = 152_003
 POISON: Final = VOCAB_SIZE - 1
-"""In a model with a head of its own, this id's embedding is NaN."""
+"""In a poisoned model, this id's embedding is NaN."""
 
 _SIZES: Final = {
     "vocab_size": VOCAB_SIZE, "hidden_size": 64, "intermediate_size": 104, "num_hidden_layers": 2,
@@ -25,10 +25,14 @@ class Recipe:
     config: Mapping[str, Any]
     stored: str = "bfloat16"
     shards: int = 1
+    poisoned: bool = False
 
     @property
     def architecture(self) -> str:
         return str(self.config["architectures"][0])
+
+    def with_poison(self) -> Recipe:
+        return replace(self.but("poisoned", tie_word_embeddings=False), poisoned=True)
 
     def but(self, name: str, **changes: Any) -> Recipe:
         return Recipe(f"{self.name}-{name}", {**self.config, **changes}, self.stored, self.shards)

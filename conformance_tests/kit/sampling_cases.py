@@ -129,6 +129,11 @@ def _greedy(size: int) -> Iterator[Row]:
         min_p=0.1,
     )
     yield Row(about="all logits far below 0", logits=noise(size, 6) - 128, temperature=0)
+    yield Row(
+        about="a tie between far ids",
+        logits=noise(size, 7, {size - PADDING - 1: 15, size // 2: 15}),
+        temperature=0,
+    )
 
 
 def _draws(size: int) -> Iterator[Row]:
@@ -157,6 +162,12 @@ def _draws(size: int) -> Iterator[Row]:
         about="a tail of equal, tiny masses",
         logits=np.float32(17) * (np.arange(size) == 0),
         uniform=0.997,
+    )
+    yield Row(
+        about="a temperature that 16 bits cannot hold",
+        logits=noise(size, 9),
+        temperature=0.7,
+        uniform=0.44,
     )
 
 
@@ -196,6 +207,13 @@ def _filters(size: int) -> Iterator[Row]:
         top_p=0.6,
         uniform=0.9,
     )
+    yield Row(
+        about="a mass that just reaches top_p",
+        logits=_known(size, dict.fromkeys((8, 70, 71, 222), 1.0)),
+        top_p=0.5,
+        uniform=0.9,
+    )
+    yield Row(about="a large top_k", logits=noise(size, 3), top_k=size // 2, uniform=0.6)
     wide = Row(about="a nucleus of many tokens", logits=noise(size, 2), uniform=0.7)
     mass = np.cumsum(-np.sort(-np.exp(oracle.log_softmax(wide.drawable()))))
     edge = min(size // 3, 1500)
@@ -232,6 +250,21 @@ def _penalties(size: int) -> Iterator[Row]:
         logits=logits,
         history={token: token % 4 for token in range(290)},
         penalties=(2, 0.5, 0.25),
+    )
+    last = size - PADDING - 1
+    yield Row(
+        about="a high id, a high count, and values that 16 bits cannot hold",
+        logits=noise(size, 1, {last: 9, 6: 40}),
+        history={last: 1, 6: 300},
+        penalties=(1.1, 0.3, 0.1),
+        bias={last: 0.123},
+    )
+    yield Row(
+        about="penalties under a mask",
+        logits=logits,
+        history=history,
+        penalties=(2, 0.5, 0),
+        allowed=[4, 200, 201],
     )
 
 
@@ -297,6 +330,9 @@ def _failures(size: int) -> Iterator[Row]:
     yield Row(
         about="a NaN that the mask removes", logits=noise(size, 6, {79: np.nan}), allowed=[1, 2, 3]
     )
+    yield Row(about="a NaN in a greedy row", logits=noise(size, 7, {80: np.nan}), temperature=0)
+    yield Row(about="+inf in a sampled row", logits=noise(size, 8, {81: np.inf}))
+    yield Row(about="a NaN in a padded id", logits=noise(size, 9, {size - 2: np.nan}))
 
 
 CASES: Final[Mapping[str, Callable[[int], Iterator[Row]]]] = {

@@ -85,7 +85,10 @@ def describe(script: Script) -> str:
 class Blocks:
     """Gives each sequence its table, and lays out steps."""
 
-    def __init__(self, block_size: int, num_blocks: int, script: Script = ()) -> None:
+    def __init__(
+        self, block_size: int, num_blocks: int, script: Script = (), max_length: int = 1 << 30
+    ) -> None:
+        self._widest = -(-max_length // block_size)
         self._size = block_size
         taken = {block for step in script for part in step for block in part.seq.blocks}
         self._free = [
@@ -109,7 +112,7 @@ class Blocks:
     def layout(self, parts: Sequence[Part]) -> BatchLayout:
         size = self._size
         used = [self._table(part.seq)[: -(-part.end // size)] for part in parts]
-        tables = np.resize(self._padding, (len(parts), max(map(len, used)) + 1))
+        tables = np.resize(self._padding, (len(parts), min(max(map(len, used)) + 1, self._widest)))
         for row, table in zip(tables, used, strict=True):
             row[: len(table)] = table
         rows = [

@@ -67,6 +67,10 @@ class Subject:
         return self.models[self.recipe.but("plain", tie_word_embeddings=False)]
 
     @property
+    def poisoned_model(self) -> Model:
+        return self.models[self.recipe.with_poison()]
+
+    @property
     def wide_model(self) -> Model:
         return self.models[
             self.recipe.but(

@@ -18,8 +18,11 @@ def test_transfers(shadow, judge):
     """`upload` and `download` keep every bit, and each makes a copy."""
     arrays = [noise(3, 37), noise(5), ints([[0, -1, 2**31 - 1], [2**24 + 1, 7, 9]]), ints([])]
     expected = [array.copy() for array in arrays]
-    judge.scenario = "upload four arrays, download them twice, and overwrite the first downloads"
+    judge.scenario = "upload four arrays and overwrite them; download twice, overwriting the first"
     tensors = shadow.upload(arrays)
+    shadow.download(tensors)()  # A copy to the device need not block.
+    for array in arrays:
+        array.fill(2)
     for _ in range(2):
         for actual, wanted in zip(shadow.download(tensors)(), expected, strict=True):
             judge.equal("the downloaded type", actual.dtype, wanted.dtype)
@@ -37,9 +40,11 @@ def test_take_rows(shadow, judge):
 
 def test_carry_tokens(shadow, judge):
     """`carry_tokens` puts drawn tokens into a copy of the ids, and a failed draw as 0."""
-    judge.scenario = "ids [5, 6, 7, 8]; rows [0, 2, 3] take draws [2, 0, 1] of [70000, -1, 9]"
+    judge.scenario = "ids [5, 6, 7, 8]; rows [0, 2, 3] take draws [2, 0, 1] of [70000, -1, -2]"
     shadow.carry_tokens(
-        *shadow.upload([ints([5, 6, 7, 8]), ints([0, 2, 3]), ints([70000, -1, 9]), ints([2, 0, 1])])
+        *shadow.upload(
+            [ints([5, 6, 7, 8]), ints([0, 2, 3]), ints([70000, -1, -2]), ints([2, 0, 1])]
+        )
     )
 
 
@@ -153,7 +158,9 @@ def test_rope(shadow, judge, pairing):
         shadow.rope(qkv, angles(shadow, [3, 4, 0, 700, 31], count), options)
 
 
-def attend(shadow, judge, script, heads=4, kv_heads=2, dim=16, window=None, block_size=16):
+def attend(
+    shadow, judge, script, heads=4, kv_heads=2, dim=16, window=None, block_size=16, sharp=False
+):
     """Every slot holds NaN until the script writes it."""
     num_blocks = 4 + sum(-(-seq.length // block_size) for seq in {p.seq for s in script for p in s})
     shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
@@ -161,7 +168,7 @@ def attend(shadow, judge, script, heads=4, kv_heads=2, dim=16, window=None, bloc
         num_heads=heads,
         num_kv_heads=kv_heads,
         head_dim=dim,
-        scale=1.5 * dim**-0.5,
+        scale=64.0 if sharp else 1.5 * dim**-0.5,
         sliding_window=window,
     )
     cache, width = shadow.allocate_cache(shape, num_blocks), (heads + 2 * kv_heads) * dim
@@ -179,6 +186,7 @@ def attend(shadow, judge, script, heads=4, kv_heads=2, dim=16, window=None, bloc
         judge.scenario = f"{about}, NaN in unused slots; {describe(script[:number])}"
         layout = blocks.layout(parts)
         qkv = np.random.default_rng(number).standard_normal((len(layout.positions), width))
+        qkv = qkv.round() if sharp else qkv  # Whole scores are exact in every dtype.
         shadow.attention(
             shadow.activations(qkv), cache, shadow.plan_attention(layout, shape), options
         )
@@ -204,6 +212,12 @@ def test_attention_heads(shadow, judge, heads, kv_heads, dim):
         [a[49], b[18], c[34]],
     ]
     attend(shadow, judge, script, heads, kv_heads, dim)
+
+
+def test_attention_large_scores(shadow, judge):
+    """Scores whose exponential would overflow give finite, right results."""
+    a = Seq("A", 21)
+    attend(shadow, judge, [[a[:20]], [a[20]]], sharp=True)
 
 
 def test_attention_window(shadow, judge):

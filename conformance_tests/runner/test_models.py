@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.playing import play
 from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Seq
@@ -66,6 +67,15 @@ def test_bad_weight_is_refused(subject, judge, tmp_path, damage):
         judge.fail("load_model", "a ModelError", "no error")
 
 
+def test_option_is_honoured_or_refused(subject, judge):
+    """A config option either takes effect, or `load_model` raises a `ModelError` that names it."""
+    model = subject.models[subject.recipe.but("gelu", hidden_act="gelu")]
+    try:
+        play(subject, [[Seq("A", 20)[:]]], model)
+    except ModelError as error:
+        judge.require("hidden_act" in str(error), "the message", "one that names hidden_act", error)
+
+
 def test_config_comes_from_the_spec(subject, judge):
     """A runner reads `ModelSpec.config`, which holds the user's overrides, and not the file."""
     changed = subject.models[subject.recipe.but("eps", tie_word_embeddings=False, rms_norm_eps=0.5)]
@@ -104,6 +114,10 @@ def test_dummy_weights(subject, judge, tmp_path):
 def test_model_info_and_close(subject, judge):
     """`load_model` reports true sizes, and `close` is safe at any stage and when repeated."""
     subject.runner().close()
+    config = subject.model.config
+    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+    values = 16 * config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head_dim
+    least = values * np.dtype(subject.dtype).itemsize
     for asked, expected in ((None, subject.model.config["max_position_embeddings"]), (100, 100)):
         judge.scenario = f"max_model_len={asked}"
         runner = subject.runner()
@@ -113,10 +127,16 @@ def test_model_info_and_close(subject, judge):
         judge.equal("ModelInfo.max_model_len", info.max_model_len, expected)
         free = runner.free_memory().num_bytes
         judge.require(
-            0 < info.block_bytes <= free,
+            least <= info.block_bytes <= free,
             "block_bytes",
-            f"from 1 to the {free} bytes free",
+            f"from its keys' and values' {least} to the {free} free",
             info.block_bytes,
         )
         runner.close()
         runner.close()
+
+    judge.scenario = "collect a step that was never sampled; close with a step in flight"
+    driver = Driver(subject, subject.model)
+    driver.step(batch := driver.batch([Seq("A", 9)[:]]), None)
+    driver.runner.forward(batch)
+    driver.runner.close()

@@ -1,4 +1,5 @@
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -6,7 +7,7 @@ from conformance_tests.kit import plans
 from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.playing import play
 from conformance_tests.kit.script import Seq, describe, ints
-from fd_backends.contract import CarriedTokens, Feature, SamplingPlan
+from fd_backends.contract import CarriedTokens, Feature, LogitEdits, SamplingPlan
 
 
 def busy_script():
@@ -46,6 +47,23 @@ def test_repeatable(subject, judge):
     script = busy_script()
     judge.scenario = f"twice: {describe(script)}"
     assert_same(judge, run(subject, script), run(subject, script))
+
+
+def test_runners_are_independent(subject, judge):
+    """Two runners in a process share no cache, and a runner may be called from any thread."""
+    script, other = busy_script(), Seq("other", 32)
+    judge.scenario = f"each step in a new thread, between another runner's: {describe(script)}"
+    ours, theirs, results = (
+        Driver(subject, subject.model, script),
+        Driver(subject, subject.model),
+        [],
+    )
+    for parts in script:
+        batch = ours.batch(parts)
+        with ThreadPoolExecutor(1) as thread:
+            results.append(thread.submit(ours.step, batch, ours.greedy_plan(batch)).result())
+        theirs.step(theirs.batch([other[:].only()]), None)
+    assert_same(judge, results, run(subject, script))
 
 
 def test_warm_up_changes_nothing(subject, judge):
@@ -134,33 +152,55 @@ def test_overlap(subject, judge):
     """With `overlap`, two steps in flight, linked by `carried`, give the bits of one at a time."""
     if not subject.declares(Feature.OVERLAP):
         pytest.skip("overlap is not declared")
-    a, b, c = Seq("A", 12), Seq("B", 12), Seq("C", 12)
-    script = [[a[:5], b[:7]], [b[7], c[:6], a[5]], [c[6], a[6]], [a[7], b[8], c[7]], [c[8]]]
-    script = [[part.only(draws=1) for part in step] for step in script]
-    judge.scenario = f"each token carried from the step before: {describe(script)}"
-    expected = []
-    driver = Driver(subject, subject.model, script)
+    a, b, c, d = (Seq(name, 12) for name in "ABCD")
+    script = [
+        [d[:4].only(scored=True), a[:5], b[:7]],
+        [b[7], c[:6], d[4:6].only(), a[5]],
+        [c[6], a[6]],
+        [d[6:8].only(scored=True)],
+        [a[7], b[8], c[7]],
+        [c[8], a[8], b[9]],
+    ]
+    script = [[part.only(draws=1) if part.draws else part for part in step] for step in script]
+    judge.scenario = (
+        f"each token carried from the step before, where B's last draws fail: {describe(script)}"
+    )
+
+    def plan_for(driver, batch, parts):
+        drawing = [part for part in parts if part.draws]
+        failing = {row: [] for row, part in enumerate(drawing) if part.seq is b and part.end > 8}
+        plan = driver.greedy_plan(batch)
+        if not failing:
+            return plan
+        return SamplingPlan(
+            draw=plan.draw, edits=LogitEdits(masks=plans.masks(failing, driver.info.vocab_size))
+        )
+
+    driver, expected = Driver(subject, subject.model, script), []
     for parts in script:
         batch = driver.batch(parts)
-        expected.append(driver.step(batch, driver.greedy_plan(batch)))
-        for part, token in zip(parts, expected[-1].token_ids.tolist(), strict=True):
-            part.seq.tokens[part.end] = token
+        expected.append(driver.step(batch, plan_for(driver, batch, parts)))
+        for part, token in zip(
+            (part for part in parts if part.draws), expected[-1].token_ids.tolist(), strict=True
+        ):
+            part.seq.tokens[part.end] = max(token, 0)
 
     driver, actual, flight, before = Driver(subject, subject.model, script), [], None, []
     for parts in script:
-        batch = driver.batch(parts)
-        links = [
-            (row, before.index(part.seq))
-            for part, row in zip(parts, batch.sample_rows, strict=True)
-            if part.seq in before
-        ]
-        if links:
+        batch, drawing = driver.batch(parts), [part.seq for part in parts if part.draws]
+        if links := [
+            (row, before.index(seq))
+            for seq, row in zip(drawing, batch.sample_rows, strict=True)
+            if seq in before
+        ]:
             rows, sources = map(ints, zip(*links, strict=True))
-            batch.token_ids[rows] = 0
+            batch.token_ids[rows] = 1
             batch = dataclasses.replace(batch, carried=CarriedTokens(rows=rows, sources=sources))
         handle = driver.runner.forward(batch)
         if flight:
             actual.append(driver.collect(*flight))
-        flight, before = (handle, batch, driver.greedy_plan(batch)), [part.seq for part in parts]
-        driver.runner.sample(handle, flight[2])
+        flight, before = (handle, batch, plan_for(driver, batch, parts)), drawing
+        if drawing:
+            driver.runner.read_logits(handle, LogitEdits(), ints([0]))
+            driver.runner.sample(handle, flight[2])
     assert_same(judge, [*actual, driver.collect(*flight)], expected)

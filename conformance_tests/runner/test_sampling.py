@@ -52,17 +52,20 @@ def sample(driver, judge, rows):
 
 @pytest.mark.parametrize("case", CASES)
 def test_sampling(subject, judge, case):
-    """Edits, temperature, filters and the draw follow docs/sampling.md, for each row on its own."""
-    driver = Driver(subject, subject.model)
+    """Each row goes alone through penalties, bias, mask, temperature, min_p, top_k and top_p.
+
+    It then draws the token whose interval holds u, with ties going to the lowest id.
+    """
+    driver = Driver(subject, subject.model, [[Seq(f"S{number}", 2)[:] for number in range(70)]])
     rows = list(CASES[case](driver.info.vocab_size))
-    for batch in (*([row] for row in rows), rows, rows[::-1]):
+    for batch in (*([row] for row in rows), rows, (rows[::-1] * 70)[:70]):
         sample(driver, judge, batch)
 
 
 def test_sampling_wide_vocabulary(subject, judge):
     """Sampling holds over 152,003 ids, where a running float32 sum drifts."""
     driver = Driver(subject, subject.wide_model)
-    for case in ("draws", "filters", "padding"):
+    for case in ("greedy", "draws", "filters", "penalties", "padding"):
         sample(driver, judge, list(CASES[case](driver.info.vocab_size)))
 
 
@@ -99,7 +102,9 @@ def test_raw_and_processed_scores(subject, judge):
     plan = SamplingPlan(
         draw=plans.draw_settings(4, size - PADDING, temperature=0.5, uniform=0.3),
         edits=LogitEdits(
-            bias=plans.sparse([{8: 2}, {5: 30}, {}, {}]), masks=plans.masks(allowed, size)
+            penalties=plans.presence([{3: 1}, {}, {7: 2}, {}], 1.5),
+            bias=plans.sparse([{8: 2}, {5: 30}, {}, {}]),
+            masks=plans.masks(allowed, size),
         ),
         raw_query=plans.query(
             4, top_k=[2, 0, -1, 5], temperature=[1, 1, 1, 0.5], normalize=[True, False, True, True]
@@ -107,11 +112,12 @@ def test_raw_and_processed_scores(subject, judge):
         processed_query=plans.query(4, top_k=[3, -1, 2, 0], normalize=[True, True, False, True]),
     )
     judge.scenario = (
-        "four rows at temperature 0.5; rows 0 and 2 are masked, and rows 0 and 1 biased"
+        "four rows at temperature 0.5; rows 0 and 2 are masked and penalised, "
+        "and rows 0 and 1 biased"
     )
     result = driver.step(batch, plan)
     edited = raw.copy()
-    edited[[0, 1], [8, 5]] += [2, 30]
+    edited[[0, 1, 0, 2], [8, 5, 3, 7]] += [2, 30, -1.5, -1.5]
     edited[:, -PADDING:] = -np.inf
     for row, ids in allowed.items():
         edited[row, ~np.isin(np.arange(size), ids)] = -np.inf
@@ -137,9 +143,16 @@ def test_read_logits(subject, judge):
     unread = driver.step(batch, plan)
     expected = np.stack([subject.model.logits(seqs[row].tokens)[1] for row in (0, 2)])
     expected[1, 9] += 50
-    judge.scenario = "three rows; read rows 0 and 2, with a bias on row 2; overwrite them; sample"
+    judge.scenario = (
+        "three rows; read rows 0 and 2, with a penalty and a bias on row 2; overwrite them; sample"
+    )
     handle = driver.runner.forward(batch)
-    for edits in (LogitEdits(bias=plans.sparse([{}, {4: 9}, {9: 50}])), LogitEdits()):
+    for edits in (
+        LogitEdits(
+            penalties=plans.presence([{}, {}, {9: 1}], -2), bias=plans.sparse([{}, {4: 9}, {9: 48}])
+        ),
+        LogitEdits(),
+    ):
         rows = driver.runner.read_logits(handle, edits, ints([0, 2]))
         judge.equal("the type of the rows", rows.dtype, np.dtype(np.float32))
         judge.close("the rows", rows, expected, subject.limit(subject.model))
@@ -158,13 +171,9 @@ def test_read_logits(subject, judge):
     driver.runner.sample(handle, plan)
     driver.collect(handle, batch, plan)
 
-    judge.scenario = "three rows, of which row 1 is replaced"
-    replaced = Replacements(
-        rows=ints([1]), logits=(np.arange(size) == 123).astype(np.float32)[None]
-    )
+    judge.scenario = "three rows, of which rows 0 and 2 are replaced"
+    replaced = Replacements(rows=ints([0, 2]), logits=np.eye(size, dtype=np.float32)[[123, 45]])
     result = driver.step(
         batch, SamplingPlan(draw=plan.draw, edits=LogitEdits(replacements=replaced))
     )
-    judge.equal(
-        "token_ids", result.token_ids, ints([unread.token_ids[0], 123, unread.token_ids[2]])
-    )
+    judge.equal("token_ids", result.token_ids, ints([123, unread.token_ids[1], 45]))

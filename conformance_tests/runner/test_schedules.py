@@ -8,6 +8,8 @@ from conformance_tests.kit.recipes import POISON, VOCAB_SIZE
 from conformance_tests.kit.script import Seq
 from fd_backends import UnsupportedError
 
+MIXED = {"top_k": [1, 0, 4, 2, 3], "temperature": [1, 0.7, 1.3], "normalize": [True] * 6 + [False]}
+
 
 def test_one_sequence(subject):
     """A prompt's rows, and the decode rows after it, give the reference's scores and tokens."""
@@ -63,13 +65,19 @@ def test_span_inside_a_chunk(subject):
 
 @pytest.mark.parametrize(
     "asked",
-    [{"top_k": 0}, {"top_k": VOCAB_SIZE}, {"temperature": 0.5}, {"normalize": False}],
-    ids=["top_k=0", "top_k=all", "temperature", "logits"],
+    [{"top_k": 0}, {"top_k": VOCAB_SIZE}, {"temperature": 0.5}, {"normalize": False}, MIXED],
+    ids=["top_k=0", "top_k=all", "temperature", "logits", "mixed"],
 )
 def test_span_query(subject, asked):
     """A span's query is answered as asked. A top_k of 0 still scores the target."""
-    a = Seq("A", 9)
-    play(subject, [[a[:8]], [a[8]]], asked=asked)
+    a, b = Seq("A", 9), Seq("B", 5)
+    play(subject, [[a[:2], b[:4]], [a[2:8]], [b[4], a[8]]], asked=asked)
+
+
+def test_long_span_over_a_wide_vocabulary(subject):
+    """A span that is scored in several slices keeps each row's target, query and results."""
+    a, b = Seq("A", 60), Seq("B", 3)
+    play(subject, [[b[:].only(draws=1), a[:]]], subject.wide_model, MIXED)
 
 
 def test_preempt(subject):
@@ -107,6 +115,7 @@ def test_dirty_blocks(subject):
             [b[4:20], a[20]],
             [a[21], b[20]],
         ],
+        subject.poisoned_model,
     )
 
 
@@ -116,6 +125,7 @@ def test_rows_do_not_leak(subject):
     play(
         subject,
         [[a[:9], poison[:38].only(draws=1), b[:28]], [poison[38].only(draws=1), a[9], b[28]]],
+        subject.poisoned_model,
     )
 
 
@@ -126,11 +136,14 @@ def test_shared_prefix(subject):
         Seq(name, 40, shares=a, shared=shared) for name, shared in (("B", 32), ("C", 32), ("D", 16))
     )
     play(subject, [[a[:36]], [b[32:38], c[31]], [d[5:30], a[36]], [c[32:39], b[38], d[30], a[37]]])
+    # Other tokens on such rows show a write that would otherwise put back the same values.
+    stranger = Seq("E", 32, Seq("E", 32).tokens, shares=a, shared=32)
+    play(subject, [[a[:36]], [stranger[10:].only()], [a[36]]])
 
 
 def test_long_sequence(subject):
     """Prefill and decode agree with the reference past 256, 512 and 1,024 positions."""
-    a = Seq("A", 1030)
+    a = Seq("A", 1027)
     stops = (254, 510, 1022)
     script, at = [], 0
     for stop in stops:

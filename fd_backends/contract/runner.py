@@ -62,9 +62,9 @@ class FreeMemory:
 class ModelRunner(ABC, Generic[_Handle]):
     """Runs steps of one model on one device.
 
-    The engine calls `load_model`, `free_memory`, `allocate_cache` and `warm_up` once each, then for
-    each step `forward`, `sample` and `collect`, and at last `close`. Calls never overlap in time,
-    though they may come from different threads.
+    The engine calls `load_model`, `free_memory`, `allocate_cache` and `warm_up` in that order, then
+    for each step `forward`, `sample` and `collect`, and at last `close`. `warm_up` may be left out,
+    and `free_memory` asked again. Calls never overlap in time, but may come from different threads.
 
     Between steps a runner holds weights and the cache. It knows nothing about requests and has no
     random generator. The same steps give the same bits, whatever queries and spans they carry.
@@ -81,7 +81,10 @@ class ModelRunner(ABC, Generic[_Handle]):
     @property
     @abstractmethod
     def architectures(self) -> Collection[str]:
-        """The values of `architectures` in `config.json` that it runs. Read before loading."""
+        """The values of `architectures` in `config.json` that it runs. Read before loading.
+
+        Each includes its biases, tied heads, sliding windows and RoPE scalings.
+        """
 
     @abstractmethod
     def load_model(self, spec: ModelSpec) -> ModelInfo:
@@ -106,7 +109,7 @@ class ModelRunner(ABC, Generic[_Handle]):
     def forward(self, batch: StepBatch) -> _Handle:
         """Start the forward pass, its cache writes and the scoring of spans. Need not block.
 
-        Logits for spans are made in slices, so that memory does not grow as rows x V.
+        Logits for spans are made in slices, so that they take under 300 MB for any rows x V.
         """
 
     @abstractmethod

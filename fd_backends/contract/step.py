@@ -22,7 +22,8 @@ class BatchLayout:
     A sequence brings one or more rows with consecutive positions. Prefill chunks and decode
     tokens come in any order. Position p of sequence s lives in the cache slot
     `block_tables[s, p // block_size] * block_size + p % block_size`. A row attends to the slots of
-    its sequence up to its own position, as they are after this step's writes. Every other slot
+    its sequence up to its own position, as they are after that sequence's writes in this step. No
+    other sequence writes them in the same step. Slots past its sequence's end, and other blocks,
     may hold anything, NaN included.
     """
 
@@ -36,7 +37,8 @@ class BatchLayout:
     seq_lens: Ints
     """[S]. One more than the position of the sequence's last row."""
     block_tables: Ints
-    """[S, W]. Entries past a sequence's last position are valid block ids without meaning."""
+    """[S, W], no wider than `max_model_len` needs. Entries past a sequence's last position are
+    valid block ids without meaning."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -167,3 +167,9 @@ class FalselyInvariant(NumpyOps):
 class CarriedByPlace(NumpyOps):
     def carry_tokens(self, ids, rows, drawn, sources):
         return super().carry_tokens(ids, rows, drawn, np.arange(len(sources)))
+
+
+@planted("ops.transfers")
+class UploadDoesNotCopy(NumpyOps):
+    def upload(self, arrays):
+        return list(arrays)

@@ -230,3 +230,41 @@ class UnknownFeature(OpsRunner):
 @planted("engine.entry_module_is_light")
 class HeavyEntryModule(OpsRunner):
     """All of these are: their entry module imports the shared runner, and so torch."""
+
+
+@planted("engine.penalties")
+class PenaltyHistoryIsAStepOld(OpsRunner):
+    older = None
+
+    def sample(self, step, plan):
+        penalties, self.older = self.older or plan.edits.penalties, plan.edits.penalties
+        super().sample(step, replace(plan, edits=replace(plan.edits, penalties=penalties)))
+
+
+@planted("runner.span_query[mixed]", "runner.long_span_over_a_wide_vocabulary")
+class OneTemperatureForASpan(OpsRunner):
+    def _ask(self, logits, ids, query):
+        temperatures = np.full_like(query.temperatures, query.temperatures[0])
+        return super()._ask(logits, ids, replace(query, temperatures=temperatures))
+
+
+@planted("runner.shared_prefix")
+class SlotsComeFromTheTable(OpsRunner):
+    def forward(self, batch):
+        layout = batch.layout
+        tables = np.repeat(layout.block_tables, np.diff(layout.query_starts), axis=0)
+        slots = 16 * tables[range(len(tables)), layout.positions // 16] + layout.positions % 16
+        return super().forward(replace(batch, layout=replace(layout, slot_mapping=slots)))
+
+
+@planted("runner.model_info_and_close")
+class BlockBytesOfOneLayer(OpsRunner):
+    def load_model(self, spec):
+        info = super().load_model(spec)
+        return replace(info, block_bytes=info.block_bytes // spec.config["num_hidden_layers"])
+
+
+@planted("runner.option_is_honoured_or_refused")
+class ActivationAssumed(OpsRunner):
+    def load_model(self, spec):
+        return super().load_model(replace(spec, config={**spec.config, "hidden_act": "silu"}))

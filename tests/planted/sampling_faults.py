@@ -149,3 +149,17 @@ class RanksFromZero(NumpyOps):
     def logprobs(self, logits, ids, query):
         scores = super().logprobs(logits, ids, query)
         return scores._replace(ranks=scores.ranks - 1)
+
+
+@planted("ops.draw[draws]", "runner.sampling[draws]")
+class TemperatureInFloat16(NumpyOps):
+    def draw(self, logits, settings, keep_processed):
+        temperatures = settings.temperatures.astype(np.float16).astype(np.float32)
+        return super().draw(logits, replace(settings, temperatures=temperatures), keep_processed)
+
+
+@planted("runner.sampling[draws]")
+class UniformsRestartEvery32Rows(NumpyOps):
+    def draw(self, logits, settings, keep_processed):
+        uniforms = settings.uniforms[np.arange(len(logits)) % 32]
+        return super().draw(logits, replace(settings, uniforms=uniforms), keep_processed)
