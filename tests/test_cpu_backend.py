@@ -1,5 +1,6 @@
 import logging
 import os
+import signal
 import subprocess
 import sys
 
@@ -9,7 +10,7 @@ import pytest
 
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends import BackendUnavailableError, SamplingParams
+from fd_backends import BackendUnavailableError, GuidedDecodingParams, SamplingParams
 from fd_backends.contract import WeightSource
 from fd_backends.ops import host
 from fd_backends_cpu import variants
@@ -113,11 +114,18 @@ def test_threads_and_memory_follow_the_control_group(monkeypatch, tmp_path):
 
 
 def test_forked_child_gives_the_same_result(llm):
-    params = SamplingParams(seed=1, logprobs=0)
-    expected = llm.generate("a", params)[0].outputs
+    def reply(regex):
+        params = SamplingParams(
+            seed=1, logprobs=0, guided_decoding=GuidedDecodingParams(regex=regex)
+        )
+        return llm.generate("a", params)[0].outputs
+
+    expected = reply("[a-z]+")
     if (child := os.fork()) == 0:
         try:
-            os._exit(int(llm.generate("a", params)[0].outputs != expected))
+            signal.signal(signal.SIGALRM, signal.SIG_DFL)
+            signal.alarm(30)  # The parent's threads are gone, and waiting for one would never end.
+            os._exit(int(reply("([a-z])+") != expected))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

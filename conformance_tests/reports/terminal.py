@@ -5,7 +5,7 @@ from __future__ import annotations
 from itertools import groupby
 
 from rich.console import Console
-from rich.table import Table
+from rich.table import Column, Table
 from rich.text import Text
 
 from conformance_tests.reports.format import Check, Report
@@ -29,7 +29,8 @@ def show(report: Report, console: Console) -> None:
     by_name: dict[str, dict[str, Check]] = {}
     for check in report.checks:
         by_name.setdefault(check.name, {})[check.dtype] = check
-    table = Table("Check", *(f"{harmless(dtype)}: worst error / limit" for dtype in dtypes))
+    headers = (Text(f"{harmless(dtype)}: worst error / limit") for dtype in dtypes)
+    table = Table(Column("Check", no_wrap=True), *(Column(header) for header in headers))
     for _, names in groupby(by_name, key=lambda name: name.partition(".")[0]):
         for name in names:
             table.add_row(

@@ -18,13 +18,15 @@ _STACK_BYTES: Final = 256 << 20
 _STARTING: Final = threading.Lock()
 
 
-def start_daemon(name: str, work: Callable[[], object]) -> None:
+def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=work, name=name, daemon=True)
     with _STARTING:  # The stack size is a setting of the whole process.
         usual = threading.stack_size(_STACK_BYTES)
         try:
-            threading.Thread(target=work, name=name, daemon=True).start()
+            thread.start()
         finally:
             threading.stack_size(usual)
+    return thread
 
 
 def run_into(future: Future[_T], job: Callable[[], _T]) -> None:
@@ -42,16 +44,17 @@ class Workers:
         self._limit = limit
         self._jobs: queue.SimpleQueue[tuple[Callable[[], Any], Future[Any]]] = queue.SimpleQueue()
         self._lock = threading.Lock()
-        self._threads = self._unfinished = 0
+        self._threads: list[threading.Thread] = []
+        self._unfinished = 0
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
         future: Future[_T] = Future()
         with self._lock:
             self._jobs.put((job, future))
             self._unfinished += 1
-            if self._threads < min(self._unfinished, self._limit):
-                self._threads += 1
-                start_daemon(self._name, self._work)
+            self._threads = [t for t in self._threads if t.is_alive()]  # None outlives a fork.
+            if len(self._threads) < min(self._unfinished, self._limit):
+                self._threads.append(start_daemon(self._name, self._work))
         return future
 
     def _work(self) -> None:
@@ -61,7 +64,7 @@ class Workers:
             except queue.Empty:
                 with self._lock:
                     if self._jobs.empty():
-                        self._threads -= 1
+                        self._threads.remove(threading.current_thread())
                         return
 
     def _run(self, job: Callable[[], Any], future: Future[Any]) -> None:
