@@ -34,7 +34,7 @@ def models(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def model(models):
-    return models[RECIPES["llama"].with_poison()]
+    return models[RECIPES["llama"]]
 
 
 @pytest.fixture(scope="session")

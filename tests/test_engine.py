@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit.recipes import POISON
+from conformance_tests.kit.recipes import POISON, RECIPES
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import LLM, EngineError, GuidedDecodingParams, InvalidRequestError, SamplingParams
 from fd_backends.engine.block_pool import BlockPool
@@ -146,9 +146,14 @@ def test_decode_goes_on_beside_a_chunked_prefill(make_llm):
     ]
 
 
-def test_row_with_nan_fails_alone(llm):
-    [alone] = llm.generate([[1, 2, 3]], LONG)
-    broken, healthy = llm.generate([[1, POISON], [1, 2, 3]], LONG)
+@pytest.fixture
+def poisoned(make_llm, models):
+    return make_llm(models[RECIPES["llama"].with_poison()].folder)
+
+
+def test_row_with_nan_fails_alone(poisoned):
+    [alone] = poisoned.generate([[1, 2, 3]], LONG)
+    broken, healthy = poisoned.generate([[1, POISON], [1, 2, 3]], LONG)
     assert broken.outputs[0].finish_reason == "error" and "NaN" in broken.outputs[0].error
     assert healthy.outputs == alone.outputs
 
@@ -170,8 +175,10 @@ def test_engine_works_again_after_a_failed_step(llm, monkeypatch, raised, seen):
     assert llm.engine.stats().num_free_blocks == llm.engine.stats().num_blocks
 
 
-def test_prompt_whose_scores_are_nan_is_an_error(llm):
-    [result] = llm.generate([[5, POISON, 6, 7]], SamplingParams(max_tokens=0, prompt_logprobs=2))
+def test_prompt_whose_scores_are_nan_is_an_error(poisoned):
+    [result] = poisoned.generate(
+        [[5, POISON, 6, 7]], SamplingParams(max_tokens=0, prompt_logprobs=2)
+    )
     assert result.prompt_logprobs is None and "NaN" in result.outputs[0].error
 
 
