@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Final
+from typing import Final
 
 import pytest
 
@@ -159,9 +159,5 @@ def judge(subject: Subject) -> Judge:
 
 
 @pytest.fixture
-def shadow(subject: Subject) -> Any:
-    from fd_backends.runner import OpsRunner
-
-    if not isinstance(runner := subject.runner(), OpsRunner):
-        pytest.skip("the backend is not built on Ops")
-    return Shadow(runner.ops, subject.dtype, subject.judge)
+def shadow(subject: Subject) -> Shadow:
+    return subject.shadow()

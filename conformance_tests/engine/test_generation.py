@@ -7,7 +7,6 @@ from conformance_tests.kit import oracle
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
 from fd_backends import SamplingParams
-from fd_backends.contract import Feature
 from fd_backends.sampling import Edits, Processor, RowProcessor, uniforms
 
 
@@ -199,6 +198,7 @@ def test_observers_change_nothing(subject, judge):
 
 def test_rescoring(subject, judge):
     """Scoring 300 generated tokens gives what decoding gave: the same bits, if invariant."""
+    invariant = subject.ask_for_invariance()
     llm, tokens = subject.llm(enable_prefix_caching=False), prompt("A", 5)
     judge.scenario = "generate 300 tokens, then score them as a prompt"
     output = finished(
@@ -219,5 +219,5 @@ def test_rescoring(subject, judge):
             reference(subject, tokens + output.token_ids)[4:],
             subject.limit(subject.model),
         )
-    if subject.declares(Feature.BATCH_INVARIANT):
+    if invariant:
         judge.same_bits("the re-scored logprobs", rescored, decoded)

@@ -53,6 +53,8 @@ def test_undeclared_is_refused(subject, judge):
         (Feature.NUM_THREADS, {"num_threads": 1}),
     ):
         asks += [] if subject.declares(feature) else [ask]
+    if not (subject.declares(Feature.BATCH_INVARIANT) or subject.declares(Feature.DETERMINISTIC)):
+        asks.append({"deterministic": True})
     for ask in asks:
         judge.scenario = f"LLM(**{ask})"
         with pytest.raises(UnsupportedError, match=next(iter(ask))):
@@ -71,14 +73,15 @@ class Counting(Processor):
     [
         (Feature.NUM_THREADS, {"num_threads": (1, 3)}),
         (Feature.OVERLAP, {"async_scheduling": (False, True)}),
+        (Feature.GRAPHS, {"enforce_eager": (True, False)}),
     ],
-    ids=["num_threads", "overlap"],
+    ids=["num_threads", "overlap", "graphs"],
 )
 def test_declared_option(subject, judge, feature, settings):
     """A declared feature's option works and changes no result: no bit, if batch invariant."""
     if not subject.declares(feature):
         pytest.skip(f"{feature} is not declared")
-    [(option, values)] = settings.items()
+    [(option, values)], invariant = settings.items(), subject.ask_for_invariance()
     judge.scenario = f"three requests, with {option} set to {values[0]} and to {values[1]}"
     prompts = [Seq(name, length).tokens for name, length in (("A", 70), ("B", 3), ("C", 20))]
     params = SamplingParams(max_tokens=12, logits_processors=[Counting()], logprobs=0)
@@ -94,7 +97,7 @@ def test_declared_option(subject, judge, feature, settings):
                 for output in outputs
             ]
         )
-    if subject.declares(Feature.BATCH_INVARIANT):
+    if invariant:
         judge.same_bits("the logprobs", *runs)
     else:
         judge.close("the logprobs", *runs, 2 * subject.limit(subject.model))

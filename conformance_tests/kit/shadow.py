@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, Final, NamedTuple
 
@@ -17,8 +18,10 @@ from fd_backends.ops import NumpyOps
 _MAKE_HANDLES: Final = ("load_weight", "allocate_cache", "plan_attention")
 _COMPARED: Final = (
     "take_rows", "carry_tokens", "embed", "linear", "logits", "add_rms_norm", "gated_silu",
-    "rope_angles", "rope", "attention",
+    "rope_angles", "rope", "attention", "rope_attention",
 )  # fmt: skip
+# With their defaults, each op inside is compared by itself, and no graph hides one.
+_DEFAULTS: Final = ("upload_step", "make_graphs", "peak_memory")
 
 
 class _Both(NamedTuple):
@@ -40,7 +43,12 @@ class Shadow:
         self._judge = judge
         self._weight = ""
 
+    def fuses(self, name: str) -> bool:
+        return getattr(getattr(self.ops, name), "__func__", None) is not getattr(Ops, name)
+
     def __getattr__(self, name: str) -> Any:
+        if name in _DEFAULTS or (name == "rope_attention" and not self.fuses(name)):
+            return functools.partial(getattr(Ops, name), self)
         if name in _MAKE_HANDLES:
             return lambda *args: _Both(
                 getattr(self.ops, name)(*args),

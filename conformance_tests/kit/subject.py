@@ -7,13 +7,17 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import pytest
+
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models import Model, Models
 from conformance_tests.kit.recipes import RECIPES, WIDE_VOCAB_SIZE, Recipe
+from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.tolerances import TOLERANCES, Tolerance
 from fd_backends import LLM
-from fd_backends.contract import Backend, ModelRunner, RunnerOptions
+from fd_backends.contract import Backend, Feature, ModelRunner, RunnerOptions
 from fd_backends.plugins import Plugins
+from fd_backends.runner import OpsRunner
 
 
 @dataclass(kw_only=True)
@@ -25,6 +29,7 @@ class Subject:
     emulate: bool
     plugins: Plugins
     models: Models
+    deterministic: bool = False
     judge: Judge = field(default_factory=Judge)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -38,11 +43,24 @@ class Subject:
     def declares(self, feature: str) -> bool:
         return feature in self.backend.capabilities.features
 
+    def ask_for_invariance(self) -> bool:
+        """Make later runners and engines batch invariant; False if the backend cannot be."""
+        self.deterministic = self.declares(Feature.DETERMINISTIC)
+        return self.deterministic or self.declares(Feature.BATCH_INVARIANT)
+
     def runner(self) -> ModelRunner[Any]:
         """A new one, with no model."""
-        runner = self.backend.create_runner(RunnerOptions(dtype=self.dtype, device=self.device))
+        runner = self.backend.create_runner(
+            RunnerOptions(dtype=self.dtype, device=self.device, deterministic=self.deterministic)
+        )
         self.cleanup.callback(runner.close)
         return runner
+
+    def shadow(self) -> Shadow:
+        """A new runner's ops, beside their definition."""
+        if not isinstance(runner := self.runner(), OpsRunner):
+            pytest.skip("the backend is not built on Ops")
+        return Shadow(runner.ops, self.dtype, self.judge)
 
     @cached_property
     def architectures(self) -> frozenset[str]:
@@ -81,6 +99,7 @@ class Subject:
     def llm(self, model: Model | None = None, **options: Any) -> LLM:
         usual = {
             "dtype": self.dtype,
+            "deterministic": self.deterministic,
             "num_blocks": 128,
             "max_model_len": 512,
             "max_num_seqs": 16,

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from conformance_tests.kit.script import Blocks, Seq, describe, ints
-from fd_backends.contract import AttentionOptions, CacheShape, HeadNorm, RopeOptions
+from fd_backends.contract import AttentionOptions, CacheShape, Feature, HeadNorm, RopeOptions
 
 FORMATS = ("float32", "bfloat16", "float16")
 
@@ -131,9 +131,8 @@ def test_rope_angles(shadow, judge):
         angles(shadow, positions, count, scale)
 
 
-@pytest.mark.parametrize("pairing", ["halves", "interleaved"])
-def test_rope(shadow, judge, pairing):
-    """`rope` turns the stated pairs of query and key heads, after their norms, and no value."""
+def rotations(shadow, judge, pairing):
+    """Yields the options of each case, and its number of angles."""
     for heads, kv_heads, dim, count, normed in (
         (1, 1, 16, 8, False),
         (9, 3, 64, 32, False),
@@ -154,12 +153,29 @@ def test_rope(shadow, judge, pairing):
             interleaved=pairing == "interleaved",
             norm=norm,
         )
-        qkv = shadow.activations(noise(5, (heads + 2 * kv_heads) * dim))
+        yield options, count
+
+
+@pytest.mark.parametrize("pairing", ["halves", "interleaved"])
+def test_rope(shadow, judge, pairing):
+    """`rope` turns the stated pairs of query and key heads, after their norms, and no value."""
+    for options, count in rotations(shadow, judge, pairing):
+        width = (options.num_heads + 2 * options.num_kv_heads) * options.head_dim
+        qkv = shadow.activations(noise(5, width))
         shadow.rope(qkv, angles(shadow, [3, 4, 0, 700, 31], count), options)
 
 
 def attend(
-    shadow, judge, script, heads=4, kv_heads=2, dim=16, window=None, block_size=16, sharp=False
+    shadow,
+    judge,
+    script,
+    heads=4,
+    kv_heads=2,
+    dim=16,
+    window=None,
+    block_size=16,
+    sharp=False,
+    rotation=None,
 ):
     """Every slot holds NaN until the script writes it."""
     num_blocks = 4 + sum(-(-seq.length // block_size) for seq in {p.seq for s in script for p in s})
@@ -175,6 +191,7 @@ def attend(
     about = (
         f"{heads} query and {kv_heads} key heads of {dim}, blocks of {block_size}, window {window}"
     )
+    about = f"{judge.scenario}, blocks of {block_size}" if rotation else about
     judge.scenario = f"{about}; filling the cache with NaN"
     everything = Seq("NaN", num_blocks * block_size, blocks=list(range(num_blocks)))
     plan = shadow.plan_attention(Blocks(block_size, num_blocks).layout([everything[:]]), shape)
@@ -187,9 +204,12 @@ def attend(
         layout = blocks.layout(parts)
         qkv = np.random.default_rng(number).standard_normal((len(layout.positions), width))
         qkv = qkv.round() if sharp else qkv  # Whole scores are exact in every dtype.
-        shadow.attention(
-            shadow.activations(qkv), cache, shadow.plan_attention(layout, shape), options
-        )
+        qkv, plan = shadow.activations(qkv), shadow.plan_attention(layout, shape)
+        if rotation:
+            turns = angles(shadow, layout.positions, rotation[1])
+            shadow.rope_attention(qkv, turns, rotation[0], cache, plan, options)
+        else:
+            shadow.attention(qkv, cache, plan, options)
 
 
 def test_attention_is_causal(shadow, judge):
@@ -243,3 +263,29 @@ def test_attention_skips_slot_minus_one(shadow, judge):
     a = Seq("A", 33, blocks=[0, 9])  # The cache's first and last blocks, where -1 might land.
     b = Seq("B", 34, shares=a, shared=32)
     attend(shadow, judge, [[a[:32]], [b[31]], [b[20:34]], [a[32]]])
+
+
+@pytest.mark.parametrize("pairing", ["halves", "interleaved"])
+def test_rope_attention(shadow, judge, pairing):
+    """A fused `rope_attention` gives what `rope` and then `attention` give."""
+    if not shadow.fuses("rope_attention"):
+        pytest.skip("it is not overridden")
+    for rotation in rotations(shadow, judge, pairing):
+        a, rope = Seq("A", 19), rotation[0]
+        b = Seq("B", 18, shares=a, shared=16)
+        script = [[a[:17]], [b[15:17], a[17]], [a[18], b[17]]]
+        heads = rope.num_heads, rope.num_kv_heads, rope.head_dim
+        attend(shadow, judge, script, *heads, rotation=rotation)
+
+
+def test_deterministic_ops(subject, judge):
+    """With `deterministic`, `linear` and `attention` are still right, over long contexts too."""
+    if not subject.declares(Feature.DETERMINISTIC):
+        pytest.skip("deterministic is not declared")
+    subject.ask_for_invariance()
+    shadow = subject.shadow()
+    test_linear(shadow, judge, "bfloat16")
+    test_logits(shadow, judge)
+    test_attention_long(shadow, judge)
+    a = Seq("A", 603)
+    attend(shadow, judge, [[a[:600]], [a[600]], [a[601:603]]], 2, 1, 128, window=70)

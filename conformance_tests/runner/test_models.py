@@ -1,4 +1,3 @@
-import dataclasses
 import shutil
 
 import numpy as np
@@ -108,7 +107,7 @@ def test_dummy_weights(subject, judge, tmp_path):
         for _ in range(2)
     )
     judge.equal("the finish_reason", (first.finish_reason, first.error), ("length", None))
-    judge.equal("the second engine's output", dataclasses.asdict(second), dataclasses.asdict(first))
+    judge.equal("the second engine's output", second, first)
 
 
 def test_model_info_and_close(subject, judge):

@@ -115,9 +115,9 @@ def test_observing_changes_nothing(subject, judge):
 
 
 def test_batch_invariance(subject, judge):
-    """With `batch_invariant`, a row's bits depend only on the tokens up to it."""
-    if not subject.declares(Feature.BATCH_INVARIANT):
-        pytest.skip("batch_invariant is not declared")
+    """With `batch_invariant` or `deterministic`, a row's bits depend only on its tokens."""
+    if not subject.ask_for_invariance():
+        pytest.skip("neither batch_invariant nor deterministic is declared")
     a, b, crowd = (
         Seq("A", 300),
         Seq("B", 70),

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated
 
+import msgspec
 import typer
 from typer import Argument, Option
 
@@ -86,7 +86,7 @@ def generate(
             shown=not as_json,
         )
     if as_json:
-        write_json(dataclasses.asdict(result))
+        write_json(msgspec.to_builtins(result, builtin_types=[bytes]))
     if error := result.outputs[0].error:
         report(f"error: {error}")
         raise typer.Exit(1)

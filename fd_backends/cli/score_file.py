@@ -37,7 +37,9 @@ def score_lines(engine: Engine, source: TextIO, out: TextIO, size: int | None) -
     lines, failures = _lines(source), 0
     with progress_bar("Scoring", shown=not out.isatty()) as update:
         while True:
-            while len(window) < 4 * engine.options.max_num_seqs and (found := next(lines, None)):
+            while len(window) < 4 * (engine.options.max_num_seqs or 1) and (
+                found := next(lines, None)
+            ):
                 window.append(_submit(engine, running, *found))
             if not window:
                 return failures

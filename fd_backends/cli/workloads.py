@@ -24,6 +24,7 @@ def _check(result: RequestOutput) -> None:
 def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampling: Any) -> float:
     """Tokens per second over `new_tokens` steps in which every sequence decodes."""
     options = llm.engine.options
+    assert options.max_num_seqs and options.max_num_batched_tokens
     # The first sequence decodes while the others are prefilled, and must still outlast the clock.
     lead = sequences * context // max(1, options.max_num_batched_tokens - sequences) + 2
     if sequences > min(

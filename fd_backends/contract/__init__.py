@@ -19,6 +19,7 @@ from fd_backends.contract.errors import (
     ModelError,
     UnsupportedError,
 )
+from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.ops import (
     AttentionOptions,
     CacheShape,
@@ -66,6 +67,7 @@ __all__ = [
     "Feature",
     "Floats",
     "FreeMemory",
+    "Graphs",
     "HeadNorm",
     "Ints",
     "InvalidRequestError",
@@ -86,6 +88,7 @@ __all__ = [
     "ScoreSpan",
     "Scores",
     "SparseRows",
+    "StagedStep",
     "StepBatch",
     "StepResult",
     "Tensor",

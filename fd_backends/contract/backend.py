@@ -30,6 +30,10 @@ class Feature(StrEnum):
     """Two steps may be in flight, linked by `StepBatch.carried`."""
     NUM_THREADS = "num_threads"
     """`RunnerOptions.num_threads` takes effect."""
+    DETERMINISTIC = "deterministic"
+    """With `RunnerOptions.deterministic`, the runner is batch invariant."""
+    GRAPHS = "graphs"
+    """Steps are replayed from captured graphs, unless `RunnerOptions.enforce_eager`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -52,6 +56,8 @@ class Probe:
     reason: str = ""
     remedy: str = ""
     """The command that installs what is missing, if there is one."""
+    no_chip: bool = False
+    """The machine shows no sign of the chip, so `auto` passes over it without a warning."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,6 +68,10 @@ class RunnerOptions:
     device: int = 0
     num_threads: int | None = None
     """Set only for a backend that declares `Feature.NUM_THREADS`."""
+    deterministic: bool = False
+    """Set only for a backend that declares `Feature.DETERMINISTIC`."""
+    enforce_eager: bool = False
+    """Set only for a backend that declares `Feature.GRAPHS`."""
 
 
 class Backend(ABC):
@@ -71,6 +81,10 @@ class Backend(ABC):
     capabilities: Capabilities
     priority: int = 0
     """`backend="auto"` takes the available backend with the highest. The native `cpu` has 50."""
+    max_num_seqs: int = 64
+    """The default of the engine's option."""
+    max_num_batched_tokens: int = 512
+    """The default of the engine's option."""
 
     @abstractmethod
     def probe(self) -> Probe:

@@ -9,6 +9,8 @@ from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
 
+from fd_backends.contract.arrays import Ints
+from fd_backends.contract.graphs import Graphs
 from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
 from fd_backends.contract.step import BatchLayout
@@ -109,6 +111,13 @@ class Ops(ABC):
     def free_memory(self) -> FreeMemory:
         """The device's free memory, now."""
 
+    def peak_memory(self, run: Callable[[], object]) -> int | None:
+        """Call `run`, and return the most memory that it added. It is free again afterwards.
+
+        The default measures nothing and calls nothing; the runner then estimates a step's needs.
+        """
+        return None
+
     def close(self) -> None:
         """Release what dropping the tensors does not, such as threads. Safe to repeat."""
 
@@ -175,6 +184,30 @@ class Ops(ABC):
 
         Returns [T, num_heads * head_dim]. `BatchLayout` says which slots a row may read.
         """
+
+    # Fusions, which default to the ops above
+
+    def upload_step(
+        self, arrays: Sequence[Ints], layout: BatchLayout, shape: CacheShape
+    ) -> tuple[list[Tensor], Any]:
+        """`upload` and `plan_attention`: all of a forward pass's inputs."""
+        return self.upload(arrays), self.plan_attention(layout, shape)
+
+    def rope_attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        rope: RopeOptions,
+        cache: LayerCache,
+        plan: Any,
+        options: AttentionOptions,
+    ) -> Tensor:
+        """`rope`, then `attention`. The models call only this."""
+        return self.attention(self.rope(qkv, angles, rope), cache, plan, options)
+
+    def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
+        """For decode steps with block tables up to [max_rows, max_blocks]. None has no graphs."""
+        return None
 
     # Sampling
 

@@ -2,66 +2,76 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
+
 import numpy as np
 
 from fd_backends.contract import BatchLayout, CarriedTokens, Ints, ScoreSpan, StepBatch
 from fd_backends.engine.scheduler import Chunk
+from fd_backends.engine.sequence import Sequence
 from fd_backends.sampling.plan import make_query
 
 
-def _ints(values: list[int]) -> Ints:
-    return np.array(values, np.int32)
+def _ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int32)
 
 
-def first_scored_row(chunk: Chunk) -> int | None:
-    """The position of the chunk's first row whose next prompt token still lacks its score."""
-    sequence = chunk.sequence
-    if not sequence.scores:
-        return None
-    first = max(chunk.start, sequence.scores.filled - 1)
-    return first if first < min(chunk.end, len(sequence.sampler.prompt) - 1) else None
+def scored_chunks(chunks: list[Chunk]) -> list[tuple[int, int]]:
+    """Each chunk with a row whose next prompt token lacks its score, and that row's position."""
+    return [
+        (number, first)
+        for number, chunk in enumerate(chunks)
+        if (scores := chunk.sequence.scores)
+        and not scores.complete
+        and (first := max(chunk.start, scores.filled - 1))
+        < min(chunk.end, len(chunk.sequence.sampler.prompt) - 1)
+    ]
 
 
-def build_batch(chunks: list[Chunk], block_size: int) -> StepBatch:
-    tokens: list[int] = []
-    starts, sample_rows, carried_rows, sources, spans = [0], [], [], [], []
-    tables = np.zeros((len(chunks), max(len(chunk.sequence.blocks) for chunk in chunks)), np.int32)
-    for number, chunk in enumerate(chunks):
-        sequence = chunk.sequence
-        if (first := first_scored_row(chunk)) is not None:
-            assert sequence.scores is not None
-            targets = _ints(list(sequence.sampler.prompt[first + 1 : chunk.end + 1]))
-            query = make_query([sequence.scores.question] * len(targets))
-            spans.append(
-                ScoreSpan(first_row=len(tokens) + first - chunk.start, targets=targets, query=query)
-            )
-        tokens += sequence.tokens(chunk.start, chunk.end)
-        if chunk.end > sequence.length:
-            carried_rows.append(len(tokens))
-            sources.append(sequence.pending_row)
-            tokens.append(0)
-        if chunk.draws:
-            sample_rows.append(len(tokens) - 1)
-        starts.append(len(tokens))
-        tables[number, : len(sequence.blocks)] = sequence.blocks
+def _span(chunk: Chunk, first: int, chunk_row: int) -> ScoreSpan:
+    assert chunk.sequence.scores is not None
+    targets = _ints(chunk.sequence.sampler.prompt[first + 1 : chunk.end + 1])
+    query = make_query([chunk.sequence.scores.question] * len(targets))
+    return ScoreSpan(first_row=chunk_row + first - chunk.start, targets=targets, query=query)
 
-    query_starts, seq_lens = _ints(starts), _ints([chunk.end for chunk in chunks])
-    owners = np.repeat(np.arange(len(chunks)), np.diff(query_starts))
-    positions = np.arange(len(tokens), dtype=np.int32) + (seq_lens - query_starts[1:])[owners]
+
+def _tables(sequences: list[Sequence]) -> Ints:
+    blocks = [sequence.blocks for sequence in sequences]
+    widths = _ints(map(len, blocks))
+    tables = np.zeros((len(blocks), widths.max()), np.int32)
+    tables[np.arange(tables.shape[1]) < widths[:, None]] = np.frombuffer(b"".join(blocks), np.int32)
+    return tables
+
+
+def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: int) -> StepBatch:
+    """It works column by column: a decode step's rows then cost no Python call each."""
+    sequences = [chunk.sequence for chunk in chunks]
+    firsts, ends = _ints([c.start for c in chunks]), _ints([c.end for c in chunks])
+    starts = np.zeros(len(chunks) + 1, np.int32)
+    np.cumsum(ends - firsts, out=starts[1:])
+    known = _ints([sequence.length for sequence in sequences])
+    tokens = np.zeros(starts[-1], np.int32)
+    for number in np.flatnonzero(firsts < known).tolist():
+        part = sequences[number].tokens(chunks[number].start, chunks[number].end)
+        row = starts.item(number)
+        tokens[row : row + len(part)] = part
+
+    owners, tables = np.repeat(np.arange(len(chunks)), ends - firsts), _tables(sequences)
+    positions = np.arange(len(tokens), dtype=np.int32) + (ends - starts[1:])[owners]
     slots = tables[owners, positions // block_size] * block_size + positions % block_size
-    slots[positions < _ints([chunk.first_unwritten for chunk in chunks])[owners]] = -1
+    slots[positions < _ints([sequence.written for sequence in sequences])[owners]] = -1
+    last_rows, carries = starts[1:] - 1, ends > known
+    sources = _ints([sequence.pending_row for sequence in sequences])[carries]
     return StepBatch(
-        token_ids=_ints(tokens),
+        token_ids=tokens,
         layout=BatchLayout(
             positions=positions,
             slot_mapping=slots,
-            query_starts=query_starts,
-            seq_lens=seq_lens,
+            query_starts=starts,
+            seq_lens=ends,
             block_tables=tables,
         ),
-        sample_rows=_ints(sample_rows),
-        score_spans=tuple(spans),
-        carried=CarriedTokens(rows=_ints(carried_rows), sources=_ints(sources))
-        if sources
-        else None,
+        sample_rows=last_rows[np.fromiter([chunk.draws for chunk in chunks], bool)],
+        score_spans=tuple(_span(chunks[n], first, starts.item(n)) for n, first in scored),
+        carried=CarriedTokens(rows=last_rows[carries], sources=sources) if len(sources) else None,
     )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import queue
 import time
-import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,11 +12,11 @@ from typing import Final
 from fd_backends.contract import EngineError, InvalidRequestError
 from fd_backends.engine.block_pool import BlockPool
 from fd_backends.engine.intake import Prompt
+from fd_backends.engine.news import News
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs import FinishReason, RequestOutput
 from fd_backends.engine.request import Request
 from fd_backends.engine.scheduler import Scheduler
-from fd_backends.engine.sequence import Sequence
 from fd_backends.engine.startup import start
 from fd_backends.engine.stepper import Stepper
 from fd_backends.guided.guide import Guide
@@ -57,7 +56,6 @@ class Engine:
         self.device = self._started.device
         self._intake = self._started.intake
         self._requests: dict[str, Request] = {}
-        self._with_news: dict[Request, None] = {}
         self._compiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._closed = False
         self._start_afresh()
@@ -67,13 +65,13 @@ class Engine:
         self._scheduler = Scheduler(
             BlockPool(started.num_blocks, started.spare_blocks), self.options
         )
-        engine = weakref.proxy(self)  # A cycle would keep a dropped engine's weights in memory.
+        self._news = News(self._scheduler)
         self._stepper = Stepper(
             started.runner,
             self._scheduler,
             self.options,
             self._intake.tokenizer.table.size,
-            lambda sequence: engine._note(sequence),
+            self._news,
         )
 
     @property
@@ -92,12 +90,14 @@ class Engine:
         *,
         request_id: str | None = None,
         add_special_tokens: bool = True,
+        stream: bool = True,
     ) -> Request:
         """Tokenize and check a request, and start compiling its grammar.
 
-        Raises `InvalidRequestError`.
+        Without `stream` it has one output, at its end, and steps cost less. Raises
+        `InvalidRequestError`.
         """
-        return self._intake.prepare(prompt, params, request_id, add_special_tokens)
+        return self._intake.prepare(prompt, params, request_id, add_special_tokens, stream)
 
     def add(self, request: Request) -> None:
         """Queue a request. If its grammar is then refused, it ends with `finish_reason="error"`."""
@@ -132,7 +132,7 @@ class Engine:
         try:
             while not self._compiled.empty():
                 self._queue(self._compiled.get())
-            if not self._stepper.step() and self._requests and not self._with_news:
+            if not self._stepper.step() and self._requests and not self._news.requests:
                 time.sleep(_IDLE_SECONDS)
             return self._take_news()
         except BaseException as error:
@@ -181,22 +181,12 @@ class Engine:
         for sequence in request._sequences:
             if not sequence.reply.finished:
                 sequence.reply.finish(reason, error=error)
-                self._note(sequence)
-
-    def _note(self, sequence: Sequence) -> None:
-        request = sequence.request
-        request._with_news[sequence] = self._with_news[request] = None
-        if sequence.reply.finished:
-            request._unfinished -= 1
-            self._scheduler.remove(sequence)
+                self._news.note([sequence])
 
     def _take_news(self) -> list[RequestOutput]:
-        requests, self._with_news = self._with_news, {}
-        outputs = [
-            news
-            for request in requests
-            if (news := request._take_news(self._intake.tokenizer.table.pieces))
-        ]
+        table, requests = self._intake.tokenizer.table, self._news.requests
+        outputs = [news for request in requests if (news := request._take_news(table))]
+        requests.clear()
         for output in outputs:
             if output.finished:
                 self._requests.pop(output.request_id)._sequences.clear()  # They point back to it.
@@ -206,9 +196,11 @@ class Engine:
         """A step may have stopped anywhere, so nothing that it could have touched is trusted."""
         self._stepper.abandon()
         self._start_afresh()
-        self._with_news = dict.fromkeys(self._requests.values())
-        for request in self._with_news:
+        for request in self._requests.values():
+            self._news.requests[request] = None
             for sequence in request._sequences:
-                sequence.blocks = []
+                del sequence.blocks[:]
+                if sequence.reply.has_news:
+                    request._with_news[sequence] = None
             self._end(request, "error", cause)
             request._unfinished = 0

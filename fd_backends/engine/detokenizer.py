@@ -10,17 +10,19 @@ class Detokenizer:
     """Text is released only once it is final: never half a character, or a stop string's start."""
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._undecoded = b""
         self._stops = stops
         self._include_stop = include_stop
         self._held = ""
 
-    def push(self, piece: bytes, *, may_stop: bool) -> tuple[str, str | None]:
+    def push(self, piece: bytes, may_stop: bool) -> tuple[str, str | None]:
         """Return the text that is now final, and the stop string that has ended it, if any."""
-        text = self._held + self._decoder.decode(piece)
+        data = self._undecoded + piece
+        text, used = codecs.utf_8_decode(data, "replace")
+        self._undecoded = data[used:]
         if not self._stops:
             return text, None
-        seen = len(self._held)
+        text, seen = self._held + text, len(self._held)
         places = [
             (text.find(stop, max(0, seen - len(stop) + 1)), stop)
             for stop in self._stops
@@ -28,15 +30,15 @@ class Detokenizer:
         ]
         if found := [(at + len(stop), at, stop) for at, stop in places if at >= 0]:
             end, start, stop = min(found)
-            self._held = ""
-            self._decoder.reset()
+            self._held, self._undecoded = "", b""
             return text[: end if self._include_stop else start], stop
         final = min(_start_of_prefix(text, stop) for stop in self._stops)
         self._held = text[final:]
         return text[:final], None
 
     def flush(self) -> str:
-        text, self._held = self._held + self._decoder.decode(b"", final=True), ""
+        text = self._held + self._undecoded.decode(errors="replace")
+        self._held, self._undecoded = "", b""
         return text
 
 

@@ -73,6 +73,7 @@ class Intake:
         params: SamplingParams,
         request_id: str | None,
         add_special_tokens: bool,
+        stream: bool,
     ) -> Request:
         if not isinstance(params, SamplingParams):
             raise checks.refuse("sampling_params", "a SamplingParams", params)
@@ -102,7 +103,11 @@ class Intake:
             else None
         )
         request = Request(
-            str(next(self._numbers)) if request_id is None else request_id, text, list(ids), grammar
+            str(next(self._numbers)) if request_id is None else request_id,
+            text,
+            list(ids),
+            grammar,
+            stream,
         )
         for sampler in samplers:
             reply = Reply(sampler, params, max_tokens, self.tokenizer.table)

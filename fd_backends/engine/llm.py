@@ -57,7 +57,7 @@ class LLM:
     ) -> list[RequestOutput]:
         """Return one output per prompt, in order. `use_tqdm` shows progress on a terminal."""
         return self._gather(
-            self._prepare(_each_prompt(prompts), sampling_params, add_special_tokens=True), use_tqdm
+            self._prepare(_each_prompt(prompts), sampling_params, stream=False), use_tqdm
         )
 
     def stream(
@@ -67,9 +67,7 @@ class LLM:
 
         `request_id`s are numbers that rise in the order of the prompts.
         """
-        return self._run(
-            self._prepare(_each_prompt(prompts), sampling_params, add_special_tokens=True)
-        )
+        return self._run(self._prepare(_each_prompt(prompts), sampling_params, stream=True))
 
     def chat(
         self,
@@ -88,6 +86,7 @@ class LLM:
             add_generation_prompt,
             continue_final_message,
             chat_template_kwargs,
+            stream=False,
         )
         return self._gather(requests, use_tqdm)
 
@@ -108,6 +107,7 @@ class LLM:
                 add_generation_prompt,
                 continue_final_message,
                 chat_template_kwargs,
+                stream=True,
             )
         )
 
@@ -132,6 +132,8 @@ class LLM:
         opens_reply: bool,
         continues: bool,
         kwargs: Mapping[str, Any] | None,
+        *,
+        stream: bool,
     ) -> list[Request]:
         several = (
             isinstance(messages, list | tuple)
@@ -151,14 +153,17 @@ class LLM:
             for turns in (messages if several else [messages])
         ]
         thinking_off = kwargs.get("enable_thinking") is False
-        return self._prepare(prompts, params, add_special_tokens=False, thinking_off=thinking_off)
+        return self._prepare(
+            prompts, params, stream=stream, add_special_tokens=False, thinking_off=thinking_off
+        )
 
     def _prepare(
         self,
         prompts: Sequence[Prompt],
         params: Params,
         *,
-        add_special_tokens: bool,
+        stream: bool,
+        add_special_tokens: bool = True,
         thinking_off: bool = False,
     ) -> list[Request]:
         each = (
@@ -179,7 +184,9 @@ class LLM:
                 if thinking_off and isinstance(one, SamplingParams) and one.enable_thinking is None:
                     one = dataclasses.replace(one, enable_thinking=False)
                 requests.append(
-                    self.engine.prepare(prompts[number], one, add_special_tokens=add_special_tokens)
+                    self.engine.prepare(
+                        prompts[number], one, add_special_tokens=add_special_tokens, stream=stream
+                    )
                 )
             for number in range(len(requests)):
                 requests[number].wait()
@@ -190,17 +197,14 @@ class LLM:
 
     def _gather(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
         results: dict[str, RequestOutput] = {}
-        finished = 0
         with (
             progress_bar("Requests", shown=show_progress) as update,
             contextlib.closing(self._run(requests)) as stream,
         ):
             update(0, len(requests))
-            for news in stream:
-                if (result := results.setdefault(news.request_id, news)) is not news:
-                    result.add(news)
-                if news.finished:
-                    update(finished := finished + 1, len(requests))
+            for result in stream:
+                results[result.request_id] = result
+                update(len(results), len(requests))
         return [results[request.request_id] for request in requests]
 
     def _run(self, requests: list[Request]) -> Generator[RequestOutput, None, None]:

@@ -34,14 +34,20 @@ class EngineOptions:
     max_model_len: int | None = _option(
         None, "The longest prompt plus reply; by default, the model's limit."
     )
-    max_num_seqs: int = _option(64, "The most sequences that run at once.", high=1 << 16)
-    max_num_batched_tokens: int = _option(512, "The most tokens in one step.", high=1 << 20)
+    max_num_seqs: int | None = _option(
+        None, "The most sequences that run at once; by default, the backend's.", high=1 << 16
+    )
+    max_num_batched_tokens: int | None = _option(
+        None, "The most tokens in one step; by default, the backend's.", high=1 << 20
+    )
     block_size: int = _option(16, "Tokens per cache block.", high=4096)
     num_blocks: int | None = _option(None, "Cache blocks; by default, sized from free memory.")
     enable_prefix_caching: bool = _option(True, "Reuse the cache and scores of shared prefixes.")
     async_scheduling: bool | None = _option(
         None, "Schedule a step while the last one runs; by default, where the backend can."
     )
+    deterministic: bool = _option(False, "Give each request the same bits under every schedule.")
+    enforce_eager: bool = _option(False, "Launch every op, and replay no captured graph.")
     seed: int | None = _option(
         None, "Gives their seeds to requests that have none.", low=0, high=2**64 - 1
     )

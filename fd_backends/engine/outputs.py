@@ -1,15 +1,19 @@
-"""What the engine returns. A step gives each request's news; `RequestOutput.add` joins them."""
+"""What the engine returns. A step gives each request's news; `RequestOutput.add` joins them.
+
+They are msgspec structs, because a step makes thousands. Python's garbage collector does not track
+them, and so never stalls a device while it walks a long run's logprobs.
+"""
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
 from typing import Any, Literal
+
+from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 
 
-@dataclass(frozen=True, slots=True)
-class Logprob:
+class Logprob(Struct, frozen=True, gc=False):
     logprob: float
     """In the `_logits` modes, the logit."""
     rank: int
@@ -19,15 +23,14 @@ class Logprob:
     """Exact even where the token is part of a character, and `decoded_token` shows U+FFFD."""
 
 
-@dataclass(kw_only=True, slots=True)
-class CompletionOutput:
+class CompletionOutput(Struct, kw_only=True, gc=False):
     """One sample."""
 
     index: int
     text: str = ""
     answer: str = ""
     """The part of `text` after the model's thinking, which a constraint applies to."""
-    token_ids: list[int] = field(default_factory=list)
+    token_ids: list[int] = []
     """Every token drawn, a final stop token included."""
     logprobs: list[dict[int, Logprob]] | None = None
     """For each token: the token itself, then the top ones in order."""
@@ -39,7 +42,7 @@ class CompletionOutput:
     """The entry of `stop` or `stop_token_ids` that ended it."""
     error: str | None = None
     """The cause, if `finish_reason` is "error"."""
-    observations: dict[str, Any] = field(default_factory=dict)
+    observations: dict[str, Any] = {}
     """Each observer's result, by its name."""
 
     def add(self, later: CompletionOutput) -> None:
@@ -55,8 +58,7 @@ class CompletionOutput:
         self.error, self.observations = later.error, later.observations
 
 
-@dataclass(kw_only=True, slots=True)
-class RequestOutput:
+class RequestOutput(Struct, kw_only=True, gc=False):
     request_id: str
     prompt: str | None
     """None if it was given as token ids."""

@@ -23,25 +23,41 @@ class Reply:
         self._table = table
         self._detokenizer = Detokenizer(tuple(params.stop or ()), params.include_stop_str_in_output)
         self._guided_text: list[str] = []
-        self._cumulative = None if params.logprobs is None else 0.0
-        self._news = self._no_news()
-
-    def _no_news(self) -> CompletionOutput:
-        return CompletionOutput(
-            index=self._sampler.index,
-            logprobs=None if self._params.logprobs is None else [],
-            cumulative_logprob=self._cumulative,
-            entropy=[] if self._params.entropy else None,
+        self._hidden = table.special if params.skip_special_tokens else frozenset()
+        self._news = CompletionOutput(
+            index=sampler.index,
+            logprobs=None if params.logprobs is None else [],
+            cumulative_logprob=None if params.logprobs is None else 0.0,
+            entropy=[] if params.entropy else None,
         )
+        self._text: list[str] = []
+        self._thinking_parts = 0
+        """The parts of `_text` that come before the answer."""
+
+    @property
+    def has_news(self) -> bool:
+        return bool(self._news.token_ids or self._news.finish_reason)
 
     def take_news(self) -> CompletionOutput:
-        news, self._news = self._news, self._no_news()
+        news, parts = self._news, self._text
+        news.text = news.answer = "".join(parts)
+        if self._thinking_parts:
+            news.answer = "".join(parts[self._thinking_parts :])
+            self._thinking_parts = 0
+        if self._sampler.guide:
+            self._guided_text.append(news.answer)
+        parts.clear()
+        self._news = CompletionOutput(
+            index=news.index,
+            logprobs=None if news.logprobs is None else [],
+            cumulative_logprob=news.cumulative_logprob,
+            entropy=None if news.entropy is None else [],
+        )
         return news
 
     def add_token(self, token: int, scores: ScoreRow | None) -> None:
         sampler, params = self._sampler, self._params
-        before = sampler.phase
-        sampler.accept(token)
+        thinking = sampler.accept(token)
         self._news.token_ids.append(token)
         try:
             if scores:
@@ -49,17 +65,18 @@ class Reply:
         except HookError as error:
             return self.finish("error", error=str(error))
 
-        is_stop = token in sampler.settings.stop_ids
-        hidden = (params.skip_special_tokens and token in self._table.special) or (
+        is_stop, count = token in sampler.settings.stop_ids, len(sampler.output)
+        hidden = token in self._hidden or (
             is_stop and (sampler.guide is not None or not params.include_stop_str_in_output)
         )
-        may_stop = len(sampler.output) >= params.min_tokens and not is_stop
         text, stop_string = self._detokenizer.push(
-            b"" if hidden else self._table.pieces[token], may_stop=may_stop
+            b"" if hidden else self._table.pieces[token], count >= params.min_tokens and not is_stop
         )
-        if before is Phase.THINKING and sampler.phase is Phase.ANSWERING:
-            text += self._detokenizer.flush()
-        self._add_text(text, is_answer=Phase.THINKING not in (before, sampler.phase))
+        self._text.append(text)
+        if thinking:
+            if sampler.phase is Phase.ANSWERING:
+                self._text.append(self._detokenizer.flush())
+            self._thinking_parts = len(self._text)
 
         if is_stop:
             self.finish(
@@ -67,7 +84,7 @@ class Reply:
             )
         elif stop_string is not None:
             self.finish("stop", stop_reason=stop_string)
-        elif len(sampler.output) >= self._max_tokens:
+        elif count >= self._max_tokens:
             self.finish("length")
         return None
 
@@ -77,8 +94,8 @@ class Reply:
         logprob, rank, top_ids, top_logprobs, entropy = scores
         top_k = settings.question.top_k
         if news.logprobs is not None:
-            news.logprobs.append(to_logprobs(token, scores, top_k, self._table.pieces))
-            news.cumulative_logprob = self._cumulative = (self._cumulative or 0.0) + logprob
+            news.logprobs.append(to_logprobs(token, scores, top_k, self._table))
+            news.cumulative_logprob = (news.cumulative_logprob or 0.0) + logprob
         if news.entropy is not None:
             news.entropy.append(entropy)
         if settings.observers:
@@ -86,13 +103,6 @@ class Reply:
             self._sampler.observe(
                 SampledToken(token_id=token, logprob=logprob, rank=rank, entropy=entropy, top=top)
             )
-
-    def _add_text(self, text: str, *, is_answer: bool) -> None:
-        self._news.text += text
-        if is_answer:
-            self._news.answer += text
-            if self._sampler.guide:
-                self._guided_text.append(text)
 
     def finish(
         self,
@@ -102,11 +112,12 @@ class Reply:
         error: str | None = None,
     ) -> None:
         self.finished = True
-        self._add_text(
-            self._detokenizer.flush(), is_answer=self._sampler.phase is not Phase.THINKING
-        )
+        self._text.append(self._detokenizer.flush())
+        if self._sampler.phase is Phase.THINKING:
+            self._thinking_parts = len(self._text)
         if reason == "stop" and (guide := self._sampler.guide):
-            error = guide.violation("".join(self._guided_text), cut=isinstance(stop_reason, str))
+            answer = "".join(self._guided_text + self._text[self._thinking_parts :])
+            error = guide.violation(answer, cut=isinstance(stop_reason, str))
         try:
             self._news.observations = self._sampler.observations()
         except HookError as failure:

@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from fd_backends.engine.outputs import RequestOutput
 from fd_backends.engine.scores import to_logprobs
 from fd_backends.engine.sequence import Sequence
+from fd_backends.engine.token_table import TokenTable
 from fd_backends.guided.grammar import Grammar
 
 
@@ -19,13 +20,16 @@ class Request:
         prompt: str | None,
         token_ids: list[int],
         grammar: Future[Grammar] | None,
+        stream: bool,
     ) -> None:
         self.request_id = request_id
         self.prompt_token_ids = token_ids
         self._prompt = prompt
         self._grammar = grammar
         self._sequences: list[Sequence] = []
+        self._stream = stream
         self._with_news: dict[Sequence, None] = {}
+        """Used only by a request with several samples."""
         self._unfinished = 0
         self._added = self._announced = False
         self._cached_tokens = 0
@@ -36,29 +40,33 @@ class Request:
         if self._grammar:
             self._grammar.result()
 
-    def _take_news(self, pieces: list[bytes]) -> RequestOutput | None:
+    def _take_news(self, table: TokenTable) -> RequestOutput | None:
         """Nothing is reported before the prompt's scores, so that the first output holds them."""
         first = self._sequences[0]
         if first.scores and not first.scores.complete and not first.reply.finished:
             return None
+        if len(self._sequences) == 1:
+            outputs = [first.reply.take_news()]
+        else:
+            outputs = [sequence.reply.take_news() for sequence in self._with_news]
+            outputs.sort(key=lambda output: output.index)
+            self._with_news.clear()
         news = RequestOutput(
             request_id=self.request_id,
             prompt=self._prompt,
             prompt_token_ids=self.prompt_token_ids,
-            outputs=[sequence.reply.take_news() for sequence in self._with_news],
+            outputs=outputs,
             finished=self._unfinished == 0,
             num_cached_tokens=self._cached_tokens,
             warnings=self._warnings,
         )
-        news.outputs.sort(key=lambda output: output.index)
-        self._with_news.clear()
         if not self._announced and first.scores and first.scores.complete:
             question, rows = first.scores.question, first.scores.rows()
             tokens = first.sampler.prompt[1:]
             news.prompt_logprobs = [
                 None,
                 *(
-                    to_logprobs(token, row, question.top_k, pieces)
+                    to_logprobs(token, row, question.top_k, table)
                     for token, row in zip(tokens, rows, strict=True)
                 ),
             ]

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from array import array
 from collections import OrderedDict
-from typing import NamedTuple
+
+from msgspec import Struct
 
 from fd_backends.engine.block_pool import BlockPool
 from fd_backends.engine.options import EngineOptions
@@ -11,14 +13,12 @@ from fd_backends.engine.prefix_cache import PrefixCache
 from fd_backends.engine.sequence import Sequence
 
 
-class Chunk(NamedTuple):
+class Chunk(Struct, gc=False):
     """The positions `start` to `end` of one sequence."""
 
     sequence: Sequence
     start: int
     end: int
-    first_unwritten: int
-    """Earlier positions are in the cache already, perhaps in shared blocks."""
     draws: bool
     admission: int
 
@@ -31,7 +31,9 @@ class Scheduler:
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
         self.preemptions = 0
-        self._options = options
+        assert options.max_num_seqs and options.max_num_batched_tokens
+        self._seats, self._budget = options.max_num_seqs, options.max_num_batched_tokens
+        self._block_size = options.block_size
         self._prefixes = (
             PrefixCache(pool, options.block_size) if options.enable_prefix_caching else None
         )
@@ -43,29 +45,32 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self.running.pop(sequence, None)
         self.pool.release(sequence.blocks)
-        sequence.blocks = []
+        sequence.blocks = array("i")
 
     def schedule(self) -> tuple[list[Chunk], list[Sequence]]:
         """Return the step's chunks, and the sequences that turn out to need no step at all."""
         chunks: list[Chunk] = []
-        budget, preemptions = self._options.max_num_batched_tokens, self.preemptions
-        for sequence in list(self.running):
-            if budget == 0 or sequence not in self.running:
+        budget, preemptions = self._budget, self.preemptions
+        size = self._block_size
+        for sequence in list(self.running):  # This runs for every token, so it makes few calls.
+            if budget == 0 or not sequence.blocks:  # It and all behind it have been preempted.
                 break
-            guide = sequence.sampler.guide
-            if (guide and guide.busy) or (
-                count := min(sequence.goal - sequence.computed, budget)
-            ) <= 0:
+            start, known = sequence.computed, sequence.length + sequence.pending
+            end = known if known <= sequence.most_rows else sequence.most_rows
+            if end - start > budget:
+                end = start + budget
+            if end <= start or ((guide := sequence.sampler.guide) and guide.busy):
                 continue
-            if self._grow(sequence, sequence.computed + count):
-                chunks.append(self._take(sequence, count))
-                budget -= count
+            if end <= len(sequence.blocks) * size or self._grow(sequence, end):
+                chunks.append(Chunk(sequence, start, end, end == known, sequence.admissions))
+                sequence.computed = end
+                budget -= end - start
         if self.preemptions > preemptions or not self.waiting:
             return chunks, []
         return chunks, self._admit(chunks, budget)
 
     def _blocks_for(self, positions: int) -> int:
-        return -(-positions // self._options.block_size)
+        return -(-positions // self._block_size)
 
     def _grow(self, sequence: Sequence, end: int) -> bool:
         """Make room up to `end` by preempting the newest sequences; False if this is among them."""
@@ -82,21 +87,8 @@ class Scheduler:
                 return False
         return True
 
-    def _take(self, sequence: Sequence, count: int) -> Chunk:
-        start, end = sequence.computed, sequence.computed + count
-        chunk = Chunk(
-            sequence,
-            start,
-            end,
-            sequence.written,
-            end == sequence.length + sequence.pending,
-            sequence.admissions,
-        )
-        sequence.computed, sequence.written = end, max(end, sequence.written)
-        return chunk
-
     def _admit(self, chunks: list[Chunk], budget: int) -> list[Sequence]:
-        seats = self._options.max_num_seqs - len(self.running)
+        seats = self._seats - len(self.running)
         if seats == 0 or budget == 0:
             return []
         admitted, done = [], []
@@ -112,8 +104,10 @@ class Scheduler:
                 continue  # It keeps its place and its seat.
             elif self._start(sequence, shared, start):
                 admitted.append(sequence)
-                chunks.append(self._take(sequence, count := min(sequence.goal - start, budget)))
-                budget -= count
+                sequence.computed = end = min(sequence.goal, start + budget)
+                draws = end == sequence.length + sequence.pending
+                chunks.append(Chunk(sequence, start, end, draws, sequence.admissions))
+                budget -= end - start
                 if self._prefixes:
                     coming |= self._prefixes.coming([sequence])
             else:
@@ -129,9 +123,9 @@ class Scheduler:
             return False
         for block in shared:
             self.pool.hold(block)
-        sequence.blocks = shared + [self.pool.allocate() for _ in range(missing)]
-        sequence.computed, sequence.written = start, len(shared) * self._options.block_size
-        sequence.remembered = start // self._options.block_size
+        sequence.blocks = array("i", shared + [self.pool.allocate() for _ in range(missing)])
+        sequence.written = len(shared) * self._block_size
+        sequence.remembered = start // self._block_size
         sequence.admissions += 1
         if sequence.admissions == 1 and sequence.sampler.index == 0:
             sequence.request._cached_tokens = start
@@ -140,10 +134,14 @@ class Scheduler:
 
     def undo_draw(self, sequence: Sequence) -> None:
         """Have the sequence's last row run again, because its token was not drawn."""
+        sequence.written = max(sequence.written, sequence.computed)
         sequence.computed -= 1
 
-    def computed(self, chunk: Chunk) -> None:
-        """The chunk's step has ended."""
-        sequence = chunk.sequence
-        if self._prefixes and sequence.blocks and sequence.admissions == chunk.admission:
-            self._prefixes.remember(sequence, chunk.end)
+    def computed(self, chunks: list[Chunk]) -> None:
+        """The chunks' step has ended."""
+        if not self._prefixes:
+            return
+        size = self._block_size
+        for chunk in [chunk for chunk in chunks if chunk.end // size > chunk.sequence.remembered]:
+            if chunk.sequence.blocks and chunk.sequence.admissions == chunk.admission:
+                self._prefixes.remember(chunk.sequence, chunk.end)

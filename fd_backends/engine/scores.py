@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import Scores
 from fd_backends.engine.outputs import Logprob
+from fd_backends.engine.token_table import TokenTable
 from fd_backends.sampling.settings import Question
 
 HostScores = Scores[NDArray[Any]]
@@ -23,14 +24,13 @@ def score_rows(scores: HostScores) -> list[ScoreRow]:
     return list(zip(*(array.tolist() for array in scores), strict=True))
 
 
-def to_logprobs(token: int, row: ScoreRow, top_k: int, pieces: list[bytes]) -> dict[int, Logprob]:
+def to_logprobs(token: int, row: ScoreRow, top_k: int, table: TokenTable) -> dict[int, Logprob]:
     logprob, rank, top_ids, top_logprobs, _ = row
-    entries = {token: Logprob(logprob, rank, pieces[token].decode(errors="replace"), pieces[token])}
+    texts, pieces = table.texts, table.pieces
+    entries = {token: Logprob(logprob, rank, texts[token], pieces[token])}
     for place in range(top_k):
         if (id_ := top_ids[place]) != token:
-            entries[id_] = Logprob(
-                top_logprobs[place], place + 1, pieces[id_].decode(errors="replace"), pieces[id_]
-            )
+            entries[id_] = Logprob(top_logprobs[place], place + 1, texts[id_], pieces[id_])
     return entries
 
 

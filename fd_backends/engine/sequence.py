@@ -28,11 +28,13 @@ class Sequence:
         self.reply = reply
         self.max_tokens = max_tokens
         self.scores = scores
-        self.blocks: list[int] = []
+        self.most_rows = len(sampler.prompt) + max_tokens - 1
+        """The last token is never an input."""
+        self.blocks = array("i")
         self.computed = 0
         """The next position to schedule."""
         self.written = 0
-        """Positions before this one are in the cache, or will be when the steps in flight end."""
+        """Rows before this position are in the cache already, and run again without writing."""
         self.remembered = 0
         """How many of its blocks the prefix cache has been offered."""
         self.admissions = 0
@@ -46,8 +48,8 @@ class Sequence:
 
     @property
     def goal(self) -> int:
-        """The rows that must be computed before it can go on. The last token is never an input."""
-        return min(self.length + self.pending, len(self.sampler.prompt) + self.max_tokens - 1)
+        """The rows that must be computed before it can go on."""
+        return min(self.length + self.pending, self.most_rows)
 
     def tokens(self, start: int, end: int) -> list[int]:
         prompt, output = self.sampler.prompt, self.sampler.output

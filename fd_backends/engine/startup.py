@@ -61,9 +61,7 @@ def start(
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
     defaults = read_defaults(files.read("generation_config.json"), config)
-    runner = backend.create_runner(
-        RunnerOptions(dtype=options.dtype, device=options.device, num_threads=options.num_threads)
-    )
+    runner = backend.create_runner(_runner_options(options, backend))
     try:
         _check_architecture(config, runner, backend)
         loaded = load_tokenizer(files.folder)
@@ -110,12 +108,25 @@ def start(
     )
 
 
+def _runner_options(options: EngineOptions, backend: Backend) -> RunnerOptions:
+    """A backend that is always batch invariant, or has no graphs, need not be told."""
+    features = backend.capabilities.features
+    return RunnerOptions(
+        dtype=options.dtype,
+        device=options.device,
+        num_threads=options.num_threads,
+        deterministic=options.deterministic and Feature.DETERMINISTIC in features,
+        enforce_eager=options.enforce_eager and Feature.GRAPHS in features,
+    )
+
+
 def _spec(
     folder: Path,
     config: Mapping[str, Any],
     options: EngineOptions,
     on_progress: Callable[[int, int], None] | None,
 ) -> ModelSpec:
+    assert options.max_num_seqs and options.max_num_batched_tokens
     return ModelSpec(
         folder=folder,
         config=config,
@@ -142,6 +153,7 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
     for option, feature in (
         ("num_threads", Feature.NUM_THREADS),
         ("async_scheduling", Feature.OVERLAP),
+        *[("deterministic", Feature.DETERMINISTIC)] * (Feature.BATCH_INVARIANT not in features),
     ):
         if getattr(options, option) and feature not in features:
             raise UnsupportedError(
@@ -152,6 +164,8 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
         options,
         backend=backend.name,
         dtype=dtypes[0] if options.dtype == "auto" else options.dtype,
+        max_num_seqs=options.max_num_seqs or backend.max_num_seqs,
+        max_num_batched_tokens=options.max_num_batched_tokens or backend.max_num_batched_tokens,
         async_scheduling=Feature.OVERLAP in features and options.async_scheduling is not False,
     )
 
@@ -195,6 +209,7 @@ def _size_cache(
         )
     if not free.shared_with_host:
         return num_blocks, None
+    assert options.max_num_seqs
     spare = _SPARE_HOST_BYTES // info.block_bytes
     return min(
         num_blocks, options.max_num_seqs * -(-info.max_model_len // options.block_size) + spare

@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final
 
 import numpy as np
 
-from fd_backends.contract import ALL_BANNED, NOT_FINITE, ModelRunner
-from fd_backends.engine.batching import build_batch, first_scored_row
+from fd_backends.contract import ALL_BANNED, NOT_FINITE, ModelRunner, StepResult
+from fd_backends.engine.batching import build_batch, scored_chunks
+from fd_backends.engine.news import News
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.scheduler import Chunk, Scheduler
 from fd_backends.engine.scores import score_rows
@@ -37,32 +37,32 @@ class _Flight:
     """By sampled row. None once the row's token is known to be unwanted."""
     scored: list[tuple[Sequence, int]]
     """By span, with the first token that it scores."""
+    guided: list[tuple[int, Sequence]]
+    """The sampled rows that have a guide."""
     handle: Any = None
 
     def guides(self) -> list[Guide]:
         return [
             guide
-            for s in self.drawing
-            if s and not s.reply.finished and (guide := s.sampler.active_guide)
+            for _, s in self.guided
+            if not s.reply.finished and (guide := s.sampler.active_guide)
         ]
 
 
 class Stepper:
-    """`on_news` is called with each sequence whose reply has grown or ended."""
-
     def __init__(
         self,
         runner: ModelRunner[Any],
         scheduler: Scheduler,
         options: EngineOptions,
         vocab_limit: int,
-        on_news: Callable[[Sequence], None],
+        news: News,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._options = options
         self._vocab_limit = vocab_limit
-        self._on_news = on_news
+        self._news = news
         self._masks = MaskFiller()
         self._late: dict[Sequence, Guide] = {}
         self._flights: list[_Flight] = []
@@ -77,7 +77,7 @@ class Stepper:
         chunks, done = self._scheduler.schedule()
         for sequence in done:
             sequence.reply.finish("length")
-            self._on_news(sequence)
+            self._news.note([sequence])
         overlapping = bool(self._flights)
         flight = self._launch(chunks) if chunks else None
         if overlapping:
@@ -95,14 +95,15 @@ class Stepper:
                 self._runner.collect(self._flights.pop(0).handle)
 
     def _launch(self, chunks: list[Chunk]) -> _Flight:
-        batch = build_batch(chunks, self._options.block_size)
+        scored = scored_chunks(chunks)
+        batch = build_batch(chunks, scored, self._options.block_size)
         drawing = [chunk.sequence for chunk in chunks if chunk.draws]
-        scored = [
-            (chunk.sequence, row + 1)
-            for chunk in chunks
-            if (row := first_scored_row(chunk)) is not None
-        ]
-        flight = _Flight(chunks, [*drawing], scored)
+        flight = _Flight(
+            chunks,
+            [*drawing],
+            [(chunks[number].sequence, first + 1) for number, first in scored],
+            [(row, s) for row, s in enumerate(drawing) if s.sampler.guide],
+        )
         if not self._flights:  # Otherwise the tokens that the masks depend on are not here yet.
             self._masks.start(flight.guides())
         for row, sequence in enumerate(drawing):
@@ -116,8 +117,7 @@ class Stepper:
         if guides := flight.guides():
             self._masks.start(guides)
             self._masks.wait(guides)
-        for row, sequence in enumerate(flight.drawing):
-            assert sequence is not None
+        for row, sequence in flight.guided:
             guide = sequence.sampler.active_guide
             if guide and guide.busy:  # It sits out, so that one slow grammar delays nobody else.
                 self._late[sequence] = guide
@@ -144,8 +144,7 @@ class Stepper:
                 self._fail(sequence, _FAILED_DRAWS[NOT_FINITE])
             else:
                 sequence.scores.write(first_token, scores)
-        for chunk in flight.chunks:
-            self._scheduler.computed(chunk)
+        self._scheduler.computed(flight.chunks)
         for sequence, _ in flight.scored:
             if (
                 sequence.max_tokens == 0
@@ -154,17 +153,19 @@ class Stepper:
                 and not sequence.reply.finished
             ):
                 sequence.reply.finish("length")
-                self._on_news(sequence)
+                self._news.note([sequence])
+        self._give_tokens(flight.drawing, result)
+
+    def _give_tokens(self, drawing: list[Sequence | None], result: StepResult) -> None:
+        limit, grown = self._vocab_limit, []
         answers = [
             scores and score_rows(scores) for scores in (result.raw_scores, result.processed_scores)
         ]
-        for row, (drawer, token) in enumerate(
-            zip(flight.drawing, result.token_ids.tolist(), strict=True)
-        ):
+        for row, (drawer, token) in enumerate(zip(drawing, result.token_ids.tolist(), strict=True)):
             if drawer is None or drawer.reply.finished:
                 continue
             drawer.pending -= 1
-            if not 0 <= token < self._vocab_limit:
+            if not 0 <= token < limit:
                 self._fail(
                     drawer, _FAILED_DRAWS.get(token, f"the backend drew {token}, which is no token")
                 )
@@ -173,7 +174,8 @@ class Stepper:
             rows = answers[settings.asks_processed] if settings.question else None
             drawer.length += 1
             drawer.reply.add_token(token, rows[row] if rows else None)
-            self._on_news(drawer)
+            grown.append(drawer)
+        self._news.note(grown)
 
     def _check_late_masks(self) -> None:
         for sequence, guide in list(self._late.items()):
@@ -186,4 +188,4 @@ class Stepper:
     def _fail(self, sequence: Sequence | None, cause: str) -> None:
         if sequence and not sequence.reply.finished:
             sequence.reply.finish("error", error=cause)
-            self._on_news(sequence)
+            self._news.note([sequence])

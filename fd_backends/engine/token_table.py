@@ -5,10 +5,11 @@ from __future__ import annotations
 import json
 import re
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TokenTable:
     pieces: list[bytes]
     """For each id of the model. Ids past the tokenizer's end have none."""
@@ -43,6 +44,11 @@ class TokenTable:
             frozenset(id_ for id_, token in added.items() if token.special),
             max(vocabulary) + 1,
         )
+
+    @cached_property
+    def texts(self) -> list[str]:
+        """`pieces` as text, with U+FFFD for a part of a character."""
+        return [piece.decode(errors="replace") for piece in self.pieces]
 
     def text_pieces(self) -> list[bytes]:
         """`pieces`, with none for special tokens."""

@@ -22,5 +22,7 @@ def add(mask: Ints, ids: Ints) -> None:
 
 
 def clear(mask: Ints, ids: Ints) -> None:
-    if len(ids):
-        np.bitwise_and.at(mask, ids >> 5, ~(1 << (ids & 31)))
+    """For a few ids. It runs for every guided token, where NumPy's calls would cost the most."""
+    for id_ in ids.tolist():
+        if (word := mask.item(id_ >> 5)) >> (id_ & 31) & 1:
+            mask.view(np.uint32)[id_ >> 5] = word & 0xFFFFFFFF ^ 1 << (id_ & 31)

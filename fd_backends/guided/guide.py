@@ -16,16 +16,23 @@ from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabular
 from fd_backends.guided.workers import Workers
 
 MASK_SECONDS: Final = 1.0
+_THREADS, _MASKS_PER_THREAD = 1, 32
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
 
 
-def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
+def _room_for_a_mask(vocabulary: Vocabulary) -> Ints:
+    return np.zeros(bitmask.words_for(vocabulary.end + 1), np.int32)
+
+
+def next_tokens(
+    matcher: Matcher, vocabulary: Vocabulary, room: Ints | None = None
+) -> tuple[Ints, bool]:
     """The mask over the model's ids, and whether the reply may end here."""
-    words = np.zeros(bitmask.words_for(vocabulary.end + 1), np.int32)
+    words = _room_for_a_mask(vocabulary) if room is None else room
     matcher.fill(words)
     word, bit = divmod(vocabulary.end, 32)
-    last = int(words[word])
+    last = words.item(word)
     words[word] = last & ((1 << bit) - 1)
     return words[: bitmask.words_for(vocabulary.end)], bool(last >> bit & 1)
 
@@ -48,6 +55,7 @@ class Guide:
         self._grammar = grammar
         self._vocabulary = vocabulary
         self._matcher: Matcher | None = None
+        self._room: Ints | None = None
         self._unseen: int | None = None
         self._next: tuple[Ints, bool] | None = None
         self._started = 0.0
@@ -65,10 +73,12 @@ class Guide:
     def work(self) -> None:
         self._started = time.monotonic()
         try:
-            self._matcher = self._matcher or self._grammar.new_matcher()
+            if self._matcher is None:
+                self._matcher = self._grammar.new_matcher()
+                self._room = _room_for_a_mask(self._vocabulary)
             if self._unseen is not None and not self._matcher.accept(self._unseen):
                 raise GrammarError(f"it refused token {self._unseen}, which its mask had allowed")
-            self._next = next_tokens(self._matcher, self._vocabulary)
+            self._next = next_tokens(self._matcher, self._vocabulary, self._room)
         except BaseException as error:  # A panic in Rust is no Exception.
             self.error = f"the grammar failed: {error}"
         self.busy = False
@@ -78,8 +88,9 @@ class Guide:
             self.error = f"the grammar took more than {MASK_SECONDS:g} s for one token; simplify it"
 
     def mask(self) -> tuple[Ints, bool]:
+        """Asked for once per token. The caller may change it, and it lasts until `advance`."""
         assert self._next is not None
-        return self._next[0].copy(), self._next[1]
+        return self._next
 
     def violation(self, text: str, *, cut: bool) -> str | None:
         """Why a finished reply breaks the constraint. `cut` says that a stop string ended it."""
@@ -96,7 +107,7 @@ class MaskFiller:
 
     def start(self, guides: Sequence[Guide]) -> None:
         self._queue.extend(guide for guide in guides if guide.claim())
-        if self._queue:
+        for _ in range(min(_THREADS, -(-len(self._queue) // _MASKS_PER_THREAD))):
             self._workers.submit(self._drain)
 
     def wait(self, guides: Sequence[Guide]) -> None:

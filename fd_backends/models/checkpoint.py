@@ -146,9 +146,10 @@ class DummyCheckpoint:
             yield np.full(shape, 0 if name.endswith(".bias") else 1, self._dtype)
             return
         random = np.random.default_rng(zlib.crc32(name.encode()))
-        spread = math.sqrt(
-            12 / shape[1]
-        )  # A uniform variable of width w has the variance w^2 / 12.
-        for rows in _row_ranges(shape):
-            values = random.random((rows.stop - rows.start, shape[1]), np.float32)
-            yield ((values - 0.5) * spread).astype(self._dtype)
+        spread = math.sqrt(12 / shape[1])  # A uniform variable of width w has variance w^2 / 12.
+        # Drawing billions of values takes minutes, so each chunk is the last, shifted by one.
+        ranges = list(_row_ranges(shape))
+        values = random.random(ranges[0].stop * shape[1] + len(ranges) - 1, np.float32)
+        pool = ((values - 0.5) * spread).astype(self._dtype)
+        for shift, rows in enumerate(ranges):
+            yield pool[shift:][: (rows.stop - rows.start) * shape[1]].reshape(-1, shape[1])

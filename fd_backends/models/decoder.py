@@ -55,8 +55,9 @@ class _Layer:
         """The layer's input is `x + residual`, and its output the sum of the two results."""
         ops = self._ops
         x, residual = ops.add_rms_norm(x, residual, self._attention_norm, self._eps)
-        qkv = ops.rope(ops.linear(x, self._qkv), angles, self._rope)
-        x = ops.linear(ops.attention(qkv, cache, plan, self._attention), self._output)
+        qkv = ops.linear(x, self._qkv)
+        x = ops.rope_attention(qkv, angles, self._rope, cache, plan, self._attention)
+        x = ops.linear(x, self._output)
         if self._attention_output_norm is not None:
             x, _ = ops.add_rms_norm(x, None, self._attention_output_norm, self._eps)
 

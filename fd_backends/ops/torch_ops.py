@@ -76,7 +76,9 @@ class TorchOps(Ops):
         values = torch.empty(source.shape, dtype=self.dtype, device=self.device)
         row = 0
         for chunk in source.chunks():
-            values[row : row + len(chunk)] = torch.from_numpy(chunk.astype(np.float32))
+            # torch knows no NumPy bfloat16, so the values travel as bytes.
+            stored = torch.tensor(chunk.view(np.uint8), device=self.device)
+            values[row : row + len(chunk)] = stored.view(getattr(torch, source.format))
             row += len(chunk)
         return _Weight(
             values,

@@ -38,14 +38,15 @@ def choose_backend(plugins: Plugins, name: str, *, emulate: bool = False) -> tup
 
 def _best_available(plugins: Plugins) -> tuple[Backend, Probe]:
     passed_over: list[str] = []
+    level = logging.INFO
     for backend in plugins.backends.values():
         if (found := probe(backend)).devices:
-            level = logging.WARNING if passed_over else logging.INFO
             logger.log(
                 level, "%s", "; ".join([f"chose the backend {backend.name!r}", *passed_over])
             )
             return backend, found
         passed_over.append(_why_not(backend, found))
+        level = level if found.no_chip else logging.WARNING
     causes = [*passed_over, *map(str, plugins.failures)] or ["no plugin is installed"]
     raise BackendUnavailableError(f"no backend can run: {'; '.join(causes)}")
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from fd_backends.models.config import read_config
 from fd_backends.models.decoder import Decoder
 from fd_backends.models.families import FAMILIES
 from fd_backends.models.weights import load_weights
+from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs
+from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
 
 
@@ -47,14 +50,18 @@ class _Step:
 class OpsRunner(ModelRunner[_Step]):
     """Runs every supported architecture on the given `Ops`, and supports `Feature.OVERLAP`.
 
-    It is batch invariant if the ops are.
+    It is batch invariant if the ops are, and replays decode steps if they make graphs.
     """
 
     _model: Decoder
+    _spec: ModelSpec
+    _info: ModelInfo
     _working_bytes: int
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: Ops, *, enforce_eager: bool = False) -> None:
         self.ops = ops
+        self._enforce_eager = enforce_eager
+        self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
         self._last_drawn: Tensor | None = None
 
@@ -73,36 +80,69 @@ class OpsRunner(ModelRunner[_Step]):
         model = self._model = Decoder(
             self.ops, config, load_weights(self.ops, config, spec), spec.block_size
         )
-        # An estimate: a few float32 copies of the widest activations and of the logits.
-        row_floats = 4 * config.intermediate_size + 8 * config.hidden_size
-        logit_bytes = max(4 * spec.max_num_seqs * config.vocab_size, self.ops.logits_slice_bytes)
-        self._working_bytes = 4 * spec.max_num_batched_tokens * row_floats + 8 * logit_bytes
-        return ModelInfo(
+        self._spec = spec
+        self._info = ModelInfo(
             vocab_size=config.vocab_size,
             max_model_len=spec.max_model_len or limit,
             block_bytes=model.num_layers * self.ops.cache_block_bytes(model.cache_shape),
         )
+        measured = self.ops.peak_memory(self._run_largest_step)
+        self._working_bytes = self._estimate_working_bytes() if measured is None else measured
+        return self._info
+
+    def _run_largest_step(self) -> None:
+        batch, plan = largest_step(self._spec, self._info, 2 * self._slice_rows)
+        self._caches = self._new_caches(1)
+        step = self.forward(batch)
+        self.sample(step, plan)
+        self.collect(step)
+        self._caches, self._last_drawn = [], None
+
+    def _estimate_working_bytes(self) -> int:
+        """A few float32 copies of the widest activations and of the logits."""
+        config, spec = self._model.config, self._spec
+        row_floats = 4 * config.intermediate_size + 8 * config.hidden_size
+        logit_bytes = max(4 * spec.max_num_seqs * config.vocab_size, self.ops.logits_slice_bytes)
+        return 4 * spec.max_num_batched_tokens * row_floats + 8 * logit_bytes
 
     def free_memory(self) -> FreeMemory:
         free = self.ops.free_memory()
         return dataclasses.replace(free, num_bytes=max(0, free.num_bytes - self._working_bytes))
 
-    def allocate_cache(self, num_blocks: int) -> None:
+    def _new_caches(self, num_blocks: int) -> list[LayerCache]:
         shape = self._model.cache_shape
-        self._caches = [
-            self.ops.allocate_cache(shape, num_blocks) for _ in range(self._model.num_layers)
-        ]
+        return [self.ops.allocate_cache(shape, num_blocks) for _ in range(self._model.num_layers)]
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._caches, spec = self._new_caches(num_blocks), self._spec
+        if not self._enforce_eager:
+            rows = min(spec.max_num_seqs, spec.max_num_batched_tokens, MOST_ROWS)
+            blocks = -(-self._info.max_model_len // spec.block_size)
+            graphs = self.ops.make_graphs(self._model.cache_shape, rows, blocks)
+            self._graphs = DecodeGraphs(graphs, rows) if graphs else None
+
+    def warm_up(self) -> None:
+        if self._graphs:
+            self._graphs.warm_up(self._run_model)
+
+    def _run_model(self, ids: Tensor, positions: Tensor, plan: Any) -> Tensor:
+        return self._model.forward(ids, positions, self._caches, plan)
+
+    def _carry(self, ids: Tensor, links: list[Tensor]) -> Tensor:
+        return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
 
     def forward(self, batch: StepBatch) -> _Step:
-        ops, model = self.ops, self._model
-        ids, positions, sample_rows = ops.upload(
-            [batch.token_ids, batch.layout.positions, batch.sample_rows]
-        )
-        if batch.carried is not None:
-            rows, sources = ops.upload([batch.carried.rows, batch.carried.sources])
-            ids = ops.carry_tokens(ids, rows, self._last_drawn, sources)
-        plan = ops.plan_attention(batch.layout, model.cache_shape)
-        hidden = model.forward(ids, positions, self._caches, plan)
+        model, layout, carried = self._model, batch.layout, batch.carried
+        indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
+        if self._graphs and self._graphs.takes(layout):
+            staged = self._graphs.stage(batch.token_ids, indices, layout)
+            ids, sample_rows, *links = staged.tensors
+            hidden = self._graphs.run(self._run_model, self._carry(ids, links), staged)
+        else:
+            (ids, positions, sample_rows, *links), plan = self.ops.upload_step(
+                [batch.token_ids, layout.positions, *indices], layout, model.cache_shape
+            )
+            hidden = self._run_model(self._carry(ids, links), positions, plan)
         # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
         # on the size of its matrix, and one request's scoring must not move another's results.
         return _Step(
@@ -110,8 +150,12 @@ class OpsRunner(ModelRunner[_Step]):
             spans=[self._score(hidden, span) for span in batch.score_spans],
         )
 
+    @property
+    def _slice_rows(self) -> int:
+        return max(1, self.ops.logits_slice_bytes // (4 * self._model.config.vocab_size))
+
     def _score(self, hidden: Tensor, span: ScoreSpan) -> SpanScores:
-        size = max(1, self.ops.logits_slice_bytes // (4 * self._model.config.vocab_size))
+        size = self._slice_rows
         all_rows = np.arange(span.first_row, span.first_row + len(span.targets), dtype=np.int32)
         scores = SpanScores(len(all_rows), span.query.width)
         for start in range(0, len(all_rows), size):
@@ -157,6 +201,7 @@ class OpsRunner(ModelRunner[_Step]):
         )
 
     def close(self) -> None:
+        self._graphs = None
         self._caches = []
         self._last_drawn = None
         if hasattr(self, "_model"):

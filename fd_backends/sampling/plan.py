@@ -20,7 +20,7 @@ from fd_backends.contract import (
     TokenMasks,
 )
 from fd_backends.sampling.hook_calls import HookError
-from fd_backends.sampling.sampler import RowEdits, Sampler
+from fd_backends.sampling.sampler import DRAW_ROW, RowEdits, Sampler
 from fd_backends.sampling.settings import Question
 from fd_backends.sampling.uniform import uniforms
 
@@ -28,6 +28,7 @@ Rows = Sequence[Sampler | None]
 """One per sampled row. None stands for a row whose token nobody will read."""
 
 _NOTHING: Final = (np.empty(0, np.int32), np.empty(0, np.float32))
+_GREEDY: Final = np.array((0, 0, 0, 1, 0, 0), DRAW_ROW).tobytes()
 _NO_QUESTION: Final = Question(1.0, True, -1, False)
 
 
@@ -35,8 +36,22 @@ def build_plan(
     rows: Rows, vocab_limit: int, read_logits: Callable[[LogitEdits, Ints], Floats]
 ) -> tuple[SamplingPlan, dict[int, str]]:
     """Return the plan, and the cause for each row whose hook failed."""
-    on_host = _read_rows(rows, read_logits)
-    edits, failures = {}, {}
+    failures: dict[int, str] = {}
+    edited = any([s.may_edit or s.guide for s in rows if s])  # noqa: C419  A list is faster.
+    asking = {s.settings.asks_processed for s in rows if s and s.settings.question}
+    plan = SamplingPlan(
+        edits=_edits(rows, read_logits, failures) if edited else None,
+        draw=_draw_settings(rows, vocab_limit),
+        raw_query=_query(rows, processed=False) if False in asking else None,
+        processed_query=_query(rows, processed=True) if True in asking else None,
+    )
+    return plan, failures
+
+
+def _edits(
+    rows: Rows, read_logits: Callable[[LogitEdits, Ints], Floats], failures: dict[int, str]
+) -> LogitEdits | None:
+    on_host, edits = _read_rows(rows, read_logits), {}
     for row, sampler in enumerate(rows):
         try:
             if sampler and (found := sampler.edits(on_host.get(row))):
@@ -46,13 +61,7 @@ def build_plan(
     penalties = _penalties(
         [None if row in on_host else sampler for row, sampler in enumerate(rows)]
     )
-    plan = SamplingPlan(
-        draw=_draw_settings(rows, vocab_limit),
-        edits=_join(len(rows), edits, penalties) if edits or penalties else None,
-        raw_query=_query(rows, processed=False),
-        processed_query=_query(rows, processed=True),
-    )
-    return plan, failures
+    return _join(len(rows), edits, penalties) if edits or penalties else None
 
 
 def make_query(questions: Sequence[Question]) -> LogprobQuery:
@@ -65,39 +74,24 @@ def make_query(questions: Sequence[Question]) -> LogprobQuery:
     )
 
 
-def _query(rows: Rows, *, processed: bool) -> LogprobQuery | None:
+def _query(rows: Rows, *, processed: bool) -> LogprobQuery:
     questions = [
         s.settings.question if s and s.settings.asks_processed == processed else None for s in rows
     ]
-    return (
-        make_query([question or _NO_QUESTION for question in questions]) if any(questions) else None
-    )
+    return make_query([question or _NO_QUESTION for question in questions])
 
 
 def _draw_settings(rows: Rows, vocab_limit: int) -> DrawSettings:
-    columns = [
-        (
-            s.settings.temperature,
-            s.settings.min_p,
-            s.settings.top_k,
-            s.settings.top_p,
-            s.settings.seed,
-            s.index,
-            len(s.output),
-        )
-        if s
-        else (0, 0, 0, 1, 0, 0, 0)
-        for s in rows
-    ]
-    temperatures, min_p, top_k, top_p, seeds, indices, positions = zip(*columns, strict=True)
+    columns = np.frombuffer(b"".join([s.draw_row if s else _GREEDY for s in rows]), DRAW_ROW)
+    positions = [len(s.output) if s else 0 for s in rows]
     return DrawSettings(
         vocab_limit=vocab_limit,
-        temperatures=np.array(temperatures, np.float32),
-        min_p=np.array(min_p, np.float32),
-        top_k=np.array(top_k, np.int32),
-        top_p=np.array(top_p, np.float32),
-        uniforms=uniforms(seeds, indices, positions)
-        if any(temperatures)
+        temperatures=columns["temperature"].copy(),
+        min_p=columns["min_p"].copy(),
+        top_k=columns["top_k"].copy(),
+        top_p=columns["top_p"].copy(),
+        uniforms=uniforms(columns["seed"], columns["index"], positions)
+        if columns["temperature"].any()
         else np.zeros(len(rows), np.float32),
     )
 
@@ -150,7 +144,7 @@ def _join(count: int, edits: Mapping[int, RowEdits], penalties: Penalties | None
         bias=SparseRows.from_rows([biased.get(row, _NOTHING) for row in range(count)])
         if biased
         else None,
-        masks=TokenMasks(rows=np.array([*masked], np.int32), words=np.stack([*masked.values()]))
+        masks=TokenMasks(rows=np.array([*masked], np.int32), words=np.array([*masked.values()]))
         if masked
         else None,
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, overload
+from typing import Any, Final, overload
 
 import numpy as np
 
@@ -16,6 +16,19 @@ from fd_backends.sampling.hook_calls import call_row, call_sparse, calling
 from fd_backends.sampling.hooks import RowProcessor, SampledToken
 from fd_backends.sampling.settings import Settings
 from fd_backends.sampling.thinking import Phase
+
+# Looking a member up in its enum takes as long as a call, and these are needed for every token.
+_UNDECIDED, _THINKING, _ANSWERING = Phase.UNDECIDED, Phase.THINKING, Phase.ANSWERING
+DRAW_ROW: Final = np.dtype(
+    [
+        ("temperature", "f4"),
+        ("min_p", "f4"),
+        ("top_k", "i4"),
+        ("top_p", "f4"),
+        ("seed", "u8"),
+        ("index", "u8"),
+    ]
+)
 
 
 @dataclass(slots=True)
@@ -45,6 +58,16 @@ class Sampler:
         self.thought = 0
         self.guide: Guide | None = None
         self.needs_row = any(isinstance(hook, RowProcessor) for hook in settings.processors)
+        self.may_edit = bool(
+            settings.min_tokens
+            or settings.processors
+            or settings.logit_bias
+            or settings.bad_words
+            or settings.penalties
+        )
+        """Whether anything but a guide ever changes its logits."""
+        drawing = settings.temperature, settings.min_p, settings.top_k, settings.top_p
+        self.draw_row = np.array((*drawing, settings.seed, index), DRAW_ROW).tobytes()
         self._history: History | None = None
         self._processors = [(hook, _View(self)) for hook in settings.processors]
         self._observers = [(hook, _View(self)) for hook in settings.observers]
@@ -55,7 +78,7 @@ class Sampler:
     @property
     def active_guide(self) -> Guide | None:
         """The guide, if it has a say in the next token."""
-        return None if self.phase is Phase.THINKING else self.guide
+        return None if self.phase is _THINKING else self.guide
 
     def history(self) -> tuple[Ints, Floats]:
         if self._history is None:  # Made at the first draw, so that a long queue stays small.
@@ -74,7 +97,8 @@ class Sampler:
         edits = RowEdits()
         if row is None and settings.logit_bias:
             edits.biases.append(settings.logit_bias)
-        self._run_processors(edits, row)
+        if self._processors:
+            self._run_processors(edits, row)
         for length, endings in settings.bad_words.items():
             if (banned := endings.get(tuple(self.output[-length:]) if length else ())) is not None:
                 edits.ban(banned)
@@ -109,19 +133,23 @@ class Sampler:
                 bitmask.add(mask, settings.stop_array)
             if not must_end:
                 bitmask.clear(mask, settings.ignored_eos)
-        if self.phase is Phase.UNDECIDED:
+        if self.phase is _UNDECIDED:
             bitmask.add(mask, np.array([settings.thinking_tokens.start], np.int32))
         return mask
 
-    def accept(self, token: int) -> None:
+    def accept(self, token: int) -> bool:
+        """Return whether the token belongs to the thinking, whose marks count as part of it."""
         self.output.append(token)
         if self._history is not None:
             self._history.add(token)
-        if (before := self.phase) is not Phase.ANSWERING:
+        if (before := self.phase) is not _ANSWERING:
             self.phase = self.settings.thinking_tokens.next_phase(before, token)
-            self.thought += before is Phase.THINKING
-        if self.guide and Phase.THINKING not in (before, self.phase):
+            self.thought += before is _THINKING
+            if _THINKING in (before, self.phase):
+                return True
+        if self.guide:
             self.guide.advance(token)
+        return False
 
     def observe(self, token: SampledToken) -> None:
         for hook, view in self._observers:

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from fd_backends.contract import Floats
 
@@ -18,7 +16,7 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
     return x ^ (x >> np.uint64(31))
 
 
-def uniforms(seeds: Sequence[int], indices: Sequence[int], positions: Sequence[int]) -> Floats:
+def uniforms(seeds: ArrayLike, indices: ArrayLike, positions: ArrayLike) -> Floats:
     """The number in [0, 1) for each (seed, sample index, output position)."""
     seed, index, position = (np.array(part, np.uint64) for part in (seeds, indices, positions))
     bits = _mix(_mix(_mix(seed) ^ index) ^ position)

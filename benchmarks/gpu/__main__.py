@@ -1,0 +1,109 @@
+"""Checks the `gpu` backend in each dtype, measures it, and writes the reports into a folder."""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import importlib.util
+import json
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from benchmarks.gpu.summary import to_markdown
+from fd_backends.contract import FDBackendsError
+from fd_backends.ops import usable_cpus
+from fd_backends.plugins import choose_backend, discover
+
+CONFORM = (sys.executable, "-m", "fd_backends", "conform", "--backend=gpu")
+# Between them these checks launch nearly every variant of the kernels.
+COMPILING_CHECKS = (
+    ("ops.attention_heads",),
+    ("ops.rope_attention", "ops.add_rms_norm", "ops.gated_silu", "ops.logprobs"),
+    ("runner.family", "ops.deterministic_ops"),
+    ("runner.batch_invariance", "runner.block_size", "runner.sampling_wide_vocabulary"),
+)
+
+
+def compile_kernels(dtypes: tuple[str, ...]) -> None:
+    """Fill Triton's cache on every core. The suite is one process, and would compile on one."""
+    commands = [
+        [*CONFORM, f"--dtype={dtype}", *(f"--check={check}" for check in checks)]
+        for checks in COMPILING_CHECKS
+        for dtype in dtypes
+    ]
+    with ThreadPoolExecutor(usable_cpus()) as pool:
+        list(pool.map(lambda command: subprocess.run(command, capture_output=True), commands))
+
+
+class Contender:
+    """A process that reports figures. Its failure is recorded, and stops no other."""
+
+    def __init__(self, figures: dict[str, Any], module: str, *arguments: str) -> None:
+        self._figures, self._name = figures, " ".join([module, *arguments[: module == "peers"]])
+        self._process = subprocess.Popen(
+            [sys.executable, "-m", f"benchmarks.gpu.{module}", *arguments],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+
+    def next_figure(self) -> bool:
+        for line in self._process.stdout or ():
+            print(line, end="", flush=True)
+            if line.startswith('{"'):
+                self._figures.update(json.loads(line))
+                return True
+        return False
+
+    def finish(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(BrokenPipeError), self._process.stdin as go:
+            go.write("\n")
+        while self.next_figure():
+            pass
+        if self._process.wait():
+            self._figures.setdefault("failed", []).append(self._name)
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
+    parser.add_argument("folder", type=Path, help="where the reports go")
+    parser.add_argument("--model", help="a real checkpoint for the suite to check as well")
+    arguments, start = parser.parse_args(), time.monotonic()
+    try:
+        backend, found = choose_backend(discover(), "gpu")
+    except FDBackendsError as error:
+        parser.exit(1, f"{error}\n")
+    arguments.folder.mkdir(parents=True, exist_ok=True)
+    figures: dict[str, Any] = {"device": found.devices[0]}
+    figures |= {name: metadata.version(name) for name in ("torch", "triton", "xgrammar")}
+
+    transformers = Contender(figures, "peers", "transformers")
+    compile_kernels(backend.capabilities.dtypes)
+    transformers.next_figure()  # It has compiled, and now waits.
+    print(f"Compiled after {time.monotonic() - start:.0f} s", flush=True)
+    model = [f"--model={arguments.model}"] if arguments.model else []
+    conformance = subprocess.run([*CONFORM, f"--report={arguments.folder / 'gpu.json'}", *model])
+    transformers.finish()
+    with tempfile.TemporaryDirectory() as models:
+        Contender(figures, "ours", models).finish()
+        if importlib.util.find_spec("vllm"):
+            for size in ("large", "small"):
+                Contender(figures, "peers", f"vllm-{size}", f"{models}/vllm-{size}").finish()
+
+    figures["seconds"] = round(time.monotonic() - start)
+    (arguments.folder / "gpu-benchmarks.json").write_text(json.dumps(figures, indent=1) + "\n")
+    (arguments.folder / "gpu-benchmarks.md").write_text(table := to_markdown(figures))
+    print(table, f"Failed: {figures['failed']}" if "failed" in figures else "", sep="")
+    wrong = conformance.returncode or "failed" in figures or not figures.get("batch_invariant")
+    return int(bool(wrong))
+
+
+if __name__ == "__main__":
+    sys.exit(main())

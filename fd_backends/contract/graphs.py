@@ -1,0 +1,45 @@
+"""`Graphs`: what a device supplies so that the shared runner can replay its decode steps."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from fd_backends.contract.arrays import Ints
+from fd_backends.contract.step import BatchLayout
+
+if TYPE_CHECKING:
+    from fd_backends.contract.ops import Tensor
+
+
+class StagedStep(NamedTuple):
+    """A decode step's inputs, on the device."""
+
+    key: Hashable
+    """Steps with one key have their positions and plans at the same addresses, in one shape."""
+    positions: Tensor
+    plan: Any
+    """For `Ops.attention`. Whatever differs between steps with one key must lie in its tensors."""
+    tensors: list[Tensor]
+    """The other arrays, at any address."""
+
+
+class Graphs(ABC):
+    """Static buffers, and the recording of ops. The runner pads steps and keeps the graphs."""
+
+    @abstractmethod
+    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep:
+        """`Ops.upload_step`, for a layout with one row per sequence, into buffers that stay.
+
+        The copy takes effect after the ops called so far, and need not block.
+        """
+
+    @abstractmethod
+    def capture(
+        self, forward: Callable[[Tensor], Tensor], ids: Tensor
+    ) -> Callable[[Tensor], Tensor]:
+        """Record the ops of `forward(ids)`, which may be called repeatedly. Return their replay.
+
+        A replay takes other ids, and its result stays valid until any graph is next replayed.
+        """

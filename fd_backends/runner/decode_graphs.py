@@ -1,0 +1,77 @@
+"""Decode steps as replayed graphs: which batch sizes have one, and how a step is padded to one."""
+
+from __future__ import annotations
+
+import bisect
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Final
+
+import numpy as np
+
+from fd_backends.contract import BatchLayout, Graphs, Ints, StagedStep, Tensor
+
+# A larger step keeps the device busy for longer than its launches take.
+MOST_ROWS: Final = 512
+
+
+def buckets(most_rows: int) -> list[int]:
+    """The batch sizes that have a graph. From 8 rows on, padding is under 8 rows or a quarter."""
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most_rows, 32)]
+    return [size for size in sizes if size < most_rows] + [most_rows]
+
+
+def _padded(array: Ints, rows: int, value: int) -> Ints:
+    out = np.full((rows, *array.shape[1:]), value, np.int32)
+    out[: len(array)] = array
+    return out
+
+
+def _padded_layout(layout: BatchLayout, rows: int) -> BatchLayout:
+    """A padding row writes nothing and reads slot 0. Rows don't mix, so that may hold anything."""
+    return BatchLayout(
+        positions=_padded(layout.positions, rows, 0),
+        slot_mapping=_padded(layout.slot_mapping, rows, -1),
+        query_starts=np.arange(rows + 1, dtype=np.int32),
+        seq_lens=_padded(layout.seq_lens, rows, 1),
+        block_tables=_padded(layout.block_tables, rows, 0),
+    )
+
+
+class DecodeGraphs:
+    """A graph is captured at its first use, so a step takes one path with or without warm-up."""
+
+    def __init__(self, graphs: Graphs, most_rows: int) -> None:
+        self._graphs = graphs
+        self._buckets = buckets(most_rows)
+        self._replays: dict[Hashable, Callable[[Tensor], Tensor]] = {}
+
+    def takes(self, layout: BatchLayout) -> bool:
+        return len(layout.positions) == len(layout.seq_lens) <= self._buckets[-1]
+
+    def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep:
+        """Its tensors are the padded ids, then the others."""
+        rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
+        return self._graphs.stage([_padded(ids, rows, 0), *others], _padded_layout(layout, rows))
+
+    def run(
+        self, forward: Callable[[Tensor, Tensor, Any], Tensor], ids: Tensor, step: StagedStep
+    ) -> Tensor:
+        """`forward(ids, positions, plan)`. Its result is valid until the next run."""
+        if (replay := self._replays.get(step.key)) is None:
+            replay = self._replays[step.key] = self._graphs.capture(
+                lambda ids: forward(ids, step.positions, step.plan), ids
+            )
+        return replay(ids)
+
+    def warm_up(self, forward: Callable[[Tensor, Tensor, Any], Tensor]) -> None:
+        none = np.empty(0, np.int32)
+        empty = BatchLayout(
+            positions=none,
+            slot_mapping=none,
+            query_starts=np.zeros(1, np.int32),
+            seq_lens=none,
+            block_tables=np.empty((0, 1), np.int32),
+        )
+        for rows in reversed(self._buckets):  # Smaller graphs then fit in the largest one's memory.
+            step = self.stage(np.zeros(rows, np.int32), [], empty)
+            self.run(forward, step.tensors[0], step)

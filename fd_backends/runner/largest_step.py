@@ -1,0 +1,90 @@
+"""The step that needs the most memory within a model's bounds."""
+
+from __future__ import annotations
+
+from typing import Final
+
+import numpy as np
+
+from fd_backends.contract import (
+    BatchLayout,
+    DrawSettings,
+    LogitEdits,
+    LogprobQuery,
+    ModelInfo,
+    ModelSpec,
+    SamplingPlan,
+    ScoreSpan,
+    SparseRows,
+    StepBatch,
+    TokenMasks,
+)
+
+_TOP_K: Final = 20
+
+
+def largest_step(
+    spec: ModelSpec, info: ModelInfo, scored_rows: int
+) -> tuple[StepBatch, SamplingPlan]:
+    """Every row and sequence is used, and prompt logprobs and all of sampling are asked for.
+
+    It writes no slot and reads only block 0, so its results mean nothing.
+    """
+    count = min(spec.max_num_seqs, spec.max_num_batched_tokens)
+    spare = spec.max_num_batched_tokens - count
+    longest = info.max_model_len - 1
+    lengths = 1 + np.clip(spare - longest * np.arange(count), 0, longest).astype(np.int32)
+    starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
+    scored = min(scored_rows, int(lengths[0]))
+    span = ScoreSpan(
+        first_row=0, targets=np.zeros(scored, np.int32), query=_query(scored, info.vocab_size)
+    )
+    batch = StepBatch(
+        token_ids=np.zeros(starts[-1], np.int32),
+        layout=BatchLayout(
+            positions=np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], lengths),
+            slot_mapping=np.full(starts[-1], -1, np.int32),
+            query_starts=starts,
+            seq_lens=lengths,
+            block_tables=np.zeros((count, -(-lengths[0] // spec.block_size)), np.int32),
+        ),
+        sample_rows=starts[1:] - 1,
+        score_spans=(span,),
+    )
+    return batch, _plan(count, info.vocab_size)
+
+
+def _query(rows: int, vocab_size: int) -> LogprobQuery:
+    return LogprobQuery(
+        temperatures=np.ones(rows, np.float32),
+        normalize=np.ones(rows, bool),
+        top_k=np.full(rows, min(_TOP_K, vocab_size), np.int32),
+        entropy=True,
+    )
+
+
+def _plan(rows: int, vocab_size: int) -> SamplingPlan:
+    half, query = np.full(rows, 0.5, np.float32), _query(rows, vocab_size)
+    return SamplingPlan(
+        draw=DrawSettings(
+            vocab_limit=vocab_size,
+            temperatures=half,
+            min_p=half,
+            top_k=query.top_k,
+            top_p=half,
+            uniforms=half,
+        ),
+        edits=LogitEdits(
+            bias=SparseRows(
+                offsets=np.arange(rows + 1, dtype=np.int32),
+                ids=np.zeros(rows, np.int32),
+                values=half,
+            ),
+            masks=TokenMasks(
+                rows=np.arange(rows, dtype=np.int32),
+                words=np.full((rows, -(-vocab_size // 32)), -1, np.int32),
+            ),
+        ),
+        raw_query=query,
+        processed_query=query,
+    )

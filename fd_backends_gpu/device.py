@@ -1,0 +1,116 @@
+"""`Device`: what the Triton ops need of the machine that runs them. `Cuda` is the real one."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fd_backends.contract import ConfigError, Download
+from fd_backends_gpu.packing import pack, unpack
+
+
+class Device(ABC):
+    place: torch.device
+    processors: int
+    shared_bytes: int
+
+    def upload(self, arrays: Sequence[NDArray[Any]], into: Tensor | None = None) -> list[Tensor]:
+        """One copy, which doesn't block: to new memory, or to the start of `into`."""
+        packed = pack(arrays, pinned=self.place.type == "cuda")
+        if into is None:
+            return unpack(packed.to(self.place, non_blocking=True), arrays)
+        return unpack(into[: len(packed)].copy_(packed, non_blocking=True), arrays)
+
+    @abstractmethod
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        """`Ops.download`, for int32 and float32 tensors."""
+
+    @abstractmethod
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None: ...
+
+    @abstractmethod
+    def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        """`x @ weight.T` in float32, never rounded to the inputs' type."""
+
+    @abstractmethod
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        """Record the ops of `run`. Each replay returns the same tensor, with new values."""
+
+    def peak_memory(self, run: Callable[[], object]) -> int | None:
+        return None
+
+    def close(self) -> None:
+        """Give cached memory back to the driver."""
+
+
+class Cuda(Device):
+    def __init__(self, index: int) -> None:
+        self.place = torch.device("cuda", index)
+        properties: Any = torch.cuda.get_device_properties(index)
+        self.processors = properties.multi_processor_count
+        self.shared_bytes = properties.shared_memory_per_block_optin
+        self._capturing = torch.cuda.Stream(self.place)
+        self._pool = torch.cuda.graph_pool_handle()
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        copies = [tensor.to("cpu", non_blocking=True) for tensor in tensors]
+        arrived = torch.cuda.current_stream(self.place).record_event()
+
+        def wait() -> list[NDArray[Any]]:
+            arrived.synchronize()
+            return [copy.numpy().copy() for copy in copies]  # Results must not hold pinned memory.
+
+        return wait
+
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        with torch.cuda.device(self.place.index):  # Triton uses the calling thread's device.
+            kernel[grid](*args, enable_fp_fusion=True, **options)
+
+    def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
+        if x.dtype == torch.float32:
+            return x @ weight.T
+        return torch.mm(x, weight.T, out_dtype=torch.float32)
+
+    def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.place)
+        self._capturing.wait_stream(usual)
+        # `torch.cuda.graph` would also empty the allocator's cache, at every capture.
+        with torch.cuda.device(self.place.index), torch.cuda.stream(self._capturing):
+            run()  # Kernels compile, and cuBLAS takes its workspace, outside the recording.
+            self._capturing.synchronize()
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                result = run()
+            finally:
+                graph.capture_end()
+
+        def replay() -> Tensor:
+            graph.replay()
+            return result
+
+        return replay
+
+    def peak_memory(self, run: Callable[[], object]) -> int:
+        """By what the allocator reserves, which includes the gaps between its tensors."""
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(self.place)
+        before = torch.cuda.memory_reserved(self.place)
+        try:
+            run()
+        except torch.OutOfMemoryError as error:
+            raise ConfigError(
+                "the largest step does not fit beside the weights; "
+                "lower max_num_batched_tokens or max_num_seqs"
+            ) from error
+        peak = torch.cuda.max_memory_reserved(self.place) - before
+        torch.cuda.empty_cache()
+        return peak
+
+    def close(self) -> None:
+        torch.cuda.synchronize(self.place)
+        torch.cuda.empty_cache()

@@ -1,0 +1,214 @@
+"""Paged attention. `attention_plan.py` describes the jobs, and the parts that they leave.
+
+A layer's cache is [blocks, 2 * kv_heads, block_size, dim], with the key heads first. A softmax in
+progress is (top, mass, weighted): the highest score, in base 2, and the sums of 2^(score - top)
+and of that times the values.
+"""
+
+import triton
+import triton.language as tl
+
+_NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row which has seen no key makes no NaN.
+_PARTS_AT_ONCE = tl.constexpr(8)
+
+
+@triton.jit
+def _empty(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> tuple[tl.tensor, ...]:
+    top = tl.full([ROWS], _NO_SCORE, tl.float32)
+    return top, tl.zeros([ROWS], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32)
+
+
+@triton.jit
+def _merged(
+    top: tl.tensor,
+    mass: tl.tensor,
+    weighted: tl.tensor,
+    next_top: tl.tensor,
+    next_mass: tl.tensor,
+    next_weighted: tl.tensor,
+) -> tuple[tl.tensor, ...]:
+    """The fused multiply-adds are spelt out, so that both callers round alike."""
+    both = tl.maximum(top, next_top)
+    old, new = tl.exp2(top - both), tl.exp2(next_top - both)
+    old_wide = tl.broadcast_to(old[:, None], weighted.shape)
+    return (
+        both,
+        tl.fma(mass, old, next_mass * new),
+        tl.fma(weighted, old_wide, next_weighted * new[:, None]),
+    )
+
+
+@triton.jit
+def _normalised(mass: tl.tensor, weighted: tl.tensor) -> tl.tensor:
+    return weighted * tl.div_rn(tl.full(mass.shape, 1, tl.float32), mass)[:, None]
+
+
+@triton.jit
+def _take_in(
+    top: tl.tensor,
+    mass: tl.tensor,
+    weighted: tl.tensor,
+    queries: tl.tensor,
+    positions: tl.tensor,
+    pages: tl.tensor,
+    table: tl.tensor,
+    half_block: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    start: tl.tensor,
+    end: tl.tensor,
+    MASKED: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    KEYS: tl.constexpr,
+) -> tuple[tl.tensor, ...]:
+    """Add the keys from `start` to `end`. Unless `MASKED`, every row sees all of them."""
+    columns = tl.arange(0, queries.shape[1])[None, :]
+    for first in range(start, end, KEYS):
+        key = first + tl.arange(0, KEYS)
+        if MASKED:  # Later slots may hold NaN, which a weight of 0 would not remove.
+            block = tl.load(table + key // BLOCK_SIZE, key < end, 0)
+            inside = (key < end)[:, None] & (columns < DIM)
+        else:
+            block = tl.load(table + key // BLOCK_SIZE)
+            inside = columns < DIM
+        slot = block.to(tl.int64) * (2 * half_block) + key % BLOCK_SIZE * DIM
+        at = pages + slot[:, None] + columns
+        scores = tl.dot(queries, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee")
+        if MASKED:
+            distance = positions[:, None] - key[None, :]
+            scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights = tl.exp2(scores * scale - new_top[:, None])
+        fade = tl.exp2(top - new_top)
+        values = tl.load(at + half_block, inside, 0.0)
+        weighted = tl.dot(
+            weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee"
+        )
+        top, mass = new_top, mass * fade + tl.sum(weights, 1)
+    return top, mass, weighted
+
+
+@triton.jit
+def _leave_part(
+    parts: tl.tensor,
+    index: tl.tensor,
+    wanted: tl.tensor,
+    top: tl.tensor,
+    mass: tl.tensor,
+    weighted: tl.tensor,
+) -> None:
+    """`parts` is [parts x heads, width + 16]: `weighted`, then `top` and `mass`, then padding."""
+    at = parts + index.to(tl.int64) * (weighted.shape[1] + 16)
+    tl.store(at[:, None] + tl.arange(0, weighted.shape[1])[None, :], weighted, wanted[:, None])
+    tl.store(at + weighted.shape[1], top, wanted)
+    tl.store(at + weighted.shape[1] + 1, mass, wanted)
+
+
+@triton.jit(do_not_specialize=["heads", "kv_heads", "packed", "window"])
+def attend(
+    queries: tl.tensor,
+    cache: tl.tensor,
+    tables: tl.tensor,
+    jobs: tl.tensor,
+    parts: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    packed: tl.tensor,
+    scale: tl.tensor,
+    window: tl.tensor,
+    SPLIT: tl.constexpr,
+    PREFILL: tl.constexpr,
+    DIM: tl.constexpr,
+    BLOCK_SIZE: tl.constexpr,
+    ROWS: tl.constexpr,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """One program per job and group of `packed` query heads, which share a key head.
+
+    With `SPLIT`, each run of that many positions gets a softmax of its own, and these are merged
+    in order: here, or by `merge_parts`. A row then has the same bits in every kind of job.
+    """
+    groups = heads // packed
+    job = jobs + tl.program_id(0) // groups * 8
+    first_row, count, position = tl.load(job), tl.load(job + 1), tl.load(job + 2)
+    table = tables + tl.load(job + 3)
+    start, end, part = tl.load(job + 4), tl.load(job + 5), tl.load(job + 6)
+    if count == 0:
+        return
+    first_head = tl.program_id(0) % groups * packed
+    token, head = tl.arange(0, ROWS) // packed, first_head + tl.arange(0, ROWS) % packed
+    columns = tl.arange(0, WIDTH)[None, :]
+    at = ((first_row + token).to(tl.int64) * heads + head)[:, None] * DIM + columns
+    inside = (token < count)[:, None] & (columns < DIM)
+    tile = tl.load(queries + at, inside, 0.0)
+    pages = cache + first_head // (heads // kv_heads) * (BLOCK_SIZE * DIM)
+    half_block = kv_heads * (BLOCK_SIZE * DIM)
+    positions = position + tl.minimum(token, count - 1)
+    seen = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
+
+    top, mass, weighted = _empty(ROWS, WIDTH)
+    if SPLIT:
+        for first in range(start, end, SPLIT):
+            run_top, run_mass, run_weighted = _empty(ROWS, WIDTH)
+            run_top, run_mass, run_weighted = _take_in(
+                run_top, run_mass, run_weighted, tile, positions, pages, table, half_block, scale,
+                window, tl.maximum(first, seen), tl.minimum(first + SPLIT, end), True, DIM,
+                BLOCK_SIZE, KEYS,
+            )  # fmt: skip
+            if part >= 0:
+                index = (part + (first - start) // SPLIT) * heads + head
+                _leave_part(parts, index, token < count, run_top, run_mass, run_weighted)
+            top, mass, weighted = _merged(top, mass, weighted, run_top, run_mass, run_weighted)
+    else:
+        start = tl.maximum(start, seen)
+        if PREFILL:
+            plain = tl.where(end <= window, position // KEYS * KEYS, start)
+            top, mass, weighted = _take_in(
+                top, mass, weighted, tile, positions, pages, table, half_block, scale, window,
+                start, plain, False, DIM, BLOCK_SIZE, KEYS,
+            )  # fmt: skip
+            start = plain
+        top, mass, weighted = _take_in(
+            top, mass, weighted, tile, positions, pages, table, half_block, scale, window,
+            start, end, True, DIM, BLOCK_SIZE, KEYS,
+        )  # fmt: skip
+        if not PREFILL:  # noqa: SIM102  The outer condition is settled by the compiler.
+            if part >= 0:
+                _leave_part(parts, part * heads + head, token < count, top, mass, weighted)
+    if part < 0:
+        tl.store(out + at, _normalised(mass, weighted), inside)
+
+
+@triton.jit(do_not_specialize=["heads"])
+def merge_parts(
+    parts: tl.tensor,
+    merges: tl.tensor,
+    out: tl.tensor,
+    heads: tl.tensor,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
+    """The grid is (merges, heads)."""
+    merge = merges + tl.program_id(0) * 3
+    row, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
+    if count == 0:
+        return
+    head, columns = tl.program_id(1) + tl.arange(0, 1), tl.arange(0, WIDTH)[None, :]
+    top, mass, weighted = _empty(1, WIDTH)
+    for done in range(0, count, _PARTS_AT_ONCE):
+        for more in tl.static_range(_PARTS_AT_ONCE):  # Unrolled, so that the loads overlap.
+            at = parts + ((first + done + more) * heads + head).to(tl.int64) * (WIDTH + 16)
+            there = tl.full([1], done + more, tl.int32) < count
+            top, mass, weighted = _merged(
+                top,
+                mass,
+                weighted,
+                tl.load(at + WIDTH, there, _NO_SCORE),
+                tl.load(at + WIDTH + 1, there, 0.0),
+                tl.load(at[:, None] + columns, there[:, None], 0.0),
+            )
+    at_out = (row.to(tl.int64) * heads + head)[:, None] * DIM + columns
+    tl.store(out + at_out, _normalised(mass, weighted), columns < DIM)

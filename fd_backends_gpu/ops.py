@@ -1,0 +1,162 @@
+"""`TritonOps`: the portable torch ops, with everything hot replaced by a kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, Final
+
+import torch
+import triton
+from numpy.typing import NDArray
+from torch import Tensor
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Download,
+    DrawSettings,
+    Graphs,
+    Ints,
+    LogitEdits,
+    LogprobQuery,
+    RopeOptions,
+    Scores,
+    Weight,
+)
+from fd_backends.ops import TorchOps
+from fd_backends_gpu import sampler
+from fd_backends_gpu.attention import Attention, Plan, StaticSteps
+from fd_backends_gpu.device import Device
+from fd_backends_gpu.kernels import layers, matmul
+from fd_backends_gpu.tiles import Tiles
+
+_HEADS_AT_ONCE: Final = 16
+_COLUMNS_AT_ONCE: Final = 1024
+
+
+class TritonOps(TorchOps):
+    """Matrix products are cuBLAS's, whose order of summing follows the batch, or else ours."""
+
+    logits_slice_bytes = 64 << 20
+
+    def __init__(self, device: Device, dtype: str, *, deterministic: bool = False) -> None:
+        super().__init__(device.place, dtype)
+        self._device = device
+        self._tiles = Tiles(
+            processors=device.processors,
+            shared_bytes=device.shared_bytes,
+            item_bytes=self.dtype.itemsize,
+            deterministic=deterministic,
+        )
+        self._attention = Attention(device, self._tiles)
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        return self._device.upload(arrays)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        return self._device.download([t.float() if t.is_floating_point() else t for t in tensors])
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
+        size = (num_blocks, 2 * shape.num_kv_heads, shape.block_size, shape.head_dim)
+        return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def peak_memory(self, run: Callable[[], object]) -> int | None:
+        return self._device.peak_memory(run)
+
+    def close(self) -> None:
+        self._device.close()
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        if self._tiles.deterministic:
+            return self._fixed_order_product(x, weight, self.dtype)
+        return super().linear(x, weight)
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        if self._tiles.deterministic or weight.bias is not None:
+            return self._fixed_order_product(x, weight, torch.float32)
+        return self._device.wide_product(x, weight.values)
+
+    def _fixed_order_product(self, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
+        rows, (outputs, inputs) = len(x), weight.values.shape
+        out, tile = x.new_empty((rows, outputs), dtype=dtype), self._tiles.matmul(rows, outputs)
+        self._device.launch(
+            matmul.matmul,
+            (-(-rows // tile.rows) * -(-outputs // tile.columns),),
+            *(x, weight.values, weight.bias, out, rows, outputs, inputs),
+            *(tile.rows, tile.columns, tile.depth),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+        return out
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        (rows, width), out = x.shape, torch.empty_like(x)
+        total = x if residual is None else torch.empty_like(x)
+        block = max(256, triton.next_power_of_2(width))
+        self._device.launch(
+            layers.add_rms_norm,
+            (rows,),
+            *(x, residual, weight.values, out, total, width, float(eps), block),
+            num_warps=min(16, block // 256),
+        )
+        return out, total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        rows, width = len(gate_up), gate_up.shape[1] // 2
+        out, grid = gate_up.new_empty((rows, width)), (rows, -(-width // _COLUMNS_AT_ONCE))
+        self._device.launch(layers.gated_silu, grid, gate_up, out, width, _COLUMNS_AT_ONCE)
+        return out
+
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
+        return self._attention.upload([], layout, shape)[1]
+
+    def upload_step(
+        self, arrays: Sequence[Ints], layout: BatchLayout, shape: CacheShape
+    ) -> tuple[list[Tensor], Plan]:
+        _, plan, tensors = self._attention.upload(arrays, layout, shape)
+        return tensors, plan
+
+    def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs:
+        return StaticSteps(self._attention, shape, max_rows, max_blocks)
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Any, options: AttentionOptions) -> Tensor:
+        return self.rope_attention(qkv, None, None, cache, plan, options)
+
+    def rope_attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor | None,
+        rope: RopeOptions | None,
+        cache: Tensor,
+        plan: Plan,
+        options: AttentionOptions,
+    ) -> Tensor:
+        heads, kv_heads, dim = options.num_heads, options.num_kv_heads, options.head_dim
+        queries, norm = qkv.new_empty((len(qkv), heads * dim)), rope.norm if rope else None
+        self._device.launch(
+            layers.rope_and_write,
+            (len(qkv), -(-(heads + 2 * kv_heads) // _HEADS_AT_ONCE)),
+            *(qkv, angles, norm and norm.query.values, norm and norm.key.values, plan.slots),
+            *(queries, cache, heads, kv_heads, float(norm.eps if norm else 0)),
+            ANGLES=0 if angles is None else angles.shape[1] // 2,
+            INTERLEAVED=rope is None or rope.interleaved,
+            DIM=dim,
+            BLOCK_SIZE=cache.shape[2],
+            HEADS=_HEADS_AT_ONCE,
+            PAIRS=triton.next_power_of_2(-(-dim // 2)),
+        )
+        return self._attention.attend(queries, cache, plan, options)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        return sampler.edit_logits(self._device, logits, edits)
+
+    def draw(
+        self, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return sampler.draw(self._device, logits, settings, keep_processed)
+
+    def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        return sampler.logprobs(self._device, logits, ids, query)

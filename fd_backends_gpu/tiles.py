@@ -1,0 +1,75 @@
+"""The sizes at which kernels work. They were chosen by timing on an H100."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+
+
+class AttentionTile(NamedTuple):
+    rows: int
+    keys: int
+    warps: int
+    stages: int
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+    warps: int
+    stages: int
+
+
+def padded(size: int) -> int:
+    """The least side of a tile that holds `size` and that `tl.dot` takes."""
+    return max(16, int(triton.next_power_of_2(size)))
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tiles:
+    processors: int
+    shared_bytes: int
+    """The most shared memory that one program may have."""
+    item_bytes: int
+    deterministic: bool
+
+    @property
+    def split(self) -> int:
+        """The positions in each fixed split of attention, or 0 if splits follow the batch."""
+        return 512 if self.deterministic else 0
+
+    @property
+    def _roomy(self) -> bool:
+        return self.shared_bytes > 200_000
+
+    def attention(self, head_dim: int, *, prefill: bool) -> AttentionTile:
+        """If deterministic, one tile serves prefill and decode, so that both sum in one order."""
+        if self.item_bytes == 4 or head_dim > 128:
+            return AttentionTile(32 if prefill or self.deterministic else 16, 16, 4, 2)
+        if self.deterministic:
+            return AttentionTile(64, 64, 4, 2)
+        if not prefill:
+            return AttentionTile(16, 64, 4, 3)
+        return AttentionTile(128, 64, 8, 3 if self._roomy else 2)
+
+    def matmul(self, rows: int, outputs: int) -> MatmulTile:
+        """The largest tile that gives every processor work.
+
+        Each uses the same matrix instruction, 16 terms at a time, so the tile changes no bit.
+        """
+        if self.item_bytes == 4:
+            return MatmulTile(32, 64, 32, 4, 2)
+        tiles = [
+            MatmulTile(128, 128, 64, 8, 3),
+            MatmulTile(64, 64, 128, 4, 3),
+            MatmulTile(64, 32, 128, 4, 4),
+            MatmulTile(64, 16, 128, 4, 4),
+        ]
+        for tile in tiles:
+            programs = -(-rows // tile.rows) * -(-outputs // tile.columns)
+            if tile.rows <= max(64, 2 * rows - 1) and programs >= 0.9 * self.processors:
+                break
+        return tile

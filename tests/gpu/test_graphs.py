@@ -1,0 +1,139 @@
+"""Bucketing, padding and static buffers, with the emulation's recording in place of capture."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit import plans
+from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.script import Blocks, Seq, ints
+from fd_backends.contract import CarriedTokens, ModelSpec, SamplingPlan, StepBatch
+from fd_backends.ops import NumpyOps
+from fd_backends.runner import OpsRunner
+from fd_backends.runner.decode_graphs import buckets
+from fd_backends_gpu.emulation import Interpreter
+from fd_backends_gpu.ops import TritonOps
+
+
+class Watched(Interpreter):
+    def __init__(self):
+        super().__init__()
+        self.captured, self.replayed, self.copies = [], [], []
+
+    def upload(self, arrays, into=None):
+        self.copies.append(tensors := super().upload(arrays, into))
+        return tensors
+
+    def capture(self, run):
+        replay = super().capture(run)
+        self.captured.append(rows := len(self.copies[-1][0]))
+        return lambda: self.replayed.append(rows) or replay()
+
+
+class Rig:
+    def __init__(self, models, ops, **options):
+        model = models[RECIPES["llama"].but("thin", num_hidden_layers=1, num_key_value_heads=1)]
+        self.runner, self.blocks = OpsRunner(ops, **options), Blocks(16, 24, (), 48)
+        spec = ModelSpec(folder=model.folder, config=model.config, max_num_seqs=5, max_model_len=48)
+        self.runner.load_model(spec)
+        self.runner.allocate_cache(24)
+
+    def batch(self, parts):
+        layout = self.blocks.layout(parts)
+        tokens = [token for part in parts for token in part.seq.tokens[part.start : part.end]]
+        return StepBatch(
+            token_ids=ints(tokens), layout=layout, sample_rows=layout.query_starts[1:] - 1
+        )
+
+    def step(self, parts):
+        """The logprobs of each sequence's top five tokens."""
+        handle, rows = self.runner.forward(self.batch(parts)), len(parts)
+        plan = SamplingPlan(
+            draw=plans.draw_settings(rows, 331), raw_query=plans.query(rows, top_k=5)
+        )
+        self.runner.sample(handle, plan)
+        return self.runner.collect(handle).raw_scores.top_logprobs
+
+
+@pytest.fixture
+def device():
+    return Watched()
+
+
+@pytest.fixture
+def rig(models, device):
+    return Rig(models, TritonOps(device, "float32"))
+
+
+@pytest.mark.parametrize(
+    ("most", "expected"),
+    [(1, [1]), (3, [1, 2, 3]), (8, [1, 2, 4, 8]), (20, [1, 2, 4, 8, 16, 20])],
+)
+def test_buckets_end_at_the_largest_batch(most, expected):
+    assert buckets(most) == expected
+
+
+def test_padding_is_under_eight_rows_or_a_quarter():
+    sizes = np.array(buckets(512))
+    rows = np.arange(1, 513)
+    padding = sizes[np.searchsorted(sizes, rows)] - rows
+    assert (padding < np.maximum(8, rows / 4)).all()
+    assert len(sizes) <= 32
+
+
+def test_replays_follow_new_tokens_lengths_and_tables(models, rig, device):
+    """The second step of four rows has wider tables, and other sequences in other rows."""
+    a, b, c, d = (Seq(name, 40) for name in "ABCD")
+    script = [
+        [a[:15], b[:2], c[:3]],
+        [a[15], b[2], c[3]],
+        [d[:33]],
+        [c[4], d[33], b[3], a[16]],
+        [d[34]],
+        [b[4], a[17], c[5]],
+    ]
+    reference = Rig(models, NumpyOps())
+    for parts in script:
+        np.testing.assert_allclose(rig.step(parts), reference.step(parts), atol=2e-5)
+    assert (device.captured, device.replayed) == ([4, 1], [4, 4, 1, 4])
+
+
+def test_warm_up_captures_each_bucket_and_padding_writes_no_slot(rig, device):
+    [cache] = rig.runner._caches
+    cache.fill_(np.nan)
+    rig.runner.warm_up()
+    assert device.captured == [5, 4, 2, 1]
+    assert cache.isnan().all()
+    assert np.isfinite(rig.step([Seq(name, 1)[0] for name in "ABC"])).all()
+    assert int(cache.isfinite().any(3).any(1).sum()) == 3
+    assert device.captured == [5, 4, 2, 1]
+
+
+@pytest.mark.parametrize("prompt_rows", [1, 3], ids=["decode", "prefill"])
+def test_a_forward_pass_makes_one_copy(rig, device, prompt_rows):
+    a, b = Seq("A", 4), Seq("B", 4)
+    rig.step([a[0]])
+    batch = rig.batch([b[:prompt_rows], a[1]])
+    carried = CarriedTokens(rows=ints([prompt_rows]), sources=ints([0]))
+    device.copies.clear()
+    rig.runner.forward(dataclasses.replace(batch, carried=carried))
+    assert len(device.copies) == 1
+
+
+def test_enforce_eager_captures_nothing(models, device):
+    rig = Rig(models, TritonOps(device, "float32"), enforce_eager=True)
+    rig.runner.warm_up()
+    rig.step([Seq("A", 1)[0]])
+    assert device.captured == []
+
+
+def test_the_fullest_step_fits_the_static_buffer(rig, device):
+    full = np.full(5, 47, np.int32)
+    batch = rig.batch([Seq(name, 48)[47] for name in "ABCDE"])
+    rig.step([Seq(name, 1)[0] for name in "FGHIJ"])
+    links = CarriedTokens(rows=np.arange(5, dtype=np.int32), sources=full * 0)
+    rig.runner.forward(dataclasses.replace(batch, carried=links))
+    positions, *_, tables, _, _, _, sources = device.copies[-1]
+    assert (positions.tolist(), sources.tolist()) == (full.tolist(), [0] * 5)
+    assert tables.tolist() == batch.layout.block_tables.tolist()

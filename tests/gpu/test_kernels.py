@@ -1,0 +1,59 @@
+"""The Triton kernels without a GPU: interpreted for their values, and compiled for real chips."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+from triton import JITFunction
+
+from conformance_tests.settings import Settings
+from conformance_tests.supervisor import run_suite
+from fd_backends_gpu.kernels import attention, edits, layers, matmul, sampling
+from tests.conftest import ROOT
+from tests.gpu.compiling import SHARED_BYTES
+
+# The interpreter takes hours over the whole suite. docs/nvidia.md lists this subset.
+INTERPRETED = {
+    "float32": (
+        "ops.transfers", "ops.add_rms_norm", "ops.gated_silu", "ops.attention_is_causal",
+        "ops.attention_large_scores", "ops.attention_skips_slot_minus_one",
+        "ops.attention_heads[2-2-80]", "ops.edit_logits", "ops.draw[greedy]", "ops.draw[filters]",
+        "ops.draw[failures]", "ops.logprobs", "runner.raw_and_processed_scores",
+    ),
+    "float16": (
+        "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",
+        "ops.deterministic_ops", "runner.overlap",
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("dtype", INTERPRETED)
+def test_kernels_pass_under_the_interpreter(dtype):
+    report = run_suite("gpu", Settings(emulate=True, dtypes=(dtype,), checks=INTERPRETED[dtype]))
+    assert report.passed, report.problem or [c.explain() for c in report.checks if not c.ok]
+    assert {check.outcome for check in report.checks} == {"passed"}
+    assert report.title == "gpu (emulated)"
+    assert report.implementations[dtype]["rope_attention"] == "fd_backends_gpu.ops.TritonOps"
+
+
+@pytest.mark.parametrize("capability", SHARED_BYTES)
+def test_every_kernel_compiles_in_every_dtype(capability, plugins):
+    dtypes = plugins.backends["gpu"].capabilities.dtypes
+    command = [sys.executable, "-m", "tests.gpu.compiling", str(capability), *dtypes]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    built = [json.loads(line) for line in run.stdout.splitlines()]
+    kernels = {
+        name
+        for module in (attention, edits, layers, matmul, sampling)
+        for name, value in vars(module).items()
+        if isinstance(value, JITFunction)
+        and value.fn.__module__ == module.__name__
+        and not name.startswith("_")
+    }
+    assert {(dtype, name) for dtype, name, _, _ in built} == {
+        (dtype, name) for dtype in dtypes for name in kernels
+    }
+    assert {magic for _, _, magic, _ in built} == {b"\x7fELF".hex()}
+    assert max(shared for *_, shared in built) <= SHARED_BYTES[capability]
