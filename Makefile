@@ -2,21 +2,22 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --constraint constraints.txt
+CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
-.PHONY: run test lint wheel-check bench reports
+.PHONY: run test lint wheel-check bench reports table
 
 run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
 		--json-schema examples/city.schema.json --temperature 0 --prompt-logprobs
 
 test: $(VENV)/.dev
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE) fd_backends_metax/*.cpp
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
@@ -29,13 +30,21 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peers
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.host
 
-# Checks each backend again, and rewrites the README's support table from the reports.
+# Checks again each backend that needs no chip. A report from a real chip is never overwritten.
 reports: $(VENV)/.dev
 	for backend in cpu torch-cpu numpy; do \
-		$(BIN)/fd-backends conform --backend $$backend --report reports/$$backend.json \
-			--model HuggingFaceTB/SmolLM2-135M-Instruct || exit; \
+		$(CONFORM) --backend $$backend --report reports/$$backend.json || exit; \
 	done
+	for backend in gpu-paddle metax xpu; do \
+		grep -qs '"emulated": false' reports/$$backend.json || \
+		$(CONFORM) --backend $$backend --emulate --report reports/$$backend.json || exit; \
+	done
+	$(MAKE) table
+
+# Rewrites the README's support table from the reports.
+table: $(VENV)/.installed
 	$(BIN)/fd-backends report --markdown reports/*.json > $(VENV)/support.md
 	sed -i.bak -e '/^<!-- support table/,/^<!-- end/{/^|/d;}' \
 		-e '/^<!-- support table/r $(VENV)/support.md' README.md && rm README.md.bak

@@ -228,6 +228,8 @@ def _implementations(backend: Backend, options: RunnerOptions) -> dict[str, str]
             op = getattr(runner.ops, name)
             owner = getattr(op, "__qualname__", type(op).__qualname__).removesuffix(f".{name}")
             found[name] = f"{op.__module__}.{owner}"
+            if cause := runner.ops.replaced.get(name):
+                found[name] += f", in place of {cause}"
     runner.close()
     return found
 

@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fd_backends.contract import ConfigError, Download
+from fd_backends.contract import Download
 from fd_backends_gpu.packing import pack, unpack
 
 
@@ -103,10 +103,7 @@ class Cuda(Device):
         try:
             run()
         except torch.OutOfMemoryError as error:
-            raise ConfigError(
-                "the largest step does not fit beside the weights; "
-                "lower max_num_batched_tokens or max_num_seqs"
-            ) from error
+            raise MemoryError from error
         peak = torch.cuda.max_memory_reserved(self.place) - before
         torch.cuda.empty_cache()
         return peak

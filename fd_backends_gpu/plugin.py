@@ -8,13 +8,16 @@ from typing import Any, Final
 
 from fd_backends.contract import (
     Backend,
+    BackendUnavailableError,
     Capabilities,
     Feature,
     ModelRunner,
+    Ops,
     Probe,
     RunnerOptions,
     hookimpl,
 )
+from fd_backends.ops import PaddleBackend
 from fd_backends_gpu import probes
 
 _FEATURES: Final = frozenset({Feature.OVERLAP, Feature.GRAPHS, Feature.DETERMINISTIC})
@@ -58,6 +61,39 @@ class EmulatedGpuBackend(Backend):
         return _runner(Interpreter(), options)
 
 
+class GpuPaddleBackend(PaddleBackend):
+    name = "gpu-paddle"
+    priority = 90
+    capabilities = dataclasses.replace(
+        GpuBackend.capabilities, features=frozenset({Feature.GRAPHS})
+    )
+    max_num_batched_tokens = 4096
+    distribution = "paddlepaddle-gpu"
+    install = "pip install 'paddlepaddle-gpu>=3.3' -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
+    visible_devices = "CUDA_VISIBLE_DEVICES"
+
+    def sees_chip(self) -> bool:
+        return probes.has_driver()
+
+    def devices(self) -> tuple[str, ...]:
+        import paddle
+
+        if paddle.is_compiled_with_rocm() or not paddle.is_compiled_with_cuda():
+            raise self.overwritten()
+        found = map(paddle.device.get_device_properties, range(paddle.device.cuda.device_count()))
+        devices = [(device.name, (device.major, device.minor)) for device in found]
+        if refused := [name for name, version in devices if not probes.is_usable(name, version)]:
+            raise BackendUnavailableError(
+                f"{probes.NEEDED}, and found {refused}; {self.visible_devices} can hide them"
+            )
+        return tuple(name for name, _ in devices)
+
+    def create_ops(self, options: RunnerOptions) -> Ops:
+        from fd_backends_gpu.paddle_ops import CudaPaddleOps
+
+        return CudaPaddleOps("cpu" if self.emulating else f"gpu:{options.device}", options)
+
+
 def _runner(device: Any, options: RunnerOptions) -> ModelRunner[Any]:
     from fd_backends.runner import OpsRunner
     from fd_backends_gpu.ops import TritonOps
@@ -68,4 +104,4 @@ def _runner(device: Any, options: RunnerOptions) -> ModelRunner[Any]:
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
-    return [GpuBackend()]
+    return [GpuBackend(), GpuPaddleBackend()]

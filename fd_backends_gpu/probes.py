@@ -11,6 +11,7 @@ from fd_backends.contract import Probe
 
 INSTALL: Final = "pip install 'fd-backends[gpu]'"
 _REINSTALL: Final = f"pip uninstall torch && {INSTALL}"
+NEEDED: Final = "it needs an NVIDIA GPU of compute capability 8.0 or more"
 _OLDEST: Final = (8, 0)  # The first with bfloat16 matrix instructions.
 
 
@@ -27,6 +28,10 @@ def is_nvidia(device_name: str) -> bool:
     return bool(re.match(r"(NVIDIA|Tesla|Quadro|GRID) (?!.*ZLUDA)", device_name))
 
 
+def is_usable(device_name: str, capability: tuple[int, int]) -> bool:
+    return is_nvidia(device_name) and capability >= _OLDEST
+
+
 def usable_devices() -> list[int]:
     """torch's indices of the devices that `probe_torch` lists."""
     import torch
@@ -34,8 +39,7 @@ def usable_devices() -> list[int]:
     return [
         index
         for index in range(torch.cuda.device_count())
-        if is_nvidia(torch.cuda.get_device_name(index))
-        and torch.cuda.get_device_capability(index) >= _OLDEST
+        if is_usable(torch.cuda.get_device_name(index), torch.cuda.get_device_capability(index))
     ]
 
 
@@ -58,7 +62,7 @@ def probe_torch() -> Probe:
     if not (usable := usable_devices()):
         names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
         return Probe(
-            reason=f"it needs an NVIDIA GPU of compute capability 8.0 or more, and found {names}",
+            reason=f"{NEEDED}, and found {names}",
             no_chip=not any(map(is_nvidia, names)),
         )
     if importlib.util.find_spec("triton") is None:

@@ -13,6 +13,7 @@ from conformance_tests.supervisor import run_suite
 from tests.conftest import ROOT, write_entry_point
 from tests.planted import PLANTED
 
+pytestmark = pytest.mark.xdist_group("planted")  # One worker, so that `results` is made once.
 PAIRS = [(name, check) for name, backend in PLANTED.items() for check in backend.caught_by]
 
 

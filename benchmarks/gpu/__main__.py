@@ -80,7 +80,7 @@ def main() -> int:
         backend, found = choose_backend(discover(), "gpu")
     except FDBackendsError as error:
         parser.exit(1, f"{error}\n")
-    arguments.folder.mkdir(parents=True, exist_ok=True)
+    (speed := arguments.folder / "speed").mkdir(parents=True, exist_ok=True)
     figures: dict[str, Any] = {"device": found.devices[0]}
     figures |= {name: metadata.version(name) for name in ("torch", "triton", "xgrammar")}
 
@@ -98,8 +98,8 @@ def main() -> int:
                 Contender(figures, "peers", f"vllm-{size}", f"{models}/vllm-{size}").finish()
 
     figures["seconds"] = round(time.monotonic() - start)
-    (arguments.folder / "gpu-benchmarks.json").write_text(json.dumps(figures, indent=1) + "\n")
-    (arguments.folder / "gpu-benchmarks.md").write_text(table := to_markdown(figures))
+    (speed / "gpu.json").write_text(json.dumps(figures, indent=1) + "\n")
+    (speed / "gpu.md").write_text(table := to_markdown(figures))
     print(table, f"Failed: {figures['failed']}" if "failed" in figures else "", sep="")
     wrong = conformance.returncode or "failed" in figures or not figures.get("batch_invariant")
     return int(bool(wrong))

@@ -15,7 +15,8 @@ def _text(cell: str) -> str:
 def to_markdown(reports: Sequence[Report]) -> str:
     rows = [("Backend", "Checked on", "Types", "Features", "Conformance"), ("---",) * 5]
     for report in reports:
-        device = f"{report.device or 'no device'} ({'emulated' if report.emulated else 'real'})"
+        how = "emulated; not yet run on the chip" if report.emulated else "real"
+        device = f"{report.device or 'no device'} ({how})"
         rows.append(
             (
                 report.backend,

@@ -29,10 +29,11 @@ class Graphs(ABC):
     """Static buffers, and the recording of ops. The runner pads steps and keeps the graphs."""
 
     @abstractmethod
-    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep:
+    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
         """`Ops.upload_step`, for a layout with one row per sequence, into buffers that stay.
 
-        The copy takes effect after the ops called so far, and need not block.
+        The copy takes effect after the ops called so far, and need not block. None declines the
+        step, which then runs without a graph.
         """
 
     @abstractmethod
@@ -43,3 +44,6 @@ class Graphs(ABC):
 
         A replay takes other ids, and its result stays valid until any graph is next replayed.
         """
+
+    def close(self) -> None:
+        """Release what dropping the replays does not."""

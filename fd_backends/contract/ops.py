@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from numpy.typing import NDArray
@@ -81,6 +82,8 @@ class Ops(ABC):
 
     logits_slice_bytes: int = 16 << 20
     """The runner scores a prompt in slices whose logits take at most this much."""
+    replaced: Mapping[str, str] = MappingProxyType({})
+    """By op, the kernel that was given up at start-up and why. Conformance reports show it."""
 
     # Memory
 
@@ -114,7 +117,8 @@ class Ops(ABC):
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         """Call `run`, and return the most memory that it added. It is free again afterwards.
 
-        The default measures nothing and calls nothing; the runner then estimates a step's needs.
+        Raises `MemoryError` if it does not fit. The default measures nothing and calls nothing;
+        the runner then estimates a step's needs.
         """
         return None
 

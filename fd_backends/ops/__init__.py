@@ -6,17 +6,32 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fd_backends.ops.host import free_host_memory, usable_cpus
+from fd_backends.ops.paddle.backend import PaddleBackend
 
 if TYPE_CHECKING:
     from fd_backends.ops.numpy_ops import NumpyOps
-    from fd_backends.ops.paddle_ops import PaddleOps
+    from fd_backends.ops.paddle.fused import FusedPaddleOps
+    from fd_backends.ops.paddle.portable import PaddleOps
     from fd_backends.ops.torch_ops import TorchOps
 
-__all__ = ["NumpyOps", "PaddleOps", "TorchOps", "free_host_memory", "usable_cpus"]
+__all__ = [
+    "FusedPaddleOps",
+    "NumpyOps",
+    "PaddleBackend",
+    "PaddleOps",
+    "TorchOps",
+    "free_host_memory",
+    "usable_cpus",
+]
 
 
 def __getattr__(name: str) -> Any:
-    modules = {"NumpyOps": "numpy_ops", "PaddleOps": "paddle_ops", "TorchOps": "torch_ops"}
+    modules = {
+        "FusedPaddleOps": "paddle.fused",
+        "NumpyOps": "numpy_ops",
+        "PaddleOps": "paddle.portable",
+        "TorchOps": "torch_ops",
+    }
     if name not in modules:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{modules[name]}"), name)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from fd_backends.contract import BatchLayout, CacheShape, Ints, Ops, Tensor
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class _Group:
+class HostGroup:
     """B sequences with Q rows each, and the L slots that hold their positions 0 to L - 1."""
 
     rows: Ints
@@ -29,35 +30,33 @@ class GatherPlan(NamedTuple):
     written_rows: Tensor
     written_slots: Tensor
     groups: list[list[Tensor]]
-    """The rows, positions and slots of each `_Group`."""
-    places: Tensor
-    """Where each row stands when the groups' rows are laid end to end."""
+    """The rows, positions and slots of each `HostGroup`."""
 
 
 def plan_gathers(ops: Ops, layout: BatchLayout, shape: CacheShape, max_bytes: int) -> GatherPlan:
     """A group's keys and values, and its scores, each take about `max_bytes`, or it is one row."""
     max_slots = max_bytes * shape.block_size // ops.cache_block_bytes(shape)
     max_scores = max_bytes // (4 * 32)  # A float32 for each of about 32 heads.
-    groups = list(_groups(layout, shape.block_size, max_slots, max_scores))
+    groups = gather_groups(layout, shape.block_size, max_slots, max_scores)
     written = np.flatnonzero(layout.slot_mapping >= 0).astype(np.int32)
-    order = np.argsort(np.concatenate([group.rows.ravel() for group in groups])).astype(np.int32)
-    rows, slots, places = ops.upload([written, layout.slot_mapping[written], order])
-    return GatherPlan(
-        rows, slots, [ops.upload([g.rows, g.positions, g.slots]) for g in groups], places
-    )
+    rows, slots = ops.upload([written, layout.slot_mapping[written]])
+    return GatherPlan(rows, slots, [ops.upload([g.rows, g.positions, g.slots]) for g in groups])
 
 
-def _groups(
+def gather_group(
+    layout: BatchLayout, block_size: int, sequences: Ints, rows: Ints, length: int | None = None
+) -> HostGroup:
+    positions = layout.positions[rows]
+    past = np.minimum(np.arange(length or positions.max() + 1, dtype=np.int32), positions[:, -1:])
+    blocks = layout.block_tables[sequences[:, None], past // block_size]
+    return HostGroup(rows=rows, positions=positions, slots=blocks * block_size + past % block_size)
+
+
+def gather_groups(
     layout: BatchLayout, block_size: int, max_slots: int, max_scores: int
-) -> Iterator[_Group]:
+) -> Iterator[HostGroup]:
     """Batch the decoding sequences by length, and cut each prefill into runs of rows."""
-
-    def group(sequences: Ints, rows: Ints) -> _Group:
-        positions = layout.positions[rows]
-        past = np.minimum(np.arange(positions.max() + 1, dtype=np.int32), positions[:, -1:])
-        blocks = layout.block_tables[sequences[:, None], past // block_size]
-        return _Group(rows=rows, positions=positions, slots=blocks * block_size + past % block_size)
-
+    group = partial(gather_group, layout, block_size)
     counts = np.diff(layout.query_starts)
     longest_first = np.argsort(-layout.seq_lens, kind="stable").astype(np.int32)
     decoding = longest_first[counts[longest_first] == 1]
@@ -67,7 +66,7 @@ def _groups(
         )
         yield group(batch, layout.query_starts[batch, None])
     for sequence in np.flatnonzero(counts > 1):
-        first, end = layout.query_starts[sequence : sequence + 2]
+        first, end = layout.query_starts[sequence : sequence + 2].tolist()
         run = max(1, max_scores // int(layout.seq_lens[sequence]))
         for start in range(first, end, run):
             yield group(

@@ -45,11 +45,10 @@ class DecodeGraphs:
         self._buckets = buckets(most_rows)
         self._replays: dict[Hashable, Callable[[Tensor], Tensor]] = {}
 
-    def takes(self, layout: BatchLayout) -> bool:
-        return len(layout.positions) == len(layout.seq_lens) <= self._buckets[-1]
-
-    def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep:
-        """Its tensors are the padded ids, then the others."""
+    def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
+        """Its tensors are the padded ids, then the others. None if no graph runs such a step."""
+        if len(layout.positions) > min(len(layout.seq_lens), self._buckets[-1]):
+            return None
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
         return self._graphs.stage([_padded(ids, rows, 0), *others], _padded_layout(layout, rows))
 
@@ -73,5 +72,9 @@ class DecodeGraphs:
             block_tables=np.empty((0, 1), np.int32),
         )
         for rows in reversed(self._buckets):  # Smaller graphs then fit in the largest one's memory.
-            step = self.stage(np.zeros(rows, np.int32), [], empty)
-            self.run(forward, step.tensors[0], step)
+            if step := self.stage(np.zeros(rows, np.int32), [], empty):
+                self.run(forward, step.tensors[0], step)
+
+    def close(self) -> None:
+        self._replays.clear()
+        self._graphs.close()

@@ -57,6 +57,7 @@ class OpsRunner(ModelRunner[_Step]):
     _spec: ModelSpec
     _info: ModelInfo
     _working_bytes: int
+    _waiting_bytes: int
 
     def __init__(self, ops: Ops, *, enforce_eager: bool = False) -> None:
         self.ops = ops
@@ -86,7 +87,15 @@ class OpsRunner(ModelRunner[_Step]):
             max_model_len=spec.max_model_len or limit,
             block_bytes=model.num_layers * self.ops.cache_block_bytes(model.cache_shape),
         )
-        measured = self.ops.peak_memory(self._run_largest_step)
+        on_host = self.ops.free_memory().shared_with_host
+        self._waiting_bytes = 0 if on_host else self.ops.logits_slice_bytes // 4
+        try:
+            measured = self.ops.peak_memory(self._run_largest_step)
+        except MemoryError as error:
+            raise ConfigError(
+                "the largest step does not fit beside the weights; "
+                "lower max_num_batched_tokens or max_num_seqs"
+            ) from error
         self._working_bytes = self._estimate_working_bytes() if measured is None else measured
         return self._info
 
@@ -134,8 +143,7 @@ class OpsRunner(ModelRunner[_Step]):
     def forward(self, batch: StepBatch) -> _Step:
         model, layout, carried = self._model, batch.layout, batch.carried
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
-        if self._graphs and self._graphs.takes(layout):
-            staged = self._graphs.stage(batch.token_ids, indices, layout)
+        if self._graphs and (staged := self._graphs.stage(batch.token_ids, indices, layout)):
             ids, sample_rows, *links = staged.tensors
             hidden = self._graphs.run(self._run_model, self._carry(ids, links), staged)
         else:
@@ -157,7 +165,7 @@ class OpsRunner(ModelRunner[_Step]):
     def _score(self, hidden: Tensor, span: ScoreSpan) -> SpanScores:
         size = self._slice_rows
         all_rows = np.arange(span.first_row, span.first_row + len(span.targets), dtype=np.int32)
-        scores = SpanScores(len(all_rows), span.query.width)
+        scores = SpanScores(len(all_rows), span.query.width, self._waiting_bytes)
         for start in range(0, len(all_rows), size):
             part = slice(start, start + size)
             rows, targets = self.ops.upload([all_rows[part], span.targets[part]])
@@ -201,6 +209,8 @@ class OpsRunner(ModelRunner[_Step]):
         )
 
     def close(self) -> None:
+        if self._graphs:
+            self._graphs.close()
         self._graphs = None
         self._caches = []
         self._last_drawn = None

@@ -11,13 +11,13 @@ from fd_backends.contract import Download, Scores
 
 
 class SpanScores:
-    """Each slice is fetched once the next is under way, into arrays that are made up front.
+    """Slices are fetched into arrays that are made up front, once over `waiting_bytes` wait.
 
-    Small results kept from every slice would pin the freed logits between them in the C heap: that
-    took gigabytes on a long prompt.
+    On a device that spares the host a wait. In host memory it should be 0: small results kept from
+    every slice would pin the freed logits between them in the C heap, gigabytes on a long prompt.
     """
 
-    def __init__(self, rows: int, width: int) -> None:
+    def __init__(self, rows: int, width: int, waiting_bytes: int) -> None:
         self._scores = Scores[NDArray[Any]](
             logprobs=np.empty(rows, np.float32),
             ranks=np.empty(rows, np.int32),
@@ -25,15 +25,17 @@ class SpanScores:
             top_logprobs=np.empty((rows, width), np.float32),
             entropy=np.empty(rows, np.float32),
         )
-        self._pending: tuple[slice, Download] | None = None
+        self._waiting_rows = waiting_bytes // (12 + 8 * width)
+        self._pending: list[tuple[slice, Download]] = []
 
     def add(self, rows: slice, download: Download) -> None:
-        self.wait()
-        self._pending = rows, download
+        if self._pending and rows.start - self._pending[0][0].start > self._waiting_rows:
+            self.wait()
+        self._pending.append((rows, download))
 
     def wait(self) -> Scores[NDArray[Any]]:
-        if self._pending:
-            (rows, download), self._pending = self._pending, None
+        while self._pending:
+            rows, download = self._pending.pop(0)
             for whole, part in zip(self._scores, download(), strict=True):
                 whole[rows] = part
         return self._scores

@@ -1,0 +1,93 @@
+"""Paged attention in Paddle, as dense products over gathered keys and values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+import numpy as np
+import paddle
+
+from fd_backends.contract import AttentionOptions, BatchLayout, Ints, Tensor
+from fd_backends.ops.gather_plan import HostGroup
+
+_UNSEEN: Final = -1e30  # Finite: not every device's softmax is known to take -inf.
+
+
+@dataclass(slots=True)
+class Group:
+    """A `HostGroup` on the device. One with several rows per sequence is one sequence."""
+
+    rows: Tensor
+    positions: Tensor
+    """[B, Q]"""
+    slots: Tensor
+    columns: Tensor
+    """[L]: the keys' positions."""
+    bounds: list[Tensor] = field(default_factory=list)
+    """For a fused kernel to keep what it needs in every layer."""
+
+
+class Plan(NamedTuple):
+    written_slots: Tensor
+    places: Tensor
+    """Where each row stands when the groups' rows are laid end to end."""
+    groups: list[Group]
+
+
+Attend = Callable[[Tensor, Tensor, Tensor, Group, AttentionOptions], Tensor]
+"""Queries [B * Q, heads, dim], and keys and values [B * L, kv_heads, dim] -> [B * Q, width]."""
+
+
+def plan_arrays(layout: BatchLayout, groups: list[HostGroup], block_size: int) -> list[Ints]:
+    """A cache starts with one spare block, which takes the rows that write nothing."""
+    order = np.argsort(np.concatenate([group.rows.ravel() for group in groups])).astype(np.int32)
+    arrays = [layout.slot_mapping + block_size, order]
+    for group in groups:
+        columns = np.arange(group.slots.shape[1], dtype=np.int32)
+        arrays += [group.rows.ravel(), group.positions, group.slots.ravel() + block_size, columns]
+    return arrays
+
+
+def plan_of(tensors: list[Tensor]) -> Plan:
+    """From the uploaded `plan_arrays`."""
+    starts = range(2, len(tensors), 4)
+    return Plan(tensors[0], tensors[1], [Group(*tensors[at : at + 4]) for at in starts])
+
+
+def attend_densely(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    group: Group,
+    options: AttentionOptions,
+    max_scores: int,
+) -> Tensor:
+    """A key head's G query heads count as more rows, since not every matmul broadcasts.
+
+    A prefill goes in runs of rows, each with about `max_scores` scores.
+    """
+    (batch, count), length = group.positions.shape, group.columns.shape[0]
+    kv_heads, dim = options.num_kv_heads, options.head_dim
+    keys, values = (
+        part.reshape([batch, length, kv_heads, dim]).transpose([0, 2, 1, 3])
+        for part in (keys.astype("float32"), values)
+    )
+    queries = queries.astype("float32").reshape([batch, count, kv_heads, -1, dim])
+    run, attended = max(1, max_scores // (length * options.num_heads)), []
+    for start in range(0, count, run):
+        end = min(start + run, count)
+        seen = length - count + end
+        grouped = queries[:, start:end].transpose([0, 2, 3, 1, 4])  # [B, key heads, G, Q, dim]
+        scores = paddle.matmul(grouped.flatten(2, 3), keys[:, :, :seen], transpose_y=True)
+        distances = group.positions[:, start:end].unsqueeze(2) - group.columns[:seen]
+        unseen = distances < 0
+        if options.sliding_window and options.sliding_window < seen:
+            unseen = unseen.logical_or(distances >= options.sliding_window)
+        bias = (unseen.astype("float32") * _UNSEEN).reshape([batch, 1, 1, end - start, seen])
+        scores = scores.reshape([*grouped.shape[:4], seen]) * options.scale + bias
+        weights = paddle.nn.functional.softmax(scores).astype(values.dtype).flatten(2, 3)
+        out = paddle.matmul(weights, values[:, :, :seen]).reshape(grouped.shape)
+        attended.append(out.transpose([0, 3, 1, 2, 4]).reshape([batch * (end - start), -1]))
+    return attended[0] if len(attended) == 1 else paddle.concat(attended)

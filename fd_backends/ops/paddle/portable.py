@@ -1,0 +1,253 @@
+"""`PaddleOps`: every op in plain Paddle, for any device that Paddle can drive."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Download,
+    DrawSettings,
+    FreeMemory,
+    LogitEdits,
+    LogprobQuery,
+    Ops,
+    RopeOptions,
+    Scores,
+    Tensor,
+    Weight,
+    WeightSource,
+)
+from fd_backends.ops.gather_plan import gather_groups
+from fd_backends.ops.host import free_host_memory
+from fd_backends.ops.paddle.attention import (
+    Attend,
+    Group,
+    Plan,
+    attend_densely,
+    plan_arrays,
+    plan_of,
+)
+from fd_backends.ops.paddle.sampling import Sampler
+
+Turn = Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
+"""Queries and keys [T, heads, 2F], the angles, and whether pairs interleave -> both, turned."""
+
+
+class _Weight(NamedTuple):
+    values: Tensor
+    bias: Tensor | None
+
+
+def _turn(queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool) -> Sequence[Tensor]:
+    heads = paddle.concat([queries, keys], axis=1).astype("float32")
+    cos, sin = paddle.split(angles.unsqueeze(1), 2, axis=2)
+    axis, pairs = (3, [0, 0, -1, 2]) if interleaved else (2, [0, 0, 2, -1])
+    a, b = paddle.unstack(heads.reshape(pairs), axis)
+    turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
+    return list(paddle.split(turned.astype(keys.dtype), [queries.shape[1], -1], axis=1))
+
+
+class PaddleOps(Ops):
+    """Subclass it and override what is hot.
+
+    Paddle runs ops on the process's current device, so each `upload` makes this one current. A
+    weight handle has `values` and `bias`. Unlike in Paddle's own layers, a linear weight is
+    [out, in]. A layer's cache is [slots, 2 * kv_heads, head_dim], with the key heads first.
+    """
+
+    gather_bytes: int = 64 << 20
+    """Attention gathers keys and values, and makes scores, in groups of about this size."""
+
+    def __init__(self, device: str, dtype: str) -> None:
+        self.place: Any = paddle.set_device(device)
+        self.dtype: Any = dtype
+        self._device = paddle.get_device()
+        self._in_transit: list[Tensor] = []
+        self._sampler = Sampler(self.upload)
+        self.on_host = isinstance(self.place, paddle.CPUPlace)
+        if self.on_host:  # The C heap keeps a dozen or more of a slice's temporaries.
+            self.logits_slice_bytes = 6 << 20
+
+    def _make_current(self) -> None:
+        if paddle.get_device() != self._device:
+            paddle.set_device(self._device)
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        self._make_current()
+        if self.on_host:
+            return [paddle.to_tensor(array) for array in arrays]
+        tensors = [paddle.empty(array.shape, array.dtype.name) for array in arrays]
+        self.overwrite(tensors, arrays)
+        return tensors
+
+    def overwrite(self, tensors: Sequence[Tensor], arrays: Sequence[NDArray[Any]]) -> None:
+        """Copy arrays into tensors of their shapes. `to_tensor` would wait for the device."""
+        self._make_current()
+        for tensor, array in zip(tensors, arrays, strict=True):
+            if array.size:
+                source = paddle.to_tensor(array, place=paddle.CPUPlace())
+                tensor.copy_(source, False)
+                self._in_transit.append(source)
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        plain = [t.astype("float32") if t.is_floating_point() else t for t in tensors]
+
+        def wait() -> list[NDArray[Any]]:
+            arrays = [tensor.numpy() for tensor in plain]
+            if any(array.size for array in arrays):  # The device has then done all earlier work.
+                self._in_transit.clear()
+            return arrays
+
+        return wait
+
+    def load_weight(self, source: WeightSource) -> Weight:
+        def converted(array: NDArray[Any]) -> Tensor:
+            if array.dtype.name == "bfloat16" == self.dtype:  # Paddle's NumPy name for it.
+                return paddle.to_tensor(array.view(np.uint16), place=self.place)
+            return paddle.to_tensor(array.astype(np.float32), place=self.place).astype(self.dtype)
+
+        self._make_current()
+        values = paddle.concat([converted(chunk) for chunk in source.chunks()])
+        return _Weight(values, None if source.bias is None else converted(source.bias))
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        size = paddle.finfo(self.dtype).bits // 8
+        return int(size * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim)
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
+        self._make_current()
+        slots = (1 + num_blocks) * shape.block_size
+        return paddle.empty([slots, 2 * shape.num_kv_heads, shape.head_dim], self.dtype)
+
+    def free_memory(self) -> FreeMemory:
+        if self.on_host:
+            return free_host_memory()
+        return FreeMemory(num_bytes=self.free_device_bytes(), shared_with_host=False)
+
+    def free_device_bytes(self) -> int:
+        """Override it to ask the driver: this default cannot see what other processes hold."""
+        total = paddle.device.get_device_properties(self.place).total_memory
+        return int(total - paddle.device.memory_reserved(self.place))
+
+    def peak_memory(self, run: Callable[[], object]) -> int | None:
+        if self.on_host:
+            return None
+        paddle.device.empty_cache()
+        paddle.device.reset_max_memory_reserved(self.place)
+        before = paddle.device.memory_reserved(self.place)
+        run()
+        peak = paddle.device.max_memory_reserved(self.place) - before
+        paddle.device.empty_cache()
+        return int(peak)
+
+    def close(self) -> None:
+        if not self.on_host:
+            paddle.device.synchronize(self.place)
+            paddle.device.empty_cache()
+        self._in_transit.clear()
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return paddle.index_select(x, rows)
+
+    def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
+        return paddle.index_put(ids, (rows,), paddle.index_select(drawn, sources).clip(min=0))
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return paddle.index_select(weight.values, ids)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        out = paddle.matmul(x, weight.values, transpose_y=True)
+        return out if weight.bias is None else out + weight.bias
+
+    def logits(self, x: Tensor, weight: Weight) -> Tensor:
+        return self.linear(x, weight).astype("float32")
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        wide = total.astype("float32")
+        normed = wide * paddle.rsqrt((wide * wide).mean(-1, keepdim=True) + eps)
+        return normed.astype(x.dtype) * weight.values, total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = paddle.split(gate_up, 2, axis=1)
+        return paddle.nn.functional.silu(gate) * up
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = positions.astype("float32").unsqueeze(1) * frequencies
+        return paddle.concat([angles.cos(), angles.sin()], axis=1) * scale
+
+    def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
+        return self._rope(qkv, angles, options, _turn)
+
+    def _rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions, turn: Turn) -> Tensor:
+        (rows, width), dim, kv_heads = angles.shape, options.head_dim, options.num_kv_heads
+        *heads, values = paddle.split(
+            qkv.reshape([rows, -1, dim]), [options.num_heads, kv_heads, kv_heads], axis=1
+        )
+        if norm := options.norm:
+            heads = [
+                self.add_rms_norm(x.reshape([-1, dim]), None, weight, norm.eps)[0].reshape(x.shape)
+                for x, weight in zip(heads, (norm.query, norm.key), strict=True)
+            ]
+        queries, keys = heads if width == dim else (x[:, :, :width] for x in heads)
+        turned = turn(queries, keys, angles, options.interleaved)
+        if width < dim:
+            pairs = zip(turned, heads, strict=True)
+            turned = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
+        return paddle.concat([*turned, values], axis=1).flatten(1)
+
+    def gather_slots(self, shape: CacheShape) -> int:
+        """The slots of one layer that `gather_bytes` holds."""
+        return self.gather_bytes * shape.block_size // self.cache_block_bytes(shape)
+
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
+        groups = gather_groups(layout, shape.block_size, self.gather_slots(shape), sys.maxsize)
+        return plan_of(self.upload(plan_arrays(layout, [*groups], shape.block_size)))
+
+    def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """`cache[slots] = rows`, in place. Unlike `index_put_`, it can be captured in a graph."""
+        paddle.scatter_(cache, slots, rows)
+
+    def attention(self, qkv: Tensor, cache: Tensor, plan: Any, options: AttentionOptions) -> Tensor:
+        return self._attention(qkv, cache, plan, options, self._attend_densely)
+
+    def _attend_densely(
+        self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, options: AttentionOptions
+    ) -> Tensor:
+        return attend_densely(queries, keys, values, group, options, self.gather_bytes // 4)
+
+    def _attention(
+        self, qkv: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions, attend: Attend
+    ) -> Tensor:
+        heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
+        queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
+        self.write_slots(cache, plan.written_slots, fresh)
+        attended = []
+        for group in plan.groups:
+            keys, values = paddle.split(paddle.index_select(cache, group.slots), 2, axis=1)
+            own = paddle.index_select(queries, group.rows)
+            attended.append(attend(own, keys, values, group, options))
+        joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
+        return paddle.index_select(joined, plan.places)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        return self._sampler.edit_logits(logits, edits)
+
+    def draw(
+        self, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return self._sampler.draw(logits, settings, keep_processed)
+
+    def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        return self._sampler.logprobs(logits, ids, query)

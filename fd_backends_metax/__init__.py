@@ -1,0 +1,1 @@
+"""The backend for MetaX C500 and C550, on Paddle."""

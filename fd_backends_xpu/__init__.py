@@ -1,0 +1,1 @@
+"""The backend for Kunlunxin P800 (XPU3), on Paddle."""

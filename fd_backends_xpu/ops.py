@@ -1,0 +1,36 @@
+"""What is particular to XPU3.
+
+It has no bit shifts, and no bfloat16 top-k or sort. The portable sampler needs neither.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+
+import paddle
+
+from fd_backends.contract import Ints, Tensor
+from fd_backends.ops import FusedPaddleOps
+
+# No graphs: each kernel that can write the cache waits for the stream that a capture needs.
+_FUSED = ("add_rms_norm", "gated_silu", "rope", "attention")
+
+
+class XpuOps(FusedPaddleOps):
+    def __init__(self, device: str, dtype: str) -> None:
+        if dtype == "float32" and device != "cpu":  # Products would otherwise round to TF32.
+            os.environ.setdefault("XPU_PADDLE_FC_FLOAT", "1")
+        super().__init__(device, dtype, _FUSED)
+
+    def free_device_bytes(self) -> int:
+        xpu = paddle.device.xpu
+        return int(xpu.memory_total(self.place) - xpu.memory_used(self.place))
+
+    def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """`scatter_` takes only float32 here, and copies the whole cache."""
+        paddle.index_put_(cache, (slots,), rows)
+
+    def flash_bounds(self, bounds: Sequence[Ints]) -> list[Tensor]:
+        """The kernel reads them on the host, and would wait to fetch them in every layer."""
+        return [paddle.to_tensor(array, place=paddle.CPUPlace()) for array in bounds]

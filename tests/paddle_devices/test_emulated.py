@@ -1,0 +1,116 @@
+"""The three backends under `emulate`, each in a new process."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+
+from conformance_tests.settings import Settings
+from conformance_tests.supervisor import run_suite
+from fd_backends import SamplingParams
+from tests.test_conformance_runs import assert_passed
+
+
+def python(source, *arguments):
+    command = [sys.executable, "-c", source, *map(str, arguments)]
+    run = subprocess.run(command, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    return json.loads(run.stdout.splitlines()[-1])
+
+
+@pytest.mark.parametrize(
+    ("backend", "device", "name"),
+    [
+        ("xpu", 0, "Paddle's CPU"),
+        ("gpu-paddle", 0, "Paddle's CPU"),
+        ("metax", 0, "Simulated MetaX device"),
+        ("metax", 1, "Simulated MetaX device"),
+    ],
+)
+def test_the_whole_suite_passes(backend, device, name):
+    report = run_suite(backend, Settings(emulate=True, device=device))
+    assert_passed(report)
+    assert (report.complete, report.title, report.device) == (True, f"{backend} (emulated)", name)
+    # Paddle's CPU has two of the fused kernels, and lacks the rotary one.
+    owners = report.implementations["float32"]
+    assert owners["add_rms_norm"].endswith(".FusedPaddleOps")
+    assert ".PaddleOps, in place of fused_rotary_position_embedding: it raised" in owners["rope"]
+
+
+GENERATE = """
+import json, sys
+from fd_backends import LLM, SamplingParams
+with LLM(sys.argv[1], backend=sys.argv[2], emulate=True, num_blocks=4, max_model_len=64,
+         max_num_seqs=1) as llm:
+    params = SamplingParams(max_tokens=10, temperature=0, logprobs=0, prompt_logprobs=0)
+    [result] = llm.generate(sys.argv[3], params)
+entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+print(json.dumps([result.outputs[0].text, [[*entry.values()][0].logprob for entry in entries]]))
+"""
+
+
+@pytest.mark.parametrize("backend", ["xpu", "gpu-paddle", "metax"])
+def test_a_real_model_agrees_with_cpu(smol, make_llm, backend):
+    prompt = "The three primary colours are"
+    params = SamplingParams(max_tokens=10, temperature=0, logprobs=0, prompt_logprobs=0)
+    [result] = make_llm(smol.folder).generate(prompt, params)
+    entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+    text, logprobs = python(GENERATE, smol.folder, backend, prompt)
+    assert text == result.outputs[0].text
+    assert logprobs == pytest.approx([next(iter(e.values())).logprob for e in entries], abs=1e-3)
+
+
+PLACES = """
+import json, sys
+from fd_backends import LLM, SamplingParams
+def make(device):
+    return LLM(sys.argv[1], backend="metax", emulate=True, device=device, num_blocks=8)
+def reply(llm):
+    return llm.generate([[1, 2, 3]], SamplingParams(max_tokens=4, seed=1))[0].outputs[0].token_ids
+replies = [reply(second := make(1))]
+import paddle
+peaks = [paddle.device.max_memory_allocated(index) for index in (0, 1)]
+replies += [reply(first := make(0)), reply(second)]
+[cache, _] = second.engine._started.runner._caches
+print(json.dumps([peaks, replies, str(cache.place)]))
+"""
+
+
+def test_metax_keeps_to_its_device_beside_an_engine_on_another(model):
+    peaks, replies, place = python(PLACES, model.folder)
+    assert peaks[0] == 0 < peaks[1] and place == "Place(metax_gpu:1)"
+    assert len(replies[0]) == 4 and replies == [replies[0]] * 3
+
+
+ISOLATED = """
+import json, sys
+touched = []
+def audit(event, args):
+    if event == "ctypes.dlopen" and "libcuda" in str(args[0]):
+        touched.append(args[0])
+sys.addaudithook(audit)
+from fd_backends import LLM, GuidedDecodingParams, SamplingParams
+from fd_backends.plugins import choose_backend, discover
+def choose():
+    choose_backend(discover(), sys.argv[2], emulate=True)  # It imports Paddle.
+if sys.argv[3] == "paddle first":
+    choose()
+import torch, triton
+torch.cuda._lazy_init = lambda: touched.append("CUDA")
+sys.modules["triton.runtime.driver"]._create_driver = lambda: touched.append("Triton")
+choose()
+llm = LLM(sys.argv[1], backend=sys.argv[2], emulate=True, num_blocks=8)
+params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes"]))
+text = llm.generate("a", params)[0].outputs[0].text
+before = [*touched]
+triton.runtime.driver.active, torch.cuda.init()
+print(json.dumps([text, before, touched]))
+"""
+
+
+@pytest.mark.parametrize("order", ["paddle first", "torch first"])
+@pytest.mark.parametrize("backend", ["xpu", "metax"])
+def test_neither_cuda_nor_a_triton_driver_is_initialised(model, backend, order):
+    """The last item shows that the traps work."""
+    assert python(ISOLATED, model.folder, backend, order) == ["yes", [], ["Triton", "CUDA"]]

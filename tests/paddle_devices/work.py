@@ -1,0 +1,43 @@
+"""Requests that between them use every op and every part of sampling."""
+
+import numpy as np
+
+from conformance_tests.kit.script import Seq
+from fd_backends import GuidedDecodingParams, SamplingParams
+from fd_backends.sampling import RowProcessor
+
+
+class Reverse(RowProcessor):
+    def process(self, sequence, logits):
+        return logits[::-1].copy()
+
+
+def params(**asked):
+    return SamplingParams(**{"max_tokens": 4, "seed": 1, "ignore_eos": True} | asked)
+
+
+WITHOUT_ROW_HOOKS = [
+    params(temperature=0, logprobs=3, prompt_logprobs=2, entropy=True),
+    params(top_k=200, top_p=0.9, min_p=0.01, logprobs=200, logprobs_mode="processed_logprobs"),
+    params(top_k=5, repetition_penalty=1.2, presence_penalty=0.5, logit_bias={7: 2}),
+    params(temperature=0.5, logprobs=0, logprobs_mode="temperature_logprobs", top_p=0.5),
+    params(guided_decoding=GuidedDecodingParams(regex="[a-z]{9}")),
+]
+EVERYTHING = [*WITHOUT_ROW_HOOKS, params(logits_processors=[Reverse()])]
+
+
+def prompts(count):
+    return [Seq(f"P{number}", 9 + 13 * number).tokens for number in range(count)]
+
+
+def error_of(llm, model):
+    """How far the logprobs of two prompts and their replies lie from the reference's."""
+    asked, worst = params(temperature=0, logprobs=0, prompt_logprobs=0), 0
+    for result in llm.generate(prompts(3)[1:], asked):
+        tokens = result.prompt_token_ids + result.outputs[0].token_ids
+        entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
+        logits = model.logits(tokens)[:-1]
+        expected = logits[range(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, 1)
+        actual = [entry[token].logprob for entry, token in zip(entries, tokens[1:], strict=True)]
+        worst = np.maximum(worst, np.abs(actual - expected).max())
+    return worst
