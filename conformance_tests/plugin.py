@@ -14,7 +14,7 @@ from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.recorder import Recorder, check_name
-from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
+from conformance_tests.settings import DEFAULT_TIMEOUT, Settings, selects
 from fd_backends.contract import Backend, ConfigError, FDBackendsError
 from fd_backends.engine.model_files import ModelFiles
 from fd_backends.plugins import Plugins, choose_backend, discover
@@ -103,20 +103,17 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     settings = config.stash[_SETTINGS]
     names = {item: check_name(item) for item in items}
 
-    def matches(name: str, pattern: str) -> bool:
-        return name == pattern or name.startswith((f"{pattern}.", f"{pattern}["))
-
     for pattern in settings.checks:
-        if not any(matches(name, pattern) for name in names.values()):
+        if not any(selects(pattern, name) for name in names.values()):
             raise pytest.UsageError(f"there is no check or tier named {pattern!r}")
     tiers = ("ops", "runner", "engine")
     items[:] = [
         item
         for item in sorted(
-            items, key=lambda item: [matches(names[item], tier) for tier in tiers], reverse=True
+            items, key=lambda item: [selects(tier, names[item]) for tier in tiers], reverse=True
         )
         if (
-            not settings.checks or any(matches(names[item], pattern) for pattern in settings.checks)
+            not settings.checks or any(selects(pattern, names[item]) for pattern in settings.checks)
         )
         and (settings.model or "real_model" not in getattr(item, "fixturenames", ()))
     ]

@@ -10,6 +10,11 @@ from typing import Final
 DEFAULT_TIMEOUT: Final = 120.0
 
 
+def selects(pattern: str, check: str) -> bool:
+    """Whether `--check PATTERN` names the check, its tier, or all of its cases."""
+    return check == pattern or check.startswith((f"{pattern}.", f"{pattern}["))
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
     dtypes: tuple[str, ...] = ()

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
+import gc
+import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Final
 
 import torch
 from numpy.typing import NDArray
@@ -48,13 +51,37 @@ class Device(ABC):
         """Give cached memory back to the driver."""
 
 
+_STREAM_OWNERS: Final[weakref.WeakValueDictionary[int, Device]] = weakref.WeakValueDictionary()
+
+
+def _own_stream(device: Device) -> torch.cuda.Stream:
+    """torch deals its 32 streams out in turn, and a graph's end may free its stream's workspace."""
+    for _ in range(32):
+        stream = torch.cuda.Stream(device.place)
+        if _STREAM_OWNERS.setdefault(stream.cuda_stream, device) is device:
+            break
+    return stream
+
+
+@contextlib.contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Collecting a dropped engine's graphs would end a capture."""
+    enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if enabled:
+            gc.enable()
+
+
 class Cuda(Device):
     def __init__(self, index: int) -> None:
         self.place = torch.device("cuda", index)
         properties: Any = torch.cuda.get_device_properties(index)
         self.processors = properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
-        self._capturing = torch.cuda.Stream(self.place)
+        self._capturing = _own_stream(self)
         self._pool = torch.cuda.graph_pool_handle()
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
@@ -83,11 +110,12 @@ class Cuda(Device):
         with torch.cuda.device(self.place.index), torch.cuda.stream(self._capturing):
             run()  # Kernels compile, and cuBLAS takes its workspace, outside the recording.
             self._capturing.synchronize()
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                result = run()
-            finally:
-                graph.capture_end()
+            with _no_garbage_collection():
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    result = run()
+                finally:
+                    graph.capture_end()
 
         def replay() -> Tensor:
             graph.replay()

@@ -16,5 +16,6 @@ class CudaPaddleOps(FusedPaddleOps):
             paddle.base.core.set_cublas_switch(False)
         super().__init__(device, options.dtype, _FUSED, graphs=not options.enforce_eager)
 
-    def free_device_bytes(self) -> int:
-        return int(paddle.cuda.mem_get_info(self.place.get_device_id())[0])
+    def device_memory(self) -> tuple[int, int]:
+        free, total = paddle.cuda.mem_get_info(self.place.get_device_id())
+        return free, total

@@ -80,7 +80,8 @@ class GpuPaddleBackend(PaddleBackend):
 
         if paddle.is_compiled_with_rocm() or not paddle.is_compiled_with_cuda():
             raise self.overwritten()
-        found = map(paddle.device.get_device_properties, range(paddle.device.cuda.device_count()))
+        cuda = paddle.device.cuda
+        found = map(cuda.get_device_properties, range(cuda.device_count()))
         devices = [(device.name, (device.major, device.minor)) for device in found]
         if refused := [name for name, version in devices if not probes.is_usable(name, version)]:
             raise BackendUnavailableError(

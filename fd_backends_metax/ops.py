@@ -6,11 +6,9 @@ import logging
 import math
 import os
 
-import paddle
-
 from fd_backends.contract import RunnerOptions, Tensor
-from fd_backends.ops import FusedPaddleOps
-from fd_backends_metax.plugin import VISIBLE_DEVICES
+from fd_backends.ops import FusedPaddleOps, physical_index
+from fd_backends_metax.plugin import TF32, VISIBLE_DEVICES
 
 logger = logging.getLogger(__name__)
 
@@ -19,23 +17,23 @@ _FUSED = ("add_rms_norm", "gated_silu", "rope", "attention")
 
 class MetaxOps(FusedPaddleOps):
     def __init__(self, device: str, options: RunnerOptions, *, simulated: bool) -> None:
-        if options.dtype == "float32":  # Products would otherwise round to TF32.
-            paddle.base.core.set_cublas_switch(False)
+        if options.dtype == "float32" and os.environ.get(TF32) != "0" and not simulated:
+            logger.warning("float32 products round to TF32; set %s=0 before importing Paddle", TF32)
         super().__init__(device, options.dtype, _FUSED, graphs=not options.enforce_eager)
         self._index = options.device
         self._asks_driver = not simulated
 
-    def free_device_bytes(self) -> int:
+    def device_memory(self) -> tuple[int, int]:
         """The plugin doesn't tell Paddle what is free, so this asks MetaX's management library."""
         try:
-            return _free_bytes(self._index) if self._asks_driver else super().free_device_bytes()
+            return _driver_memory(self._index) if self._asks_driver else super().device_memory()
         except ImportError:
             logger.warning(
                 "pymxsml is not installed (its wheel is in MACA's share/mxsml), so the cache is "
                 "sized as if no other process used the device"
             )
             self._asks_driver = False
-            return super().free_device_bytes()
+            return super().device_memory()
 
     def flash(
         self, queries: Tensor, keys: Tensor, values: Tensor, bounds: list[Tensor], scale: float
@@ -47,11 +45,9 @@ class MetaxOps(FusedPaddleOps):
         return super().flash(queries, keys, values, bounds, fixed)
 
 
-def _free_bytes(index: int) -> int:
+def _driver_memory(index: int) -> tuple[int, int]:
     import pymxsml
 
-    if visible := os.environ.get(VISIBLE_DEVICES):  # The library counts hidden devices too.
-        index = int(visible.split(",")[index])
     pymxsml.mxSmlInit()
-    memory = pymxsml.mxSmlGetMemoryInfo(index)
-    return int(1024 * (memory.vramTotal - memory.vramUse))
+    memory = pymxsml.mxSmlGetMemoryInfo(physical_index(VISIBLE_DEVICES, index))
+    return 1024 * (memory.vramTotal - memory.vramUse), 1024 * memory.vramTotal

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import sys
 from pathlib import Path
 from typing import Final
 
@@ -17,6 +19,7 @@ from fd_backends.contract import (
 from fd_backends.ops import PaddleBackend
 
 DEVICE_TYPE: Final = "metax_gpu"
+TF32: Final = "ALLOW_TF32_CUBLAS"
 VISIBLE_DEVICES: Final = "MACA_VISIBLE_DEVICES"
 
 
@@ -40,6 +43,8 @@ class MetaxBackend(PaddleBackend):
         return Path("/dev/mxcd").exists()
 
     def devices(self) -> tuple[str, ...]:
+        if "paddle" not in sys.modules:  # The plugin reads it once, when Paddle loads it.
+            os.environ.setdefault(TF32, "0")
         import paddle
 
         if not paddle.is_compiled_with_custom_device(DEVICE_TYPE):

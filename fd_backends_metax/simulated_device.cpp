@@ -12,7 +12,7 @@ namespace {
 
 constexpr size_t kDevices = 2;
 constexpr size_t kAlignment = 256;
-constexpr size_t kMemory = size_t{2} << 30;
+constexpr size_t kMemory = size_t{4} << 30;
 
 struct Memory {
   std::mutex lock;

@@ -11,7 +11,8 @@ from collections.abc import Sequence
 import paddle
 
 from fd_backends.contract import Ints, Tensor
-from fd_backends.ops import FusedPaddleOps
+from fd_backends.ops import FusedPaddleOps, physical_index
+from fd_backends_xpu.plugin import VISIBLE_DEVICES
 
 # No graphs: each kernel that can write the cache waits for the stream that a capture needs.
 _FUSED = ("add_rms_norm", "gated_silu", "rope", "attention")
@@ -23,9 +24,11 @@ class XpuOps(FusedPaddleOps):
             os.environ.setdefault("XPU_PADDLE_FC_FLOAT", "1")
         super().__init__(device, dtype, _FUSED)
 
-    def free_device_bytes(self) -> int:
-        xpu = paddle.device.xpu
-        return int(xpu.memory_total(self.place) - xpu.memory_used(self.place))
+    def device_memory(self) -> tuple[int, int]:
+        """Paddle's public calls would pass the visible index on to a library that counts all."""
+        core, card = paddle.base.core, physical_index(VISIBLE_DEVICES, self.place.get_device_id())
+        total = core.get_xpu_device_total_memory(card)
+        return total - core.get_xpu_device_used_memory(card), total
 
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         """`scatter_` takes only float32 here, and copies the whole cache."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from pathlib import Path
+from typing import Final
 
 from fd_backends.contract import (
     Backend,
@@ -13,6 +14,8 @@ from fd_backends.contract import (
     hookimpl,
 )
 from fd_backends.ops import PaddleBackend
+
+VISIBLE_DEVICES: Final = "XPU_VISIBLE_DEVICES"
 
 
 class XpuBackend(PaddleBackend):
@@ -25,7 +28,7 @@ class XpuBackend(PaddleBackend):
         "pip install 'paddlepaddle-xpu>=3.3' "
         "-i https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
     )
-    visible_devices = "XPU_VISIBLE_DEVICES"
+    visible_devices = VISIBLE_DEVICES
 
     def sees_chip(self) -> bool:
         return any(Path("/dev").glob("xpu*"))

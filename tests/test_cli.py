@@ -37,7 +37,8 @@ def total_logprob(model, text):
 def test_list_shows_backends_and_why_a_plugin_is_missing(cli, install):
     install("broken", "raise ImportError('no [red]driver')")
     listing = json.loads(cli("list", "--json")[1])
-    assert listing["backends"][0]["name"] == "cpu" and listing["backends"][0]["available"]
+    by_name = {backend["name"]: backend for backend in listing["backends"]}
+    assert by_name["cpu"]["available"] and "pip install" in by_name["xpu"]["remedy"]
     assert listing["failures"] == [
         {"plugin": "broken (broken)", "cause": "ImportError: no [red]driver"}
     ]

@@ -39,7 +39,12 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     report = json.loads((tmp_path / "r.json").read_text())
-    assert {check["outcome"] for check in report["checks"]} == {"passed"}
+    assert {check["name"]: check["note"] for check in report["checks"] if check["note"]} == {
+        "ops.rope_attention[halves]": "it is not overridden",
+        "ops.rope_attention[interleaved]": "it is not overridden",
+        "ops.deterministic_ops": "deterministic is not declared",
+        "engine.declared_option[graphs]": "graphs is not declared",
+    }
     assert {check["name"].partition(".")[0] for check in report["checks"]} == {
         "ops",
         "runner",

@@ -9,6 +9,7 @@ import json
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from importlib import metadata
@@ -41,23 +42,39 @@ def compile_kernels(dtypes: tuple[str, ...]) -> None:
         list(pool.map(lambda command: subprocess.run(command, capture_output=True), commands))
 
 
-class Contender:
-    """A process that reports figures. Its failure is recorded, and stops no other."""
+class Figures(dict[str, Any]):
+    """Saved after every change, so that a run which is cut short keeps what it had."""
 
-    def __init__(self, figures: dict[str, Any], module: str, *arguments: str) -> None:
-        self._figures, self._name = figures, " ".join([module, *arguments[: module == "peers"]])
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    def add(self, figures: dict[str, Any]) -> None:
+        self.update(figures)
+        (self._folder / "gpu.json").write_text(json.dumps(self, indent=1) + "\n")
+        (self._folder / "gpu.md").write_text(to_markdown(self))
+
+
+class Contender:
+    """A process that reports figures. Its failure or lateness is recorded, and stops no other."""
+
+    def __init__(self, figures: Figures, deadline: float, module: str, *arguments: str) -> None:
+        self._figures, self._name = figures, arguments[0] if module == "peers" else module
         self._process = subprocess.Popen(
             [sys.executable, "-m", f"benchmarks.gpu.{module}", *arguments],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
         )
+        late = threading.Timer(deadline - time.monotonic(), self._process.kill)
+        late.daemon = True
+        late.start()
 
     def next_figure(self) -> bool:
         for line in self._process.stdout or ():
             print(line, end="", flush=True)
             if line.startswith('{"'):
-                self._figures.update(json.loads(line))
+                self._figures.add(json.loads(line))
                 return True
         return False
 
@@ -68,39 +85,39 @@ class Contender:
         while self.next_figure():
             pass
         if self._process.wait():
-            self._figures.setdefault("failed", []).append(self._name)
+            self._figures.add({"failed": [*self._figures.get("failed", ()), self._name]})
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
     parser.add_argument("folder", type=Path, help="where the reports go")
     parser.add_argument("--model", help="a real checkpoint for the suite to check as well")
+    parser.add_argument("--seconds", type=float, default=470, help="when to stop measuring")
     arguments, start = parser.parse_args(), time.monotonic()
     try:
         backend, found = choose_backend(discover(), "gpu")
     except FDBackendsError as error:
         parser.exit(1, f"{error}\n")
-    (speed := arguments.folder / "speed").mkdir(parents=True, exist_ok=True)
-    figures: dict[str, Any] = {"device": found.devices[0]}
-    figures |= {name: metadata.version(name) for name in ("torch", "triton", "xgrammar")}
+    figures, deadline = Figures(arguments.folder / "speed"), start + arguments.seconds
+    versions = {name: metadata.version(name) for name in ("torch", "triton", "xgrammar")}
+    figures.add({"device": found.devices[0], **versions})
 
-    transformers = Contender(figures, "peers", "transformers")
+    transformers = Contender(figures, deadline, "peers", "transformers")
     compile_kernels(backend.capabilities.dtypes)
-    transformers.next_figure()  # It has compiled, and now waits.
-    print(f"Compiled after {time.monotonic() - start:.0f} s", flush=True)
+    print(f"The kernels are compiled after {time.monotonic() - start:.0f} s", flush=True)
+    transformers.next_figure()  # It has compiled, and takes no more memory until it is told to go.
     model = [f"--model={arguments.model}"] if arguments.model else []
     conformance = subprocess.run([*CONFORM, f"--report={arguments.folder / 'gpu.json'}", *model])
-    transformers.finish()
     with tempfile.TemporaryDirectory() as models:
-        Contender(figures, "ours", models).finish()
-        if importlib.util.find_spec("vllm"):
-            for size in ("large", "small"):
-                Contender(figures, "peers", f"vllm-{size}", f"{models}/vllm-{size}").finish()
+        Contender(figures, deadline, "ours", models).finish()
+        transformers.finish()
+        for size in ("small", "large") if importlib.util.find_spec("vllm") else ():
+            Contender(figures, deadline, "peers", f"vllm-{size}", f"{models}/vllm-{size}").finish()
 
-    figures["seconds"] = round(time.monotonic() - start)
-    (speed / "gpu.json").write_text(json.dumps(figures, indent=1) + "\n")
-    (speed / "gpu.md").write_text(table := to_markdown(figures))
-    print(table, f"Failed: {figures['failed']}" if "failed" in figures else "", sep="")
+    figures.add({"seconds": round(time.monotonic() - start)})
+    print(
+        to_markdown(figures), *(f"{name} failed or was late" for name in figures.get("failed", ()))
+    )
     wrong = conformance.returncode or "failed" in figures or not figures.get("batch_invariant")
     return int(bool(wrong))
 

@@ -19,7 +19,7 @@ from fd_backends import LLM, GuidedDecodingParams, RequestOutput, SamplingParams
 from fd_backends.cli.workloads import decode_rate, prefill_rate
 
 ROUNDS: Final = 3
-_BLOCKS: Final = 19_000  # Enough for the whole batch, and two engines then fit on 80 GB.
+_BLOCKS: Final = 13_000  # Enough for the whole batch, and two engines then fit beside the peer.
 VARIANTS: Final[dict[str, dict[str, Any]]] = {
     "plain": {},
     "guided": {"guided_decoding": GuidedDecodingParams(json=SCHEMA)},
@@ -67,6 +67,8 @@ def run_batch(
     outputs = [result.outputs[0] for result in results]
     if ended := [output for output in outputs if output.finish_reason != "length"]:
         raise RuntimeError(f"a request ended early: {ended[0].finish_reason}, {ended[0].error}")
+    if llm.engine.stats().num_preemptions:
+        raise RuntimeError("the cache is too small for the batch")
     return sum(len(output.token_ids) for output in outputs) / seconds, results
 
 
@@ -94,8 +96,8 @@ def small_model(folder: Path, rounds: int = ROUNDS) -> None:
                 requests = [(prompt, 16) for prompt, _ in requests]
             engine, asked = contenders[name]
             rates[name].append(run_batch(engine, requests, **asked)[0])
-        for name, measured in rates.items():
-            report(f"batch_{name}", statistics.median(measured[1:]))
+            if measured := rates[name][1:]:
+                report(f"batch_{name}", statistics.median(measured))
         report("batch_rounds", {name: [*map(round, all_[1:])] for name, all_ in rates.items()})
         report("batch_invariant", _is_batch_invariant(exact))
 

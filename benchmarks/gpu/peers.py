@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import logging
 import random
 import statistics
 import sys
@@ -18,8 +19,8 @@ from benchmarks.gpu.workloads import CONTEXT, LLAMA_8B, NEW_TOKENS, PREFILL, QWE
 
 # Without FlashAttention, continuous batching masks one matrix of every query by every key, and a
 # smaller batch is then faster. The whole workload would take minutes.
-_BATCH_SIZES: Final = (256, 64, 24)
-_BATCH_SECONDS: Final = 10
+_BATCH_SETTINGS: Final = ((64, False), (32, False), (256, False), (32, True))
+_BATCH_SECONDS: Final = 5
 
 Generate = Callable[[list[int], int], object]
 
@@ -49,31 +50,42 @@ def _load(config: dict[str, Any]) -> Any:
     return made.to(torch.bfloat16).eval()
 
 
-def _continuous_batching(model: Any, batch_size: int) -> float:
+def _continuous_batching(model: Any, batch_size: int, graphs: bool) -> float:
+    """The clock starts when a full batch decodes, so the figure flatters it: no first prefill."""
     import transformers
 
     sampling = transformers.GenerationConfig(
         do_sample=True, temperature=workloads.TEMPERATURE, top_k=0, eos_token_id=-1
     )
     batching = transformers.ContinuousBatchingConfig(
-        max_requests_per_batch=batch_size, max_batch_tokens=2048, num_blocks=1400
+        max_requests_per_batch=batch_size,
+        max_batch_tokens=2048,
+        num_blocks=min(1400, 12 * batch_size),
+        use_cuda_graph=graphs,
     )
+    logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # Each cancel warns.
     with model.continuous_batching_context_manager(
-        sampling, block=True, timeout=1, continuous_batching_config=batching
+        sampling, timeout=1, continuous_batching_config=batching
     ) as manager:
-        start, lengths = time.perf_counter(), dict[str, int]()
+        lengths: dict[str, int] = {}
         wanted = {
             manager.add_request(prompt, max_new_tokens=length, streaming=True): length
             for prompt, length in workloads.batch_requests(0)
         }
-        while (seconds := time.perf_counter() - start) < _BATCH_SECONDS and lengths != wanted:
-            if result := manager.get_result(timeout=0.1):
-                if result.error:
-                    raise RuntimeError(result.error)
-                lengths[result.request_id] = len(result.generated_tokens)
+
+        def follow(done: Callable[[], bool]) -> tuple[float, int]:
+            while not done() and lengths != wanted:
+                if result := manager.get_result(timeout=0.1):
+                    lengths[result.request_id] = len(result.generated_tokens)
+                if (result and result.error) or not manager.is_running():
+                    raise RuntimeError(result and result.error)
+            return time.perf_counter(), sum(lengths.values())
+
+        start, before = follow(lambda: len(lengths) >= batch_size)
+        end, after = follow(lambda: time.perf_counter() > start + _BATCH_SECONDS)
         for request in wanted:
             manager.cancel_request(request)
-    return sum(lengths.values()) / seconds
+    return (after - before) / (end - start)
 
 
 def transformers_figures() -> None:
@@ -95,14 +107,14 @@ def transformers_figures() -> None:
     report("transformers_decode", _decode_rate(generate))
     report("transformers_prefill", PREFILL / _seconds(generate, PREFILL, 1))
     model, rates = _load(QWEN_06B), {}
-    for size in _BATCH_SIZES:
-        gc.collect()
-        torch.cuda.empty_cache()
-        rates[size] = _continuous_batching(model, size)
-    report("transformers_batch", max(rates.values()))
-    report("transformers_batch_by_size", rates)
     flash = is_flash_attn_2_available() or is_flash_attn_3_available()
     report("transformers_has_flash_attention", flash)
+    for size, graphs in _BATCH_SETTINGS:
+        gc.collect()
+        torch.cuda.empty_cache()
+        rates[f"{size}{' with graphs' * graphs}"] = _continuous_batching(model, size, graphs)
+        report("transformers_batch", max(rates.values()))
+        report("transformers_batch_by_size", rates)
 
 
 def vllm_figures(folder: Path, config: dict[str, Any]) -> None:

@@ -25,6 +25,7 @@ QWEN_06B: Final[dict[str, Any]] = {
     "tie_word_embeddings": True, "dtype": "bfloat16",
 }  # fmt: skip
 CONTEXT, NEW_TOKENS, PREFILL = 128, 256, 8192
+_QWEN_TOKENS: Final = 151_669  # Fewer than the model's outputs.
 TEMPERATURE: Final = 0.6
 
 
@@ -32,7 +33,7 @@ def write_model(folder: Path, config: dict[str, Any], *, tokenizer: bool = False
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     if tokenizer:
-        _made_up_tokenizer(config["vocab_size"]).save(str(folder / "tokenizer.json"))
+        _made_up_tokenizer(_QWEN_TOKENS).save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
     return folder
 

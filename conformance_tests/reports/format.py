@@ -15,7 +15,10 @@ FORMAT_VERSION: Final = 1
 TIERS: Final = ("ops", "runner", "engine")
 _MOST_BYTES: Final = 64 << 20
 
-Outcome = Literal["passed", "failed", "skipped", "crashed", "hung", "not run"]
+Outcome = Literal[
+    "passed", "failed", "skipped", "crashed", "hung", "not run", "unsupported", "ignored", "wrong"
+]
+"""The last three are a server's: it refused a request, took it and did nothing, or did harm."""
 
 
 class ReportError(FDBackendsError, ValueError):
@@ -45,7 +48,7 @@ class Check:
     limit: float | None = None
     """0 asks for equal bits."""
     note: str = ""
-    """Why it was skipped."""
+    """Why it was skipped or is unsupported, or what it measured."""
     failure: Failure | None = None
 
     @classmethod
@@ -58,7 +61,7 @@ class Check:
 
     @property
     def ok(self) -> bool:
-        return self.outcome in ("passed", "skipped")
+        return self.outcome in ("passed", "skipped", "unsupported")
 
     def error_text(self) -> str:
         if self.limit is None:
@@ -118,7 +121,8 @@ class Report:
             f"{count} {outcome}"
             for outcome, count in Counter(check.outcome for check in self.checks).most_common()
         )
-        word = "FAILED" if not self.passed else "passed" if self.complete else "passed in part"
+        whole = self.complete and all(check.outcome != "unsupported" for check in self.checks)
+        word = "FAILED" if not self.passed else "passed" if whole else "passed in part"
         return f"{word} ({counts or 'no checks'})"
 
     def to_json(self) -> str:

@@ -13,6 +13,9 @@ _TAGS = {
     "crashed": "error",
     "hung": "error",
     "not run": "error",
+    "unsupported": "skipped",
+    "ignored": "failure",
+    "wrong": "failure",
 }
 
 

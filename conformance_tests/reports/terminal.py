@@ -17,7 +17,9 @@ _MOST_EXPLAINED = 5
 def _cell(check: Check | None) -> Text:
     if check is None:
         return Text()
-    style = {"passed": "green", "skipped": "dim"}.get(check.outcome, "bold red")
+    style = {"passed": "green", "skipped": "dim", "unsupported": "yellow"}.get(
+        check.outcome, "bold red"
+    )
     return Text.assemble((check.outcome, style), " ", (check.error_text(), "dim"))
 
 
@@ -43,6 +45,9 @@ def show(report: Report, console: Console) -> None:
             "Versions: "
             f"{', '.join(f'{name} {version}' for name, version in report.versions.items())}"
         )
+    for check in report.checks:
+        if check.note and check.tier == "server":
+            say(f"{check.name}: {check.note}", "dim")
     owners: dict[str, dict[str, None]] = {}
     for found in report.implementations.values():
         for op, owner in found.items():

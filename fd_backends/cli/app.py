@@ -16,6 +16,7 @@ from fd_backends.cli.generate import generate
 from fd_backends.cli.listing import list_backends
 from fd_backends.cli.new_backend import new_backend
 from fd_backends.cli.score import score
+from fd_backends.cli.serve import serve
 from fd_backends.cli.terminal import report
 from fd_backends.contract import FDBackendsError
 
@@ -27,7 +28,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 app.command("list")(list_backends)
-for command in (generate, score, bench):
+for command in (generate, score, serve, bench):
     app.command()(with_engine_flags(command))
 app.command()(conform.conform)
 app.command()(conform.report)

@@ -17,7 +17,9 @@ from fd_backends.engine.progress import progress_bar
 
 
 def conform(
-    backend: Annotated[str, Option(help="The backend to check.")],
+    backend: Annotated[str | None, Option(help="The backend to check.")] = None,
+    url: Annotated[str | None, Option(help="Or an OpenAI-compatible server to check.")] = None,
+    api_key: Annotated[str | None, Option(envvar="FD_API_KEY", help="The server's key.")] = None,
     dtype: Annotated[list[str] | None, Option(help="By default, each that it declares.")] = None,
     emulate: Annotated[bool, Option("--emulate", help="Run its code without its chip.")] = False,
     device: Annotated[int, Option(help="Which of its devices.")] = 0,
@@ -30,11 +32,15 @@ def conform(
     junit: Annotated[Path | None, Option(help="Write it as JUnit XML.")] = None,
     html: Annotated[Path | None, Option(help="Write it as an HTML page.")] = None,
 ) -> None:
-    """Check a backend against the contract."""
+    """Check a backend against the contract, or a server from outside."""
     from conformance_tests.reports import junit as junit_xml
     from conformance_tests.reports import page, terminal
     from conformance_tests.supervisor import run_suite
 
+    if (backend is None) == (url is None):
+        raise ConfigError("give either --backend or --url")
+    if url is not None and (emulate or device):
+        raise ConfigError("--emulate and --device are for --backend, and not for --url")
     for path in filter(None, (report, junit, html)):  # Found out now, and not after the run.
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"cannot write {path}: name a file in a folder that exists")
@@ -47,7 +53,12 @@ def conform(
         timeout=check_timeout,
     )
     with progress_bar("Checking") as update:
-        result = run_suite(backend, settings, update)
+        if backend is None:
+            from conformance_tests.server.running import check_server
+
+            result = check_server(url or "", api_key, settings, update)
+        else:
+            result = run_suite(backend, settings, update)
     for target, text in (
         (report, result.to_json()),
         (junit, junit_xml.to_junit(result)),

@@ -57,6 +57,8 @@ class FreeMemory:
     shared_with_host: bool
     """True for ordinary RAM, where a page costs nothing until it is touched. The engine then
     leaves room for other programs and touches as few blocks as it can."""
+    total_bytes: int | None = None
+    """All of the device's memory. The option `gpu_memory_utilization` needs it."""
 
 
 class ModelRunner(ABC, Generic[_Handle]):

@@ -54,7 +54,9 @@ class Engine:
         self.options = self._started.options
         """With every automatic choice filled in."""
         self.device = self._started.device
+        self.model = str(model)
         self._intake = self._started.intake
+        self.tokenizer = self._intake.tokenizer
         self._requests: dict[str, Request] = {}
         self._compiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._closed = False
@@ -70,18 +72,30 @@ class Engine:
             started.runner,
             self._scheduler,
             self.options,
-            self._intake.tokenizer.table.size,
+            self.tokenizer.table.size,
             self._news,
         )
 
     @property
     def vocab_size(self) -> int:
         """The width of the model's logits."""
-        return len(self._intake.tokenizer.table.pieces)
+        return len(self.tokenizer.table.pieces)
+
+    @property
+    def max_length(self) -> int:
+        """The longest prompt plus reply that both `max_model_len` and the cache allow."""
+        return min(self._intake.max_model_len, self._intake.cache_slots + 1)
+
+    @property
+    def thinking_marks(self) -> list[str]:
+        """The texts of the tokens that open and end thinking; none if the model has no end."""
+        start, end = self._intake.thinking.start, self._intake.thinking.end
+        marks = [] if end is None else [end] if start is None else [start, end]
+        return [self.tokenizer.table.texts[mark] for mark in marks]
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token spells. It may be part of a character."""
-        return self._intake.tokenizer.table.pieces[token_id]
+        return self.tokenizer.table.pieces[token_id]
 
     def prepare(
         self,
@@ -184,7 +198,7 @@ class Engine:
                 self._news.note([sequence])
 
     def _take_news(self) -> list[RequestOutput]:
-        table, requests = self._intake.tokenizer.table, self._news.requests
+        table, requests = self.tokenizer.table, self._news.requests
         outputs = [news for request in requests if (news := request._take_news(table))]
         requests.clear()
         for output in outputs:

@@ -50,7 +50,7 @@ class Intake:
         self._vocab_size = len(self.tokenizer.table.pieces)
         self._numbers = itertools.count()
         self._seeds = random.Random(self.options.seed)
-        self._thinking = ThinkingTokens(
+        self.thinking = ThinkingTokens(
             start=self.tokenizer.single_token(
                 "reasoning_start", self.options.reasoning_start, "<think>"
             ),
@@ -214,7 +214,7 @@ class Intake:
             raise InvalidRequestError(
                 "guided_decoding", "needs a stop token, and the model has none; give stop_token_ids"
             )
-        if params.enable_thinking and self._thinking.end is None:
+        if params.enable_thinking and self.thinking.end is None:
             raise InvalidRequestError(
                 "enable_thinking",
                 "the model has no </think> token; name its own with the option reasoning_end",
@@ -246,8 +246,8 @@ class Intake:
             ignored_eos=_array(eos if params.ignore_eos else ()),
             question=question,
             asks_processed=params.logprobs_mode.startswith("processed"),
-            thinking_tokens=self._thinking,
-            first_phase=self._thinking.first_phase(prompt, table.special, params.enable_thinking),
+            thinking_tokens=self.thinking,
+            first_phase=self.thinking.first_phase(prompt, table.special, params.enable_thinking),
             processors=make_hooks(
                 "logits_processors",
                 params.logits_processors or (),

@@ -42,6 +42,9 @@ class EngineOptions:
     )
     block_size: int = _option(16, "Tokens per cache block.", high=4096)
     num_blocks: int | None = _option(None, "Cache blocks; by default, sized from free memory.")
+    gpu_memory_utilization: float | None = _option(
+        None, "The share of the device's memory that may be in use once the cache is made."
+    )
     enable_prefix_caching: bool = _option(True, "Reuse the cache and scores of shared prefixes.")
     async_scheduling: bool | None = _option(
         None, "Schedule a step while the last one runs; by default, where the backend can."
@@ -77,6 +80,8 @@ def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
     kind = (typing.get_args(hint) or (hint,))[0]
     if kind is int:
         return checks.integer(field.name, value, *field.metadata["range"])
+    if kind is float:
+        return checks.number(field.name, value, 0.01, 1)
     if kind is bool:
         return checks.boolean(field.name, value)
     if kind is str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from concurrent.futures import Future
 
 from fd_backends.engine.outputs import RequestOutput
@@ -39,6 +40,11 @@ class Request:
         """Block until its grammar has compiled. Raises `InvalidRequestError` if it is refused."""
         if self._grammar:
             self._grammar.result()
+
+    async def ready(self) -> None:
+        """`wait`, for asyncio."""
+        if self._grammar:  # Other requests share the future, so it must never be cancelled.
+            await asyncio.shield(asyncio.wrap_future(self._grammar))
 
     def _take_news(self, table: TokenTable) -> RequestOutput | None:
         """Nothing is reported before the prompt's scores, so that the first output holds them."""

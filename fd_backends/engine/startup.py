@@ -13,6 +13,7 @@ from fd_backends.contract import (
     Backend,
     ConfigError,
     Feature,
+    FreeMemory,
     ModelError,
     ModelInfo,
     ModelRunner,
@@ -186,26 +187,34 @@ def _check_architecture(
         )
 
 
+def _room_for_cache(free: FreeMemory, options: EngineOptions) -> int:
+    if (utilization := options.gpu_memory_utilization) is None:
+        return int(free.num_bytes * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE))
+    if free.total_bytes is None:
+        raise UnsupportedError(
+            f"gpu_memory_utilization: the backend {options.backend!r} does not tell its total "
+            "memory; set num_blocks"
+        )
+    return max(0, free.num_bytes - int((1 - utilization) * free.total_bytes))
+
+
 def _size_cache(
     runner: ModelRunner[Any], info: ModelInfo, options: EngineOptions
 ) -> tuple[int, int | None]:
     free = runner.free_memory()
     fitting = free.num_bytes // info.block_bytes
-    if (num_blocks := options.num_blocks) is not None:
+    if (num_blocks := options.num_blocks) is not None:  # As in vLLM, it overrides the utilization.
         if num_blocks > fitting:
             raise ConfigError(
                 f"num_blocks={num_blocks}, but only {fitting} blocks of {info.block_bytes:,} "
                 "bytes fit in free memory"
             )
         return num_blocks, None
-    num_blocks = min(
-        int(fitting * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE)),
-        (2**31 - 1) // options.block_size,
-    )
-    if num_blocks == 0:
+    room = _room_for_cache(free, options)
+    if (num_blocks := min(room // info.block_bytes, (2**31 - 1) // options.block_size)) == 0:
         raise ConfigError(
-            f"the model leaves {free.num_bytes:,} bytes free, too few for a cache; "
-            "lower max_num_batched_tokens or max_num_seqs"
+            f"the model leaves {room:,} bytes, too few for a cache; lower max_num_batched_tokens "
+            "or max_num_seqs, or raise gpu_memory_utilization"
         )
     if not free.shared_with_host:
         return num_blocks, None

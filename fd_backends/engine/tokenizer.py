@@ -79,6 +79,10 @@ class Tokenizer:
         )[0].ids
         return ids
 
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        return b"".join([self.table.pieces[id_] for id_ in ids]).decode(errors="replace")
+
     def encode_prompt(
         self, field: str, text: str, limit: int, *, add_special_tokens: bool
     ) -> list[int]:

@@ -16,7 +16,6 @@ from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabular
 from fd_backends.guided.workers import Workers
 
 MASK_SECONDS: Final = 1.0
-_THREADS, _MASKS_PER_THREAD = 1, 32
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
 
@@ -107,7 +106,7 @@ class MaskFiller:
 
     def start(self, guides: Sequence[Guide]) -> None:
         self._queue.extend(guide for guide in guides if guide.claim())
-        for _ in range(min(_THREADS, -(-len(self._queue) // _MASKS_PER_THREAD))):
+        if self._queue:
             self._workers.submit(self._drain)
 
     def wait(self, guides: Sequence[Guide]) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from pathlib import Path
 
 import psutil
@@ -32,9 +33,15 @@ def usable_cpus() -> int:
     return max(count, 1)
 
 
+def physical_index(variable: str, index: int) -> int:
+    """A device's number among all cards, hidden ones included, as management libraries count."""
+    visible = os.environ.get(variable)
+    return int(visible.split(",")[index]) if visible else index
+
+
 def free_host_memory() -> FreeMemory:
     """The RAM that is available, capped by what the control group's limit leaves this process."""
-    free = psutil.virtual_memory().available
+    total, free = psutil.virtual_memory()[:2]
     if limit := _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes"):
-        free = min(free, limit[0] - psutil.Process().memory_info().rss)
-    return FreeMemory(num_bytes=max(free, 0), shared_with_host=True)
+        total, free = min(total, limit[0]), min(free, limit[0] - psutil.Process().memory_info().rss)
+    return FreeMemory(num_bytes=max(free, 0), shared_with_host=True, total_bytes=total)

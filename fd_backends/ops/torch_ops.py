@@ -97,9 +97,8 @@ class TorchOps(Ops):
     def free_memory(self) -> FreeMemory:
         if self.device.type == "cpu":
             return free_host_memory()
-        return FreeMemory(
-            num_bytes=torch.accelerator.get_memory_info(self.device)[0], shared_with_host=False
-        )
+        free, total = torch.accelerator.get_memory_info(self.device)
+        return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]

@@ -70,7 +70,7 @@ def _plan(rows: int, vocab_size: int) -> SamplingPlan:
             vocab_limit=vocab_size,
             temperatures=half,
             min_p=half,
-            top_k=query.top_k,
+            top_k=np.where(np.arange(rows) % 2, query.top_k, 0),  # top_p alone may sort whole rows.
             top_p=half,
             uniforms=half,
         ),

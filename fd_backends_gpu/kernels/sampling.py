@@ -25,6 +25,7 @@ _NOT_FINITE = tl.constexpr(NOT_FINITE)
 def _surviving(
     row: tl.tensor,
     ids: tl.tensor,
+    size: tl.tensor,
     limit: tl.tensor,
     temperature: tl.tensor,
     top: tl.tensor,
@@ -32,7 +33,7 @@ def _surviving(
     floor: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
     """The processed logits, and their weights."""
-    x = read(row, ids, limit, temperature)
+    x = read(row, ids, size, limit, temperature)
     weights = tl.exp(x - top)
     kept = (weights >= min_p) & (key_of(x, ids) >= floor)
     return tl.where(kept, x, float("-inf")), tl.where(kept, weights, 0.0)
@@ -41,6 +42,7 @@ def _surviving(
 @triton.jit
 def _cut(
     row: tl.tensor,
+    size: tl.tensor,
     limit: tl.tensor,
     temperature: tl.tensor,
     best: tl.tensor,
@@ -56,19 +58,19 @@ def _cut(
     floor = tl.full([], LOWEST_KEY, tl.int64)
     if top_k > 0:
         floor = floor_of_top(best, top_k, keys)
-        count = gather(row, limit, temperature, floor, keys, BLOCK)
+        count = gather(row, size, limit, temperature, floor, keys, BLOCK)
         floor = edge(keys, count, floor, top_key, top_k, False, BLOCK)
         tl.debug_barrier()
     if top_p < 1:
         masses = tl.zeros([BLOCK], tl.float32)
         for start in range(0, limit, BLOCK):
             ids = start + tl.arange(0, BLOCK)
-            masses += _surviving(row, ids, limit, temperature, top, min_p, floor)[1]
+            masses += _surviving(row, ids, size, limit, temperature, top, min_p, floor)[1]
         total = tl.sum(masses)
         # Lighter tokens than this hold less than 1 - p together, so none of them is needed.
         lightest = top + tl.log(tl.minimum(0.5 * (1 - top_p) * total / limit, 1.0))
         floor = tl.maximum(floor, key_of(lightest, limit))
-        count = gather(row, limit, temperature, floor, keys, BLOCK)
+        count = gather(row, size, limit, temperature, floor, keys, BLOCK)
         floor = edge(keys, count, floor, top_key, top_p * total, True, BLOCK)
     return floor
 
@@ -82,7 +84,7 @@ def _first_past(weights: tl.tensor, target: tl.tensor) -> tl.tensor:
     return tl.min(tl.where(passed, places, last))
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["limit"])
 def draw(
     logits: tl.tensor,
     settings: tl.tensor,
@@ -102,31 +104,33 @@ def draw(
     greedy = tl.load(setting) == 0
     temperature = tl.where(greedy, 1.0, tl.load(setting))
     min_p, top_p, top_k = tl.load(setting + 1), tl.load(setting + 2), tl.load(top_ks + number)
-    best = best_by_lane(row, limit, temperature, BLOCK)
+    best = best_by_lane(row, size, limit, temperature, BLOCK)
     top_key = tl.max(best)
     top, token, floor = value_of(top_key), id_of(top_key), top_key
     if tl.abs(top) == float("inf"):
         token = tl.where(top < 0, _ALL_BANNED, _NOT_FINITE)
     elif not greedy:
         keys = scratch + number * scratch_width
-        floor = _cut(row, limit, temperature, best, min_p, top_k, top_p, keys, BLOCK)
+        floor = _cut(row, size, limit, temperature, best, min_p, top_k, top_p, keys, BLOCK)
         lanes, chunks = tl.arange(0, BLOCK), tl.arange(0, CHUNKS)
         masses = tl.zeros([CHUNKS], tl.float32)
         for chunk in range(tl.cdiv(limit, BLOCK)):
             ids = chunk * BLOCK + lanes
-            mass = tl.sum(_surviving(row, ids, limit, temperature, top, min_p, floor)[1])
+            mass = tl.sum(_surviving(row, ids, size, limit, temperature, top, min_p, floor)[1])
             masses = tl.where(chunks == chunk, mass, masses)
         target = tl.load(setting + 3) * tl.sum(masses)
         found = _first_past(masses, target)
         target -= tl.sum(tl.where(chunks < found, masses, 0.0))
-        weights = _surviving(row, found * BLOCK + lanes, limit, temperature, top, min_p, floor)[1]
+        weights = _surviving(
+            row, found * BLOCK + lanes, size, limit, temperature, top, min_p, floor
+        )[1]
         token = found * BLOCK + _first_past(weights, target)
     tl.store(drawn + number, token)
     tl.store(floors + 2 * number, top_key)
     tl.store(floors + 2 * number + 1, floor)
 
 
-@triton.jit
+@triton.jit(do_not_specialize=["limit"])
 def processed(
     logits: tl.tensor,
     settings: tl.tensor,
@@ -142,7 +146,7 @@ def processed(
     temperature, min_p = tl.load(settings + 4 * number), tl.load(settings + 4 * number + 1)
     top, floor = value_of(tl.load(floors + 2 * number)), tl.load(floors + 2 * number + 1)
     temperature = tl.where(temperature == 0, 1.0, temperature)
-    x = _surviving(logits + number * size, ids, limit, temperature, top, min_p, floor)[0]
+    x = _surviving(logits + number * size, ids, size, limit, temperature, top, min_p, floor)[0]
     tl.store(out + number * size + ids, x, ids < size)
 
 
@@ -170,14 +174,14 @@ def score(
     if (top_k < 0) | (token < 0):
         return
     row, temperature = logits + number * size, tl.load(temperatures + number)
-    best = best_by_lane(row, size, temperature, BLOCK)
+    best = best_by_lane(row, size, size, temperature, BLOCK)
     top_key = tl.max(best)
-    top, own = value_of(top_key), read(row, token, size, temperature)
+    top, own = value_of(top_key), read(row, token, size, size, temperature)
     masses, moments = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     ahead = tl.zeros([BLOCK], tl.int32)
     for start in range(0, size, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        x = read(row, ids, size, temperature)
+        x = read(row, ids, size, size, temperature)
         weights = tl.exp(x - top)
         masses += weights
         moments += weights * tl.where(weights == 0, 0.0, x - top)
@@ -193,7 +197,7 @@ def score(
     if top_k > 0:
         keys = scratch + number * scratch_width
         floor = floor_of_top(best, top_k, keys)
-        count = gather(row, size, temperature, floor, keys, BLOCK)
+        count = gather(row, size, size, temperature, floor, keys, BLOCK)
         floor = edge(keys, count, floor, top_key, top_k, False, BLOCK)
         written = 0
         for start in range(0, count, BLOCK):

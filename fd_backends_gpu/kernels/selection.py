@@ -35,9 +35,12 @@ def id_of(key: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def read(row: tl.tensor, ids: tl.tensor, limit: tl.tensor, temperature: tl.tensor) -> tl.tensor:
+def read(
+    row: tl.tensor, ids: tl.tensor, size: tl.tensor, limit: tl.tensor, temperature: tl.tensor
+) -> tl.tensor:
     """Divided logits, and -inf from `limit` on. NaN becomes +inf, which fails the row as well."""
-    x = tl.load(row + ids, ids < limit, float("-inf"))
+    x = tl.load(row + ids, ids < size, 0.0)  # Masked by the round size, the loads are vectors.
+    x = tl.where(ids < limit, x, float("-inf"))
     if temperature != 1:
         x = tl.div_rn(x, temperature)
     return tl.where(x != x, float("inf"), x)
@@ -45,13 +48,13 @@ def read(row: tl.tensor, ids: tl.tensor, limit: tl.tensor, temperature: tl.tenso
 
 @triton.jit
 def best_by_lane(
-    row: tl.tensor, limit: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr
+    row: tl.tensor, size: tl.tensor, limit: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
     """For each lane, the highest key among the ids that equal it modulo `BLOCK`."""
     lanes = tl.arange(0, BLOCK)
     best, found = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, limit, BLOCK):
-        x = read(row, start + lanes, limit, temperature)
+        x = read(row, start + lanes, size, limit, temperature)
         found = tl.where(x > best, start, found)
         best = tl.maximum(best, x)
     return key_of(best, found + lanes)
@@ -60,6 +63,7 @@ def best_by_lane(
 @triton.jit
 def gather(
     row: tl.tensor,
+    size: tl.tensor,
     limit: tl.tensor,
     temperature: tl.tensor,
     floor: tl.tensor,
@@ -70,7 +74,7 @@ def gather(
     count = 0
     for start in range(0, limit, BLOCK):
         ids = start + tl.arange(0, BLOCK)
-        key = key_of(read(row, ids, limit, temperature), ids)
+        key = key_of(read(row, ids, size, limit, temperature), ids)
         count += append(keys + count, key, (key >= floor) & (ids < limit))
     tl.debug_barrier()  # Other threads of this program read them next.
     return count

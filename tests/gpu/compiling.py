@@ -3,15 +3,18 @@
 It runs as a program of its own: the interpreter leaves Triton's modules patched.
 """
 
+import dataclasses
 import json
 import sys
 from pathlib import Path
 
+import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
+from conformance_tests.kit import plans
 from conformance_tests.kit.recipes import RECIPES
-from fd_backends.contract import ModelSpec
+from fd_backends.contract import LogitEdits, ModelSpec
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
@@ -51,6 +54,11 @@ def build(capability, dtype):
         runner = OpsRunner(TritonOps(device, dtype, deterministic=deterministic))
         spec = ModelSpec(folder=Path(), config=CONFIG, load_format="dummy", max_num_seqs=2)
         runner.load_model(spec)  # Runs the largest step, which prefills, decodes and samples.
+    ops = TritonOps(device, dtype, deterministic=True)
+    for recipe in ("glm", "ernie4.5"):  # Biases; interleaved and partial pairs; a small vocabulary.
+        config = RECIPES[recipe].config | {"num_hidden_layers": 1, "head_dim": 128}
+        OpsRunner(ops).load_model(dataclasses.replace(spec, config=config))
+    ops.edit_logits(torch.zeros(1, 9), LogitEdits(penalties=plans.presence([{3: 1}], 1.0)))
     return device.built.values()
 
 

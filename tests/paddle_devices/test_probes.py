@@ -45,7 +45,7 @@ def pretend(monkeypatch, wheel):
             found = [SimpleNamespace(name=name, major=major, minor=0) for name, major in devices]
             monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
             monkeypatch.setattr(device.cuda, "device_count", lambda: len(devices))
-            monkeypatch.setattr(device, "get_device_properties", found.__getitem__)
+            monkeypatch.setattr(device.cuda, "get_device_properties", found.__getitem__)
 
     return set_up
 
@@ -124,7 +124,7 @@ def start(monkeypatch, plugins):
     ("backend", "place", "exact"),
     [
         ("xpu", "xpu:1", {"XPU_PADDLE_FC_FLOAT": "1"}),
-        ("metax", "metax_gpu:1", {"tf32": False}),
+        ("metax", "metax_gpu:1", {}),
         ("gpu-paddle", "gpu:1", {"tf32": False}),
     ],
 )
@@ -135,23 +135,29 @@ def test_a_real_device_forbids_the_cpu_fallback_and_rounded_float32(start, backe
 
 
 def test_free_memory_comes_from_each_driver(monkeypatch, start):
-    monkeypatch.setattr(paddle.device.xpu, "memory_total", lambda place: 900)
-    monkeypatch.setattr(paddle.device.xpu, "memory_used", lambda place: 200)
-    assert start("xpu")[0].free_device_bytes() == 700
+    core, os.environ["XPU_VISIBLE_DEVICES"] = paddle.base.core, "3,5"
+    monkeypatch.setattr(core, "get_xpu_device_total_memory", {5: 900}.get, raising=False)
+    monkeypatch.setattr(core, "get_xpu_device_used_memory", {5: 200}.get, raising=False)
+    assert start("xpu")[0].device_memory() == (700, 900)
     monkeypatch.setattr(paddle.cuda, "mem_get_info", {1: (300, 900)}.get)
-    assert start("gpu-paddle")[0].free_device_bytes() == 300
+    assert start("gpu-paddle")[0].device_memory() == (300, 900)
     memories = {6: SimpleNamespace(vramTotal=9, vramUse=4)}
     library = SimpleNamespace(mxSmlInit=lambda: None, mxSmlGetMemoryInfo=memories.get)
     monkeypatch.setitem(sys.modules, "pymxsml", library)
     os.environ["MACA_VISIBLE_DEVICES"] = "2,6"
-    assert start("metax")[0].free_device_bytes() == 5 * 1024
+    assert start("metax")[0].device_memory() == (5 * 1024, 9 * 1024)
+
+
+def test_metax_warns_if_it_is_too_late_to_turn_tf32_off(start, caplog):
+    start("metax", "float32")
+    assert "set ALLOW_TF32_CUBLAS=0 before importing Paddle" in caplog.text
 
 
 def test_metax_without_its_management_library_says_so_once(monkeypatch, start, caplog):
-    monkeypatch.setattr(PaddleOps, "free_device_bytes", lambda ops: 77)
+    monkeypatch.setattr(PaddleOps, "device_memory", lambda ops: 77)
     ops, _ = start("metax")
     with caplog.at_level(logging.WARNING):
-        assert [ops.free_device_bytes() for _ in range(2)] == [77, 77]
+        assert [ops.device_memory() for _ in range(2)] == [77, 77]
     assert len(caplog.messages) == 1 and "pymxsml is not installed" in caplog.text
 
 

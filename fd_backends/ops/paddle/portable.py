@@ -131,12 +131,13 @@ class PaddleOps(Ops):
     def free_memory(self) -> FreeMemory:
         if self.on_host:
             return free_host_memory()
-        return FreeMemory(num_bytes=self.free_device_bytes(), shared_with_host=False)
+        free, total = self.device_memory()
+        return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
-    def free_device_bytes(self) -> int:
-        """Override it to ask the driver: this default cannot see what other processes hold."""
+    def device_memory(self) -> tuple[int, int]:
+        """The free and the total bytes. Ask the driver: this default sees no other process."""
         total = paddle.device.get_device_properties(self.place).total_memory
-        return int(total - paddle.device.memory_reserved(self.place))
+        return total - paddle.device.memory_reserved(self.place), total
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         if self.on_host:
@@ -147,7 +148,8 @@ class PaddleOps(Ops):
         run()
         peak = paddle.device.max_memory_reserved(self.place) - before
         paddle.device.empty_cache()
-        return int(peak)
+        # That step had no long context. A gather has about six copies, in graphs and outside them.
+        return int(peak) + 12 * self.gather_bytes
 
     def close(self) -> None:
         if not self.on_host:

@@ -1,0 +1,164 @@
+"""`fd-backends serve`. Its flags have FastDeploy's and vLLM's names."""
+
+from __future__ import annotations
+
+import logging
+import signal
+import socket
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from typer import Argument, Option
+
+from fd_backends.cli.engine_flags import Load
+from fd_backends.contract import ConfigError
+from fd_backends.sampling import LogprobsMode
+
+logger = logging.getLogger(__name__)
+
+_Unneeded = Annotated[float | None, Option(help="This engine has no use for it, and says so.")]
+_OnlyOne = Annotated[int, Option(min=1, max=1, help="Only 1.")]
+
+
+def serve(
+    load: Load,
+    name: Annotated[str | None, Argument(metavar="[MODEL]", help="The same as --model.")] = None,
+    host: Annotated[str, Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    metrics_port: Annotated[
+        int | None, Option(min=1, max=65535, help="Serve /metrics here as well.")
+    ] = None,
+    served_model_name: Annotated[list[str] | None, Option(help="May be repeated.")] = None,
+    api_key: Annotated[
+        list[str] | None,
+        Option(envvar=["FD_API_KEY", "VLLM_API_KEY"], help="A Bearer token; may be repeated."),
+    ] = None,
+    max_concurrency: Annotated[
+        int, Option(min=1, help="The most sequences that run or wait. More get a 429.")
+    ] = 2048,
+    max_logprobs: Annotated[int, Option(min=-1, help="The most top tokens; -1 for all.")] = -1,
+    logprobs_mode: Annotated[LogprobsMode, Option(help="The default mode.")] = "raw_logprobs",
+    chat_template: Annotated[Path | None, Option(help="A Jinja file, for the model's own.")] = None,
+    trust_request_chat_template: Annotated[
+        bool, Option("--trust-request-chat-template", help="Run templates that requests bring.")
+    ] = False,
+    guided_decoding_backend: Annotated[
+        Literal["auto", "xgrammar", "guidance", "off"], Option(help="The grammar engine.")
+    ] = "auto",
+    guided_decoding_disable_any_whitespace: Annotated[
+        bool,
+        Option("--guided-decoding-disable-any-whitespace", help="At most one space in a row."),
+    ] = False,
+    reasoning_parser: Annotated[
+        str | None, Option(help="Any name. Thinking is split off by the model's </think> token.")
+    ] = None,
+    tool_call_parser: Annotated[
+        Literal["hermes"], Option(help="Calls are found in <tool_call> tags.")
+    ] = "hermes",
+    enable_log_requests: Annotated[bool, Option(help="Log each body, prompts included.")] = False,
+    access_log: Annotated[
+        bool, Option("--access-log/--disable-uvicorn-access-log", help="Log each route and status.")
+    ] = True,
+    shutdown_timeout: Annotated[
+        int, Option(min=0, help="The seconds that running requests get after SIGTERM.")
+    ] = 600,
+    num_gpu_blocks_override: Annotated[int | None, Option(help="The same as --num-blocks.")] = None,
+    enable_logprob: Annotated[bool, Option("--enable-logprob", help="Always on.")] = True,
+    enable_entropy: Annotated[bool, Option("--enable-entropy", help="Always on.")] = True,
+    chunked: Annotated[bool, Option("--enable-chunked-prefill", help="Always on.")] = True,
+    auto_tools: Annotated[bool, Option("--enable-auto-tool-choice", help="Always on.")] = True,
+    tokenizer_info: Annotated[
+        bool, Option("--enable-tokenizer-info-endpoint", help="Always on.")
+    ] = True,
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="A model's own code is never run even so.")
+    ] = False,
+    tensor_parallel_size: _OnlyOne = 1,
+    data_parallel_size: _OnlyOne = 1,
+    workers: _OnlyOne = 1,
+    engine_worker_queue_port: _Unneeded = None,
+    cache_queue_port: _Unneeded = None,
+    kv_cache_ratio: _Unneeded = None,
+    swap_space: _Unneeded = None,
+    max_num_partial_prefills: _Unneeded = None,
+) -> None:
+    """Serve a model through OpenAI's API."""
+    from fd_backends.server import ServerOptions, create_app
+
+    logging.getLogger("fd_backends").setLevel(logging.INFO)
+    for flag, value in (
+        ("--engine-worker-queue-port", engine_worker_queue_port),
+        ("--cache-queue-port", cache_queue_port),
+        ("--kv-cache-ratio", kv_cache_ratio),
+        ("--swap-space", swap_space),
+        ("--max-num-partial-prefills", max_num_partial_prefills),
+    ):
+        if value is not None:
+            logger.warning("%s has no effect: this engine has no such setting", flag)
+    if "" in (api_key or ()):
+        raise ConfigError("--api-key is empty")
+    template = _read_template(chat_template) if chat_template else None
+    guided = guided_decoding_backend != "off"
+    with (
+        _bind(host, port) as listener,
+        load(
+            model=name,
+            num_blocks=num_gpu_blocks_override,
+            guided_decoding_backend=guided_decoding_backend if guided else None,
+        ) as llm,
+    ):
+        if reasoning_parser and not llm.engine.thinking_marks:
+            raise ConfigError(
+                "--reasoning-parser: the model has no </think> token; name its own with "
+                "--reasoning-end"
+            )
+        options = ServerOptions(
+            model_names=tuple(served_model_name or [llm.engine.model]),
+            api_keys=tuple(api_key or ()),
+            max_concurrency=max_concurrency,
+            max_logprobs=max_logprobs,
+            logprobs_mode=logprobs_mode,
+            chat_template=template,
+            trust_request_chat_template=trust_request_chat_template,
+            guided_decoding=guided,
+            max_whitespace=1 if guided_decoding_disable_any_whitespace else 16,
+            log_requests=enable_log_requests,
+        )
+        app = create_app(llm.engine, options)
+        if metrics_port not in (None, port):
+            import prometheus_client
+
+            prometheus_client.start_http_server(metrics_port or 0, host, app.state.metrics)
+        _run(app, listener, access_log=access_log, timeout_graceful_shutdown=shutdown_timeout)
+
+
+def _read_template(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError:
+        raise ConfigError(f"--chat-template: {path} is not UTF-8") from None
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a bad address is known at once."""
+    try:
+        family, kind, protocol, _, address = socket.getaddrinfo(
+            host, port, type=socket.SOCK_STREAM
+        )[0]
+        listener = socket.socket(family, kind, protocol)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.bind(address)
+    except (OSError, UnicodeError) as error:
+        raise ConfigError(f"cannot listen on {host}, port {port}: {error}") from None
+    return listener
+
+
+def _run(app: Any, listener: socket.socket, **settings: Any) -> None:
+    import uvicorn
+
+    listener.listen()
+    host, port = listener.getsockname()[:2]
+    logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    # Once it has drained, uvicorn raises the signal again. That is a clean end.
+    signal.signal(signal.SIGTERM, lambda *_: None)
+    uvicorn.Server(uvicorn.Config(app, **settings)).run([listener])

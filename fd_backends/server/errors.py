@@ -1,0 +1,47 @@
+"""Errors in OpenAI's shape."""
+
+from __future__ import annotations
+
+import logging
+from typing import Any, Final
+
+from fd_backends.contract import InvalidRequestError
+
+logger = logging.getLogger(__name__)
+
+_CODES: Final = {
+    401: "invalid_api_key",
+    404: "not_found",
+    405: "method_not_allowed",
+    408: "request_timeout",
+    413: "request_too_large",
+    429: "rate_limit_exceeded",
+    503: "service_unavailable",
+}
+
+
+class ApiError(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param = status, param
+
+    @classmethod
+    def of(cls, error: Exception) -> ApiError:
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, InvalidRequestError):
+            return cls(400, str(error), error.field)
+        logger.error("a request failed unexpectedly", exc_info=error)
+        return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
+
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "error": {
+                # A lone surrogate from the request has no UTF-8.
+                "message": str(self).encode(errors="backslashreplace").decode(),
+                "type": "rate_limit_error" if self.status == 429 else kind,
+                "param": self.param,
+                "code": _CODES.get(self.status),
+            }
+        }

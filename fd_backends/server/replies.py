@@ -1,0 +1,195 @@
+"""The engine's outputs as OpenAI's replies. A whole reply is one chunk that holds everything."""
+
+from __future__ import annotations
+
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from typing import Any
+
+from fd_backends.engine import CompletionOutput, Engine, RequestOutput
+from fd_backends.server import logprobs
+from fd_backends.server.orders import Order
+from fd_backends.server.tools import CallReader
+
+
+class Writer(ABC):
+    prefix: str
+    kinds: tuple[str, str]
+    """The `object` of a whole reply, and of a chunk."""
+
+    def __init__(self, order: Order, engine: Engine, model: str) -> None:
+        self.errors: list[str] = []
+        self._order = order
+        self._engine = engine
+        self._head = {
+            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "object": self.kinds[order.stream],
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._begun: set[int] = set()
+        self._firsts: dict[int, RequestOutput] = {}
+        """By prompt, the output that has its scores."""
+        self._prompt_tokens = sum(len(request.prompt_token_ids) for request in order.requests)
+        self._new_tokens = 0
+
+    @abstractmethod
+    def _body(
+        self, index: int, output: CompletionOutput, first: RequestOutput | None
+    ) -> dict[str, Any]:
+        """`first` is given for a choice's first chunk."""
+
+    def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
+        """What stands at the top level of the first chunk."""
+        return {"warnings": first.warnings} if first.warnings else {}
+
+    def chunks(self, news: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
+        """One for each choice with news. `news` is by the prompt's number."""
+        chunks = []
+        for number, result in news.items():
+            first = self._firsts.setdefault(number, result)
+            for output in result.outputs:
+                index = number * self._order.samples + output.index
+                choice = self._choice(index, output, None if index in self._begun else first)
+                chunk: dict[str, Any] = {**self._head, "choices": [choice]}
+                if not self._begun:
+                    chunk |= self._extras(first, choice)
+                if self._order.continuous_usage:
+                    chunk["usage"] = self._usage()
+                self._begun.add(index)
+                chunks.append(chunk)
+        return chunks
+
+    def whole(self, results: Mapping[int, RequestOutput]) -> dict[str, Any]:
+        chunks = self.chunks(dict(sorted(results.items())))
+        choices = [chunk["choices"][0] for chunk in chunks]
+        return chunks[0] | {"choices": choices, "usage": self._usage()}
+
+    def usage_chunk(self) -> dict[str, Any]:
+        return {**self._head, "choices": [], "usage": self._usage()}
+
+    def _usage(self) -> dict[str, Any]:
+        cached = sum(first.num_cached_tokens for first in self._firsts.values())
+        return {
+            "prompt_tokens": self._prompt_tokens,
+            "completion_tokens": self._new_tokens,
+            "total_tokens": self._prompt_tokens + self._new_tokens,
+            "prompt_tokens_details": {"cached_tokens": cached},
+        }
+
+    def _choice(
+        self, index: int, output: CompletionOutput, first: RequestOutput | None
+    ) -> dict[str, Any]:
+        order = self._order
+        self._new_tokens += len(output.token_ids)
+        choice: dict[str, Any] = {
+            "index": index,
+            "logprobs": None,
+            "finish_reason": output.finish_reason,
+            **self._body(index, output, first),
+        }
+        if output.finish_reason:
+            choice["stop_reason"] = output.stop_reason
+        if output.error:
+            self.errors.append(output.error)
+            choice["error"] = output.error
+        if output.entropy is not None:
+            choice["entropy"] = output.entropy
+        if order.return_token_ids:
+            choice["token_ids"] = output.token_ids
+        if first:
+            choice["prompt_logprobs"] = None
+        if first and first.prompt_logprobs and order.prompt_logprobs is not None:
+            choice["prompt_logprobs"] = logprobs.for_prompt(
+                first.prompt_logprobs, order.prompt_logprobs, order.decodes_tokens
+            )
+        if first and first.prompt_entropy:
+            choice["prompt_entropy"] = first.prompt_entropy
+        return choice
+
+    def _token_ids(self, output: CompletionOutput, first: RequestOutput | None) -> dict[str, Any]:
+        """As FastDeploy gives them."""
+        if not self._order.return_token_ids:
+            return {}
+        decode = self._engine.tokenizer.decode
+        ids = {
+            "completion_token_ids": output.token_ids,
+            "completion_tokens": decode(output.token_ids),
+        }
+        if first:
+            prompt = first.prompt_token_ids
+            ids |= {"prompt_token_ids": prompt, "prompt_tokens": decode(prompt)}
+        return ids
+
+
+class ChatWriter(Writer):
+    prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
+
+    def __init__(self, order: Order, engine: Engine, model: str) -> None:
+        super().__init__(order, engine, model)
+        self._readers = [CallReader(order.tools) for _ in range(order.samples) if order.tools]
+
+    def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
+        ids = {"prompt_token_ids": first.prompt_token_ids} if self._order.return_token_ids else {}
+        return super()._extras(first, choice) | ids | {"prompt_logprobs": choice["prompt_logprobs"]}
+
+    def _body(
+        self, index: int, output: CompletionOutput, first: RequestOutput | None
+    ) -> dict[str, Any]:
+        order, content = self._order, output.answer
+        message: dict[str, Any] = {"role": "assistant"} if first else {}
+        body: dict[str, Any] = {"delta" if order.stream else "message": message}
+        if thinking := output.text[: len(output.text) - len(content)]:
+            for mark in self._engine.thinking_marks:
+                thinking = thinking.replace(mark, "")
+            message["reasoning_content"] = message["reasoning"] = thinking
+        if order.tools:
+            reader = self._readers[index]
+            content, calls = reader.read(content, last=bool(output.finish_reason))
+            for call in () if order.stream else calls:
+                del call["index"]
+            message |= {"tool_calls": calls} if calls else {}
+            if reader.count and output.finish_reason == "stop":
+                body["finish_reason"] = "tool_calls"
+        if first and order.echo:
+            content = order.echoes[0] + content
+        message["content"] = content or (None if order.tools else "")
+        message |= self._token_ids(output, first)
+        if order.logprobs is not None:
+            entries = output.logprobs or ()
+            body["logprobs"] = logprobs.for_chat(entries, order.logprobs, order.tokens_as_ids)
+        return body
+
+
+class CompletionWriter(Writer):
+    prefix, kinds = "cmpl", ("text_completion", "text_completion")
+
+    def __init__(self, order: Order, engine: Engine, model: str) -> None:
+        super().__init__(order, engine, model)
+        self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
+
+    def _body(
+        self, index: int, output: CompletionOutput, first: RequestOutput | None
+    ) -> dict[str, Any]:
+        order, table = self._order, self._engine.tokenizer.table
+        echo = order.echoes[index // order.samples] if first and order.echo else ""
+        body = {"text": echo + output.text, **self._token_ids(output, first)}
+        if order.logprobs is None:
+            return body
+        if first:
+            lists = logprobs.CompletionLogprobs(table.pieces, order.logprobs, order.tokens_as_ids)
+            self._logprobs[index] = lists
+            if order.echo and first.prompt_logprobs:
+                ids = first.prompt_token_ids
+                added = {
+                    id_ for id_ in table.special.intersection(ids) if table.texts[id_] not in echo
+                }
+                lists.add(ids, first.prompt_logprobs, added)
+                lists.restart_at(len(echo))
+        lists = self._logprobs[index]
+        lists.add(
+            output.token_ids, output.logprobs or (), table.special if order.hides_special else ()
+        )
+        return body | {"logprobs": lists.take()}

@@ -1,0 +1,110 @@
+"""What the POST routes do. Parsing, tokenizing and large replies are left to other threads."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import msgspec
+
+from fd_backends.engine import Engine
+from fd_backends.server.errors import ApiError
+from fd_backends.server.exchange import Exchange, events, parse
+from fd_backends.server.fields import Fields
+from fd_backends.server.options import ServerOptions
+from fd_backends.server.orders import Order
+from fd_backends.server.replies import Writer
+from fd_backends.server.stepping import Mailbox, Stepping
+
+logger = logging.getLogger(__name__)
+
+
+class Service:
+    def __init__(self, engine: Engine, options: ServerOptions) -> None:
+        self.stepping = Stepping(engine)
+        self._engine = engine
+        self._options = options
+        self._seated = 0
+
+    def answer(self, compute: Callable[[Fields], Any]) -> Exchange:
+        """For a route that needs no step."""
+
+        async def handle(exchange: Exchange) -> None:
+            with self._seats(1):
+                body = await exchange.read_body()
+                await exchange.send_json(
+                    await asyncio.to_thread(lambda: msgspec.json.encode(compute(parse(body))))
+                )
+
+        return self._exchange(handle)
+
+    def generate(self, read: Callable[[Fields], Order], writer: type[Writer]) -> Exchange:
+        def understand(body: bytes) -> Order:
+            if self._options.log_requests:
+                logger.info("request: %r", body.decode(errors="replace"))
+            return read(parse(body))
+
+        async def handle(exchange: Exchange) -> None:
+            self.stepping.check_health()
+            with self._seats(1):
+                order = await asyncio.to_thread(understand, await exchange.read_body())
+                with self._seats(len(order.requests) * order.samples - 1):
+                    await exchange.unless_client_leaves(self._run(exchange, order, writer))
+
+        return self._exchange(handle)
+
+    def _exchange(self, handle: Any) -> Exchange:
+        refused = self.stepping.metrics.refused
+        return Exchange(
+            handle, self._options.client_timeout, lambda error: refused.labels(error.status).inc()
+        )
+
+    @contextlib.contextmanager
+    def _seats(self, count: int) -> Iterator[None]:
+        if self._seated + count > (most := self._options.max_concurrency):
+            raise ApiError(429, f"the queue is full, at {most:,} sequences; try again later")
+        self._seated += count
+        try:
+            yield
+        finally:
+            self._seated -= count
+
+    async def _run(self, exchange: Exchange, order: Order, kind: type[Writer]) -> None:
+        with order.own_spelling():
+            for request in order.requests:
+                await request.ready()
+        writer = kind(order, self._engine, self._options.model_names[0])
+        mailbox = Mailbox(order.requests, exchange.arrival, stream=order.stream)
+        self.stepping.submit(order.requests, mailbox)
+        try:
+            await (_stream if order.stream else _send_whole)(exchange, order, mailbox, writer)
+        finally:
+            self.stepping.withdraw(mailbox)
+
+
+def _check_some_choice_lives(order: Order, writer: Writer) -> None:
+    if len(writer.errors) == len(order.requests) * order.samples:
+        raise ApiError(500, writer.errors[0])
+
+
+async def _send_whole(exchange: Exchange, order: Order, mailbox: Mailbox, writer: Writer) -> None:
+    results = await mailbox.take()
+    data = await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(results)))
+    _check_some_choice_lives(order, writer)
+    await exchange.send_json(data)
+
+
+async def _stream(exchange: Exchange, order: Order, mailbox: Mailbox, writer: Writer) -> None:
+    await exchange.start_stream()
+    while not mailbox.exhausted:
+        news = await mailbox.take()
+        if any(result.prompt_logprobs for result in news.values()) or (order.logprobs or 0) > 100:
+            data = await asyncio.to_thread(lambda: events(writer.chunks(news)))  # noqa: B023
+        else:
+            data = events(writer.chunks(news))
+        await exchange.write(data)
+    _check_some_choice_lives(order, writer)
+    await exchange.end_stream(*[writer.usage_chunk()] * order.include_usage)

@@ -1,0 +1,130 @@
+"""The thread that steps the engine, and the mailboxes through which handlers follow it."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import queue
+import threading
+import time
+from collections.abc import Sequence
+
+from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
+from fd_backends.server.errors import ApiError
+from fd_backends.server.metrics import Metrics
+
+logger = logging.getLogger(__name__)
+
+
+class Mailbox:
+    """News that its reader has not taken is merged, so a slow one costs at most its own reply."""
+
+    def __init__(self, requests: Sequence[Request], arrival: float, *, stream: bool) -> None:
+        self.unfinished = {request.request_id: number for number, request in enumerate(requests)}
+        self.unheard = set(self.unfinished)
+        self.arrival = arrival
+        self._stream = stream
+        self._news: dict[int, RequestOutput] = {}
+        self._failure: ApiError | None = None
+        self._ready = asyncio.Event()
+
+    def put(self, news: RequestOutput) -> None:
+        if (held := self._news.setdefault(self.unfinished[news.request_id], news)) is not news:
+            held.add(news)
+        if news.finished:
+            del self.unfinished[news.request_id]
+        if self._stream or not self.unfinished:
+            self._ready.set()
+
+    def fail(self, failure: ApiError) -> None:
+        self._failure = failure
+        self._ready.set()
+
+    @property
+    def exhausted(self) -> bool:
+        return not (self.unfinished or self._news)
+
+    async def take(self) -> dict[int, RequestOutput]:
+        """By the prompt's number."""
+        await self._ready.wait()
+        if self._failure:
+            raise self._failure
+        self._ready.clear()
+        news, self._news = self._news, {}
+        return news
+
+
+class Stepping:
+    """Only `_run` touches the engine's state. Everything else belongs to the event loop."""
+
+    def __init__(self, engine: Engine) -> None:
+        self.metrics = Metrics(engine.stats())
+        self.failure: str | None = None
+        self._engine = engine
+        self._errands: queue.SimpleQueue[Request | str | None] = queue.SimpleQueue()
+        self._mailboxes: dict[str, Mailbox] = {}
+
+    def start(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, args=[loop], name="steps", daemon=True)
+        self._thread.start()
+
+    async def stop(self) -> None:
+        self._errands.put(None)
+        await asyncio.to_thread(self._thread.join)
+
+    def check_health(self) -> None:
+        if self.failure:
+            raise ApiError(503, f"the engine has failed: {self.failure}")
+
+    def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+        self.check_health()
+        for request in requests:
+            self._mailboxes[request.request_id] = mailbox
+            self._errands.put(request)
+
+    def withdraw(self, mailbox: Mailbox) -> None:
+        for request_id in mailbox.unfinished:
+            if self._mailboxes.pop(request_id, None):
+                self._errands.put(request_id)
+
+    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
+        engine, errands = self._engine, self._errands
+        try:
+            while True:
+                while not (errands.empty() and engine.has_unfinished_requests()):
+                    if (errand := errands.get()) is None:
+                        return
+                    if isinstance(errand, str):
+                        engine.abort(errand)
+                    else:
+                        engine.add(errand)
+                loop.call_soon_threadsafe(self._deliver, engine.step(), engine.stats())
+        except BaseException as error:
+            logger.exception("the engine has failed, and the server must be restarted")
+            loop.call_soon_threadsafe(self._fail, str(error))
+
+    def _deliver(self, outputs: list[RequestOutput], stats: EngineStats) -> None:
+        metrics, now, drawn = self.metrics, time.monotonic(), 0
+        metrics.stats = stats
+        for news in outputs:
+            for output in news.outputs:
+                drawn += len(output.token_ids)
+                if output.finish_reason:
+                    metrics.finished.labels(output.finish_reason).inc()
+            if not (mailbox := self._mailboxes.get(news.request_id)):
+                continue
+            if news.request_id in mailbox.unheard:
+                mailbox.unheard.remove(news.request_id)
+                metrics.first_token.observe(now - mailbox.arrival)
+                metrics.prompt_tokens.inc(len(news.prompt_token_ids))
+            if news.finished:
+                metrics.latency.observe(now - mailbox.arrival)
+                del self._mailboxes[news.request_id]
+            mailbox.put(news)
+        metrics.generation_tokens.inc(drawn)
+
+    def _fail(self, cause: str) -> None:
+        self.failure = cause
+        while self._mailboxes:
+            self._mailboxes.popitem()[1].fail(ApiError(503, f"the engine has failed: {cause}"))

@@ -1,0 +1,58 @@
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, as vLLM has them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.engine import Engine
+from fd_backends.server.fields import Fields
+from fd_backends.server.messages import read_chat
+from fd_backends.server.options import MOST_TOKENIZED_CHARACTERS, ServerOptions
+from fd_backends.server.sampling_fields import token_ids
+from fd_backends.server.tools import read_tools
+
+
+def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, Any]:
+    tokenizer, name = engine.tokenizer, "messages" if "messages" in body else "prompt"
+    tokenizer.require(name)
+    if name == "messages":
+        text = read_chat(body, read_tools(body), tokenizer, options).text
+    else:
+        text = checks.text(name, body.require(name), may_be_empty=True)
+    if len(text) > MOST_TOKENIZED_CHARACTERS:
+        raise InvalidRequestError(name, f"has more than {MOST_TOKENIZED_CHARACTERS:,} characters")
+    add_special = body.flag("add_special_tokens", name == "prompt")
+    spells = body.flag("return_token_strs")
+    body.drop(("model",))
+    body.finish()
+    ids = tokenizer.encode(text, add_special_tokens=add_special)
+    return {
+        "count": len(ids),
+        "max_model_len": engine.options.max_model_len,
+        "tokens": ids,
+        "token_strs": tokenizer.loaded.convert_ids_to_tokens(ids) if spells else None,
+    }
+
+
+def detokenize(engine: Engine, body: Fields) -> dict[str, str]:
+    engine.tokenizer.require("tokens")
+    ids = token_ids("tokens", body.take("tokens"), engine.vocab_size)
+    body.drop(("model",))
+    body.finish()
+    return {"prompt": engine.tokenizer.decode(ids)}
+
+
+def tokenizer_info(engine: Engine, options: ServerOptions) -> dict[str, Any]:
+    engine.tokenizer.require("tokenizer_info")
+    loaded = engine.tokenizer.loaded
+    return {
+        "tokenizer_class": type(loaded).__name__,
+        "vocab_size": engine.tokenizer.table.size,
+        "model_max_length": engine.options.max_model_len,
+        "chat_template": options.chat_template or loaded.chat_template,
+        **{
+            name: getattr(loaded, name)
+            for name in ("bos_token", "eos_token", "pad_token", "unk_token")
+        },
+    }

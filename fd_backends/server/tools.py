@@ -1,0 +1,166 @@
+"""Tool calls: the grammar that makes them valid, and finding them in a reply's text."""
+
+from __future__ import annotations
+
+import json
+import uuid
+from dataclasses import dataclass
+from typing import Any, Final
+
+from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.server.constraints import Spelt
+from fd_backends.server.fields import Fields
+
+OPENING, CLOSING = "<tool_call>", "</tool_call>"
+_CHOICES: Final = ("none", "auto", "required")
+_MOST_TOOLS: Final = 512
+_NO_PARAMETERS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
+_DECODER: Final = json.JSONDecoder()
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Tools:
+    definitions: list[dict[str, Any]]
+    choice: str
+    """"none", "auto", "required" or "named"."""
+    schemas: dict[str, Any]
+    """Those that may be called."""
+    parallel: bool
+
+    def constraints(self) -> list[Spelt]:
+        if self.choice == "named":
+            return [Spelt("tools", "json", *self.schemas.values())]
+        if self.choice == "auto":
+            structures = [
+                {
+                    "begin": f'{OPENING}\n{{"name": {json.dumps(name)}, "arguments": ',
+                    "schema": schema,
+                    "end": f"}}\n{CLOSING}",
+                }
+                for name, schema in self.schemas.items()
+            ]
+            return [
+                Spelt("tools", "structural_tag", {"structures": structures, "triggers": [OPENING]})
+            ]
+        calls = [
+            {
+                "type": "object",
+                "properties": {"name": {"const": name}, "arguments": _embedded(schema, number)},
+                "required": ["name", "arguments"],
+                "additionalProperties": False,
+            }
+            for number, (name, schema) in enumerate(self.schemas.items())
+        ]
+        limits = {"minItems": 1} | ({} if self.parallel else {"maxItems": 1})
+        array = {"type": "array", "items": {"anyOf": calls}, **limits}
+        return [Spelt("tools", "json", array)] if self.choice == "required" else []
+
+    def description(self) -> str:
+        """For a chat template that has no place for tools."""
+        listed = "\n".join(json.dumps(d["function"], ensure_ascii=False) for d in self.definitions)
+        how = f'{OPENING}\n{{"name": ..., "arguments": {{...}}}}\n{CLOSING}'
+        return f"You can call these functions:\n{listed}" + (
+            f"\nTo call one, write:\n{how}" if self.choice == "auto" else ""
+        )
+
+
+def _embedded(schema: dict[str, Any], number: int) -> dict[str, Any]:
+    """An `$id` makes the schema the root of its own references."""
+    return {"$id": f"urn:tool:{number}", **schema} if '"$ref"' in json.dumps(schema) else schema
+
+
+def _function(wrapper: Fields) -> Fields:
+    checks.one_of(wrapper.name("type"), wrapper.take("type", "function"), ("function",))
+    function = Fields(wrapper.require("function"), wrapper.name("function"))
+    wrapper.finish()
+    return function
+
+
+def read_tools(body: Fields) -> Tools | None:
+    definitions, schemas = [], {}
+    for wrapper in body.objects("tools", _MOST_TOOLS):
+        function = _function(wrapper)
+        if (name := function.text("name")) in schemas:
+            raise InvalidRequestError(function.name("name"), f"{name!r:.80} is defined twice")
+        given = {
+            key: function.take(key) for key in ("description", "parameters") if key in function
+        }
+        if not isinstance(schema := given.get("parameters") or _NO_PARAMETERS, dict):
+            raise checks.refuse(function.name("parameters"), "a JSON schema", schema)
+        schemas[name] = {"type": "object", **schema}
+        definitions.append({"type": "function", "function": {"name": name, **given}})
+        function.drop(("strict",))
+        function.finish()
+    choice = body.take("tool_choice", "auto")
+    if isinstance(choice, dict):
+        named = _function(Fields(choice, "tool_choice"))
+        if (name := named.text("name")) not in schemas:
+            raise InvalidRequestError("tool_choice", f"names {name!r:.80}, which is not in tools")
+        named.finish()
+        choice, schemas = "named", {name: schemas[name]}
+    elif checks.one_of("tool_choice", choice, _CHOICES) == "required" and not schemas:
+        raise InvalidRequestError("tool_choice", "is required, and there are no tools")
+    parallel = body.flag("parallel_tool_calls", True)
+    if not schemas:
+        return None
+    return Tools(definitions=definitions, choice=choice, schemas=schemas, parallel=parallel)
+
+
+class CallReader:
+    """Turns one reply's text, piece by piece, into content and tool calls in streaming form."""
+
+    def __init__(self, tools: Tools) -> None:
+        self.count = 0
+        self._tools = tools
+        self._text = ""
+
+    def _call(self, name: str, arguments: str) -> dict[str, Any]:
+        self.count += 1
+        return {
+            "index": self.count - 1,
+            "id": f"call_{uuid.uuid4().hex[:24]}",
+            "type": "function",
+            "function": {"name": name, "arguments": arguments},
+        }
+
+    def read(self, text: str, *, last: bool) -> tuple[str, list[dict[str, Any]]]:
+        """A named call streams. Others come whole, and one that is cut short comes as content."""
+        if self._tools.choice == "named":
+            if self.count:
+                return "", [{"index": 0, "function": {"arguments": text}}] if text else []
+            return "", [self._call(*self._tools.schemas, text)] if text else []  # type: ignore[call-arg]
+        self._text += text
+        content, calls = "", []
+        while True:
+            content += self._take_content()
+            if not ({"}", ">"} & {*text} and (call := self._take_call())):
+                break
+            calls.append(call)
+        return content + (self._text if last else ""), calls
+
+    def _take_content(self) -> str:
+        if self._tools.choice == "required":
+            self._text = self._text.lstrip("[], \t\r\n")
+            return ""
+        if (start := self._text.find(OPENING)) < 0:
+            start = self._text.rfind("<")
+            start = start if OPENING.startswith(self._text[start:]) else len(self._text)
+        content, self._text = self._text[:start], self._text[start:]
+        return content
+
+    def _take_call(self) -> dict[str, Any] | None:
+        tagged = self._tools.choice == "auto"
+        closing = f"\n{CLOSING}" * tagged
+        try:
+            call, end = _DECODER.raw_decode(self._text, (len(OPENING) + 1) * tagged)
+        except (ValueError, RecursionError):
+            return None
+        if not self._text.startswith(closing, end):
+            return None
+        # The arguments keep the text that the grammar allowed: 1.10 must not become 1.1.
+        after_name = _DECODER.raw_decode(self._text, self._text.index('"', self._text.index(":")))[
+            1
+        ]
+        arguments = self._text[self._text.index(":", after_name) + 1 : end - 1].strip()
+        self._text = self._text[end + len(closing) :]
+        return self._call(call["name"], arguments)
