@@ -31,6 +31,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.host
+	$(BIN)/python -m benchmarks.server
 
 # Checks again each backend that needs no chip. A report from a real chip is never overwritten.
 reports: $(VENV)/.dev

@@ -87,7 +87,7 @@ class Guide:
             self.error = f"the grammar took more than {MASK_SECONDS:g} s for one token; simplify it"
 
     def mask(self) -> tuple[Ints, bool]:
-        """Asked for once per token. The caller may change it, and it lasts until `advance`."""
+        """Not a copy: a change to it lasts until `advance`."""
         assert self._next is not None
         return self._next
 

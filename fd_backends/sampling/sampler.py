@@ -126,6 +126,8 @@ class Sampler:
     def _grammar_mask(self, guide: Guide, too_early: bool) -> Ints:
         settings = self.settings
         mask, may_end = guide.mask()
+        if self.phase is _UNDECIDED:  # If thinking follows, the same mask is needed after it.
+            mask = mask.copy()
         bitmask.clear(mask, settings.stop_array)
         if may_end:
             must_end = not mask.any()

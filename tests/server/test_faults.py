@@ -1,0 +1,195 @@
+"""Clients that leave, stall or ask too much, a device that fails, and the process's own life."""
+
+import json
+import queue
+import re
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx
+import pytest
+
+from fd_backends.guided.routing import Router
+from fd_backends.server.options import MOST_BODY_BYTES
+from tests.server.conftest import chunks_of, until
+
+LONG = {"max_tokens": 2000, "ignore_eos": True}
+
+
+class Gate:
+    """Holds the engine before each step, until the test lets it through."""
+
+    def __init__(self, server, monkeypatch):
+        self.arrivals, self._permits, self._open = (
+            queue.SimpleQueue(),
+            threading.Semaphore(0),
+            False,
+        )
+        step = server.llm.engine.step
+
+        def gated():
+            if not self._open:
+                self.arrivals.put(None)
+                self._permits.acquire(timeout=60)
+            return step()
+
+        monkeypatch.setattr(server.llm.engine, "step", gated)
+
+    def step(self):
+        self._permits.release()
+
+    def open(self):
+        self._open = True
+        self.step()
+
+
+@pytest.fixture
+def pool():
+    with ThreadPoolExecutor(8) as threads:
+        yield threads
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_hang_up_frees_the_request_by_the_next_step(serve, monkeypatch, stream):
+    gate = Gate(server := serve(), monkeypatch)
+    connection = server.open_raw(stream=stream, n=2, **LONG)
+    for _ in range(3):
+        gate.arrivals.get(timeout=60)
+        gate.step()
+    gate.arrivals.get(timeout=60)
+    assert server.llm.engine.stats().num_running == 2
+    connection.close()
+    for _ in range(3):  # The event loop has seen the hang-up once it has answered later requests.
+        server.http.get("/health")
+    gate.step()
+    gate.arrivals.get(timeout=60)
+    stats = server.llm.engine.stats()
+    assert (stats.num_running, stats.num_free_blocks) == (0, stats.num_blocks)
+    gate.open()
+
+
+def test_a_reader_that_stalls_delays_nobody_and_is_dropped(serve):
+    server = serve(max_concurrency=2, client_timeout=1)
+    with server.open_raw(stream=True, logprobs=-1, **LONG):
+        until(lambda: server.metric("generation_tokens_total") > 0)
+        assert server.complete().status_code == 200
+        until(lambda: server.complete(n=2, max_tokens=1).status_code == 200)  # Its seat is free.
+        assert server.metric("kv_cache_usage_ratio") == 0
+
+
+def test_a_slow_reader_gets_everything_in_fewer_chunks(tiny):
+    fields = {"logprobs": 300, "max_tokens": 1500, "ignore_eos": True, "seed": 1}
+    before = tiny.metric("finished_sequences_total")
+    with tiny.http.stream(
+        "POST", "/v1/completions", json={"prompt": "the", "stream": True} | fields
+    ) as r:
+        until(lambda: tiny.metric("finished_sequences_total") > before)
+        r.read()
+    choices = [chunk["choices"][0] for chunk in chunks_of(r)]
+    assert len(choices) < 1500 == sum(len(choice["logprobs"]["tokens"]) for choice in choices)
+    whole = tiny.complete(**fields | {"logprobs": None}).json()["choices"][0]["text"]
+    assert "".join(choice["text"] for choice in choices) == whole
+
+
+def test_a_full_queue_answers_429_and_the_metrics_show_it(serve, make_llm, monkeypatch, pool):
+    server = serve(make_llm(max_num_seqs=1), max_concurrency=3)
+    gate = Gate(server, monkeypatch)
+    waiting = pool.submit(server.complete, n=3, max_tokens=4, ignore_eos=True)
+    gate.step()
+    until(lambda: server.metric("num_requests_waiting") == 2)
+    assert server.metric("num_requests_running") == 1 and server.metric("kv_cache_usage_ratio") > 0
+    refused = server.complete()
+    assert (refused.status_code, refused.json()["error"]["type"]) == (429, "rate_limit_error")
+    gate.open()
+    assert len(waiting.result().json()["choices"]) == 3
+    assert server.complete(n=4).json()["error"]["param"] == "n"
+    names = "generation_tokens_total", "prompt_tokens_total", "time_to_first_token_seconds_count"
+    assert [*map(server.metric, names), server.metric("refused_requests_total")] == [12, 1, 1, 2]
+
+
+def test_preemptions_are_counted(serve, make_llm):
+    server = serve(make_llm(num_blocks=4))
+    server.complete(n=2, max_tokens=50, ignore_eos=True)
+    assert server.metric("preemptions_total") == server.llm.engine.stats().num_preemptions > 0
+
+
+def test_a_large_body_gets_a_413_whether_or_not_it_is_announced(tiny):
+    piece = b" " * (1 << 20)
+    for body in (b" " * (MOST_BODY_BYTES + 1), iter([piece] * 33)):
+        response = tiny.http.post("/v1/completions", content=body)
+        assert (response.status_code, response.json()["error"]["code"]) == (
+            413,
+            "request_too_large",
+        )
+
+
+@pytest.mark.parametrize("slow", ["tokenizing", "compiling"])
+def test_slow_preparation_blocks_neither_steps_nor_health(serve, monkeypatch, pool, slow):
+    server, entered, release = serve(), threading.Event(), threading.Event()
+    owner, name = (
+        (Router, "compile") if slow == "compiling" else (server.llm.engine.tokenizer, "encode")
+    )
+    real = getattr(owner, name)
+    monkeypatch.setattr(
+        owner, name, lambda *a, **k: (entered.set(), release.wait(9), real(*a, **k))[2]
+    )
+    held = pool.submit(
+        server.chat, guided_choice=["yes"], chat_template_kwargs={"enable_thinking": False}
+    )
+    assert entered.wait(60)
+    assert server.http.get("/health").status_code == server.complete([1, 2]).status_code == 200
+    assert not held.done()
+    release.set()
+    assert held.result().json()["choices"][0]["message"]["content"] == "yes"
+
+
+def test_a_failed_device_fails_waiting_requests_and_health(serve, monkeypatch, pool):
+    gate = Gate(server := serve(), monkeypatch)
+    whole, streamed = (pool.submit(server.complete, stream=s, **LONG) for s in (False, True))
+    until(lambda: gate.step() or server.metric("num_requests_running") == 2)
+    monkeypatch.setattr(server.llm.engine._started.runner, "forward", lambda _: 1 / 0)
+    gate.open()
+    error = whole.result().json()
+    assert whole.result().status_code == 503 and "ZeroDivisionError" in error["error"]["message"]
+    assert chunks_of(streamed.result())[-1] == error
+    assert server.http.get("/health").status_code == server.complete().status_code == 503
+
+
+def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path):
+    (template := tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n!")
+    flags = (
+        "--port 0 --backend cpu --served-model-name a --api-key k --max-model-len 2000 "
+        "--max-num-seqs 4 --guided-decoding-backend off --enable-logprob --max-logprobs 5 "
+        "--gpu-memory-utilization 0.9 --num-gpu-blocks-override 200 --tensor-parallel-size 1 "
+        f"--reasoning-parser qwen3 --engine-worker-queue-port 8182 --chat-template {template}"
+    )
+    command = [sys.executable, "-m", "fd_backends", "serve", model.folder, *flags.split()]
+    with subprocess.Popen(
+        command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True
+    ) as process:
+        try:
+            log = ""
+            while not (found := re.search(r"serving on (http://127.0.0.1:\d+)", log)):
+                line = process.stdout.readline()
+                assert line, log
+                log += line
+            http = httpx.Client(base_url=f"{found[1]}/v1", headers={"authorization": "Bearer k"})
+            [card] = http.get("/models").json()["data"]
+            assert (card["id"], card["max_model_len"]) == ("a", 2000)
+            body = {"messages": [{"role": "user", "content": "secret"}], "return_token_ids": True}
+            for refused in ({"guided_regex": "a"}, {"prompt_logprobs": 6}):
+                assert http.post("/chat/completions", json=body | refused).status_code == 400
+            asked = body | {"stream": True, "stream_options": {}, "ignore_eos": True}
+            with http.stream("POST", "/chat/completions", json=asked) as response:
+                process.send_signal(signal.SIGTERM)
+                first, *_, last = chunks_of(response.read() and response)
+            log += process.communicate(timeout=60)[0]
+        finally:
+            process.kill()
+    assert first["choices"][0]["delta"]["prompt_tokens"] == "secret\n!"
+    assert (last["usage"]["total_tokens"], process.returncode) == (2000, 0)
+    assert "secret" not in log and "--engine-worker-queue-port has no effect" in log
+    assert "with 200 cache blocks" in log and json.dumps("POST /v1/chat/completions")[:-1] in log
