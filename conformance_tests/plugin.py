@@ -15,7 +15,8 @@ from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.recorder import Recorder, check_name
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings, selects
-from fd_backends.contract import Backend, ConfigError, FDBackendsError
+from fd_backends.contract import Backend, ConfigError, FDBackendsError, RunnerOptions
+from fd_backends.distributed.sharded import check_ranks, create_runner
 from fd_backends.engine.model_files import ModelFiles
 from fd_backends.plugins import Plugins, choose_backend, discover
 
@@ -31,6 +32,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--dtype", action="append", default=[], help="by default, each that it declares")
     add("--emulate", action="store_true", help="run its code without its chip")
     add("--device", type=int, default=0, help="which of its devices")
+    add("--tensor-parallel-size", type=int, default=1, help="shard each model over this many")
     add("--model", help="a real checkpoint to check as well")
     add("--check", action="append", default=[], help="run only this check, or this tier")
     add(
@@ -51,6 +53,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         dtypes=tuple(option.dtype),
         emulate=option.emulate,
         device=option.device,
+        ranks=option.tensor_parallel_size,
         model=option.model,
         checks=tuple(option.check),
         timeout=option.check_timeout,
@@ -67,7 +70,13 @@ def pytest_sessionstart(session: pytest.Session) -> None:
                     f"--device {settings.device}: {name} found {len(found.devices)}, counted from 0"
                 )
             backends[name] = backend, _dtypes(backend, settings)
-            recorder.describe(name, backend, found.devices[settings.device], backends[name][1])
+            check_ranks(backend, found, settings.device, settings.ranks)
+            device = found.devices[settings.device]
+            device += f", {settings.ranks} ranks" * (settings.ranks > 1)
+            recorder.describe(name, backend, device, backends[name][1])
+            if settings.ranks > 1:  # While one runner is open, the ranks' processes stay.
+                options = RunnerOptions(dtype=backends[name][1][0], device=settings.device)
+                config.add_cleanup(create_runner(backend, options, settings.ranks).close)
     except FDBackendsError as error:
         recorder.give_up(str(error))
     except pytest.exit.Exception:
@@ -142,6 +151,7 @@ def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]
         backend=stash[_BACKENDS][name][0],
         dtype=dtype,
         device=stash[_SETTINGS].device,
+        ranks=stash[_SETTINGS].ranks,
         emulate=stash[_SETTINGS].emulate,
         plugins=stash[_PLUGINS],
         models=models,

@@ -20,6 +20,7 @@ class Settings:
     dtypes: tuple[str, ...] = ()
     emulate: bool = False
     device: int = 0
+    ranks: int = 1
     model: str | None = None
     checks: tuple[str, ...] = ()
     timeout: float = DEFAULT_TIMEOUT
@@ -34,6 +35,7 @@ class Settings:
         pairs += [("device", str(self.device))] * bool(self.device) + [
             ("model", self.model or "")
         ] * bool(self.model)
+        pairs += [("tensor-parallel-size", str(self.ranks))] * (self.ranks > 1)
         pairs += [("check-timeout", f"{self.timeout:g}")] * (self.timeout != DEFAULT_TIMEOUT)
         return [f"--{name}={value}" for name, value in pairs] + ["--emulate"] * self.emulate
 

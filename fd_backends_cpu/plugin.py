@@ -23,7 +23,9 @@ class CpuBackend(Backend):
     capabilities = Capabilities(
         interface_version=1,
         dtypes=("float32",),
-        features=frozenset({Feature.BATCH_INVARIANT, Feature.OVERLAP, Feature.NUM_THREADS}),
+        features=frozenset(
+            {Feature.BATCH_INVARIANT, Feature.OVERLAP, Feature.NUM_THREADS, Feature.WEIGHT_UPDATE}
+        ),
     )
 
     def probe(self) -> Probe:

@@ -47,8 +47,8 @@ class Device(ABC):
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         return None
 
-    def close(self) -> None:
-        """Give cached memory back to the driver."""
+    def release_memory(self) -> None:
+        """Called once no graph is left."""
 
 
 _STREAM_OWNERS: Final[weakref.WeakValueDictionary[int, Device]] = weakref.WeakValueDictionary()
@@ -136,6 +136,7 @@ class Cuda(Device):
         torch.cuda.empty_cache()
         return peak
 
-    def close(self) -> None:
+    def release_memory(self) -> None:
+        self._pool = torch.cuda.graph_pool_handle()  # A pool ends with its last graph.
         torch.cuda.synchronize(self.place)
         torch.cuda.empty_cache()

@@ -64,8 +64,8 @@ class TritonOps(TorchOps):
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         return self._device.peak_memory(run)
 
-    def close(self) -> None:
-        self._device.close()
+    def release_memory(self) -> None:
+        self._device.release_memory()
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         if self._tiles.deterministic:

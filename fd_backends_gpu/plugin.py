@@ -20,7 +20,8 @@ from fd_backends.contract import (
 from fd_backends.ops import PaddleBackend
 from fd_backends_gpu import probes
 
-_FEATURES: Final = frozenset({Feature.OVERLAP, Feature.GRAPHS, Feature.DETERMINISTIC})
+_SHARED: Final = frozenset({Feature.GRAPHS, Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL})
+_FEATURES: Final = _SHARED | {Feature.OVERLAP, Feature.DETERMINISTIC}
 
 
 class GpuBackend(Backend):
@@ -47,7 +48,11 @@ class GpuBackend(Backend):
 class EmulatedGpuBackend(Backend):
     name = GpuBackend.name
     # The interpreter multiplies bfloat16 wrongly.
-    capabilities = dataclasses.replace(GpuBackend.capabilities, dtypes=("float32", "float16"))
+    capabilities = dataclasses.replace(
+        GpuBackend.capabilities,
+        dtypes=("float32", "float16"),
+        features=_FEATURES - {Feature.TENSOR_PARALLEL},
+    )
     max_num_seqs = 8
 
     def probe(self) -> Probe:
@@ -64,9 +69,7 @@ class EmulatedGpuBackend(Backend):
 class GpuPaddleBackend(PaddleBackend):
     name = "gpu-paddle"
     priority = 90
-    capabilities = dataclasses.replace(
-        GpuBackend.capabilities, features=frozenset({Feature.GRAPHS})
-    )
+    capabilities = dataclasses.replace(GpuBackend.capabilities, features=_SHARED)
     max_num_batched_tokens = 4096
     distribution = "paddlepaddle-gpu"
     install = "pip install 'paddlepaddle-gpu>=3.3' -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
@@ -100,7 +103,7 @@ def _runner(device: Any, options: RunnerOptions) -> ModelRunner[Any]:
     from fd_backends_gpu.ops import TritonOps
 
     ops = TritonOps(device, options.dtype, deterministic=options.deterministic)
-    return OpsRunner(ops, enforce_eager=options.enforce_eager)
+    return OpsRunner(ops, options)
 
 
 @hookimpl

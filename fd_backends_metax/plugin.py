@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import os
 import sys
 from pathlib import Path
@@ -29,7 +30,7 @@ class MetaxBackend(PaddleBackend):
     capabilities = Capabilities(
         interface_version=1,
         dtypes=("bfloat16", "float16", "float32"),
-        features=frozenset({Feature.GRAPHS}),
+        features=frozenset({Feature.GRAPHS, Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL}),
     )
     max_num_batched_tokens = 4096
     distribution = "paddle-metax-gpu"
@@ -57,6 +58,12 @@ class MetaxBackend(PaddleBackend):
             for device in paddle.device.get_available_custom_device()
             if device.startswith(DEVICE_TYPE)
         )
+
+    def emulated(self) -> Backend:
+        twin = super().emulated()  # The simulated device has no collectives.
+        features = self.capabilities.features - {Feature.TENSOR_PARALLEL}
+        twin.capabilities = dataclasses.replace(twin.capabilities, features=features)
+        return twin
 
     def emulated_devices(self) -> tuple[str, ...]:
         from fd_backends_metax.simulation import load_simulated_device

@@ -9,6 +9,7 @@ from fd_backends.contract import (
     Backend,
     BackendUnavailableError,
     Capabilities,
+    Feature,
     Ops,
     RunnerOptions,
     hookimpl,
@@ -21,7 +22,11 @@ VISIBLE_DEVICES: Final = "XPU_VISIBLE_DEVICES"
 class XpuBackend(PaddleBackend):
     name = "xpu"
     priority = 80
-    capabilities = Capabilities(interface_version=1, dtypes=("bfloat16", "float16", "float32"))
+    capabilities = Capabilities(
+        interface_version=1,
+        dtypes=("bfloat16", "float16", "float32"),
+        features=frozenset({Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL}),
+    )
     max_num_batched_tokens = 4096
     distribution = "paddlepaddle-xpu"
     install = (

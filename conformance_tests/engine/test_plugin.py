@@ -55,6 +55,8 @@ def test_undeclared_is_refused(subject, judge):
         asks += [] if subject.declares(feature) else [ask]
     if not (subject.declares(Feature.BATCH_INVARIANT) or subject.declares(Feature.DETERMINISTIC)):
         asks.append({"deterministic": True})
+    if not subject.declares(Feature.TENSOR_PARALLEL):
+        asks.append({"tensor_parallel_size": 2})
     for ask in asks:
         judge.scenario = f"LLM(**{ask})"
         with pytest.raises(UnsupportedError, match=next(iter(ask))):

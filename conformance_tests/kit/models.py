@@ -73,7 +73,8 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
     write_tokenizer(folder)
     weights = {
-        name: _weight(name, shape).astype(recipe.stored) for name, shape in _shapes(recipe).items()
+        name: _weight(recipe.seed + name, shape).astype(recipe.stored)
+        for name, shape in _shapes(recipe).items()
     }
     if recipe.poisoned:
         weights["model.embed_tokens.weight"][POISON] = np.nan

@@ -26,6 +26,7 @@ class Recipe:
     stored: str = "bfloat16"
     shards: int = 1
     poisoned: bool = False
+    seed: str = ""
 
     @property
     def architecture(self) -> str:
@@ -33,6 +34,9 @@ class Recipe:
 
     def with_poison(self) -> Recipe:
         return replace(self.but("poisoned", tie_word_embeddings=False), poisoned=True)
+
+    def retrained(self) -> Recipe:
+        return replace(self.but("retrained", tie_word_embeddings=False), seed="retrained")
 
     def but(self, name: str, **changes: Any) -> Recipe:
         return Recipe(f"{self.name}-{name}", {**self.config, **changes}, self.stored, self.shards)

@@ -16,6 +16,7 @@ from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.tolerances import TOLERANCES, Tolerance
 from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, RunnerOptions
+from fd_backends.distributed.sharded import create_runner
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
 
@@ -26,6 +27,7 @@ class Subject:
     backend: Backend
     dtype: str
     device: int
+    ranks: int
     emulate: bool
     plugins: Plugins
     models: Models
@@ -45,21 +47,26 @@ class Subject:
 
     def ask_for_invariance(self) -> bool:
         """Make later runners and engines batch invariant; False if the backend cannot be."""
-        self.deterministic = self.declares(Feature.DETERMINISTIC)
+        self.deterministic = self.declares(Feature.DETERMINISTIC) and self.ranks == 1
         return self.deterministic or self.declares(Feature.BATCH_INVARIANT)
 
     def runner(self) -> ModelRunner[Any]:
         """A new one, with no model."""
-        runner = self.backend.create_runner(
-            RunnerOptions(dtype=self.dtype, device=self.device, deterministic=self.deterministic)
+        options = RunnerOptions(
+            dtype=self.dtype, device=self.device, deterministic=self.deterministic
         )
+        runner = create_runner(self.backend, options, self.ranks)
         self.cleanup.callback(runner.close)
         return runner
 
     def shadow(self) -> Shadow:
         """A new runner's ops, beside their definition."""
         if not isinstance(runner := self.runner(), OpsRunner):
-            pytest.skip("the backend is not built on Ops")
+            pytest.skip(
+                "the ops are in the ranks' processes"
+                if self.ranks > 1
+                else "the backend is not built on Ops"
+            )
         return Shadow(runner.ops, self.dtype, self.judge)
 
     @cached_property
@@ -100,6 +107,7 @@ class Subject:
         usual = {
             "dtype": self.dtype,
             "deterministic": self.deterministic,
+            "tensor_parallel_size": self.ranks,
             "num_blocks": 128,
             "max_model_len": 512,
             "max_num_seqs": 16,

@@ -18,21 +18,27 @@ def test_scoring_memory_is_bounded(subject, judge):
     judge.scenario = f"{driver.info.vocab_size} ids; {describe(script)}"
     driver.step(driver.batch([a[:].only(draws=1)]), driver.greedy_plan(driver.batch([a[:]])))
 
-    process, done = psutil.Process(), threading.Event()
-    used, free = [process.memory_info().rss], driver.runner.free_memory()
+    def resident():
+        """Of one rank, on average, if there are several."""
+        return sum(process.memory_info().rss for process in processes) // subject.ranks
+
+    processes, done = [psutil.Process(), *psutil.Process().children()], threading.Event()
+    used, free = [resident()], driver.runner.free_memory()
 
     def watch():
         while not done.wait(0.005):
-            used.append(process.memory_info().rss)
+            used.append(resident())
 
     threading.Thread(target=watch, daemon=True).start()
     try:
         [scores] = driver.step(batch, None).span_scores
     finally:
         done.set()
-    grown = max(*used, process.memory_info().rss) - used[0]
+    grown = max(*used, resident()) - used[0]
     if not free.shared_with_host:  # Device allocators keep what they once took.
-        grown = max(grown, free.num_bytes - driver.runner.free_memory().num_bytes)
+        grown = max(
+            grown, (free.num_bytes - driver.runner.free_memory().num_bytes) // subject.ranks
+        )
     whole = 4 * ROWS * driver.info.vocab_size
     judge.require(
         grown < 0.6 * whole,

@@ -23,6 +23,7 @@ def conform(
     dtype: Annotated[list[str] | None, Option(help="By default, each that it declares.")] = None,
     emulate: Annotated[bool, Option("--emulate", help="Run its code without its chip.")] = False,
     device: Annotated[int, Option(help="Which of its devices.")] = 0,
+    tensor_parallel_size: Annotated[int, Option(min=1, help="Shard each model.")] = 1,
     model: Annotated[str | None, Option(help="A real checkpoint to check as well.")] = None,
     check: Annotated[list[str] | None, Option(help="Run only this check, or this tier.")] = None,
     check_timeout: Annotated[
@@ -39,8 +40,8 @@ def conform(
 
     if (backend is None) == (url is None):
         raise ConfigError("give either --backend or --url")
-    if url is not None and (emulate or device):
-        raise ConfigError("--emulate and --device are for --backend, and not for --url")
+    if url is not None and (emulate or device or tensor_parallel_size > 1):
+        raise ConfigError("--emulate, --device and --tensor-parallel-size are not for --url")
     for path in filter(None, (report, junit, html)):  # Found out now, and not after the run.
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"cannot write {path}: name a file in a folder that exists")
@@ -48,6 +49,7 @@ def conform(
         dtypes=tuple(dtype or ()),
         emulate=emulate,
         device=device,
+        ranks=tensor_parallel_size,
         model=model,
         checks=tuple(check or ()),
         timeout=check_timeout,

@@ -55,6 +55,10 @@ def serve(
     tool_call_parser: Annotated[
         Literal["hermes"], Option(help="Calls are found in <tool_call> tags.")
     ] = "hermes",
+    weights_dir: Annotated[
+        Path | None,
+        Option(exists=True, file_okay=False, help="Allow weight updates from under this folder."),
+    ] = None,
     enable_log_requests: Annotated[bool, Option(help="Log each body, prompts included.")] = False,
     access_log: Annotated[
         bool, Option("--access-log/--disable-uvicorn-access-log", help="Log each route and status.")
@@ -73,7 +77,6 @@ def serve(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="A model's own code is never run even so.")
     ] = False,
-    tensor_parallel_size: _OnlyOne = 1,
     data_parallel_size: _OnlyOne = 1,
     workers: _OnlyOne = 1,
     engine_worker_queue_port: _Unneeded = None,
@@ -97,6 +100,8 @@ def serve(
             logger.warning("%s has no effect: this engine has no such setting", flag)
     if "" in (api_key or ()):
         raise ConfigError("--api-key is empty")
+    if weights_dir and not api_key:
+        raise ConfigError("--weights-dir needs --api-key")
     template = _read_template(chat_template) if chat_template else None
     guided = guided_decoding_backend != "off"
     with (
@@ -123,6 +128,7 @@ def serve(
             guided_decoding=guided,
             max_whitespace=1 if guided_decoding_disable_any_whitespace else 16,
             log_requests=enable_log_requests,
+            weights_dir=weights_dir,
         )
         app = create_app(llm.engine, options)
         if metrics_port not in (None, port):

@@ -7,6 +7,7 @@ from fd_backends.contract.backend import (
     Capabilities,
     Feature,
     Probe,
+    Rank,
     RunnerOptions,
     hookimpl,
 )
@@ -45,7 +46,7 @@ from fd_backends.contract.sampling import (
     TokenMasks,
 )
 from fd_backends.contract.step import BatchLayout, CarriedTokens, ScoreSpan, StepBatch, StepResult
-from fd_backends.contract.weights import WeightSource
+from fd_backends.contract.weights import WeightSource, WeightUpdate, weight_files
 
 __all__ = [
     "ALL_BANNED",
@@ -81,6 +82,7 @@ __all__ = [
     "Ops",
     "Penalties",
     "Probe",
+    "Rank",
     "Replacements",
     "RopeOptions",
     "RunnerOptions",
@@ -96,5 +98,7 @@ __all__ = [
     "UnsupportedError",
     "Weight",
     "WeightSource",
+    "WeightUpdate",
     "hookimpl",
+    "weight_files",
 ]

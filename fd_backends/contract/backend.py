@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from enum import StrEnum
+from pathlib import Path
 from typing import Any, Final
 
 import pluggy
@@ -34,6 +35,10 @@ class Feature(StrEnum):
     """With `RunnerOptions.deterministic`, the runner is batch invariant."""
     GRAPHS = "graphs"
     """Steps are replayed from captured graphs, unless `RunnerOptions.enforce_eager`."""
+    WEIGHT_UPDATE = "weight_update"
+    """The runner can replace its weights and free its memory. `OpsRunner` always can."""
+    TENSOR_PARALLEL = "tensor_parallel"
+    """A runner holds the shard that `RunnerOptions.rank` names. The backend must pickle."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -61,6 +66,18 @@ class Probe:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class Rank:
+    """One of the processes, all on one machine, that share a model. Each gets every call."""
+
+    index: int = 0
+    size: int = 1
+    folder: Path = Path()
+    """An empty folder through which the ranks may find each other."""
+    port: int = 0
+    """Or a free port on the loopback."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class RunnerOptions:
     """The user's choices, already checked against the capabilities and the probe."""
 
@@ -72,6 +89,8 @@ class RunnerOptions:
     """Set only for a backend that declares `Feature.DETERMINISTIC`."""
     enforce_eager: bool = False
     """Set only for a backend that declares `Feature.GRAPHS`."""
+    rank: Rank = Rank()
+    """Set only for a backend that declares `Feature.TENSOR_PARALLEL`."""
 
 
 class Backend(ABC):
@@ -81,6 +100,8 @@ class Backend(ABC):
     capabilities: Capabilities
     priority: int = 0
     """`backend="auto"` takes the available backend with the highest. The native `cpu` has 50."""
+    ranks_share_device: bool = False
+    """True for a CPU. Otherwise rank r takes the r-th device after the chosen one."""
     max_num_seqs: int = 64
     """The default of the engine's option."""
     max_num_batched_tokens: int = 512

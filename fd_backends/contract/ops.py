@@ -11,6 +11,8 @@ from typing import Any, TypeAlias
 from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Ints
+from fd_backends.contract.backend import Rank
+from fd_backends.contract.errors import UnsupportedError
 from fd_backends.contract.graphs import Graphs
 from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
@@ -122,6 +124,13 @@ class Ops(ABC):
         """
         return None
 
+    def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
+        """A weight in host memory, or such a one back on the device. The default suits a CPU."""
+        return weight
+
+    def release_memory(self) -> None:
+        """Give what the allocator keeps of dropped tensors back to the driver."""
+
     def close(self) -> None:
         """Release what dropping the tensors does not, such as threads. Safe to repeat."""
 
@@ -212,6 +221,24 @@ class Ops(ABC):
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
         """For decode steps with block tables up to [max_rows, max_blocks]. None has no graphs."""
         return None
+
+    # Collectives, for `Feature.TENSOR_PARALLEL`. Every rank gets the same bits.
+
+    def join_ranks(self, rank: Rank) -> None:
+        """Connect to the other ranks. A process joins one group, but may do so repeatedly."""
+        raise UnsupportedError(f"{type(self).__name__} has no collectives")
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """The sum of the ranks' x. Unlike other ops, it may overwrite x."""
+        raise NotImplementedError
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        """[T, W] -> [T, ranks * W]: the ranks' x side by side."""
+        raise NotImplementedError
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        """[T, ranks * W] -> [T, W]: this rank's share."""
+        raise NotImplementedError
 
     # Sampling
 

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 from fd_backends.contract.arrays import Floats, Ints
 from fd_backends.contract.sampling import LogitEdits, SamplingPlan
 from fd_backends.contract.step import StepBatch, StepResult
+from fd_backends.contract.weights import WeightUpdate
 
 _Handle = TypeVar("_Handle")
 
@@ -129,6 +130,31 @@ class ModelRunner(ABC, Generic[_Handle]):
     @abstractmethod
     def collect(self, step: _Handle) -> StepResult:
         """Wait for the step and return its results. Called once per step, in order."""
+
+    # With `Feature.WEIGHT_UPDATE`. Apart from `check_weights`, no step is then in flight.
+
+    def check_weights(self, update: WeightUpdate) -> None:
+        """Raise the `ModelError` that `update_weights` would, and change nothing."""
+        raise NotImplementedError
+
+    def release_cache(self) -> None:
+        """Undo `allocate_cache` and `warm_up`. Both come again before the next step."""
+        raise NotImplementedError
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        """Put new weights on the device, after `release_cache`. If it raises, the old ones stay.
+
+        Results are then those of a new runner that had loaded them.
+        """
+        raise NotImplementedError
+
+    def offload_weights(self, *, discard: bool) -> None:
+        """Move the weights to the host, or drop them, after `release_cache`. It may be repeated."""
+        raise NotImplementedError
+
+    def restore_weights(self) -> None:
+        """Bring back the weights that `offload_weights` kept."""
+        raise NotImplementedError
 
     def close(self) -> None:
         """Release the device's memory and threads. Safe at any stage, and safe to repeat."""

@@ -1,15 +1,18 @@
-"""The description from which an `Ops` loads a weight."""
+"""Where weights come from: a folder's files, an update, and the description that `Ops` loads."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+import json
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Floats
+from fd_backends.contract.errors import ModelError
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -33,3 +36,32 @@ class WeightSource:
     def read(self) -> NDArray[Any]:
         """Return the whole weight as a new array, in its stored format."""
         return np.concatenate(list(self.chunks()))
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class WeightUpdate:
+    """New values for all of a loaded model's weights."""
+
+    weights: Path | Mapping[str, NDArray[Any]]
+    """A folder of safetensors, or arrays under a checkpoint's names. Keep no reference to them."""
+    config: Mapping[str, Any] | None = None
+    """The folder's `config.json`, if it has one. It must describe the model that is loaded."""
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """A checkpoint's safetensors file, or the shards that its index names."""
+    if (single := folder / "model.safetensors").exists():
+        return [single]
+    index = folder / "model.safetensors.index.json"
+    if not index.exists():
+        raise ModelError(
+            f"{folder} has neither {single.name} nor {index.name}; "
+            "weights are read from safetensors only"
+        )
+    try:
+        return [
+            folder / name
+            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+        ]
+    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+        raise ModelError(f"{index} has no readable weight_map: {error!r}") from error

@@ -11,6 +11,7 @@ from typing import Final
 
 from fd_backends.contract import EngineError, InvalidRequestError
 from fd_backends.engine.block_pool import BlockPool
+from fd_backends.engine.control import Control
 from fd_backends.engine.intake import Prompt
 from fd_backends.engine.news import News
 from fd_backends.engine.options import EngineOptions
@@ -59,7 +60,9 @@ class Engine:
         self.tokenizer = self._intake.tokenizer
         self._requests: dict[str, Request] = {}
         self._compiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
+        self._held: dict[str, Request] = {}
         self._closed = False
+        self.control = Control(self)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -75,6 +78,19 @@ class Engine:
             self.tokenizer.table.size,
             self._news,
         )
+
+    def _forget_cache(self) -> None:
+        """Only while no request has started."""
+        self._stepper.abandon()
+        news, preemptions = self._news.requests, self._scheduler.preemptions
+        self._start_afresh()
+        self._news.requests, self._scheduler.preemptions = news, preemptions
+
+    def _has_started_requests(self) -> bool:
+        return bool(self._scheduler.running or self._scheduler.waiting)
+
+    def _started_requests(self) -> list[Request]:
+        return [request for request in self._requests.values() if request._weight_version]
 
     @property
     def vocab_size(self) -> int:
@@ -131,6 +147,7 @@ class Engine:
     def abort(self, request_id: str) -> None:
         """End a request in any state, unless it has ended. The next step reports it."""
         if request := self._requests.get(request_id):
+            self._held.pop(request_id, None)
             self._end(request, "abort")
 
     def has_unfinished_requests(self) -> bool:
@@ -144,6 +161,10 @@ class Engine:
         """
         self._check_open()
         try:
+            if self._held and not self.control.hold_reason:
+                held, self._held = self._held, {}
+                for request in held.values():
+                    self._queue(request)
             while not self._compiled.empty():
                 self._queue(self._compiled.get())
             if not self._stepper.step() and self._requests and not self._news.requests:
@@ -160,7 +181,7 @@ class Engine:
         scheduler = self._scheduler
         return EngineStats(
             num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting),
+            num_waiting=len(scheduler.waiting) + sum(r._unfinished for r in self._held.values()),
             num_blocks=scheduler.pool.num_blocks,
             num_free_blocks=scheduler.pool.num_free,
             num_preemptions=scheduler.preemptions,
@@ -182,7 +203,11 @@ class Engine:
             grammar = request._grammar.result() if request._grammar else None
         except InvalidRequestError as error:
             return self._end(request, "error", str(error))
+        if self.control.hold_reason:
+            self._held[request.request_id] = request
+            return None
         request._warnings = grammar.warnings if grammar else ()
+        request._weight_version = self.control.weight_version
         for sequence in request._sequences:
             if not sequence.reply.finished:
                 sequence.sampler.guide = (

@@ -6,7 +6,7 @@ import itertools
 import random
 from collections import abc
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache, partial
 from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
@@ -48,6 +48,8 @@ class Intake:
 
     def __post_init__(self) -> None:
         self._vocab_size = len(self.tokenizer.table.pieces)
+        # The prompts of one call tend to share their bad words, and tokenizing them is slow.
+        self._bad_words = lru_cache(8)(partial(_spell_bad_words, self.tokenizer))
         self._numbers = itertools.count()
         self._seeds = random.Random(self.options.seed)
         self.thinking = ThinkingTokens(
@@ -239,7 +241,7 @@ class Intake:
             top_p=value["top_p"],
             penalties=None if penalties == (1, 0, 0) else penalties,
             logit_bias=(_array(bias_ids), np.array([*bias.values()], np.float32)) if bias else None,
-            bad_words=self._bad_words(params.bad_words or ()),
+            bad_words=self._bad_words(tuple(params.bad_words or ())),
             stop_ids=frozenset(stops),
             stop_array=_array(stops),
             min_tokens=params.min_tokens,
@@ -257,26 +259,25 @@ class Intake:
             observers=observers,
         )
 
-    def _bad_words(self, words: abc.Sequence[str]) -> dict[int, dict[tuple[int, ...], Ints]]:
-        """Each word as the tokenizer spells it, with and without a space in front."""
-        endings: dict[int, dict[tuple[int, ...], set[int]]] = {}
-        pieces = self.tokenizer.table.pieces
-        for word in words:
-            for text in (word.removeprefix(" ") or word, f" {word.removeprefix(' ')}"):
-                ids = self._token_ids(
-                    "bad_words",
-                    self.tokenizer.encode(text, add_special_tokens=False),
-                    self._vocab_size,
-                )
-                if not ids:
-                    raise InvalidRequestError("bad_words", f"{word!r} has no tokens")
-                if len(ids) > 1 and pieces[ids[0]] == b" ":
-                    ids = ids[1:]
-                endings.setdefault(len(ids) - 1, {}).setdefault(ids[:-1], set()).add(ids[-1])
-        return {
-            length: {start: _array(last) for start, last in group.items()}
-            for length, group in endings.items()
-        }
+
+def _spell_bad_words(
+    tokenizer: Tokenizer, words: abc.Sequence[str]
+) -> dict[int, dict[tuple[int, ...], Ints]]:
+    """Each word as the tokenizer spells it, with and without a space in front."""
+    endings: dict[int, dict[tuple[int, ...], set[int]]] = {}
+    pieces = tokenizer.table.pieces
+    for word in words:
+        for text in (word.removeprefix(" ") or word, f" {word.removeprefix(' ')}"):
+            ids = tuple(tokenizer.encode(text, add_special_tokens=False))
+            if not ids or max(ids) >= len(pieces):
+                raise InvalidRequestError("bad_words", f"{word!r} has no tokens in the model")
+            if len(ids) > 1 and pieces[ids[0]] == b" ":
+                ids = ids[1:]
+            endings.setdefault(len(ids) - 1, {}).setdefault(ids[:-1], set()).add(ids[-1])
+    return {
+        length: {start: _array(last) for start, last in group.items()}
+        for length, group in endings.items()
+    }
 
 
 def _array(ids: abc.Iterable[int]) -> Ints:

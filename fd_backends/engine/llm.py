@@ -6,21 +6,25 @@ import contextlib
 import dataclasses
 import numbers
 import threading
+import time
 from collections import deque
-from collections.abc import Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Self
 
-from fd_backends.contract import ConfigError, InvalidRequestError, checks
+from fd_backends.contract import ConfigError, EngineError, InvalidRequestError, checks
+from fd_backends.engine.control import PauseMode
 from fd_backends.engine.core import Engine
 from fd_backends.engine.intake import Prompt
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs import RequestOutput
 from fd_backends.engine.progress import progress_bar
 from fd_backends.engine.request import Request
+from fd_backends.engine.updates import Weights
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 
+_POLL_SECONDS = 0.005
 Params = SamplingParams | Sequence[SamplingParams] | None
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -47,6 +51,8 @@ class LLM:
         self._lock = threading.Lock()
         self._mailboxes: dict[str, deque[RequestOutput]] = {}
         self._errands: deque[Request | str] = deque()
+        self._controller: threading.Thread | None = None
+        self._turnstile = threading.Lock()
 
     def generate(
         self,
@@ -110,6 +116,39 @@ class LLM:
                 stream=True,
             )
         )
+
+    def pause(self, mode: PauseMode = "wait") -> None:
+        """Hold new requests until `resume`. Those under way first end, or are aborted."""
+        with self._controlling():
+            self.engine.control.pause(self._step, mode)
+
+    def resume(self) -> None:
+        with self._controlling():
+            self.engine.control.resume()
+
+    def update_weights(self, weights: Weights, *, version: str | None = None) -> str:
+        """Replace every weight, once the requests under way have ended. Return the new version.
+
+        Raises `ModelError` for a bad update, and the old weights then go on serving.
+        """
+        with self._controlling():
+            return self.engine.control.update_weights(self._step, weights, version)
+
+    def sleep(self, level: int = 1) -> None:
+        """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
+        with self._controlling():
+            self.engine.control.sleep(self._step, level)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
+        with self._controlling():
+            self.engine.control.wake_up(tags)
+
+    @contextlib.contextmanager
+    def _controlling(self) -> Iterator[None]:
+        with self._turnstile, self._lock:  # Or a thread that steps could retake the lock for ever.
+            self._controller = threading.current_thread()
+            yield
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
@@ -215,11 +254,8 @@ class LLM:
             self._mailboxes.update(dict.fromkeys(unfinished, mailbox))
             self._errands.extend(requests)
             while unfinished:
-                if not mailbox and self._lock.acquire(timeout=0.005):
-                    try:
-                        self._step()
-                    finally:
-                        self._lock.release()
+                if not mailbox:
+                    self._try_to_step()
                 while mailbox:
                     if (news := mailbox.popleft()).finished:
                         unfinished.remove(news.request_id)
@@ -233,6 +269,18 @@ class LLM:
                     self._run_errands()
                 finally:
                     self._lock.release()
+
+    def _try_to_step(self) -> None:
+        if self._turnstile.locked():
+            time.sleep(_POLL_SECONDS)
+        elif self._lock.acquire(timeout=_POLL_SECONDS):
+            try:
+                reason = self.engine.control.hold_reason
+                if reason and self._controller is threading.current_thread():
+                    raise EngineError(reason)  # It would wait for itself.
+                self._step()
+            finally:
+                self._lock.release()
 
     def _run_errands(self) -> None:
         while self._errands:

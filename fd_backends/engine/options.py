@@ -20,6 +20,7 @@ class EngineOptions:
     backend: str = _option("auto", "A name from `fd-backends list`; auto takes the best available.")
     dtype: str = _option("auto", "The type to compute in; auto takes the backend's default.")
     device: int = _option(0, "Which of the backend's devices to use.", low=0)
+    tensor_parallel_size: int = _option(1, "Shard the model over this many devices.", high=64)
     num_threads: int | None = _option(
         None, "CPU threads; by default, as many as the process may use.", high=4096
     )

@@ -72,6 +72,8 @@ class RequestOutput(Struct, kw_only=True, gc=False):
     num_cached_tokens: int = 0
     """The prompt tokens that the prefix cache spared."""
     warnings: tuple[str, ...] = ()
+    weight_version: str | None = None
+    """The weights that made all of it; "0" before any update. None if it never started."""
 
     def add(self, later: RequestOutput) -> None:
         """Append the same request's next output."""

@@ -35,6 +35,7 @@ class Request:
         self._added = self._announced = False
         self._cached_tokens = 0
         self._warnings: tuple[str, ...] = ()
+        self._weight_version: str | None = None
 
     def wait(self) -> None:
         """Block until its grammar has compiled. Raises `InvalidRequestError` if it is refused."""
@@ -65,6 +66,7 @@ class Request:
             finished=self._unfinished == 0,
             num_cached_tokens=self._cached_tokens,
             warnings=self._warnings,
+            weight_version=self._weight_version,
         )
         if not self._announced and first.scores and first.scores.complete:
             question, rows = first.scores.question, first.scores.rows()

@@ -22,6 +22,7 @@ from fd_backends.contract import (
     RunnerOptions,
     UnsupportedError,
 )
+from fd_backends.distributed.sharded import check_ranks, create_runner
 from fd_backends.engine.defaults import read_defaults
 from fd_backends.engine.intake import Intake
 from fd_backends.engine.model_files import ModelFiles
@@ -43,6 +44,7 @@ class Started:
     intake: Intake
     options: EngineOptions
     """With every automatic choice filled in."""
+    features: frozenset[str]
     device: str
     num_blocks: int
     spare_blocks: int | None
@@ -62,7 +64,7 @@ def start(
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
     defaults = read_defaults(files.read("generation_config.json"), config)
-    runner = backend.create_runner(_runner_options(options, backend))
+    runner = create_runner(backend, _runner_options(options, backend), options.tensor_parallel_size)
     try:
         _check_architecture(config, runner, backend)
         loaded = load_tokenizer(files.folder)
@@ -103,6 +105,7 @@ def start(
         runner=runner,
         intake=intake,
         options=options,
+        features=backend.capabilities.features,
         device=device,
         num_blocks=num_blocks,
         spare_blocks=spare_blocks,
@@ -150,6 +153,12 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
         raise ConfigError(
             f"device={options.device}: the backend {backend.name!r} found {len(found.devices)}, "
             "counted from 0"
+        )
+    check_ranks(backend, found, options.device, options.tensor_parallel_size)
+    if options.deterministic and options.tensor_parallel_size > 1:
+        raise UnsupportedError(
+            "deterministic: the order in which ranks are summed follows the batch, so it needs "
+            "tensor_parallel_size=1"
         )
     for option, feature in (
         ("num_threads", Feature.NUM_THREADS),

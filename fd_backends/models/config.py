@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import transformers
 
-from fd_backends.contract import ModelError
+from fd_backends.contract import ConfigError, ModelError
 from fd_backends.models.families import FAMILIES, Family
 from fd_backends.models.rope import Rotary, one_rope_spelling, read_rotary
 from fd_backends.models.unread_options import refuse_unread_options
@@ -123,3 +124,31 @@ def _windows(config: Any, family: Family) -> tuple[int | None, ...]:
                 "with use_sliding_window, sliding_attention"
             )
     return tuple(window if kind == "sliding_attention" else None for kind in config.layer_types)
+
+
+def check_divisible(config: DecoderConfig, ranks: int) -> None:
+    sizes = {
+        "num_attention_heads": config.num_heads,
+        "num_key_value_heads": ranks if ranks % config.num_kv_heads == 0 else config.num_kv_heads,
+        "hidden_size": config.hidden_size,
+        "intermediate_size": config.intermediate_size,
+    }
+    for key, size in sizes.items():
+        if size % ranks:
+            raise ConfigError(f"tensor_parallel_size={ranks} does not divide {key}={size}")
+
+
+def check_same_model(loaded: DecoderConfig, raw: Mapping[str, Any]) -> None:
+    """Only the stored type may differ."""
+    named = raw.get("architectures")
+    if not (isinstance(named, list) and named and FAMILIES.get(str(named[0])) == loaded.family):
+        raise ModelError(f"the update is of another family: architectures={named!r:.80}")
+
+    def facts(config: DecoderConfig) -> dict[str, Any]:
+        rope = config.rotary.frequencies.tolist(), config.rotary.scale
+        found = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+        return found | {"rotary": rope, "stored_dtype": None}
+
+    old, new = facts(loaded), facts(read_config(raw))
+    if changed := [name for name in old if old[name] != new[name]]:
+        raise ModelError(f"the update's config.json describes another {', '.join(changed)}")

@@ -2,15 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import ModelSpec, Ops, Weight, WeightSource
-from fd_backends.models.checkpoint import Checkpoint, DummyCheckpoint, SafetensorsCheckpoint, Shapes
+from fd_backends.contract import Ops, Rank, Weight, WeightSource
+from fd_backends.models.checkpoint import (
+    ArrayCheckpoint,
+    Checkpoint,
+    DummyCheckpoint,
+    Part,
+    SafetensorsCheckpoint,
+    Shapes,
+    whole,
+)
 from fd_backends.models.config import DecoderConfig
 
 
@@ -73,38 +82,79 @@ def _recipes(c: DecoderConfig) -> Iterator[tuple[str, _Recipe]]:
         yield "head", _Recipe("linear", {"lm_head": table})
 
 
-def _source(name: str, recipe: _Recipe, checkpoint: Checkpoint) -> WeightSource:
+def _parts(recipe: _Recipe, module: str, c: DecoderConfig, rank: Rank) -> list[Part]:
+    """What one rank holds of a module. With fewer key heads than ranks, several hold the same."""
+    rows, *columns = whole(recipe.modules[module])
+
+    def share(axis: range, count: int = rank.size) -> range:
+        size, index = len(axis) // count, rank.index * count // rank.size
+        return axis[index * size : (index + 1) * size]
+
+    if recipe.role == "norm":
+        return [(rows,)]
+    if module.endswith(("k_proj", "v_proj")):
+        return [(share(rows, min(rank.size, c.num_kv_heads)), *columns)]
+    if module.endswith("gate_up_proj"):
+        half = len(rows) // 2
+        return [(share(rows[:half]), *columns), (share(rows[half:]), *columns)]
+    if module.endswith(("q_proj", "gate_proj", "up_proj")):
+        return [(share(rows), *columns)]
+    return [(rows, share(columns[0]))]
+
+
+def _source(
+    name: str, recipe: _Recipe, checkpoint: Checkpoint, c: DecoderConfig, rank: Rank
+) -> WeightSource:
     formats = {checkpoint.format(f"{module}.weight") for module in recipe.modules}
     common = formats.pop() if len(formats) == 1 else "float32"
+    parts = [(m, part) for m in recipe.modules for part in _parts(recipe, m, c, rank)]
 
-    def chunks(kind: str = "weight", dtype: str = common) -> Iterator[NDArray[Any]]:
-        for module in recipe.modules:
-            for chunk in checkpoint.chunks(f"{module}.{kind}"):
-                yield chunk.astype(dtype, copy=False)
+    def chunks() -> Iterator[NDArray[Any]]:
+        for module, part in parts:
+            for chunk in checkpoint.chunks(f"{module}.weight", part):
+                yield chunk.astype(common, copy=False)
 
-    shapes = list(recipe.modules.values())
+    bias = None
+    # The ranks' results of these two are summed, so one rank adds the bias.
+    if recipe.bias and not (rank.index and name.endswith((".output", ".down"))):
+        pieces = [
+            p for module, part in parts for p in checkpoint.chunks(f"{module}.bias", part[:1])
+        ]
+        bias = np.concatenate([piece.astype(np.float32) for piece in pieces])
     return WeightSource(
         name=name,
         role=recipe.role,
-        shape=(sum(shape[0] for shape in shapes), *shapes[0][1:]),
+        shape=(sum(len(part[0]) for _, part in parts), *map(len, parts[0][1][1:])),
         format=common,
         chunks=chunks,
-        bias=np.concatenate(list(chunks("bias", "float32"))) if recipe.bias else None,
+        bias=bias,
+        shard=(0, 1) if recipe.role == "norm" else (rank.index, rank.size),
     )
 
 
-def load_weights(ops: Ops, config: DecoderConfig, spec: ModelSpec) -> dict[str, Weight]:
-    """Load every weight, under names such as "layers.0.qkv"."""
-    recipes = dict(_recipes(config))
-    expected = {name: shape for recipe in recipes.values() for name, shape in recipe.tensors()}
-    checkpoint: Checkpoint
-    if spec.load_format == "dummy":
-        checkpoint = DummyCheckpoint(expected, config.stored_dtype)
-    else:
-        checkpoint = SafetensorsCheckpoint(spec.folder, expected)
-    weights = {}
+def open_checkpoint(
+    config: DecoderConfig, weights: Path | Mapping[str, NDArray[Any]] | None
+) -> Checkpoint:
+    """Check every name, shape and type. None gives dummy weights."""
+    expected = {name: shape for _, recipe in _recipes(config) for name, shape in recipe.tensors()}
+    if weights is None:
+        return DummyCheckpoint(expected, config.stored_dtype)
+    if isinstance(weights, Path):
+        return SafetensorsCheckpoint(weights, expected)
+    return ArrayCheckpoint(weights, expected)
+
+
+def load_weights(
+    ops: Ops,
+    config: DecoderConfig,
+    checkpoint: Checkpoint,
+    rank: Rank,
+    on_progress: Callable[[int, int], None] | None = None,
+) -> dict[str, Weight]:
+    """Load one rank's part of every weight, under names such as "layers.0.qkv"."""
+    recipes, weights = dict(_recipes(config)), {}
     for name, recipe in recipes.items():
-        weights[name] = ops.load_weight(_source(name, recipe, checkpoint))
-        if spec.on_progress:
-            spec.on_progress(len(weights), len(recipes))
+        weights[name] = ops.load_weight(_source(name, recipe, checkpoint, config, rank))
+        if on_progress:
+            on_progress(len(weights), len(recipes))
     return weights

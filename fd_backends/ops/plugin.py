@@ -8,6 +8,7 @@ from typing import Any
 from fd_backends.contract import (
     Backend,
     Capabilities,
+    Feature,
     ModelRunner,
     Probe,
     RunnerOptions,
@@ -18,7 +19,9 @@ from fd_backends.contract import (
 class NumpyBackend(Backend):
     name = "numpy"
     priority = 10
-    capabilities = Capabilities(interface_version=1, dtypes=("float32",))
+    capabilities = Capabilities(
+        interface_version=1, dtypes=("float32",), features=frozenset({Feature.WEIGHT_UPDATE})
+    )
 
     def probe(self) -> Probe:
         return Probe(devices=(f"{platform.machine()} CPU",))
@@ -33,7 +36,12 @@ class NumpyBackend(Backend):
 class TorchCpuBackend(Backend):
     name = "torch-cpu"
     priority = 20
-    capabilities = Capabilities(interface_version=1, dtypes=("float32", "bfloat16", "float16"))
+    capabilities = Capabilities(
+        interface_version=1,
+        dtypes=("float32", "bfloat16", "float16"),
+        features=frozenset({Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL}),
+    )
+    ranks_share_device = True
 
     def probe(self) -> Probe:
         return Probe(devices=(f"{platform.machine()} CPU",))
@@ -42,7 +50,7 @@ class TorchCpuBackend(Backend):
         from fd_backends.ops.torch_ops import TorchOps
         from fd_backends.runner import OpsRunner
 
-        return OpsRunner(TorchOps("cpu", options.dtype))
+        return OpsRunner(TorchOps("cpu", options.dtype), options)
 
 
 @hookimpl

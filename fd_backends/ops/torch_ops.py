@@ -8,8 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn import functional
+from torch.utils._pytree import tree_map_only
 
 from fd_backends.contract import (
     AttentionOptions,
@@ -21,6 +22,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    Rank,
     RopeOptions,
     Scores,
     WeightSource,
@@ -99,6 +101,38 @@ class TorchOps(Ops):
             return free_host_memory()
         free, total = torch.accelerator.get_memory_info(self.device)
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
+
+    def move_weight(self, weight: Any, *, to_host: bool) -> Any:
+        """It finds the tensors in tuples, lists and dicts too."""
+        return tree_map_only(Tensor, lambda t: t.to("cpu" if to_host else self.device), weight)
+
+    def release_memory(self) -> None:
+        if self.device.type != "cpu":
+            torch.accelerator.empty_cache()
+
+    def join_ranks(self, rank: Rank) -> None:
+        self._rank = rank
+        if self.device.type != "cpu":
+            torch.accelerator.set_device_index(self.device)
+        if not distributed.is_initialized():
+            distributed.init_process_group(
+                distributed.get_default_backend_for_device(self.device),
+                init_method=f"file://{rank.folder / 'store'}",
+                rank=rank.index,
+                world_size=rank.size,
+            )
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        distributed.all_reduce(x)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        parts = [torch.empty_like(x) for _ in range(self._rank.size)]
+        distributed.all_gather(parts, x)
+        return torch.cat(parts, dim=1)
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        return x.chunk(self._rank.size, dim=1)[self._rank.index].contiguous()
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return x[rows]

@@ -22,17 +22,22 @@ from fd_backends.contract import (
     ModelRunner,
     ModelSpec,
     Ops,
+    Rank,
+    RunnerOptions,
     SamplingPlan,
     Scores,
     ScoreSpan,
     StepBatch,
     StepResult,
     Tensor,
+    Weight,
+    WeightUpdate,
 )
-from fd_backends.models.config import read_config
+from fd_backends.models.checkpoint import Checkpoint
+from fd_backends.models.config import DecoderConfig, check_divisible, check_same_model, read_config
 from fd_backends.models.decoder import Decoder
 from fd_backends.models.families import FAMILIES
-from fd_backends.models.weights import load_weights
+from fd_backends.models.weights import load_weights, open_checkpoint
 from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
@@ -48,20 +53,26 @@ class _Step:
 
 
 class OpsRunner(ModelRunner[_Step]):
-    """Runs every supported architecture on the given `Ops`, and supports `Feature.OVERLAP`.
+    """Runs every supported architecture on the given `Ops`, with overlap and weight updates.
 
-    It is batch invariant if the ops are, and replays decode steps if they make graphs.
+    It is batch invariant if the ops are, replays decode steps if they make graphs, and holds one
+    rank's shard if they have collectives. The last two follow `options`.
     """
 
     _model: Decoder
+    _config: DecoderConfig
     _spec: ModelSpec
     _info: ModelInfo
     _working_bytes: int
     _waiting_bytes: int
 
-    def __init__(self, ops: Ops, *, enforce_eager: bool = False) -> None:
+    def __init__(self, ops: Ops, options: RunnerOptions | None = None) -> None:
         self.ops = ops
-        self._enforce_eager = enforce_eager
+        self._enforce_eager = bool(options and options.enforce_eager)
+        self._rank = options.rank if options else Rank()
+        if self._rank.size > 1:
+            ops.join_ranks(self._rank)
+        self._weights: dict[str, Weight] = {}
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
         self._last_drawn: Tensor | None = None
@@ -78,10 +89,11 @@ class OpsRunner(ModelRunner[_Step]):
                 f"max_model_len={spec.max_model_len} exceeds the model's {limit} positions "
                 f"({config.rotary.limit_reason})"
             )
-        model = self._model = Decoder(
-            self.ops, config, load_weights(self.ops, config, spec), spec.block_size
-        )
-        self._spec = spec
+        check_divisible(config, self._rank.size)
+        checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
+        self._spec, self._config = spec, config
+        self._install(load_weights(self.ops, config, checkpoint, self._rank, spec.on_progress))
+        model = self._model
         self._info = ModelInfo(
             vocab_size=config.vocab_size,
             max_model_len=spec.max_model_len or limit,
@@ -99,6 +111,10 @@ class OpsRunner(ModelRunner[_Step]):
         self._working_bytes = self._estimate_working_bytes() if measured is None else measured
         return self._info
 
+    def _install(self, weights: dict[str, Weight]) -> None:
+        self._weights = weights
+        self._model = Decoder(self.ops, self._config, weights, self._spec.block_size, self._rank)
+
     def _run_largest_step(self) -> None:
         batch, plan = largest_step(self._spec, self._info, 2 * self._slice_rows)
         self._caches = self._new_caches(1)
@@ -109,7 +125,7 @@ class OpsRunner(ModelRunner[_Step]):
 
     def _estimate_working_bytes(self) -> int:
         """A few float32 copies of the widest activations and of the logits."""
-        config, spec = self._model.config, self._spec
+        config, spec = self._config, self._spec
         row_floats = 4 * config.intermediate_size + 8 * config.hidden_size
         logit_bytes = max(4 * spec.max_num_seqs * config.vocab_size, self.ops.logits_slice_bytes)
         return 4 * spec.max_num_batched_tokens * row_floats + 8 * logit_bytes
@@ -160,7 +176,7 @@ class OpsRunner(ModelRunner[_Step]):
 
     @property
     def _slice_rows(self) -> int:
-        return max(1, self.ops.logits_slice_bytes // (4 * self._model.config.vocab_size))
+        return max(1, self.ops.logits_slice_bytes // (4 * self._config.vocab_size))
 
     def _score(self, hidden: Tensor, span: ScoreSpan) -> SpanScores:
         size = self._slice_rows
@@ -208,12 +224,37 @@ class OpsRunner(ModelRunner[_Step]):
             span_scores=tuple(span.wait() for span in step.spans),
         )
 
-    def close(self) -> None:
+    def _open(self, update: WeightUpdate) -> Checkpoint:
+        if update.config is not None:
+            check_same_model(self._config, update.config)
+        return open_checkpoint(self._config, update.weights)
+
+    def check_weights(self, update: WeightUpdate) -> None:
+        self._open(update)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        try:
+            self._install(load_weights(self.ops, self._config, self._open(update), self._rank))
+        finally:
+            self.ops.release_memory()
+
+    def release_cache(self) -> None:
         if self._graphs:
             self._graphs.close()
-        self._graphs = None
-        self._caches = []
-        self._last_drawn = None
-        if hasattr(self, "_model"):
-            del self._model
+        self._graphs, self._caches, self._last_drawn = None, [], None
+        self.ops.release_memory()
+
+    def offload_weights(self, *, discard: bool) -> None:
+        kept = {} if discard else self._weights
+        self._weights = {name: self.ops.move_weight(w, to_host=True) for name, w in kept.items()}
+        del kept
+        vars(self).pop("_model", None)
+        self.ops.release_memory()
+
+    def restore_weights(self) -> None:
+        self._install({n: self.ops.move_weight(w, to_host=False) for n, w in self._weights.items()})
+
+    def close(self) -> None:
+        self.release_cache()
+        self.offload_weights(discard=True)
         self.ops.close()

@@ -14,18 +14,21 @@ from fastapi.responses import JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from fd_backends.contract import InvalidRequestError
+from fd_backends.contract import ConfigError, InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
 from fd_backends.server.errors import ApiError
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.orders import OrderReader
 from fd_backends.server.replies import ChatWriter, CompletionWriter
+from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service
 
 
 def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     """An ASGI app that steps the engine for as long as it lives. The caller closes the engine."""
+    if options.weights_dir and not options.api_keys:
+        raise ConfigError("the routes for weight updates need an API key")
     service = Service(engine, options)
 
     @contextlib.asynccontextmanager
@@ -104,4 +107,6 @@ def _keyed_routes(engine: Engine, options: ServerOptions, service: Service) -> A
     async def tokenizer_info() -> Response:
         return JSONResponse(tokenizing.tokenizer_info(engine, options))
 
+    if options.weights_dir:
+        add_rollout_routes(router, engine, options.weights_dir, service)
     return router

@@ -19,6 +19,7 @@ class Spelt(NamedTuple):
     """Its name in the request."""
     kind: str
     value: Any
+    compact: bool = False
 
 
 def _response_format(format_: Fields) -> Iterator[Spelt]:
@@ -37,13 +38,14 @@ def _response_format(format_: Fields) -> Iterator[Spelt]:
 
 
 def _structured_outputs(outputs: Fields) -> Iterator[Spelt]:
+    compact = outputs.flag("disable_any_whitespace")
     for kind in (*_KINDS, "structural_tag"):
         if kind in outputs:
-            yield Spelt(outputs.name(kind), kind, outputs.take(kind))
+            yield Spelt(outputs.name(kind), kind, outputs.take(kind), compact)
     if outputs.flag("json_object"):
-        yield Spelt(outputs.name("json_object"), "json_object", True)
-    outputs.drop(("disable_fallback",))
-    outputs.finish({"disable_any_whitespace": False, "disable_additional_properties": False})
+        yield Spelt(outputs.name("json_object"), "json_object", True, compact)
+    outputs.drop(("disable_fallback", "_backend", "_backend_was_auto"))
+    outputs.finish({"disable_additional_properties": False})
 
 
 def read_constraints(body: Fields) -> list[Spelt]:
@@ -61,9 +63,11 @@ def read_constraints(body: Fields) -> list[Spelt]:
 def one_constraint(spelt: list[Spelt], options: ServerOptions) -> GuidedDecodingParams | None:
     if not spelt:
         return None
-    (field, kind, value), *others = spelt
+    (field, kind, value, compact), *others = spelt
     if others:
         raise InvalidRequestError(others[0].field, f"cannot be combined with {field}")
     if not options.guided_decoding:
         raise InvalidRequestError(field, "the server was started with guided decoding off")
-    return GuidedDecodingParams(**{kind: value}, max_whitespace=options.max_whitespace)
+    return GuidedDecodingParams(
+        **{kind: value}, max_whitespace=1 if compact else options.max_whitespace
+    )

@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any, Final
 
-from fd_backends.contract import InvalidRequestError
+from fd_backends.contract import InvalidRequestError, ModelError, UnsupportedError
 
 logger = logging.getLogger(__name__)
 
@@ -31,6 +31,8 @@ class ApiError(Exception):
             return error
         if isinstance(error, InvalidRequestError):
             return cls(400, str(error), error.field)
+        if isinstance(error, ModelError | UnsupportedError):
+            return cls(400, str(error))
         logger.error("a request failed unexpectedly", exc_info=error)
         return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Final
 
 import msgspec
@@ -16,7 +16,7 @@ from starlette.types import Message, Receive, Scope, Send
 from fd_backends.contract import InvalidRequestError, checks
 from fd_backends.server.errors import ApiError
 from fd_backends.server.fields import Fields
-from fd_backends.server.options import MOST_BODY_BYTES
+from fd_backends.server.options import MOST_BODY_BYTES, MOST_BRACKETS
 
 _PIECE_BYTES: Final = 1 << 18
 
@@ -25,13 +25,15 @@ class ClientLeftError(Exception):
     """It hung up, or read nothing for too long."""
 
 
-def parse(body: bytes) -> Fields:
+def parse(body: bytes, query: Mapping[str, str] | None = None) -> Fields:
+    if body.count(b"[") + body.count(b"{") > MOST_BRACKETS:
+        raise ApiError(413, f"the body has more than {MOST_BRACKETS:,} opening brackets")
     try:
         value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
     except (ValueError, RecursionError) as error:
         raise InvalidRequestError("the body", f"is not valid JSON: {error}") from None
     checks.nesting("the body", value)
-    return Fields(value)
+    return Fields({**query, **value} if query and isinstance(value, dict) else value)
 
 
 def events(payloads: Iterable[Any]) -> bytes:

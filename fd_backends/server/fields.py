@@ -52,6 +52,8 @@ class Fields:
     def finish(self, neutral: Mapping[str, Any] | None = None) -> None:
         """Refuse what is left, unless it has the value at which it does nothing."""
         for key, value in self._unread.items():
+            if value == {}:
+                continue
             if not neutral or key not in neutral:
                 raise InvalidRequestError(self.name(key[:100]), "is not supported by this server")
             if value != neutral[key]:

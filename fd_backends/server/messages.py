@@ -24,7 +24,7 @@ class Chat(NamedTuple):
     text: str
     thinking_off: bool
     continued: str
-    """The final message's content, if the reply goes on from it."""
+    """The final message's content, if it has the reply's role. `echo` repeats it."""
 
 
 def _content(message: Fields) -> str:
@@ -32,10 +32,13 @@ def _content(message: Fields) -> str:
     if not isinstance(content, list):
         return checks.text(name, content, may_be_empty=True)
     parts = [Fields(part, f"{name}[{at}]") for at, part in enumerate(content)]
-    for part in parts:
-        checks.one_of(part.name("type"), part.take("type", "text"), ("text",))
+    kinds = [
+        checks.one_of(part.name("type"), part.take("type", "text"), ("text", "refusal"))
+        for part in parts
+    ]
     return "\n".join(
-        checks.text(part.name("text"), part.require("text"), may_be_empty=True) for part in parts
+        checks.text(part.name(kind), part.require(kind), may_be_empty=True)
+        for part, kind in zip(parts, kinds, strict=True)
     )
 
 
@@ -67,7 +70,7 @@ def _turn(message: Fields, template: str) -> dict[str, Any]:
                 f"{OPENING}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSING}"
             )
     message.drop(_REPLAYED)
-    message.finish()
+    message.finish({"type": "text"})
     return turn
 
 
@@ -113,4 +116,8 @@ def read_chat(
     text = tokenizer.render_chat(
         turns, add_generation_prompt=opens_reply, continue_final_message=continues, options=kwargs
     )
-    return Chat(text, thinking_off, "" if opens_reply else turns[-1]["content"])
+    return Chat(
+        text,
+        thinking_off,
+        turns[-1]["content"] * (turns[-1]["role"] == "assistant" or not opens_reply),
+    )

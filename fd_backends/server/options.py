@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Final
 
 from fd_backends.sampling import LogprobsMode
 
 MOST_BODY_BYTES: Final = 32 << 20
+MOST_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
+MOST_EDITS: Final = 1 << 22
 MOST_SAMPLES: Final = 256
 MOST_LOGPROBS: Final = 1 << 22
 MOST_TOKENIZED_CHARACTERS: Final = 4 << 20
@@ -28,5 +31,7 @@ class ServerOptions:
     guided_decoding: bool = True
     max_whitespace: int = 16
     log_requests: bool = False
+    weights_dir: Path | None = None
+    """Turns on the routes for weight updates, which read only under it. It needs `api_keys`."""
     client_timeout: float = 60.0
     """The seconds for which a client may send or read nothing before it is dropped."""

@@ -13,7 +13,7 @@ from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import Spelt, one_constraint, read_constraints
 from fd_backends.server.fields import Fields
 from fd_backends.server.messages import read_chat
-from fd_backends.server.options import MOST_LOGPROBS, ServerOptions
+from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
 from fd_backends.server.sampling_fields import NEUTRAL, WITHOUT_EFFECT, read_sampling, token_ids
 from fd_backends.server.tools import Tools, read_tools
 
@@ -68,12 +68,13 @@ class OrderReader:
             raise InvalidRequestError("top_logprobs", "needs logprobs=true")
         tools, add_special = read_tools(body), body.flag("add_special_tokens")
         order.tools = tools if tools and tools.choice != "none" else None
-        prompt, echo = body.take("prompt_token_ids"), ""
+        prompt, echo = self._given_ids(body), ""
         if prompt is None or "messages" in body:
             chat = read_chat(body, tools, self._engine.tokenizer, self._options)
             asked["enable_thinking"] = False if chat.thinking_off else None
             prompt, echo = prompt or chat.text, chat.continued
-        constraints = read_constraints(body) + (tools.constraints() if tools else [])
+        constraints = read_constraints(body)
+        constraints = tools.constraints(constraints) if tools else constraints
         with order.own_spelling():
             ids = self._ids(prompt, add_special)
         ids += self._token_ids("completion_token_ids", body.take("completion_token_ids"))
@@ -88,7 +89,7 @@ class OrderReader:
         if body.take("suffix"):
             raise InvalidRequestError("suffix", "is not supported by this server")
         text = body.take("prompt")
-        given = body.take("prompt_token_ids", text)
+        given = self._given_ids(body) or text
         if given is None:
             raise InvalidRequestError("prompt", "is missing or empty")
         several = isinstance(given, list) and isinstance(given[0], str | list)
@@ -142,6 +143,12 @@ class OrderReader:
             raise InvalidRequestError(name, f"is {value}, and --max-logprobs is {most}")
         return count
 
+    def _given_ids(self, body: Fields) -> Any:
+        given = body.take("prompt_token_ids")
+        if given is not None and not (isinstance(given, list) and str not in map(type, given)):
+            raise checks.refuse("prompt_token_ids", "a list of token ids", given)
+        return given
+
     def _token_ids(self, name: str, value: Any) -> list[int]:
         return token_ids(name, value, self._engine.vocab_size)
 
@@ -180,6 +187,11 @@ class OrderReader:
         return order
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:
+        edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
+        if edits * len(prompts) > MOST_EDITS:
+            raise InvalidRequestError(
+                "logit_bias", f"with stop_token_ids, over all prompts it exceeds {MOST_EDITS:,} ids"
+            )
         length, volumes = self._engine.max_length, {"logprobs": 0, "prompt_logprobs": 0}
         for prompt in prompts:
             new_tokens = min(params.max_tokens or 0, max(0, length - len(prompt)))

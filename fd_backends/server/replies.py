@@ -50,7 +50,7 @@ class Writer(ABC):
         chunks = []
         for number, result in news.items():
             first = self._firsts.setdefault(number, result)
-            for output in result.outputs:
+            for output in self._with_openings(number, result.outputs):
                 index = number * self._order.samples + output.index
                 choice = self._choice(index, output, None if index in self._begun else first)
                 chunk: dict[str, Any] = {**self._head, "choices": [choice]}
@@ -61,6 +61,11 @@ class Writer(ABC):
                 self._begun.add(index)
                 chunks.append(chunk)
         return chunks
+
+    def _with_openings(
+        self, number: int, outputs: list[CompletionOutput]
+    ) -> list[CompletionOutput]:
+        return outputs
 
     def whole(self, results: Mapping[int, RequestOutput]) -> dict[str, Any]:
         chunks = self.chunks(dict(sorted(results.items())))
@@ -92,6 +97,7 @@ class Writer(ABC):
         }
         if output.finish_reason:
             choice["stop_reason"] = output.stop_reason
+            choice["weight_version"] = self._firsts[index // order.samples].weight_version
         if output.error:
             self.errors.append(output.error)
             choice["error"] = output.error
@@ -130,6 +136,13 @@ class ChatWriter(Writer):
     def __init__(self, order: Order, engine: Engine, model: str) -> None:
         super().__init__(order, engine, model)
         self._readers = [CallReader(order.tools) for _ in range(order.samples) if order.tools]
+
+    def _with_openings(
+        self, number: int, outputs: list[CompletionOutput]
+    ) -> list[CompletionOutput]:
+        """A streamed choice opens with no token: OpenAI's SDK counts a first one twice."""
+        new = [o.index for o in outputs if self._order.stream and o.index not in self._begun]
+        return [CompletionOutput(index=index) for index in new] + outputs
 
     def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
         ids = {"prompt_token_ids": first.prompt_token_ids} if self._order.return_token_ids else {}

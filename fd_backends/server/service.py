@@ -6,7 +6,8 @@ import asyncio
 import contextlib
 import logging
 from collections.abc import Callable, Iterator
-from typing import Any
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
 
 import msgspec
 
@@ -20,6 +21,11 @@ from fd_backends.server.replies import Writer
 from fd_backends.server.stepping import Mailbox, Stepping
 
 logger = logging.getLogger(__name__)
+_T = TypeVar("_T")
+
+
+# Any other failed sample comes of its request, such as one whose bans leave no token.
+_OUR_FAULTS = ("the logits ", "the backend ", "the grammar failed")
 
 
 class Service:
@@ -28,6 +34,11 @@ class Service:
         self._engine = engine
         self._options = options
         self._seated = 0
+        self._readers = ThreadPoolExecutor(32, "fd-backends-prepare")
+
+    async def _prepare(self, work: Callable[[bytes], _T], body: bytes) -> _T:
+        """In threads of its own, so that replies which are ready never queue behind it."""
+        return await asyncio.wrap_future(self._readers.submit(work, body))
 
     def answer(self, compute: Callable[[Fields], Any]) -> Exchange:
         """For a route that needs no step."""
@@ -36,10 +47,10 @@ class Service:
             with self._seats(1):
                 body = await exchange.read_body()
                 await exchange.send_json(
-                    await asyncio.to_thread(lambda: msgspec.json.encode(compute(parse(body))))
+                    await self._prepare(lambda b: msgspec.json.encode(compute(parse(b))), body)
                 )
 
-        return self._exchange(handle)
+        return self.exchange(handle)
 
     def generate(self, read: Callable[[Fields], Order], writer: type[Writer]) -> Exchange:
         def understand(body: bytes) -> Order:
@@ -50,13 +61,13 @@ class Service:
         async def handle(exchange: Exchange) -> None:
             self.stepping.check_health()
             with self._seats(1):
-                order = await asyncio.to_thread(understand, await exchange.read_body())
+                order = await self._prepare(understand, await exchange.read_body())
                 with self._seats(len(order.requests) * order.samples - 1):
                     await exchange.unless_client_leaves(self._run(exchange, order, writer))
 
-        return self._exchange(handle)
+        return self.exchange(handle)
 
-    def _exchange(self, handle: Any) -> Exchange:
+    def exchange(self, handle: Any) -> Exchange:
         refused = self.stepping.metrics.refused
         return Exchange(
             handle, self._options.client_timeout, lambda error: refused.labels(error.status).inc()
@@ -87,7 +98,8 @@ class Service:
 
 def _check_some_choice_lives(order: Order, writer: Writer) -> None:
     if len(writer.errors) == len(order.requests) * order.samples:
-        raise ApiError(500, writer.errors[0])
+        cause = writer.errors[0]
+        raise ApiError(500 if cause.startswith(_OUR_FAULTS) else 400, cause)
 
 
 async def _send_whole(exchange: Exchange, order: Order, mailbox: Mailbox, writer: Writer) -> None:

@@ -7,13 +7,19 @@ import logging
 import queue
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 
+from fd_backends.contract import EngineError
 from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
+from fd_backends.engine.control import Step
 from fd_backends.server.errors import ApiError
 from fd_backends.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
+
+
+_Action = tuple[Callable[[Step], object], Future[object]]
 
 
 class Mailbox:
@@ -61,12 +67,15 @@ class Stepping:
         self.metrics = Metrics(engine.stats())
         self.failure: str | None = None
         self._engine = engine
-        self._errands: queue.SimpleQueue[Request | str | None] = queue.SimpleQueue()
+        self._errands: queue.SimpleQueue[Request | str | _Action | None] = queue.SimpleQueue()
+        self._one_action = asyncio.Lock()
+        self._outcome: Future[object] | None = None
+        self._stopping = False
         self._mailboxes: dict[str, Mailbox] = {}
 
     def start(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(target=self._run, args=[loop], name="steps", daemon=True)
+        self._loop = asyncio.get_running_loop()
+        self._thread = threading.Thread(target=self._run, name="steps", daemon=True)
         self._thread.start()
 
     async def stop(self) -> None:
@@ -88,21 +97,42 @@ class Stepping:
             if self._mailboxes.pop(request_id, None):
                 self._errands.put(request_id)
 
-    def _run(self, loop: asyncio.AbstractEventLoop) -> None:
-        engine, errands = self._engine, self._errands
+    async def between_steps(self, action: Callable[[Step], object]) -> None:
+        """Run it on the stepping thread, to which it may hand control for single steps."""
+        async with self._one_action:
+            self.check_health()
+            self._errands.put((action, outcome := Future[object]()))
+            self._outcome = outcome
+            await asyncio.shield(asyncio.wrap_future(outcome))
+
+    def _run(self) -> None:
         try:
-            while True:
-                while not (errands.empty() and engine.has_unfinished_requests()):
-                    if (errand := errands.get()) is None:
-                        return
-                    if isinstance(errand, str):
-                        engine.abort(errand)
-                    else:
-                        engine.add(errand)
-                loop.call_soon_threadsafe(self._deliver, engine.step(), engine.stats())
+            while not self._stopping:
+                self._step(wait=True)
         except BaseException as error:
             logger.exception("the engine has failed, and the server must be restarted")
-            loop.call_soon_threadsafe(self._fail, str(error))
+            self._loop.call_soon_threadsafe(self._fail, str(error))
+
+    def _step(self, *, wait: bool = False) -> None:
+        engine, errands = self._engine, self._errands
+        while not errands.empty() or (wait and not engine.has_unfinished_requests()):
+            if (errand := errands.get()) is None:
+                self._stopping, wait = True, False
+            elif isinstance(errand, str):
+                engine.abort(errand)
+            elif isinstance(errand, Request):
+                engine.add(errand)
+            else:
+                self._act(*errand)
+        self._loop.call_soon_threadsafe(self._deliver, engine.step(), engine.stats())
+
+    def _act(self, action: Callable[[Step], object], outcome: Future[object]) -> None:
+        try:
+            outcome.set_result(action(self._step))
+        except EngineError:
+            raise
+        except Exception as error:
+            outcome.set_exception(error)
 
     def _deliver(self, outputs: list[RequestOutput], stats: EngineStats) -> None:
         metrics, now, drawn = self.metrics, time.monotonic(), 0
@@ -126,5 +156,7 @@ class Stepping:
 
     def _fail(self, cause: str) -> None:
         self.failure = cause
+        if self._outcome and not self._outcome.done():
+            self._outcome.set_exception(ApiError(503, f"the engine has failed: {cause}"))
         while self._mailboxes:
             self._mailboxes.popitem()[1].fail(ApiError(503, f"the engine has failed: {cause}"))

@@ -27,7 +27,31 @@ class Tools:
     """Those that may be called."""
     parallel: bool
 
-    def constraints(self) -> list[Spelt]:
+    def constraints(self, on_content: list[Spelt]) -> list[Spelt]:
+        """A `response_format` is about content, of which a reply that makes calls has none."""
+        if self.choice == "none":
+            return on_content
+        format_ = on_content[0] if len(on_content) == 1 else None
+        if not (format_ and format_.field.startswith("response_format") and "json" in format_.kind):
+            return on_content + self._on_calls()
+        [calls] = self._on_calls()
+        if self.choice != "auto":
+            return [calls]
+        tags = [
+            {"type": "tag", "begin": s["begin"], "content": _json(s["schema"]), "end": s["end"]}
+            for s in calls.value["structures"]
+        ]
+        some = {
+            "type": "tags_with_separator",
+            "tags": tags,
+            "separator": "\n",
+            "at_least_one": True,
+        }
+        content = _json(format_.value if format_.kind == "json" else {"type": "object"})
+        either = {"format": {"type": "or", "elements": [content, some]}}
+        return [Spelt("response_format", "structural_tag", either)]
+
+    def _on_calls(self) -> list[Spelt]:
         if self.choice == "named":
             return [Spelt("tools", "json", *self.schemas.values())]
         if self.choice == "auto":
@@ -53,7 +77,7 @@ class Tools:
         ]
         limits = {"minItems": 1} | ({} if self.parallel else {"maxItems": 1})
         array = {"type": "array", "items": {"anyOf": calls}, **limits}
-        return [Spelt("tools", "json", array)] if self.choice == "required" else []
+        return [Spelt("tools", "json", array)]
 
     def description(self) -> str:
         """For a chat template that has no place for tools."""
@@ -62,6 +86,10 @@ class Tools:
         return f"You can call these functions:\n{listed}" + (
             f"\nTo call one, write:\n{how}" if self.choice == "auto" else ""
         )
+
+
+def _json(schema: Any) -> dict[str, Any]:
+    return {"type": "json_schema", "json_schema": schema}
 
 
 def _embedded(schema: dict[str, Any], number: int) -> dict[str, Any]:

@@ -8,7 +8,7 @@ import pytest
 from conformance_tests.kit import plans
 from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Blocks, Seq, ints
-from fd_backends.contract import CarriedTokens, ModelSpec, SamplingPlan, StepBatch
+from fd_backends.contract import CarriedTokens, ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 from fd_backends.runner.decode_graphs import buckets
@@ -34,7 +34,10 @@ class Watched(Interpreter):
 class Rig:
     def __init__(self, models, ops, **options):
         model = models[RECIPES["llama"].but("thin", num_hidden_layers=1, num_key_value_heads=1)]
-        self.runner, self.blocks = OpsRunner(ops, **options), Blocks(16, 24, (), 48)
+        self.runner, self.blocks = (
+            OpsRunner(ops, RunnerOptions(dtype="float32", **options)),
+            Blocks(16, 24, (), 48),
+        )
         spec = ModelSpec(folder=model.folder, config=model.config, max_num_seqs=5, max_model_len=48)
         self.runner.load_model(spec)
         self.runner.allocate_cache(24)

@@ -24,7 +24,7 @@ class AsOnADevice(PaddleOps):
     def peak_memory(self, run):
         return 0
 
-    def close(self):
+    def release_memory(self):
         pass
 
 

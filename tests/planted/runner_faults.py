@@ -268,3 +268,24 @@ class BlockBytesOfOneLayer(OpsRunner):
 class ActivationAssumed(OpsRunner):
     def load_model(self, spec):
         return super().load_model(replace(spec, config={**spec.config, "hidden_act": "silu"}))
+
+
+@planted("engine.weight_update", features=["weight_update"])
+class PackedHeadOutlivesAnUpdate(OpsRunner):
+    def update_weights(self, update):
+        head = self._weights["head"]
+        super().update_weights(update)
+        self._install(self._weights | {"head": head})
+
+
+@planted("engine.bad_update_changes_nothing", features=["weight_update"])
+class BadUpdateIsHalfApplied(OpsRunner):
+    def check_weights(self, update):
+        self._install(self._weights | {"final_norm": self._weights["layers.0.mlp_norm"]})
+        super().check_weights(update)
+
+
+@planted("engine.sleep_and_wake_up", features=["weight_update"])
+class WakingReadsTheFirstCheckpoint(OpsRunner):
+    def restore_weights(self):
+        self.load_model(self._spec)

@@ -118,7 +118,7 @@ def test_preemptions_are_counted(serve, make_llm):
 
 def test_a_large_body_gets_a_413_whether_or_not_it_is_announced(tiny):
     piece = b" " * (1 << 20)
-    for body in (b" " * (MOST_BODY_BYTES + 1), iter([piece] * 33)):
+    for body in (b" " * (MOST_BODY_BYTES + 1), iter([piece] * 33), b"[]" * 500_001):
         response = tiny.http.post("/v1/completions", content=body)
         assert (response.status_code, response.json()["error"]["code"]) == (
             413,

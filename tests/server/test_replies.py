@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from conformance_tests.kit import oracle
+from conformance_tests.kit.recipes import POISON, RECIPES
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import SamplingParams
 from tests.server.conftest import chunks_of
@@ -197,6 +198,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"chat_template": "{{ 1 }}"}, "chat_template"),
         ({"chat_template_kwargs": {"chat_template": "{{ 1 }}"}}, "chat_template"),
         ({"messages": []}, "messages"),
+        ({"prompt_token_ids": "abc"}, "prompt_token_ids"),
         (
             {"messages": [{"role": "user", "content": [{"type": "image_url"}]}]},
             "messages[0].content[0].type",
@@ -229,9 +231,31 @@ def test_a_malformed_body_gets_a_400(tiny, body):
 def test_a_sample_that_fails_says_why(tiny):
     fields = {"allowed_token_ids": [5], "bad_words_token_ids": [5]}
     response = tiny.complete(**fields)
-    assert response.status_code == 500 and "no token is left" in response.json()["error"]["message"]
+    assert response.status_code == 400 and "no token is left" in response.json()["error"]["message"]
     chunk, last = chunks_of(tiny.complete(stream=True, **fields))
     assert chunk["choices"][0]["finish_reason"] == "error" and last == response.json()
+
+
+def test_overflowing_logits_are_the_servers_fault(serve, make_llm, models):
+    server = serve(make_llm(models[RECIPES["llama"].with_poison()].folder))
+    assert server.complete([POISON]).json()["error"]["type"] == "server_error"
+
+
+def test_the_sdks_stream_helper_counts_each_token_once(tiny):
+    asked = {"model": "x", "messages": USER, "n": 2, "max_tokens": 3, "seed": 1, "logprobs": True}
+    with tiny.sdk.chat.completions.stream(**asked) as stream:
+        gathered = [event.snapshot for event in stream if event.type == "chunk"][-1]
+    whole = tiny.sdk.chat.completions.create(**asked)
+    assert [c.logprobs.content for c in gathered.choices] == [
+        c.logprobs.content for c in whole.choices
+    ]
+
+
+def test_chat_echoes_a_final_assistant_turn(tiny):
+    asked = {"messages": [*USER, {"role": "assistant", "content": "Yo"}], "allowed_token_ids": [64]}
+    assert (
+        tiny.chat(echo=True, **asked).json()["choices"][0]["message"]["content"] == "Yo" + "a" * 8
+    )
 
 
 def test_tokenizer_routes(tiny):

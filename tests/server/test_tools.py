@@ -57,6 +57,15 @@ def test_calls_are_valid(tiny, monkeypatch, choice, stream):
     assert names == ({"add"} if isinstance(choice, dict) else set(SCHEMAS))
 
 
+def test_with_a_response_format_a_reply_is_that_or_calls(tiny):
+    format_ = {"type": "json_schema", "json_schema": {"schema": {"const": "x"}}}
+    fields = {"tools": TOOLS[1:], "response_format": format_, "n": 40, "temperature": 50}
+    fields |= {"max_tokens": 900, "logit_bias": {EOS_IDS[0]: 9000}}
+    reply = tiny.chat(chat_template_kwargs={"enable_thinking": False}, **fields).json()
+    found = {(choice["finish_reason"], choice["message"]["content"]) for choice in reply["choices"]}
+    assert found == {("stop", '"x"'), ("tool_calls", None)}
+
+
 def reader(choice):
     return CallReader(read_tools(Fields({"tools": TOOLS, "tool_choice": choice})))
 

@@ -52,7 +52,7 @@ class PaddleBackend(Backend):
 
     def emulated(self) -> Backend:
         twin = copy.copy(self)
-        twin.emulating = True
+        twin.emulating = twin.ranks_share_device = True
         # Paddle has no 16-bit matrix product on the CPU.
         twin.capabilities = dataclasses.replace(self.capabilities, dtypes=("float32",))
         return twin
@@ -80,4 +80,4 @@ class PaddleBackend(Backend):
 
         if not self.emulating:  # Or a missing kernel would run on the CPU, with no word of it.
             paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})
-        return OpsRunner(self.create_ops(options), enforce_eager=options.enforce_eager)
+        return OpsRunner(self.create_ops(options), options)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -20,6 +21,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    Rank,
     RopeOptions,
     Scores,
     Tensor,
@@ -151,11 +153,48 @@ class PaddleOps(Ops):
         # That step had no long context. A gather has about six copies, in graphs and outside them.
         return int(peak) + 12 * self.gather_bytes
 
-    def close(self) -> None:
+    def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
+        place = paddle.CPUPlace() if to_host else self.place
+        return paddle.utils.map_structure(
+            lambda part: part.to(place) if paddle.is_tensor(part) else part, weight
+        )
+
+    def release_memory(self) -> None:
         if not self.on_host:
             paddle.device.synchronize(self.place)
             paddle.device.empty_cache()
         self._in_transit.clear()
+
+    def join_ranks(self, rank: Rank) -> None:
+        self._rank = rank
+        if paddle.distributed.is_initialized():
+            return
+        kind, _, index = self._device.partition(":")
+        addresses = [f"127.0.0.1:{rank.port + number}" for number in range(rank.size)]
+        os.environ.update(
+            {
+                "PADDLE_TRAINER_ID": str(rank.index),
+                "PADDLE_TRAINERS_NUM": str(rank.size),
+                "PADDLE_MASTER": addresses[0],
+                "PADDLE_CURRENT_ENDPOINT": addresses[rank.index],
+                "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses),
+                **({"PADDLE_DISTRI_BACKEND": "gloo"} if self.on_host else {}),
+                **({} if self.on_host else {f"FLAGS_selected_{kind}s": index}),
+            }
+        )
+        paddle.distributed.init_parallel_env()
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        paddle.distributed.all_reduce(x)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        parts: list[Tensor] = []
+        paddle.distributed.all_gather(parts, x)
+        return paddle.concat(parts, axis=1)
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        return paddle.split(x, self._rank.size, axis=1)[self._rank.index]
 
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
         return paddle.index_select(x, rows)

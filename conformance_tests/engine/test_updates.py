@@ -1,0 +1,71 @@
+import msgspec
+import numpy as np
+import pytest
+from safetensors.numpy import load_file
+
+from conformance_tests.kit.script import Seq
+from fd_backends import ModelError, SamplingParams
+from fd_backends.contract import Feature
+
+PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=2, prompt_logprobs=2)
+
+
+@pytest.fixture
+def other(subject):
+    """The same model with other values in every weight."""
+    if not subject.declares(Feature.WEIGHT_UPDATE):
+        pytest.skip("weight_update is not declared")
+    return subject.models[subject.recipe.retrained()]
+
+
+def results(llm):
+    """Long enough to leave blocks and scores in the prefix cache."""
+    found = llm.generate([Seq("A", 40).tokens, Seq("B", 20).tokens], PARAMS)
+    return msgspec.to_builtins([(result.prompt_logprobs, result.outputs) for result in found])
+
+
+def test_weight_update(subject, judge, other):
+    """After an update, from a folder or from arrays, results are a new engine's, bit for bit."""
+    llm = subject.llm()
+    before = results(llm)
+    judge.scenario = "generate; update from a folder; generate the same again"
+    llm.update_weights(other.folder)
+    judge.equal("the results", results(llm), results(subject.llm(other)))
+    judge.scenario = "then update to the first weights, as arrays that are overwritten afterwards"
+    arrays = load_file(subject.model.folder / "model.safetensors")
+    llm.update_weights(arrays)
+    for array in arrays.values():
+        array.fill(0)
+    judge.equal("the results", results(llm), before)
+
+
+def test_bad_update_changes_nothing(subject, judge, other):
+    """An update with a missing, extra or misshapen weight is refused, and the old ones serve."""
+    llm, good = subject.llm(), load_file(other.folder / "model.safetensors")
+    last = "model.layers.1.mlp.down_proj.weight"
+    for name, update in (
+        (last, {name: array for name, array in good.items() if name != last}),
+        (last, good | {last: np.ones((64, 8), np.float32)}),
+        ("surprise", good | {"surprise": good[last]}),
+    ):
+        judge.scenario = f"an update that is right except for {name}"
+        try:
+            llm.update_weights(update)
+        except ModelError as error:
+            judge.require(name in str(error), "the message", f"one that names {name}", error)
+        else:
+            judge.fail("update_weights", "a ModelError", "no error")
+    judge.equal("the results afterwards", results(llm), results(subject.llm()))
+
+
+def test_sleep_and_wake_up(subject, judge, other):
+    """Sleeping loses nothing but the cache: not even weights that came from an update."""
+    llm, expected = subject.llm(), results(subject.llm(other))
+    llm.update_weights(load_file(other.folder / "model.safetensors"))
+    for level in (0, 1, 2):
+        judge.scenario = f"update; sleep at level {level}; wake up{'; update' * (level == 2)}"
+        llm.sleep(level)
+        llm.wake_up()
+        if level == 2:
+            llm.update_weights(other.folder)
+        judge.equal("the results", results(llm), expected)

@@ -1,0 +1,1 @@
+"""One model on several devices: a process for each rank, behind one `ModelRunner`."""

@@ -1,0 +1,114 @@
+"""`Group`: the processes of some ranks. Their driver joins no collective, so it sees any death."""
+
+from __future__ import annotations
+
+import os
+import pickle
+import shutil
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Sequence
+from multiprocessing import connection
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import EngineError, Rank
+
+_STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
+
+
+def _end(processes: list[subprocess.Popen[bytes]], folder: str) -> None:
+    for process in processes:
+        process.kill()
+        process.wait()
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+class Group:
+    """Its processes end when it is dropped, and at the first sign that they are out of step."""
+
+    def __init__(self, size: int) -> None:
+        self.failure: str | None = None
+        self._lock = threading.Lock()
+        self._processes: list[subprocess.Popen[bytes]] = []
+        self._pipes: list[connection.Connection] = []
+        folder = tempfile.mkdtemp(prefix="fd-backends-ranks-")
+        self._end = weakref.finalize(self, _end, self._processes, folder)
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        self.ranks = [Rank(index=n, size=size, folder=Path(folder), port=port) for n in range(size)]
+        usual = {
+            "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // size)),
+            "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],  # The loopback.
+        }
+        environment = {**usual, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        for _ in range(size):
+            ours, theirs = connection.Pipe()
+            with theirs:
+                command = [
+                    sys.executable,
+                    "-m",
+                    "fd_backends.distributed.rank",
+                    str(theirs.fileno()),
+                ]
+                self._processes.append(
+                    subprocess.Popen(
+                        command,
+                        pass_fds=[theirs.fileno()],
+                        env=environment,
+                        stdin=subprocess.DEVNULL,
+                        stdout=2,  # Standard output is for results.
+                        start_new_session=True,  # Ctrl-C is the driver's to handle.
+                    )
+                )
+            self._pipes.append(ours)
+
+    def fail(self, cause: str) -> EngineError:
+        self.failure = self.failure or cause
+        self._end()
+        return EngineError(f"{self.failure}; the engine must be made again")
+
+    def call(self, messages: Sequence[Any]) -> list[Any]:
+        """Send one message to all, or one to each. An error that all ranks raise is passed on."""
+        data = [pickle.dumps(message) for message in messages]
+        with self._lock:
+            if self.failure:
+                raise self.fail(self.failure)
+            try:
+                answers = self._exchange(data * (len(self._pipes) // len(data)))
+            except KeyboardInterrupt:
+                self.fail("a call to the ranks was interrupted")
+                raise
+        errors = {n: answer for n, answer in answers.items() if isinstance(answer, Exception)}
+        if len(errors) == len(self._pipes):
+            raise errors[0]
+        for index, error in errors.items():
+            raise self.fail(f"rank {index} failed alone: {error}")
+        return [answers[index] for index in sorted(answers)]
+
+    def _exchange(self, data: list[bytes]) -> dict[int, Any]:
+        answers: dict[int, Any] = {}
+        waiting, deadline, index = dict(enumerate(self._pipes)), float("inf"), 0
+        try:
+            for index, pipe in waiting.items():
+                pipe.send_bytes(data[index])
+            while waiting and time.monotonic() < deadline:
+                ready = connection.wait(waiting.values(), timeout=0.5)
+                for index, pipe in [*waiting.items()]:
+                    if pipe in ready:
+                        answers[index] = pickle.loads(waiting.pop(index).recv_bytes())
+                        if isinstance(answers[index], Exception):
+                            deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+                for index, process in enumerate(self._processes):  # noqa: B007
+                    if process.poll() is not None:
+                        raise EOFError
+        except (EOFError, ConnectionError):
+            self._end()
+            status = self._processes[index].returncode
+            raise self.fail(f"rank {index} died, with status {status}") from None
+        return answers

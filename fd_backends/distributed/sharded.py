@@ -1,0 +1,142 @@
+"""`ShardedRunner`: a `ModelRunner` that makes each call on every rank."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import itertools
+import pickle
+import threading
+import weakref
+from collections.abc import Collection
+from typing import Any, Final
+
+import numpy as np
+
+from fd_backends.contract import (
+    Backend,
+    ConfigError,
+    EngineError,
+    Feature,
+    Floats,
+    FreeMemory,
+    Ints,
+    LogitEdits,
+    ModelInfo,
+    ModelRunner,
+    ModelSpec,
+    Probe,
+    RunnerOptions,
+    SamplingPlan,
+    StepBatch,
+    StepResult,
+    UnsupportedError,
+    WeightUpdate,
+)
+from fd_backends.distributed.group import Group
+
+# Runners on the same devices share processes, since a framework takes seconds to start.
+_GROUPS: Final[weakref.WeakValueDictionary[object, Group]] = weakref.WeakValueDictionary()
+_GROUPS_LOCK: Final = threading.Lock()
+_NUMBERS: Final = itertools.count()
+
+
+def check_ranks(backend: Backend, found: Probe, device: int, ranks: int) -> None:
+    if ranks > 1 and Feature.TENSOR_PARALLEL not in backend.capabilities.features:
+        raise UnsupportedError(
+            f"tensor_parallel_size: the backend {backend.name!r} does not declare the feature "
+            f"{Feature.TENSOR_PARALLEL.value!r}"
+        )
+    if not backend.ranks_share_device and device + ranks > len(found.devices):
+        raise ConfigError(
+            f"tensor_parallel_size={ranks} from device {device}: the backend {backend.name!r} "
+            f"found {len(found.devices)} devices"
+        )
+
+
+def create_runner(backend: Backend, options: RunnerOptions, ranks: int) -> ModelRunner[Any]:
+    return backend.create_runner(options) if ranks == 1 else ShardedRunner(backend, options, ranks)
+
+
+class ShardedRunner(ModelRunner[int]):
+    """Every rank draws from the same summed logits. That they agree is checked at every step."""
+
+    def __init__(self, backend: Backend, options: RunnerOptions, ranks: int) -> None:
+        key = pickle.dumps(backend), options.device, ranks
+        with _GROUPS_LOCK:
+            if (group := _GROUPS.get(key)) is None or group.failure:
+                group = _GROUPS[key] = Group(ranks)
+        self._group: Group | None = group
+        self._number = next(_NUMBERS)
+        stride = 0 if backend.ranks_share_device else 1
+        chosen = [
+            dataclasses.replace(options, rank=rank, device=options.device + stride * rank.index)
+            for rank in group.ranks
+        ]
+        group.call([(self._number, "create", None, (backend, own), {}) for own in chosen])
+
+    def _all(self, method: str, *args: Any, step: int | None = None, **options: Any) -> list[Any]:
+        if self._group is None:
+            raise EngineError("the runner is closed")
+        return self._group.call([(self._number, method, step, args, options)])
+
+    @property
+    def architectures(self) -> Collection[str]:
+        return list(self._all("architectures")[0])
+
+    def load_model(self, spec: ModelSpec) -> ModelInfo:
+        infos: list[ModelInfo] = self._all(
+            "load_model", dataclasses.replace(spec, on_progress=None)
+        )
+        return dataclasses.replace(infos[0], block_bytes=sum(info.block_bytes for info in infos))
+
+    def free_memory(self) -> FreeMemory:
+        """A block takes room on every device, so the fullest one decides."""
+        frees: list[FreeMemory] = self._all("free_memory")
+        least = min(frees, key=lambda free: free.num_bytes)
+        count = 1 if least.shared_with_host else len(frees)
+        total = least.total_bytes and count * least.total_bytes
+        return dataclasses.replace(least, num_bytes=count * least.num_bytes, total_bytes=total)
+
+    def allocate_cache(self, num_blocks: int) -> None:
+        self._all("allocate_cache", num_blocks)
+
+    def warm_up(self) -> None:
+        self._all("warm_up")
+
+    def forward(self, batch: StepBatch) -> int:
+        self._all("forward", batch, step=(step := next(_NUMBERS)))
+        return step
+
+    def read_logits(self, step: int, edits: LogitEdits, rows: Ints) -> Floats:
+        return np.array(self._all("read_logits", edits, rows, step=step)[0])
+
+    def sample(self, step: int, plan: SamplingPlan) -> None:
+        self._all("sample", plan, step=step)
+
+    def collect(self, step: int) -> StepResult:
+        results: list[StepResult] = self._all("collect", step=step)
+        for index, result in enumerate(results):
+            if self._group and not np.array_equal(result.token_ids, results[0].token_ids):
+                raise self._group.fail(f"rank {index} drew other tokens than rank 0")
+        return results[0]
+
+    def check_weights(self, update: WeightUpdate) -> None:
+        self._all("check_weights", update)
+
+    def update_weights(self, update: WeightUpdate) -> None:
+        self._all("update_weights", update)
+
+    def release_cache(self) -> None:
+        self._all("release_cache")
+
+    def offload_weights(self, *, discard: bool) -> None:
+        self._all("offload_weights", discard=discard)
+
+    def restore_weights(self) -> None:
+        self._all("restore_weights")
+
+    def close(self) -> None:
+        with contextlib.suppress(EngineError):
+            self._all("close")
+        self._group = None

@@ -1,0 +1,118 @@
+"""`Control`: pausing an engine, freeing its device's memory, and replacing its weights."""
+
+from __future__ import annotations
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterator
+from typing import TYPE_CHECKING, Final, Literal
+
+from fd_backends.contract import Feature, UnsupportedError, checks
+from fd_backends.engine.updates import Weights, read_update
+
+if TYPE_CHECKING:
+    from fd_backends.engine.core import Engine
+
+PauseMode = Literal["wait", "abort"]
+Step = Callable[[], object]
+"""Runs one step of the engine, and hands its outputs to whoever waits for them."""
+
+_TAGS: Final = ("weights", "kv_cache")
+
+
+class Control:
+    """A request that has started ends before any of this, so one version makes all of a result.
+
+    Later requests are held. Calls must not overlap with each other or with a step.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        self.weight_version = "0"
+        self.paused = False
+        self._engine = weakref.proxy(engine)  # A cycle would keep a dropped engine's weights.
+        self._started = engine._started
+        self._updates = 0
+        self._weights: Literal["device", "host", "gone"] = "device"
+        self._has_cache = True
+        self._asleep: set[str] = set()
+
+    @property
+    def hold_reason(self) -> str | None:
+        """Why new requests are held, if they are."""
+        if self._asleep:
+            return "the engine is asleep; call wake_up"
+        if self._weights == "gone":
+            return "sleep discarded the weights; call update_weights"
+        if not self._has_cache:
+            return "the cache did not fit the device again; free some memory, and call wake_up"
+        return "the engine is paused; call resume" if self.paused else None
+
+    def pause(self, step: Step, mode: PauseMode = "wait") -> None:
+        checks.one_of("mode", mode, ("wait", "abort"))
+        self.paused = True
+        for request in self._engine._started_requests() if mode == "abort" else ():
+            self._engine.abort(request.request_id)
+        step()  # At least one, so that every request that has ended is also reported.
+        while self._engine._has_started_requests():
+            step()
+
+    def resume(self) -> None:
+        self.paused = False
+
+    def _check_feature(self, call: str) -> None:
+        self._engine._check_open()
+        if Feature.WEIGHT_UPDATE not in self._started.features:
+            raise UnsupportedError(
+                f"{call}: the backend {self._started.options.backend!r} does not declare the "
+                f"feature {Feature.WEIGHT_UPDATE.value!r}"
+            )
+
+    @contextlib.contextmanager
+    def _without_cache(self, step: Step) -> Iterator[None]:
+        paused = self.paused
+        try:
+            self.pause(step)
+            self._engine._forget_cache()
+            self._has_cache = False
+            self._started.runner.release_cache()
+            yield
+        finally:
+            self.paused = paused
+            self._restore()
+
+    def _restore(self) -> None:
+        runner = self._started.runner
+        if self._weights == "host" and "weights" not in self._asleep:
+            runner.restore_weights()
+            self._weights = "device"
+        if self._weights == "device" and not (self._has_cache or self._asleep):
+            runner.allocate_cache(self._started.num_blocks)
+            runner.warm_up()
+            self._has_cache = True
+
+    def update_weights(self, step: Step, weights: Weights, version: str | None = None) -> str:
+        self._check_feature("update_weights")
+        if version is not None:
+            checks.text("version", version)
+        update = read_update(weights, self._started.options.hf_overrides)
+        self._started.runner.check_weights(update)
+        with self._without_cache(step):  # The new weights need its room, beside the old.
+            self._started.runner.update_weights(update)
+            self._weights, self._updates = "device", self._updates + 1
+            self.weight_version = version or str(self._updates)
+        return self.weight_version
+
+    def sleep(self, step: Step, level: int = 1) -> None:
+        self._check_feature("sleep")
+        checks.integer("level", level, 0, 2)
+        with self._without_cache(step):
+            self._asleep.update(_TAGS if level else ["kv_cache"])
+            if level and self._weights != "gone":
+                self._started.runner.offload_weights(discard=level == 2)
+                self._weights = "gone" if level == 2 else "host"
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        self._check_feature("wake_up")
+        woken = [checks.one_of("tags", tag, _TAGS) for tag in checks.items("tags", tags, 2)]
+        self._asleep.difference_update(woken or _TAGS)
+        self._restore()
