@@ -27,6 +27,7 @@ _FEATURES: Final = _SHARED | {Feature.OVERLAP, Feature.DETERMINISTIC}
 class GpuBackend(Backend):
     name = "gpu"
     priority = 100
+    ray_resource = "GPU"
     capabilities = Capabilities(
         interface_version=1, dtypes=("bfloat16", "float16", "float32"), features=_FEATURES
     )
@@ -69,6 +70,7 @@ class EmulatedGpuBackend(Backend):
 class GpuPaddleBackend(PaddleBackend):
     name = "gpu-paddle"
     priority = 90
+    ray_resource = "GPU"
     capabilities = dataclasses.replace(GpuBackend.capabilities, features=_SHARED)
     max_num_batched_tokens = 4096
     distribution = "paddlepaddle-gpu"

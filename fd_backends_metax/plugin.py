@@ -27,6 +27,7 @@ VISIBLE_DEVICES: Final = "MACA_VISIBLE_DEVICES"
 class MetaxBackend(PaddleBackend):
     name = "metax"
     priority = 80
+    ray_resource = "METAX"
     capabilities = Capabilities(
         interface_version=1,
         dtypes=("bfloat16", "float16", "float32"),

@@ -22,6 +22,7 @@ VISIBLE_DEVICES: Final = "XPU_VISIBLE_DEVICES"
 class XpuBackend(PaddleBackend):
     name = "xpu"
     priority = 80
+    ray_resource = "XPU"
     capabilities = Capabilities(
         interface_version=1,
         dtypes=("bfloat16", "float16", "float32"),

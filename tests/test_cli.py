@@ -9,6 +9,7 @@ import pytest
 
 from conformance_tests.kit import oracle
 from conformance_tests.kit.tokenizer import TOKENIZER
+from fd_backends import SamplingParams
 from fd_backends.cli import main
 
 
@@ -174,6 +175,10 @@ def test_score_never_overwrites_its_input(cli, model, tmp_path):
         (["generate", "x", "--model", "./absent"], "./absent is not a folder"),
         (["score", "x", "--model", "not a name!"], "neither a folder nor a model"),
         (["score"], "either TEXT or --input"),
+        (["score", "x", "--replicas", 2], "need --input"),
+        (["generate", "x", "--backend", "numpy", "--deterministic"], "'deterministic'"),
+        (["serve", "--replicas", 2, "--metrics-port", 9], "only one of the replicas"),
+        (["serve", "--ray-address", "auto"], "name the cluster's backend"),
         (["score", "x", "--hf-overrides", "{"], "--hf-overrides"),
     ],
 )
@@ -228,3 +233,21 @@ def test_terminal_gets_progress_bars_and_colours(model):
         while b"perplexity" not in shown:
             shown += screen.read(4096)
     assert b"Loading weights" in shown and b"\x1b[37;41m" in shown
+
+
+def test_generate_file_answers_each_kind_of_line_as_the_library_does(cli, model, llm, tmp_path):
+    turns = [{"role": "user", "content": "hi"}]
+    rows = [{"prompt": "hi", "id": "a"}, {"messages": turns}, {"prompt_token_ids": [1, 2]}, {}]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
+    usual = "generate", "--input", "in", "--model", model.folder, "--max-tokens", 9
+    status, out, err = cli(*usual, "--temperature", 0)
+    *good, bad = map(json.loads, out.split("\n")[:-1])
+    params = SamplingParams(max_tokens=9, temperature=0)
+    expected = [*llm.chat([turns, turns], params), *llm.generate([1, 2], params)]
+    assert [(row["output"], row["token_ids"]) for row in good] == [
+        (result.outputs[0].text, result.outputs[0].token_ids) for result in expected
+    ]
+    assert (status, good[0]["id"], bad["line"]) == (1, "a", 4) and "line 4: it needs" in err
+    seeded = cli(*usual, "--seed", 1)[1]
+    assert seeded == cli(*usual, "--seed", 1, "--max-num-seqs", 1)[1] != cli(*usual, "--seed", 2)[1]
+    assert len({json.loads(line)["output"] for line in seeded.split("\n")[:2]}) == 2

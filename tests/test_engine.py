@@ -1,3 +1,4 @@
+import contextlib
 import dataclasses
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -6,7 +7,15 @@ import pytest
 
 from conformance_tests.kit.recipes import POISON, RECIPES
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
-from fd_backends import LLM, EngineError, GuidedDecodingParams, InvalidRequestError, SamplingParams
+from fd_backends import (
+    LLM,
+    ConfigError,
+    EngineError,
+    GuidedDecodingParams,
+    InvalidRequestError,
+    SamplingParams,
+)
+from fd_backends.contract import FreeMemory
 from fd_backends.engine.block_pool import BlockPool
 from fd_backends.engine.sequence import Sequence
 from fd_backends.runner import OpsRunner
@@ -241,3 +250,12 @@ def test_pool_evicts_old_prefixes_before_it_touches_more_memory():
     assert touched == set(range(5))
     assert pool.find(b"49-%d" % blocks[0]) == blocks[0]
     assert pool.find(b"0-0") is None
+
+
+@pytest.mark.parametrize(("share", "blocks"), [(None, 540), (1.0, 600), (0.75, 350), (0.4, 0)])
+def test_cache_fills_the_device_up_to_the_utilization(make_llm, monkeypatch, share, blocks):
+    block = 16 * 2 * 2 * 2 * 16 * 4  # Tokens, layers, keys and values, heads, their size, bytes.
+    free = FreeMemory(num_bytes=600 * block, total_bytes=1000 * block, shared_with_host=False)
+    monkeypatch.setattr(OpsRunner, "free_memory", lambda self: free)
+    with contextlib.nullcontext() if blocks else pytest.raises(ConfigError, match="too few"):
+        assert make_llm(gpu_memory_utilization=share).engine.options.num_blocks == blocks

@@ -29,7 +29,7 @@ app = typer.Typer(
 )
 app.command("list")(list_backends)
 for command in (generate, score, serve, bench):
-    app.command()(with_engine_flags(command))
+    app.command()(with_engine_flags(command, ray=command is not bench))
 app.command()(conform.conform)
 app.command()(conform.report)
 app.command()(new_backend)

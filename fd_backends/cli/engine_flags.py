@@ -8,20 +8,53 @@ import inspect
 import json
 import typing
 from collections.abc import Callable
-from typing import Annotated, Any, Final
+from contextlib import AbstractContextManager
+from typing import TYPE_CHECKING, Annotated, Any, Final
 
 import typer
 
 from fd_backends.contract import ConfigError
 from fd_backends.engine import LLM, EngineOptions
 
+if TYPE_CHECKING:
+    from fd_backends.cluster.workers import Workers
+
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-Load = Callable[..., LLM]
-"""Its keywords are options that the command has a second spelling for. None is not given."""
+_DEFAULTS: Final = {"model": DEFAULT_MODEL} | dataclasses.asdict(EngineOptions())
 
 
-def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
+class Load:
+    """The flags' values. Keywords are options for which the command has a second spelling."""
+
+    def __init__(self, flags: dict[str, Any]) -> None:
+        self._replicas = flags.pop("replicas", None)
+        self._ray_address = flags.pop("ray_address", None)
+        self.uses_ray = bool(self._replicas or self._ray_address)
+        self.seed: int | None = flags["seed"]
+        self._flags = flags
+
+    def _chosen(self, respelt: dict[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in respelt.items() if value is not None}
+        for name, value in given.items():
+            if self._flags.get(name, value) not in (_DEFAULTS[name], value):
+                raise ConfigError(f"--{name.replace('_', '-')} is given in two ways")
+        return self._flags | given
+
+    def __call__(self, **respelt: Any) -> LLM:
+        if self.uses_ray:
+            raise ConfigError("--replicas and --ray-address need --input")
+        return LLM(**self._chosen(respelt))
+
+    def on_ray(self, **respelt: Any) -> AbstractContextManager[Workers]:
+        from fd_backends.cluster.workers import on_ray
+
+        chosen = self._chosen(respelt)
+        model = chosen.pop("model")
+        return on_ray(model, EngineOptions(**chosen), self._replicas or 1, self._ray_address)
+
+
+def with_engine_flags(command: Callable[..., None], *, ray: bool) -> Callable[..., None]:
     """Replace the command's first parameter, a `Load`, by `--model` and the engine's flags."""
     own = [*inspect.signature(command, eval_str=True).parameters.values()][1:]
     hints = typing.get_type_hints(EngineOptions) | {"hf_overrides": str | None}
@@ -30,6 +63,11 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
         for field in dataclasses.fields(EngineOptions)
         if field.name not in (parameter.name for parameter in own)
     ]
+    if ray:
+        flags += [
+            _flag("replicas", int | None, None, "Run this many engines, on Ray.", min=1, max=4096),
+            _flag("ray_address", str | None, None, "A Ray cluster; by default, one is started."),
+        ]
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
@@ -39,18 +77,7 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
                 options["hf_overrides"] = json.loads(options["hf_overrides"])
             except ValueError as error:
                 raise ConfigError(f"--hf-overrides is not valid JSON: {error}") from None
-
-        def load(**respelt: Any) -> LLM:
-            given = {name: value for name, value in respelt.items() if value is not None}
-            for flag in flags:
-                if flag.name in given and options[flag.name] not in (
-                    flag.default,
-                    given[flag.name],
-                ):
-                    raise ConfigError(f"--{flag.name.replace('_', '-')} is given in two ways")
-            return LLM(**options | given)
-
-        command(load, **arguments)
+        command(Load(options), **arguments)
 
     parameters = [*own, *flags]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
@@ -58,8 +85,8 @@ def with_engine_flags(command: Callable[..., None]) -> Callable[..., None]:
     return run
 
 
-def _flag(name: str, kind: Any, default: Any, help_: str) -> inspect.Parameter:
-    annotation = Annotated[kind, typer.Option(help=help_)]
+def _flag(name: str, kind: Any, default: Any, help_: str, **limits: Any) -> inspect.Parameter:
+    annotation = Annotated[kind, typer.Option(help=help_, **limits)]
     return inspect.Parameter(
         name, inspect.Parameter.KEYWORD_ONLY, default=default, annotation=annotation
     )

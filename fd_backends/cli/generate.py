@@ -2,29 +2,72 @@
 
 from __future__ import annotations
 
+import dataclasses
+import random
 import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import msgspec
 import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
+from fd_backends.cli.json_lines import Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import harmless, report, write_json
 from fd_backends.contract import InvalidRequestError, checks
-from fd_backends.engine import LLM, RequestOutput
+from fd_backends.engine import LLM, Engine, Request, RequestOutput
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import MAX_BYTES
 from fd_backends.sampling import SamplingParams
 
 
+@dataclasses.dataclass(frozen=True)
+class _Generating(Task):
+    """A line's seed follows from its number, so no result depends on who ran which lines."""
+
+    params: SamplingParams
+    seed: int
+    raw: bool
+    system: str | None
+    prompt_keys = (*Task.prompt_keys, "messages")
+    result_keys = ("output", "token_ids", "finish_reason", "logprobs", "prompt_logprobs")
+
+    def prepare(self, engine: Engine, key: str, prompt: Any, number: int) -> Request:
+        params = dataclasses.replace(self.params, seed=((self.seed << 32) + number) % (2**64 - 1))
+        if key == "prompt_token_ids" or (key == "prompt" and self.raw):
+            return engine.prepare({key: prompt}, params, stream=False)
+        turns = prompt if key == "messages" else _turns(self.system, checks.text(key, prompt))
+        text = engine.tokenizer.render_chat(
+            turns, add_generation_prompt=True, continue_final_message=False, options={}
+        )
+        return engine.prepare(text, params, add_special_tokens=False, stream=False)
+
+    def summarize(self, result: RequestOutput) -> dict[str, Any]:
+        [out] = result.outputs
+        values = out.text, out.token_ids, out.finish_reason, out.logprobs, result.prompt_logprobs
+        plain = msgspec.to_builtins(values, builtin_types=[bytes])
+        return {key: v for key, v in zip(self.result_keys, plain, strict=True) if v is not None}
+
+
+def _turns(system: str | None, prompt: str) -> list[dict[str, str]]:
+    pairs = ("system", system), ("user", prompt)
+    return [{"role": role, "content": text} for role, text in pairs if text is not None]
+
+
 def generate(
     load: Load,
-    prompt: Annotated[str, Argument(help="What the user says.")],
+    prompt: Annotated[str | None, Argument(help="What the user says.")] = None,
+    source: Annotated[
+        Path | None, Option("--input", help='JSON lines, each with "prompt" or "messages".')
+    ] = None,
+    target: Annotated[
+        Path | None,
+        Option("--output", help="Where --input's results go; by default, standard output."),
+    ] = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
@@ -50,10 +93,13 @@ def generate(
     as_json: Annotated[bool, Option("--json", help="Print the result as one JSON object.")] = False,
 ) -> None:
     """Answer a prompt, streaming the reply."""
-    checks.text("prompt", prompt)
+    if (prompt is None) == (source is None):
+        raise InvalidRequestError("generate", "needs either PROMPT or --input")
+    if target is not None and source is None:
+        raise InvalidRequestError("--output", "needs --input")
     if raw and system is not None:
         raise InvalidRequestError("--system", "needs the chat template, which --raw turns off")
-    if logprobs is not None and not as_json:
+    if logprobs is not None and not (as_json or source):
         raise InvalidRequestError("--logprobs", "needs --json")
     guided = None
     if json_object or any(value is not None for value in (json_schema, regex, choice, grammar)):
@@ -74,11 +120,11 @@ def generate(
         logprobs=logprobs,
         prompt_logprobs=0 if prompt_logprobs else None,
     )
-    turns = [
-        {"role": role, "content": text}
-        for role, text in (("system", system), ("user", prompt))
-        if text is not None
-    ]
+    if source is not None:
+        seed = random.getrandbits(64) if load.seed is None else load.seed
+        failures = answer_file(load, _Generating(params, seed, raw, system), source, target)
+        raise typer.Exit(int(failures > 0))
+    turns = _turns(system, prompt := checks.text("prompt", prompt))
     with load() as llm:
         result = _follow(
             llm,

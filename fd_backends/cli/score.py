@@ -2,19 +2,31 @@
 
 from __future__ import annotations
 
-import contextlib
-import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Final
 
 import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.score_file import SCORE_ONLY, score_lines
+from fd_backends.cli.json_lines import Task, answer_file
 from fd_backends.cli.score_view import score_summary, show_scores
 from fd_backends.cli.terminal import write_json
 from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.engine import Engine, Request, RequestOutput
+from fd_backends.sampling import SamplingParams
+
+_SCORE_ONLY: Final = SamplingParams(max_tokens=0, prompt_logprobs=0)
+
+
+class _Scoring(Task):
+    result_keys = ("token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
+
+    def prepare(self, engine: Engine, key: str, prompt: Any, number: int) -> Request:
+        return engine.prepare({key: prompt}, _SCORE_ONLY, stream=False)
+
+    def summarize(self, result: RequestOutput) -> dict[str, Any]:
+        return score_summary(result)
 
 
 def score(
@@ -33,30 +45,15 @@ def score(
     if (text is None) == (source is None):
         raise InvalidRequestError("score", "needs either TEXT or --input")
     if source is not None:
-        if _score_file(load, source, target):
+        if answer_file(load, _Scoring(), source, target):
             raise typer.Exit(1)
         return
     if target is not None:
         raise InvalidRequestError("--output", "needs --input")
     text = checks.text("TEXT", text)
     with load() as llm:
-        [result] = llm.generate(text, SCORE_ONLY)
+        [result] = llm.generate(text, _SCORE_ONLY)
         if as_json:
             write_json({"text": text, **score_summary(result)})
         else:
             show_scores(llm, result)
-
-
-def _score_file(load: Load, source: Path, target: Path | None) -> int:
-    """Return how many lines failed."""
-    with contextlib.ExitStack() as stack:
-        lines = stack.enter_context(source.open(encoding="utf-8-sig", errors="surrogateescape"))
-        if target and target.exists() and target.samefile(source):
-            raise InvalidRequestError("--output", "is the input file")
-        llm = stack.enter_context(load())  # First, so that a wrong model costs no earlier results.
-        out = (
-            stack.enter_context(target.open("w", encoding="utf-8", errors="backslashreplace"))
-            if target
-            else sys.stdout
-        )
-        return score_lines(llm.engine, lines, out, source.stat().st_size or None)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
 import signal
 import socket
+import threading
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +14,7 @@ from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.contract import ConfigError
+from fd_backends.engine import Engine
 from fd_backends.sampling import LogprobsMode
 
 logger = logging.getLogger(__name__)
@@ -103,22 +106,23 @@ def serve(
     if weights_dir and not api_key:
         raise ConfigError("--weights-dir needs --api-key")
     template = _read_template(chat_template) if chat_template else None
+    if load.uses_ray and (weights_dir or metrics_port):
+        raise ConfigError("--weights-dir and --metrics-port would reach only one of the replicas")
     guided = guided_decoding_backend != "off"
-    with (
-        _bind(host, port) as listener,
-        load(
-            model=name,
-            num_blocks=num_gpu_blocks_override,
-            guided_decoding_backend=guided_decoding_backend if guided else None,
-        ) as llm,
-    ):
-        if reasoning_parser and not llm.engine.thinking_marks:
+    respelt = {
+        "model": name,
+        "num_blocks": num_gpu_blocks_override,
+        "guided_decoding_backend": guided_decoding_backend if guided else None,
+    }
+
+    def app_for(engine: Engine) -> Any:
+        if reasoning_parser and not engine.thinking_marks:
             raise ConfigError(
                 "--reasoning-parser: the model has no </think> token; name its own with "
                 "--reasoning-end"
             )
         options = ServerOptions(
-            model_names=tuple(served_model_name or [llm.engine.model]),
+            model_names=tuple(served_model_name or [engine.model]),
             api_keys=tuple(api_key or ()),
             max_concurrency=max_concurrency,
             max_logprobs=max_logprobs,
@@ -130,7 +134,21 @@ def serve(
             log_requests=enable_log_requests,
             weights_dir=weights_dir,
         )
-        app = create_app(llm.engine, options)
+        return create_app(engine, options)
+
+    if load.uses_ray:
+        from fd_backends.cluster.replicas import replicated
+
+        address = host, port or _free_port(host)
+        limits = {"most_requests": max_concurrency, "drain_seconds": shutdown_timeout}
+        with (
+            load.on_ray(**respelt) as replicas,
+            replicated(replicas, app_for, address, access_log=access_log, **limits),
+        ):
+            _wait_for_sigterm(address)
+        return
+    with _bind(host, port) as listener, load(**respelt) as llm:
+        app = app_for(llm.engine)
         if metrics_port not in (None, port):
             import prometheus_client
 
@@ -159,12 +177,27 @@ def _bind(host: str, port: int) -> socket.socket:
     return listener
 
 
+def _free_port(host: str) -> int:
+    with _bind(host, 0) as listener:
+        return int(listener.getsockname()[1])
+
+
+def _announce(host: str, port: int) -> None:
+    logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+
+
+def _wait_for_sigterm(address: tuple[str, int]) -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with contextlib.suppress(KeyboardInterrupt):
+        _announce(*address)
+        threading.Event().wait()
+
+
 def _run(app: Any, listener: socket.socket, **settings: Any) -> None:
     import uvicorn
 
     listener.listen()
-    host, port = listener.getsockname()[:2]
-    logger.info("serving on http://%s:%d", f"[{host}]" if ":" in host else host, port)
+    _announce(*listener.getsockname()[:2])
     # Once it has drained, uvicorn raises the signal again. That is a clean end.
     signal.signal(signal.SIGTERM, lambda *_: None)
     uvicorn.Server(uvicorn.Config(app, **settings)).run([listener])

@@ -100,6 +100,8 @@ class Backend(ABC):
     capabilities: Capabilities
     priority: int = 0
     """`backend="auto"` takes the available backend with the highest. The native `cpu` has 50."""
+    ray_resource: str = "CPU"
+    """What Ray calls one of its devices: "CPU", "GPU", or a custom resource."""
     ranks_share_device: bool = False
     """True for a CPU. Otherwise rank r takes the r-th device after the chosen one."""
     max_num_seqs: int = 64

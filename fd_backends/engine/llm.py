@@ -117,6 +117,11 @@ class LLM:
             )
         )
 
+    @property
+    def weight_version(self) -> str:
+        """What `update_weights` last returned; at first, "0"."""
+        return self.engine.control.weight_version
+
     def pause(self, mode: PauseMode = "wait") -> None:
         """Hold new requests until `resume`. Those under way first end, or are aborted."""
         with self._controlling():

@@ -35,6 +35,7 @@ logger = logging.getLogger(__name__)
 # The share of free memory that a cache may take. Host memory has other users.
 _DEVICE_SHARE: Final = 0.9
 _HOST_SHARE: Final = 0.5
+_EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
 _SPARE_HOST_BYTES: Final = 96 << 20  # What finished requests' prefixes may add to a process.
 
 
@@ -219,8 +220,8 @@ def _size_cache(
                 "bytes fit in free memory"
             )
         return num_blocks, None
-    room = _room_for_cache(free, options)
-    if (num_blocks := min(room // info.block_bytes, (2**31 - 1) // options.block_size)) == 0:
+    room, slots = _room_for_cache(free, options), _EMULATED_SLOTS if options.emulate else 2**31 - 1
+    if (num_blocks := min(room // info.block_bytes, slots // options.block_size)) == 0:
         raise ConfigError(
             f"the model leaves {room:,} bytes, too few for a cache; lower max_num_batched_tokens "
             "or max_num_seqs, or raise gpu_memory_utilization"

@@ -51,7 +51,10 @@ def _on_host(name: str, tensor: Any, *, copy: bool) -> NDArray[Any]:
         import torch
 
         tensor = tensor.detach().view(torch.uint16)
-    array = tensor if isinstance(tensor, np.ndarray) else tensor.detach().cpu().numpy()
+    try:
+        array = tensor if isinstance(tensor, np.ndarray) else tensor.detach().cpu().numpy()
+    except (RuntimeError, TypeError) as error:  # A meta, sparse or sharded tensor.
+        raise ModelError(f"the weight {name} cannot be read: {error}") from error
     return np.array(
         array.view(ml_dtypes.bfloat16) if "bfloat16" in kind else array, copy=copy or None
     )

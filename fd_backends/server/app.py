@@ -39,6 +39,7 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
 
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.metrics = service.stepping.metrics.registry
+    app.state.check_health = service.stepping.check_health
     for kind in (ApiError, InvalidRequestError, HTTPException):
         app.add_exception_handler(kind, _refuse)
 

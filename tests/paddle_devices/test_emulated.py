@@ -65,7 +65,7 @@ PLACES = """
 import json, sys
 from fd_backends import LLM, SamplingParams
 def make(device):
-    return LLM(sys.argv[1], backend="metax", emulate=True, device=device, num_blocks=8)
+    return LLM(sys.argv[1], backend="metax", emulate=True, device=device)
 def reply(llm):
     return llm.generate([[1, 2, 3]], SamplingParams(max_tokens=4, seed=1))[0].outputs[0].token_ids
 replies = [reply(second := make(1))]
@@ -73,13 +73,13 @@ import paddle
 peaks = [paddle.device.max_memory_allocated(index) for index in (0, 1)]
 replies += [reply(first := make(0)), reply(second)]
 [cache, _] = second.engine._started.runner._caches
-print(json.dumps([peaks, replies, str(cache.place)]))
+print(json.dumps([peaks, replies, str(cache.place), second.engine.options.num_blocks]))
 """
 
 
 def test_metax_keeps_to_its_device_beside_an_engine_on_another(model):
-    peaks, replies, place = python(PLACES, model.folder)
-    assert peaks[0] == 0 < peaks[1] and place == "Place(metax_gpu:1)"
+    peaks, replies, place, blocks = python(PLACES, model.folder)
+    assert peaks[0] == 0 < peaks[1] and place == "Place(metax_gpu:1)" and blocks == 8192 // 16
     assert len(replies[0]) == 4 and replies == [replies[0]] * 3
 
 

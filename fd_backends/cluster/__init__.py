@@ -1,0 +1,1 @@
+"""Several engines on Ray, which schedules, routes and retries. Nothing else imports Ray."""

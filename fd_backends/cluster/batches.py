@@ -1,0 +1,51 @@
+"""Work on a list, shared out by Ray Data."""
+
+from __future__ import annotations
+
+import logging
+import pickle
+import warnings
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Final, TypeVar
+
+from fd_backends.cluster.workers import Workers
+from fd_backends.engine import Engine
+
+_In = TypeVar("_In")
+_Out = TypeVar("_Out")
+_RETRIES: Final = 3  # Ray's default would repeat for ever a share that kills every worker.
+
+
+class _Worker:
+    def __init__(self, workers: Workers, work: Callable[[Engine, Any], Iterable[Any]]) -> None:
+        self._engine = workers.start_engine()
+        self._work = work
+
+    def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
+        # Pickled, so that Arrow gives no value another type or other bits.
+        return {"share": pickle.dumps(list(self._work(self._engine, pickle.loads(row["share"]))))}
+
+
+def map_shares(
+    workers: Workers, work: Callable[[Engine, _In], Iterable[_Out]], shares: Iterable[_In]
+) -> Iterator[_Out]:
+    """Each share's results, once and in order, even if a worker dies."""
+    import ray.data
+
+    logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # It also raises what it logs.
+    # Ray 2.64 drops the limit on retries, which is why the extra stops short of it.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+    context = ray.data.DataContext.get_current()
+    context.execution_options.preserve_order = True
+    context.enable_progress_bars = context.print_on_execution_start = False
+    if not (rows := [{"share": pickle.dumps(share)} for share in shares]):
+        return
+    results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+        _Worker,
+        fn_constructor_args=(workers, work),
+        compute=ray.data.ActorPoolStrategy(size=workers.count),
+        max_task_retries=_RETRIES,
+        **workers.request(),
+    )
+    for row in results.iter_rows():
+        yield from pickle.loads(row["share"])

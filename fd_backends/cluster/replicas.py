@@ -1,0 +1,62 @@
+"""Replicas of an ASGI app behind Ray Serve's proxy."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any, Final
+
+from fd_backends.cluster.workers import Workers, last_line
+from fd_backends.contract import EngineError
+from fd_backends.engine import Engine
+
+_NAME: Final = "fd-backends"
+
+
+class _Replica:
+    def __init__(self, workers: Workers, create_app: Callable[[Engine], Any]) -> None:
+        self._served = create_app(workers.start_engine())
+
+    def __serve_build_asgi_app__(self) -> Any:
+        return self._served
+
+    def check_health(self) -> None:
+        """If it raises, Ray replaces the replica."""
+        self._served.state.check_health()
+
+
+@contextlib.contextmanager
+def replicated(
+    workers: Workers,
+    create_app: Callable[[Engine], Any],
+    address: tuple[str, int],
+    *,
+    most_requests: int,
+    drain_seconds: float,
+    access_log: bool,
+) -> Iterator[None]:
+    """They serve while the block runs, and drain at its end."""
+    from ray import serve
+
+    deployment = serve.deployment(
+        serve.ingress()(_Replica),
+        num_replicas=workers.count,
+        ray_actor_options=workers.request(),
+        max_ongoing_requests=most_requests,
+        max_queued_requests=most_requests,
+        graceful_shutdown_timeout_s=drain_seconds,
+        graceful_shutdown_wait_loop_s=0.5,
+        max_constructor_retry_count=1,
+        logging_config={"enable_access_log": access_log},
+    )
+    serve.start(http_options={"host": address[0], "port": address[1]})
+    try:
+        try:
+            serve.run(deployment.bind(workers, create_app), name=_NAME)
+        except RuntimeError as error:
+            states = serve.status().applications[_NAME].deployments.values()
+            cause = last_line("".join(state.message for state in states) or str(error))
+            raise EngineError(f"a replica did not start: {cause}") from error
+        yield
+    finally:
+        serve.delete(_NAME)  # Other applications on the cluster go on.

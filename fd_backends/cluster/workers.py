@@ -1,0 +1,132 @@
+"""`Workers`: the Ray that runs some engines, and what each of them asks it for."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import logging
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Final
+from unittest import mock
+
+from fd_backends.contract import Backend, ConfigError, EngineError, Feature
+from fd_backends.engine import Engine, EngineOptions
+from fd_backends.plugins import choose_backend, discover
+
+logger = logging.getLogger(__name__)
+
+_KNOWN_TO_RAY: Final = ("CPU", "GPU")
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Workers:
+    count: int
+    model: str
+    options: EngineOptions
+    resource: str
+    cpus: int
+
+    def request(self) -> dict[str, Any]:
+        """Ray's options for one worker."""
+        devices = self.options.tensor_parallel_size
+        if self.resource in _KNOWN_TO_RAY:
+            return {"num_cpus": self.cpus, "num_gpus": devices * (self.resource == "GPU")}
+        return {"num_cpus": self.cpus, "resources": {self.resource: devices}}
+
+    def start_engine(self) -> Engine:
+        """In a worker. Ray hides the GPUs that are not its own, but only numbers other chips."""
+        if self.resource in _KNOWN_TO_RAY:
+            return Engine(self.model, self.options)
+        import ray
+
+        given = ray._private.worker.global_worker.core_worker.resource_ids()[self.resource]
+        ids, ranks = sorted(index for index, _ in given), self.options.tensor_parallel_size
+        if ids != list(range(ids[0], ids[0] + ranks)):
+            raise ConfigError(f"Ray gave the {self.resource} devices {ids}, not {ranks} in a row")
+        return Engine(self.model, dataclasses.replace(self.options, device=ids[0]))
+
+
+def _start_local_ray(backend: Backend, devices: int, workers: Workers) -> None:
+    """On the loopback alone. It sends nothing anywhere, and has no dashboard."""
+    os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this binds it there.
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    own = {} if backend.ray_resource in _KNOWN_TO_RAY else {backend.ray_resource: devices}
+    if own:
+        os.environ["RAY_custom_unit_instance_resources"] = backend.ray_resource  # noqa: SIM112
+    import ray
+
+    if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
+        raise ConfigError("Ray was imported too early to be kept on the loopback")
+    # Even with the dashboard and the statistics off, that process asks cloud metadata addresses.
+    with mock.patch.object(ray._private.node.Node, "start_api_server"):
+        ray.init(
+            address="local",
+            num_cpus=workers.count * workers.cpus + 1,
+            num_gpus=devices * (backend.ray_resource == "GPU"),
+            resources=own,
+            object_store_memory=1 << 29,
+            include_dashboard=False,
+            logging_level=logging.ERROR,
+        )
+
+
+def _choose(options: EngineOptions, count: int, address: str | None) -> tuple[Backend, int]:
+    plugins = discover()
+    if address:
+        if options.backend not in plugins.backends:
+            raise ConfigError("with --ray-address, name the cluster's backend with --backend")
+        return plugins.backends[options.backend], 0
+    backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
+    needed = count * options.tensor_parallel_size
+    if backend.ray_resource != "CPU" and needed > len(found.devices):
+        raise ConfigError(f"--replicas needs {needed} devices, and there are {len(found.devices)}")
+    return backend, len(found.devices)
+
+
+@contextlib.contextmanager
+def on_ray(
+    model: str, options: EngineOptions, count: int, address: str | None
+) -> Iterator[Workers]:
+    """Join the cluster at `address`, or start one on this machine."""
+    if importlib.util.find_spec("ray") is None:
+        raise ConfigError("--replicas and --ray-address need Ray: pip install 'fd-backends[ray]'")
+    if options.device:
+        raise ConfigError("--device cannot be used with Ray, which deals the devices out")
+    backend, devices = _choose(options, count, address)
+    shared = 1 if address or backend.ray_resource != "CPU" else (os.cpu_count() or 1) // count
+    cpus = options.num_threads or max(1, shared)
+    threads = cpus if Feature.NUM_THREADS in backend.capabilities.features else options.num_threads
+    workers = Workers(
+        count=count,
+        model=str(Path(model).resolve()) if Path(model).is_dir() else model,
+        options=dataclasses.replace(options, backend=backend.name, num_threads=threads),
+        resource=backend.ray_resource,
+        cpus=cpus,
+    )
+    # Or every job of Ray Data would print an error about Ray Data's own arguments.
+    os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
+    if not address:
+        _start_local_ray(backend, devices, workers)
+    import ray
+
+    with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a worker dies.
+        try:
+            if address:
+                ray.init(address=address, logging_level=logging.ERROR)
+                if workers.resource not in ray.cluster_resources():
+                    logger.warning("waiting for a node with the resource %s", workers.resource)
+            yield workers
+        except ray.exceptions.RayError as error:
+            raise EngineError(f"a Ray worker failed: {last_line(str(error))}") from error
+        finally:
+            ray.shutdown()
+
+
+def last_line(traceback: str) -> str:
+    """Ray reports a worker's error as its whole traceback."""
+    return traceback.strip().rpartition("\n")[2]

@@ -1,0 +1,103 @@
+import json
+import shutil
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from conformance_tests.kit.recipes import RECIPES
+from fd_backends import ConfigError, SamplingParams
+from tests.server.conftest import chunks_of, until
+
+ROUTES = ["pause", "resume", "sleep", "wakeup", "update_weights"]
+KEY = {"authorization": "Bearer k"}
+
+
+@pytest.fixture
+def root(tmp_path, models):
+    shutil.copytree(models[RECIPES["llama"].retrained()].folder, tmp_path / "root" / "step-1")
+    return tmp_path / "root"
+
+
+@pytest.fixture
+def server(serve, root):
+    running = serve(weights_dir=root, api_keys=("k",))
+    running.http.headers.update(KEY)
+    return running
+
+
+def text_of(llm):
+    return llm.generate("the", SamplingParams(seed=1, max_tokens=16))[0].outputs[0].text
+
+
+def test_the_routes_need_the_folder_and_the_key(serve, root, tiny):
+    keyed = serve(weights_dir=root, api_keys=("k",))
+    for route in ROUTES:
+        assert tiny.http.post(f"/v1/{route}", headers=KEY).status_code == 404
+        assert keyed.http.post(f"/v1/{route}").status_code == 401
+    with pytest.raises(ConfigError, match="API key"):
+        serve(weights_dir=root)
+
+
+def test_a_trainers_round(server, root, make_llm):
+    post, before = server.http.post, server.complete().json()["choices"][0]
+    assert (before["text"], before["weight_version"]) == (text_of(make_llm()), "0")
+    assert post("/v1/pause").json() == {"is_paused": True, "weight_version": "0"}
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(server.complete)
+        until(lambda: server.metric("num_requests_waiting") == 1)
+        assert post("/v1/sleep?tags=weight,kv_cache").is_success
+        assert post("/v1/update_weights", json={"version": "step-1"}).is_success
+        assert post("/v1/wakeup").json()["is_paused"]
+        assert server.http.get("/health").is_success and not held.done()
+        assert post("/v1/resume").json() == {"is_paused": False, "weight_version": "step-1"}
+        after = held.result(60).json()["choices"][0]
+    assert (after["text"], after["weight_version"]) == (
+        text_of(make_llm(root / "step-1")),
+        "step-1",
+    )
+    assert after["text"] != before["text"]
+
+
+@pytest.mark.parametrize(("query", "reason"), [("", "abort"), ("?mode=wait", "length")])
+def test_pause_ends_a_stream(server, query, reason, monkeypatch):
+    engine, step = server.llm.engine, server.llm.engine.step
+    monkeypatch.setattr(
+        engine,
+        "step",
+        lambda: step() if engine.control.paused or not engine.stats().num_running else [],
+    )
+    body = {"prompt": "the", "max_tokens": 40, "ignore_eos": True, "stream": True}
+    with server.http.stream("POST", "/v1/completions", json=body) as response:
+        until(lambda: engine.stats().num_running)
+        assert server.http.post(f"/v1/pause{query}").is_success
+        response.read()
+    assert chunks_of(response)[-1]["choices"][0]["finish_reason"] == reason
+
+
+def test_nothing_outside_the_folder_is_read_and_a_refusal_changes_nothing(server, root, tmp_path):
+    outside = shutil.copytree(root / "step-1", tmp_path / "outside")
+    (root / "link").symlink_to(outside)
+    for name in ("linked-file", "index", "pickled", "short"):
+        (root / name).mkdir()
+    (root / "linked-file" / "model.safetensors").symlink_to(outside / "model.safetensors")
+    index = {"weight_map": {"a": "../../outside/model.safetensors"}}
+    (root / "index" / "model.safetensors.index.json").write_text(json.dumps(index))
+    (root / "pickled" / "pytorch_model.bin").write_bytes(b"")
+    (root / "short" / "model.safetensors").write_bytes(b"12345")
+    before = server.complete().json()["choices"]
+    for body, cause in (
+        ({"path": "../outside"}, "leads outside"),
+        ({"path": str(outside)}, "leads outside"),
+        ({"version": "../outside"}, "leads outside"),
+        ({"path": "link"}, "leads outside"),
+        ({"path": "linked-file"}, "leads outside"),
+        ({"path": "index"}, "outside"),
+        ({"path": "org/hub-model"}, "is no folder"),
+        ({"path": "a\0b"}, "path"),
+        ({"path": "pickled"}, "safetensors"),
+        ({"path": "short"}, "cannot read"),
+        ({"path": "step-1", "rsync_config": {"a": 1}}, "rsync_config"),
+    ):
+        response = server.http.post("/v1/update_weights", json=body)
+        assert response.status_code == 400 and cause in response.json()["error"]["message"], body
+    assert server.complete().json()["choices"] == before

@@ -1,0 +1,107 @@
+import os
+import signal
+import threading
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.settings import Settings
+from conformance_tests.supervisor import run_suite
+from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParams
+from fd_backends.contract import Rank, StepResult
+from fd_backends.models.checkpoint import SafetensorsCheckpoint
+from fd_backends.models.config import check_divisible, read_config
+from fd_backends.models.weights import load_weights, open_checkpoint
+from fd_backends.ops import NumpyOps
+from tests.test_conformance_runs import assert_passed
+
+LONG = SamplingParams(max_tokens=500, ignore_eos=True)
+
+
+@pytest.mark.parametrize(("backend", "emulate"), [("torch-cpu", False), ("xpu", True)])
+def test_two_ranks_over_gloo_pass_the_suite(backend, emulate):
+    report = run_suite(backend, Settings(ranks=2, emulate=emulate, dtypes=("float32",)))
+    assert_passed(report)
+    passed = {check.name for check in report.checks if check.outcome == "passed"}
+    assert report.device.endswith(", 2 ranks")
+    assert {"runner.family[glm4]", "engine.weight_update"} <= passed
+
+
+@pytest.mark.parametrize("name", ["llama", "glm4"])
+def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
+    model, read = models[RECIPES[name]], SafetensorsCheckpoint._read
+    config = read_config(model.config)
+    checkpoint = open_checkpoint(config, model.folder)
+    reads = {name: np.zeros(shape) for name, shape in checkpoint._shapes.items()}
+
+    def counted(self, name, at):
+        reads[name][at] += 1
+        return read(self, name, at)
+
+    monkeypatch.setattr(SafetensorsCheckpoint, "_read", counted)
+    for index in range(2):
+        load_weights(NumpyOps(), config, checkpoint, Rank(index=index, size=2))
+        means = {counts.mean() for counts in reads.values() if counts.ndim == 2}
+        assert means == {(index + 1) / 2}
+    assert all((counts == 1).all() for counts in reads.values() if counts.ndim == 2)
+
+
+@pytest.fixture
+def sharded(make_llm):
+    llm = make_llm(backend="torch-cpu", tensor_parallel_size=2)
+    return llm, llm.engine._started.runner._group
+
+
+@pytest.mark.parametrize("victim", [0, 1])
+def test_a_rank_that_dies_in_a_collective_is_an_error_and_no_process_stays(sharded, victim):
+    """Stopped first, so that the other rank is waiting for it when it dies."""
+    llm, group = sharded
+    next(stream := llm.stream("a", LONG))
+    pid = group._processes[victim].pid
+    os.kill(pid, signal.SIGSTOP)
+    (killer := threading.Timer(0.3, os.kill, [pid, signal.SIGKILL])).start()
+    with pytest.raises(EngineError, match=f"rank {victim} died, with status -9"):
+        list(stream)
+    killer.join()
+    assert all(process.poll() is not None for process in group._processes)
+    with pytest.raises(EngineError, match="must be made again"):
+        llm.generate("a")
+
+
+def test_ranks_that_disagree_on_a_token_are_an_error(sharded, monkeypatch):
+    llm, group = sharded
+    exchange = group._exchange
+
+    def tampered(data):
+        if isinstance((answers := exchange(data))[1], StepResult):
+            answers[1].token_ids[:] += 1
+        return answers
+
+    monkeypatch.setattr(group, "_exchange", tampered)
+    with pytest.raises(EngineError, match="rank 1 drew other tokens"):
+        llm.generate("a")
+
+
+@pytest.mark.parametrize(
+    ("options", "cause"),
+    [
+        ({"tensor_parallel_size": 2}, "does not declare the feature 'tensor_parallel'"),
+        (
+            {"tensor_parallel_size": 2, "backend": "torch-cpu", "deterministic": True},
+            "deterministic",
+        ),
+    ],
+)
+def test_what_cannot_be_sharded_is_refused(make_llm, options, cause):
+    with pytest.raises(FDBackendsError, match=cause):
+        make_llm(**options)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "changes", "cause"),
+    [(3, {}, "num_attention_heads"), (2, {"intermediate_size": 7}, "intermediate_size")],
+)
+def test_a_size_that_the_ranks_do_not_divide_is_named(model, ranks, changes, cause):
+    with pytest.raises(ConfigError, match=cause):
+        check_divisible(read_config(model.config | changes), ranks)

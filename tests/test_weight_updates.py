@@ -1,0 +1,199 @@
+"""What the engine adds around a runner's update. The conformance suite checks the runner's part."""
+
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from conformance_tests.engine.test_updates import results
+from conformance_tests.kit.recipes import RECIPES
+from fd_backends import EngineError, FDBackendsError, ModelError, SamplingParams, UnsupportedError
+from fd_backends.contract import Capabilities
+from fd_backends.plugins import Plugins
+from fd_backends_cpu.plugin import CpuBackend
+from tests.conftest import ROOT
+from tests.server.conftest import until
+
+LONG = SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
+
+
+@pytest.fixture(scope="session")
+def other(models):
+    return models[RECIPES["llama"].retrained()]
+
+
+def whole(first, stream):
+    for news in stream:
+        first.add(news)
+    return first
+
+
+def test_a_request_under_way_ends_on_the_weights_that_began_it(make_llm, other):
+    llm, [old], [new] = (
+        make_llm(),
+        *(m.generate("a", LONG) for m in (make_llm(), make_llm(other.folder))),
+    )
+    first = next(stream := llm.stream("a", LONG))
+    assert llm.update_weights(other.folder) == llm.weight_version == "1"
+    [after] = llm.generate("a", LONG)
+    assert (whole(first, stream).outputs, first.weight_version) == (old.outputs, "0")
+    assert (after.outputs, after.weight_version, after.num_cached_tokens) == (new.outputs, "1", 0)
+    assert old.outputs != new.outputs
+    assert llm.update_weights(other.folder, version="step-7") == "step-7"
+    assert llm.generate("a")[0].weight_version == "step-7"
+
+
+def test_each_of_many_threads_results_comes_whole_from_the_version_it_names(make_llm, model, other):
+    folders = [model.folder, other.folder]
+    params = SamplingParams(max_tokens=20, n=2, seed=1, ignore_eos=True, prompt_logprobs=0)
+    expected = [make_llm(folder).generate("the " * 20, params)[0] for folder in folders]
+    llm, seen, done = make_llm(), [], threading.Event()
+
+    def roll_out():
+        while not done.is_set():
+            seen.extend(llm.generate("the " * 20, params))
+
+    with ThreadPoolExecutor(3) as pool:
+        threads = [pool.submit(roll_out) for _ in range(3)]
+        try:
+            for number in range(1, 7):
+                llm.update_weights(folders[number % 2])
+                until(lambda: seen and seen[-1].weight_version == llm.weight_version)
+        finally:
+            done.set()
+    assert [thread.result() for thread in threads] == [None] * 3
+    for result in seen:
+        right = expected[int(result.weight_version) % 2]
+        assert (result.outputs, result.prompt_logprobs) == (right.outputs, right.prompt_logprobs)
+
+
+@pytest.mark.parametrize(("mode", "reason"), [("wait", "length"), ("abort", "abort")])
+def test_pause_ends_what_runs_and_holds_what_comes(llm, other, mode, reason):
+    first = next(stream := llm.stream("a", LONG))
+    llm.pause(mode)
+    assert whole(first, stream).outputs[0].finish_reason == reason
+    with ThreadPoolExecutor(1) as pool:
+        held = pool.submit(llm.generate, "a")
+        until(lambda: llm.engine.stats().num_waiting == 1)
+        llm.update_weights(other.folder)
+        assert not held.done() and llm.engine.stats().num_running == 0
+        llm.resume()
+        assert held.result(60)[0].weight_version == "1"
+
+
+def test_a_thread_that_would_wait_for_itself_is_told_what_to_call(llm, model):
+    before = results(llm)
+    for hold, advice, release in (
+        (llm.pause, "resume", llm.resume),
+        (llm.sleep, "wake_up", llm.wake_up),
+        (lambda: (llm.sleep(), llm.wake_up(["weights"])), "wake_up", llm.wake_up),
+        (
+            lambda: (llm.sleep(2), llm.wake_up()),
+            "update_weights",
+            lambda: llm.update_weights(model.folder),
+        ),
+    ):
+        hold()
+        with pytest.raises(EngineError, match=f"call {advice}"):
+            llm.generate("a")
+        release()
+        assert results(llm) == before
+    stats = llm.engine.stats()
+    assert stats.num_free_blocks == stats.num_blocks
+
+
+def test_a_trainers_tensors_are_taken_as_they_are(make_llm, models):
+    tied = models[RECIPES["qwen2"]]
+    stored = load_file(tied.folder / "model.safetensors")
+    expected = results(make_llm(tied.folder))
+
+    def through_one_buffer():
+        buffer = torch.empty(1 << 16)
+        for name, tensor in stored.items():
+            yield name, buffer[: tensor.numel()].view(tensor.shape).copy_(tensor)
+
+    for weights in (
+        stored | {"lm_head.weight": stored["model.embed_tokens.weight"]},
+        [(name, torch.nn.Parameter(tensor.float())) for name, tensor in stored.items()],
+        {name: tensor.t().contiguous().t() for name, tensor in stored.items()},
+        through_one_buffer(),
+    ):
+        llm = make_llm(tied.folder, load_format="dummy")
+        llm.update_weights(weights)
+        assert results(llm) == expected
+
+
+NORM = "model.norm.weight"
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda good: good | {NORM: good[NORM].double()}, f"{NORM} is torch.float64"),
+        (lambda good: good | {NORM: np.ones(64, np.int8)}, f"{NORM} is int8"),
+        (lambda good: good | {NORM: [1.0] * 64}, f"{NORM} is a list"),
+        (lambda good: good | {NORM: good[NORM].to("meta")}, f"{NORM} cannot be read"),
+        (lambda good: [*good.items(), (NORM, good[NORM])], f"{NORM} is given twice"),
+        (lambda good: [*good.values()], "pairs of a name and a tensor"),
+        (lambda good: None, "a folder or named tensors"),
+        (lambda good: "no/such/folder", "is not a folder"),
+    ],
+)
+def test_a_bad_update_is_named_and_disturbs_nothing(llm, other, change, cause):
+    first = next(stream := llm.stream("a", LONG))
+    with pytest.raises(ModelError, match=cause):
+        llm.update_weights(change(load_file(other.folder / "model.safetensors")))
+    assert llm.engine.stats().num_running == 1 and llm.weight_version == "0"
+    assert whole(first, stream).outputs == llm.generate("a", LONG)[0].outputs
+
+
+def test_a_folder_of_another_model_is_refused(llm, other, edited):
+    with pytest.raises(ModelError, match="rms_norm_eps"):
+        llm.update_weights(edited(other, config={"rms_norm_eps": 0.5}))
+
+
+def test_a_file_that_fails_half_way_leaves_the_old_weights(llm, other, monkeypatch):
+    before, ops = results(llm), llm.engine._started.runner.ops
+    load = ops.load_weight
+
+    def failing(source):
+        if source.name == "final_norm":
+            raise MemoryError
+        return load(source)
+
+    monkeypatch.setattr(ops, "load_weight", failing)
+    with pytest.raises(MemoryError):
+        llm.update_weights(other.folder)
+    assert (results(llm), llm.weight_version) == (before, "0")
+
+
+@pytest.mark.parametrize(
+    ("call", "argument", "field"),
+    [("pause", "keep", "mode"), ("sleep", 3, "level"), ("wake_up", ["cache"], "tags")],
+)
+def test_a_bad_argument_holds_nothing(llm, call, argument, field):
+    with pytest.raises(FDBackendsError, match=field):
+        getattr(llm, call)(argument)
+    assert llm.generate("a")[0].finished
+
+
+def test_a_backend_without_the_feature_refuses(make_llm, other):
+    backend = CpuBackend()
+    backend.capabilities = Capabilities(interface_version=1, dtypes=("float32",))
+    llm = make_llm(plugins=Plugins(backends={"cpu": backend}))
+    for call in (lambda: llm.update_weights(other.folder), llm.sleep, llm.wake_up):
+        with pytest.raises(UnsupportedError, match="weight_update"):
+            call()
+
+
+def test_the_example_learns_and_stays_on_policy():
+    script = ROOT / "examples" / "policy_gradient.py"
+    lines = subprocess.check_output([sys.executable, script, "cpu"], text=True).splitlines()[1:]
+    versions, rewards, strays = zip(*(map(float, line.split()) for line in lines), strict=True)
+    assert versions == tuple(range(20))
+    assert rewards[0] < 0.2 and rewards[-1] > 0.7 and max(strays) < 1e-4
