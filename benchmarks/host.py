@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from benchmarks.gpu import workloads
-from benchmarks.gpu.ours import VARIANTS
+from benchmarks.gpu.workloads import VARIANTS
 from fd_backends import LLM, SamplingParams
 from fd_backends.contract import (
     Backend,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
@@ -9,16 +10,17 @@ from typing import Final
 import pytest
 
 from conformance_tests.kit.judge import Judge
-from conformance_tests.kit.models import Model, Models
+from conformance_tests.kit.models import Model, Models, load_real_model
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.recorder import Recorder, check_name
+from conformance_tests.reports.format import TIERS
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings, selects
 from fd_backends.contract import Backend, ConfigError, FDBackendsError, RunnerOptions
-from fd_backends.distributed.sharded import check_ranks, create_runner
-from fd_backends.engine.model_files import ModelFiles
-from fd_backends.plugins import Plugins, choose_backend, discover
+from fd_backends.distributed.sharded import create_runner
+from fd_backends.plugins import Plugins, discover
+from fd_backends.plugins.selection import check_devices, choose_backend
 
 _PLUGINS: Final = pytest.StashKey[Plugins]()
 _BACKENDS: Final = pytest.StashKey[dict[str, tuple[Backend, list[str]]]]()
@@ -41,8 +43,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         default=DEFAULT_TIMEOUT,
         help="seconds until a check has hung",
     )
-    add("--events", type=Path, help="a file for the results, as JSON lines")
-    add("--resume", action="store_true", help="leave out the checks that --events has begun")
+    # Private to the supervisor: a file for the results, and leaving out the checks begun in it.
+    add("--events", type=Path, help=argparse.SUPPRESS)
+    add("--resume", action="store_true", help=argparse.SUPPRESS)
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -65,12 +68,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     try:
         for name in option.backend:
             backend, found = choose_backend(plugins, name, emulate=settings.emulate)
-            if not 0 <= settings.device < len(found.devices):
-                raise ConfigError(
-                    f"--device {settings.device}: {name} found {len(found.devices)}, counted from 0"
-                )
+            check_devices(backend, found, settings.device, settings.ranks)
             backends[name] = backend, _dtypes(backend, settings)
-            check_ranks(backend, found, settings.device, settings.ranks)
             device = found.devices[settings.device]
             device += f", {settings.ranks} ranks" * (settings.ranks > 1)
             recorder.describe(name, backend, device, backends[name][1])
@@ -115,11 +114,10 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for pattern in settings.checks:
         if not any(selects(pattern, name) for name in names.values()):
             raise pytest.UsageError(f"there is no check or tier named {pattern!r}")
-    tiers = ("ops", "runner", "engine")
     items[:] = [
         item
         for item in sorted(
-            items, key=lambda item: [selects(tier, names[item]) for tier in tiers], reverse=True
+            items, key=lambda item: [selects(tier, names[item]) for tier in TIERS], reverse=True
         )
         if (
             not settings.checks or any(selects(pattern, names[item]) for pattern in settings.checks)
@@ -136,11 +134,7 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
 @pytest.fixture(scope="session")
 def real_model(pytestconfig: pytest.Config) -> Model:
     with pytestconfig.stash[_RECORDER].unwatched():  # A slow download is not the backend's hang.
-        files = ModelFiles(name := pytestconfig.option.model, None)
-        files.fetch_weights()
-        model = Model(name, files.folder, real=True)
-        model.logits([0])
-    return model
+        return load_real_model(pytestconfig.option.model)
 
 
 @pytest.fixture

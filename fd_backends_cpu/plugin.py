@@ -51,7 +51,7 @@ class CpuBackend(Backend):
         from fd_backends_cpu.ops import CpuOps
         from fd_backends_cpu.variants import choose_variant
 
-        return OpsRunner(CpuOps(choose_variant(), options.num_threads or usable_cpus()))
+        return OpsRunner(CpuOps(choose_variant(), options.num_threads or usable_cpus()), options)
 
 
 @hookimpl

@@ -84,7 +84,7 @@ class GpuPaddleBackend(PaddleBackend):
         import paddle
 
         if paddle.is_compiled_with_rocm() or not paddle.is_compiled_with_cuda():
-            raise self.overwritten()
+            raise self.wrong_build_error()
         cuda = paddle.device.cuda
         found = map(cuda.get_device_properties, range(cuda.device_count()))
         devices = [(device.name, (device.major, device.minor)) for device in found]

@@ -12,14 +12,12 @@ from fd_backends_metax.plugin import TF32, VISIBLE_DEVICES
 
 logger = logging.getLogger(__name__)
 
-_FUSED = ("add_rms_norm", "gated_silu", "rope", "attention")
-
 
 class MetaxOps(FusedPaddleOps):
     def __init__(self, device: str, options: RunnerOptions, *, simulated: bool) -> None:
         if options.dtype == "float32" and os.environ.get(TF32) != "0" and not simulated:
             logger.warning("float32 products round to TF32; set %s=0 before importing Paddle", TF32)
-        super().__init__(device, options.dtype, _FUSED, graphs=not options.enforce_eager)
+        super().__init__(device, options.dtype, graphs=not options.enforce_eager)
         self._index = options.device
         self._asks_driver = not simulated
 

@@ -14,15 +14,13 @@ from fd_backends.contract import Ints, Tensor
 from fd_backends.ops import FusedPaddleOps, physical_index
 from fd_backends_xpu.plugin import VISIBLE_DEVICES
 
-# No graphs: each kernel that can write the cache waits for the stream that a capture needs.
-_FUSED = ("add_rms_norm", "gated_silu", "rope", "attention")
-
 
 class XpuOps(FusedPaddleOps):
     def __init__(self, device: str, dtype: str) -> None:
         if dtype == "float32" and device != "cpu":  # Products would otherwise round to TF32.
             os.environ.setdefault("XPU_PADDLE_FC_FLOAT", "1")
-        super().__init__(device, dtype, _FUSED)
+        # No graphs: each kernel that can write the cache waits for the stream that a capture needs.
+        super().__init__(device, dtype)
 
     def device_memory(self) -> tuple[int, int]:
         """Paddle's public calls would pass the visible index on to a library that counts all."""

@@ -43,7 +43,7 @@ class XpuBackend(PaddleBackend):
         import paddle
 
         if not paddle.is_compiled_with_xpu():
-            raise self.overwritten()
+            raise self.wrong_build_error()
         core, count = paddle.base.core, paddle.device.xpu.device_count()
         versions = [core.get_xpu_device_version(index) for index in range(count)]
         if older := [version.name for version in versions if version != core.XPUVersion.XPU3]:

@@ -178,6 +178,8 @@ def test_score_never_overwrites_its_input(cli, model, tmp_path):
         (["score", "x", "--replicas", 2], "need --input"),
         (["generate", "x", "--backend", "numpy", "--deterministic"], "'deterministic'"),
         (["serve", "--replicas", 2, "--metrics-port", 9], "only one of the replicas"),
+        (["serve", "--replicas", 2, "--seed", 1], "repeat each other"),
+        (["serve", "--ray-address", "local"], "leave --ray-address out"),
         (["serve", "--ray-address", "auto"], "name the cluster's backend"),
         (["score", "x", "--hf-overrides", "{"], "--hf-overrides"),
     ],

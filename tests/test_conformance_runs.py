@@ -63,7 +63,10 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
     assert int(ElementTree.parse(tmp_path / "r.xml").find("testsuite").get("tests")) == len(
         report["checks"]
     )
-    assert f"passed ({len(report['checks'])} passed)" in (tmp_path / "r.html").read_text()
+    assert (
+        f"passed ({len(report['checks']) - 4} passed, 4 skipped)"
+        in (tmp_path / "r.html").read_text()
+    )
 
 
 @pytest.mark.parametrize(

@@ -258,4 +258,7 @@ def test_cache_fills_the_device_up_to_the_utilization(make_llm, monkeypatch, sha
     free = FreeMemory(num_bytes=600 * block, total_bytes=1000 * block, shared_with_host=False)
     monkeypatch.setattr(OpsRunner, "free_memory", lambda self: free)
     with contextlib.nullcontext() if blocks else pytest.raises(ConfigError, match="too few"):
-        assert make_llm(gpu_memory_utilization=share).engine.options.num_blocks == blocks
+        assert (
+            make_llm(backend="numpy", gpu_memory_utilization=share).engine.stats().num_blocks
+            == blocks
+        )

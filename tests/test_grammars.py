@@ -31,7 +31,7 @@ COMPILERS = {name: GrammarCompiler(VOCABULARY, name) for name in ("auto", "xgram
 
 
 def grammar_of(backend="auto", **constraint):
-    return COMPILERS[backend].compile(GuidedDecodingParams(**constraint).constraint).result()
+    return COMPILERS[backend].compile(GuidedDecodingParams(**constraint)._constraint).result()
 
 
 def finished_walks(grammar, count=40):

@@ -5,7 +5,8 @@ import sys
 import pytest
 
 from fd_backends import LLM, BackendUnavailableError, ConfigError, SamplingParams, UnsupportedError
-from fd_backends.plugins import choose_backend, discover
+from fd_backends.plugins import discover
+from fd_backends.plugins.selection import choose_backend
 
 PLUGIN = """
 from fd_backends.contract import *
@@ -77,7 +78,7 @@ def test_named_backend_that_cannot_run_is_an_error(install, model):
 
 def test_emulation_is_named_and_never_automatic(install, model):
     install("mine", PLUGIN.format(ABSENT + "\n    def emulated(self): return NumpyBackend()"))
-    assert LLM(model.folder, backend="mine", emulate=True).engine.device.endswith("(emulated)")
+    assert LLM(model.folder, backend="mine", emulate=True).engine.device_name.endswith("(emulated)")
     with pytest.raises(ConfigError, match="named backend"):
         LLM(model.folder, emulate=True)
     with pytest.raises(UnsupportedError, match="no emulation"):

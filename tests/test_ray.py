@@ -143,6 +143,7 @@ def test_a_cluster_deals_out_a_backends_own_resource(model, source, install, tmp
         used = sorted(path.name for path in tmp_path.glob("site/device-*"))
         assert used == ["device-0", "device-1"]
 
-        with command("serve", tmp_path, "--port", 0, "--backend", *on_cluster) as server:
-            last = server.communicate(timeout=300)[1].rpartition("\nerror: ")[2]
-        assert server.returncode == 1 and re.match("a replica did not start.*config.json", last)
+        for cause in ("a replica did not start.*config.json", "this cluster's Serve listens at"):
+            with command("serve", tmp_path, "--port", 0, "--backend", *on_cluster) as server:
+                last = server.communicate(timeout=300)[1].rpartition("error: ")[2]
+            assert server.returncode == 1 and re.match(cause, last)

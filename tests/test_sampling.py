@@ -9,7 +9,8 @@ import pytest
 from conformance_tests.kit import oracle
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE
 from fd_backends import InvalidRequestError, SamplingParams
-from fd_backends.sampling import RowProcessor, uniforms
+from fd_backends.sampling import RowProcessor
+from fd_backends.sampling.uniform import uniforms
 from tests.conftest import ROOT
 from tests.scripted import say
 

@@ -3,7 +3,9 @@
 import subprocess
 import sys
 import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -99,6 +101,8 @@ def test_a_thread_that_would_wait_for_itself_is_told_what_to_call(llm, model):
         ),
     ):
         hold()
+        with ThreadPoolExecutor(1) as pool:  # Another thread's call takes nothing over.
+            assert pool.submit(llm.update_weights, {}).exception()
         with pytest.raises(EngineError, match=f"call {advice}"):
             llm.generate("a")
         release()
@@ -157,19 +161,43 @@ def test_a_folder_of_another_model_is_refused(llm, other, edited):
         llm.update_weights(edited(other, config={"rms_norm_eps": 0.5}))
 
 
-def test_a_file_that_fails_half_way_leaves_the_old_weights(llm, other, monkeypatch):
+def test_an_update_that_does_not_fit_gives_its_room_back(make_llm, other, monkeypatch):
+    llm, loaded = make_llm(backend="torch-cpu"), []
     before, ops = results(llm), llm.engine._started.runner.ops
-    load = ops.load_weight
+    load, allocate = ops.load_weight, ops.allocate_cache
 
-    def failing(source):
+    def load_until_full(source):
         if source.name == "final_norm":
             raise MemoryError
-        return load(source)
+        loaded.append(weakref.ref((weight := load(source)).values))
+        return weight
 
-    monkeypatch.setattr(ops, "load_weight", failing)
+    def allocate_if_free(*arguments):
+        assert loaded and not any(weight() is not None for weight in loaded)
+        return allocate(*arguments)
+
+    monkeypatch.setattr(ops, "load_weight", load_until_full)
+    monkeypatch.setattr(ops, "allocate_cache", allocate_if_free)
     with pytest.raises(MemoryError):
         llm.update_weights(other.folder)
     assert (results(llm), llm.weight_version) == (before, "0")
+
+
+def test_a_wake_up_that_fails_keeps_no_cache_and_can_be_repeated(llm):
+    before, runner = results(llm), llm.engine._started.runner
+    llm.sleep()
+    with mock.patch.object(runner, "warm_up", side_effect=MemoryError), pytest.raises(MemoryError):
+        llm.wake_up()
+    assert not runner._caches
+    with pytest.raises(EngineError, match="free some memory"):
+        llm.generate("a")
+    llm.wake_up()
+    assert results(llm) == before
+
+
+def test_a_counted_version_never_repeats_a_given_one(llm, other):
+    names = [llm.update_weights(other.folder, version=name) for name in ("2", None, None)]
+    assert names == ["2", "1", "3"]
 
 
 @pytest.mark.parametrize(

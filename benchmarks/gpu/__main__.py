@@ -19,7 +19,8 @@ from typing import Any
 from benchmarks.gpu.summary import to_markdown
 from fd_backends.contract import FDBackendsError
 from fd_backends.ops import usable_cpus
-from fd_backends.plugins import choose_backend, discover
+from fd_backends.plugins import discover
+from fd_backends.plugins.selection import choose_backend
 
 CONFORM = (sys.executable, "-m", "fd_backends", "conform", "--backend=gpu")
 # Between them these checks launch nearly every variant of the kernels.

@@ -12,19 +12,13 @@ from typing import Any, Final
 import torch
 import triton.testing
 
-from benchmarks.features import SCHEMA
 from benchmarks.gpu import workloads
-from benchmarks.gpu.workloads import LLAMA_8B, QWEN_06B, report
-from fd_backends import LLM, GuidedDecodingParams, RequestOutput, SamplingParams
+from benchmarks.gpu.workloads import LLAMA_8B, QWEN_06B, VARIANTS, report
+from fd_backends import LLM, RequestOutput, SamplingParams
 from fd_backends.cli.workloads import decode_rate, prefill_rate
 
 ROUNDS: Final = 3
 _BLOCKS: Final = 13_000  # Enough for the whole batch, and two engines then fit beside the peer.
-VARIANTS: Final[dict[str, dict[str, Any]]] = {
-    "plain": {},
-    "guided": {"guided_decoding": GuidedDecodingParams(json=SCHEMA)},
-    "logprobs": {"logprobs": 5, "entropy": True},
-}
 
 
 def _best_seconds(run: Callable[[], object]) -> float:

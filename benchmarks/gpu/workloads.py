@@ -10,6 +10,9 @@ from typing import Any, Final
 
 import tokenizers
 
+from benchmarks.features import SCHEMA
+from fd_backends import GuidedDecodingParams
+
 LLAMA_8B: Final[dict[str, Any]] = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 128_256,
     "hidden_size": 4096, "intermediate_size": 14_336, "num_hidden_layers": 32,
@@ -27,6 +30,11 @@ QWEN_06B: Final[dict[str, Any]] = {
 CONTEXT, NEW_TOKENS, PREFILL = 128, 256, 8192
 _QWEN_TOKENS: Final = 151_669  # Fewer than the model's outputs.
 TEMPERATURE: Final = 0.6
+VARIANTS: Final[dict[str, dict[str, Any]]] = {
+    "plain": {},
+    "guided": {"guided_decoding": GuidedDecodingParams(json=SCHEMA)},
+    "logprobs": {"logprobs": 5, "entropy": True},
+}
 
 
 def write_model(folder: Path, config: dict[str, Any], *, tokenizer: bool = False) -> Path:

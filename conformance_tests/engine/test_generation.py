@@ -7,7 +7,8 @@ from conformance_tests.kit import oracle
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
 from fd_backends import SamplingParams
-from fd_backends.sampling import Edits, Processor, RowProcessor, uniforms
+from fd_backends.sampling import Edits, Processor, RowProcessor
+from fd_backends.sampling.uniform import uniforms
 
 
 def prompt(name, length):

@@ -57,7 +57,7 @@ class Driver:
             max_num_seqs=max([16, *map(len, script)]),
         )
         self.info = self.runner.load_model(spec)
-        self.free = self.runner.free_memory()
+        self.runner.free_memory()  # As the engine does.
         num_blocks = 64 if model.real else NUM_BLOCKS
         self.runner.allocate_cache(num_blocks)
         if warm_up:

@@ -17,6 +17,7 @@ from safetensors.numpy import save_file
 
 from conformance_tests.kit.recipes import POISON, Recipe
 from conformance_tests.kit.tokenizer import write_tokenizer
+from fd_backends.engine.model_files import ModelFiles
 
 Doubles = NDArray[np.float64]
 
@@ -52,6 +53,14 @@ class Model:
                 torch.tensor([tokens]), use_cache=False, logits_to_keep=torch.tensor(rows)
             )
         return np.asarray(out.logits[0].numpy())
+
+
+def load_real_model(name: str) -> Model:
+    files = ModelFiles(name, None)
+    files.fetch_weights()
+    model = Model(name, files.folder, real=True)
+    model.logits([0])  # Now, so that a model which transformers refuses is known at once.
+    return model
 
 
 class Models:

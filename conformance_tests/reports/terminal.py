@@ -9,7 +9,7 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from conformance_tests.reports.format import Check, Report
-from fd_backends.cli.terminal import harmless
+from fd_backends.contract.spelling import harmless
 
 _MOST_EXPLAINED = 5
 

@@ -14,14 +14,13 @@ from typing import Any
 
 import httpx
 
-from conformance_tests.kit.models import Model
+from conformance_tests.kit.models import load_real_model
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.reports.format import Check, Failure, Report
 from conformance_tests.server import guided, repeating, scoring
 from conformance_tests.server.client import Client, FindingError, UnreachableError
 from conformance_tests.settings import Settings, selects
 from fd_backends.contract import ConfigError
-from fd_backends.engine.model_files import ModelFiles
 
 
 def _checks(reference: scoring.Reference) -> dict[str, partial[str]]:
@@ -42,11 +41,7 @@ def _checks(reference: scoring.Reference) -> dict[str, partial[str]]:
 
 def _load(reference: scoring.Reference, name: str) -> None:
     try:
-        files = ModelFiles(name, None)
-        files.fetch_weights()
-        model = Model(name, files.folder, real=True)
-        model.logits([0])
-        reference.model = model
+        reference.model = load_real_model(name)
     except Exception as error:  # transformers refuses a model with many exception types.
         reference.absence = f"{name} does not load ({' '.join(str(error).split()):.160})"
 

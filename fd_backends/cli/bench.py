@@ -9,8 +9,9 @@ from typing import Annotated
 from typer import Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.terminal import console, harmless, write_json
+from fd_backends.cli.terminal import console, write_json
 from fd_backends.cli.workloads import decode_rate, prefill_rate
+from fd_backends.contract.spelling import harmless
 from fd_backends.engine.progress import progress_bar
 
 
@@ -42,7 +43,7 @@ def bench(
         for done, name in enumerate(schedule):
             update(done, len(schedule))
             rates[name].append(workloads[name]())
-    options, device = llm.engine.options, llm.engine.device
+    options, device = llm.engine.options, llm.engine.device_name
     results = {
         name: {"median": statistics.median(all_[1:]), "min": min(all_[1:]), "max": max(all_[1:])}
         for name, all_ in rates.items()

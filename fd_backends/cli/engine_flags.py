@@ -31,6 +31,7 @@ class Load:
         self._replicas = flags.pop("replicas", None)
         self._ray_address = flags.pop("ray_address", None)
         self.uses_ray = bool(self._replicas or self._ray_address)
+        self.model: str = flags["model"]
         self.seed: int | None = flags["seed"]
         self._flags = flags
 

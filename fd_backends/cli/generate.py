@@ -17,8 +17,9 @@ from typer import Argument, Option
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.json_lines import Task, answer_file
 from fd_backends.cli.score_view import show_scores
-from fd_backends.cli.terminal import harmless, report, write_json
+from fd_backends.cli.terminal import report, write_json
 from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract.spelling import harmless
 from fd_backends.engine import LLM, Engine, Request, RequestOutput
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import MAX_BYTES
@@ -41,7 +42,7 @@ class _Generating(Task):
         if key == "prompt_token_ids" or (key == "prompt" and self.raw):
             return engine.prepare({key: prompt}, params, stream=False)
         turns = prompt if key == "messages" else _turns(self.system, checks.text(key, prompt))
-        text = engine.tokenizer.render_chat(
+        text = engine._tokenizer.render_chat(
             turns, add_generation_prompt=True, continue_final_message=False, options={}
         )
         return engine.prepare(text, params, add_special_tokens=False, stream=False)
@@ -175,7 +176,7 @@ def _follow(llm: LLM, stream: Iterable[RequestOutput], *, shown: bool) -> Reques
             f" at {(reply - 1) / (time.perf_counter() - first):.1f} tokens/s" if reply > 1 else ""
         )
         report(
-            f"{llm.engine.options.backend} ({llm.engine.device}): "
+            f"{llm.engine.options.backend} ({llm.engine.device_name}): "
             f"{prompt} prompt tokens at {prompt / (first - start):.0f} tokens/s, "
             f"{reply} new{rate}; finish_reason={result.outputs[0].finish_reason}"
         )

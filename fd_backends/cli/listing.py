@@ -6,9 +6,11 @@ from typing import Annotated, Any
 
 import typer
 
-from fd_backends.cli.terminal import console, harmless, write_json
+from fd_backends.cli.terminal import console, write_json
 from fd_backends.contract import Backend
-from fd_backends.plugins import discover, probe
+from fd_backends.contract.spelling import harmless
+from fd_backends.plugins import discover
+from fd_backends.plugins.selection import probe
 
 
 def list_backends(

@@ -6,7 +6,8 @@ import codecs
 import math
 from typing import Any, Final
 
-from fd_backends.cli.terminal import console, harmless
+from fd_backends.cli.terminal import console
+from fd_backends.contract.spelling import harmless
 from fd_backends.engine import LLM, Logprob, RequestOutput
 
 # The least probability of each colour.

@@ -108,6 +108,8 @@ def serve(
     template = _read_template(chat_template) if chat_template else None
     if load.uses_ray and (weights_dir or metrics_port):
         raise ConfigError("--weights-dir and --metrics-port would reach only one of the replicas")
+    if load.uses_ray and load.seed is not None:
+        raise ConfigError("--seed would make the replicas repeat each other; seed each request")
     guided = guided_decoding_backend != "off"
     respelt = {
         "model": name,
@@ -115,14 +117,16 @@ def serve(
         "guided_decoding_backend": guided_decoding_backend if guided else None,
     }
 
+    model_names = tuple(served_model_name or [name or load.model])
+
     def app_for(engine: Engine) -> Any:
-        if reasoning_parser and not engine.thinking_marks:
+        if reasoning_parser and not engine._thinking_marks:
             raise ConfigError(
                 "--reasoning-parser: the model has no </think> token; name its own with "
                 "--reasoning-end"
             )
         options = ServerOptions(
-            model_names=tuple(served_model_name or [engine.model]),
+            model_names=model_names,
             api_keys=tuple(api_key or ()),
             max_concurrency=max_concurrency,
             max_logprobs=max_logprobs,

@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import json
 import math
-import re
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
+from fd_backends.contract.spelling import MINUS_INFINITY, harmless
+
 if TYPE_CHECKING:
     from rich.console import Console
-
-_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
-
-
-def harmless(text: str) -> str:
-    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
 def console(*, stderr: bool = False) -> Console:
@@ -30,7 +25,7 @@ def report(message: str) -> None:
 
 
 def write_json(value: Any, file: TextIO | None = None) -> None:
-    """One line of strict JSON, where -inf is -9999.0, as in OpenAI's API, and NaN is null."""
+    """One line of strict JSON, where NaN is null."""
     print(
         json.dumps(_finite(value), ensure_ascii=False),
         file=file,
@@ -44,5 +39,5 @@ def _finite(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [_finite(item) for item in value]
     if isinstance(value, float) and not math.isfinite(value):
-        return -9999.0 if value < 0 else None
+        return MINUS_INFINITY if value < 0 else None
     return list(value) if isinstance(value, bytes) else value

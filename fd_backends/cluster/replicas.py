@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 from fd_backends.cluster.workers import Workers, last_line
-from fd_backends.contract import EngineError
+from fd_backends.contract import ConfigError, EngineError
 from fd_backends.engine import Engine
 
 _NAME: Final = "fd-backends"
@@ -50,6 +50,14 @@ def replicated(
         logging_config={"enable_access_log": access_log},
     )
     serve.start(http_options={"host": address[0], "port": address[1]})
+    proxy = serve.context._get_global_client().http_config  # One that runs already keeps its own.
+    if (proxy.host, proxy.port) != address:
+        raise ConfigError(
+            f"this cluster's Serve listens at --host {proxy.host} --port {proxy.port}; give those, "
+            "or end it with `serve shutdown`"
+        )
+    if _NAME in serve.status().applications:
+        raise ConfigError(f"this cluster already serves the application {_NAME!r}")
     try:
         try:
             serve.run(deployment.bind(workers, create_app), name=_NAME)

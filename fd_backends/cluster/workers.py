@@ -8,7 +8,7 @@ import importlib.util
 import logging
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
@@ -16,11 +16,13 @@ from unittest import mock
 
 from fd_backends.contract import Backend, ConfigError, EngineError, Feature
 from fd_backends.engine import Engine, EngineOptions
-from fd_backends.plugins import choose_backend, discover
+from fd_backends.plugins import discover
+from fd_backends.plugins.selection import choose_backend
 
 logger = logging.getLogger(__name__)
 
-_KNOWN_TO_RAY: Final = ("CPU", "GPU")
+_BUILT_IN: Final = ("CPU", "GPU")
+_NUMBERED: Final = "RAY_custom_unit_instance_resources"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,16 +36,21 @@ class Workers:
     def request(self) -> dict[str, Any]:
         """Ray's options for one worker."""
         devices = self.options.tensor_parallel_size
-        if self.resource in _KNOWN_TO_RAY:
+        if self.resource in _BUILT_IN:
             return {"num_cpus": self.cpus, "num_gpus": devices * (self.resource == "GPU")}
         return {"num_cpus": self.cpus, "resources": {self.resource: devices}}
 
     def start_engine(self) -> Engine:
-        """In a worker. Ray hides the GPUs that are not its own, but only numbers other chips."""
-        if self.resource in _KNOWN_TO_RAY:
-            return Engine(self.model, self.options)
+        """In a worker. Ray hides the other chips of a kind that it knows, and numbers the rest."""
         import ray
 
+        if self.resource in {
+            "CPU",
+            *ray._private.accelerators.get_all_accelerator_resource_names(),
+        }:
+            return Engine(self.model, self.options)
+        if self.resource not in os.environ.get(_NUMBERED, "").split(","):  # All would get device 0.
+            raise ConfigError(f"start each node of the cluster with {_NUMBERED}={self.resource}")
         given = ray._private.worker.global_worker.core_worker.resource_ids()[self.resource]
         ids, ranks = sorted(index for index, _ in given), self.options.tensor_parallel_size
         if ids != list(range(ids[0], ids[0] + ranks)):
@@ -55,9 +62,9 @@ def _start_local_ray(backend: Backend, devices: int, workers: Workers) -> None:
     """On the loopback alone. It sends nothing anywhere, and has no dashboard."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this binds it there.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    own = {} if backend.ray_resource in _KNOWN_TO_RAY else {backend.ray_resource: devices}
+    own = {} if backend.ray_resource in _BUILT_IN else {backend.ray_resource: devices}
     if own:
-        os.environ["RAY_custom_unit_instance_resources"] = backend.ray_resource  # noqa: SIM112
+        os.environ[_NUMBERED] = backend.ray_resource
     import ray
 
     if ray._private.ray_constants.ENABLE_RAY_CLUSTER:
@@ -88,6 +95,14 @@ def _choose(options: EngineOptions, count: int, address: str | None) -> tuple[Ba
     return backend, len(found.devices)
 
 
+def _warn_of_shortage(workers: Workers, there: Mapping[str, float]) -> None:
+    """It is no error, since a cluster may grow."""
+    each = {workers.resource: workers.options.tensor_parallel_size, "CPU": workers.cpus}
+    for name, amount in each.items():
+        if (needed := workers.count * amount) > (found := there.get(name, 0)):
+            logger.warning("waiting for nodes: %d %s are needed, of %g", needed, name, found)
+
+
 @contextlib.contextmanager
 def on_ray(
     model: str, options: EngineOptions, count: int, address: str | None
@@ -95,6 +110,8 @@ def on_ray(
     """Join the cluster at `address`, or start one on this machine."""
     if importlib.util.find_spec("ray") is None:
         raise ConfigError("--replicas and --ray-address need Ray: pip install 'fd-backends[ray]'")
+    if address == "local":  # Ray would start one with its defaults, on every interface.
+        raise ConfigError("for a Ray on this machine, leave --ray-address out and give --replicas")
     if options.device:
         raise ConfigError("--device cannot be used with Ray, which deals the devices out")
     backend, devices = _choose(options, count, address)
@@ -118,8 +135,7 @@ def on_ray(
         try:
             if address:
                 ray.init(address=address, logging_level=logging.ERROR)
-                if workers.resource not in ray.cluster_resources():
-                    logger.warning("waiting for a node with the resource %s", workers.resource)
+                _warn_of_shortage(workers, ray.cluster_resources())
             yield workers
         except ray.exceptions.RayError as error:
             raise EngineError(f"a Ray worker failed: {last_line(str(error))}") from error

@@ -2,7 +2,6 @@
 
 from fd_backends.contract.arrays import Bools, Floats, Ints, SparseRows
 from fd_backends.contract.backend import (
-    SUPPORTED_INTERFACE_VERSIONS,
     Backend,
     Capabilities,
     Feature,
@@ -51,7 +50,6 @@ from fd_backends.contract.weights import WeightSource, WeightUpdate, weight_file
 __all__ = [
     "ALL_BANNED",
     "NOT_FINITE",
-    "SUPPORTED_INTERFACE_VERSIONS",
     "AttentionOptions",
     "Backend",
     "BackendUnavailableError",

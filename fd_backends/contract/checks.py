@@ -80,6 +80,16 @@ def items(field: str, value: Any, most: int) -> tuple[Any, ...]:
     return found
 
 
+def token_ids(field: str, ids: Iterable[Any], limit: int) -> tuple[int, ...]:
+    tokens = tuple(ids)
+    if set(map(type, tokens)) <= {int} and (not tokens or 0 <= min(tokens) <= max(tokens) < limit):
+        return tokens
+    try:
+        return tuple(integer(field, token, 0, limit - 1) for token in tokens)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(field, f"a token id {error.problem}") from None
+
+
 def nesting(field: str, value: Any) -> None:
     level = [value]
     for _ in range(MAX_NESTING + 1):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import pickle
 import shutil
@@ -44,7 +45,8 @@ class Group:
         self.ranks = [Rank(index=n, size=size, folder=Path(folder), port=port) for n in range(size)]
         usual = {
             "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // size)),
-            "GLOO_SOCKET_IFNAME": socket.if_nameindex()[0][1],  # The loopback.
+            "GLOO_SOCKET_IFNAME": (loopback := socket.if_nameindex()[0][1]),
+            "NCCL_SOCKET_IFNAME": loopback,
         }
         environment = {**usual, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
         for _ in range(size):
@@ -52,6 +54,7 @@ class Group:
             with theirs:
                 command = [
                     sys.executable,
+                    "-P",
                     "-m",
                     "fd_backends.distributed.rank",
                     str(theirs.fileno()),
@@ -67,6 +70,12 @@ class Group:
                     )
                 )
             self._pipes.append(ours)
+
+    def death(self) -> str | None:
+        for index, process in enumerate(self._processes):
+            if not self.failure and (status := process.poll()) is not None:
+                return f"rank {index} died, with status {status}"
+        return self.failure
 
     def fail(self, cause: str) -> EngineError:
         self.failure = self.failure or cause
@@ -104,11 +113,10 @@ class Group:
                         answers[index] = pickle.loads(waiting.pop(index).recv_bytes())
                         if isinstance(answers[index], Exception):
                             deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
-                for index, process in enumerate(self._processes):  # noqa: B007
-                    if process.poll() is not None:
-                        raise EOFError
+                if cause := self.death():
+                    raise self.fail(cause)
         except (EOFError, ConnectionError):
-            self._end()
-            status = self._processes[index].returncode
-            raise self.fail(f"rank {index} died, with status {status}") from None
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._processes[index].wait(2)  # For its own status, and not that of our kill.
+            raise self.fail(self.death() or f"rank {index} closed its pipe") from None
         return answers

@@ -15,9 +15,7 @@ import numpy as np
 
 from fd_backends.contract import (
     Backend,
-    ConfigError,
     EngineError,
-    Feature,
     Floats,
     FreeMemory,
     Ints,
@@ -25,12 +23,10 @@ from fd_backends.contract import (
     ModelInfo,
     ModelRunner,
     ModelSpec,
-    Probe,
     RunnerOptions,
     SamplingPlan,
     StepBatch,
     StepResult,
-    UnsupportedError,
     WeightUpdate,
 )
 from fd_backends.distributed.group import Group
@@ -39,19 +35,6 @@ from fd_backends.distributed.group import Group
 _GROUPS: Final[weakref.WeakValueDictionary[object, Group]] = weakref.WeakValueDictionary()
 _GROUPS_LOCK: Final = threading.Lock()
 _NUMBERS: Final = itertools.count()
-
-
-def check_ranks(backend: Backend, found: Probe, device: int, ranks: int) -> None:
-    if ranks > 1 and Feature.TENSOR_PARALLEL not in backend.capabilities.features:
-        raise UnsupportedError(
-            f"tensor_parallel_size: the backend {backend.name!r} does not declare the feature "
-            f"{Feature.TENSOR_PARALLEL.value!r}"
-        )
-    if not backend.ranks_share_device and device + ranks > len(found.devices):
-        raise ConfigError(
-            f"tensor_parallel_size={ranks} from device {device}: the backend {backend.name!r} "
-            f"found {len(found.devices)} devices"
-        )
 
 
 def create_runner(backend: Backend, options: RunnerOptions, ranks: int) -> ModelRunner[Any]:
@@ -74,6 +57,11 @@ class ShardedRunner(ModelRunner[int]):
             for rank in group.ranks
         ]
         group.call([(self._number, "create", None, (backend, own), {}) for own in chosen])
+
+    @property
+    def failure(self) -> str | None:
+        """Why the next call would fail, if that is known. Any thread may ask."""
+        return self._group.death() if self._group else None
 
     def _all(self, method: str, *args: Any, step: int | None = None, **options: Any) -> list[Any]:
         if self._group is None:

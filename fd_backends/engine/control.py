@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections.abc import Callable, Collection, Iterator
 from typing import TYPE_CHECKING, Final, Literal
 
-from fd_backends.contract import Feature, UnsupportedError, checks
-from fd_backends.engine.updates import Weights, read_update
+from fd_backends.contract import Feature, checks
+from fd_backends.engine.updates import Weights, open_update
+from fd_backends.plugins.selection import require_feature
 
 if TYPE_CHECKING:
     from fd_backends.engine.core import Engine
@@ -31,7 +33,8 @@ class Control:
         self.paused = False
         self._engine = weakref.proxy(engine)  # A cycle would keep a dropped engine's weights.
         self._started = engine._started
-        self._updates = 0
+        self._versions = versions = {"0"}
+        self._unused_numbers = (n for n in map(str, itertools.count()) if n not in versions)
         self._weights: Literal["device", "host", "gone"] = "device"
         self._has_cache = True
         self._asleep: set[str] = set()
@@ -61,11 +64,7 @@ class Control:
 
     def _check_feature(self, call: str) -> None:
         self._engine._check_open()
-        if Feature.WEIGHT_UPDATE not in self._started.features:
-            raise UnsupportedError(
-                f"{call}: the backend {self._started.options.backend!r} does not declare the "
-                f"feature {Feature.WEIGHT_UPDATE.value!r}"
-            )
+        require_feature(self._started.backend, Feature.WEIGHT_UPDATE, call)
 
     @contextlib.contextmanager
     def _without_cache(self, step: Step) -> Iterator[None]:
@@ -86,27 +85,33 @@ class Control:
             runner.restore_weights()
             self._weights = "device"
         if self._weights == "device" and not (self._has_cache or self._asleep):
-            runner.allocate_cache(self._started.num_blocks)
-            runner.warm_up()
+            try:
+                runner.allocate_cache(self._started.num_blocks)
+                runner.warm_up()
+            except Exception:
+                runner.release_cache()  # Or the next try would need room for two.
+                raise
             self._has_cache = True
 
     def update_weights(self, step: Step, weights: Weights, version: str | None = None) -> str:
         self._check_feature("update_weights")
         if version is not None:
             checks.text("version", version)
-        update = read_update(weights, self._started.options.hf_overrides)
-        self._started.runner.check_weights(update)
-        with self._without_cache(step):  # The new weights need its room, beside the old.
-            self._started.runner.update_weights(update)
-            self._weights, self._updates = "device", self._updates + 1
-            self.weight_version = version or str(self._updates)
+        with open_update(weights, self._started.options) as update:
+            self._started.runner.check_weights(update)
+            with self._without_cache(step):  # The new weights need its room, beside the old.
+                self._started.runner.update_weights(update)
+                self._weights = "device"
+                self.weight_version = version or next(self._unused_numbers)
+                self._versions.add(self.weight_version)
         return self.weight_version
 
-    def sleep(self, step: Step, level: int = 1) -> None:
+    def sleep(self, step: Step, level: int = 1, tags: Collection[str] = _TAGS) -> None:
+        """`tags` are those that `wake_up` must name. The cache is freed in any case."""
         self._check_feature("sleep")
         checks.integer("level", level, 0, 2)
         with self._without_cache(step):
-            self._asleep.update(_TAGS if level else ["kv_cache"])
+            self._asleep.update(tags if level else ["kv_cache"])
             if level and self._weights != "gone":
                 self._started.runner.offload_weights(discard=level == 2)
                 self._weights = "gone" if level == 2 else "host"

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Final
 
 from fd_backends.contract import EngineError, InvalidRequestError
+from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.block_pool import BlockPool
 from fd_backends.engine.control import Control
 from fd_backends.engine.intake import Prompt
@@ -54,15 +55,15 @@ class Engine:
         self._started = start(model, options or EngineOptions(), plugins, on_progress)
         self.options = self._started.options
         """With every automatic choice filled in."""
-        self.device = self._started.device
+        self.device_name = self._started.device
         self.model = str(model)
         self._intake = self._started.intake
-        self.tokenizer = self._intake.tokenizer
+        self._tokenizer = self._intake.tokenizer
         self._requests: dict[str, Request] = {}
         self._compiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._held: dict[str, Request] = {}
         self._closed = False
-        self.control = Control(self)
+        self._control = Control(self)
         self._start_afresh()
 
     def _start_afresh(self) -> None:
@@ -75,7 +76,7 @@ class Engine:
             started.runner,
             self._scheduler,
             self.options,
-            self.tokenizer.table.size,
+            self._tokenizer.table.size,
             self._news,
         )
 
@@ -95,23 +96,29 @@ class Engine:
     @property
     def vocab_size(self) -> int:
         """The width of the model's logits."""
-        return len(self.tokenizer.table.pieces)
+        return len(self._tokenizer.table.pieces)
 
     @property
-    def max_length(self) -> int:
+    def _max_length(self) -> int:
         """The longest prompt plus reply that both `max_model_len` and the cache allow."""
         return min(self._intake.max_model_len, self._intake.cache_slots + 1)
 
     @property
-    def thinking_marks(self) -> list[str]:
+    def _thinking_marks(self) -> list[str]:
         """The texts of the tokens that open and end thinking; none if the model has no end."""
         start, end = self._intake.thinking.start, self._intake.thinking.end
         marks = [] if end is None else [end] if start is None else [start, end]
-        return [self.tokenizer.table.texts[mark] for mark in marks]
+        return [self._tokenizer.table.texts[mark] for mark in marks]
+
+    @property
+    def _lasting_failure(self) -> str | None:
+        """A rank can die while no step runs. Any thread may ask."""
+        runner = self._started.runner
+        return runner.failure if isinstance(runner, ShardedRunner) else None
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token spells. It may be part of a character."""
-        return self.tokenizer.table.pieces[token_id]
+        return self._tokenizer.table.pieces[token_id]
 
     def prepare(
         self,
@@ -161,7 +168,7 @@ class Engine:
         """
         self._check_open()
         try:
-            if self._held and not self.control.hold_reason:
+            if self._held and not self._control.hold_reason:
                 held, self._held = self._held, {}
                 for request in held.values():
                     self._queue(request)
@@ -203,11 +210,11 @@ class Engine:
             grammar = request._grammar.result() if request._grammar else None
         except InvalidRequestError as error:
             return self._end(request, "error", str(error))
-        if self.control.hold_reason:
+        if self._control.hold_reason:
             self._held[request.request_id] = request
             return None
         request._warnings = grammar.warnings if grammar else ()
-        request._weight_version = self.control.weight_version
+        request._weight_version = self._control.weight_version
         for sequence in request._sequences:
             if not sequence.reply.finished:
                 sequence.sampler.guide = (
@@ -223,7 +230,7 @@ class Engine:
                 self._news.note([sequence])
 
     def _take_news(self) -> list[RequestOutput]:
-        table, requests = self.tokenizer.table, self._news.requests
+        table, requests = self._tokenizer.table, self._news.requests
         outputs = [news for request in requests if (news := request._take_news(table))]
         requests.clear()
         for output in outputs:

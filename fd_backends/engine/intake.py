@@ -100,7 +100,7 @@ class Intake:
             ) from error
 
         grammar = (
-            self.grammars.compile(params.guided_decoding.constraint)
+            self.grammars.compile(params.guided_decoding._constraint)
             if params.guided_decoding
             else None
         )
@@ -142,22 +142,9 @@ class Intake:
                 "prompt",
                 f"has {len(ids):,} tokens; it needs from 1 to max_model_len={self.max_model_len}",
             )
-        return text, self._token_ids(
+        return text, checks.token_ids(
             "prompt", ids.tolist() if hasattr(ids, "tolist") else ids, self._vocab_size
         )
-
-    def _token_ids(self, field: str, ids: abc.Iterable[Any], limit: int) -> tuple[int, ...]:
-        tokens = tuple(ids)
-        if (
-            set(map(type, tokens)) <= {int}
-            and min(tokens, default=0) >= 0
-            and max(tokens, default=0) < limit
-        ):
-            return tokens
-        try:
-            return tuple(checks.integer(field, token, 0, limit - 1) for token in tokens)
-        except InvalidRequestError as error:
-            raise InvalidRequestError(field, f"a token id {error.problem}") from None
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         room, wanted = self.max_model_len - prompt_length, params.max_tokens
@@ -208,8 +195,8 @@ class Intake:
         }
         penalties = (value["repetition_penalty"], params.presence_penalty, params.frequency_penalty)
         bias = params.logit_bias or {}
-        bias_ids = self._token_ids("logit_bias", bias, table.size)
-        own_stops = set(self._token_ids("stop_token_ids", params.stop_token_ids or (), table.size))
+        bias_ids = checks.token_ids("logit_bias", bias, table.size)
+        own_stops = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), table.size))
         eos = {id_ for id_ in self.defaults.eos_ids if id_ < table.size} - own_stops
         stops = own_stops if params.ignore_eos and not params.guided_decoding else own_stops | eos
         if params.guided_decoding and not stops:

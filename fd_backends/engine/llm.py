@@ -51,7 +51,8 @@ class LLM:
         self._lock = threading.Lock()
         self._mailboxes: dict[str, deque[RequestOutput]] = {}
         self._errands: deque[Request | str] = deque()
-        self._controller: threading.Thread | None = None
+        self._holders: set[threading.Thread] = set()
+        """The threads whose calls keep new requests waiting."""
         self._turnstile = threading.Lock()
 
     def generate(
@@ -120,16 +121,16 @@ class LLM:
     @property
     def weight_version(self) -> str:
         """What `update_weights` last returned; at first, "0"."""
-        return self.engine.control.weight_version
+        return self.engine._control.weight_version
 
     def pause(self, mode: PauseMode = "wait") -> None:
         """Hold new requests until `resume`. Those under way first end, or are aborted."""
         with self._controlling():
-            self.engine.control.pause(self._step, mode)
+            self.engine._control.pause(self._step, mode)
 
     def resume(self) -> None:
         with self._controlling():
-            self.engine.control.resume()
+            self.engine._control.resume()
 
     def update_weights(self, weights: Weights, *, version: str | None = None) -> str:
         """Replace every weight, once the requests under way have ended. Return the new version.
@@ -137,27 +138,33 @@ class LLM:
         Raises `ModelError` for a bad update, and the old weights then go on serving.
         """
         with self._controlling():
-            return self.engine.control.update_weights(self._step, weights, version)
+            return self.engine._control.update_weights(self._step, weights, version)
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
         with self._controlling():
-            self.engine.control.sleep(self._step, level)
+            self.engine._control.sleep(self._step, level)
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
         with self._controlling():
-            self.engine.control.wake_up(tags)
+            self.engine._control.wake_up(tags)
 
     @contextlib.contextmanager
     def _controlling(self) -> Iterator[None]:
         with self._turnstile, self._lock:  # Or a thread that steps could retake the lock for ever.
-            self._controller = threading.current_thread()
-            yield
+            before = self.engine._control.hold_reason
+            try:
+                yield
+            finally:
+                if not (reason := self.engine._control.hold_reason):
+                    self._holders.clear()
+                elif reason != before:
+                    self._holders.add(threading.current_thread())
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return self.engine.tokenizer.loaded
+        return self.engine._tokenizer.loaded
 
     def close(self) -> None:
         with self._lock:
@@ -184,7 +191,7 @@ class LLM:
             and messages
             and isinstance(messages[0], list | tuple)
         )
-        tokenizer, kwargs = self.engine.tokenizer, kwargs or {}
+        tokenizer, kwargs = self.engine._tokenizer, kwargs or {}
         if not isinstance(kwargs, Mapping):
             raise checks.refuse("chat_template_kwargs", "a dict", kwargs)
         prompts = [
@@ -280,9 +287,8 @@ class LLM:
             time.sleep(_POLL_SECONDS)
         elif self._lock.acquire(timeout=_POLL_SECONDS):
             try:
-                reason = self.engine.control.hold_reason
-                if reason and self._controller is threading.current_thread():
-                    raise EngineError(reason)  # It would wait for itself.
+                if threading.current_thread() in self._holders:  # It would wait for itself.
+                    raise EngineError(self.engine._control.hold_reason)
                 self._step()
             finally:
                 self._lock.release()

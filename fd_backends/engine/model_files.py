@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from fd_backends.contract import ConfigError, ModelError
+from fd_backends.contract import ConfigError, ModelError, weight_files
 
 _SMALL_FILES: Final = (
     "config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer*",
@@ -61,8 +61,9 @@ class ModelFiles:
     def fetch_weights(self) -> None:
         if not self._local:
             self._revision = self.folder.name  # The commit, in case the branch has moved since.
-            shards = (self.read("model.safetensors.index.json") or {}).get("weight_map", {})
-            names = sorted(set(shards.values())) or ["model.safetensors"]
+            names = ["model.safetensors"]
+            if (self.folder / "model.safetensors.index.json").exists():
+                names = [str(path.relative_to(self.folder)) for path in weight_files(self.folder)]
             if missing := [name for name in names if not (self.folder / name).exists()]:
                 self._download(missing, quiet=False)
 

@@ -42,7 +42,7 @@ class Request:
         if self._grammar:
             self._grammar.result()
 
-    async def ready(self) -> None:
+    async def wait_async(self) -> None:
         """`wait`, for asyncio."""
         if self._grammar:  # Other requests share the future, so it must never be cancelled.
             await asyncio.shield(asyncio.wrap_future(self._grammar))

@@ -22,13 +22,14 @@ from fd_backends.contract import (
     RunnerOptions,
     UnsupportedError,
 )
-from fd_backends.distributed.sharded import check_ranks, create_runner
+from fd_backends.distributed.sharded import create_runner
 from fd_backends.engine.defaults import read_defaults
 from fd_backends.engine.intake import Intake
 from fd_backends.engine.model_files import ModelFiles
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.tokenizer import Tokenizer, load_tokenizer
-from fd_backends.plugins import Plugins, choose_backend, discover
+from fd_backends.plugins import Plugins, discover
+from fd_backends.plugins.selection import check_devices, choose_backend, require_feature
 
 logger = logging.getLogger(__name__)
 
@@ -45,7 +46,7 @@ class Started:
     intake: Intake
     options: EngineOptions
     """With every automatic choice filled in."""
-    features: frozenset[str]
+    backend: Backend
     device: str
     num_blocks: int
     spare_blocks: int | None
@@ -106,7 +107,7 @@ def start(
         runner=runner,
         intake=intake,
         options=options,
-        features=backend.capabilities.features,
+        backend=backend,
         device=device,
         num_blocks=num_blocks,
         spare_blocks=spare_blocks,
@@ -150,12 +151,7 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
         raise UnsupportedError(
             f"dtype={options.dtype!r}: the backend {backend.name!r} computes in {', '.join(dtypes)}"
         )
-    if options.device >= len(found.devices):
-        raise ConfigError(
-            f"device={options.device}: the backend {backend.name!r} found {len(found.devices)}, "
-            "counted from 0"
-        )
-    check_ranks(backend, found, options.device, options.tensor_parallel_size)
+    check_devices(backend, found, options.device, options.tensor_parallel_size)
     if options.deterministic and options.tensor_parallel_size > 1:
         raise UnsupportedError(
             "deterministic: the order in which ranks are summed follows the batch, so it needs "
@@ -166,11 +162,8 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
         ("async_scheduling", Feature.OVERLAP),
         *[("deterministic", Feature.DETERMINISTIC)] * (Feature.BATCH_INVARIANT not in features),
     ):
-        if getattr(options, option) and feature not in features:
-            raise UnsupportedError(
-                f"{option}: the backend {backend.name!r} does not declare the feature "
-                f"{feature.value!r}"
-            )
+        if getattr(options, option):
+            require_feature(backend, feature, option)
     return dataclasses.replace(
         options,
         backend=backend.name,

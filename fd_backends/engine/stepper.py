@@ -19,12 +19,14 @@ from fd_backends.engine.sequence import Sequence
 from fd_backends.guided.guide import Guide, MaskFiller
 from fd_backends.sampling.plan import build_plan
 
+NOT_FINITE_LOGITS: Final = "the logits hold NaN or infinity; the model may overflow in this dtype"
+BAD_DRAW: Final = "the backend drew"
 _FAILED_DRAWS: Final = {
     ALL_BANNED: (
         "no token is left to draw: the grammar, hooks, bad_words and min_tokens together ban them "
         "all"
     ),
-    NOT_FINITE: "the logits hold NaN or infinity; the model may overflow in this dtype",
+    NOT_FINITE: NOT_FINITE_LOGITS,
 }
 
 
@@ -66,10 +68,6 @@ class Stepper:
         self._masks = MaskFiller()
         self._late: dict[Sequence, Guide] = {}
         self._flights: list[_Flight] = []
-
-    @property
-    def idle(self) -> bool:
-        return not self._flights
 
     def step(self) -> bool:
         """Return whether there was anything to do."""
@@ -141,7 +139,7 @@ class Stepper:
         for (sequence, first_token), scores in zip(flight.scored, result.span_scores, strict=True):
             assert sequence.scores is not None
             if np.isnan(scores.logprobs).any():
-                self._fail(sequence, _FAILED_DRAWS[NOT_FINITE])
+                self._fail(sequence, NOT_FINITE_LOGITS)
             else:
                 sequence.scores.write(first_token, scores)
         self._scheduler.computed(flight.chunks)
@@ -167,7 +165,7 @@ class Stepper:
             drawer.pending -= 1
             if not 0 <= token < limit:
                 self._fail(
-                    drawer, _FAILED_DRAWS.get(token, f"the backend drew {token}, which is no token")
+                    drawer, _FAILED_DRAWS.get(token, f"{BAD_DRAW} {token}, which is no token")
                 )
                 continue
             settings = drawer.sampler.settings

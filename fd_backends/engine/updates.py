@@ -2,28 +2,49 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
 
 from fd_backends.contract import ModelError, WeightUpdate
 from fd_backends.engine.model_files import ModelFiles
+from fd_backends.engine.options import EngineOptions
 
 Weights: TypeAlias = str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]]
 """A checkpoint's folder, or torch, Paddle or NumPy tensors under a checkpoint's names."""
 
 
-def read_update(weights: Weights, overrides: Mapping[str, Any] | None) -> WeightUpdate:
+@contextlib.contextmanager
+def open_update(weights: Weights, options: EngineOptions) -> Iterator[WeightUpdate]:
     if isinstance(weights, str | Path):
         files = ModelFiles(Path(weights), None)
         has_config = files.read("config.json") is not None
-        return WeightUpdate(
-            weights=files.folder, config=files.config(overrides) if has_config else None
-        )
+        config = files.config(options.hf_overrides) if has_config else None
+        yield WeightUpdate(weights=files.folder, config=config)
+    elif options.tensor_parallel_size == 1:
+        yield WeightUpdate(weights=_arrays(weights))
+    else:  # From a file, each rank reads only its shard.
+        with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
+            _save(_arrays(weights), Path(folder, "model.safetensors"))
+            yield WeightUpdate(weights=Path(folder))
+
+
+def _save(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
+    try:
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot write {path} for the ranks: {error}; set TMPDIR") from error
+
+
+def _arrays(weights: Any) -> dict[str, NDArray[Any]]:
     arrays: dict[str, NDArray[Any]] = {}
     try:
         pairs = iter(weights.items() if isinstance(weights, Mapping) else weights)
@@ -38,7 +59,7 @@ def read_update(weights: Weights, overrides: Mapping[str, Any] | None) -> Weight
             raise ModelError(f"the weight {pair[0]} is given twice")
         # A generator may fill one buffer again for each tensor.
         arrays[pair[0]] = _on_host(*pair, copy=not isinstance(weights, Mapping))
-    return WeightUpdate(weights=arrays)
+    return arrays
 
 
 def _on_host(name: str, tensor: Any, *, copy: bool) -> NDArray[Any]:

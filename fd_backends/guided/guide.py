@@ -15,6 +15,7 @@ from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabulary
 from fd_backends.guided.workers import Workers
 
+GRAMMAR_FAILED: Final = "the grammar failed"
 MASK_SECONDS: Final = 1.0
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
@@ -79,7 +80,7 @@ class Guide:
                 raise GrammarError(f"it refused token {self._unseen}, which its mask had allowed")
             self._next = next_tokens(self._matcher, self._vocabulary, self._room)
         except BaseException as error:  # A panic in Rust is no Exception.
-            self.error = f"the grammar failed: {error}"
+            self.error = f"{GRAMMAR_FAILED}: {error}"
         self.busy = False
 
     def check_deadline(self) -> None:

@@ -46,7 +46,7 @@ class GuidedDecodingParams:
     """`{"structures": [...], "triggers": [...]}`, or xgrammar's `{"format": {...}}`."""
     max_whitespace: int = 16
     """The longest run of whitespace between two JSON tokens."""
-    constraint: Constraint = field(init=False, repr=False, compare=False)
+    _constraint: Constraint = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         kinds: tuple[Kind, ...] = get_args(Kind)
@@ -64,7 +64,7 @@ class GuidedDecodingParams:
         source = _source(given[0], name, getattr(self, given[0]))
         _check_size(name, source)
         whitespace = checks.integer("guided_decoding.max_whitespace", self.max_whitespace, 1, 256)
-        object.__setattr__(self, "constraint", Constraint(given[0], source, whitespace))
+        object.__setattr__(self, "_constraint", Constraint(given[0], source, whitespace))
 
 
 def _source(kind: Kind, name: str, value: Any) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -153,8 +154,13 @@ def load_weights(
 ) -> dict[str, Weight]:
     """Load one rank's part of every weight, under names such as "layers.0.qkv"."""
     recipes, weights = dict(_recipes(config)), {}
-    for name, recipe in recipes.items():
-        weights[name] = ops.load_weight(_source(name, recipe, checkpoint, config, rank))
-        if on_progress:
-            on_progress(len(weights), len(recipes))
+    try:
+        for name, recipe in recipes.items():
+            weights[name] = ops.load_weight(_source(name, recipe, checkpoint, config, rank))
+            if on_progress:
+                on_progress(len(weights), len(recipes))
+    except BaseException as error:
+        weights.clear()  # The traceback would keep them on the device, in the cache's room.
+        traceback.clear_frames(error.__traceback__)
+        raise
     return weights

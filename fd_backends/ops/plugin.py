@@ -30,7 +30,7 @@ class NumpyBackend(Backend):
         from fd_backends.ops.numpy_ops import NumpyOps
         from fd_backends.runner import OpsRunner
 
-        return OpsRunner(NumpyOps())
+        return OpsRunner(NumpyOps(), options)
 
 
 class TorchCpuBackend(Backend):

@@ -9,7 +9,8 @@ from typing import Any
 
 import pluggy
 
-from fd_backends.contract import SUPPORTED_INTERFACE_VERSIONS, Backend, Capabilities
+from fd_backends.contract import Backend, Capabilities
+from fd_backends.contract.backend import SUPPORTED_INTERFACE_VERSIONS
 from fd_backends.plugins import specs
 
 _GROUP = "fd_backends"

@@ -4,7 +4,14 @@ from __future__ import annotations
 
 import logging
 
-from fd_backends.contract import Backend, BackendUnavailableError, ConfigError, Probe
+from fd_backends.contract import (
+    Backend,
+    BackendUnavailableError,
+    ConfigError,
+    Feature,
+    Probe,
+    UnsupportedError,
+)
 from fd_backends.plugins.discovery import Plugins
 
 logger = logging.getLogger(__name__)
@@ -54,3 +61,21 @@ def _best_available(plugins: Plugins) -> tuple[Backend, Probe]:
 def _why_not(backend: Backend, found: Probe) -> str:
     remedy = f". To mend it: {found.remedy}" if found.remedy else ""
     return f"the backend {backend.name!r} is unavailable: {found.reason}{remedy}"
+
+
+def require_feature(backend: Backend, feature: Feature, asked_for: str) -> None:
+    if feature not in backend.capabilities.features:
+        raise UnsupportedError(
+            f"{asked_for}: the backend {backend.name!r} does not declare the feature "
+            f"{feature.value!r}"
+        )
+
+
+def check_devices(backend: Backend, found: Probe, first: int, ranks: int) -> None:
+    has = f"the backend {backend.name!r} found {len(found.devices)}, counted from 0"
+    if not 0 <= first < len(found.devices):
+        raise ConfigError(f"device={first}: {has}")
+    if ranks > 1:
+        require_feature(backend, Feature.TENSOR_PARALLEL, "tensor_parallel_size")
+    if not backend.ranks_share_device and first + ranks > len(found.devices):
+        raise ConfigError(f"tensor_parallel_size={ranks} needs devices from {first} on; {has}")

@@ -22,7 +22,6 @@ from fd_backends.contract import (
     ModelRunner,
     ModelSpec,
     Ops,
-    Rank,
     RunnerOptions,
     SamplingPlan,
     Scores,
@@ -66,10 +65,10 @@ class OpsRunner(ModelRunner[_Step]):
     _working_bytes: int
     _waiting_bytes: int
 
-    def __init__(self, ops: Ops, options: RunnerOptions | None = None) -> None:
+    def __init__(self, ops: Ops, options: RunnerOptions) -> None:
         self.ops = ops
-        self._enforce_eager = bool(options and options.enforce_eager)
-        self._rank = options.rank if options else Rank()
+        self._enforce_eager = options.enforce_eager
+        self._rank = options.rank
         if self._rank.size > 1:
             ops.join_ranks(self._rank)
         self._weights: dict[str, Weight] = {}

@@ -2,6 +2,7 @@
 
 from fd_backends.sampling.hooks import (
     Edits,
+    HookSpec,
     Observer,
     Processor,
     RowProcessor,
@@ -9,10 +10,10 @@ from fd_backends.sampling.hooks import (
     SequenceView,
 )
 from fd_backends.sampling.params import LogprobsMode, SamplingParams
-from fd_backends.sampling.uniform import uniforms
 
 __all__ = [
     "Edits",
+    "HookSpec",
     "LogprobsMode",
     "Observer",
     "Processor",
@@ -20,5 +21,4 @@ __all__ = [
     "SampledToken",
     "SamplingParams",
     "SequenceView",
-    "uniforms",
 ]

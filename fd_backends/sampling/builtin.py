@@ -8,8 +8,6 @@ from collections.abc import Callable
 from fd_backends.contract import checks, hookimpl
 from fd_backends.sampling.hooks import Edits, Observer, Processor, SampledToken, SequenceView
 
-__all__ = ["EntropySummary", "ThinkingBudget"]
-
 
 class ThinkingBudget(Processor):
     """Makes the model end its thinking once it has drawn `max_tokens` tokens there."""

@@ -44,7 +44,8 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
         app.add_exception_handler(kind, _refuse)
 
     @app.get("/health")
-    @app.api_route("/ping", methods=["GET", "POST"])
+    @app.get("/ping")
+    @app.post("/ping")
     async def health() -> Response:
         service.stepping.check_health()
         return Response()

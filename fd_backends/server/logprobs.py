@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import codecs
 from collections.abc import Container, Sequence
-from typing import Any, Final
+from typing import Any
 
+from fd_backends.contract.spelling import MINUS_INFINITY
 from fd_backends.engine import Logprob
 
 Entry = dict[int, Logprob]
 """A position's own token first, then the top ones in order."""
 
-_LEAST: Final = -9999.0  # JSON has no infinity.
-
 
 def _value(logprob: Logprob) -> float:
-    return _LEAST if logprob.logprob == float("-inf") else logprob.logprob
+    return MINUS_INFINITY if logprob.logprob == float("-inf") else logprob.logprob
 
 
 def _text(id_: int, logprob: Logprob, as_ids: bool) -> str:

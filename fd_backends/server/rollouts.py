@@ -49,10 +49,11 @@ def _tags(asked: Fields) -> list[str]:
 
 
 def add_rollout_routes(router: APIRouter, engine: Engine, root: Path, service: Service) -> None:
-    control = engine.control
+    control = engine._control
 
     def state() -> dict[str, Any]:
-        return {"is_paused": bool(control.hold_reason), "weight_version": control.weight_version}
+        why = {"reason": reason} if (reason := control.hold_reason) else {}
+        return {"is_paused": bool(why), "weight_version": control.weight_version, **why}
 
     def route(path: str) -> Callable[[Callable[[Fields], Callable[[Step], object]]], None]:
         """The function reads the query and the body, and returns what the stepping thread does."""
@@ -87,9 +88,11 @@ def add_rollout_routes(router: APIRouter, engine: Engine, root: Path, service: S
 
     @route("/v1/sleep")
     def sleep(asked: Fields) -> Callable[[Step], object]:
-        usual = "1" if "weights" in _tags(asked) else "0"
-        level = int(checks.one_of("level", str(asked.take("level", usual)), ("0", "1", "2")))
-        return lambda step: control.sleep(step, level)
+        named, tags = "tags" in asked, _tags(asked)
+        levels = ("0", "1", "2") if not named else ("1", "2") if "weights" in tags else ("0",)
+        usual = "1" if "weights" in tags else "0"
+        level = int(checks.one_of("level", str(asked.take("level", usual)), levels))
+        return lambda step: control.sleep(step, level, tags)
 
     @route("/v1/wakeup")
     def wake_up(asked: Fields) -> Callable[[Step], object]:

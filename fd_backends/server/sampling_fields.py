@@ -37,8 +37,7 @@ class _Limit(Processor):
 
 
 def token_ids(field: str, value: Any, vocab_size: int) -> list[int]:
-    ids = checks.items(field, value, 1 << 22)
-    return [checks.integer(field, id_, 0, vocab_size - 1) for id_ in ids]
+    return [*checks.token_ids(field, checks.items(field, value, 1 << 22), vocab_size)]
 
 
 def _logit_bias(body: Fields) -> dict[int, Any] | None:

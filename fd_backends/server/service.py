@@ -12,6 +12,8 @@ from typing import Any, TypeVar
 import msgspec
 
 from fd_backends.engine import Engine
+from fd_backends.engine.stepper import BAD_DRAW, NOT_FINITE_LOGITS
+from fd_backends.guided.guide import GRAMMAR_FAILED
 from fd_backends.server.errors import ApiError
 from fd_backends.server.exchange import Exchange, events, parse
 from fd_backends.server.fields import Fields
@@ -25,7 +27,7 @@ _T = TypeVar("_T")
 
 
 # Any other failed sample comes of its request, such as one whose bans leave no token.
-_OUR_FAULTS = ("the logits ", "the backend ", "the grammar failed")
+_OUR_FAULTS = (NOT_FINITE_LOGITS, BAD_DRAW, GRAMMAR_FAILED)
 
 
 class Service:
@@ -86,7 +88,7 @@ class Service:
     async def _run(self, exchange: Exchange, order: Order, kind: type[Writer]) -> None:
         with order.own_spelling():
             for request in order.requests:
-                await request.ready()
+                await request.wait_async()
         writer = kind(order, self._engine, self._options.model_names[0])
         mailbox = Mailbox(order.requests, exchange.arrival, stream=order.stream)
         self.stepping.submit(order.requests, mailbox)

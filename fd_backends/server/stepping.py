@@ -83,8 +83,8 @@ class Stepping:
         await asyncio.to_thread(self._thread.join)
 
     def check_health(self) -> None:
-        if self.failure:
-            raise ApiError(503, f"the engine has failed: {self.failure}")
+        if cause := self.failure or self._engine._lasting_failure:
+            raise ApiError(503, f"the engine has failed: {cause}")
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
         self.check_health()
@@ -115,9 +115,11 @@ class Stepping:
 
     def _step(self, *, wait: bool = False) -> None:
         engine, errands = self._engine, self._errands
-        while not errands.empty() or (wait and not engine.has_unfinished_requests()):
+        while not errands.empty() or (
+            wait and not (self._stopping or engine.has_unfinished_requests())
+        ):
             if (errand := errands.get()) is None:
-                self._stopping, wait = True, False
+                self._stopping = True
             elif isinstance(errand, str):
                 engine.abort(errand)
             elif isinstance(errand, Request):

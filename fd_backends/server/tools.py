@@ -37,35 +37,30 @@ class Tools:
         [calls] = self._on_calls()
         if self.choice != "auto":
             return [calls]
-        tags = [
-            {"type": "tag", "begin": s["begin"], "content": _json(s["schema"]), "end": s["end"]}
-            for s in calls.value["structures"]
-        ]
-        some = {
-            "type": "tags_with_separator",
-            "tags": tags,
-            "separator": "\n",
-            "at_least_one": True,
-        }
+        some = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True}
+        some |= self._tagged_calls()
         content = _json(format_.value if format_.kind == "json" else {"type": "object"})
         either = {"format": {"type": "or", "elements": [content, some]}}
         return [Spelt("response_format", "structural_tag", either)]
+
+    def _tagged_calls(self) -> dict[str, Any]:
+        tags = [
+            {
+                "type": "tag",
+                "begin": f'{OPENING}\n{{"name": {json.dumps(name)}, "arguments": ',
+                "content": _json(schema),
+                "end": f"}}\n{CLOSING}",
+            }
+            for name, schema in self.schemas.items()
+        ]
+        return {"tags": tags, "stop_after_first": not self.parallel}
 
     def _on_calls(self) -> list[Spelt]:
         if self.choice == "named":
             return [Spelt("tools", "json", *self.schemas.values())]
         if self.choice == "auto":
-            structures = [
-                {
-                    "begin": f'{OPENING}\n{{"name": {json.dumps(name)}, "arguments": ',
-                    "schema": schema,
-                    "end": f"}}\n{CLOSING}",
-                }
-                for name, schema in self.schemas.items()
-            ]
-            return [
-                Spelt("tools", "structural_tag", {"structures": structures, "triggers": [OPENING]})
-            ]
+            triggered = {"type": "triggered_tags", "triggers": [OPENING], **self._tagged_calls()}
+            return [Spelt("tools", "structural_tag", {"format": triggered})]
         calls = [
             {
                 "type": "object",

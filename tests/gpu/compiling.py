@@ -14,7 +14,7 @@ from triton.backends.compiler import GPUTarget
 
 from conformance_tests.kit import plans
 from conformance_tests.kit.recipes import RECIPES
-from fd_backends.contract import LogitEdits, ModelSpec
+from fd_backends.contract import LogitEdits, ModelSpec, RunnerOptions
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
@@ -50,14 +50,15 @@ class Compiler(Interpreter):
 
 def build(capability, dtype):
     triton.runtime.driver.set_active(device := Compiler(capability))
+    options = RunnerOptions(dtype=dtype)
     for deterministic in (False, True):
-        runner = OpsRunner(TritonOps(device, dtype, deterministic=deterministic))
+        runner = OpsRunner(TritonOps(device, dtype, deterministic=deterministic), options)
         spec = ModelSpec(folder=Path(), config=CONFIG, load_format="dummy", max_num_seqs=2)
         runner.load_model(spec)  # Runs the largest step, which prefills, decodes and samples.
     ops = TritonOps(device, dtype, deterministic=True)
     for recipe in ("glm", "ernie4.5"):  # Biases; interleaved and partial pairs; a small vocabulary.
         config = RECIPES[recipe].config | {"num_hidden_layers": 1, "head_dim": 128}
-        OpsRunner(ops).load_model(dataclasses.replace(spec, config=config))
+        OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=config))
     ops.edit_logits(torch.zeros(1, 9), LogitEdits(penalties=plans.presence([{3: 1}], 1.0)))
     return device.built.values()
 

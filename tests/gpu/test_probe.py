@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from fd_backends import BackendUnavailableError
-from fd_backends.plugins import choose_backend
+from fd_backends.plugins.selection import choose_backend
 from fd_backends_gpu import probes
 
 H100, T4 = ("NVIDIA H100 80GB HBM3", (9, 0)), ("Tesla T4", (7, 5))

@@ -28,7 +28,7 @@ class OnOps(Backend):
         return Probe(devices=("CPU",))
 
     def create_runner(self, options):
-        return OpsRunner(self.ops)
+        return OpsRunner(self.ops, options)
 
 
 @pytest.fixture

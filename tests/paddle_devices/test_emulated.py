@@ -91,7 +91,8 @@ def audit(event, args):
         touched.append(args[0])
 sys.addaudithook(audit)
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
-from fd_backends.plugins import choose_backend, discover
+from fd_backends.plugins import discover
+from fd_backends.plugins.selection import choose_backend
 def choose():
     choose_backend(discover(), sys.argv[2], emulate=True)  # It imports Paddle.
 if sys.argv[3] == "paddle first":
@@ -101,7 +102,7 @@ torch.cuda._lazy_init = lambda: touched.append("CUDA")
 sys.modules["triton.runtime.driver"]._create_driver = lambda: touched.append("Triton")
 choose()
 llm = LLM(sys.argv[1], backend=sys.argv[2], emulate=True, num_blocks=8)
-params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes"]))
+params = SamplingParams(guided_decoding=GuidedDecodingParams(choice=["yes"]), enable_thinking=False)
 text = llm.generate("a", params)[0].outputs[0].text
 before = [*touched]
 triton.runtime.driver.active, torch.cuda.init()

@@ -102,7 +102,7 @@ def test_a_flash_kernel_that_ignores_its_scale_is_caught(monkeypatch):
 
 def test_a_graph_that_freezes_its_inputs_is_given_up(monkeypatch):
     Chip(monkeypatch)
-    monkeypatch.setattr(fused.PaddleOps, "overwrite", lambda *_: None)
+    monkeypatch.setattr(fused.PaddleOps, "_overwrite", lambda *_: None)
     ops = make_ops("metax")
     assert ops.replaced["make_graphs"].startswith("CUDAGraph: it is off by")
     assert ops.make_graphs(None, 1, 1) is None
@@ -143,7 +143,7 @@ def test_real_16_bit_tensors_stay_within_the_suites_limits(
     Chip(monkeypatch)
     widen_missing_kernels(monkeypatch)
     if not fusing:
-        monkeypatch.setattr("fd_backends_xpu.ops._FUSED", ())
+        monkeypatch.setattr(fused.FusedPaddleOps.__init__, "__defaults__", ((),))
     ops, judge = make_ops("xpu", dtype), Judge()
     assert ops.replaced == {}
     for recipe in ("qwen3", "glm"):

@@ -10,9 +10,10 @@ import paddle
 import pytest
 
 from fd_backends import BackendUnavailableError
-from fd_backends.contract import RunnerOptions
+from fd_backends.contract import Rank, RunnerOptions
 from fd_backends.ops import FusedPaddleOps, PaddleOps
-from fd_backends.plugins import choose_backend
+from fd_backends.ops.paddle import ranks
+from fd_backends.plugins.selection import choose_backend
 from tests.conftest import write_entry_point
 
 FALLBACK = "FLAGS_enable_api_kernel_fallback"
@@ -164,3 +165,13 @@ def test_metax_without_its_management_library_says_so_once(monkeypatch, start, c
 def test_metax_emulation_refuses_a_paddle_that_is_already_imported(plugins):
     with pytest.raises(BackendUnavailableError, match="must start before Paddle is imported"):
         choose_backend(plugins, "metax", emulate=True)
+
+
+@pytest.mark.parametrize(("device", "collectives"), [("metax_gpu:3", "xccl"), ("xpu:3", "bkcl")])
+def test_ranks_ask_for_their_devices_own_collectives(monkeypatch, device, collectives):
+    monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "trainer", "MASTER_PORT": "1"})
+    monkeypatch.setattr(paddle.distributed, "init_parallel_env", lambda: None)
+    ranks.join(device, Rank(index=1, size=2, port=9))
+    assert os.environ["PADDLE_DISTRI_BACKEND"] == collectives
+    assert os.environ[f"FLAGS_selected_{device[:-2]}s"] == "3"
+    assert (os.environ["MASTER_ADDR"], os.environ["MASTER_PORT"]) == ("127.0.0.1", "9")

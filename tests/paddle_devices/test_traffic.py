@@ -15,7 +15,7 @@ READS = ("item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__
 class AsOnADevice(PaddleOps):
     def __init__(self):
         super().__init__("cpu", "float32")
-        self.on_host = False
+        self._on_host = False
         self.logits_slice_bytes = 4 * 331 * 4  # A prompt's scores take several slices.
 
     def free_memory(self):

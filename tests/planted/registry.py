@@ -21,7 +21,9 @@ class Planted(Backend):
 
     def create_runner(self, options):
         return (
-            self._kind(NumpyOps()) if issubclass(self._kind, OpsRunner) else OpsRunner(self._kind())
+            self._kind(NumpyOps(), options)
+            if issubclass(self._kind, OpsRunner)
+            else OpsRunner(self._kind(), options)
         )
 
 

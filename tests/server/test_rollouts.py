@@ -41,7 +41,7 @@ def test_the_routes_need_the_folder_and_the_key(serve, root, tiny):
 def test_a_trainers_round(server, root, make_llm):
     post, before = server.http.post, server.complete().json()["choices"][0]
     assert (before["text"], before["weight_version"]) == (text_of(make_llm()), "0")
-    assert post("/v1/pause").json() == {"is_paused": True, "weight_version": "0"}
+    assert "call resume" in post("/v1/pause").json()["reason"]
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(server.complete)
         until(lambda: server.metric("num_requests_waiting") == 1)
@@ -64,7 +64,7 @@ def test_pause_ends_a_stream(server, query, reason, monkeypatch):
     monkeypatch.setattr(
         engine,
         "step",
-        lambda: step() if engine.control.paused or not engine.stats().num_running else [],
+        lambda: step() if engine._control.paused or not engine.stats().num_running else [],
     )
     body = {"prompt": "the", "max_tokens": 40, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:
@@ -101,3 +101,20 @@ def test_nothing_outside_the_folder_is_read_and_a_refusal_changes_nothing(server
         response = server.http.post("/v1/update_weights", json=body)
         assert response.status_code == 400 and cause in response.json()["error"]["message"], body
     assert server.complete().json()["choices"] == before
+
+
+@pytest.mark.parametrize("tag", ["weight", "kv_cache"])
+def test_what_was_put_to_sleep_is_all_that_must_be_woken(server, tag):
+    before, post = server.complete().json()["choices"], server.http.post
+    assert post(f"/v1/sleep?tags={tag}&level={2 * (tag == 'kv_cache')}").status_code == 400
+    assert post(f"/v1/sleep?tags={tag}").json()["is_paused"]
+    assert not post(f"/v1/wakeup?tags={tag}").json()["is_paused"]
+    assert server.complete().json()["choices"] == before
+
+
+def test_health_sees_a_rank_that_died_while_idle(serve, make_llm):
+    server = serve(make_llm(backend="torch-cpu", tensor_parallel_size=2))
+    assert server.http.get("/health").is_success
+    server.llm.engine._started.runner._group._processes[1].kill()
+    until(lambda: server.http.get("/health").status_code == 503)
+    assert "rank 1 died" in server.complete().json()["error"]["message"]

@@ -7,10 +7,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from fd_backends.guided.guide import accepts
 from fd_backends.sampling import Edits, Processor
 from fd_backends.server.fields import Fields
 from fd_backends.server.tools import CallReader, read_tools
 from tests.server.conftest import chunks_of
+from tests.test_grammars import VOCABULARY, grammar_of
 
 
 def tool(name, value):
@@ -101,3 +103,13 @@ def test_tools_reach_the_model_through_its_template_or_a_system_turn(serve, tiny
     own = serve(chat_template="{{ tools[0].function.name }}!")
     assert prompt(own, tool_choice="none") == "add!"
     assert prompt(own)["param"] == "tool_choice"
+
+
+@pytest.mark.parametrize("parallel", [True, False])
+def test_auto_makes_one_call_unless_calls_may_be_parallel(parallel):
+    tools = read_tools(Fields({"tools": TOOLS[1:], "parallel_tool_calls": parallel}))
+    [spelt] = tools.constraints([])
+    grammar = grammar_of(structural_tag=spelt.value)
+    call = '<tool_call>\n{"name": "add", "arguments": {"v": true}}\n</tool_call>'
+    assert accepts(grammar, VOCABULARY, "no call") and accepts(grammar, VOCABULARY, f"So {call}")
+    assert accepts(grammar, VOCABULARY, f"{call}\n{call}") == parallel

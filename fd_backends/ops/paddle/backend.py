@@ -38,7 +38,7 @@ class PaddleBackend(Backend):
     @abstractmethod
     def create_ops(self, options: RunnerOptions) -> Ops: ...
 
-    def overwritten(self) -> BackendUnavailableError:
+    def wrong_build_error(self) -> BackendUnavailableError:
         """Every build installs the one package `paddle`, and the last to be installed wins."""
         return BackendUnavailableError(
             f"another build of Paddle has overwritten {self.distribution}; uninstall both, then "

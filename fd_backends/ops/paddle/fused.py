@@ -49,7 +49,12 @@ class FusedPaddleOps(PaddleOps):
     """
 
     def __init__(
-        self, device: str, dtype: str, fused: Sequence[str], *, graphs: bool = False
+        self,
+        device: str,
+        dtype: str,
+        fused: Sequence[str] = ("add_rms_norm", "gated_silu", "rope", "attention"),
+        *,
+        graphs: bool = False,
     ) -> None:
         if unknown := set(fused) - _CALLS.keys():
             raise ValueError(f"there is no fused form of {', '.join(sorted(unknown))}")

@@ -32,13 +32,13 @@ class PaddleGraphs(Graphs):
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
         rows, block_size = len(layout.positions), self._shape.block_size
         context = max(_LEAST_CONTEXT, 1 << int(layout.positions.max()).bit_length())
-        if rows * context > self._ops.gather_slots(self._shape):
+        if rows * context > self._ops._gather_slots(self._shape):
             return None
         everyone = np.arange(rows, dtype=np.int32)
         group = gather_group(layout, block_size, everyone, everyone[:, None], context)
         static = [layout.positions, *plan_arrays(layout, [group], block_size)]
         if buffers := self._buffers.get((rows, context)):
-            self._ops.overwrite(buffers, static)
+            self._ops._overwrite(buffers, static)
         else:
             buffers = self._buffers[rows, context] = self._ops.upload(static)
         return StagedStep(

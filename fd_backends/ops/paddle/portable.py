@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -30,6 +29,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.gather_plan import gather_groups
 from fd_backends.ops.host import free_host_memory
+from fd_backends.ops.paddle import ranks
 from fd_backends.ops.paddle.attention import (
     Attend,
     Group,
@@ -75,8 +75,8 @@ class PaddleOps(Ops):
         self._device = paddle.get_device()
         self._in_transit: list[Tensor] = []
         self._sampler = Sampler(self.upload)
-        self.on_host = isinstance(self.place, paddle.CPUPlace)
-        if self.on_host:  # The C heap keeps a dozen or more of a slice's temporaries.
+        self._on_host = isinstance(self.place, paddle.CPUPlace)
+        if self._on_host:  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20
 
     def _make_current(self) -> None:
@@ -85,13 +85,13 @@ class PaddleOps(Ops):
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         self._make_current()
-        if self.on_host:
+        if self._on_host:
             return [paddle.to_tensor(array) for array in arrays]
         tensors = [paddle.empty(array.shape, array.dtype.name) for array in arrays]
-        self.overwrite(tensors, arrays)
+        self._overwrite(tensors, arrays)
         return tensors
 
-    def overwrite(self, tensors: Sequence[Tensor], arrays: Sequence[NDArray[Any]]) -> None:
+    def _overwrite(self, tensors: Sequence[Tensor], arrays: Sequence[NDArray[Any]]) -> None:
         """Copy arrays into tensors of their shapes. `to_tensor` would wait for the device."""
         self._make_current()
         for tensor, array in zip(tensors, arrays, strict=True):
@@ -131,7 +131,7 @@ class PaddleOps(Ops):
         return paddle.empty([slots, 2 * shape.num_kv_heads, shape.head_dim], self.dtype)
 
     def free_memory(self) -> FreeMemory:
-        if self.on_host:
+        if self._on_host:
             return free_host_memory()
         free, total = self.device_memory()
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
@@ -142,7 +142,7 @@ class PaddleOps(Ops):
         return total - paddle.device.memory_reserved(self.place), total
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
-        if self.on_host:
+        if self._on_host:
             return None
         paddle.device.empty_cache()
         paddle.device.reset_max_memory_reserved(self.place)
@@ -160,29 +160,14 @@ class PaddleOps(Ops):
         )
 
     def release_memory(self) -> None:
-        if not self.on_host:
+        if not self._on_host:
             paddle.device.synchronize(self.place)
             paddle.device.empty_cache()
         self._in_transit.clear()
 
     def join_ranks(self, rank: Rank) -> None:
         self._rank = rank
-        if paddle.distributed.is_initialized():
-            return
-        kind, _, index = self._device.partition(":")
-        addresses = [f"127.0.0.1:{rank.port + number}" for number in range(rank.size)]
-        os.environ.update(
-            {
-                "PADDLE_TRAINER_ID": str(rank.index),
-                "PADDLE_TRAINERS_NUM": str(rank.size),
-                "PADDLE_MASTER": addresses[0],
-                "PADDLE_CURRENT_ENDPOINT": addresses[rank.index],
-                "PADDLE_TRAINER_ENDPOINTS": ",".join(addresses),
-                **({"PADDLE_DISTRI_BACKEND": "gloo"} if self.on_host else {}),
-                **({} if self.on_host else {f"FLAGS_selected_{kind}s": index}),
-            }
-        )
-        paddle.distributed.init_parallel_env()
+        ranks.join(self._device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         paddle.distributed.all_reduce(x)
@@ -248,12 +233,12 @@ class PaddleOps(Ops):
             turned = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
         return paddle.concat([*turned, values], axis=1).flatten(1)
 
-    def gather_slots(self, shape: CacheShape) -> int:
+    def _gather_slots(self, shape: CacheShape) -> int:
         """The slots of one layer that `gather_bytes` holds."""
         return self.gather_bytes * shape.block_size // self.cache_block_bytes(shape)
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
-        groups = gather_groups(layout, shape.block_size, self.gather_slots(shape), sys.maxsize)
+        groups = gather_groups(layout, shape.block_size, self._gather_slots(shape), sys.maxsize)
         return plan_of(self.upload(plan_arrays(layout, [*groups], shape.block_size)))
 
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:

@@ -1,0 +1,152 @@
+"""The public surface as data: for each name, command and route, a list of facts.
+
+A fact is a parameter, a flag or an abstract method. One with "=" is optional, so it may be added.
+A parameter that can be given by position starts with its number.
+"""
+
+import dataclasses
+import enum
+import importlib
+import inspect
+import re
+import tempfile
+import typing
+from pathlib import Path
+
+import msgspec
+import typer.main
+
+from conformance_tests.kit.models import Models
+from conformance_tests.kit.recipes import RECIPES
+from fd_backends import LLM
+from fd_backends.cli.app import app
+from fd_backends.engine import Request
+from fd_backends.plugins import discover
+from fd_backends.plugins import specs as hook_specs
+from fd_backends.server import ServerOptions, create_app
+
+ROOT = Path(__file__).parents[2]
+SNAPSHOT = Path(__file__).with_name("snapshot.json")
+
+
+def _is_ours(thing):
+    return getattr(thing, "__module__", "").startswith("fd_backends")
+
+
+def _parameters(function):
+    facts = []
+    taken = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    for number, p in enumerate(taken):
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            facts.append(f"{'*' if p.kind is p.VAR_POSITIONAL else '**'}=")
+            continue
+        shown = type(p.default).__name__ if _is_ours(p.default) else repr(p.default)
+        default = "" if p.default is p.empty else f"={shown}"
+        facts.append(f"{number}:" * (p.kind is not p.KEYWORD_ONLY) + p.name + default)
+    return facts
+
+
+def _members(kind):
+    """Its attributes without a leading underscore, whether declared or set by `__init__`."""
+    names = set()
+    for base in filter(_is_ours, kind.__mro__):
+        names |= {*inspect.get_annotations(base), *vars(base)}
+        if "__init__" in vars(base) and not _is_record(base) and _is_ours(base.__init__):
+            names |= {*re.findall(r"self\.(\w+)(?=[:,]| =)", inspect.getsource(base.__init__))}
+    return {name for name in names if not name.startswith("_") or name == "__enter__"}
+
+
+def _is_record(kind):
+    return dataclasses.is_dataclass(kind) or issubclass(kind, (tuple, msgspec.Struct))
+
+
+def _describe_class(name, kind, public):
+    if issubclass(kind, enum.Enum):
+        yield name, [f"{member.name}={member.value!r}" for member in kind]
+        return
+    bases = [base for base in kind.__mro__[1:] if base in (*public, ValueError)]
+    facts = [f"abstract {method}" for method in sorted(getattr(kind, "__abstractmethods__", ()))]
+    facts += [f"base {base.__name__}=" for base in bases]
+    made = _is_record(kind) or (_is_ours(kind.__init__) and kind is not Request)
+    yield name, facts + (_parameters(kind) if made else [])
+    fields = inspect.signature(kind).parameters if _is_record(kind) else ()
+    for member in _members(kind).difference(fields, *map(_members, bases)):
+        if inspect.isroutine(method := getattr(kind, member, None)):
+            yield f"{name}.{member}()", _parameters(method)
+        else:
+            yield f"{name}.{member}", []
+
+
+def _python():
+    found = {}
+    for path in sorted(ROOT.glob("fd_backends*/**/__init__.py"), key=lambda path: len(path.parts)):
+        if "__all__" in path.read_text():
+            module = importlib.import_module(".".join(path.parent.relative_to(ROOT).parts))
+            found |= {f"{module.__name__}.{n}": getattr(module, n) for n in module.__all__}
+    classes = {}
+    for name, thing in found.items():
+        if inspect.isclass(thing) and _is_ours(thing):
+            classes.setdefault(thing, name)
+    for name, thing in found.items():
+        if inspect.isclass(thing) and thing in classes:
+            if classes[thing] == name:
+                yield from _describe_class(name, thing, classes)
+            else:
+                yield name, [f"is={classes[thing]}"]
+        elif inspect.isfunction(thing):
+            yield f"{name}()", _parameters(thing)
+        elif typing.get_origin(thing) is typing.Literal:
+            yield name, [f"{value}=" for value in typing.get_args(thing)]
+        else:
+            yield name, [f"value={thing}"] * isinstance(thing, int)
+
+
+def _commands():
+    for name, command in typer.main.get_command(app).commands.items():
+        yield (
+            f"fd-backends {name}",
+            [
+                flag + ("" if option.required else f"={option.default!r}")
+                for option in command.params
+                for flag in (*option.opts, *option.secondary_opts)
+            ],
+        )
+
+
+def _routes():
+    with tempfile.TemporaryDirectory() as folder:
+        model = Models(Path(folder))[RECIPES["llama"]]
+        with LLM(model.folder, backend="cpu") as llm:
+            options = ServerOptions(model_names=("m",), api_keys=("k",), weights_dir=model.folder)
+            served = create_app(llm.engine, options)
+    for path, methods in served.openapi()["paths"].items():
+        for method in methods:
+            yield f"{method.upper()} {path}", []
+
+
+def _plugins():
+    plugins = discover()
+    for name, hook in vars(hook_specs).items():
+        if name.startswith("fd_backends_"):
+            yield f"hook {name}()", _parameters(hook)
+    for name in plugins.backends:
+        yield f"backend {name}", []
+    for name, make in plugins.sampling_hooks.items():
+        yield f"sampling hook {name}()", _parameters(make)
+
+
+def current():
+    return dict(sorted([*_python(), *_commands(), *_routes(), *_plugins()]))
+
+
+def breaks(released, now):
+    """What would stop a program or plugin that was written for `released`."""
+    found = [f"{name} is gone" for name in released if name not in now]
+    for name in released.keys() & now.keys():
+        old, new = set(released[name]), set(now[name])
+        # What was required may become optional.
+        kept = new | {fact.partition("=")[0] for fact in new}
+        lost = {fact for fact in old - kept if not fact.startswith("abstract ")}
+        found += [f"{name} has lost {fact}" for fact in lost]
+        found += [f"{name} now requires {fact}" for fact in new - old if "=" not in fact]
+    return sorted(found)
