@@ -11,8 +11,9 @@ run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
 		--json-schema examples/city.schema.json --temperature 0 --prompt-logprobs
 
+# Each worker has one core. Without huge pages, the emulators spend half their time in page faults.
 test: $(VENV)/.dev
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup
+	OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -21,8 +22,8 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-wheel-check: $(VENV)/.dev
-	PYTHON=$(BIN)/python .ci/check-wheel
+wheel-check:
+	PYTHON=$(PYTHON) .ci/check-wheel
 
 # llama-cpp-python compiles for this machine, which takes minutes.
 bench: $(VENV)/.installed

@@ -1,4 +1,4 @@
-"""The sizes at which kernels work. They were chosen by timing on an H100."""
+"""The sizes at which kernels work. They fit registers and shared memory; none has been timed."""
 
 from __future__ import annotations
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import threading
 import time
 from collections import deque
@@ -19,6 +20,8 @@ GRAMMAR_FAILED: Final = "the grammar failed"
 MASK_SECONDS: Final = 1.0
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
+_MASKS_PER_THREAD: Final = 64
+_MOST_THREADS: Final = min(4, os.cpu_count() or 1)  # Part of each mask holds the GIL.
 
 
 def _room_for_a_mask(vocabulary: Vocabulary) -> Ints:
@@ -107,7 +110,7 @@ class MaskFiller:
 
     def start(self, guides: Sequence[Guide]) -> None:
         self._queue.extend(guide for guide in guides if guide.claim())
-        if self._queue:
+        for _ in range(min(-(-len(self._queue) // _MASKS_PER_THREAD), _MOST_THREADS)):
             self._workers.submit(self._drain)
 
     def wait(self, guides: Sequence[Guide]) -> None:

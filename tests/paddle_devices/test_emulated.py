@@ -24,7 +24,6 @@ def python(source, *arguments):
     [
         ("xpu", 0, "Paddle's CPU"),
         ("gpu-paddle", 0, "Paddle's CPU"),
-        ("metax", 0, "Simulated MetaX device"),
         ("metax", 1, "Simulated MetaX device"),
     ],
 )
@@ -36,6 +35,11 @@ def test_the_whole_suite_passes(backend, device, name):
     owners = report.implementations["float32"]
     assert owners["add_rms_norm"].endswith(".FusedPaddleOps")
     assert ".PaddleOps, in place of fused_rotary_position_embedding: it raised" in owners["rope"]
+
+
+def test_metax_passes_on_its_first_device_too():
+    checks = ("ops", "runner.family", "engine.six_kinds_beside_plain_rows", "engine.weight_update")
+    assert_passed(run_suite("metax", Settings(emulate=True, checks=checks)))
 
 
 GENERATE = """

@@ -47,7 +47,7 @@ def launches(llm_on, models, kernels_of):
 def test_every_kernel_is_in_xpu3s_list(monkeypatch, launches, dtypes, fusing):
     chip = Chip(monkeypatch)
     if not fusing:
-        monkeypatch.setattr("fd_backends_xpu.ops._FUSED", ())
+        monkeypatch.setattr("fd_backends.ops.FusedPaddleOps.__init__.__defaults__", ((),))
     launched = launches(lambda: XpuOps("cpu", "float32" if dtypes == ("float32",) else HALF))
     assert {"matmul", "topk", "argsort", "index_put"} <= {name.rstrip("_") for name, _ in launched}
     assert bool(chip.launched) == fusing
