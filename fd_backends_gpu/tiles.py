@@ -1,4 +1,4 @@
-"""The sizes at which kernels work. They fit registers and shared memory; none has been timed."""
+"""The sizes at which kernels work. They follow the compiler's counts, and none has been timed."""
 
 from __future__ import annotations
 
@@ -50,7 +50,7 @@ class Tiles:
         if self.item_bytes == 4 or head_dim > 128:
             return AttentionTile(32 if prefill or self.deterministic else 16, 16, 4, 2)
         if self.deterministic:
-            return AttentionTile(64, 64, 4, 2)
+            return AttentionTile(64, 32, 4, 5)  # With 64 keys it spills more registers.
         if not prefill:
             return AttentionTile(16, 64, 4, 3)
         return AttentionTile(128, 64, 8, 3 if self._roomy else 2)

@@ -2,6 +2,7 @@ import json
 import math
 import os
 import pty
+import re
 import subprocess
 import sys
 
@@ -253,3 +254,16 @@ def test_generate_file_answers_each_kind_of_line_as_the_library_does(cli, model,
     seeded = cli(*usual, "--seed", 1)[1]
     assert seeded == cli(*usual, "--seed", 1, "--max-num-seqs", 1)[1] != cli(*usual, "--seed", 2)[1]
     assert len({json.loads(line)["output"] for line in seeded.split("\n")[:2]}) == 2
+    (tmp_path / "in").write_text("\n\n".join(map(json.dumps, rows)), "utf-8-sig", newline="\r\n")
+    spaced = cli(*usual, "--seed", 1)[1]
+    assert re.sub(r'"line": \d', "", spaced) == re.sub(r'"line": \d', "", seeded)
+
+
+def test_a_line_may_set_its_own_sampling(cli, model, llm, tmp_path):
+    own = {"max_tokens": 5, "temperature": 2, "seed": 3}
+    rows = [{"prompt": "a", **own}, {"prompt": "a", "top_p": 7}]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, rows)))
+    out = cli("generate", "--input", "in", "--raw", "--model", model.folder, "--temperature", 0)[1]
+    good, bad = map(json.loads, out.split("\n")[:-1])
+    assert good["token_ids"] == llm.generate("a", SamplingParams(**own))[0].outputs[0].token_ids
+    assert bad["error"].startswith("top_p")

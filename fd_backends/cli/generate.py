@@ -8,14 +8,14 @@ import sys
 import time
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final
 
 import msgspec
 import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.json_lines import Task, answer_file
+from fd_backends.cli.json_lines import Line, Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import report, write_json
 from fd_backends.contract import InvalidRequestError, checks
@@ -25,10 +25,12 @@ from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import MAX_BYTES
 from fd_backends.sampling import SamplingParams
 
+_PER_LINE: Final = ("max_tokens", "temperature", "top_p", "top_k", "stop", "seed")
+
 
 @dataclasses.dataclass(frozen=True)
 class _Generating(Task):
-    """A line's seed follows from its number, so no result depends on who ran which lines."""
+    """A line's seed follows from its place, so no result depends on who ran which lines."""
 
     params: SamplingParams
     seed: int
@@ -37,8 +39,10 @@ class _Generating(Task):
     prompt_keys = (*Task.prompt_keys, "messages")
     result_keys = ("output", "token_ids", "finish_reason", "logprobs", "prompt_logprobs")
 
-    def prepare(self, engine: Engine, key: str, prompt: Any, number: int) -> Request:
-        params = dataclasses.replace(self.params, seed=((self.seed << 32) + number) % (2**64 - 1))
+    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:
+        own = {name: line.fields[name] for name in _PER_LINE if line.fields.get(name) is not None}
+        own.setdefault("seed", ((self.seed << 32) + line.place) % (2**64 - 1))
+        params = dataclasses.replace(self.params, **own)
         if key == "prompt_token_ids" or (key == "prompt" and self.raw):
             return engine.prepare({key: prompt}, params, stream=False)
         turns = prompt if key == "messages" else _turns(self.system, checks.text(key, prompt))

@@ -24,8 +24,10 @@ _LINES_PER_SHARE: Final = 256
 
 
 @dataclass(slots=True)
-class _Line:
+class Line:
     number: int
+    place: int
+    """How many lines before it are not blank."""
     end: int
     """How many characters of the file reach up to here."""
     text: str
@@ -40,14 +42,14 @@ class Task(ABC):
     result_keys: tuple[str, ...]
 
     @abstractmethod
-    def prepare(self, engine: Engine, key: str, prompt: Any, number: int) -> Request: ...
+    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request: ...
 
     @abstractmethod
     def summarize(self, result: RequestOutput) -> dict[str, Any]: ...
 
-    def answer(self, engine: Engine, lines: Iterable[_Line]) -> Iterator[_Line]:
-        window: deque[_Line] = deque()
-        running: dict[str, _Line] = {}
+    def answer(self, engine: Engine, lines: Iterable[Line]) -> Iterator[Line]:
+        window: deque[Line] = deque()
+        running: dict[str, Line] = {}
         unread, most = iter(lines), 4 * (engine.options.max_num_seqs or 1)
         while True:
             for line in itertools.islice(unread, most - len(window)):
@@ -62,14 +64,14 @@ class Task(ABC):
             while window and window[0].result is not None:
                 yield window.popleft()
 
-    def _submit(self, engine: Engine, running: dict[str, _Line], line: _Line) -> None:
+    def _submit(self, engine: Engine, running: dict[str, Line], line: Line) -> None:
         text, line.text = line.text, ""
         try:
             line.fields = _parse(text)
             if len(keys := [key for key in self.prompt_keys if key in line.fields]) != 1:
                 raise ValueError(f"it needs exactly one of the keys {', '.join(self.prompt_keys)}")
             key = keys[0].replace("text", "prompt")
-            request = self.prepare(engine, key, line.fields[keys[0]], line.number)
+            request = self.prepare(engine, key, line.fields[keys[0]], line)
         except ValueError as error:
             line.result = {"error": str(error)}
         else:
@@ -98,7 +100,7 @@ def answer_file(load: Load, task: Task, source: Path, target: Path | None) -> in
         return _write(task, itertools.chain(first, answered), out, source.stat().st_size or None)
 
 
-def _write(task: Task, lines: Iterable[_Line], out: TextIO, size: int | None) -> int:
+def _write(task: Task, lines: Iterable[Line], out: TextIO, size: int | None) -> int:
     failures, replaced = 0, ("error", *task.result_keys)
     with progress_bar("Lines", shown=not out.isatty()) as update:
         for line in lines:
@@ -111,14 +113,14 @@ def _write(task: Task, lines: Iterable[_Line], out: TextIO, size: int | None) ->
     return failures
 
 
-def _lines(source: TextIO) -> Iterator[_Line]:
-    end = 0
+def _lines(source: TextIO) -> Iterator[Line]:
+    end, places = 0, itertools.count()
     for number, text in enumerate(iter(lambda: source.readline(_LONGEST_LINE + 1), ""), start=1):
         end, rest = end + len(text), text
         while rest and not rest.endswith("\n"):
             rest = source.readline(_LONGEST_LINE)
         if text.strip():
-            yield _Line(number, end, text)
+            yield Line(number, next(places), end, text)
 
 
 def _parse(text: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.json_lines import Task, answer_file
+from fd_backends.cli.json_lines import Line, Task, answer_file
 from fd_backends.cli.score_view import score_summary, show_scores
 from fd_backends.cli.terminal import write_json
 from fd_backends.contract import InvalidRequestError, checks
@@ -22,7 +22,7 @@ _SCORE_ONLY: Final = SamplingParams(max_tokens=0, prompt_logprobs=0)
 class _Scoring(Task):
     result_keys = ("token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
 
-    def prepare(self, engine: Engine, key: str, prompt: Any, number: int) -> Request:
+    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:
         return engine.prepare({key: prompt}, _SCORE_ONLY, stream=False)
 
     def summarize(self, result: RequestOutput) -> dict[str, Any]:
