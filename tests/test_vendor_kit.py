@@ -39,7 +39,6 @@ def pip_install(tmp_path, monkeypatch):
         ]
         subprocess.run(command, check=True, capture_output=True)
         monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-        monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The guide edits a file in place.
         return tmp_path / "site"
 
     return install
@@ -67,7 +66,8 @@ def test_new_backend_refuses_a_bad_name_or_a_used_folder(tmp_path, name, cause):
     assert [path.name for path in tmp_path.rglob("*")] == ["fd-backends-used", "work"]
 
 
-def test_vendor_guide(tmp_path, pip_install, model):
+def test_vendor_guide(tmp_path, pip_install, model, monkeypatch):
+    monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")  # The guide edits a file in place.
     guide = (ROOT / "docs" / "vendor-guide.md").read_text()
     override, mistake = re.findall(r"```python\n(.*?)```", guide, re.DOTALL)[:2]
     commands = re.findall(r"^fd-backends (.*?)(?: +#.*)?$", guide, re.MULTILINE)

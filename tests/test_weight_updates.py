@@ -140,6 +140,7 @@ NORM = "model.norm.weight"
     [
         (lambda good: good | {NORM: good[NORM].double()}, f"{NORM} is torch.float64"),
         (lambda good: good | {NORM: np.ones(64, np.int8)}, f"{NORM} is int8"),
+        (lambda good: good | {NORM: good[NORM][:3]}, f"{NORM} has the shape"),
         (lambda good: good | {NORM: [1.0] * 64}, f"{NORM} is a list"),
         (lambda good: good | {NORM: good[NORM].to("meta")}, f"{NORM} cannot be read"),
         (lambda good: [*good.items(), (NORM, good[NORM])], f"{NORM} is given twice"),
