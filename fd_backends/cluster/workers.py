@@ -127,7 +127,9 @@ def on_ray(
     )
     # Or every job of Ray Data would print an error about Ray Data's own arguments.
     os.environ.setdefault("RAY_BACKEND_LOG_LEVEL", "fatal")
-    if not address:
+    if address:  # Ray would try a wrong one 20 times, for about 40 s each.
+        os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
+    else:
         _start_local_ray(backend, devices, workers)
     import ray
 

@@ -38,8 +38,7 @@ def test_the_whole_suite_passes(backend, device, name):
 
 
 def test_metax_passes_on_its_first_device_too():
-    checks = ("ops", "runner.family", "engine.six_kinds_beside_plain_rows", "engine.weight_update")
-    assert_passed(run_suite("metax", Settings(emulate=True, checks=checks)))
+    assert_passed(run_suite("metax", Settings(emulate=True, checks=("ops", "runner.pause"))))
 
 
 GENERATE = """
