@@ -110,6 +110,7 @@ def test_importing_and_listing_load_no_framework():
 import sys, fd_backends, fd_backends.cli
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 fd_backends.plugins.discover()
-print(*sys.modules.keys() & {"torch", "transformers", "xgrammar", "llguidance", "triton", "paddle"})
+print(*sys.modules.keys() & {"torch", "transformers", "xgrammar", "llguidance", "triton", "paddle",
+                             "ray"})
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True).split() == []
