@@ -13,7 +13,7 @@ run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
 		--json-schema examples/city.schema.json --temperature 0 --prompt-logprobs
 
-# Each worker has one core. Without huge pages, the emulators spend half their time in page faults.
+# Each worker has one core. Without huge pages, the emulators lose much time to page faults.
 test: $(VENV)/.dev
 	OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 

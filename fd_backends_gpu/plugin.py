@@ -72,7 +72,6 @@ class GpuPaddleBackend(PaddleBackend):
     priority = 90
     ray_resource = "GPU"
     capabilities = dataclasses.replace(GpuBackend.capabilities, features=_SHARED)
-    max_num_batched_tokens = 4096
     distribution = "paddlepaddle-gpu"
     install = "pip install 'paddlepaddle-gpu>=3.3' -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
     visible_devices = "CUDA_VISIBLE_DEVICES"

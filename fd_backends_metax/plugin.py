@@ -33,7 +33,6 @@ class MetaxBackend(PaddleBackend):
         dtypes=("bfloat16", "float16", "float32"),
         features=frozenset({Feature.GRAPHS, Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL}),
     )
-    max_num_batched_tokens = 4096
     distribution = "paddle-metax-gpu"
     install = (
         "pip install paddlepaddle==3.3.0 && pip install --no-deps paddle-metax-gpu==3.3.0 "

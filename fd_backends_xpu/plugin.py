@@ -28,7 +28,6 @@ class XpuBackend(PaddleBackend):
         dtypes=("bfloat16", "float16", "float32"),
         features=frozenset({Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL}),
     )
-    max_num_batched_tokens = 4096
     distribution = "paddlepaddle-xpu"
     install = (
         "pip install 'paddlepaddle-xpu>=3.3' "

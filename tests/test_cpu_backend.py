@@ -11,8 +11,7 @@ import pytest
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import BackendUnavailableError, GuidedDecodingParams, SamplingParams
-from fd_backends.contract import WeightSource
-from fd_backends.ops import host
+from fd_backends.contract import WeightSource, host
 from fd_backends_cpu import variants
 from fd_backends_cpu.ops import CpuOps
 from fd_backends_cpu.plugin import CpuBackend

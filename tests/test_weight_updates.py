@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from unittest import mock
 
 import numpy as np
+import paddle
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -126,6 +127,7 @@ def test_a_trainers_tensors_are_taken_as_they_are(make_llm, models):
         [(name, torch.nn.Parameter(tensor.float())) for name, tensor in stored.items()],
         {name: tensor.t().contiguous().t() for name, tensor in stored.items()},
         through_one_buffer(),
+        {n: paddle.to_tensor(t.float().numpy()).astype("bfloat16") for n, t in stored.items()},
     ):
         llm = make_llm(tied.folder, load_format="dummy")
         llm.update_weights(weights)

@@ -15,7 +15,7 @@ import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.json_lines import Line, Task, answer_file
+from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import report, write_json
 from fd_backends.contract import InvalidRequestError, checks
@@ -69,10 +69,7 @@ def generate(
     source: Annotated[
         Path | None, Option("--input", help='JSON lines, each with "prompt" or "messages".')
     ] = None,
-    target: Annotated[
-        Path | None,
-        Option("--output", help="Where --input's results go; by default, standard output."),
-    ] = None,
+    target: OutputFlag = None,
     raw: Annotated[
         bool, Option("--raw", help="Continue the text, without the chat template.")
     ] = False,

@@ -11,7 +11,9 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Final, TextIO
+from typing import Annotated, Any, Final, TextIO
+
+from typer import Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import report, write_json
@@ -21,6 +23,11 @@ from fd_backends.engine.progress import progress_bar
 
 _LONGEST_LINE: Final = 16 << 20
 _LINES_PER_SHARE: Final = 256
+
+OutputFlag = Annotated[
+    Path | None,
+    Option("--output", help="Where --input's results go; by default, standard output."),
+]
 
 
 @dataclass(slots=True)

@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.json_lines import Line, Task, answer_file
+from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import score_summary, show_scores
 from fd_backends.cli.terminal import write_json
 from fd_backends.contract import InvalidRequestError, checks
@@ -35,10 +35,7 @@ def score(
     source: Annotated[
         Path | None, Option("--input", help='JSON lines, each with "text" or "prompt_token_ids".')
     ] = None,
-    target: Annotated[
-        Path | None,
-        Option("--output", help="Where --input's results go; by default, standard output."),
-    ] = None,
+    target: OutputFlag = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON, as --input always does.")] = False,
 ) -> None:
     """Show each token's logprob, and the perplexity."""

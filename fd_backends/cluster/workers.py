@@ -15,6 +15,7 @@ from typing import Any, Final
 from unittest import mock
 
 from fd_backends.contract import Backend, ConfigError, EngineError, Feature
+from fd_backends.contract.host import usable_cpus
 from fd_backends.engine import Engine, EngineOptions
 from fd_backends.plugins import discover
 from fd_backends.plugins.selection import choose_backend
@@ -115,7 +116,7 @@ def on_ray(
     if options.device:
         raise ConfigError("--device cannot be used with Ray, which deals the devices out")
     backend, devices = _choose(options, count, address)
-    shared = 1 if address or backend.ray_resource != "CPU" else (os.cpu_count() or 1) // count
+    shared = 1 if address or backend.ray_resource != "CPU" else usable_cpus() // count
     cpus = options.num_threads or max(1, shared)
     threads = cpus if Feature.NUM_THREADS in backend.capabilities.features else options.num_threads
     workers = Workers(

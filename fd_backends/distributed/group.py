@@ -19,6 +19,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import EngineError, Rank
+from fd_backends.contract.host import usable_cpus
 
 _STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
 
@@ -44,7 +45,7 @@ class Group:
             port = free.getsockname()[1]
         self.ranks = [Rank(index=n, size=size, folder=Path(folder), port=port) for n in range(size)]
         usual = {
-            "OMP_NUM_THREADS": str(max(1, (os.cpu_count() or 1) // size)),
+            "OMP_NUM_THREADS": str(max(1, usable_cpus() // size)),
             "GLOO_SOCKET_IFNAME": (loopback := socket.if_nameindex()[0][1]),
             "NCCL_SOCKET_IFNAME": loopback,
         }

@@ -56,7 +56,6 @@ class Engine:
         self.options = self._started.options
         """With every automatic choice filled in."""
         self.device_name = self._started.device
-        self.model = str(model)
         self._intake = self._started.intake
         self._tokenizer = self._intake.tokenizer
         self._requests: dict[str, Request] = {}

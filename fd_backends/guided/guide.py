@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import threading
 import time
 from collections import deque
@@ -12,6 +11,7 @@ from typing import Final
 import numpy as np
 
 from fd_backends.contract import Ints
+from fd_backends.contract.host import usable_cpus
 from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabulary
 from fd_backends.guided.workers import Workers
@@ -21,7 +21,7 @@ MASK_SECONDS: Final = 1.0
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
 _MASKS_PER_THREAD: Final = 64
-_MOST_THREADS: Final = min(4, os.cpu_count() or 1)  # Part of each mask holds the GIL.
+_MOST_THREADS: Final = min(4, usable_cpus())  # Part of each mask holds the GIL.
 
 
 def _room_for_a_mask(vocabulary: Vocabulary) -> Ints:

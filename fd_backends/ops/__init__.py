@@ -5,7 +5,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fd_backends.ops.host import free_host_memory, physical_index, usable_cpus
+from fd_backends.contract.host import free_host_memory, physical_index, usable_cpus
 from fd_backends.ops.paddle.backend import PaddleBackend
 
 if TYPE_CHECKING:

@@ -26,8 +26,8 @@ from fd_backends.contract import (
     Tensor,
     WeightSource,
 )
+from fd_backends.contract.host import free_host_memory
 from fd_backends.ops import numpy_sampling
-from fd_backends.ops.host import free_host_memory
 
 
 class _Weight(NamedTuple):

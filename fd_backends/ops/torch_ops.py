@@ -27,9 +27,9 @@ from fd_backends.contract import (
     Scores,
     WeightSource,
 )
+from fd_backends.contract.host import free_host_memory
 from fd_backends.ops import torch_sampling
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
-from fd_backends.ops.host import free_host_memory
 
 
 class _Weight(NamedTuple):

@@ -34,9 +34,8 @@ class Tools:
         format_ = on_content[0] if len(on_content) == 1 else None
         if not (format_ and format_.field.startswith("response_format") and "json" in format_.kind):
             return on_content + self._on_calls()
-        [calls] = self._on_calls()
         if self.choice != "auto":
-            return [calls]
+            return self._on_calls()
         some = {"type": "tags_with_separator", "separator": "\n", "at_least_one": True}
         some |= self._tagged_calls()
         content = _json(format_.value if format_.kind == "json" else {"type": "object"})

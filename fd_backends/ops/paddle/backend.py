@@ -26,6 +26,7 @@ class PaddleBackend(Backend):
     visible_devices: str
     """The environment variable that hides devices."""
     emulating = False
+    max_num_batched_tokens = 4096
 
     @abstractmethod
     def sees_chip(self) -> bool:

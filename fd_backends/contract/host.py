@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from fd_backends.contract import FreeMemory
+from fd_backends.contract.runner import FreeMemory
 
 _CGROUP = Path("/sys/fs/cgroup")
 
