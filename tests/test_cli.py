@@ -267,3 +267,13 @@ def test_a_line_may_set_its_own_sampling(cli, model, llm, tmp_path):
     good, bad = map(json.loads, out.split("\n")[:-1])
     assert good["token_ids"] == llm.generate("a", SamplingParams(**own))[0].outputs[0].token_ids
     assert bad["error"].startswith("top_p")
+
+
+@pytest.mark.parametrize("key", ["messages", "prompt_token_ids"])
+def test_a_line_that_cannot_take_the_system_message_says_so(cli, model, tmp_path, key):
+    value = [{"role": "user", "content": "hi"}] if key == "messages" else [1, 2]
+    (tmp_path / "in").write_text(f'{json.dumps({key: value})}\n{{"prompt": "hi"}}')
+    usual = "generate", "--input", "in", "--model", model.folder, "--max-tokens", 2
+    status, out, _ = cli(*usual, "--system", "Be brief.")
+    bad, good = map(json.loads, out.split("\n")[:-1])
+    assert status == 1 and bad.get("error", "").startswith("--system") and "output" in good

@@ -40,6 +40,8 @@ class _Generating(Task):
     result_keys = ("output", "token_ids", "finish_reason", "logprobs", "prompt_logprobs")
 
     def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:
+        if self.system is not None and key != "prompt":
+            raise InvalidRequestError("--system", f"goes with a text, and this line has {key}")
         own = {name: line.fields[name] for name in _PER_LINE if line.fields.get(name) is not None}
         own.setdefault("seed", ((self.seed << 32) + line.place) % (2**64 - 1))
         params = dataclasses.replace(self.params, **own)
