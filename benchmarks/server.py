@@ -103,6 +103,11 @@ def _held_blocks(port: int) -> float:
     return float(blocks) - float(free)
 
 
+def _resting_mebibytes(process: psutil.Process) -> int:
+    time.sleep(3)
+    return process.memory_info().rss >> 20
+
+
 def _stream_share(port: int, llm: LLM) -> float:
     seeded, asked = (
         random.Random(0),
@@ -129,13 +134,15 @@ def _stream_share(port: int, llm: LLM) -> float:
 
 def main() -> None:
     with serving() as (port, process), LLM(MODEL, backend="cpu") as llm:
-        memory = [process.memory_info().rss >> 20]
+        memory = [_resting_mebibytes(process)]
+        for kind in (*_KINDS, *_INVALID):  # Each grammar engine loads at its first use.
+            asyncio.run(_read(port, {"prompt": "Hello", **kind}))
+        memory.append(_resting_mebibytes(process))
         for seed in range(4):
             outcome = asyncio.run(_storm(port, seed, compare=seed == 3))
-            time.sleep(1)
-            memory.append(process.memory_info().rss >> 20)
+            memory.append(_resting_mebibytes(process))
         print(f"{REQUESTS} at once: {outcome}; {_held_blocks(port):g} blocks are still held")
-        print(f"The server's MiB at its start, and after each of four such storms: {memory}")
+        print(f"MiB when new, after one request of each kind, and after each storm: {memory}")
         print(f"{STREAMS} streams over HTTP: {_stream_share(port, llm):.1%} of the library's rate")
 
 

@@ -74,6 +74,9 @@ class CpuOps(Ops):
     def free_memory(self) -> FreeMemory:
         return free_host_memory()
 
+    def release_memory(self) -> None:
+        self._device.release_memory()
+
     def close(self) -> None:
         self._device.close()
 

@@ -20,6 +20,8 @@ Step = Callable[[], object]
 """Runs one step of the engine, and hands its outputs to whoever waits for them."""
 
 _TAGS: Final = ("weights", "kv_cache")
+_REST_SECONDS: Final = 1.0
+_PREFIX_SECONDS: Final = 600.0  # A chat's next turn should still find its prefix.
 
 
 class Control:
@@ -92,6 +94,21 @@ class Control:
                 runner.release_cache()  # Or the next try would need room for two.
                 raise
             self._has_cache = True
+
+    @property
+    def seconds_until_rest(self) -> float | None:
+        """How long an engine should be idle before `rest`; None if that would free nothing."""
+        started = self._started
+        grows = started.spare_blocks is not None
+        if not grows or Feature.WEIGHT_UPDATE not in started.backend.capabilities.features:
+            return None
+        return _PREFIX_SECONDS if started.options.enable_prefix_caching else _REST_SECONDS
+
+    def rest(self) -> None:
+        """Swap a cache in host memory for a new one, whose pages cost nothing until their use."""
+        if not self._engine.has_unfinished_requests():
+            with self._without_cache(step=lambda: None):
+                pass
 
     def update_weights(self, step: Step, weights: Weights, version: str | None = None) -> str:
         self._check_feature("update_weights")

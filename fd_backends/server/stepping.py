@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 import queue
 import threading
@@ -20,6 +21,8 @@ logger = logging.getLogger(__name__)
 
 
 _Action = tuple[Callable[[Step], object], Future[object]]
+_Errand = Request | str | _Action | None
+"""A request to add, the id of one to abort, an action, or the end."""
 
 
 class Mailbox:
@@ -67,7 +70,7 @@ class Stepping:
         self.metrics = Metrics(engine.stats())
         self.failure: str | None = None
         self._engine = engine
-        self._errands: queue.SimpleQueue[Request | str | _Action | None] = queue.SimpleQueue()
+        self._errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
         self._one_action = asyncio.Lock()
         self._outcome: Future[object] | None = None
         self._stopping = False
@@ -118,7 +121,7 @@ class Stepping:
         while not errands.empty() or (
             wait and not (self._stopping or engine.has_unfinished_requests())
         ):
-            if (errand := errands.get()) is None:
+            if (errand := self._next_errand()) is None:
                 self._stopping = True
             elif isinstance(errand, str):
                 engine.abort(errand)
@@ -127,6 +130,12 @@ class Stepping:
             else:
                 self._act(*errand)
         self._loop.call_soon_threadsafe(self._deliver, engine.step(), engine.stats())
+
+    def _next_errand(self) -> _Errand:
+        with contextlib.suppress(queue.Empty):
+            return self._errands.get(timeout=self._engine._control.seconds_until_rest)
+        self._engine._control.rest()
+        return self._errands.get()
 
     def _act(self, action: Callable[[Step], object], outcome: Future[object]) -> None:
         try:

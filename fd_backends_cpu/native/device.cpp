@@ -58,10 +58,14 @@ void Device::trim() {
   if (stream_.idle()) pool_->trim(kKeepBytes);
 }
 
-void Device::close() {
+void Device::release_memory() {
   stream_.wait(stream_.mark());
-  stream_.stop();
   pool_->trim(0);
+}
+
+void Device::close() {
+  release_memory();
+  stream_.stop();
   arena_ = Arena();
 }
 

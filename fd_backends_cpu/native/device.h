@@ -77,6 +77,7 @@ class Device {
   Memory download(const Tensor& x);  // Filled once the stream has passed this point.
   Stream& stream() { return stream_; }
   void trim();
+  void release_memory();
   void close();
   Tensor take_rows(const Tensor& x, const Tensor& rows);
   Tensor carry_tokens(const Tensor& ids, const Tensor& rows, const Tensor& drawn,

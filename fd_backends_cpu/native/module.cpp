@@ -101,6 +101,7 @@ void bind_device(nb::module_& m) {
       .def("download", download)
       .def("mark", [](Device& d) { return d.stream().mark(); })
       .def("wait", wait_for)
+      .def("release_memory", &Device::release_memory)
       .def("close", &Device::close)
       .def("take_rows", &Device::take_rows)
       .def("carry_tokens", &Device::carry_tokens)

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -193,3 +194,29 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
     assert (last["usage"]["total_tokens"], process.returncode) == (2000, 0)
     assert "secret" not in log and "--engine-worker-queue-port has no effect" in log
     assert "with 200 cache blocks" in log and json.dumps("POST /v1/chat/completions")[:-1] in log
+
+
+@pytest.mark.parametrize(
+    ("options", "rests"),
+    [
+        ({"enable_prefix_caching": False}, True),
+        ({}, False),
+        ({"enable_prefix_caching": False, "num_blocks": 8}, False),
+    ],
+)
+def test_an_idle_server_gives_back_a_cache_that_nobody_wants(
+    serve, make_llm, monkeypatch, options, rests
+):
+    monkeypatch.setattr("fd_backends.engine.control._REST_SECONDS", 0.01)
+    server = serve(make_llm(**options))
+    runner = server.llm.engine._started.runner
+    with monkeypatch.context() as patch:
+        used, forward = [], runner.forward
+        patch.setattr(runner, "forward", lambda b: used.append(runner._caches) or forward(b))
+        before = server.complete(logprobs=1).json()["choices"]
+    if rests:
+        until(lambda: runner._caches is not used[-1])
+    else:
+        time.sleep(0.1)
+        assert runner._caches is used[-1]
+    assert server.complete(logprobs=1).json()["choices"] == before
