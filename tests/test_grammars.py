@@ -309,6 +309,12 @@ def test_both_engines_take_the_same_language(backend, constraint, good, bad):
     assert [text for text in good + bad if accepts(grammar, VOCABULARY, text)] == good
 
 
+def test_the_longest_list_of_choices_goes_to_the_engine_that_is_quick_with_it():
+    grammar = grammar_of(choice=[f"label {number}" for number in range(10_000)])
+    assert grammar.engine == "guidance" and accepts(grammar, VOCABULARY, "label 9999")
+    assert not accepts(grammar, VOCABULARY, "label 10000")
+
+
 def test_regex_walks_match_in_python():
     for pattern in (r"(\w+ ?){1,3}", r"\d\D\W[^a-y]", "a(bc+)?|是{2}", r'{"a": "\w{,3}"}\<[x[]\Z'):
         assert all(

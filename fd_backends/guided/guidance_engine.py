@@ -79,26 +79,10 @@ class Guidance:
             raise GrammarError(str(error)) from error
         return self._compile(lark.removeprefix("%llguidance {}"))
 
-    def triggered_tags(
-        self, triggers: Sequence[str], tags: Sequence[Any], max_whitespace: int
-    ) -> Callable[[], Matcher]:
-        """Free text, in which each trigger must start one of the tags."""
-        rules, calls = ["TEXT: /(?s:.*)/"], []
-        for number, trigger in enumerate(triggers):
-            bodies = [
-                " ".join(
-                    [
-                        _literal(tag["begin"].removeprefix(trigger)),
-                        _json(tag["content"]["json_schema"], max_whitespace),
-                        _literal(tag["end"]),
-                    ]
-                )
-                for tag in tags
-                if tag["begin"].startswith(trigger)
-            ]
-            rules.append(f"trigger_{number}[lazy]: TEXT {_literal(trigger)}")
-            calls.append(f"trigger_{number} ({' | '.join(bodies)})")
-        return self._compile("\n".join([f"start: ({' | '.join(calls)})* TEXT", *rules]))
+    def format(self, format_: Any, max_whitespace: int) -> Callable[[], Matcher]:
+        """The `format` of a structural tag that `is_simple`."""
+        write = _json_or_tags if format_["type"] == "or" else _triggered_tags
+        return self._compile("\n".join(write(format_, max_whitespace)))
 
     def _compile(self, lark: str) -> Callable[[], Matcher]:
         first = llguidance.LLMatcher(
@@ -107,6 +91,35 @@ class Guidance:
         if first.is_error():
             raise _error(first)
         return lambda: _Matcher(first.deep_copy())
+
+
+def _triggered_tags(format_: Any, max_whitespace: int) -> list[str]:
+    """Free text, in which each trigger must start one of the tags."""
+    rules, calls = ["TEXT: /(?s:.*)/"], []
+    for number, trigger in enumerate(format_["triggers"]):
+        rules.append(f"trigger_{number}[lazy]: TEXT {_literal(trigger)}")
+        calls.append(f"trigger_{number} ({_one_of(format_['tags'], max_whitespace, trigger)})")
+    rest = " | TEXT" if format_.get("stop_after_first") else "* TEXT"
+    return [f"start: ({' | '.join(calls)}){rest}", *rules]
+
+
+def _json_or_tags(format_: Any, max_whitespace: int) -> list[str]:
+    whole, tags = format_["elements"]
+    rest = "" if tags.get("stop_after_first") else f" ({_literal(tags['separator'])} call)*"
+    return [
+        f"start: {_json(whole['json_schema'], max_whitespace)} | call{rest}",
+        f"call: {_one_of(tags['tags'], max_whitespace)}",
+    ]
+
+
+def _one_of(tags: Sequence[Any], max_whitespace: int, trigger: str = "") -> str:
+    """The tags that begin with the trigger, from its end on."""
+    return " | ".join(
+        f"{_literal(tag['begin'].removeprefix(trigger))} "
+        f"{_json(tag['content']['json_schema'], max_whitespace)} {_literal(tag['end'])}"
+        for tag in tags
+        if tag["begin"].startswith(trigger)
+    )
 
 
 def _error(matcher: llguidance.LLMatcher) -> GrammarError:

@@ -6,7 +6,7 @@ import json
 import re
 from collections.abc import Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Final
 
 from fd_backends.guided.exactness import inexact_in_xgrammar
 from fd_backends.guided.grammar import UNSATISFIABLE, Grammar, GrammarError, Vocabulary, one_line
@@ -20,6 +20,8 @@ from fd_backends.guided.validation import Validator
 if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
     from fd_backends.guided.xgrammar_engine import Xgrammar
+
+_MOST_XGRAMMAR_CHOICES: Final = 1000  # With several thousand, one of its masks takes a second.
 
 
 class Router:
@@ -41,21 +43,22 @@ class Router:
 
         return Guidance(self._vocabulary)
 
-    def _engine(self, *, xgrammar_is_exact: bool) -> Xgrammar | Guidance:
+    def _engine(self, *, suits_xgrammar: bool) -> Xgrammar | Guidance:
         prefers_xgrammar = (
-            xgrammar_is_exact if self._backend == "auto" else self._backend == "xgrammar"
+            suits_xgrammar if self._backend == "auto" else self._backend == "xgrammar"
         )
         return self._xgrammar if prefers_xgrammar else self._guidance
 
     def compile(self, constraint: Constraint) -> Grammar:
         kind, source, max_whitespace = constraint
         if kind == "regex":
-            engine = self._engine(xgrammar_is_exact=False)
+            engine = self._engine(suits_xgrammar=False)
             grammar = Grammar(
                 engine=engine.name, new_matcher=engine.regex(_without_end_anchor(source))
             )
         elif kind == "choice":
-            engine, choices = self._engine(xgrammar_is_exact=True), json.loads(source)
+            choices = json.loads(source)
+            engine = self._engine(suits_xgrammar=len(choices) <= _MOST_XGRAMMAR_CHOICES)
             grammar = Grammar(
                 engine=engine.name,
                 new_matcher=engine.choice(choices),
@@ -64,7 +67,7 @@ class Router:
                 ),
             )
         elif kind == "grammar":
-            engine = self._engine(xgrammar_is_exact=True)
+            engine = self._engine(suits_xgrammar=True)
             grammar = Grammar(engine=engine.name, new_matcher=engine.ebnf(source))
         elif kind == "structural_tag":
             grammar = self._tag(StructuralTag(source, max_whitespace), max_whitespace)
@@ -77,7 +80,7 @@ class Router:
 
     def _json(self, schema: Schema, max_whitespace: int) -> Grammar:
         inexact = inexact_in_xgrammar(schema)
-        engine, root = self._engine(xgrammar_is_exact=not inexact), schema.root
+        engine, root = self._engine(suits_xgrammar=not inexact), schema.root
         if engine.name == "guidance":
             try:
                 root, inexact = self._relax(schema, max_whitespace)
@@ -97,7 +100,7 @@ class Router:
 
     def _tag(self, tag: StructuralTag, max_whitespace: int) -> Grammar:
         engine, inexact = (
-            self._engine(xgrammar_is_exact=not (tag.inexact and tag.is_simple)),
+            self._engine(suits_xgrammar=not (tag.inexact and tag.is_simple)),
             tag.inexact,
         )
         if engine.name == "xgrammar":
@@ -107,9 +110,7 @@ class Router:
             for part in tag.parts:
                 part.format["json_schema"], dropped = self._relax(part.schema, max_whitespace)
                 inexact += dropped
-            new_matcher = self._guidance.triggered_tags(
-                tag.format["triggers"], tag.format["tags"], max_whitespace
-            )
+            new_matcher = self._guidance.format(tag.format, max_whitespace)
         else:
             raise GrammarError(
                 "guidance takes only JSON tags that each start with one trigger; "

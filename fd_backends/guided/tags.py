@@ -45,10 +45,14 @@ class StructuralTag:
         self.inexact = sorted(
             {keyword for part in self.parts for keyword in inexact_in_xgrammar(part.schema)}
         )
-        self.is_simple = self._is_simple(max_whitespace)
-        """Only triggers and JSON tags, which both engines can do."""
+        self._whole = self._whole_json()
+        self.is_simple = bool(self._whole or self._is_triggered()) and all(
+            part.format["max_whitespace_cnt"] == max_whitespace for part in self.parts
+        )
+        """JSON tags, after triggers or in place of one JSON value. Both engines can do those."""
+        self._whole_validator = Validator(self._whole.schema) if self._whole else None
         # A part can be found in the reply by the text that opens it. Exact ones needn't be.
-        checked = self.parts if self.is_simple or self.inexact else []
+        checked = self.parts[bool(self._whole) :] if self.is_simple or self.inexact else []
         for part in checked:
             if not part.begin and (keywords := inexact_in_xgrammar(part.schema)):
                 raise GrammarError(
@@ -65,7 +69,7 @@ class StructuralTag:
                 f"with {', '.join(self.inexact)} in a schema, tags with different schemas need "
                 "different `begin`s"
             )
-        for trigger in self.format["triggers"] if self.is_simple else ():
+        for trigger in self.format["triggers"] if self._is_triggered() else ():
             if not any(str(part.begin).startswith(trigger) for part in self.parts):
                 raise GrammarError(f"no tag begins with the trigger {trigger!r}")
         self._validators = [(part, Validator(part.schema)) for part in checked if part.begin]
@@ -73,27 +77,42 @@ class StructuralTag:
             "|".join(re.escape(part.begin or "") for part, _ in self._validators)
         )
 
-    def _is_simple(self, max_whitespace: int) -> bool:
-        tags, triggers = self.format.get("tags"), self.format.get("triggers")
+    def _is_triggered(self) -> bool:
+        triggers = self.format.get("triggers")
         return (
             self.format.get("type") == "triggered_tags"
-            and _sets_only(self.format, "tags", "triggers")
-            and isinstance(tags, list)
+            and _sets_only(self.format, "tags", "triggers", "stop_after_first")
             and isinstance(triggers, list)
             and all(isinstance(trigger, str) and trigger for trigger in triggers)
-            and len(tags) == len(self.parts) > 0
-            and all(
-                part.begin
-                and isinstance(tag, dict)
-                and tag.get("content") is part.format
-                and isinstance(tag.get("end"), str)
-                and sum(map(part.begin.startswith, triggers)) == 1
-                and part.format["max_whitespace_cnt"] == max_whitespace
-                for tag, part in zip(tags, self.parts, strict=True)
-            )
+            and _are_json_tags(self.format.get("tags"), self.parts, triggers)
         )
 
+    def _whole_json(self) -> JsonPart | None:
+        """The JSON value of a format that is either that, or tags which start with "<"."""
+        match self.format:
+            case {
+                "type": "or",
+                "elements": [
+                    {"type": "json_schema", "json_schema": _} as whole,
+                    {
+                        "type": "tags_with_separator",
+                        "separator": str(),
+                        "at_least_one": True,
+                    } as or_,
+                ],
+            } if (
+                whole.get("style", "json") == "json"
+                and whole is self.parts[0].format
+                and _sets_only(self.format, "elements")
+                and _sets_only(or_, "tags", "separator", "at_least_one", "stop_after_first")
+                and _are_json_tags(or_.get("tags"), self.parts[1:], ["<"])
+            ):
+                return self.parts[0]
+        return None
+
     def violation(self, text: str) -> str | None:
+        if self._whole_validator and not text.startswith("<"):
+            return self._whole_validator.text_violation(text)
         at = 0
         while self._validators and (found := self._begins.search(text, at)):
             problem = None
@@ -105,6 +124,22 @@ class StructuralTag:
             if problem:
                 return f"after {found[0]!r}, {problem}"
         return None
+
+
+def _are_json_tags(tags: Any, parts: list[JsonPart], triggers: list[str]) -> bool:
+    """Whether each tag holds just its part, and starts with exactly one of the triggers."""
+    return (
+        isinstance(tags, list)
+        and len(tags) == len(parts) > 0
+        and all(
+            part.begin
+            and isinstance(tag, dict)
+            and tag.get("content") is part.format
+            and isinstance(tag.get("end"), str)
+            and sum(map(part.begin.startswith, triggers)) == 1
+            for tag, part in zip(tags, parts, strict=True)
+        )
+    )
 
 
 def _read_part(text: str, at: int, part: JsonPart, validator: Validator) -> tuple[int, str | None]:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends.guided.guide import accepts
 from fd_backends.sampling import Edits, Processor
+from fd_backends.server.constraints import Spelt
 from fd_backends.server.fields import Fields
 from fd_backends.server.tools import CallReader, read_tools
 from tests.server.conftest import chunks_of
@@ -105,11 +106,21 @@ def test_tools_reach_the_model_through_its_template_or_a_system_turn(serve, tiny
     assert prompt(own)["param"] == "tool_choice"
 
 
+@pytest.mark.parametrize("with_format", [False, True])
 @pytest.mark.parametrize("parallel", [True, False])
-def test_auto_makes_one_call_unless_calls_may_be_parallel(parallel):
-    tools = read_tools(Fields({"tools": TOOLS[1:], "parallel_tool_calls": parallel}))
-    [spelt] = tools.constraints([])
+@pytest.mark.parametrize(
+    ("value", "engine"),
+    [({"enum": [7, 14]}, "xgrammar"), ({"type": "integer", "multipleOf": 7}, "guidance")],
+)
+def test_auto_enforces_each_schema_and_the_number_of_calls(value, engine, parallel, with_format):
+    tools = read_tools(Fields({"tools": [tool("add", value)], "parallel_tool_calls": parallel}))
+    [spelt] = tools.constraints([Spelt("response_format", "json", value)] * with_format)
     grammar = grammar_of(structural_tag=spelt.value)
-    call = '<tool_call>\n{"name": "add", "arguments": {"v": true}}\n</tool_call>'
-    assert accepts(grammar, VOCABULARY, "no call") and accepts(grammar, VOCABULARY, f"So {call}")
-    assert accepts(grammar, VOCABULARY, f"{call}\n{call}") == parallel
+    assert (grammar.engine, grammar.warnings) == (engine, ())
+    call = '<tool_call>\n{"name": "add", "arguments": {"v": 14}}\n</tool_call>'
+    allowed = {call: True, call.replace("14", "15"): False, f"{call}\n{call}": parallel, "7": True}
+    allowed |= dict.fromkeys(["8", "no call", f"So {call}"], not with_format)
+    assert {text: accepts(grammar, VOCABULARY, text) for text in allowed} == allowed
+    assert grammar.violation(call) is grammar.violation("7") is None
+    assert "15" in grammar.violation(call.replace("14", "15"))
+    assert bool(grammar.violation("8")) == with_format
