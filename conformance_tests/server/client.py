@@ -12,6 +12,8 @@ import httpx
 MOST_REQUESTS: Final = 100
 _MOST_BYTES: Final = 64 << 20
 _REFUSALS: Final = (400, 404, 405, 422, 501)
+# FastDeploy samples a temperature of 0 at 1, and its `top_p` goes no lower than this.
+_GREEDY: Final = {"temperature": 0, "top_p": 1e-5, "seed": 1}
 
 
 @dataclass(eq=False)
@@ -27,6 +29,15 @@ class FindingError(Exception):
 
 class UnreachableError(Exception):
     """Nothing can be said about the server's answers."""
+
+
+def _blames_a_field(reply: bytearray) -> bool:
+    """FastDeploy's refusals have the status 500."""
+    try:
+        error = json.loads(reply)["error"]
+        return bool(error["type"] == "invalid_request_error" and error["param"])
+    except (ValueError, LookupError, TypeError):
+        return False
 
 
 class Client:
@@ -68,7 +79,7 @@ class Client:
         if response.status_code in (401, 403, 429):
             raise UnreachableError(f"{method} /v1/{route} got {said}")
         if response.status_code != 200:
-            refused = response.status_code in _REFUSALS
+            refused = response.status_code in _REFUSALS or _blames_a_field(data)
             raise FindingError("unsupported" if refused else "wrong", "the request", "200", said)
         return bytes(data)
 
@@ -76,7 +87,7 @@ class Client:
         messages = [{"role": "user", "content": prompt}]
         # A thinking model would spend the few tokens that it gets on its thinking.
         asking = {"messages": messages, "chat_template_kwargs": {"enable_thinking": False}}
-        body = {"model": self.model, "temperature": 0, **(asking if chat else {"prompt": prompt})}
+        body = {"model": self.model, **_GREEDY, **(asking if chat else {"prompt": prompt})}
         return self._send("POST", "chat/completions" if chat else "completions", body | fields)
 
     def ask(self, prompt: str | list[int], *, chat: bool = False, **fields: Any) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -108,12 +109,12 @@ def check_load(client: Client, reference: Reference) -> str:
     length = min(_LONG_WORDS, ((client.max_model_len or 1 << 20) - 32) // 6)
     words = _TEXT.split()
     texts = [" ".join(random.Random(n).choices(words, k=length - n)) for n in range(_CROWD)]
-    prompts, fields = [*map(reference.prompt, texts)], {"max_tokens": 16, "logprobs": 1}
-    try:
-        scored = bool(client.ask(_TEXT, max_tokens=1, prompt_logprobs=0).get("prompt_logprobs"))
-    except FindingError:
-        scored = False
-    fields |= {"prompt_logprobs": 0} if scored else {}
+    prompts, fields = [*map(reference.prompt, texts)], {"max_tokens": 16}
+    for field, value in (("logprobs", 1), ("prompt_logprobs", 0)):
+        with contextlib.suppress(FindingError):  # Other checks judge these; load can do without.
+            if client.ask(_TEXT, chat=False, max_tokens=1, **{field: value}).get(field):
+                fields[field] = value
+    scored = "prompt_logprobs" in fields
     with ThreadPoolExecutor(_CROWD) as pool:
         together = list(pool.map(lambda prompt: client.ask(prompt, **fields), prompts))  # type: ignore[arg-type]
     drifts, changed, compared = [], 0, ""

@@ -59,7 +59,7 @@ FAULTS = [
     ("load", adding("logprobs", **FLATTENED), "wrong"),
     ("seeds", dropping("seed"), "ignored"),
     ("seeds", adding("seed", seed=1), "ignored"),
-    ("observers", adding("logprobs", temperature=5), "wrong"),
+    ("observers", adding("logprobs", temperature=5, top_p=1), "wrong"),
     ("stream[chat]", dropping("stream"), "ignored"),
     ("stream[completions]", adding("stream", include_stop_str_in_output=True), "wrong"),
     ("stream[completions]", tampering(on_reply=lambda d: d.replace(b"choices", b"x")), "wrong"),
@@ -83,6 +83,25 @@ def test_a_fault_gets_its_own_verdict(serve, short, model, tmp_path, name, fault
     assert ("<failure" in to_junit(report)) == (outcome in ("ignored", "wrong"))
     (path := tmp_path / "report.json").write_text(report.to_json())
     assert read_report(path) == report
+
+
+def test_fastdeploys_known_ways_are_not_called_wrong(serve, short):
+    """It samples a temperature of 0 at 1, and refuses logprobs that are off with a 500."""
+
+    def as_fastdeploy(app):
+        async def served(scope, receive, send):
+            async def sent(message):
+                await send(message | ({"status": 500} if message.get("status") == 400 else {}))
+
+            await app(scope, receive, sent)
+
+        return tampering(lambda body: body | {"temperature": body["temperature"] or 1})(served)
+
+    server = serve(short, wrap=as_fastdeploy, max_logprobs=0)
+    expected = {"prompt_logprobs": "unsupported", "observers": "unsupported", "load": "passed"}
+    expected |= {"stream[completions]": "passed"}
+    report = check_server(server.url, None, Settings(checks=tuple(f"server.{n}" for n in expected)))
+    assert {c.name.removeprefix("server."): c.outcome for c in report.checks} == expected
 
 
 def test_drift_is_measured_and_is_no_failure(serve, short):
