@@ -79,6 +79,7 @@ def test_two_workers_give_one_processs_bits_though_one_is_killed(model, source):
 
 def test_replicas_serve_and_drain(model, llm):
     flags = ["--backend", "cpu", "--port", 0, "--replicas", 2, "--api-key", "k"]
+    flags += ["--enable-log-requests"]
     with command("serve", model.folder, *flags) as server:
         log = ""
         while not (found := re.search(r"serving on (http://127.0.0.1:\d+)", log)):
@@ -96,8 +97,8 @@ def test_replicas_serve_and_drain(model, llm):
             server.send_signal(signal.SIGTERM)
             response.read()
         assert "".join(c["choices"][0]["text"] for c in chunks_of(response)) == expected.text
-        server.communicate(timeout=120)
-        assert server.returncode == 0
+        log += "".join(filter(None, server.communicate(timeout=120)))
+        assert server.returncode == 0 and '"ignore_eos"' in log
 
 
 CHIP = """

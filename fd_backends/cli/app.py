@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import logging
 import os
 import sys
 
@@ -15,9 +14,10 @@ from fd_backends.cli.engine_flags import with_engine_flags
 from fd_backends.cli.generate import generate
 from fd_backends.cli.listing import list_backends
 from fd_backends.cli.new_backend import new_backend
+from fd_backends.cli.peer_spelling import PeerSpelling
 from fd_backends.cli.score import score
 from fd_backends.cli.serve import serve
-from fd_backends.cli.terminal import report
+from fd_backends.cli.terminal import report, start_logging
 from fd_backends.contract import FDBackendsError
 
 app = typer.Typer(
@@ -29,7 +29,8 @@ app = typer.Typer(
 )
 app.command("list")(list_backends)
 for command in (generate, score, serve, bench):
-    app.command()(with_engine_flags(command, ray=command is not bench))
+    spelling = PeerSpelling if command is serve else None
+    app.command(cls=spelling)(with_engine_flags(command, ray=command is not bench))
 app.command()(conform.conform)
 app.command()(conform.report)
 app.command()(new_backend)
@@ -38,7 +39,7 @@ app.command()(new_backend)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
-    logging.basicConfig(format="%(levelname)s: %(message)s")
+    start_logging()
     # These libraries' warnings would bury the one line that says what is wrong.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")

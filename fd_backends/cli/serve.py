@@ -13,6 +13,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
+from fd_backends.cli.terminal import start_logging
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
 from fd_backends.sampling import LogprobsMode
@@ -80,6 +81,14 @@ def serve(
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="A model's own code is never run even so.")
     ] = False,
+    tokenizer: Annotated[str | None, Option(help="Only the model's own.")] = None,
+    load_format: Annotated[
+        Literal["auto", "safetensors", "dummy"], Option(help="dummy makes random weights.")
+    ] = "safetensors",
+    dynamic_load_weight: Annotated[
+        bool, Option("--dynamic-load-weight", help="Needs --weights-dir.")
+    ] = False,
+    load_strategy: Annotated[Literal["normal"], Option(help="Weights come from files.")] = "normal",
     data_parallel_size: _OnlyOne = 1,
     workers: _OnlyOne = 1,
     engine_worker_queue_port: _Unneeded = None,
@@ -91,7 +100,7 @@ def serve(
     """Serve a model through OpenAI's API."""
     from fd_backends.server import ServerOptions, create_app
 
-    logging.getLogger("fd_backends").setLevel(logging.INFO)
+    start_logging(logging.INFO)
     for flag, value in (
         ("--engine-worker-queue-port", engine_worker_queue_port),
         ("--cache-queue-port", cache_queue_port),
@@ -105,6 +114,11 @@ def serve(
         raise ConfigError("--api-key is empty")
     if weights_dir and not api_key:
         raise ConfigError("--weights-dir needs --api-key")
+    if dynamic_load_weight and not weights_dir:
+        raise ConfigError("--dynamic-load-weight: updates come from files, so give --weights-dir")
+    model = name or load.model
+    if tokenizer and Path(tokenizer) != Path(model):
+        raise ConfigError("--tokenizer must be the model; put another's files in its folder")
     template = _read_template(chat_template) if chat_template else None
     if load.uses_ray and (weights_dir or metrics_port):
         raise ConfigError("--weights-dir and --metrics-port would reach only one of the replicas")
@@ -115,18 +129,19 @@ def serve(
         "model": name,
         "num_blocks": num_gpu_blocks_override,
         "guided_decoding_backend": guided_decoding_backend if guided else None,
+        "load_format": None if load_format == "auto" else load_format,
     }
 
-    model_names = tuple(served_model_name or [name or load.model])
-
     def app_for(engine: Engine) -> Any:
+        start_logging(logging.INFO)  # A replica is another process.
         if reasoning_parser and not engine._thinking_marks:
             raise ConfigError(
                 "--reasoning-parser: the model has no </think> token; name its own with "
                 "--reasoning-end"
             )
         options = ServerOptions(
-            model_names=model_names,
+            model_names=tuple(served_model_name or [model]),
+            model_root=model,
             api_keys=tuple(api_key or ()),
             max_concurrency=max_concurrency,
             max_logprobs=max_logprobs,
@@ -157,7 +172,7 @@ def serve(
             import prometheus_client
 
             prometheus_client.start_http_server(metrics_port or 0, host, app.state.metrics)
-        _run(app, listener, access_log=access_log, timeout_graceful_shutdown=shutdown_timeout)
+        _run(app, listener, shutdown_timeout, access_log=access_log)
 
 
 def _read_template(path: Path) -> str:
@@ -197,11 +212,21 @@ def _wait_for_sigterm(address: tuple[str, int]) -> None:
         threading.Event().wait()
 
 
-def _run(app: Any, listener: socket.socket, **settings: Any) -> None:
+def _run(app: Any, listener: socket.socket, drain_seconds: int, *, access_log: bool) -> None:
+    import asyncio
+
     import uvicorn
 
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            draining = asyncio.create_task(app.state.drain(drain_seconds))
+            await super().shutdown(sockets)
+            draining.cancel()
+
+    # The extra time lets the errors of the requests that were cut off go out.
+    config = uvicorn.Config(app, access_log=access_log, timeout_graceful_shutdown=drain_seconds + 2)
     listener.listen()
     _announce(*listener.getsockname()[:2])
     # Once it has drained, uvicorn raises the signal again. That is a clean end.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    uvicorn.Server(uvicorn.Config(app, **settings)).run([listener])
+    Server(config).run([listener])

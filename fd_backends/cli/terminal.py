@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import math
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
@@ -17,6 +18,11 @@ def console(*, stderr: bool = False) -> Console:
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
+
+
+def start_logging(level: int = logging.NOTSET) -> None:
+    logging.basicConfig(format="%(levelname)s: %(message)s")
+    logging.getLogger("fd_backends").setLevel(level)
 
 
 def report(message: str) -> None:

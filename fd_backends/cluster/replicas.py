@@ -42,7 +42,7 @@ def replicated(
         serve.ingress()(_Replica),
         num_replicas=workers.count,
         ray_actor_options=workers.request(),
-        max_ongoing_requests=most_requests,
+        max_ongoing_requests=2 * most_requests,  # So a full replica answers 429, and /health.
         max_queued_requests=most_requests,
         graceful_shutdown_timeout_s=drain_seconds,
         graceful_shutdown_wait_loop_s=0.5,

@@ -40,6 +40,7 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     app = FastAPI(lifespan=lifespan, openapi_url=None)
     app.state.metrics = service.stepping.metrics.registry
     app.state.check_health = service.stepping.check_health
+    app.state.drain = service.stepping.drain
     for kind in (ApiError, InvalidRequestError, HTTPException):
         app.add_exception_handler(kind, _refuse)
 
@@ -79,6 +80,7 @@ def _keyed_routes(engine: Engine, options: ServerOptions, service: Service) -> A
 
     def card(name: str) -> dict[str, Any]:
         about = {"owned_by": "fd-backends", "max_model_len": engine.options.max_model_len}
+        about |= {"root": options.model_root or options.model_names[0], "parent": None}
         return {"id": name, "object": "model", "created": created, **about}
 
     @router.post("/v1/chat/completions")

@@ -20,6 +20,8 @@ MOST_TOKENIZED_CHARACTERS: Final = 4 << 20
 class ServerOptions:
     model_names: tuple[str, ...]
     """What `/v1/models` lists. Replies carry the first, and requests may name any model at all."""
+    model_root: str | None = None
+    """The model's hub name or folder, where clients look for its tokenizer; or the first name."""
     api_keys: tuple[str, ...] = ()
     max_concurrency: int = 2048
     """The most sequences that are being read, queued, run or sent."""
@@ -34,4 +36,4 @@ class ServerOptions:
     weights_dir: Path | None = None
     """Turns on the routes for weight updates, which read only under it. It needs `api_keys`."""
     client_timeout: float = 60.0
-    """The seconds for which a client may send or read nothing before it is dropped."""
+    """The seconds for which a body or a reply may stall before its client is dropped."""

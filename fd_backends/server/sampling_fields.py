@@ -19,10 +19,11 @@ WITHOUT_EFFECT: Final = (
     "model", "user", "store", "metadata", "service_tier", "parallel_tool_calls",
     "include_obfuscation", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
     "request_id", "trace_context", "max_streaming_response_tokens", "guided_decoding_backend",
+    "spaces_between_special_tokens",  # A reply's text is its tokens' bytes, with none added.
 )  # fmt: skip
 NEUTRAL: Final[dict[str, object]] = {
     "use_beam_search": False, "length_penalty": 1, "priority": 0, "modalities": ["text"],
-    "spaces_between_special_tokens": True, "include_reasoning": True, "collect_metrics": False,
+    "include_reasoning": True, "collect_metrics": False,
     "top_p_normalized_logprobs": False, "include_draft_logprobs": False,
     "truncate_prompt_tokens": -1,  # No prompt that fits is cut, and any other is refused.
 }  # fmt: skip

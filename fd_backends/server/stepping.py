@@ -9,7 +9,8 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, InvalidStateError
+from typing import Final
 
 from fd_backends.contract import EngineError
 from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
@@ -19,7 +20,7 @@ from fd_backends.server.metrics import Metrics
 
 logger = logging.getLogger(__name__)
 
-
+_FAILED: Final = "the engine has failed"
 _Action = tuple[Callable[[Step], object], Future[object]]
 _Errand = Request | str | _Action | None
 """A request to add, the id of one to abort, an action, or the end."""
@@ -68,7 +69,7 @@ class Stepping:
 
     def __init__(self, engine: Engine) -> None:
         self.metrics = Metrics(engine.stats())
-        self.failure: str | None = None
+        self._ended: str | None = None
         self._engine = engine
         self._errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
         self._one_action = asyncio.Lock()
@@ -86,8 +87,18 @@ class Stepping:
         await asyncio.to_thread(self._thread.join)
 
     def check_health(self) -> None:
-        if cause := self.failure or self._engine._lasting_failure:
-            raise ApiError(503, f"the engine has failed: {cause}")
+        if self._ended:
+            raise ApiError(503, self._ended)
+        if cause := self._engine._lasting_failure:
+            raise ApiError(503, f"{_FAILED}: {cause}")
+
+    async def drain(self, seconds: float) -> None:
+        """For a shutdown: answer what is left after that time, or held with nobody to resume."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(seconds):
+                while self._one_action.locked() or not self._engine._control.hold_reason:
+                    await asyncio.sleep(0.05)
+        self._end("the server is shutting down")
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
         self.check_health()
@@ -114,7 +125,7 @@ class Stepping:
                 self._step(wait=True)
         except BaseException as error:
             logger.exception("the engine has failed, and the server must be restarted")
-            self._loop.call_soon_threadsafe(self._fail, str(error))
+            self._loop.call_soon_threadsafe(self._end, f"{_FAILED}: {error}")
 
     def _step(self, *, wait: bool = False) -> None:
         engine, errands = self._engine, self._errands
@@ -129,6 +140,8 @@ class Stepping:
                 engine.add(errand)
             else:
                 self._act(*errand)
+        if engine._control.hold_reason and (cause := engine._lasting_failure):
+            raise EngineError(cause)  # Held requests never reach the device, which would say so.
         self._loop.call_soon_threadsafe(self._deliver, engine.step(), engine.stats())
 
     def _next_errand(self) -> _Errand:
@@ -138,12 +151,13 @@ class Stepping:
         return self._errands.get()
 
     def _act(self, action: Callable[[Step], object], outcome: Future[object]) -> None:
-        try:
-            outcome.set_result(action(self._step))
-        except EngineError:
-            raise
-        except Exception as error:
-            outcome.set_exception(error)
+        with contextlib.suppress(InvalidStateError):  # A shutdown may have answered already.
+            try:
+                outcome.set_result(action(self._step))
+            except EngineError:
+                raise
+            except Exception as error:
+                outcome.set_exception(error)
 
     def _deliver(self, outputs: list[RequestOutput], stats: EngineStats) -> None:
         metrics, now, drawn = self.metrics, time.monotonic(), 0
@@ -165,9 +179,10 @@ class Stepping:
             mailbox.put(news)
         metrics.generation_tokens.inc(drawn)
 
-    def _fail(self, cause: str) -> None:
-        self.failure = cause
-        if self._outcome and not self._outcome.done():
-            self._outcome.set_exception(ApiError(503, f"the engine has failed: {cause}"))
+    def _end(self, why: str) -> None:
+        self._ended = why
+        if self._outcome:
+            with contextlib.suppress(InvalidStateError):
+                self._outcome.set_exception(ApiError(503, why))
         while self._mailboxes:
-            self._mailboxes.popitem()[1].fail(ApiError(503, f"the engine has failed: {cause}"))
+            self._mailboxes.popitem()[1].fail(ApiError(503, why))

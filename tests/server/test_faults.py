@@ -1,6 +1,7 @@
 """Clients that leave, stall or ask too much, a device that fails, and the process's own life."""
 
 import json
+import os
 import queue
 import re
 import signal
@@ -13,9 +14,12 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
+from fd_backends.cli import serve as serve_command
+from fd_backends.cli.peer_spelling import respell
 from fd_backends.guided.routing import Router
+from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MOST_BODY_BYTES
-from tests.server.conftest import chunks_of, until
+from tests.server.conftest import Running, chunks_of, until
 
 LONG = {"max_tokens": 2000, "ignore_eos": True}
 
@@ -162,9 +166,10 @@ def test_a_failed_device_fails_waiting_requests_and_health(serve, monkeypatch, p
 def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path):
     (template := tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n!")
     flags = (
-        "--port 0 --backend cpu --served-model-name a --api-key k --max-model-len 2000 "
+        "--port 0 --backend cpu --served-model-name a b --api-key j k --max_model_len 2000 "
+        f"--tokenizer {model.folder} --load-format auto --disable-log-requests "
         "--max-num-seqs 4 --guided-decoding-backend off --enable-logprob --max-logprobs 5 "
-        "--gpu-memory-utilization 0.9 --num-gpu-blocks-override 200 --tensor-parallel-size 1 "
+        "--gpu-memory-utilization 0.9 --num-gpu-blocks-override 200 -tp 1 "
         f"--reasoning-parser qwen3 --engine-worker-queue-port 8182 --chat-template {template}"
     )
     command = [sys.executable, "-m", "fd_backends", "serve", model.folder, *flags.split()]
@@ -178,8 +183,9 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
                 assert line, log
                 log += line
             http = httpx.Client(base_url=f"{found[1]}/v1", headers={"authorization": "Bearer k"})
-            [card] = http.get("/models").json()["data"]
-            assert (card["id"], card["max_model_len"]) == ("a", 2000)
+            card, other = http.get("/models").json()["data"]
+            assert (card["id"], card["max_model_len"], other["id"]) == ("a", 2000, "b")
+            assert card["root"] == str(model.folder)
             body = {"messages": [{"role": "user", "content": "secret"}], "return_token_ids": True}
             for refused in ({"guided_regex": "a"}, {"prompt_logprobs": 6}):
                 assert http.post("/chat/completions", json=body | refused).status_code == 400
@@ -194,6 +200,52 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
     assert (last["usage"]["total_tokens"], process.returncode) == (2000, 0)
     assert "secret" not in log and "--engine-worker-queue-port has no effect" in log
     assert "with 200 cache blocks" in log and json.dumps("POST /v1/chat/completions")[:-1] in log
+
+
+@pytest.mark.parametrize(
+    ("words", "spelt"),
+    [
+        ("--api-key -k_1 a_b --model=m_n", "--api-key -k_1 --api-key a_b --model=m_n"),
+        ("--served_model_name a model", "--served-model-name a model"),
+        ("--model m --api-key k --port 0 stray", "--model m --api-key k --port 0 stray"),
+    ],
+)
+def test_a_list_flag_takes_no_word_that_is_not_its_own(words, spelt):
+    assert respell(words.split()) == spelt.split()
+
+
+@pytest.mark.parametrize("paused", [False, True])
+def test_sigterm_answers_the_requests_that_cannot_end(make_llm, monkeypatch, pool, paused):
+    """Nobody can resume a paused server once it has stopped listening."""
+    llm, ready = make_llm(), queue.SimpleQueue()
+    if paused:
+        llm.pause()
+    else:
+        monkeypatch.setattr(llm.engine._stepper, "step", lambda: False)
+    monkeypatch.setattr(serve_command, "_announce", lambda host, port: ready.put(port))
+
+    def client():
+        try:
+            port = ready.get(timeout=60)
+            server = Running(
+                llm, port, httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=30)
+            )
+            asked = [pool.submit(server.complete, stream=stream) for stream in (False, True)]
+            until(lambda: server.metric("num_requests_waiting") == 2)
+            return asked
+        finally:
+            os.kill(os.getpid(), signal.SIGTERM)
+
+    asking, usual = pool.submit(client), signal.getsignal(signal.SIGTERM)
+    app = create_app(llm.engine, ServerOptions(model_names=("m",)))
+    try:
+        with serve_command._bind("127.0.0.1", 0) as listener:
+            serve_command._run(app, listener, 600 * paused, access_log=False)
+    finally:
+        signal.signal(signal.SIGTERM, usual)
+    whole, streamed = (answer.result() for answer in asking.result())
+    assert whole.status_code == 503 and "shutting down" in whole.json()["error"]["message"]
+    assert chunks_of(streamed) == [whole.json()]
 
 
 @pytest.mark.parametrize(

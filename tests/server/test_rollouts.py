@@ -112,9 +112,17 @@ def test_what_was_put_to_sleep_is_all_that_must_be_woken(server, tag):
     assert server.complete().json()["choices"] == before
 
 
-def test_health_sees_a_rank_that_died_while_idle(serve, make_llm):
-    server = serve(make_llm(backend="torch-cpu", tensor_parallel_size=2))
-    assert server.http.get("/health").is_success
-    server.llm.engine._started.runner._group._processes[1].kill()
+@pytest.mark.parametrize("holding", [False, True])
+def test_a_rank_that_dies_between_steps_is_seen(serve, make_llm, holding):
+    llm = make_llm(backend="torch-cpu", tensor_parallel_size=2)
+    if holding:
+        llm.pause()
+    server = serve(llm)
+    with ThreadPoolExecutor() as pool:
+        held = [pool.submit(server.complete)] if holding else []
+        until(lambda: server.metric("num_requests_waiting") == holding)
+        assert server.http.get("/health").is_success
+        llm.engine._started.runner._group._processes[1].kill()
+        assert [request.result().status_code for request in held] == [503] * holding
     until(lambda: server.http.get("/health").status_code == 503)
     assert "rank 1 died" in server.complete().json()["error"]["message"]
