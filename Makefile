@@ -47,11 +47,11 @@ reports: $(VENV)/.dev
 	done
 	$(MAKE) table
 
-# Rewrites the README's support table from the reports.
-table: $(VENV)/.installed
-	$(BIN)/fd-backends report --markdown reports/*.json > $(VENV)/support.md
+# Rewrites the README's support table from the reports. It installs nothing, so it works offline.
+table:
+	PATH="$(BIN):$$PATH" fd-backends report --markdown reports/*.json > README.md.table
 	sed -i.bak -e '/^<!-- support table/,/^<!-- end/{/^|/d;}' \
-		-e '/^<!-- support table/r $(VENV)/support.md' README.md && rm README.md.bak
+		-e '/^<!-- support table/r README.md.table' README.md && rm README.md.bak README.md.table
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)

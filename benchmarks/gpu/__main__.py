@@ -32,7 +32,15 @@ COMPILING_CHECKS = (
 )
 
 
-def compile_kernels(dtypes: tuple[str, ...]) -> None:
+def succeeds(command: list[str], deadline: float, *, quiet: bool = False) -> bool:
+    try:
+        ran = subprocess.run(command, capture_output=quiet, timeout=deadline - time.monotonic())
+    except subprocess.TimeoutExpired:
+        return False
+    return ran.returncode == 0
+
+
+def compile_kernels(dtypes: tuple[str, ...], deadline: float) -> None:
     """Fill Triton's cache on every core. The suite is one process, and would compile on one."""
     commands = [
         [*CONFORM, f"--dtype={dtype}", *(f"--check={check}" for check in checks)]
@@ -40,7 +48,7 @@ def compile_kernels(dtypes: tuple[str, ...]) -> None:
         for dtype in dtypes
     ]
     with ThreadPoolExecutor(usable_cpus()) as pool:
-        list(pool.map(lambda command: subprocess.run(command, capture_output=True), commands))
+        list(pool.map(lambda command: succeeds(command, deadline, quiet=True), commands))
 
 
 class Figures(dict[str, Any]):
@@ -54,6 +62,9 @@ class Figures(dict[str, Any]):
         self.update(figures)
         (self._folder / "gpu.json").write_text(json.dumps(self, indent=1) + "\n")
         (self._folder / "gpu.md").write_text(to_markdown(self))
+
+    def add_failure(self, name: str) -> None:
+        self.add({"failed": [*self.get("failed", ()), name]})
 
 
 class Contender:
@@ -86,7 +97,7 @@ class Contender:
         while self.next_figure():
             pass
         if self._process.wait():
-            self._figures.add({"failed": [*self._figures.get("failed", ()), self._name]})
+            self._figures.add_failure(self._name)
 
 
 def main() -> int:
@@ -104,11 +115,12 @@ def main() -> int:
     figures.add({"device": found.devices[0], **versions})
 
     transformers = Contender(figures, deadline, "peers", "transformers")
-    compile_kernels(backend.capabilities.dtypes)
+    compile_kernels(backend.capabilities.dtypes, start + arguments.seconds / 3)
     print(f"The kernels are compiled after {time.monotonic() - start:.0f} s", flush=True)
     transformers.next_figure()  # It has compiled, and takes no more memory until it is told to go.
     model = [f"--model={arguments.model}"] if arguments.model else []
-    conformance = subprocess.run([*CONFORM, f"--report={arguments.folder / 'gpu.json'}", *model])
+    if not succeeds([*CONFORM, f"--report={arguments.folder / 'gpu.json'}", *model], deadline):
+        figures.add_failure("conformance")
     with tempfile.TemporaryDirectory() as models:
         Contender(figures, deadline, "ours", models).finish()
         transformers.finish()
@@ -116,11 +128,9 @@ def main() -> int:
             Contender(figures, deadline, "peers", f"vllm-{size}", f"{models}/vllm-{size}").finish()
 
     figures.add({"seconds": round(time.monotonic() - start)})
-    print(
-        to_markdown(figures), *(f"{name} failed or was late" for name in figures.get("failed", ()))
-    )
-    wrong = conformance.returncode or "failed" in figures or not figures.get("batch_invariant")
-    return int(bool(wrong))
+    failed = figures.get("failed", ())
+    print(to_markdown(figures), *(f"{name} failed or was late" for name in failed), sep="\n")
+    return int("conformance" in failed or "ours" in failed or not figures.get("batch_invariant"))
 
 
 if __name__ == "__main__":

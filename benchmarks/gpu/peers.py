@@ -20,6 +20,7 @@ from benchmarks.gpu.workloads import CONTEXT, LLAMA_8B, NEW_TOKENS, PREFILL, QWE
 # Without FlashAttention, continuous batching masks one matrix of every query by every key, and a
 # smaller batch is then faster. The whole workload would take minutes.
 _BATCH_SETTINGS: Final = ((64, False), (32, False), (256, False), (32, True))
+_FLASH_BATCH_SETTINGS: Final = ((256, True), (256, False), (64, True))
 _BATCH_SECONDS: Final = 5
 
 Generate = Callable[[list[int], int], object]
@@ -109,7 +110,7 @@ def transformers_figures() -> None:
     model, rates = _load(QWEN_06B), {}
     flash = is_flash_attn_2_available() or is_flash_attn_3_available()
     report("transformers_has_flash_attention", flash)
-    for size, graphs in _BATCH_SETTINGS:
+    for size, graphs in _FLASH_BATCH_SETTINGS if flash else _BATCH_SETTINGS:
         gc.collect()
         torch.cuda.empty_cache()
         rates[f"{size}{' with graphs' * graphs}"] = _continuous_batching(model, size, graphs)
