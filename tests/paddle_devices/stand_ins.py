@@ -63,6 +63,7 @@ class Chip:
             (fused, *["flash_attn_unpadded"] * 2),
         ):
             monkeypatch.setattr(owner, name, self._bound(getattr(owner, name), name, kernel))
+        monkeypatch.setattr(paddle.base.core, "supports_avx512f", lambda: True)
         signature = inspect.signature(graphs.CUDAGraph)
         monkeypatch.setattr(graphs, "is_cuda_graph_supported", lambda: True)
         monkeypatch.setattr(graphs, "CoreCUDAGraph", SimpleNamespace(gen_new_memory_pool_id=object))

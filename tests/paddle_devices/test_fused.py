@@ -95,6 +95,14 @@ def test_a_bad_kernel_is_replaced_and_named(
     assert work.error_of(llm_on(ops, model), model) < TOLERANCES["float32"].logprob
 
 
+def test_a_cpu_without_avx512_never_runs_the_kernel_that_needs_it(monkeypatch):
+    chip = Chip(monkeypatch)
+    monkeypatch.setattr(paddle.base.core, "supports_avx512f", lambda: False)
+    cause = "fused_rms_norm: Paddle's CPU kernel needs AVX-512"
+    assert make_ops("xpu").replaced == {"add_rms_norm": cause}
+    assert "rms_norm" not in dict(chip.launched)
+
+
 def test_a_flash_kernel_that_ignores_its_scale_is_caught(monkeypatch):
     Chip(monkeypatch, ignores_scale=True)
     assert [*make_ops("gpu-paddle").replaced] == ["attention"]

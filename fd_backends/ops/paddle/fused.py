@@ -72,13 +72,22 @@ class FusedPaddleOps(PaddleOps):
     def _use_portable(self, op: str) -> None:
         setattr(self, op, MethodType(getattr(PaddleOps, op), self))
 
+    def _would_crash(self, op: str) -> str | None:
+        """An illegal instruction ends the process, so no trial could report it."""
+        [falls_back] = paddle.get_flags("FLAGS_enable_api_kernel_fallback").values()
+        on_cpu = self._on_host or (falls_back and isinstance(self.place, paddle.CustomPlace))
+        if op == "add_rms_norm" and on_cpu and not paddle.base.core.supports_avx512f():
+            return "Paddle's CPU kernel needs AVX-512"
+        return None
+
     def _try(self, op: str) -> None:
         """The trial differs from its reference in this one op."""
         reference, limit = copy.copy(self), max(2e-5, 4 * paddle.finfo(self.dtype).eps)
         for name in _CALLS.keys() & vars(self):
             reference._use_portable(name)
         delattr(self, op)
-        if cause := trials.objection(trials.TRIALS[op], self, reference, limit):
+        cause = self._would_crash(op) or trials.objection(trials.TRIALS[op], self, reference, limit)
+        if cause:
             self._use_portable(op)
             self.replaced = {**self.replaced, op: f"{_CALLS[op]}: {cause}"}
             logger.warning(
@@ -152,6 +161,10 @@ class FusedPaddleOps(PaddleOps):
         return flash_attn_unpadded(
             queries, keys, values, *bounds, *lengths, scale, causal=True, training=False
         )[0]
+
+    def release_memory(self) -> None:
+        self._tables = None  # They may lie in the pool of a graph.
+        super().release_memory()
 
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
         return PaddleGraphs(self, shape)
