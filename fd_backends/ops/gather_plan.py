@@ -53,18 +53,22 @@ def gather_group(
 
 
 def gather_groups(
-    layout: BatchLayout, block_size: int, max_slots: int, max_scores: int
+    layout: BatchLayout, block_size: int, max_slots: int, max_scores: int, *, padded: bool = False
 ) -> Iterator[HostGroup]:
-    """Batch the decoding sequences by length, and cut each prefill into runs of rows."""
+    """Batch the decoding sequences by length, and cut each prefill into runs of rows.
+
+    `padded` adds up to an eighth to a batch's length, so that many steps have the same shapes.
+    """
     group = partial(gather_group, layout, block_size)
     counts = np.diff(layout.query_starts)
     longest_first = np.argsort(-layout.seq_lens, kind="stable").astype(np.int32)
     decoding = longest_first[counts[longest_first] == 1]
     while len(decoding):
-        batch, decoding = np.split(
-            decoding, [max(1, max_slots // int(layout.seq_lens[decoding[0]]))]
-        )
-        yield group(batch, layout.query_starts[batch, None])
+        length = int(layout.seq_lens[decoding[0]])
+        if padded:
+            length += -length % (1 << max(0, length.bit_length() - 4))
+        batch, decoding = np.split(decoding, [max(1, max_slots // length)])
+        yield group(batch, layout.query_starts[batch, None], length)
     for sequence in np.flatnonzero(counts > 1):
         first, end = layout.query_starts[sequence : sequence + 2].tolist()
         run = max(1, max_scores // int(layout.seq_lens[sequence]))

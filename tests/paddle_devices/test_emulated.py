@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import pytest
+from paddle.base.core import supports_avx512f
 
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
@@ -31,9 +32,10 @@ def test_the_whole_suite_passes(backend, device, name):
     report = run_suite(backend, Settings(emulate=True, device=device))
     assert_passed(report)
     assert (report.complete, report.title, report.device) == (True, f"{backend} (emulated)", name)
-    # Paddle's CPU has two of the fused kernels, and lacks the rotary one.
+    # Paddle's CPU has SwiGLU and, with AVX-512, the norm. It lacks the rotary kernel.
     owners = report.implementations["float32"]
-    assert owners["add_rms_norm"].endswith(".FusedPaddleOps")
+    assert owners["gated_silu"].endswith(".FusedPaddleOps")
+    assert owners["add_rms_norm"].endswith(".FusedPaddleOps" if supports_avx512f() else "AVX-512")
     assert ".PaddleOps, in place of fused_rotary_position_embedding: it raised" in owners["rope"]
 
 
@@ -84,6 +86,34 @@ def test_metax_keeps_to_its_device_beside_an_engine_on_another(model):
     peaks, replies, place, blocks = python(PLACES, model.folder)
     assert peaks[0] == 0 < peaks[1] and place == "Place(metax_gpu:1)" and blocks == 8192 // 16
     assert len(replies[0]) == 4 and replies == [replies[0]] * 3
+
+
+GROWING = """
+import json
+from fd_backends_metax.simulation import load_simulated_device
+load_simulated_device()
+import numpy as np, paddle
+from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape
+from fd_backends.ops import PaddleOps
+ops, trims, empty_cache = PaddleOps("metax_gpu:0", "float32"), [], paddle.device.empty_cache
+ops.gather_bytes = 1 << 20  # 512 slots.
+paddle.device.empty_cache = lambda: trims.append(empty_cache())
+shape = CacheShape(block_size=16, num_kv_heads=2, head_dim=128)
+options = AttentionOptions(num_heads=2, num_kv_heads=2, head_dim=128, scale=0.1)
+cache, [qkv] = ops.allocate_cache(shape, 32), ops.upload([np.ones((1, 768), np.float32)])
+paddle.device.reset_max_memory_reserved(0)
+before, blocks = paddle.device.memory_reserved(0), np.arange(32, dtype=np.int32)[None]
+for last in np.arange(32, 512, 4, dtype=np.int32)[:, None]:
+    layout = BatchLayout(positions=last, slot_mapping=last, seq_lens=last + 1, block_tables=blocks,
+                         query_starts=np.array([0, 1], np.int32))
+    ops.download([ops.attention(qkv, cache, ops.plan_attention(layout, shape), options)])()
+print(json.dumps([(paddle.device.max_memory_reserved(0) - before) / ops.gather_bytes, len(trims)]))
+"""
+
+
+def test_a_growing_context_stays_within_the_memory_set_aside_for_gathers():
+    gathers, trims = python(GROWING)
+    assert gathers < 12 and 0 < trims < 4
 
 
 ISOLATED = """

@@ -27,6 +27,9 @@ class AsOnADevice(PaddleOps):
     def release_memory(self):
         pass
 
+    def _drop_outgrown_buffers(self):
+        pass
+
 
 def steps(llm, prompts, params):
     """Yields a function for each step."""

@@ -66,7 +66,8 @@ def attend_densely(
 ) -> Tensor:
     """A key head's G query heads count as more rows, since not every matmul broadcasts.
 
-    A prefill goes in runs of rows, each with about `max_scores` scores.
+    A prefill goes in runs of rows, each with about `max_scores` scores. The last run sees the most
+    keys and goes first, so that the others fit into its buffers.
     """
     (batch, count), length = group.positions.shape, group.columns.shape[0]
     kv_heads, dim = options.num_kv_heads, options.head_dim
@@ -76,9 +77,8 @@ def attend_densely(
     )
     queries = queries.astype("float32").reshape([batch, count, kv_heads, -1, dim])
     run, attended = max(1, max_scores // (length * options.num_heads)), []
-    for start in range(0, count, run):
-        end = min(start + run, count)
-        seen = length - count + end
+    for end in range(count, 0, -run):
+        start, seen = max(0, end - run), length - count + end
         grouped = queries[:, start:end].transpose([0, 2, 3, 1, 4])  # [B, key heads, G, Q, dim]
         scores = paddle.matmul(grouped.flatten(2, 3), keys[:, :, :seen], transpose_y=True)
         distances = group.positions[:, start:end].unsqueeze(2) - group.columns[:seen]
@@ -90,4 +90,4 @@ def attend_densely(
         weights = paddle.nn.functional.softmax(scores).astype(values.dtype).flatten(2, 3)
         out = paddle.matmul(weights, values[:, :, :seen]).reshape(grouped.shape)
         attended.append(out.transpose([0, 3, 1, 2, 4]).reshape([batch * (end - start), -1]))
-    return attended[0] if len(attended) == 1 else paddle.concat(attended)
+    return attended[0] if len(attended) == 1 else paddle.concat(attended[::-1])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import paddle
@@ -40,6 +40,8 @@ from fd_backends.ops.paddle.attention import (
 )
 from fd_backends.ops.paddle.sampling import Sampler
 
+_GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
+
 Turn = Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
 """Queries and keys [T, heads, 2F], the angles, and whether pairs interleave -> both, turned."""
 
@@ -74,6 +76,7 @@ class PaddleOps(Ops):
         self.dtype: Any = dtype
         self._device = paddle.get_device()
         self._in_transit: list[Tensor] = []
+        self._usual_reserved = sys.maxsize
         self._sampler = Sampler(self.upload)
         self._on_host = isinstance(self.place, paddle.CPUPlace)
         if self._on_host:  # The C heap keeps a dozen or more of a slice's temporaries.
@@ -150,8 +153,8 @@ class PaddleOps(Ops):
         run()
         peak = paddle.device.max_memory_reserved(self.place) - before
         paddle.device.empty_cache()
-        # That step had no long context. A gather has about six copies, in graphs and outside them.
-        return int(peak) + 12 * self.gather_bytes
+        # That step had no long context, whose gathers are held in graphs, in use, and outgrown.
+        return int(peak) + 3 * _GATHER_COPIES * self.gather_bytes
 
     def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         place = paddle.CPUPlace() if to_host else self.place
@@ -238,8 +241,19 @@ class PaddleOps(Ops):
         return self.gather_bytes * shape.block_size // self.cache_block_bytes(shape)
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
-        groups = gather_groups(layout, shape.block_size, self._gather_slots(shape), sys.maxsize)
+        if not self._on_host:
+            self._drop_outgrown_buffers()
+        slots = self._gather_slots(shape)
+        groups = gather_groups(layout, shape.block_size, slots, sys.maxsize, padded=True)
         return plan_of(self.upload(plan_arrays(layout, [*groups], shape.block_size)))
+
+    def _drop_outgrown_buffers(self) -> None:
+        """Paddle keeps every buffer for reuse, though a growing context fits none of them."""
+        reserved = paddle.device.memory_reserved(self.place)
+        self._usual_reserved = min(self._usual_reserved, reserved)
+        if reserved > self._usual_reserved + _GATHER_COPIES * self.gather_bytes:
+            paddle.device.empty_cache()
+            self._usual_reserved = sys.maxsize  # What the coming step leaves is the new measure.
 
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         """`cache[slots] = rows`, in place. Unlike `index_put_`, it can be captured in a graph."""
