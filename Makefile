@@ -55,6 +55,7 @@ table:
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
+	$(INSTALL) --upgrade pip
 
 $(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	$(INSTALL) --editable .

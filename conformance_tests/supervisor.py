@@ -19,6 +19,10 @@ from conformance_tests.reports.format import Check, Failure, Report
 from conformance_tests.settings import Settings
 
 _MOST_DEATHS: Final = 3
+_PYTEST: Final = (
+    "import pytest; from fd_backends.contract.host import collect_garbage_rarely; "
+    "collect_garbage_rarely(); raise SystemExit(pytest.console_main())"
+)
 
 
 def run_suite(
@@ -71,8 +75,8 @@ class _Run:
 
     def _command(self) -> list[str]:
         return [
-            sys.executable, "-P", "-m", "pytest", "--pyargs", "conformance_tests", "-p",
-            "conformance_tests.plugin",
+            sys.executable, "-P", "-c", _PYTEST, "--pyargs", "conformance_tests", "-p",
+            "conformance_tests.plugin", "-p", "no:unraisableexception",
             "-p", "no:cacheprovider", "-c", str(self._folder / "pytest.ini"), "--noconftest",
             f"--basetemp={self._folder / 'tmp'}", f"--events={self._events}", "-q", "--tb=line",
             "--resume",

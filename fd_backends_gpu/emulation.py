@@ -13,12 +13,14 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton import JITFunction
-from triton.runtime.interpreter import InterpretedFunction
+from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions, interpreter_builder
 
 from fd_backends.contract import Download
 from fd_backends_gpu.device import Device
 
 _INTERPRETER: Final = threading.Lock()  # It works by patching Triton's modules.
+# Outside its debug mode, it would compute overflow checks and then drop them.
+interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:

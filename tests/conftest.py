@@ -11,12 +11,14 @@ from hypothesis import HealthCheck, settings
 from conformance_tests.kit.models import Model, Models
 from conformance_tests.kit.recipes import RECIPES
 from fd_backends import LLM, ModelError
+from fd_backends.contract.host import collect_garbage_rarely
 from fd_backends.engine.model_files import ModelFiles
 from fd_backends.plugins import discover
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
+collect_garbage_rarely()
 settings.register_profile(
     "seeded",
     derandomize=True,

@@ -19,6 +19,7 @@ from fd_backends.cli.score import score
 from fd_backends.cli.serve import serve
 from fd_backends.cli.terminal import report, start_logging
 from fd_backends.contract import FDBackendsError
+from fd_backends.contract.host import collect_garbage_rarely
 
 app = typer.Typer(
     help="Hardware backends for LLM inference.",
@@ -39,6 +40,7 @@ app.command()(new_backend)
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
+    collect_garbage_rarely()
     start_logging()
     # These libraries' warnings would bury the one line that says what is wrong.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")

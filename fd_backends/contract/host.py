@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import math
 import os
 from pathlib import Path
@@ -31,6 +32,11 @@ def usable_cpus() -> int:
     if quota := _numbers("cpu.max") or _numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
         count = min(count, math.ceil(quota[0] / quota[1]))
     return max(count, 1)
+
+
+def collect_garbage_rarely() -> None:
+    """For a process of our own. At Python's default, that is a quarter of importing torch."""
+    gc.set_threshold(50_000)
 
 
 def physical_index(variable: str, index: int) -> int:

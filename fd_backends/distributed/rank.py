@@ -9,6 +9,7 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from fd_backends.contract import FDBackendsError, ModelRunner, StepResult
+from fd_backends.contract.host import collect_garbage_rarely
 
 
 class _Hosted:
@@ -57,4 +58,5 @@ def main(driver: Connection) -> None:
 
 
 if __name__ == "__main__":
+    collect_garbage_rarely()
     main(Connection(int(sys.argv[1])))

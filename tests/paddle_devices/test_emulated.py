@@ -1,9 +1,11 @@
 """The three backends under `emulate`, each in a new process."""
 
 import json
+import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 from paddle.base.core import supports_avx512f
 
@@ -13,7 +15,21 @@ from fd_backends import SamplingParams
 from tests.test_conformance_runs import assert_passed
 
 
+@pytest.fixture(autouse=True)
+def on_one_core():
+    """Paddle starts and joins a thread for each copy to a custom device: slow across cores."""
+    process = psutil.Process()
+    if not hasattr(process, "cpu_affinity"):
+        yield
+        return
+    cores, worker = process.cpu_affinity(), int(os.environ.get("PYTEST_XDIST_WORKER", "gw0")[2:])
+    process.cpu_affinity([cores[worker % len(cores)]])
+    yield
+    process.cpu_affinity(cores)
+
+
 def python(source, *arguments):
+    source = f"import gc; gc.disable()\n{source}"  # The imports take a quarter less.
     command = [sys.executable, "-c", source, *map(str, arguments)]
     run = subprocess.run(command, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
