@@ -132,7 +132,6 @@ def test_a_cluster_deals_out_a_backends_own_resource(model, source, install, tmp
     install("chip", CHIP)
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
     usual = ["score", "--input", source, "--model", model.folder, "--backend"]
-    source.write_text("".join(source.read_text().splitlines(keepends=True)[:600]))
     with command(*usual, "cpu") as alone:
         expected = alone.stdout.readlines()
     with python("-c", CLUSTER) as cluster:
@@ -141,7 +140,7 @@ def test_a_cluster_deals_out_a_backends_own_resource(model, source, install, tmp
         on_cluster = ["chip", "--replicas", 2, "--ray-address", address]
         with command(*usual, *on_cluster) as shared:
             out, errors = shared.communicate(timeout=300)
-        assert out == "".join(expected) and len(expected) == 600, errors
+        assert out == "".join(expected) and len(expected) == LINES, errors
         used = sorted(path.name for path in tmp_path.glob("site/device-*"))
         assert used == ["device-0", "device-1"]
 

@@ -44,16 +44,13 @@ def pip_install(tmp_path, monkeypatch):
     return install
 
 
-# The emulated devices run the rest of the suite on the same Paddle ops.
-@pytest.mark.parametrize(
-    ("ops", "checks"), [("torch", ()), ("paddle", ("runner.family", "engine.logprobs"))]
-)
-def test_new_backend_is_small_and_passes_at_once(tmp_path, pip_install, ops, checks):
+@pytest.mark.parametrize("ops", ["torch", "paddle"])
+def test_new_backend_is_small_and_passes_at_once(tmp_path, pip_install, ops):
     assert fd_backends("new-backend", "acme-x1", "--ops", ops, cwd=tmp_path).returncode == 0
     folder = tmp_path / "fd-backends-acme-x1"
     assert sum(len(path.read_text().splitlines()) for path in folder.rglob("*.*")) < 100
     pip_install(folder)
-    report = run_suite("acme-x1", Settings(checks=checks))
+    report = run_suite("acme-x1", Settings())
     assert_passed(report)
     assert report.implementations["float32"]["linear"].endswith(f"{ops.title()}Ops")
 
