@@ -49,6 +49,8 @@ class Client:
             base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=timeout,
+            # A server may close a connection just as the next request goes out on it.
+            limits=httpx.Limits(max_keepalive_connections=0),
         )
 
     def close(self) -> None:

@@ -1,5 +1,6 @@
 """`conform --url` against our own server behind a layer that breaks it in one way."""
 
+import itertools
 import json
 import random
 
@@ -102,6 +103,21 @@ def test_fastdeploys_known_ways_are_not_called_wrong(serve, short):
     expected |= {"stream[completions]": "passed"}
     report = check_server(server.url, None, Settings(checks=tuple(f"server.{n}" for n in expected)))
     assert {c.name.removeprefix("server."): c.outcome for c in report.checks} == expected
+
+
+def test_no_connection_is_used_twice(serve, short):
+    callers = []
+
+    def noting(app):
+        async def served(scope, receive, send):
+            callers.extend([scope["client"]] if scope["type"] == "http" else [])
+            await app(scope, receive, send)
+
+        return served
+
+    server = serve(short, wrap=noting)
+    assert check_server(server.url, None, Settings(checks=("server.stream[chat]",))).passed
+    assert len(callers) > 5 and all(a != b for a, b in itertools.pairwise(callers))
 
 
 def test_drift_is_measured_and_is_no_failure(serve, short):
