@@ -45,14 +45,14 @@ class StructuralTag:
         self.inexact = sorted(
             {keyword for part in self.parts for keyword in inexact_in_xgrammar(part.schema)}
         )
-        self._whole = self._whole_json()
-        self.is_simple = bool(self._whole or self._is_triggered()) and all(
+        whole, triggered = self._whole_json(), self._is_triggered()
+        self.is_simple = bool(whole or triggered) and all(
             part.format["max_whitespace_cnt"] == max_whitespace for part in self.parts
         )
         """JSON tags, after triggers or in place of one JSON value. Both engines can do those."""
-        self._whole_validator = Validator(self._whole.schema) if self._whole else None
+        self._whole_validator = Validator(whole.schema) if whole else None
         # A part can be found in the reply by the text that opens it. Exact ones needn't be.
-        checked = self.parts[bool(self._whole) :] if self.is_simple or self.inexact else []
+        checked = self.parts[bool(whole) :] if self.is_simple or self.inexact else []
         for part in checked:
             if not part.begin and (keywords := inexact_in_xgrammar(part.schema)):
                 raise GrammarError(
@@ -69,7 +69,7 @@ class StructuralTag:
                 f"with {', '.join(self.inexact)} in a schema, tags with different schemas need "
                 "different `begin`s"
             )
-        for trigger in self.format["triggers"] if self._is_triggered() else ():
+        for trigger in self.format["triggers"] if triggered else ():
             if not any(str(part.begin).startswith(trigger) for part in self.parts):
                 raise GrammarError(f"no tag begins with the trigger {trigger!r}")
         self._validators = [(part, Validator(part.schema)) for part in checked if part.begin]
