@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 import torch
@@ -30,6 +31,11 @@ from fd_backends.contract import (
 from fd_backends.contract.host import free_host_memory
 from fd_backends.ops import torch_sampling
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
+from fd_backends.ops.torch_settings import lossy_matmul_setting, without_autocast
+
+logger = logging.getLogger(__name__)
+
+_WIDENED_AT_ONCE: Final = 4 << 20  # The most weights that are held in a wider type at one time.
 
 
 class _Weight(NamedTuple):
@@ -49,16 +55,39 @@ class TorchOps(Ops):
 
     A weight handle has `values` ([out, in] for a linear one) and `bias`. A layer's cache is
     [slots, 2 * kv_heads, head_dim], with the key heads first.
+
+    A trainer may share the process: its torch settings are left as they are, and do not make the
+    results less precise.
     """
 
     gather_bytes: int = 64 << 20
     """Attention gathers keys and values, and makes scores, in groups of about this size."""
+    _warned_of_lossy_matmul = False
 
     def __init__(self, device: str | torch.device, dtype: str) -> None:
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
         if self.device.type == "cpu":  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20
+
+    def matmul_is_lossy(self) -> bool:
+        """Whether a setting such as TF32 now degrades torch's matrix products. It warns once."""
+        setting = lossy_matmul_setting(self.device, self.dtype)
+        if setting and not self._warned_of_lossy_matmul:
+            self._warned_of_lossy_matmul = True
+            logger.warning(
+                "torch is set to %s, which would make results in %s less precise. While it is, "
+                "the engine multiplies matrices in another way, which may be slower.",
+                setting,
+                self.dtype,
+            )
+        return setting is not None
+
+    def _product_dtype(self) -> torch.dtype:
+        """A type in which torch's matrix products have at least the precision of `dtype`."""
+        if not self.matmul_is_lossy():
+            return self.dtype
+        return torch.float64 if self.dtype == torch.float32 else torch.float32
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         return [torch.tensor(array, device=self.device) for array in arrays]
@@ -94,7 +123,8 @@ class TorchOps(Ops):
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
         size = (num_blocks * shape.block_size, 2 * shape.num_kv_heads, shape.head_dim)
-        return torch.empty(size, dtype=self.dtype, device=self.device)
+        with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
+            return torch.empty(size, dtype=self.dtype, device=self.device)
 
     def free_memory(self) -> FreeMemory:
         if self.device.type == "cpu":
@@ -129,7 +159,8 @@ class TorchOps(Ops):
     def all_gather(self, x: Tensor) -> Tensor:
         parts = [torch.empty_like(x) for _ in range(self._rank.size)]
         distributed.all_gather(parts, x)
-        return torch.cat(parts, dim=1)
+        with without_autocast(self.device):
+            return torch.cat(parts, dim=1)
 
     def own_columns(self, x: Tensor) -> Tensor:
         return x.chunk(self._rank.size, dim=1)[self._rank.index].contiguous()
@@ -144,7 +175,12 @@ class TorchOps(Ops):
         return weight.values[ids]
 
     def linear(self, x: Tensor, weight: _Weight) -> Tensor:
-        return functional.linear(x, weight.values, weight.bias)
+        with without_autocast(self.device):
+            if (dtype := self._product_dtype()) == self.dtype:
+                return functional.linear(x, weight.values, weight.bias)
+            wide, parts = x.to(dtype), weight.values.split(max(1, _WIDENED_AT_ONCE // x.shape[1]))
+            out = torch.cat([functional.linear(wide, part.to(dtype)) for part in parts], dim=1)
+            return (out if weight.bias is None else out + weight.bias).to(self.dtype)
 
     def logits(self, x: Tensor, weight: _Weight) -> Tensor:
         return self.linear(x, weight).float()
@@ -190,22 +226,24 @@ class TorchOps(Ops):
             [options.num_heads], dim=1
         )
         cache[plan.written_slots] = keys_values[plan.written_rows]
-        out = qkv.new_empty(queries.shape)
+        out, dtype = qkv.new_empty(queries.shape), self._product_dtype()
         for rows, positions, slots in plan.groups:
             context = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape)
-            keys, values = context.transpose(1, 2).chunk(2, dim=1)
+            keys, values = context.to(dtype).transpose(1, 2).chunk(2, dim=1)
             distance = positions[:, None, :, None] - torch.arange(
                 slots.shape[1], device=self.device, dtype=torch.int32
             )
             seen = (distance >= 0) & (distance < (options.sliding_window or slots.shape[1]))
-            out[rows] = functional.scaled_dot_product_attention(
-                queries[rows].transpose(1, 2),
-                keys,
-                values,
-                attn_mask=seen,
-                scale=options.scale,
-                enable_gqa=True,
-            ).transpose(1, 2)
+            with without_autocast(self.device):
+                attended = functional.scaled_dot_product_attention(
+                    queries[rows].to(dtype).transpose(1, 2),
+                    keys,
+                    values,
+                    attn_mask=seen,
+                    scale=options.scale,
+                    enable_gqa=True,
+                )
+                out[rows] = attended.transpose(1, 2).to(out.dtype)
         return out.flatten(1)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
