@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Final, NamedTuple
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Final, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +19,7 @@ from fd_backends.contract import (
     Ints,
     StagedStep,
 )
-from fd_backends_gpu.attention_plan import plan_jobs, spare_jobs
+from fd_backends_gpu.attention_plan import may_split, plan_jobs, spare_jobs
 from fd_backends_gpu.device import Device
 from fd_backends_gpu.kernels import attention as kernels
 from fd_backends_gpu.packing import room
@@ -26,19 +28,32 @@ from fd_backends_gpu.tiles import Tiles, padded
 _NO_WINDOW: Final = 2**31 - 1
 
 
-class Plan(NamedTuple):
+@dataclass(slots=True)
+class Plan:
+    """A step's slots, jobs and block tables, on the device."""
+
     slots: Tensor
     decode: Tensor
     merges: Tensor
     prefill: Tensor
     tables: Tensor
     parts: int
+    merging: bool
+    """Whether any row is cut into parts. If none is, `merge_parts` is not launched."""
+
+
+class _Launch(NamedTuple):
+    kernel: Any
+    grid: tuple[int, ...]
+    arguments: tuple[Any, ...]
+    constants: dict[str, Any]
 
 
 class Attention:
     def __init__(self, device: Device, tiles: Tiles) -> None:
         self.device = device
         self.tiles = tiles
+        self._layers: set[tuple[AttentionOptions, int]] = set()  # Each with its block size.
 
     def upload(
         self,
@@ -51,54 +66,81 @@ class Attention:
 
         In a decode step, the batch size fixes the place of everything up to the block tables.
         """
-        *jobs, parts = plan_jobs(layout, self.tiles, shape.num_kv_heads, shape.head_dim)
+        jobs = plan_jobs(layout, self.tiles, shape.num_kv_heads, shape.head_dim)
+        planned = jobs.decode, jobs.merges, jobs.prefill
         positions, slots, decode, merges, prefill, tables, *tensors = self.device.upload(
-            [layout.positions, layout.slot_mapping, *jobs, layout.block_tables, *arrays], into
+            [layout.positions, layout.slot_mapping, *planned, layout.block_tables, *arrays], into
         )
-        return positions, Plan(slots, decode, merges, prefill, tables, parts), tensors
+        merging = bool(jobs.merges[:, 2].any())
+        return positions, Plan(slots, decode, merges, prefill, tables, jobs.parts, merging), tensors
 
     def attend(
         self, queries: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions
     ) -> Tensor:
-        heads, dim, split = options.num_heads, options.head_dim, self.tiles.split
+        self._layers.add((options, cache.shape[2]))
         out = torch.empty_like(queries)
+        for kernel, grid, arguments, constants in self._launches(
+            queries, cache, plan, options, out
+        ):
+            self.device.launch(kernel, grid, *arguments, **constants)
+        return out
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compile prefill, decode and the merge for each kind of layer that has run."""
+        [ints] = self.device.upload([np.zeros((1, 8), np.int32)])
+        plan = Plan(ints, ints, ints, ints, ints, parts=1, merging=True)
+        for options, block_size in self._layers:
+            x = ints.new_empty((1, 1, block_size), dtype=dtype)
+            for kernel, _, arguments, constants in self._launches(x, x, plan, options, x):
+                self.device.compile(kernel, *arguments, **constants)
+
+    def _launches(
+        self, queries: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions, out: Tensor
+    ) -> Iterator[_Launch]:
+        heads, dim, split = options.num_heads, options.head_dim, self.tiles.split
         parts = out.new_empty((plan.parts * heads, padded(dim) + 16), dtype=torch.float32)
+        group, scale = heads // options.num_kv_heads, options.scale * math.log2(math.e)
+        window = min(options.sliding_window or _NO_WINDOW, _NO_WINDOW)
         for jobs, prefill in ((plan.prefill, True), (plan.decode, False)):
             if not len(jobs):
                 continue
             tile = self.tiles.attention(dim, prefill=prefill)
-            group = heads // options.num_kv_heads
             packed = 1 if prefill else max(n for n in range(1, tile.rows + 1) if group % n == 0)
-            self.device.launch(
+            tensors = queries, cache, plan.tables, jobs, parts, out
+            yield _Launch(
                 kernels.attend,
                 (len(jobs) * heads // packed,),
-                *(queries, cache, plan.tables, jobs, parts, out),
-                *(heads, options.num_kv_heads, packed, options.scale * math.log2(math.e)),
-                min(options.sliding_window or _NO_WINDOW, _NO_WINDOW),
-                SPLIT=split,
-                PREFILL=prefill and not split,
-                DIM=dim,
-                BLOCK_SIZE=cache.shape[2],
-                ROWS=tile.rows,
-                KEYS=tile.keys,
-                WIDTH=padded(dim),
-                num_warps=tile.warps,
-                num_stages=tile.stages,
+                (*tensors, heads, options.num_kv_heads, packed, scale, window),
+                {
+                    "SPLIT": split,
+                    "PREFILL": prefill and not split,
+                    "DIM": dim,
+                    "BLOCK_SIZE": cache.shape[2],
+                    "ROWS": tile.rows,
+                    "KEYS": tile.keys,
+                    "WIDTH": padded(dim),
+                    "num_warps": tile.warps,
+                    "num_stages": tile.stages,
+                },
             )
-        if len(plan.merges):
-            self.device.launch(
+        if plan.merging:
+            yield _Launch(
                 kernels.merge_parts,
                 (len(plan.merges), heads),
-                *(parts, plan.merges, out, heads),
-                DIM=dim,
-                WIDTH=padded(dim),
-                num_warps=1,
+                (parts, plan.merges, out, heads),
+                {"DIM": dim, "WIDTH": padded(dim), "num_warps": 1},
             )
-        return out
 
 
 class StaticSteps(Graphs):
-    """All batch sizes share one buffer, and a step copies only as much of it as it fills."""
+    """Decode steps as graphs, with their inputs at fixed addresses.
+
+    All batch sizes share one buffer, and a step copies only as much of it as it fills. A graph
+    cannot leave a launch out, so each batch size has one with `merge_parts` and one without. Both
+    are captured at once, and the plan that was staged last chooses between them.
+    """
+
+    _staged: Plan
 
     def __init__(
         self, attention: Attention, shape: CacheShape, max_rows: int, max_blocks: int
@@ -108,20 +150,29 @@ class StaticSteps(Graphs):
         jobs = max_rows + spare_jobs(attention.tiles, shape.num_kv_heads)
         # Six vectors: positions, slots, ids, sampled rows, and the two of the carried tokens.
         size = 6 * room(max_rows) + 8 * jobs + room(3 * max_rows) + room(max_rows * max_blocks)
-        self._buffer = torch.empty(size, dtype=torch.int32, device=attention.device.place)
+        with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
+            self._buffer = torch.empty(size, dtype=torch.int32, device=attention.device.place)
+        self._may_merge = may_split(max_blocks * shape.block_size)
 
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep:
         staged = self._attention.upload(arrays, layout, self._shape, self._buffer)
+        self._staged = staged[1]
         return StagedStep(len(layout.positions), *staged)
 
     def capture(
         self, forward: Callable[[Tensor], Tensor], ids: Tensor
     ) -> Callable[[Tensor], Tensor]:
-        static = ids.clone()
-        replay = self._attention.device.capture(lambda: forward(static))
+        plan, replays = self._staged, {}  # `forward` reads this plan.
+        needed = plan.merging
+        with torch.inference_mode(False):
+            static = ids.clone()
+            for merging in (True, False) if self._may_merge else (False,):
+                plan.merging = merging
+                replays[merging] = self._attention.device.capture(lambda: forward(static))
+        plan.merging = needed
 
         def run(ids: Tensor) -> Tensor:
             static.copy_(ids)
-            return replay()
+            return replays[self._staged.merging]()
 
         return run

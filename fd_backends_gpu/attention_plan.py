@@ -35,6 +35,11 @@ def spare_jobs(tiles: Tiles, kv_heads: int) -> int:
     return -(-tiles.processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
 
 
+def may_split(length: int) -> bool:
+    """Whether a decoding row with this many keys can ever be cut into parts."""
+    return length > _LEAST_KEYS
+
+
 def plan_jobs(layout: BatchLayout, tiles: Tiles, kv_heads: int, head_dim: int) -> Jobs:
     counts = layout.query_starts[1:] - layout.query_starts[:-1]
     spare = spare_jobs(tiles, kv_heads)

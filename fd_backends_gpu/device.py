@@ -9,18 +9,45 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Final
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from fd_backends.contract import Download
+from fd_backends.contract import Download, Ints
 from fd_backends_gpu.packing import pack, unpack
+from fd_backends_gpu.ptxas import warn_of_old_ptxas
 
 
 class Device(ABC):
     place: torch.device
     processors: int
     shared_bytes: int
+
+    def __init__(self) -> None:
+        # What `allocate_host` gave out, by address, for as long as its holder keeps it.
+        self._host_arrays: weakref.WeakValueDictionary[int, Ints] = weakref.WeakValueDictionary()
+
+    def allocate_host(self, rows: int, columns: int) -> Ints:
+        """Pinned int32 memory, which `upload_directly` sends with no copy on the host."""
+        pinned = self.place.type == "cuda"
+        tensor = torch.empty((rows, columns), dtype=torch.int32, device="cpu", pin_memory=pinned)
+        array: Ints = tensor.numpy()
+        self._host_arrays[array.ctypes.data] = array
+        return array
+
+    def upload_directly(self, array: Ints) -> Tensor | None:
+        """Start copying the leading rows of an array from `allocate_host`; None for any other.
+
+        The device reads them later, so they must not be written until a later download has ended.
+        """
+        whole = self._host_arrays.get(array.ctypes.data)
+        if whole is None or array.dtype != np.int32 or not array.flags.c_contiguous:
+            return None
+        # Through the tensor that owns the memory, so that torch keeps it until the copy has ended.
+        owner: Any = whole.base
+        rows: Tensor = owner.view(-1)[: array.size].view(array.shape)
+        return rows.to(self.place, non_blocking=True)
 
     def upload(self, arrays: Sequence[NDArray[Any]], into: Tensor | None = None) -> list[Tensor]:
         """One copy, which doesn't block: to new memory, or to the start of `into`."""
@@ -35,6 +62,10 @@ class Device(ABC):
 
     @abstractmethod
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None: ...
+
+    def compile(self, kernel: Any, *args: Any, **options: Any) -> None:
+        """Compile and load the variant that these arguments choose. No tensor is touched."""
+        self.launch(kernel, (0,), *args, **options)  # Triton's launcher skips an empty grid.
 
     @abstractmethod
     def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
@@ -77,10 +108,12 @@ def _no_garbage_collection() -> Iterator[None]:
 
 class Cuda(Device):
     def __init__(self, index: int) -> None:
+        super().__init__()
         self.place = torch.device("cuda", index)
         properties: Any = torch.cuda.get_device_properties(index)
         self.processors = properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
+        warn_of_old_ptxas((properties.major, properties.minor))
         self._capturing = _own_stream(self)
         self._pool = torch.cuda.graph_pool_handle()
 

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from typing import Any, Final
 from unittest import mock
@@ -13,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from triton import JITFunction
+from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions, interpreter_builder
 
 from fd_backends.contract import Download
@@ -21,6 +23,19 @@ from fd_backends_gpu.device import Device
 _INTERPRETER: Final = threading.Lock()  # It works by patching Triton's modules.
 # Outside its debug mode, it would compute overflow checks and then drop them.
 interpreter_builder.options = InterpreterOptions(sanitize_overflow=False)
+
+
+@contextlib.contextmanager
+def _scalars_as_indices() -> Iterator[None]:
+    """Triton 3.6 calls `int` on an array of one element, which NumPy refuses from 2.4 on."""
+    patch_tensor = interpreter._patch_lang_tensor
+
+    def patch(tensor: Any, scope: Any) -> None:
+        patch_tensor(tensor, scope)
+        scope.set_attr(tensor, "__index__", lambda self: int(self.handle.data.item()))
+
+    with mock.patch.object(interpreter, "_patch_lang_tensor", patch):
+        yield
 
 
 def _interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
@@ -34,7 +49,12 @@ def _interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -
         functions[function.fn] = interpreted.rewrite()
         return interpreted(*args, **options)  # This also patches the modules that it names.
 
-    with _INTERPRETER, mock.patch.object(JITFunction, "__call__", call), np.errstate(all="ignore"):
+    with (
+        _INTERPRETER,
+        _scalars_as_indices(),
+        mock.patch.object(JITFunction, "__call__", call),
+        np.errstate(all="ignore"),
+    ):
         InterpretedFunction(kernel.fn)[grid](*args, **options)
 
 
@@ -59,6 +79,7 @@ class Interpreter(Device):
     shared_bytes = 1 << 18
 
     def __init__(self) -> None:
+        super().__init__()
         self._recording: _Recording | None = None
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
@@ -72,6 +93,9 @@ class Interpreter(Device):
         else:
             call()
 
+    def compile(self, kernel: Any, *args: Any, **options: Any) -> None:
+        """The interpreter has nothing to compile."""
+
     def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
         return x.float() @ weight.float().T
 
@@ -84,8 +108,9 @@ class Interpreter(Device):
             self._recording = None
 
         def replay() -> Tensor:
-            for call in recording.calls:
-                call()
+            with torch.autocast("cpu", enabled=False):  # A graph's kernels are fixed at capture.
+                for call in recording.calls:
+                    call()
             return result
 
         return replay

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import torch
 import triton
@@ -29,14 +29,32 @@ from fd_backends_gpu import sampler
 from fd_backends_gpu.attention import Attention, Plan, StaticSteps
 from fd_backends_gpu.device import Device
 from fd_backends_gpu.kernels import layers, matmul
-from fd_backends_gpu.tiles import Tiles
+from fd_backends_gpu.tiles import MatmulTile, Tiles
 
 _HEADS_AT_ONCE: Final = 16
 _COLUMNS_AT_ONCE: Final = 1024
 
 
+class _Product(NamedTuple):
+    """What chooses a variant of our matrix product, apart from its tile."""
+
+    outputs: int
+    inputs: int
+    biased: bool
+    dtype: torch.dtype
+
+
+def _tile_options(tile: MatmulTile) -> dict[str, int]:
+    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
+    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
+
+
 class TritonOps(TorchOps):
-    """Matrix products are cuBLAS's, whose order of summing follows the batch, or else ours."""
+    """The ops of the `gpu` backend.
+
+    Matrix products are cuBLAS's, whose order of summing follows the batch. Our own kernel takes
+    over if `deterministic` is set, or while a torch setting such as TF32 would degrade cuBLAS's.
+    """
 
     logits_slice_bytes = 64 << 20
 
@@ -50,6 +68,25 @@ class TritonOps(TorchOps):
             deterministic=deterministic,
         )
         self._attention = Attention(device, self._tiles)
+        self._products: set[_Product] = set()
+        self._vocab_sizes: set[int] = set()
+
+    def warm_up(self) -> None:
+        """Compile the variants that the largest step, which has shown the model's shapes, missed.
+
+        That step has no penalties, may neither decode nor merge, and takes only the largest tiles.
+        """
+        self._attention.warm_up(self.dtype)
+        for size in self._vocab_sizes:
+            sampler.compile_sparse_edits(self._device, size)
+        x = torch.empty(1, dtype=self.dtype, device=self.device)
+        for outputs, inputs, biased, dtype in self._products:
+            arguments = x, x, x if biased else None, x.new_empty(1, dtype=dtype), 1, outputs, inputs
+            for tile in self._tiles.every_matmul(outputs):
+                self._device.compile(matmul.matmul, *arguments, **_tile_options(tile))
+
+    def allocate_host(self, rows: int, columns: int) -> Ints:
+        return self._device.allocate_host(rows, columns)
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         return self._device.upload(arrays)
@@ -59,7 +96,8 @@ class TritonOps(TorchOps):
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
         size = (num_blocks, 2 * shape.num_kv_heads, shape.block_size, shape.head_dim)
-        return torch.empty(size, dtype=self.dtype, device=self.device)
+        with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
+            return torch.empty(size, dtype=self.dtype, device=self.device)
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         return self._device.peak_memory(run)
@@ -68,25 +106,26 @@ class TritonOps(TorchOps):
         self._device.release_memory()
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        if self._tiles.deterministic:
+        if self._tiles.deterministic or self.matmul_is_lossy():
             return self._fixed_order_product(x, weight, self.dtype)
         return super().linear(x, weight)
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
-        if self._tiles.deterministic or weight.bias is not None:
+        self._vocab_sizes.add(len(weight.values))
+        if self._tiles.deterministic or weight.bias is not None or self.matmul_is_lossy():
             return self._fixed_order_product(x, weight, torch.float32)
-        return self._device.wide_product(x, weight.values)
+        with torch.autocast(self.device.type, enabled=False):
+            return self._device.wide_product(x, weight.values)
 
     def _fixed_order_product(self, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
         rows, (outputs, inputs) = len(x), weight.values.shape
+        self._products.add(_Product(outputs, inputs, weight.bias is not None, dtype))
         out, tile = x.new_empty((rows, outputs), dtype=dtype), self._tiles.matmul(rows, outputs)
         self._device.launch(
             matmul.matmul,
             (-(-rows // tile.rows) * -(-outputs // tile.columns),),
             *(x, weight.values, weight.bias, out, rows, outputs, inputs),
-            *(tile.rows, tile.columns, tile.depth),
-            num_warps=tile.warps,
-            num_stages=tile.stages,
+            **_tile_options(tile),
         )
         return out
 

@@ -19,7 +19,7 @@ def room(size: int) -> int:
 def pack(arrays: Sequence[NDArray[Any]], *, pinned: bool) -> Tensor:
     """torch hands pinned memory out again only once the copies that read it have ended."""
     size = sum(room(array.size) for array in arrays)
-    packed = torch.empty(size, dtype=torch.int32, pin_memory=pinned)
+    packed = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=pinned)
     words, at = packed.numpy(), 0
     for array in arrays:
         words[at : at + array.size] = array.reshape(-1).view(np.int32)

@@ -1,4 +1,8 @@
-"""Launching the sampling kernels. Each op makes one copy to the device, and never waits for it."""
+"""Launching the sampling kernels.
+
+Each op packs its inputs into one copy to the device, and never waits for it. Grammar masks that
+already lie in pinned memory get a copy of their own, straight from there.
+"""
 
 from __future__ import annotations
 
@@ -17,6 +21,7 @@ from fd_backends_gpu.kernels import sampling, selection
 
 _BLOCK: Final = 4096
 _WARPS: Final = 16
+_SPARSE_BLOCK: Final = 256
 
 
 def _block(size: int) -> int:
@@ -50,10 +55,11 @@ def edit_logits(device: Device, logits: Tensor, edits: LogitEdits) -> Tensor:
     if bias := edits.bias:
         groups["bias"] = [bias.offsets, bias.ids, bias.values]
     out = logits.clone() if groups or not masks else logits
+    words = device.upload_directly(masks.words) if masks else None
     if masks:
         places = np.full(rows, -1, np.int32)
         places[masks.rows] = np.arange(len(masks.rows))
-        groups["masks"] = [places, masks.words]
+        groups["masks"] = [places, masks.words] if words is None else [places]
     uploaded = iter(device.upload([array for group in groups.values() for array in group]))
     for name, group in groups.items():
         tensors = [next(uploaded) for _ in group]
@@ -61,12 +67,20 @@ def edit_logits(device: Device, logits: Tensor, edits: LogitEdits) -> Tensor:
             out[tensors[0]] = tensors[1]
         elif name == "masks":
             source, out = out, torch.empty_like(out) if out is logits else out
-            grid = _grid(rows, size)
-            device.launch(edit_kernels.apply_masks, grid, source, *tensors, out, size, _block(size))
+            arguments = [source, *[*tensors, words][:2], out, size, _block(size)]
+            device.launch(edit_kernels.apply_masks, _grid(rows, size), *arguments)
         else:
             arguments = [*tensors, None][:4]
-            device.launch(edit_kernels.edit_sparse, (rows,), out, *arguments, size, 256)
+            device.launch(edit_kernels.edit_sparse, (rows,), out, *arguments, size, _SPARSE_BLOCK)
     return out
+
+
+def compile_sparse_edits(device: Device, size: int) -> None:
+    """Compile the edits for a bias and for penalties, over a vocabulary of this size."""
+    ints, floats = device.upload([np.zeros(1, np.int32), np.zeros(1, np.float32)])
+    for penalties in (None, floats):
+        arguments = floats, ints, ints, floats, penalties, size, _SPARSE_BLOCK
+        device.compile(edit_kernels.edit_sparse, *arguments)
 
 
 def draw(

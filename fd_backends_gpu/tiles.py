@@ -35,6 +35,8 @@ class Tiles:
     """The most shared memory that one program may have."""
     item_bytes: int
     deterministic: bool
+    attention_override: AttentionTile | None = None
+    """The tile for all attention, in place of the usual ones. The tile sweep sets it."""
 
     @property
     def split(self) -> int:
@@ -46,14 +48,20 @@ class Tiles:
         return self.shared_bytes > 200_000
 
     def attention(self, head_dim: int, *, prefill: bool) -> AttentionTile:
-        """If deterministic, one tile serves prefill and decode, so that both sum in one order."""
+        """If deterministic, one tile serves prefill and decode, so that both sum in one order.
+
+        A key's address is itself loaded, from the block table, so Triton spends two stages on each
+        tile that it fetches ahead: 3 or 4 stages fetch one, and 5 fetch two.
+        """
+        if self.attention_override:
+            return self.attention_override
         if self.item_bytes == 4 or head_dim > 128:
             return AttentionTile(32 if prefill or self.deterministic else 16, 16, 4, 2)
         if self.deterministic:
             return AttentionTile(64, 32, 4, 5)  # With 64 keys it spills more registers.
         if not prefill:
-            return AttentionTile(16, 64, 4, 3)
-        return AttentionTile(128, 64, 8, 3 if self._roomy else 2)
+            return AttentionTile(16, 64, 4, 5)
+        return AttentionTile(128, 64, 8, 5 if self._roomy else 2)
 
     def matmul(self, rows: int, outputs: int) -> MatmulTile:
         """The largest tile that gives every processor work.
@@ -73,3 +81,9 @@ class Tiles:
             if tile.rows <= max(64, 2 * rows - 1) and programs >= 0.9 * self.processors:
                 break
         return tile
+
+    def every_matmul(self, outputs: int) -> set[MatmulTile]:
+        """The tiles that `matmul` chooses for this many outputs, at any number of rows."""
+        # The choice changes only just past a multiple of 64 rows, and no more once the tiles of
+        # 128 rows in one column give every processor work.
+        return {self.matmul(rows, outputs) for rows in range(1, 128 * (self.processors + 1), 64)}

@@ -1,9 +1,13 @@
-"""Compiles, without a GPU, every kernel that a model's steps launch, and prints what was built.
+"""Compiles kernels for real chips without a GPU, and prints what was built as lines of JSON.
+
+`python -m tests.gpu.compiling model|suite CAPABILITY DTYPE...` builds either every kernel that a
+model's steps launch, or attention at each head and block size of the conformance suite.
 
 It runs as a program of its own: the interpreter leaves Triton's modules patched.
 """
 
 import dataclasses
+import itertools
 import json
 import sys
 from pathlib import Path
@@ -12,10 +16,13 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from conformance_tests.kit import plans
 from conformance_tests.kit.recipes import RECIPES
-from fd_backends.contract import LogitEdits, ModelSpec, RunnerOptions
+from conformance_tests.kit.script import Blocks, Seq
+from conformance_tests.ops import test_model_ops
+from conformance_tests.runner import test_schedules
+from fd_backends.contract import AttentionOptions, CacheShape, ModelSpec, RunnerOptions
 from fd_backends.runner import OpsRunner
+from fd_backends_gpu.device import Device
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
 
@@ -44,27 +51,66 @@ class Compiler(Interpreter):
         built = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
         self.built[built.hash] = built
 
+    compile = Device.compile
+
     def peak_memory(self, run):
         run()
 
 
-def build(capability, dtype):
+def build_model(capability, dtype):
     triton.runtime.driver.set_active(device := Compiler(capability))
     options = RunnerOptions(dtype=dtype)
     for deterministic in (False, True):
         runner = OpsRunner(TritonOps(device, dtype, deterministic=deterministic), options)
         spec = ModelSpec(folder=Path(), config=CONFIG, load_format="dummy", max_num_seqs=2)
         runner.load_model(spec)  # Runs the largest step, which prefills, decodes and samples.
+        if not deterministic:
+            runner.ops.warm_up()
     ops = TritonOps(device, dtype, deterministic=True)
     for recipe in ("glm", "ernie4.5"):  # Biases; interleaved and partial pairs; a small vocabulary.
         config = RECIPES[recipe].config | {"num_hidden_layers": 1, "head_dim": 128}
         OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=config))
-    ops.edit_logits(torch.zeros(1, 9), LogitEdits(penalties=plans.presence([{3: 1}], 1.0)))
     return device.built.values()
 
 
-if __name__ == "__main__":
-    for dtype in sys.argv[2:]:
-        for built in build(int(sys.argv[1]), dtype):
+def parameters(check):
+    [mark] = check.pytestmark
+    return mark.args[1]
+
+
+def suite_shapes():
+    """The pairs of head size and block size that the conformance suite runs attention with."""
+    of_models = [
+        config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
+        for config in (recipe.config for recipe in RECIPES.values())
+    ]
+    of_ops = [dim for *_, dim in parameters(test_model_ops.test_attention_heads)]
+    usual = {(dim, ModelSpec(folder=Path(), config={}).block_size) for dim in of_models + of_ops}
+    # The checks of other block sizes use the first model.
+    return sorted(usual | {(of_models[0], n) for n in parameters(test_schedules.test_block_size)})
+
+
+def build_suite(capability, dtype):
+    triton.runtime.driver.set_active(device := Compiler(capability))
+    for (dim, block_size), deterministic in itertools.product(suite_shapes(), (False, True)):
+        ops = TritonOps(device, dtype, deterministic=deterministic)
+        shape = CacheShape(block_size=block_size, num_kv_heads=1, head_dim=dim)
+        options = AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=dim, scale=1.0)
+        plan = ops.plan_attention(Blocks(block_size, 4).layout([Seq("A", 1)[0]]), shape)
+        qkv = torch.zeros(1, 4 * dim, dtype=ops.dtype)
+        ops.attention(qkv, ops.allocate_cache(shape, 4), plan, options)
+        ops.warm_up()  # Adds prefill and the merge.
+    return device.built.values()
+
+
+def main(what, capability, *dtypes):
+    for dtype in dtypes:
+        for built in {"model": build_model, "suite": build_suite}[what](int(capability), dtype):
             cubin, shared = built.asm["cubin"], built.metadata.shared
             print(json.dumps([dtype, built.name, cubin[:4].hex(), shared]), flush=True)
+            if shared > SHARED_BYTES[int(capability)]:
+                sys.exit(f"{built.name} in {dtype} needs {shared} bytes of shared memory")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,6 +1,7 @@
 """Bucketing, padding and static buffers, with the emulation's recording in place of capture."""
 
 import dataclasses
+import functools
 
 import numpy as np
 import pytest
@@ -19,7 +20,12 @@ from fd_backends_gpu.ops import TritonOps
 class Watched(Interpreter):
     def __init__(self):
         super().__init__()
-        self.captured, self.replayed, self.copies = [], [], []
+        self.captured, self.replayed, self.copies, self.ran = [], [], [], []
+
+    def launch(self, kernel, grid, *args, **options):
+        super().launch(kernel, grid, *args, **options)
+        note = functools.partial(self.ran.append, kernel.__name__)
+        self._recording.calls.append(note) if self._recording else note()
 
     def upload(self, arrays, into=None):
         self.copies.append(tensors := super().upload(arrays, into))
@@ -32,13 +38,15 @@ class Watched(Interpreter):
 
 
 class Rig:
-    def __init__(self, models, ops, **options):
+    def __init__(self, models, ops, length=48, **options):
         model = models[RECIPES["llama"].but("thin", num_hidden_layers=1, num_key_value_heads=1)]
         self.runner, self.blocks = (
             OpsRunner(ops, RunnerOptions(dtype="float32", **options)),
-            Blocks(16, 24, (), 48),
+            Blocks(16, 24, (), length),
         )
-        spec = ModelSpec(folder=model.folder, config=model.config, max_num_seqs=5, max_model_len=48)
+        spec = ModelSpec(
+            folder=model.folder, config=model.config, max_num_seqs=5, max_model_len=length
+        )
         self.runner.load_model(spec)
         self.runner.allocate_cache(24)
 
@@ -111,6 +119,20 @@ def test_warm_up_captures_each_bucket_and_padding_writes_no_slot(rig, device):
     assert np.isfinite(rig.step([Seq(name, 1)[0] for name in "ABC"])).all()
     assert int(cache.isfinite().any(3).any(1).sum()) == 3
     assert device.captured == [5, 4, 2, 1]
+
+
+@pytest.mark.parametrize("eager", [False, True], ids=["graphs", "eager"])
+def test_parts_are_merged_only_in_steps_that_cut_a_row(models, device, eager):
+    """A row is cut from its 129th key on. One batch size serves both kinds of step, in turns."""
+    rig = Rig(models, TritonOps(device, "float32"), length=160, enforce_eager=eager)
+    reference, long, short = Rig(models, NumpyOps(), length=160), Seq("A", 131), Seq("B", 2)
+    merges = []
+    for part in (long[:127], long[127], long[128], short[0], long[129]):
+        device.ran.clear()
+        np.testing.assert_allclose(rig.step([part]), reference.step([part]), atol=2e-5)
+        merges.append(device.ran.count("merge_parts"))
+        assert device.captured == ([] if eager or len(merges) == 1 else [1, 1])
+    assert merges == [0, 0, 1, 0, 1]
 
 
 @pytest.mark.parametrize("prompt_rows", [1, 3], ids=["decode", "prefill"])

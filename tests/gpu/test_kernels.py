@@ -40,7 +40,7 @@ def test_kernels_pass_under_the_interpreter(dtype):
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     dtypes = plugins.backends["gpu"].capabilities.dtypes
-    command = [sys.executable, "-m", "tests.gpu.compiling", str(capability), *dtypes]
+    command = [sys.executable, "-m", "tests.gpu.compiling", "model", str(capability), *dtypes]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     built = [json.loads(line) for line in run.stdout.splitlines()]
@@ -57,3 +57,12 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     }
     assert {magic for _, _, magic, _ in built} == {b"\x7fELF".hex()}
     assert max(shared for *_, shared in built) <= SHARED_BYTES[capability]
+
+
+def test_no_kernel_is_compiled_after_warm_up():
+    command = [sys.executable, "-m", "tests.gpu.variants"]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    usual, deterministic = json.loads(run.stdout)
+    assert (usual["late"], deterministic["late"]) == ([], [])
+    assert 0 < usual["warm"] < deterministic["warm"]
