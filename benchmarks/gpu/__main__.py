@@ -1,136 +1,119 @@
-"""Checks the `gpu` backend in each dtype, measures it, and writes the reports into a folder."""
+"""Checks and measures the `gpu` backend in stages, and writes the results into a folder."""
 
 from __future__ import annotations
 
 import argparse
-import contextlib
-import importlib.util
-import json
-import subprocess
+import math
+import signal
 import sys
-import tempfile
-import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
 from importlib import metadata
 from pathlib import Path
-from typing import Any
+from typing import Final
 
+from benchmarks.gpu import stages
+from benchmarks.gpu.results import Results
+from benchmarks.gpu.stages import STAGES, Stage, StageRunner
 from benchmarks.gpu.summary import to_markdown
-from fd_backends.contract import FDBackendsError
-from fd_backends.ops import usable_cpus
+from conformance_tests.reports.format import read_report
+from fd_backends.contract import ConfigError, FDBackendsError
 from fd_backends.plugins import discover
 from fd_backends.plugins.selection import choose_backend
 
-CONFORM = (sys.executable, "-m", "fd_backends", "conform", "--backend=gpu")
-# Between them these checks launch nearly every variant of the kernels.
-COMPILING_CHECKS = (
-    ("ops.attention_heads",),
-    ("ops.rope_attention", "ops.add_rms_norm", "ops.gated_silu", "ops.logprobs"),
-    ("runner.family", "ops.deterministic_ops"),
-    ("runner.batch_invariance", "runner.block_size", "runner.sampling_wide_vocabulary"),
-)
+_DONE: Final = ("passed", "skipped")
+_LEAST_SECONDS: Final = 15  # With less time left, a stage would hardly get past its imports.
 
 
-def succeeds(command: list[str], deadline: float, *, quiet: bool = False) -> bool:
+def _seconds(text: str) -> float:
+    if not 0 < float(text) < math.inf:
+        raise argparse.ArgumentTypeError(f"{text} is not a positive number of seconds")
+    return float(text)
+
+
+def _parser() -> argparse.ArgumentParser:
+    listing = (f"  {stage.name:<15}{stage.seconds:>4} s  {stage.about}" for stage in STAGES)
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks.gpu",
+        description=__doc__,
+        epilog="\n".join(
+            ["stages, with their deadlines (`suite` and `peers` name several):", *listing]
+        ),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("folder", type=Path, help="where the results go; a later run adds to them")
+    add("--model", help="a real checkpoint for the suite to check as well")
+    add("--seconds", type=_seconds, default=470, help="when the whole run stops (470)")
+    add("--stage", action="append", default=[], help="run only this stage; may be repeated")
+    add("--stage-seconds", type=_seconds, help="the deadline of each stage, in place of its own")
+    add("--resume", action="store_true", help="leave out stages that have passed in this folder")
+    add("--emulate", action="store_true", help="rehearse with tiny shapes and no GPU")
+    return parser
+
+
+def _prepare(arguments: argparse.Namespace, chosen: Sequence[Stage]) -> StageRunner:
+    """Check the arguments and the device, and open the results."""
+    if arguments.model and arguments.emulate:
+        raise ConfigError("--model cannot be used with --emulate: a real model would take hours")
+    if arguments.model and not any(stage.group == "suite" for stage in chosen):
+        raise ConfigError("--model is for the suite stages, and none of them is left to run")
+    report = arguments.folder / "gpu.json"
+    if arguments.emulate and report.exists() and not read_report(report).emulated:
+        raise ConfigError(f"{report} is from a real GPU; rehearse in another folder")
+    backend, found = choose_backend(discover(), "gpu", emulate=arguments.emulate)
+    versions = {name: metadata.version(name) for name in ("torch", "triton", "xgrammar")}
+    results = Results(arguments.folder)
+    results.begin({"emulated": arguments.emulate, "device": found.devices[0], **versions})
+    return StageRunner(
+        results=results,
+        emulate=arguments.emulate,
+        dtypes=backend.capabilities.dtypes,
+        model=arguments.model,
+    )
+
+
+def run_stages(
+    runner: StageRunner, chosen: Sequence[Stage], deadline: float, stage_seconds: float | None
+) -> list[Stage]:
+    """Run stages in turn until the deadline, and return those that did not pass in this run."""
+    left, mark = list(chosen), " (emulated)" * runner.emulate
     try:
-        ran = subprocess.run(command, capture_output=quiet, timeout=deadline - time.monotonic())
-    except subprocess.TimeoutExpired:
-        return False
-    return ran.returncode == 0
-
-
-def compile_kernels(dtypes: tuple[str, ...], deadline: float) -> None:
-    """Fill Triton's cache on every core. The suite is one process, and would compile on one."""
-    commands = [
-        [*CONFORM, f"--dtype={dtype}", *(f"--check={check}" for check in checks)]
-        for checks in COMPILING_CHECKS
-        for dtype in dtypes
-    ]
-    with ThreadPoolExecutor(usable_cpus()) as pool:
-        list(pool.map(lambda command: succeeds(command, deadline, quiet=True), commands))
-
-
-class Figures(dict[str, Any]):
-    """Saved after every change, so that a run which is cut short keeps what it had."""
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-        folder.mkdir(parents=True, exist_ok=True)
-
-    def add(self, figures: dict[str, Any]) -> None:
-        self.update(figures)
-        (self._folder / "gpu.json").write_text(json.dumps(self, indent=1) + "\n")
-        (self._folder / "gpu.md").write_text(to_markdown(self))
-
-    def add_failure(self, name: str) -> None:
-        self.add({"failed": [*self.get("failed", ()), name]})
-
-
-class Contender:
-    """A process that reports figures. Its failure or lateness is recorded, and stops no other."""
-
-    def __init__(self, figures: Figures, deadline: float, module: str, *arguments: str) -> None:
-        self._figures, self._name = figures, arguments[0] if module == "peers" else module
-        self._process = subprocess.Popen(
-            [sys.executable, "-m", f"benchmarks.gpu.{module}", *arguments],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        late = threading.Timer(deadline - time.monotonic(), self._process.kill)
-        late.daemon = True
-        late.start()
-
-    def next_figure(self) -> bool:
-        for line in self._process.stdout or ():
-            print(line, end="", flush=True)
-            if line.startswith('{"'):
-                self._figures.add(json.loads(line))
-                return True
-        return False
-
-    def finish(self) -> None:
-        assert self._process.stdin
-        with contextlib.suppress(BrokenPipeError), self._process.stdin as go:
-            go.write("\n")
-        while self.next_figure():
-            pass
-        if self._process.wait():
-            self._figures.add_failure(self._name)
+        for stage in chosen:
+            if (start := time.monotonic()) > deadline - _LEAST_SECONDS:
+                break
+            print(f"== {stage.name}{mark}: {stage.about}", flush=True)
+            runner.results.set_outcome(stage.name, "unfinished")
+            outcome, note = runner.run(
+                stage, min(deadline, start + (stage_seconds or stage.seconds))
+            )
+            runner.results.set_outcome(stage.name, outcome, note, round(time.monotonic() - start))
+            print(f"== {stage.name}{mark}: {outcome}", flush=True)
+            if outcome in _DONE:
+                left.remove(stage)
+    except KeyboardInterrupt:
+        print("Stopped. The results so far are kept.", flush=True)
+    return left
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(prog="python -m benchmarks.gpu", description=__doc__)
-    parser.add_argument("folder", type=Path, help="where the reports go")
-    parser.add_argument("--model", help="a real checkpoint for the suite to check as well")
-    parser.add_argument("--seconds", type=float, default=470, help="when to stop measuring")
-    arguments, start = parser.parse_args(), time.monotonic()
+    parser, start = _parser(), time.monotonic()
+    arguments = parser.parse_args()
+    for number in (signal.SIGTERM, signal.SIGHUP):  # As for Ctrl-C, the stage's processes end.
+        if signal.getsignal(number) != signal.SIG_IGN:  # nohup asks for SIGHUP to be ignored.
+            signal.signal(number, signal.default_int_handler)
     try:
-        backend, found = choose_backend(discover(), "gpu")
-    except FDBackendsError as error:
+        chosen = stages.choose(arguments.stage)
+        if arguments.resume:
+            chosen = [s for s in chosen if Results(arguments.folder).outcome(s.name)[0] != "passed"]
+        runner = _prepare(arguments, chosen)
+        left = run_stages(runner, chosen, start + arguments.seconds, arguments.stage_seconds)
+    except (FDBackendsError, OSError) as error:
         parser.exit(1, f"{error}\n")
-    figures, deadline = Figures(arguments.folder / "speed"), start + arguments.seconds
-    versions = {name: metadata.version(name) for name in ("torch", "triton", "xgrammar")}
-    figures.add({"device": found.devices[0], **versions})
-
-    transformers = Contender(figures, deadline, "peers", "transformers")
-    compile_kernels(backend.capabilities.dtypes, start + arguments.seconds / 3)
-    print(f"The kernels are compiled after {time.monotonic() - start:.0f} s", flush=True)
-    transformers.next_figure()  # It has compiled, and takes no more memory until it is told to go.
-    model = [f"--model={arguments.model}"] if arguments.model else []
-    if not succeeds([*CONFORM, f"--report={arguments.folder / 'gpu.json'}", *model], deadline):
-        figures.add_failure("conformance")
-    with tempfile.TemporaryDirectory() as models:
-        Contender(figures, deadline, "ours", models).finish()
-        transformers.finish()
-        for size in ("small", "large") if importlib.util.find_spec("vllm") else ():
-            Contender(figures, deadline, "peers", f"vllm-{size}", f"{models}/vllm-{size}").finish()
-
-    figures.add({"seconds": round(time.monotonic() - start)})
-    failed = figures.get("failed", ())
-    print(to_markdown(figures), *(f"{name} failed or was late" for name in failed), sep="\n")
-    return int("conformance" in failed or "ours" in failed or not figures.get("batch_invariant"))
+    print(f"\n{to_markdown(runner.results.read())}")
+    if left:
+        print("To run the stages that have not passed:", *(f"--stage {s.name}" for s in left))
+    return int(any(stage.group != "peers" for stage in left))  # A peer never fails the run.
 
 
 if __name__ == "__main__":

@@ -3,46 +3,49 @@
 from __future__ import annotations
 
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
 import torch
-import triton.testing
 
 from benchmarks.gpu import workloads
-from benchmarks.gpu.workloads import LLAMA_8B, QWEN_06B, VARIANTS, report
+from benchmarks.gpu.results import Results
+from benchmarks.gpu.timing import best_seconds
+from benchmarks.gpu.workloads import VARIANTS, Workload
 from fd_backends import LLM, RequestOutput, SamplingParams
 from fd_backends.cli.workloads import decode_rate, prefill_rate
 
-ROUNDS: Final = 3
-_BLOCKS: Final = 13_000  # Enough for the whole batch, and two engines then fit beside the peer.
+_BLOCKS_PER_REQUEST: Final = 51  # Enough for the whole batch, and two engines then fit in 80 GB.
+_WARM_UP_TOKENS: Final = 16
 
 
-def _best_seconds(run: Callable[[], object]) -> float:
-    return float(triton.testing.do_bench(run, warmup=10, rep=30, return_mode="min")) / 1000
-
-
-def ceilings() -> None:
+def ceilings(work: Workload, scratch: Path, results: Results) -> None:
     """Bandwidth is the better of a sum and a copy, which counts its reads and its writes."""
-    source, target = (torch.randn(1 << 30, device="cuda") for _ in range(2))
-    seconds = min(_best_seconds(source.sum), _best_seconds(lambda: target.copy_(source)) / 2)
-    report("bytes_per_second", source.nbytes / seconds)
-    a, b = torch.randn(2, 8192, 8192, dtype=torch.bfloat16, device="cuda")
-    report("flops_per_second", 2 * 8192**3 / _best_seconds(lambda: a @ b.T))
+    side = work.prefill
+    source, target = (torch.randn(16 * side**2, device=work.device) for _ in range(2))
+    summing, copying = (
+        best_seconds(work, run) for run in (source.sum, lambda: target.copy_(source))
+    )
+    results.add("bytes_per_second", source.nbytes / min(summing, copying / 2))
+    a, b = torch.randn(2, side, side, dtype=torch.bfloat16, device=work.device)
+    results.add("flops_per_second", 2 * side**3 / best_seconds(work, lambda: a @ b.T))
 
 
-def _median(measure: Callable[[], float]) -> float:
-    return statistics.median([measure() for _ in range(6)][1:])
+def _engine(work: Workload, folder: Path, **options: Any) -> LLM:
+    if work.emulated:  # Each larger batch would be one more graph for the interpreter to run.
+        options["max_num_seqs"] = work.requests
+    usual: dict[str, Any] = {"backend": "gpu", "dtype": work.dtype, "load_format": "dummy"}
+    return LLM(folder, emulate=work.emulated, **usual, **options)
 
 
-def large_model(folder: Path) -> None:
-    with LLM(workloads.write_model(folder, LLAMA_8B), backend="gpu", load_format="dummy") as llm:
-        context, new_tokens = workloads.CONTEXT, workloads.NEW_TOKENS
-        report("decode", _median(lambda: decode_rate(llm, 1, context, new_tokens)))
-        report("prefill", _median(lambda: prefill_rate(llm, workloads.PREFILL)))
+def _batch_engine(work: Workload, folder: Path, **options: Any) -> LLM:
+    return _engine(work, folder, num_blocks=_BLOCKS_PER_REQUEST * work.requests, **options)
+
+
+def _median(work: Workload, measure: Callable[[], float]) -> float:
+    return statistics.median([measure() for _ in range(2 * work.rounds)][1:])
 
 
 def run_batch(
@@ -66,9 +69,36 @@ def run_batch(
     return sum(len(output.token_ids) for output in outputs) / seconds, results
 
 
-def _is_batch_invariant(llm: LLM) -> bool:
+def _measure_batches(
+    work: Workload, contenders: dict[str, tuple[LLM, dict[str, Any]]], results: Results
+) -> None:
+    """The contenders take turns. Each warms up only just before it is first measured."""
+    rates: dict[str, list[float]] = {name: [] for name in contenders}
+    for number, name in enumerate([*contenders] * work.rounds):
+        engine, asked = contenders[name]
+        if not rates[name]:
+            requests = work.batch_requests(1000 + number)
+            run_batch(engine, [(ids, min(n, _WARM_UP_TOKENS)) for ids, n in requests], **asked)
+        rates[name].append(run_batch(engine, work.batch_requests(number), **asked)[0])
+        results.add(f"batch_{name}", statistics.median(rates[name]))
+        results.add(f"batch_{name}_rounds", [*map(round, rates[name])])
+
+
+def plain(work: Workload, scratch: Path, results: Results) -> None:
+    """One sequence of the large model, and then a batch of the small one."""
+    with _engine(work, workloads.write_model(scratch / "large", work.large)) as llm:
+        results.add(
+            "decode", _median(work, lambda: decode_rate(llm, 1, work.context, work.new_tokens))
+        )
+        results.add("prefill", _median(work, lambda: prefill_rate(llm, work.prefill)))
+    small = workloads.write_model(scratch / "small", work.small, tokenizer=True)
+    with _batch_engine(work, small) as llm:
+        _measure_batches(work, {"plain": (llm, VARIANTS["plain"])}, results)
+
+
+def _is_batch_invariant(work: Workload, llm: LLM) -> bool:
     """Whether long replies, decoded in a crowd, have the logprobs of scoring each text alone."""
-    for result in run_batch(llm, workloads.batch_requests(-99)[:48], logprobs=0)[1][:8]:
+    for result in run_batch(llm, work.batch_requests(-99)[:48], logprobs=0)[1][:8]:
         prompt, output = result.prompt_token_ids, result.outputs[0]
         params = SamplingParams(max_tokens=0, prompt_logprobs=0)
         [scored] = llm.generate([prompt + output.token_ids], params, use_tqdm=False)
@@ -77,26 +107,21 @@ def _is_batch_invariant(llm: LLM) -> bool:
     return True
 
 
-def small_model(folder: Path, rounds: int = ROUNDS) -> None:
-    workloads.write_model(folder, QWEN_06B, tokenizer=True)
-    usual: dict[str, Any] = {"backend": "gpu", "load_format": "dummy", "num_blocks": _BLOCKS}
-    with LLM(folder, **usual) as llm, LLM(folder, deterministic=True, **usual) as exact:
-        contenders = {name: (llm, asked) for name, asked in VARIANTS.items()}
-        contenders["deterministic"] = exact, {}
-        rates: dict[str, list[float]] = {name: [] for name in contenders}
-        for number, name in enumerate([*contenders] * (rounds + 1)):
-            requests = workloads.batch_requests(number)
-            if number < len(contenders):  # To warm up.
-                requests = [(prompt, 16) for prompt, _ in requests]
-            engine, asked = contenders[name]
-            rates[name].append(run_batch(engine, requests, **asked)[0])
-            if measured := rates[name][1:]:
-                report(f"batch_{name}", statistics.median(measured))
-        report("batch_rounds", {name: [*map(round, all_[1:])] for name, all_ in rates.items()})
-        report("batch_invariant", _is_batch_invariant(exact))
+def variants(work: Workload, scratch: Path, results: Results) -> None:
+    """What each feature costs in the batch.
 
-
-if __name__ == "__main__":
-    ceilings()
-    large_model(Path(sys.argv[1]) / "large")
-    small_model(Path(sys.argv[1]) / "small")
+    This stage may run on another day than `plain`, so it measures its own baseline in its turns.
+    """
+    folder = workloads.write_model(scratch, work.small, tokenizer=True)
+    with (
+        _batch_engine(work, folder) as llm,
+        _batch_engine(work, folder, deterministic=True) as exact,
+    ):
+        contenders = {
+            "baseline" if name == "plain" else name: (llm, asked)
+            for name, asked in VARIANTS.items()
+        }
+        _measure_batches(work, contenders | {"deterministic": (exact, {})}, results)
+        results.add("batch_invariant", invariant := _is_batch_invariant(work, exact))
+    if not invariant:
+        raise RuntimeError("with deterministic=True, scoring a reply changed its logprobs")

@@ -6,7 +6,6 @@ import gc
 import logging
 import random
 import statistics
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -15,7 +14,8 @@ from typing import Any, Final
 import torch
 
 from benchmarks.gpu import workloads
-from benchmarks.gpu.workloads import CONTEXT, LLAMA_8B, NEW_TOKENS, PREFILL, QWEN_06B, report
+from benchmarks.gpu.results import Results
+from benchmarks.gpu.workloads import Workload
 
 # Without FlashAttention, continuous batching masks one matrix of every query by every key, and a
 # smaller batch is then faster. The whole workload would take minutes.
@@ -24,26 +24,31 @@ _FLASH_BATCH_SETTINGS: Final = ((256, True), (256, False), (64, True))
 _BATCH_SECONDS: Final = 5
 
 Generate = Callable[[list[int], int], object]
+GenerateBatch = Callable[[list[tuple[list[int], int]], float], object]
 
 
-def _seconds(generate: Generate, prompt_length: int, new_tokens: int) -> float:
-    times = []
-    for _ in range(4):
-        prompt, start = random.choices(range(10_000), k=prompt_length), time.perf_counter()
+def _seconds(work: Workload, generate: Generate, prompt_length: int, new_tokens: int) -> float:
+    times, ids = [], range(min(10_000, work.large["vocab_size"]))
+    for _ in range(1 + work.rounds):
+        prompt, start = random.choices(ids, k=prompt_length), time.perf_counter()
         generate(prompt, new_tokens)
         times.append(time.perf_counter() - start)
     return statistics.median(times[1:])
 
 
-def _decode_rate(generate: Generate) -> float:
-    whole = _seconds(generate, CONTEXT, NEW_TOKENS + 1)
-    return NEW_TOKENS / (whole - _seconds(generate, CONTEXT, 1))
+def _decode_rate(work: Workload, generate: Generate) -> float:
+    whole = _seconds(work, generate, work.context, work.new_tokens + 1)
+    return work.new_tokens / (whole - _seconds(work, generate, work.context, 1))
 
 
-def _load(config: dict[str, Any]) -> Any:
+def _prefill_rate(work: Workload, generate: Generate) -> float:
+    return work.prefill / _seconds(work, generate, work.prefill, 1)
+
+
+def _load(work: Workload, config: dict[str, Any]) -> Any:
     import transformers
 
-    with torch.device("cuda"):
+    with torch.device(work.device):
         made = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.for_model(**config), attn_implementation="sdpa"
         )
@@ -51,7 +56,7 @@ def _load(config: dict[str, Any]) -> Any:
     return made.to(torch.bfloat16).eval()
 
 
-def _continuous_batching(model: Any, batch_size: int, graphs: bool) -> float:
+def _continuous_batching(work: Workload, model: Any, batch_size: int, graphs: bool) -> float:
     """The clock starts when a full batch decodes, so the figure flatters it: no first prefill."""
     import transformers
 
@@ -71,7 +76,7 @@ def _continuous_batching(model: Any, batch_size: int, graphs: bool) -> float:
         lengths: dict[str, int] = {}
         wanted = {
             manager.add_request(prompt, max_new_tokens=length, streaming=True): length
-            for prompt, length in workloads.batch_requests(0)
+            for prompt, length in work.batch_requests(0)
         }
 
         def follow(done: Callable[[], bool]) -> tuple[float, int]:
@@ -89,46 +94,53 @@ def _continuous_batching(model: Any, batch_size: int, graphs: bool) -> float:
     return (after - before) / (end - start)
 
 
-def transformers_figures() -> None:
-    """It compiles, says so, and measures once a line of input says that the machine is quiet."""
+def transformers_figures(work: Workload, scratch: Path, results: Results) -> None:
+    """The batch comes first, because compiling the large model's decode step takes minutes."""
     import transformers
-    from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_attn_3_available
 
-    model = _load(LLAMA_8B)
+    results.add("transformers", transformers.__version__)
+    _transformers_batch(work, results)
+    _release_memory()
+    model = _load(work, work.large)
 
     def generate(prompt: list[int], new_tokens: int) -> object:
         static = {"cache_implementation": "static"} if new_tokens > 1 else {}  # It also compiles.
-        ids = torch.tensor([prompt], device="cuda")
+        ids = torch.tensor([prompt], device=work.device)
         return model.generate(ids, max_new_tokens=new_tokens, do_sample=False, **static).tolist()
 
-    for _ in range(2):
-        generate([0] * CONTEXT, NEW_TOKENS + 1)
-    report("transformers", transformers.__version__)
-    input()
-    report("transformers_decode", _decode_rate(generate))
-    report("transformers_prefill", PREFILL / _seconds(generate, PREFILL, 1))
-    model, rates = _load(QWEN_06B), {}
+    results.add("transformers_prefill", _prefill_rate(work, generate))
+    generate([0] * work.context, work.new_tokens + 1)  # The second call records its CUDA graph.
+    results.add("transformers_decode", _decode_rate(work, generate))
+
+
+def _release_memory() -> None:
+    gc.collect()
+    torch.cuda.empty_cache()
+
+
+def _transformers_batch(work: Workload, results: Results) -> None:
+    from transformers.utils.import_utils import is_flash_attn_2_available, is_flash_attn_3_available
+
+    model, rates = _load(work, work.small), {}
     flash = is_flash_attn_2_available() or is_flash_attn_3_available()
-    report("transformers_has_flash_attention", flash)
-    for size, graphs in _FLASH_BATCH_SETTINGS if flash else _BATCH_SETTINGS:
-        gc.collect()
-        torch.cuda.empty_cache()
-        rates[f"{size}{' with graphs' * graphs}"] = _continuous_batching(model, size, graphs)
-        report("transformers_batch", max(rates.values()))
-        report("transformers_batch_by_size", rates)
+    results.add("transformers_has_flash_attention", flash)
+    settings = _FLASH_BATCH_SETTINGS if flash else _BATCH_SETTINGS
+    for size, graphs in [(work.requests, False)] if work.emulated else settings:
+        _release_memory()
+        rates[f"{size}{' with graphs' * graphs}"] = _continuous_batching(work, model, size, graphs)
+        results.add("transformers_batch", max(rates.values()))
+        results.add("transformers_batch_by_size", rates)
 
 
-def vllm_figures(folder: Path, config: dict[str, Any]) -> None:
+def _start_vllm(work: Workload, folder: Path, results: Results) -> GenerateBatch:
     import vllm
 
+    results.add("vllm", vllm.__version__)
     llm = vllm.LLM(
-        str(workloads.write_model(folder, config)),
-        load_format="dummy",
-        skip_tokenizer_init=True,
-        max_model_len=2 * PREFILL,
+        str(folder), load_format="dummy", skip_tokenizer_init=True, max_model_len=2 * work.prefill
     )
 
-    def run(requests: list[tuple[list[int], int]], temperature: float = 0) -> object:
+    def run(requests: list[tuple[list[int], int]], temperature: float) -> object:
         params = [
             vllm.SamplingParams(max_tokens=length, temperature=temperature, ignore_eos=True)
             for _, length in requests
@@ -136,19 +148,22 @@ def vllm_figures(folder: Path, config: dict[str, Any]) -> None:
         prompts = [{"prompt_token_ids": prompt} for prompt, _ in requests]
         return llm.generate(prompts, params, use_tqdm=False)
 
-    report("vllm", vllm.__version__)
-    if config is LLAMA_8B:
-        report("vllm_decode", _decode_rate(lambda *request: run([request])))
-        report("vllm_prefill", PREFILL / _seconds(lambda *request: run([request]), PREFILL, 1))
-        return
-    run([(prompt, 16) for prompt, _ in workloads.batch_requests(1)], workloads.TEMPERATURE)
-    requests, start = workloads.batch_requests(0), time.perf_counter()
+    return run
+
+
+def vllm_one_sequence(work: Workload, scratch: Path, results: Results) -> None:
+    run = _start_vllm(work, workloads.write_model(scratch, work.large), results)
+
+    def generate(prompt: list[int], new_tokens: int) -> object:
+        return run([(prompt, new_tokens)], 0)
+
+    results.add("vllm_decode", _decode_rate(work, generate))
+    results.add("vllm_prefill", _prefill_rate(work, generate))
+
+
+def vllm_batch(work: Workload, scratch: Path, results: Results) -> None:
+    run = _start_vllm(work, workloads.write_model(scratch, work.small), results)
+    run([(prompt, 16) for prompt, _ in work.batch_requests(1)], workloads.TEMPERATURE)
+    requests, start = work.batch_requests(0), time.perf_counter()
     run(requests, workloads.TEMPERATURE)
-    report("vllm_batch", sum(length for _, length in requests) / (time.perf_counter() - start))
-
-
-if __name__ == "__main__":
-    if sys.argv[1] == "transformers":
-        transformers_figures()
-    else:
-        vllm_figures(Path(sys.argv[2]), LLAMA_8B if sys.argv[1] == "vllm-large" else QWEN_06B)
+    results.add("vllm_batch", sum(length for _, length in requests) / (time.perf_counter() - start))

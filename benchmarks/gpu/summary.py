@@ -1,23 +1,68 @@
-"""The measured figures beside their targets, as a Markdown table."""
+"""The measured figures beside their targets, as Markdown tables."""
 
 from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Final
 
 from benchmarks.gpu import workloads
-from benchmarks.gpu.workloads import CONTEXT, LLAMA_8B, NEW_TOKENS, PREFILL
+from benchmarks.gpu.workloads import FULL
+
+EMULATED_NOTE: Final = (
+    "**Emulated.** The stages ran with tiny shapes under Triton's interpreter, to try their code. "
+    "No figure is kept, and nothing here describes a chip.\n"
+)
 
 
-def to_markdown(figures: Mapping[str, Any]) -> str:
+def to_markdown(results: Mapping[str, Any]) -> str:
+    """The figures so far, and then how each stage ended."""
+    if results.get("emulated"):
+        parts = [EMULATED_NOTE, _stages(results)]
+    else:
+        parts = [_targets(results), _tiles(results), _threads(results), _stages(results)]
+    return "\n".join(filter(None, parts))
+
+
+def _table(heads: Sequence[str], rows: Sequence[Sequence[object]]) -> str:
+    lines = [f"| {' | '.join(map(str, cells))} |\n" for cells in (heads, *rows)]
+    return "".join([lines[0], "|---" * len(heads) + "|\n", *lines[1:]]) if rows else ""
+
+
+def _stages(results: Mapping[str, Any]) -> str:
+    rows = [
+        (name, stage["outcome"], stage["note"].rpartition("\n")[2].replace("|", "\\|"))
+        for name, stage in results.get("stages", {}).items()
+    ]
+    return _table(("Stage", "Outcome", "Note"), rows)
+
+
+def _tiles(results: Mapping[str, Any]) -> str:
+    rows = []
+    for work, sweep in results.get("tiles", {}).items():
+        if times := {tile: got["seconds"] for tile, got in sweep.items() if "seconds" in got}:
+            best = min(times, key=times.__getitem__)
+            usual = [f"{times[tile] * 1e6:,.1f}" for tile in times if sweep[tile]["usual"]]
+            rows.append((work, best, f"{times[best] * 1e6:,.1f}", *(usual or ["-"])))
+    return _table(("Attention", "Fastest tile", "Its µs", "The usual tile's µs"), rows)
+
+
+def _threads(results: Mapping[str, Any]) -> str:
+    rows = [
+        (threads, *(f"{rates[name]:,.0f}" for name in ("decode", "decode_batch", "prefill")))
+        for threads, rates in results.get("cpu", {}).items()
+    ]
+    return _table(("`cpu` threads", "Decode, 1 sequence", "16 sequences", "Prefill"), rows)
+
+
+def _targets(figures: Mapping[str, Any]) -> str:
     f = defaultdict(lambda: math.nan, figures)
-    read = f["decode"] * workloads.decode_bytes(LLAMA_8B, CONTEXT + NEW_TOKENS // 2)
-    computed = f["prefill"] / PREFILL * workloads.prefill_flops(LLAMA_8B, PREFILL)
+    read = f["decode"] * workloads.decode_bytes(FULL.large, FULL.context + FULL.new_tokens // 2)
+    computed = f["prefill"] / FULL.prefill * workloads.prefill_flops(FULL.large, FULL.prefill)
 
     def slower(name: str) -> str:
-        return f"{f['batch_plain'] / f[name] - 1:+.1%} time"
+        return f"{f['batch_baseline'] / f[name] - 1:+.1%} time"
 
     rows = [
         (
@@ -27,7 +72,7 @@ def to_markdown(figures: Mapping[str, Any]) -> str:
             "75%",
         ),
         (
-            f"The same, prefill of {PREFILL:,} tokens",
+            f"The same, prefill of {FULL.prefill:,} tokens",
             "prefill",
             f"{computed / f['flops_per_second']:.1%} of {f['flops_per_second'] / 1e12:.0f} TFLOP/s",
             "65%",
@@ -42,11 +87,10 @@ def to_markdown(figures: Mapping[str, Any]) -> str:
         ("All guided", "batch_guided", slower("batch_guided"), "+10%"),
         ("All with 5 logprobs and entropy", "batch_logprobs", slower("batch_logprobs"), "+10%"),
     ]
-    lines = ["| Work | Tokens/s | That is | Target | transformers | vLLM |", "|---" * 6 + "|"]
+    lines = []
     for work, name, result, target in rows:
         theirs = name.removesuffix("_plain")
         rates = f[name], f[f"transformers_{theirs}"], f[f"vllm_{theirs}"]
         ours, *peers = (f"{rate:,.0f}" for rate in rates)
-        cells = ("-" if "nan" in cell else cell for cell in (work, ours, result, target, *peers))
-        lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
+        lines.append(["-" if "nan" in c else c for c in (work, ours, result, target, *peers)])
+    return _table(("Work", "Tokens/s", "That is", "Target", "transformers", "vLLM"), lines)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import random
 import string
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Final
 
@@ -27,7 +28,18 @@ QWEN_06B: Final[dict[str, Any]] = {
     "max_position_embeddings": 40_960, "rope_theta": 1_000_000.0, "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True, "dtype": "bfloat16",
 }  # fmt: skip
-CONTEXT, NEW_TOKENS, PREFILL = 128, 256, 8192
+SMOL_135M: Final[dict[str, Any]] = {
+    "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 49_152,
+    "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
+    "num_attention_heads": 9, "num_key_value_heads": 3, "head_dim": 64,
+    "max_position_embeddings": 8192, "rope_theta": 100_000.0, "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True, "dtype": "bfloat16",
+}  # fmt: skip
+_SHRUNK: Final[dict[str, Any]] = {
+    "vocab_size": 512, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1,
+    "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
+    "max_position_embeddings": 128,
+}  # fmt: skip
 _QWEN_TOKENS: Final = 151_669  # Fewer than the model's outputs.
 TEMPERATURE: Final = 0.6
 VARIANTS: Final[dict[str, dict[str, Any]]] = {
@@ -37,11 +49,58 @@ VARIANTS: Final[dict[str, dict[str, Any]]] = {
 }
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Workload:
+    """The models and the amounts of work: full-sized on a GPU, and tiny in a rehearsal."""
+
+    emulated: bool
+    dtype: str
+    large: dict[str, Any]
+    """The model that decodes and prefills one sequence."""
+    small: dict[str, Any]
+    """The model that serves a batch."""
+    on_cpu: dict[str, Any]
+    context: int
+    new_tokens: int
+    prefill: int
+    requests: int
+    lengths: tuple[int, int]
+    """The least and the most tokens in a request's prompt, and in its reply."""
+    rounds: int
+    """How often a figure is measured, after one round to warm up."""
+
+    @property
+    def device(self) -> str:
+        """Where torch keeps the tensors."""
+        return "cpu" if self.emulated else "cuda"
+
+    def batch_requests(self, round_: int) -> list[tuple[list[int], int]]:
+        """Prompts with their output lengths. Each round has the same lengths and new tokens."""
+        lengths, tokens = random.Random(0), random.Random(round_)
+        ids = range(min(10_000, self.small["vocab_size"] - 1))
+        return [
+            (tokens.choices(ids, k=lengths.randint(*self.lengths)), lengths.randint(*self.lengths))
+            for _ in range(self.requests)
+        ]
+
+
+FULL: Final = Workload(
+    emulated=False, dtype="bfloat16", large=LLAMA_8B, small=QWEN_06B, on_cpu=SMOL_135M,
+    context=128, new_tokens=256, prefill=8192, requests=256, lengths=(100, 1024), rounds=3,
+)  # fmt: skip
+REHEARSAL: Final = Workload(
+    emulated=True, dtype="float16", large=LLAMA_8B | _SHRUNK, small=QWEN_06B | _SHRUNK,
+    on_cpu=SMOL_135M | _SHRUNK, context=4, new_tokens=2, prefill=16, requests=2, lengths=(2, 4),
+    rounds=1,
+)  # fmt: skip
+
+
 def write_model(folder: Path, config: dict[str, Any], *, tokenizer: bool = False) -> Path:
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     if tokenizer:
-        _made_up_tokenizer(_QWEN_TOKENS).save(str(folder / "tokenizer.json"))
+        size = min(_QWEN_TOKENS, config["vocab_size"])
+        _made_up_tokenizer(size).save(str(folder / "tokenizer.json"))
         (folder / "tokenizer_config.json").write_text('{"eos_token": "<|end|>"}')
     return folder
 
@@ -61,15 +120,6 @@ def _made_up_tokenizer(size: int) -> tokenizers.Tokenizer:
     return made
 
 
-def batch_requests(round_: int) -> list[tuple[list[int], int]]:
-    """256 prompts with their output lengths. Each round has the same lengths and new tokens."""
-    lengths, tokens = random.Random(0), random.Random(round_)
-    return [
-        (tokens.choices(range(10_000), k=lengths.randint(100, 1024)), lengths.randint(100, 1024))
-        for _ in range(256)
-    ]
-
-
 def _layer_weights(c: dict[str, Any]) -> int:
     heads = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
     return int(c["num_hidden_layers"] * c["hidden_size"] * (heads + 3 * c["intermediate_size"]))
@@ -85,8 +135,3 @@ def prefill_flops(c: dict[str, Any], length: int) -> int:
     """The layers' products, and the causal half of attention."""
     attention = c["num_hidden_layers"] * c["num_attention_heads"] * c["head_dim"] * length
     return int(2 * length * (_layer_weights(c) + attention))
-
-
-def report(name: str, value: object) -> None:
-    """Each contender is a process, and tells its figures as lines of JSON."""
-    print(json.dumps({name: value}), flush=True)
