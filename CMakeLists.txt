@@ -17,7 +17,7 @@ include(CheckCXXSourceCompiles)
 check_cxx_source_compiles("#include <bit>
   #include <span>
   int main() { return []<int N>() { return int(std::bit_width(0u)); }.operator()<0>(); }" HAS_CXX20)
-find_package(Python 3.11 COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 COMPONENTS Interpreter Development.Module)
 if(NOT HAS_CXX20 OR NOT Python_FOUND)
   message(WARNING "No C++20 or no Python headers: the `cpu` backend will be unavailable.")
   return()

@@ -57,7 +57,7 @@ async def _read(port: int, body: dict[str, Any], hang_up_after: float | None = N
     writer.write(
         b"POST /v1/completions HTTP/1.0\r\ncontent-length: %d\r\n\r\n%b" % (len(data), data)
     )
-    with contextlib.closing(writer), contextlib.suppress(TimeoutError):
+    with contextlib.closing(writer), contextlib.suppress(asyncio.TimeoutError):
         return await asyncio.wait_for(reader.read(), hang_up_after)
     return b""
 

@@ -8,7 +8,6 @@ import os
 import re
 import signal
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -17,12 +16,9 @@ from typing import Any, Final
 
 from conformance_tests.reports.format import Check, Failure, Report
 from conformance_tests.settings import Settings
+from fd_backends.contract.host import python_command
 
 _MOST_DEATHS: Final = 3
-_PYTEST: Final = (
-    "import pytest; from fd_backends.contract.host import collect_garbage_rarely; "
-    "collect_garbage_rarely(); raise SystemExit(pytest.console_main())"
-)
 
 
 def run_suite(
@@ -33,7 +29,7 @@ def run_suite(
     report = Report(
         backend=backend,
         emulated=settings.emulate,
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         model=settings.model,
         complete=not (settings.checks or settings.dtypes),
     )
@@ -75,7 +71,7 @@ class _Run:
 
     def _command(self) -> list[str]:
         return [
-            sys.executable, "-P", "-c", _PYTEST, "--pyargs", "conformance_tests", "-p",
+            *python_command("pytest"), "--pyargs", "conformance_tests", "-p",
             "conformance_tests.plugin", "-p", "no:unraisableexception",
             "-p", "no:cacheprovider", "-c", str(self._folder / "pytest.ini"), "--noconftest",
             f"--basetemp={self._folder / 'tmp'}", f"--events={self._events}", "-q", "--tb=line",

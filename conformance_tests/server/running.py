@@ -75,7 +75,7 @@ def check_server(
     report = Report(
         backend=_without_credentials(url),
         emulated=False,
-        created=datetime.datetime.now(datetime.UTC).isoformat(timespec="seconds"),
+        created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         complete=not settings.checks,
         model=settings.model,
         versions={"fd-backends": metadata.version("fd-backends")},

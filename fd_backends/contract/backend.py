@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from enum import StrEnum
+from enum import Enum
 from pathlib import Path
 from typing import Any, Final
 
@@ -19,7 +19,7 @@ hookimpl: Final = pluggy.HookimplMarker("fd_backends")
 """Marks a plugin's `fd_backends_get_backends` and `fd_backends_get_sampling_hooks`."""
 
 
-class Feature(StrEnum):
+class Feature(str, Enum):
     """Optional abilities. The engine relies on one only if the backend names it.
 
     Prefill, decode, sampling hooks, guided decoding and prompt logprobs are not optional.
@@ -39,6 +39,9 @@ class Feature(StrEnum):
     """The runner can replace its weights and free its memory. `OpsRunner` always can."""
     TENSOR_PARALLEL = "tensor_parallel"
     """A runner holds the shard that `RunnerOptions.rank` names. The backend must pickle."""
+
+    def __str__(self) -> str:
+        return self.value
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

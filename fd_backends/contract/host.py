@@ -5,6 +5,7 @@ from __future__ import annotations
 import gc
 import math
 import os
+import sys
 from pathlib import Path
 
 import psutil
@@ -37,6 +38,19 @@ def usable_cpus() -> int:
 def collect_garbage_rarely() -> None:
     """For a process of our own. At Python's default, that is a quarter of importing torch."""
     gc.set_threshold(50_000)
+
+
+def python_command(module: str) -> list[str]:
+    """The command that runs a module as a child process of ours, as `python -m` would.
+
+    Unlike `python -m`, it keeps files in the working directory from hiding installed modules.
+    """
+    source = (
+        "import sys; sys.path[:] = filter(None, sys.path); import runpy; "
+        f"from {__name__} import collect_garbage_rarely; collect_garbage_rarely(); "
+        f"runpy.run_module({module!r}, run_name='__main__', alter_sys=True)"
+    )
+    return [sys.executable, "-c", source]
 
 
 def physical_index(variable: str, index: int) -> int:

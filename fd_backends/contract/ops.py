@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
+import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Ints
@@ -130,6 +131,13 @@ class Ops(ABC):
 
     def release_memory(self) -> None:
         """Give what the allocator keeps of dropped tensors back to the driver."""
+
+    def allocate_host(self, rows: int, columns: int) -> Ints:
+        """`ModelRunner.allocate_host`: int32 host memory that the device uploads most quickly."""
+        return np.empty((rows, columns), np.int32)
+
+    def warm_up(self) -> None:
+        """Compile kernels that the first steps might not reach. It changes no later result."""
 
     def close(self) -> None:
         """Release what dropping the tensors does not, such as threads. Safe to repeat."""

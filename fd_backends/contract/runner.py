@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Generic, Literal, TypeVar
 
+import numpy as np
+
 from fd_backends.contract.arrays import Floats, Ints
 from fd_backends.contract.sampling import LogitEdits, SamplingPlan
 from fd_backends.contract.step import StepBatch, StepResult
@@ -107,6 +109,14 @@ class ModelRunner(ABC, Generic[_Handle]):
 
     def warm_up(self) -> None:
         """Compile or capture ahead of time. It may write any slot, and changes no later result."""
+
+    def allocate_host(self, rows: int, columns: int) -> Ints:
+        """Return int32 host memory for grammar masks, such as pinned memory. It may hold anything.
+
+        The engine fills it, and passes its leading rows as `TokenMasks.words`. It writes them
+        again only after that step has been collected. Masks may also come from other memory.
+        """
+        return np.empty((rows, columns), np.int32)
 
     @abstractmethod
     def forward(self, batch: StepBatch) -> _Handle:

@@ -7,7 +7,9 @@ falling value, and equal values by rising id: "top", "rank" and "argmax" all mea
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Final, Generic, NamedTuple, TypeVar
+from typing import Final, Generic, TypeVar
+
+from typing_extensions import NamedTuple  # In Python 3.10, only this one can be generic.
 
 from fd_backends.contract.arrays import Bools, Floats, Ints, SparseRows
 

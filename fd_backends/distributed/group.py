@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import EngineError, Rank
-from fd_backends.contract.host import usable_cpus
+from fd_backends.contract.host import python_command, usable_cpus
 
 _STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
 
@@ -53,13 +53,7 @@ class Group:
         for _ in range(size):
             ours, theirs = connection.Pipe()
             with theirs:
-                command = [
-                    sys.executable,
-                    "-P",
-                    "-m",
-                    "fd_backends.distributed.rank",
-                    str(theirs.fileno()),
-                ]
+                command = [*python_command("fd_backends.distributed.rank"), str(theirs.fileno())]
                 self._processes.append(
                     subprocess.Popen(
                         command,

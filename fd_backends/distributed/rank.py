@@ -9,7 +9,6 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 from fd_backends.contract import FDBackendsError, ModelRunner, StepResult
-from fd_backends.contract.host import collect_garbage_rarely
 
 
 class _Hosted:
@@ -58,5 +57,4 @@ def main(driver: Connection) -> None:
 
 
 if __name__ == "__main__":
-    collect_garbage_rarely()
     main(Connection(int(sys.argv[1])))

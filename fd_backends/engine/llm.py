@@ -10,7 +10,9 @@ import time
 from collections import deque
 from collections.abc import Collection, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
+
+from typing_extensions import Self
 
 from fd_backends.contract import ConfigError, EngineError, InvalidRequestError, checks
 from fd_backends.engine.control import PauseMode

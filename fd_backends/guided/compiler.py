@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 import threading
 from collections import OrderedDict
+from concurrent import futures
 from concurrent.futures import Future
 from typing import Final
 
@@ -54,7 +55,7 @@ class GrammarCompiler:
         )
         try:
             grammar = outcome.result(COMPILE_SECONDS)
-        except TimeoutError:
+        except futures.TimeoutError:
             with self._lock:  # The machine may just have been busy.
                 self._forget(constraint)
             raise constraint.refuse(

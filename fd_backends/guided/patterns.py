@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import re
 from typing import Final
+
+import regex  # `re` has possessive repeats only from Python 3.11.
 
 # Dialects disagree on whether these classes reach past ASCII. Each takes what both readings allow.
 _ESCAPES: Final = {
@@ -16,17 +17,17 @@ _ESCAPES: Final = {
     r"\Z": "$",
 }
 _ESCAPE: Final = r"\\[pPux]\{[^}]*\}|\\."
-_OUTSIDE: Final = re.compile(
-    rf"{_ESCAPE}|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\{{(?:\d+,?\d*|,\d+)\}}|[{{}}]", re.DOTALL
+_OUTSIDE: Final = regex.compile(
+    rf"{_ESCAPE}|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\{{(?:\d+,?\d*|,\d+)\}}|[{{}}]", regex.DOTALL
 )
-_INSIDE: Final = re.compile(rf"(?:\\[dwDW]-)|{_ESCAPE}|\[:\w+:\]|\[|&&|~~", re.DOTALL)
+_INSIDE: Final = regex.compile(rf"(?:\\[dwDW]-)|{_ESCAPE}|\[:\w+:\]|\[|&&|~~", regex.DOTALL)
 
 
 def to_rust(pattern: str) -> str:
     return _OUTSIDE.sub(_outside_a_class, pattern)
 
 
-def _outside_a_class(found: re.Match[str]) -> str:
+def _outside_a_class(found: regex.Match[str]) -> str:
     text = found[0]
     if text in ("{", "}"):
         return "\\" + text
@@ -35,7 +36,7 @@ def _outside_a_class(found: re.Match[str]) -> str:
     return "{0" + text[1:] if text.startswith("{,") else _ESCAPES.get(text, text)
 
 
-def _inside_a_class(found: re.Match[str]) -> str:
+def _inside_a_class(found: regex.Match[str]) -> str:
     text = found[0]
     if text in ("[", "&&", "~~"):  # Rust nests classes, and has operators on them.
         return "\\" + text[0]

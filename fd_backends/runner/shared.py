@@ -145,7 +145,11 @@ class OpsRunner(ModelRunner[_Step]):
             graphs = self.ops.make_graphs(self._model.cache_shape, rows, blocks)
             self._graphs = DecodeGraphs(graphs, rows) if graphs else None
 
+    def allocate_host(self, rows: int, columns: int) -> Ints:
+        return self.ops.allocate_host(rows, columns)
+
     def warm_up(self) -> None:
+        self.ops.warm_up()
         if self._graphs:
             self._graphs.warm_up(self._run_model)
 

@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, Final
 
+import async_timeout
 import msgspec
 from starlette.datastructures import Headers
 from starlette.responses import Response
@@ -76,7 +77,7 @@ class Exchange(Response):
         while more:
             try:
                 message = await asyncio.wait_for(self._receive(), self._timeout)
-            except TimeoutError:
+            except asyncio.TimeoutError:
                 raise ApiError(408, f"the body stalled for {self._timeout:g} s") from None
             if message["type"] == "http.disconnect":
                 raise ClientLeftError
@@ -100,9 +101,9 @@ class Exchange(Response):
 
     async def _send(self, message: Message) -> None:
         try:
-            async with asyncio.timeout(self._timeout):
+            async with async_timeout.timeout(self._timeout):
                 await self._send_message(message)
-        except TimeoutError:
+        except asyncio.TimeoutError:
             raise ClientLeftError from None
 
     async def _start(self, status: int, headers: dict[str, str]) -> None:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future, InvalidStateError
 from typing import Final
 
+import async_timeout
+
 from fd_backends.contract import EngineError
 from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
 from fd_backends.engine.control import Step
@@ -94,8 +96,8 @@ class Stepping:
 
     async def drain(self, seconds: float) -> None:
         """For a shutdown: answer what is left after that time, or held with nobody to resume."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(seconds):
+        with contextlib.suppress(asyncio.TimeoutError):
+            async with async_timeout.timeout(seconds):
                 while self._one_action.locked() or not self._engine._control.hold_reason:
                     await asyncio.sleep(0.05)
         self._end("the server is shutting down")
