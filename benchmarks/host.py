@@ -5,15 +5,18 @@ The runner does nothing, so a device is kept busy by any step that takes longer 
 
 from __future__ import annotations
 
+import contextlib
 import random
 import statistics
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import numpy as np
+import xgrammar
 
 from benchmarks.gpu import workloads
 from benchmarks.gpu.workloads import VARIANTS
@@ -94,7 +97,8 @@ class IdleBackend(Backend):
         return IdleRunner()
 
 
-def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[float]:
+def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[tuple[float, float]]:
+    """Each step's time, and the part of it that was spent outside the grammar engine."""
     engine = llm.engine
     params = SamplingParams(max_tokens=2 * STEPS, temperature=0.6, ignore_eos=True, **sampling)
     requests = [
@@ -107,10 +111,13 @@ def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[float]:
         request.wait()
         engine.add(request)
     times = []
-    for _ in range(STEPS):
-        start = time.perf_counter()
-        engine.step()
-        times.append(time.perf_counter() - start)
+    with timing_xgrammar() as inside:
+        for _ in range(STEPS):
+            inside.clear()
+            start = time.perf_counter()
+            engine.step()
+            whole = time.perf_counter() - start
+            times.append((whole, whole - sum(inside)))
     if (running := engine.stats().num_running) != SEQUENCES:
         raise RuntimeError(f"only {running} sequences were decoding")
     for request in requests:
@@ -127,14 +134,38 @@ def idle_llm(folder: Path) -> LLM:
     return LLM(folder, plugins=plugins, load_format="dummy")
 
 
+@contextlib.contextmanager
+def timing_xgrammar() -> Iterator[list[float]]:
+    """Collects the seconds of each of xgrammar's batch calls, for which a step waits."""
+    seconds: list[float] = []
+    batcher = xgrammar.BatchGrammarMatcher
+
+    def timed(call: Callable[..., Any]) -> Callable[..., Any]:
+        def run(*arguments: Any) -> Any:
+            start, result = time.perf_counter(), call(*arguments)
+            seconds.append(time.perf_counter() - start)
+            return result
+
+        return run
+
+    with mock.patch.multiple(
+        batcher,
+        batch_accept_token=staticmethod(timed(batcher.batch_accept_token)),
+        batch_fill_next_token_bitmask=timed(batcher.batch_fill_next_token_bitmask),
+    ):
+        yield seconds
+
+
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder, idle_llm(Path(folder)) as llm:
         for name, sampling in VARIANTS.items():
-            whole, streamed = (
-                1000 * statistics.mean(step_seconds(llm, stream=stream, **sampling))
-                for stream in (False, True)
-            )
-            print(f"A step of {SEQUENCES}, {name}: {whole:.2f} ms; streamed, {streamed:.2f} ms")
+            for stream in (False, True):
+                steps = step_seconds(llm, stream=stream, **sampling)
+                whole, outside = (1000 * statistics.mean(part) for part in zip(*steps, strict=True))
+                print(
+                    f"A step of {SEQUENCES}, {name}{', streamed' * stream}: {whole:.2f} ms"
+                    + f", of which {outside:.2f} outside the grammar engine" * (outside < whole)
+                )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,14 @@
 import dataclasses
+import itertools
 import threading
 
+import numpy as np
 import pytest
 
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import InvalidRequestError, SamplingParams
-from fd_backends.guided import compiler, guidance_engine, guide
+from fd_backends.guided import compiler, guidance_engine, guide, masks, xgrammar_engine
 from fd_backends.guided.routing import Router
 from tests.scripted import drain, say
 
@@ -169,6 +171,7 @@ def test_slow_grammar_stalls_nobody_and_then_gives_the_same_reply(
     request = engine.prepare(OFF, params, request_id="slow")
     if slow == "mask":
         request.wait()
+        hold_up(monkeypatch, guidance_engine._Batcher, "accept", gate)
         hold_up(monkeypatch, guidance_engine._Matcher, "accept", gate)
     engine.add(request)
     engine.add(engine.prepare(OFF, quick, request_id="quick"))
@@ -181,6 +184,7 @@ def test_slow_grammar_stalls_nobody_and_then_gives_the_same_reply(
 
 
 def test_grammar_past_its_time_fails_alone(llm, monkeypatch, gate):
+    hold_up(monkeypatch, guidance_engine._Batcher, "accept", gate)
     hold_up(monkeypatch, guidance_engine._Matcher, "accept", gate)
     slow, healthy = llm.generate(
         [OFF, OFF], [SamplingParams(guided_decoding=Guided(regex="a+")), PLAIN]
@@ -192,3 +196,69 @@ def test_grammar_past_its_time_fails_alone(llm, monkeypatch, gate):
     hold_up(monkeypatch, Router, "compile", gate)
     with pytest.raises(InvalidRequestError, match="compiling it took more than"):
         llm.generate(OFF, SamplingParams(guided_decoding=Guided(regex="b+")))
+
+
+LETTERS = {
+    "xgrammar": lambda count: Guided(grammar=f"root ::= [a-z]{{{count}}}"),
+    "guidance": lambda count: Guided(regex=f"[a-z]{{{count}}}"),
+}
+ENGINES = {"xgrammar": xgrammar_engine, "guidance": guidance_engine}
+
+
+def letters(engine, count):
+    return dataclasses.replace(PLAIN, seed=count, guided_decoding=LETTERS[engine](count))
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_steps_masks_come_from_one_call_into_the_runners_own_memory(llm, monkeypatch, engine):
+    monkeypatch.setattr(masks, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(guide, "_SLOW_SECONDS", 60)
+    params = [letters(engine, count) for count in (20, 21, 22)]
+    expected = [reply(llm, one) for one in params]
+    batcher, ops = ENGINES[engine]._Batcher, llm.engine._started.runner.ops
+    fill, edit, filled, uploaded = batcher.fill, ops.edit_logits, [], []
+    monkeypatch.setattr(batcher, "fill", lambda *a: filled.append(a[2:]) or fill(*a))
+    monkeypatch.setattr(ops, "edit_logits", lambda x, e: uploaded.append(e.masks) or edit(x, e))
+    results = llm.generate([OFF] * 4, [params[0], PLAIN, *params[1:]])
+    assert [results[number].outputs[0] for number in (0, 2, 3)] == expected
+    (words, rows), given = filled[0], uploaded[1]  # Each guide makes its first mask by itself.
+    assert (rows, given.rows.tolist()) == ([0, 1, 2], [0, 2, 3])
+    assert np.shares_memory(given.words, words)
+    assert len(filled) == len(uploaded) - 1
+
+
+@pytest.mark.parametrize("overlap", [False, True])
+@pytest.mark.parametrize("trouble", ["late", "stuck", "raises"])
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_batch_in_trouble_changes_no_reply(make_llm, monkeypatch, gate, engine, trouble, overlap):
+    llm, params = make_llm(async_scheduling=overlap), [letters(engine, n) for n in (12, 13)]
+    expected = [reply(llm, one) for one in params]
+    batcher, calls = ENGINES[engine]._Batcher, itertools.count()
+    fill = batcher.fill
+
+    def troubled(*arguments):
+        if next(calls) == 3:
+            if trouble == "raises":
+                raise RuntimeError("on purpose")
+            gate.wait(0.1 if trouble == "late" else None)
+        fill(*arguments)
+
+    monkeypatch.setattr(batcher, "fill", troubled)
+    assert [result.outputs[0] for result in llm.generate([OFF] * 2, params)] == expected
+    assert next(calls) > 4
+
+
+def test_a_grammar_that_sticks_in_a_batch_fails_alone(llm, monkeypatch, gate):
+    healthy, poison = letters("guidance", 20), TOKENIZER.token_to_id("7")
+    expected = reply(llm, healthy)
+    batched, single = guidance_engine._Batcher.accept, guidance_engine._Matcher.accept
+
+    def sticking(accept, tokens_of):
+        return lambda *a: (poison in tokens_of(a[-1]) and gate.wait()) or accept(*a)
+
+    monkeypatch.setattr(guidance_engine._Batcher, "accept", sticking(batched, list))
+    monkeypatch.setattr(guidance_engine._Matcher, "accept", sticking(single, lambda t: [t]))
+    stuck = SamplingParams(guided_decoding=Guided(regex="x{5}7x{5}"))
+    bad, good = (result.outputs[0] for result in llm.generate([OFF] * 2, [stuck, healthy]))
+    assert (bad.text, good) == ("xxxxx7", expected)
+    assert "more than 1 s for one token" in bad.error

@@ -75,7 +75,7 @@ class Engine:
             started.runner,
             self._scheduler,
             self.options,
-            self._tokenizer.table.size,
+            self._tokenizer.table,
             self._news,
         )
 

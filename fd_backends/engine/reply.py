@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from fd_backends.engine.detokenizer import Detokenizer
 from fd_backends.engine.outputs import CompletionOutput, FinishReason
-from fd_backends.engine.scores import ScoreRow, to_logprobs
+from fd_backends.engine.scores import Entries
 from fd_backends.engine.token_table import TokenTable
 from fd_backends.sampling import SampledToken, SamplingParams
 from fd_backends.sampling.hook_calls import HookError
@@ -21,6 +21,8 @@ class Reply:
         self._params = params
         self._max_tokens = max_tokens
         self._table = table
+        self._stop_ids = sampler.settings.stop_ids
+        self._observed = bool(sampler.settings.observers)
         self._detokenizer = Detokenizer(tuple(params.stop or ()), params.include_stop_str_in_output)
         self._guided_text: list[str] = []
         self._hidden = table.special if params.skip_special_tokens else frozenset()
@@ -55,17 +57,25 @@ class Reply:
         )
         return news
 
-    def add_token(self, token: int, scores: ScoreRow | None) -> None:
-        sampler, params = self._sampler, self._params
+    def add_token(self, token: int, answer: tuple[Entries, float] | None) -> None:
+        """`answer` has the token's logprobs and entropy. This runs for every token of a step."""
+        sampler, params, news = self._sampler, self._params, self._news
         thinking = sampler.accept(token)
-        self._news.token_ids.append(token)
-        try:
-            if scores:
-                self._add_scores(token, scores)
-        except HookError as error:
-            return self.finish("error", error=str(error))
+        news.token_ids.append(token)
+        if answer:
+            entries, entropy = answer
+            if news.logprobs is not None:
+                news.logprobs.append(entries)
+                news.cumulative_logprob = (news.cumulative_logprob or 0.0) + entries[token].logprob
+            if news.entropy is not None:
+                news.entropy.append(entropy)
+            if self._observed:
+                try:
+                    self._observe(token, entries, entropy)
+                except HookError as error:
+                    return self.finish("error", error=str(error))
 
-        is_stop, count = token in sampler.settings.stop_ids, len(sampler.output)
+        is_stop, count = token in self._stop_ids, len(sampler.output)
         hidden = token in self._hidden or (
             is_stop and (sampler.guide is not None or not params.include_stop_str_in_output)
         )
@@ -88,21 +98,16 @@ class Reply:
             self.finish("length")
         return None
 
-    def _add_scores(self, token: int, scores: ScoreRow) -> None:
-        news, settings = self._news, self._sampler.settings
-        assert settings.question is not None
-        logprob, rank, top_ids, top_logprobs, entropy = scores
-        top_k = settings.question.top_k
-        if news.logprobs is not None:
-            news.logprobs.append(to_logprobs(token, scores, top_k, self._table))
-            news.cumulative_logprob = (news.cumulative_logprob or 0.0) + logprob
-        if news.entropy is not None:
-            news.entropy.append(entropy)
-        if settings.observers:
-            top = tuple(zip(top_ids[:top_k], top_logprobs, strict=False))
-            self._sampler.observe(
-                SampledToken(token_id=token, logprob=logprob, rank=rank, entropy=entropy, top=top)
+    def _observe(self, token: int, entries: Entries, entropy: float) -> None:
+        question, own = self._sampler.settings.question, entries[token]
+        assert question is not None
+        ranked = sorted(entries.items(), key=lambda entry: entry[1].rank)[: question.top_k]
+        top = tuple((id_, entry.logprob) for id_, entry in ranked)
+        self._sampler.observe(
+            SampledToken(
+                token_id=token, logprob=own.logprob, rank=own.rank, entropy=entropy, top=top
             )
+        )
 
     def finish(
         self,

@@ -6,7 +6,6 @@ import asyncio
 from concurrent.futures import Future
 
 from fd_backends.engine.outputs import RequestOutput
-from fd_backends.engine.scores import to_logprobs
 from fd_backends.engine.sequence import Sequence
 from fd_backends.engine.token_table import TokenTable
 from fd_backends.guided.grammar import Grammar
@@ -69,15 +68,8 @@ class Request:
             weight_version=self._weight_version,
         )
         if not self._announced and first.scores and first.scores.complete:
-            question, rows = first.scores.question, first.scores.rows()
-            tokens = first.sampler.prompt[1:]
-            news.prompt_logprobs = [
-                None,
-                *(
-                    to_logprobs(token, row, question.top_k, table)
-                    for token, row in zip(tokens, rows, strict=True)
-                ),
-            ]
-            news.prompt_entropy = [None, *(row[-1] for row in rows)] if question.entropy else None
+            news.prompt_logprobs = [None, *first.scores.entries(first.sampler.prompt, table)]
+            if first.scores.question.entropy:
+                news.prompt_entropy = [None, *first.scores.entropy()]
         self._announced = True
         return news

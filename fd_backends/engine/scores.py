@@ -2,36 +2,58 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain, islice
 from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import Scores
+from fd_backends.contract import Ints, LogprobQuery, Scores
 from fd_backends.engine.outputs import Logprob
 from fd_backends.engine.token_table import TokenTable
 from fd_backends.sampling.settings import Question
 
 HostScores = Scores[NDArray[Any]]
-ScoreRow = tuple[float, int, list[int], list[float], float]
-"""One row of `Scores`, in Python's types."""
+Entries = dict[int, Logprob]
+"""One position's logprobs: the token itself, then the top ones in order."""
 
 _MOST_CACHED_TOP_K: Final = 128  # Wider scores would rival a block's keys and values in size.
 
 
-def score_rows(scores: HostScores) -> list[ScoreRow]:
-    return list(zip(*(array.tolist() for array in scores), strict=True))
+def to_entries(
+    tokens: Ints, scores: HostScores, rows: Ints | slice, top_k: int, table: TokenTable
+) -> list[Entries]:
+    """The entries of some rows of `scores`, whose own tokens are `tokens[rows]`.
+
+    A step makes thousands of `Logprob`s, so no Python statement runs for each of them.
+    """
+    own = tokens[rows, None], scores.logprobs[rows, None], scores.ranks[rows, None]
+    top_ranks = np.broadcast_to(np.arange(1, top_k + 1), (len(own[0]), top_k))
+    top = scores.top_ids[rows, :top_k], scores.top_logprobs[rows, :top_k], top_ranks
+    repeats = top[0] == own[0]  # A token among the top ones keeps its own value and first place.
+    ids, logprobs, ranks = (
+        np.concatenate([first, np.where(repeats, first, rest)], axis=1).ravel().tolist()
+        for first, rest in zip(own, top, strict=True)
+    )
+    texts, pieces = map(table.texts.__getitem__, ids), map(table.pieces.__getitem__, ids)
+    pairs = zip(ids, map(Logprob, logprobs, ranks, texts, pieces), strict=True)
+    return [dict(islice(pairs, top_k + 1)) for _ in range(len(own[0]))]
 
 
-def to_logprobs(token: int, row: ScoreRow, top_k: int, table: TokenTable) -> dict[int, Logprob]:
-    logprob, rank, top_ids, top_logprobs, _ = row
-    texts, pieces = table.texts, table.pieces
-    entries = {token: Logprob(logprob, rank, texts[token], pieces[token])}
-    for place in range(top_k):
-        if (id_ := top_ids[place]) != token:
-            entries[id_] = Logprob(top_logprobs[place], place + 1, texts[id_], pieces[id_])
-    return entries
+def answers_to(
+    query: LogprobQuery, scores: HostScores, tokens: Ints, table: TokenTable
+) -> Iterator[tuple[int, tuple[Entries, float]]]:
+    """Each row of a step that asked and drew a token, with its entries and its entropy."""
+    top_ks = np.where((tokens >= 0) & (tokens < table.size), query.top_k, -1)
+    groups = []
+    for top_k in set(top_ks.tolist()) - {-1}:
+        rows = np.flatnonzero(top_ks == top_k).astype(np.int32)
+        entries = to_entries(tokens, scores, rows, top_k, table)
+        answers = zip(entries, scores.entropy[rows].tolist(), strict=True)
+        groups.append(zip(rows.tolist(), answers, strict=True))
+    return chain.from_iterable(groups)
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +103,13 @@ class PromptScores:
             self.question, Scores(*(array[start:end].copy() for array in self._arrays))
         )
 
-    def rows(self) -> list[ScoreRow]:
+    def entries(self, prompt: Sequence[int], table: TokenTable) -> list[Entries]:
         """For each token but the first."""
-        return [] if self._arrays is None else score_rows(self._arrays)[1:]
+        if self._arrays is None:
+            return []
+        tokens = np.array(prompt, np.int32)
+        return to_entries(tokens, self._arrays, slice(1, None), self.question.top_k, table)
+
+    def entropy(self) -> list[float]:
+        """For each token but the first."""
+        return [] if self._arrays is None else self._arrays.entropy[1:].tolist()

@@ -9,14 +9,24 @@ from typing import Any, Final
 
 import numpy as np
 
-from fd_backends.contract import ALL_BANNED, NOT_FINITE, ModelRunner, StepResult
+from fd_backends.contract import (
+    ALL_BANNED,
+    NOT_FINITE,
+    ModelRunner,
+    SamplingPlan,
+    StepResult,
+    TokenMasks,
+)
 from fd_backends.engine.batching import build_batch, scored_chunks
 from fd_backends.engine.news import News
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.scheduler import Chunk, Scheduler
-from fd_backends.engine.scores import score_rows
+from fd_backends.engine.scores import Entries, answers_to
 from fd_backends.engine.sequence import Sequence
-from fd_backends.guided.guide import Guide, MaskFiller
+from fd_backends.engine.token_table import TokenTable
+from fd_backends.guided.guide import Guide
+from fd_backends.guided.masks import MaskFiller
+from fd_backends.sampling.grammar_masks import apply_stop_rules
 from fd_backends.sampling.plan import build_plan
 
 NOT_FINITE_LOGITS: Final = "the logits hold NaN or infinity; the model may overflow in this dtype"
@@ -39,16 +49,10 @@ class _Flight:
     """By sampled row. None once the row's token is known to be unwanted."""
     scored: list[tuple[Sequence, int]]
     """By span, with the first token that it scores."""
-    guided: list[tuple[int, Sequence]]
-    """The sampled rows that have a guide."""
     handle: Any = None
-
-    def guides(self) -> list[Guide]:
-        return [
-            guide
-            for _, s in self.guided
-            if not s.reply.finished and (guide := s.sampler.active_guide)
-        ]
+    plan: SamplingPlan | None = None
+    guided: list[int] | None = None
+    """The sampled rows whose grammar masks are being made. None until that has begun."""
 
 
 class Stepper:
@@ -57,15 +61,15 @@ class Stepper:
         runner: ModelRunner[Any],
         scheduler: Scheduler,
         options: EngineOptions,
-        vocab_limit: int,
+        table: TokenTable,
         news: News,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._options = options
-        self._vocab_limit = vocab_limit
+        self._table = table
         self._news = news
-        self._masks = MaskFiller()
+        self._masks = MaskFiller(runner.allocate_host)
         self._late: dict[Sequence, Guide] = {}
         self._flights: list[_Flight] = []
 
@@ -100,10 +104,9 @@ class Stepper:
             chunks,
             [*drawing],
             [(chunks[number].sequence, first + 1) for number, first in scored],
-            [(row, s) for row, s in enumerate(drawing) if s.sampler.guide],
         )
         if not self._flights:  # Otherwise the tokens that the masks depend on are not here yet.
-            self._masks.start(flight.guides())
+            self._start_masks(flight)
         for row, sequence in enumerate(drawing):
             sequence.pending += 1
             sequence.pending_row = row
@@ -111,24 +114,44 @@ class Stepper:
         self._flights.append(flight)
         return flight
 
-    def _sample(self, flight: _Flight) -> None:
-        if guides := flight.guides():
-            self._masks.start(guides)
-            self._masks.wait(guides)
-        for row, sequence in flight.guided:
-            guide = sequence.sampler.active_guide
-            if guide and guide.busy:  # It sits out, so that one slow grammar delays nobody else.
+    def _start_masks(self, flight: _Flight) -> None:
+        guides = {
+            row: guide
+            for row, s in enumerate(flight.drawing)
+            if s and s.sampler.guide and not s.reply.finished and (guide := s.sampler.active_guide)
+        }
+        flight.guided = [*guides]
+        if guides:
+            self._masks.start([*guides.values()])
+
+    def _finish_masks(self, flight: _Flight) -> TokenMasks | None:
+        if flight.guided is None:
+            self._start_masks(flight)
+        if not (rows := flight.guided):
+            return None
+        words, may_end, missing = self._masks.wait()
+        sequences = [sequence for row in rows if (sequence := flight.drawing[row])]
+        apply_stop_rules(words, may_end, [sequence.sampler for sequence in sequences])
+        for number in missing:
+            sequence = sequences[number]
+            guide = sequence.sampler.guide
+            assert guide is not None
+            if guide.error:
+                self._fail(sequence, guide.error)
+            else:  # It sits out, so that one slow grammar delays nobody else.
                 self._late[sequence] = guide
                 self._scheduler.undo_draw(sequence)
                 sequence.pending -= 1
-                flight.drawing[row] = None
-            elif guide and guide.error:
-                self._fail(sequence, guide.error)
+                flight.drawing[rows[number]] = None
+        return TokenMasks(rows=np.array(rows, np.int32), words=words)
+
+    def _sample(self, flight: _Flight) -> None:
+        masks = self._finish_masks(flight)
         samplers = [s.sampler if s and not s.reply.finished else None for s in flight.drawing]
         if samplers:
-            plan, failures = build_plan(
-                samplers, self._vocab_limit, partial(self._runner.read_logits, flight.handle)
-            )
+            read_logits = partial(self._runner.read_logits, flight.handle)
+            plan, failures = build_plan(samplers, self._table.size, read_logits, masks)
+            flight.plan = plan
             self._runner.sample(flight.handle, plan)
             for row, cause in failures.items():
                 self._fail(flight.drawing[row], cause)
@@ -152,13 +175,19 @@ class Stepper:
             ):
                 sequence.reply.finish("length")
                 self._news.note([sequence])
-        self._give_tokens(flight.drawing, result)
+        self._give_tokens(flight, result)
 
-    def _give_tokens(self, drawing: list[Sequence | None], result: StepResult) -> None:
-        limit, grown = self._vocab_limit, []
-        answers = [
-            scores and score_rows(scores) for scores in (result.raw_scores, result.processed_scores)
-        ]
+    def _give_tokens(self, flight: _Flight, result: StepResult) -> None:
+        if flight.plan is None:
+            return
+        drawing, limit, grown = flight.drawing, self._table.size, []
+        answers: dict[int, tuple[Entries, float]] = {}
+        for query, scores in (
+            (flight.plan.raw_query, result.raw_scores),
+            (flight.plan.processed_query, result.processed_scores),
+        ):
+            if query and scores:
+                answers.update(answers_to(query, scores, result.token_ids, self._table))
         for row, (drawer, token) in enumerate(zip(drawing, result.token_ids.tolist(), strict=True)):
             if drawer is None or drawer.reply.finished:
                 continue
@@ -168,14 +197,13 @@ class Stepper:
                     drawer, _FAILED_DRAWS.get(token, f"{BAD_DRAW} {token}, which is no token")
                 )
                 continue
-            settings = drawer.sampler.settings
-            rows = answers[settings.asks_processed] if settings.question else None
             drawer.length += 1
-            drawer.reply.add_token(token, rows[row] if rows else None)
+            drawer.reply.add_token(token, answers.get(row))
             grown.append(drawer)
         self._news.note(grown)
 
     def _check_late_masks(self) -> None:
+        self._masks.check_late_batches()
         for sequence, guide in list(self._late.items()):
             guide.check_deadline()
             if guide.error:

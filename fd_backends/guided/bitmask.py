@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from fd_backends.contract import Ints
+from fd_backends.contract import Bools, Ints
 
 
 def words_for(size: int) -> int:
@@ -12,17 +13,25 @@ def words_for(size: int) -> int:
 
 
 def of(ids: Ints, size: int) -> Ints:
-    mask = np.zeros(words_for(size), np.int32)
-    add(mask, ids)
-    return mask
+    """A new mask that allows only these ids."""
+    mask = np.zeros((1, words_for(size)), np.int32)
+    add(mask, [0], ids)
+    return mask.ravel()
 
 
-def add(mask: Ints, ids: Ints) -> None:
-    np.bitwise_or.at(mask, ids >> 5, 1 << (ids & 31))
+def add(masks: Ints, rows: ArrayLike, ids: Ints) -> None:
+    """Allow the ids in each of these rows."""
+    np.bitwise_or.at(masks, (np.asarray(rows, np.intp)[:, None], ids >> 5), 1 << (ids & 31))
 
 
-def clear(mask: Ints, ids: Ints) -> None:
-    """For a few ids. It runs for every guided token, where NumPy's calls would cost the most."""
-    for id_ in ids.tolist():
-        if (word := mask.item(id_ >> 5)) >> (id_ & 31) & 1:
-            mask.view(np.uint32)[id_ >> 5] = word & 0xFFFFFFFF ^ 1 << (id_ & 31)
+def clear(masks: Ints, rows: ArrayLike, ids: Ints) -> None:
+    """Forbid the ids in each of these rows."""
+    np.bitwise_and.at(masks, (np.asarray(rows, np.intp)[:, None], ids >> 5), ~(1 << (ids & 31)))
+
+
+def take(masks: Ints, id_: int) -> Bools:
+    """Forbid one id in every row, and return which rows had allowed it."""
+    column, bit = masks[:, id_ >> 5].view(np.uint32), np.uint32(1 << (id_ & 31))
+    allowed: Bools = column & bit != 0
+    column &= ~bit
+    return allowed

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Final, Protocol
+from typing import Any, Final, Protocol
 
 from fd_backends.contract import Ints
 
@@ -25,13 +25,15 @@ def one_line(message: object) -> str:
 class Vocabulary:
     """The bytes of each id. A special or padding id has none, and no grammar ever allows it.
 
-    The grammar engines get one id more, `end`, as their only stop token. The request's real stop
-    ids follow its bit, so a grammar cannot disagree with the engine about them.
+    The grammar engines get one such id, `end`, as their only stop token. The request's real stop
+    ids follow its bit, so a grammar cannot disagree with the engine about them. An id is added for
+    `end` only if every id has bytes, so that an engine's masks are usually as wide as the model's.
     """
 
     def __init__(self, tokens: Sequence[bytes]) -> None:
-        self.tokens = tokens
-        self.end = len(tokens)
+        self.model_size = len(tokens)
+        self.end = next((id_ for id_, token in enumerate(tokens) if not token), len(tokens))
+        self.tokens = tokens if self.end < len(tokens) else [*tokens, b""]
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:
@@ -51,10 +53,22 @@ class Vocabulary:
 class Matcher(Protocol):
     """One reply's place in a grammar. Both calls may be slow, and release the GIL."""
 
+    new_batcher: Callable[[int], Batcher]
+    """Makes the `Batcher` for this engine's matchers, with at most that many threads."""
+
     def accept(self, token: int) -> bool: ...
 
     def fill(self, words: Ints) -> None:
-        """Write which ids, up to and including `Vocabulary.end`, may come next."""
+        """Write which ids of the vocabulary, `Vocabulary.end` included, may come next."""
+
+
+class Batcher(Protocol):
+    """Does for many matchers of one engine, in one native call, what `Matcher` does for one."""
+
+    def accept(self, matchers: Sequence[Any], tokens: list[int]) -> list[bool]: ...
+
+    def fill(self, matchers: Sequence[Any], words: Ints, rows: list[int]) -> None:
+        """Write each matcher's mask into its row of `words`. Raises if any of them fails."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

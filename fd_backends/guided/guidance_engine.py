@@ -12,7 +12,7 @@ import llguidance.numpy
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from fd_backends.contract import Ints
-from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError, Matcher, Vocabulary
+from fd_backends.guided.grammar import UNSATISFIABLE, Batcher, GrammarError, Matcher, Vocabulary
 from fd_backends.guided.patterns import to_rust
 
 # Where a grammar forces some text, llguidance would allow only one way to spell it in tokens.
@@ -25,7 +25,7 @@ class _Tokens:
     bos_token_id = None
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        tokens = [*vocabulary.tokens, b""]
+        tokens = vocabulary.tokens
         self.eos_token_id = vocabulary.end
         self.special_token_ids = [id_ for id_, token in enumerate(tokens) if not token]
         self.tokens = [token or b"\xff<[%d]>" % id_ for id_, token in enumerate(tokens)]
@@ -35,17 +35,35 @@ class _Tokens:
         return self._spell(text)
 
 
+class _Batcher:
+    def __init__(self, threads: int) -> None:
+        self._executor = llguidance.LLExecutor(threads)
+
+    def accept(self, matchers: Sequence[_Matcher], tokens: list[int]) -> list[bool]:
+        natives = [matcher.native for matcher in matchers]
+        return self._executor.consume_token_par([*zip(natives, tokens, strict=True)])
+
+    def fill(self, matchers: Sequence[_Matcher], words: Ints, rows: list[int]) -> None:
+        natives = [matcher.native for matcher in matchers]
+        pairs = [*zip(natives, rows, strict=True)]
+        llguidance.numpy.fill_next_token_bitmask_par(self._executor, pairs, words)
+        for native in filter(llguidance.LLMatcher.is_error, natives):
+            raise _error(native)
+
+
 class _Matcher:
+    new_batcher: Callable[[int], Batcher] = _Batcher
+
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
-        self._matcher = matcher
+        self.native = matcher
 
     def accept(self, token: int) -> bool:
-        return self._matcher.consume_token(token)
+        return self.native.consume_token(token)
 
     def fill(self, words: Ints) -> None:
-        llguidance.numpy.fill_next_token_bitmask(self._matcher, words[None])
-        if self._matcher.is_error():  # Its mask then looks like a normal end.
-            raise _error(self._matcher)
+        llguidance.numpy.fill_next_token_bitmask(self.native, words[None])
+        if self.native.is_error():  # Its mask then looks like a normal end.
+            raise _error(self.native)
 
 
 class Guidance:
@@ -53,7 +71,7 @@ class Guidance:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokenizer = llguidance.LLTokenizer(
-            llguidance.TokenizerWrapper(_Tokens(vocabulary)), n_vocab=vocabulary.end + 1
+            llguidance.TokenizerWrapper(_Tokens(vocabulary)), n_vocab=len(vocabulary.tokens)
         )
         self._limits = llguidance.LLParserLimits(
             verbose_errors=False,

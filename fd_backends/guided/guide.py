@@ -1,43 +1,34 @@
-"""`Guide`: one reply's way through a grammar. `MaskFiller` does its slow part in other threads."""
+"""`Guide`: one reply's way through a grammar."""
 
 from __future__ import annotations
 
-import threading
+import math
 import time
-from collections import deque
-from collections.abc import Sequence
 from typing import Final
 
 import numpy as np
 
 from fd_backends.contract import Ints
-from fd_backends.contract.host import usable_cpus
 from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabulary
-from fd_backends.guided.workers import Workers
 
 GRAMMAR_FAILED: Final = "the grammar failed"
 MASK_SECONDS: Final = 1.0
-_PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
-_HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
-_MASKS_PER_THREAD: Final = 64
-_MOST_THREADS: Final = min(4, usable_cpus())  # Part of each mask holds the GIL.
+_SLOW_SECONDS: Final = 0.02  # A guide whose mask takes longer would hold up a batch.
+_SOLO_MASKS: Final = 16  # So many quick masks in a row clear it of that suspicion.
 
 
-def _room_for_a_mask(vocabulary: Vocabulary) -> Ints:
-    return np.zeros(bitmask.words_for(vocabulary.end + 1), np.int32)
-
-
-def next_tokens(
-    matcher: Matcher, vocabulary: Vocabulary, room: Ints | None = None
-) -> tuple[Ints, bool]:
-    """The mask over the model's ids, and whether the reply may end here."""
-    words = _room_for_a_mask(vocabulary) if room is None else room
+def _mask_of(matcher: Matcher, vocabulary: Vocabulary) -> Ints:
+    words = np.zeros(bitmask.words_for(len(vocabulary.tokens)), np.int32)
     matcher.fill(words)
-    word, bit = divmod(vocabulary.end, 32)
-    last = words.item(word)
-    words[word] = last & ((1 << bit) - 1)
-    return words[: bitmask.words_for(vocabulary.end)], bool(last >> bit & 1)
+    return words
+
+
+def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
+    """The mask over the model's ids, and whether the reply may end here."""
+    words = _mask_of(matcher, vocabulary)
+    [may_end] = bitmask.take(words[None], vocabulary.end)
+    return words[: bitmask.words_for(vocabulary.model_size)], bool(may_end)
 
 
 def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
@@ -51,81 +42,55 @@ def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
 
 
 class Guide:
+    """Follows one reply's tokens through its grammar. `MaskFiller` has it make its masks."""
+
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+        self.vocabulary = vocabulary
         self.error: str | None = None
         self.busy = False
-        """A worker owns the matcher."""
+        """True while a worker thread owns the matcher."""
+        self.matcher: Matcher | None = None
+        self.tokens: list[int] = []
+        self.accepted = 0
+        """How many of the tokens the matcher has seen."""
+        self.solo_masks = 1
+        """How many masks it must still make by itself before it may join a batch."""
+        self.waiting_mask: Ints | None = None
+        """The next mask, if it was made outside the step's buffer."""
         self._grammar = grammar
-        self._vocabulary = vocabulary
-        self._matcher: Matcher | None = None
-        self._room: Ints | None = None
-        self._unseen: int | None = None
-        self._next: tuple[Ints, bool] | None = None
-        self._started = 0.0
+        self._started = math.inf
 
     def advance(self, token: int) -> None:
-        self._unseen, self._next = token, None
+        self.tokens.append(token)
+        self.waiting_mask = None
 
-    def claim(self) -> bool:
-        """Mark the guide as busy, if its next mask is still to be made."""
-        if self.busy or self._next is not None or self.error:
-            return False
-        self.busy, self._started = True, float("inf")
-        return True
+    def start_again(self) -> None:
+        """Give up a matcher that is stuck in a batch, or failed there. A new one will catch up."""
+        self.matcher, self.accepted, self.solo_masks = None, 0, 1
 
-    def work(self) -> None:
-        self._started = time.monotonic()
+    def make_mask(self) -> None:
+        """Catch up with the tokens and make the next mask, in the calling worker thread."""
         try:
-            if self._matcher is None:
-                self._matcher = self._grammar.new_matcher()
-                self._room = _room_for_a_mask(self._vocabulary)
-            if self._unseen is not None and not self._matcher.accept(self._unseen):
-                raise GrammarError(f"it refused token {self._unseen}, which its mask had allowed")
-            self._next = next_tokens(self._matcher, self._vocabulary, self._room)
+            self._started = time.monotonic()
+            self.matcher = self.matcher or self._grammar.new_matcher()
+            for token in self.tokens[self.accepted :]:
+                self._started = time.monotonic()  # The time limit is for each token.
+                if not self.matcher.accept(token):
+                    raise GrammarError(f"it refused token {token}, which its mask had allowed")
+            self.accepted = len(self.tokens)
+            self.waiting_mask = _mask_of(self.matcher, self.vocabulary)
+            slow = time.monotonic() - self._started > _SLOW_SECONDS
+            self.solo_masks = _SOLO_MASKS if slow else self.solo_masks - 1
         except BaseException as error:  # A panic in Rust is no Exception.
             self.error = f"{GRAMMAR_FAILED}: {error}"
-        self.busy = False
+        self._started, self.busy = math.inf, False
 
     def check_deadline(self) -> None:
-        if self.busy and time.monotonic() - self._started > MASK_SECONDS:
+        if time.monotonic() - self._started > MASK_SECONDS:
             self.error = f"the grammar took more than {MASK_SECONDS:g} s for one token; simplify it"
-
-    def mask(self) -> tuple[Ints, bool]:
-        """Not a copy: a change to it lasts until `advance`."""
-        assert self._next is not None
-        return self._next
 
     def violation(self, text: str, *, cut: bool) -> str | None:
         """Why a finished reply breaks the constraint. `cut` says that a stop string ended it."""
-        if cut and not accepts(self._grammar, self._vocabulary, text):
+        if cut and not accepts(self._grammar, self.vocabulary, text):
             return "a stop string ended the reply before its constraint was met"
         return self._grammar.violation(text)
-
-
-class MaskFiller:
-    def __init__(self) -> None:
-        self._workers = Workers("fd-backends-mask", limit=64)
-        self._queue: deque[Guide] = deque()
-        self._drained = threading.Event()
-
-    def start(self, guides: Sequence[Guide]) -> None:
-        self._queue.extend(guide for guide in guides if guide.claim())
-        for _ in range(min(-(-len(self._queue) // _MASKS_PER_THREAD), _MOST_THREADS)):
-            self._workers.submit(self._drain)
-
-    def wait(self, guides: Sequence[Guide]) -> None:
-        """Return when none of the guides is busy, or after a short while."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while True:
-            self._drained.clear()
-            if not any(guide.busy for guide in guides) or time.monotonic() > deadline:
-                return
-            if not self._drained.wait(_HEAD_START_SECONDS) and self._queue:
-                self._workers.submit(self._drain)
-
-    def _drain(self) -> None:
-        try:
-            while True:
-                self._queue.popleft().work()
-        except IndexError:
-            self._drained.set()

@@ -4,27 +4,41 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import xgrammar
 
 from fd_backends.contract import Ints
-from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError, Matcher, Vocabulary
+from fd_backends.guided.grammar import UNSATISFIABLE, Batcher, GrammarError, Matcher, Vocabulary
 
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
 
 
+class _Batcher:
+    def __init__(self, threads: int) -> None:
+        self._native = xgrammar.BatchGrammarMatcher(threads)
+
+    def accept(self, matchers: Sequence[_Matcher], tokens: list[int]) -> list[bool]:
+        return self._native.batch_accept_token([matcher.native for matcher in matchers], tokens)
+
+    def fill(self, matchers: Sequence[_Matcher], words: Ints, rows: list[int]) -> None:
+        natives = [matcher.native for matcher in matchers]
+        self._native.batch_fill_next_token_bitmask(natives, words, rows)
+
+
 class _Matcher:
+    new_batcher: Callable[[int], Batcher] = _Batcher
+
     def __init__(self, compiled: xgrammar.CompiledGrammar) -> None:
-        self._matcher = xgrammar.GrammarMatcher(compiled)
+        self.native = xgrammar.GrammarMatcher(compiled)
 
     def accept(self, token: int) -> bool:
-        return bool(self._matcher.accept_token(token))
+        return bool(self.native.accept_token(token))
 
     def fill(self, words: Ints) -> None:
-        self._matcher.fill_next_token_bitmask(words[None])
+        self.native.fill_next_token_bitmask(words[None])
 
 
 class Xgrammar:
@@ -32,8 +46,8 @@ class Xgrammar:
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._tokens = xgrammar.TokenizerInfo(
-            [*vocabulary.tokens, b""],
-            vocab_size=vocabulary.end + 1,
+            list(vocabulary.tokens),
+            vocab_size=len(vocabulary.tokens),
             stop_token_ids=[vocabulary.end],
         )
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from fd_backends.contract import (
     DrawSettings,
@@ -20,8 +21,9 @@ from fd_backends.contract import (
     TokenMasks,
 )
 from fd_backends.sampling.hook_calls import HookError
-from fd_backends.sampling.sampler import DRAW_ROW, RowEdits, Sampler
+from fd_backends.sampling.sampler import DRAW_ROW, NO_QUESTION, QUESTION_ROW, RowEdits, Sampler
 from fd_backends.sampling.settings import Question
+from fd_backends.sampling.thinking import Phase
 from fd_backends.sampling.uniform import uniforms
 
 Rows = Sequence[Sampler | None]
@@ -29,27 +31,36 @@ Rows = Sequence[Sampler | None]
 
 _NOTHING: Final = (np.empty(0, np.int32), np.empty(0, np.float32))
 _GREEDY: Final = np.array((0, 0, 0, 1, 0, 0), DRAW_ROW).tobytes()
-_NO_QUESTION: Final = Question(1.0, True, -1, False)
+_THINKING: Final = Phase.THINKING
 
 
 def build_plan(
-    rows: Rows, vocab_limit: int, read_logits: Callable[[LogitEdits, Ints], Floats]
+    rows: Rows,
+    vocab_limit: int,
+    read_logits: Callable[[LogitEdits, Ints], Floats],
+    grammar_masks: TokenMasks | None = None,
 ) -> tuple[SamplingPlan, dict[int, str]]:
     """Return the plan, and the cause for each row whose hook failed."""
     failures: dict[int, str] = {}
-    edited = any([s.may_edit or s.guide for s in rows if s])  # noqa: C419  A list is faster.
-    asking = {s.settings.asks_processed for s in rows if s and s.settings.question}
+    edits = LogitEdits(masks=grammar_masks) if grammar_masks else None
+    if [s for s in rows if s and (s.may_edit or (s.guide and s.phase is _THINKING))]:
+        edits = _edits(rows, read_logits, grammar_masks, failures)
+    questions = b"".join([s.question_row if s else NO_QUESTION for s in rows])
+    asked = np.frombuffer(questions, QUESTION_ROW)
     plan = SamplingPlan(
-        edits=_edits(rows, read_logits, failures) if edited else None,
+        edits=edits,
         draw=_draw_settings(rows, vocab_limit),
-        raw_query=_query(rows, processed=False) if False in asking else None,
-        processed_query=_query(rows, processed=True) if True in asking else None,
+        raw_query=_query(asked, processed=False),
+        processed_query=_query(asked, processed=True),
     )
     return plan, failures
 
 
 def _edits(
-    rows: Rows, read_logits: Callable[[LogitEdits, Ints], Floats], failures: dict[int, str]
+    rows: Rows,
+    read_logits: Callable[[LogitEdits, Ints], Floats],
+    grammar_masks: TokenMasks | None,
+    failures: dict[int, str],
 ) -> LogitEdits | None:
     on_host, edits = _read_rows(rows, read_logits), {}
     for row, sampler in enumerate(rows):
@@ -61,7 +72,9 @@ def _edits(
     penalties = _penalties(
         [None if row in on_host else sampler for row, sampler in enumerate(rows)]
     )
-    return _join(len(rows), edits, penalties) if edits or penalties else None
+    if not (edits or penalties or grammar_masks):
+        return None
+    return _join(len(rows), edits, penalties, grammar_masks)
 
 
 def make_query(questions: Sequence[Question]) -> LogprobQuery:
@@ -74,11 +87,16 @@ def make_query(questions: Sequence[Question]) -> LogprobQuery:
     )
 
 
-def _query(rows: Rows, *, processed: bool) -> LogprobQuery:
-    questions = [
-        s.settings.question if s and s.settings.asks_processed == processed else None for s in rows
-    ]
-    return make_query([question or _NO_QUESTION for question in questions])
+def _query(asked: NDArray[Any], *, processed: bool) -> LogprobQuery | None:
+    """The query about the raw or the processed logits, from each row's `QUESTION_ROW`."""
+    if not (asking := (asked["top_k"] >= 0) & (asked["processed"] == processed)).any():
+        return None
+    return LogprobQuery(
+        temperatures=np.where(asking, asked["temperature"], np.float32(1)),
+        normalize=asked["normalize"] | ~asking,
+        top_k=np.where(asking, asked["top_k"], np.int32(-1)),
+        entropy=bool((asked["entropy"] & asking).any()),
+    )
 
 
 def _draw_settings(rows: Rows, vocab_limit: int) -> DrawSettings:
@@ -130,7 +148,24 @@ def _summed(biases: list[tuple[Ints, Floats]]) -> tuple[Ints, Floats]:
     return ids, sums
 
 
-def _join(count: int, edits: Mapping[int, RowEdits], penalties: Penalties | None) -> LogitEdits:
+def _masks(by_hooks: Mapping[int, Ints], by_grammars: TokenMasks | None) -> TokenMasks | None:
+    """The grammars' buffer is passed on as it is, unless a hook restricts a row too."""
+    if not by_hooks:
+        return by_grammars
+    masked = dict(by_hooks)
+    if by_grammars:
+        for row, words in zip(by_grammars.rows.tolist(), by_grammars.words, strict=True):
+            masked[row] = words & masked[row] if row in masked else words
+    rows = sorted(masked)
+    return TokenMasks(rows=np.array(rows, np.int32), words=np.array([masked[row] for row in rows]))
+
+
+def _join(
+    count: int,
+    edits: Mapping[int, RowEdits],
+    penalties: Penalties | None,
+    grammar_masks: TokenMasks | None,
+) -> LogitEdits:
     replaced = {row: e.replacement for row, e in edits.items() if e.replacement is not None}
     biased = {row: _summed(e.biases) for row, e in edits.items() if e.biases}
     masked = {row: e.mask for row, e in edits.items() if e.mask is not None}
@@ -144,7 +179,5 @@ def _join(count: int, edits: Mapping[int, RowEdits], penalties: Penalties | None
         bias=SparseRows.from_rows([biased.get(row, _NOTHING) for row in range(count)])
         if biased
         else None,
-        masks=TokenMasks(rows=np.array([*masked], np.int32), words=np.array([*masked.values()]))
-        if masked
-        else None,
+        masks=_masks(masked, grammar_masks),
     )

@@ -18,7 +18,7 @@ from fd_backends.sampling.settings import Settings
 from fd_backends.sampling.thinking import Phase
 
 # Looking a member up in its enum takes as long as a call, and these are needed for every token.
-_UNDECIDED, _THINKING, _ANSWERING = Phase.UNDECIDED, Phase.THINKING, Phase.ANSWERING
+_THINKING, _ANSWERING = Phase.THINKING, Phase.ANSWERING
 DRAW_ROW: Final = np.dtype(
     [
         ("temperature", "f4"),
@@ -29,6 +29,16 @@ DRAW_ROW: Final = np.dtype(
         ("index", "u8"),
     ]
 )
+QUESTION_ROW: Final = np.dtype(
+    [
+        ("temperature", "f4"),
+        ("normalize", "?"),
+        ("top_k", "i4"),
+        ("entropy", "?"),
+        ("processed", "?"),
+    ]
+)
+NO_QUESTION: Final = np.array((1, True, -1, False, False), QUESTION_ROW).tobytes()
 
 
 @dataclass(slots=True)
@@ -68,6 +78,10 @@ class Sampler:
         """Whether anything but a guide ever changes its logits."""
         drawing = settings.temperature, settings.min_p, settings.top_k, settings.top_p
         self.draw_row = np.array((*drawing, settings.seed, index), DRAW_ROW).tobytes()
+        self.question_row = NO_QUESTION
+        if settings.question:
+            asked = *settings.question, settings.asks_processed
+            self.question_row = np.array(asked, QUESTION_ROW).tobytes()
         self._history: History | None = None
         self._processors = [(hook, _View(self)) for hook in settings.processors]
         self._observers = [(hook, _View(self)) for hook in settings.observers]
@@ -87,7 +101,10 @@ class Sampler:
         return self._history.row()
 
     def edits(self, row: Floats | None) -> RowEdits | None:
-        """The edits after the penalties. With `needs_row`, `row` has those and `logit_bias`."""
+        """The edits after the penalties, apart from the grammar's mask.
+
+        With `needs_row`, `row` already has the penalties and `logit_bias`.
+        """
         settings = self.settings
         too_early = len(self.output) < settings.min_tokens
         if not (
@@ -102,9 +119,8 @@ class Sampler:
         for length, endings in settings.bad_words.items():
             if (banned := endings.get(tuple(self.output[-length:]) if length else ())) is not None:
                 edits.ban(banned)
-        if guide := self.active_guide:
-            edits.restrict(self._grammar_mask(guide, too_early))
-        elif too_early or self.guide:  # A guided reply cannot end while the model still thinks.
+        # A guided reply cannot end while the model still thinks. After that, its mask decides.
+        if (too_early or self.guide) and not self.active_guide:
             edits.ban(settings.stop_array)
         return edits
 
@@ -122,22 +138,6 @@ class Sampler:
                 if sparse.allowed is not None:
                     edits.restrict(bitmask.of(sparse.allowed, self.settings.vocab_size))
         edits.replacement = row
-
-    def _grammar_mask(self, guide: Guide, too_early: bool) -> Ints:
-        settings = self.settings
-        mask, may_end = guide.mask()
-        if self.phase is _UNDECIDED:  # If thinking follows, the same mask is needed after it.
-            mask = mask.copy()
-        bitmask.clear(mask, settings.stop_array)
-        if may_end:
-            must_end = not mask.any()
-            if must_end or not too_early:
-                bitmask.add(mask, settings.stop_array)
-            if not must_end:
-                bitmask.clear(mask, settings.ignored_eos)
-        if self.phase is _UNDECIDED:
-            bitmask.add(mask, np.array([settings.thinking_tokens.start], np.int32))
-        return mask
 
     def accept(self, token: int) -> bool:
         """Return whether the token belongs to the thinking, whose marks count as part of it."""

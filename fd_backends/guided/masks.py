@@ -1,0 +1,189 @@
+"""Filling a step's grammar masks into one buffer, in worker threads.
+
+Each grammar engine fills its guides' masks in one native batch call. Such a call cannot be
+interrupted, and does not tell which grammar is slow. So a guide makes its first mask by itself, and
+does so again whenever it is under suspicion. The guides of a batch that fails or is stuck get new
+matchers and go on one by one, which leaves only the culprit behind.
+"""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Final, NamedTuple
+
+import numpy as np
+
+from fd_backends.contract import Bools, Ints
+from fd_backends.contract.host import usable_cpus
+from fd_backends.guided import bitmask
+from fd_backends.guided.grammar import Batcher
+from fd_backends.guided.guide import Guide
+from fd_backends.guided.workers import Workers
+
+_PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
+_STUCK_SECONDS: Final = 0.25  # How long a batch may take before its guides leave it.
+_HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
+_MASKS_PER_THREAD: Final = 32  # Fewer would not pay for starting the thread.
+_MOST_THREADS: Final = 8
+
+NewBatcher = Callable[[int], Batcher]
+
+
+class StepMasks(NamedTuple):
+    """One mask for each of a step's guides, in their order."""
+
+    words: Ints
+    may_end: Bools
+    """Whether the grammar lets the reply end here."""
+    missing: list[int]
+    """The guides that are late or have failed. Their rows allow every token."""
+
+
+@dataclass(eq=False, slots=True)
+class _Batch:
+    """The guides of one grammar engine, and their rows in the step's buffer."""
+
+    words: Ints
+    guides: list[Guide] = field(default_factory=list)
+    rows: list[int] = field(default_factory=list)
+    started: float = field(default_factory=time.monotonic)
+    succeeded: bool | None = None
+    """None while it runs."""
+
+
+class MaskFiller:
+    """Makes the masks of one step at a time. Only the stepping thread may call it.
+
+    `allocate` gives the buffer, in the memory that the device uploads most quickly.
+    """
+
+    def __init__(self, allocate: Callable[[int, int], Ints]) -> None:
+        self._allocate = allocate
+        self._buffer: Ints | None = None
+        self._most_threads = min(_MOST_THREADS, usable_cpus())
+        self._workers = Workers("fd-backends-mask", limit=64)
+        self._batchers: dict[tuple[NewBatcher, int], Batcher] = {}
+        self._guides: list[Guide] = []
+        self._batches: list[_Batch] = []
+        self._late_batches: list[_Batch] = []
+        self._unbatched: list[int] = []
+        self._queue: deque[Guide] = deque()
+        self._progress = threading.Event()
+
+    def start(self, guides: list[Guide]) -> None:
+        """Start on a step's masks. The last step's masks must have been used by now."""
+        words, batches = self._rows_for(guides), dict[NewBatcher, _Batch]()
+        self._guides, self._unbatched = guides, []
+        for row, guide in enumerate(guides):
+            if guide.solo_masks > 0 or guide.waiting_mask is not None or guide.busy:
+                self._unbatched.append(row)
+                continue
+            assert guide.matcher is not None
+            if (batch := batches.get(engine := guide.matcher.new_batcher)) is None:
+                batch = batches[engine] = _Batch(words)
+            guide.busy = True
+            batch.guides.append(guide)
+            batch.rows.append(row)
+        self._batches = [*batches.values()]
+        for engine, batch in batches.items():
+            threads = min(-(-len(batch.rows) // _MASKS_PER_THREAD), self._most_threads)
+            if (engine, threads) not in self._batchers:
+                self._batchers[engine, threads] = engine(threads)
+            self._submit(batch, self._batchers[engine, threads])
+        self._work_singly([guides[row] for row in self._unbatched])
+
+    def wait(self) -> StepMasks:
+        """Return the masks once all are made, or after a short while those that are."""
+        guides, deadline = self._guides, time.monotonic() + _PATIENCE_SECONDS
+        while self._is_working() and time.monotonic() < deadline:
+            if not self._progress.wait(_HEAD_START_SECONDS) and self._queue:
+                self._workers.submit(self._drain)
+            self._progress.clear()
+        words, missing = self._settle_batches()
+        for row in self._unbatched:
+            if (mask := guides[row].waiting_mask) is None or guides[row].busy or guides[row].error:
+                missing.append(row)
+            else:
+                words[row] = mask
+        words[missing] = -1
+        vocabulary, self._guides, self._batches = guides[0].vocabulary, [], []
+        may_end = bitmask.take(words, vocabulary.end)
+        words = np.ascontiguousarray(words[:, : bitmask.words_for(vocabulary.model_size)])
+        return StepMasks(words, may_end, missing)
+
+    def check_late_batches(self) -> None:
+        """Free the guides of batches that earlier steps went on without. Call it at each step."""
+        for batch in [*self._late_batches]:
+            if batch.succeeded:
+                for guide, row in zip(batch.guides, batch.rows, strict=True):
+                    guide.waiting_mask = batch.words[row].copy()
+                    guide.accepted, guide.solo_masks, guide.busy = len(guide.tokens), 1, False
+            elif batch.succeeded is False or time.monotonic() - batch.started > _STUCK_SECONDS:
+                for guide in batch.guides:
+                    guide.start_again()
+                    guide.busy = False
+            else:
+                continue
+            self._late_batches.remove(batch)
+
+    def _rows_for(self, guides: list[Guide]) -> Ints:
+        if self._buffer is None or len(self._buffer) < len(guides):
+            rows = 1 << (len(guides) - 1).bit_length()
+            self._buffer = self._allocate(rows, bitmask.words_for(len(guides[0].vocabulary.tokens)))
+        return self._buffer[: len(guides)]
+
+    def _is_working(self) -> bool:
+        return any(batch.succeeded is None for batch in self._batches) or any(
+            self._guides[row].busy for row in self._unbatched
+        )
+
+    def _settle_batches(self) -> tuple[Ints, list[int]]:
+        """Return the step's buffer, and the rows of the batches that have not filled it."""
+        words = self._rows_for(self._guides)
+        late = [batch for batch in self._batches if not batch.succeeded]
+        for batch in self._batches:
+            for guide in () if batch in late else batch.guides:
+                guide.accepted, guide.busy = len(guide.tokens), False
+        if late:  # They may still write to the buffer, and still use their batchers' threads.
+            self._late_batches += late
+            self._buffer, self._batchers = None, {}
+            words, filled = self._rows_for(self._guides), words
+            words[:] = filled
+        return words, [row for batch in late for row in batch.rows]
+
+    def _submit(self, batch: _Batch, batcher: Batcher) -> None:
+        """The worker never touches a guide, which may leave the batch before it ends."""
+        matchers = [guide.matcher for guide in batch.guides]
+        behind = [guide for guide in batch.guides if guide.accepted < len(guide.tokens)]
+        advancing, tokens = [g.matcher for g in behind], [g.tokens[-1] for g in behind]
+
+        def fill() -> None:
+            succeeded = False
+            try:
+                if not tokens or all(batcher.accept(advancing, tokens)):
+                    batcher.fill(matchers, batch.words, batch.rows)
+                    succeeded = True
+            finally:  # The cause of a failure shows again when the guides go on one by one.
+                batch.succeeded = succeeded
+                self._progress.set()
+
+        self._workers.submit(fill)
+
+    def _work_singly(self, guides: list[Guide]) -> None:
+        for guide in guides:
+            if not (guide.busy or guide.error or guide.waiting_mask is not None):
+                guide.busy = True
+                self._queue.append(guide)
+        for _ in range(min(-(-len(self._queue) // _MASKS_PER_THREAD), self._most_threads)):
+            self._workers.submit(self._drain)
+
+    def _drain(self) -> None:
+        try:
+            while True:
+                self._queue.popleft().make_mask()
+        except IndexError:
+            self._progress.set()
