@@ -31,7 +31,6 @@ COMPILING_CHECKS: Final = (
 )
 # The whole suite would take hours under Triton's interpreter.
 _REHEARSED_CHECKS: Final = ("ops.attention_is_causal", "runner.raw_and_processed_scores")
-_REPORTING_SECONDS: Final = 5  # For `conform` to start, and to write its report before a deadline.
 
 
 def _command(settings: Settings, *more: str) -> list[str]:
@@ -62,9 +61,8 @@ def check(
     _compile_kernels(settings, compiling, (2 * time.monotonic() + deadline) / 3)
     path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
-    limit = max(1, deadline - time.monotonic() - _REPORTING_SECONDS)
-    flags = f"--report={path}", f"--time-limit={limit:.0f}"
-    [status] = run_until([_command(dataclasses.replace(settings, checks=checks), *flags)], deadline)
+    command = _command(dataclasses.replace(settings, checks=checks), f"--report={path}")
+    [status] = run_until([command], deadline)  # On SIGTERM, it marks its report incomplete.
     if not path.exists():
         if status is None:
             return "late", "it wrote no report"
@@ -74,8 +72,7 @@ def check(
     if status == 0:
         return "passed", note
     faulty = any(not one.ok and one.outcome != "not run" for one in report.checks)
-    out_of_time = status is None or time.monotonic() > deadline - _REPORTING_SECONDS - 1
-    return "late" if out_of_time and not faulty else "failed", note
+    return "late" if status is None and not faulty else "failed", note
 
 
 def _joined(earlier: Any, later: Any) -> Any:

@@ -29,7 +29,7 @@ class Stage:
 
 
 STAGES: Final = (
-    Stage("ops", 150, "each op against its definition, in bfloat16"),
+    Stage("ops", 150, "each op against its definition, in bfloat16 (float16 if emulated)"),
     Stage("ceilings", 45, "the chip's bandwidth and matmul rate"),
     Stage("plain", 180, "decode, prefill and a batch, with no feature"),
     Stage("suite-bfloat16", 300, "the conformance suite in bfloat16", "suite"),

@@ -30,7 +30,7 @@ class Lister(Compiler):
         return True  # Triton then skips the compilation.
 
     def launch(self, kernel, grid, *args, **options):
-        kernel.warmup(*args, grid=grid, **options)
+        kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
 
 
 def serve(runner, blocks, parts):
