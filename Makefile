@@ -7,7 +7,7 @@ unexport PYTHONDONTWRITEBYTECODE
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
-.PHONY: run test lint wheel-check bench reports table
+.PHONY: run test lint wheel-check bench reports table offline-kit
 
 run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
@@ -52,6 +52,22 @@ table:
 	PATH="$(BIN):$$PATH" fd-backends report --markdown reports/*.json > README.md.table
 	sed -i.bak -e '/^<!-- support table/,/^<!-- end/{/^|/d;}' \
 		-e '/^<!-- support table/r README.md.table' README.md && rm README.md.bak README.md.table
+
+# Collects what a machine with no network needs: see docs/offline.md. The settings reach the tool
+# through the environment, so that the shell never reads a path as code.
+KIT_SETTINGS := TARGET_PYTHON BACKEND INSTALLED EXTRAS TARGET_MACHINE TARGET_GLIBC KIT
+$(foreach name,$(KIT_SETTINGS),$(eval offline-kit: export FD_KIT_$(name) := $$(value $(name))))
+unexport $(KIT_SETTINGS)
+offline-kit: $(VENV)/.installed
+	$(INSTALL) build
+	@$(BIN)/python -m tools.offline_kit \
+		--python="$${FD_KIT_TARGET_PYTHON:?give the Python there, as in TARGET_PYTHON=3.12}" \
+		--backend="$${FD_KIT_BACKEND:?give the backend to check, as in BACKEND=gpu}" \
+		$${FD_KIT_INSTALLED:+--installed="$$FD_KIT_INSTALLED"} \
+		$${FD_KIT_EXTRAS:+--extras="$$FD_KIT_EXTRAS"} \
+		$${FD_KIT_TARGET_MACHINE:+--machine="$$FD_KIT_TARGET_MACHINE"} \
+		$${FD_KIT_TARGET_GLIBC:+--glibc="$$FD_KIT_TARGET_GLIBC"} \
+		$${FD_KIT_KIT:+--output="$$FD_KIT_KIT"}
 
 $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
