@@ -25,7 +25,7 @@ from fd_backends.contract import (
     Tensor,
     Weight,
 )
-from fd_backends.ops.paddle import trials
+from fd_backends.kernels import self_tests as trials
 from fd_backends.ops.paddle.attention import Group
 from fd_backends.ops.paddle.graphs import PaddleGraphs
 from fd_backends.ops.paddle.portable import PaddleOps
