@@ -7,15 +7,20 @@ unexport PYTHONDONTWRITEBYTECODE
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
-.PHONY: run test lint wheel-check bench reports table offline-kit
+.PHONY: run test test-slow lint wheel-check bench reports table offline-kit
 
 run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
 		--json-schema examples/city.schema.json --temperature 0 --prompt-logprobs
 
 # Each worker has one core. Without huge pages, the emulators lose much time to page faults.
+PYTEST := OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+
 test: $(VENV)/.dev
-	OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
+	$(PYTEST) -m "not slow"
+
+test-slow: $(VENV)/.dev
+	$(PYTEST) -m slow
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

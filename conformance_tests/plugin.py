@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator
+import tempfile
+from collections.abc import Generator, Iterator
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
 import pytest
 
@@ -19,11 +20,14 @@ from conformance_tests.reports.format import TIERS
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings, selects
 from fd_backends.contract import Backend, ConfigError, FDBackendsError, RunnerOptions
 from fd_backends.distributed.sharded import create_runner
+from fd_backends.kernels import KernelUsage
 from fd_backends.plugins import Plugins, discover
-from fd_backends.plugins.selection import check_devices, choose_backend
+from fd_backends.plugins.selection import check_devices, choose_backend, choose_block_size
 
 _PLUGINS: Final = pytest.StashKey[Plugins]()
 _BACKENDS: Final = pytest.StashKey[dict[str, tuple[Backend, list[str]]]]()
+_DETAILS: Final = pytest.StashKey[dict[str, tuple[int, dict[str, list[KernelUsage]]]]]()
+"""By backend, the block size to check, and its declared kernels in each dtype."""
 _SETTINGS: Final = pytest.StashKey[Settings]()
 _RECORDER: Final = pytest.StashKey[Recorder]()
 
@@ -35,6 +39,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--emulate", action="store_true", help="run its code without its chip")
     add("--device", type=int, default=0, help="which of its devices")
     add("--tensor-parallel-size", type=int, default=1, help="shard each model over this many")
+    add("--block-size", type=int, help="by default, the backend's own")
     add("--model", help="a real checkpoint to check as well")
     add("--check", action="append", default=[], help="run only this check, or this tier")
     add(
@@ -57,6 +62,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         emulate=option.emulate,
         device=option.device,
         ranks=option.tensor_parallel_size,
+        block_size=option.block_size,
         model=option.model,
         checks=tuple(option.check),
         timeout=option.check_timeout,
@@ -65,14 +71,17 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config.pluginmanager.register(recorder)
     plugins = config.stash[_PLUGINS] = discover()
     backends = config.stash[_BACKENDS] = {}
+    config.stash[_DETAILS] = {}
     try:
         for name in option.backend:
             backend, found = choose_backend(plugins, name, emulate=settings.emulate)
             check_devices(backend, found, settings.device, settings.ranks)
             backends[name] = backend, _dtypes(backend, settings)
+            block_size = choose_block_size(backend, settings.block_size)
             device = found.devices[settings.device]
             device += f", {settings.ranks} ranks" * (settings.ranks > 1)
-            recorder.describe(name, backend, device, backends[name][1])
+            kernels = recorder.describe(name, backend, device, backends[name][1], block_size)
+            config.stash[_DETAILS][name] = block_size, kernels
             if settings.ranks > 1:  # While one runner is open, the ranks' processes stay.
                 options = RunnerOptions(dtype=backends[name][1][0], device=settings.device)
                 config.add_cleanup(create_runner(backend, options, settings.ranks).close)
@@ -126,6 +135,28 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     ]
 
 
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
+    """Under the supervisor, a process whose device no longer works makes way for a new one.
+
+    After one fault, CUDA and its like fail every later call, which would be blamed on other checks.
+    """
+    config, recorder = item.config, item.config.stash[_RECORDER]
+    if not config.option.resume or not hasattr(item, "callspec"):
+        return (yield)
+
+    def device_works() -> bool:
+        with tempfile.TemporaryDirectory() as folder:
+            return _subject(config, *item.callspec.params["subject"], Models(Path(folder))).works()
+
+    if recorder.follows_a_fault():  # If even a new process fails the test, it tells nothing.
+        recorder.notices_faults = device_works()
+    result = yield
+    if recorder.notices_faults and recorder.has_failed(item) and not device_works():
+        recorder.leave_after_fault()
+    return result
+
+
 @pytest.fixture(scope="session")
 def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
     return Models(tmp_path_factory.mktemp("models"))
@@ -139,8 +170,17 @@ def real_model(pytestconfig: pytest.Config) -> Model:
 
 @pytest.fixture
 def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]:
-    (name, dtype), stash = request.param, request.config.stash
-    made = Subject(
+    made = _subject(request.config, *request.param, models)
+    with made.cleanup:
+        yield made
+
+
+def _subject(config: pytest.Config, name: str, dtype: str, models: Models) -> Subject:
+    stash = config.stash
+    block_size, kernels = stash[_DETAILS][name]
+    return Subject(
+        block_size=block_size,
+        kernels=kernels[dtype],
         name=name,
         backend=stash[_BACKENDS][name][0],
         dtype=dtype,
@@ -150,8 +190,6 @@ def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]
         plugins=stash[_PLUGINS],
         models=models,
     )
-    with made.cleanup:
-        yield made
 
 
 @pytest.fixture

@@ -12,20 +12,19 @@ import inspect
 import json
 import math
 import os
-import platform
-import sys
 import traceback
 from collections.abc import Generator
-from importlib import metadata
 from pathlib import Path
 from typing import Any, NoReturn
 
 import pytest
 
+from conformance_tests.inventory import as_reported, inventory, versions
 from conformance_tests.kit.judge import Violation
 from conformance_tests.reports.format import Check, Failure
 from conformance_tests.settings import Settings
-from fd_backends.contract import Backend, Ops, RunnerOptions
+from fd_backends.contract import Backend, RunnerOptions
+from fd_backends.kernels import KernelUsage
 
 
 def check_name(item: Any) -> str:
@@ -48,6 +47,10 @@ class Recorder:
         self._resume = resume
         self._stderr = os.dup(2)  # pytest will point descriptor 2 at its own capture.
         self._checks: dict[pytest.Item, Check] = {}
+        self._kernel_calls: dict[str, tuple[int, int]] = {}
+        self._follows_a_fault = bool(resume and events and '"event": "fault"' in events.read_text())
+        self.notices_faults = True
+        """False if the test of the device fails even in a new process."""
         self._arm()
 
     def _arm(self) -> None:
@@ -74,7 +77,23 @@ class Recorder:
         self._emit("problem", problem=problem)
         pytest.exit(problem, pytest.ExitCode.TESTS_FAILED)
 
-    def describe(self, name: str, backend: Backend, device: str, dtypes: list[str]) -> None:
+    def has_failed(self, item: pytest.Item) -> bool:
+        return item in self._checks and self._checks[item].outcome == "failed"
+
+    def follows_a_fault(self) -> bool:
+        """True once, in a process that has taken over after a device fault."""
+        follows, self._follows_a_fault = self._follows_a_fault, False
+        return follows
+
+    def leave_after_fault(self) -> NoReturn:
+        """End the process at once, since cleaning up on a faulted device may hang."""
+        self._emit("fault")
+        os._exit(1)
+
+    def describe(
+        self, name: str, backend: Backend, device: str, dtypes: list[str], block_size: int
+    ) -> dict[str, list[KernelUsage]]:
+        """Record what is being checked, and return the declared kernels in each dtype."""
         capabilities = backend.capabilities
         self._emit(
             "backend",
@@ -83,25 +102,29 @@ class Recorder:
             interface_version=capabilities.interface_version,
             dtypes=capabilities.dtypes,
             features=sorted(capabilities.features),
+            block_size=block_size,
         )
         try:
-            ops = {
-                dtype: _implementations(
-                    backend, RunnerOptions(dtype=dtype, device=self._settings.device)
-                )
+            found = {
+                dtype: inventory(backend, RunnerOptions(dtype=dtype, device=self._settings.device))
                 for dtype in dtypes
             }
         except Exception as error:
             self.give_up(f"create_runner raised {_trace(error)}")
-        modules = {
-            type(backend).__module__,
-            *(owner for found in ops.values() for owner in found.values()),
-        }
+        owners = {owner for one in found.values() for owner in one.implementations.values()}
         self._emit(
             "backend",
-            implementations=ops,
-            versions=_versions({module.partition(".")[0] for module in modules}),
+            implementations={dtype: one.implementations for dtype, one in found.items()},
+            given_up={
+                name: cause for one in found.values() for name, cause in one.given_up.items()
+            },
+            versions=versions({type(backend).__module__, *owners}),
         )
+        kernels = [
+            as_reported(usage, dtype) for dtype, one in found.items() for usage in one.kernels
+        ]
+        self._emit("kernels", kernels=[dataclasses.asdict(kernel) for kernel in kernels])
+        return {dtype: one.kernels for dtype, one in found.items()}
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
@@ -138,7 +161,9 @@ class Recorder:
         backend = item.callspec.params["subject"][0]
         self._emit("start", backend=backend, check=dataclasses.asdict(self._checks[item]))
         result = yield
-        self._emit("result", backend=backend, check=dataclasses.asdict(self._checks[item]))
+        check, calls = dataclasses.asdict(self._checks[item]), self._kernel_calls
+        self._emit("result", backend=backend, check=check, kernel_calls=calls)
+        self._kernel_calls = {}
         return result
 
     @pytest.hookimpl(wrapper=True)
@@ -150,7 +175,10 @@ class Recorder:
         if check is None or check.outcome == "failed":
             return report
         check.seconds = round(check.seconds + call.duration, 3)
-        judge = getattr((item.funcargs or {}).get("subject"), "judge", None)
+        subject = (item.funcargs or {}).get("subject")
+        if subject and call.when == "call":
+            self._kernel_calls = subject.kernel_calls()
+        judge = subject and subject.judge
         if judge and judge.worst:
             error, check.limit = judge.worst
             check.worst_error = float(f"{error:.3g}") if math.isfinite(error) else None
@@ -215,38 +243,3 @@ def _failure(error: BaseException, scenario: str, rerun: str) -> Failure:
         divergence=error.divergence,
         rerun=rerun,
     )
-
-
-def _implementations(backend: Backend, options: RunnerOptions) -> dict[str, str]:
-    """The class whose code stands behind the runner and behind each op."""
-    from fd_backends.runner import OpsRunner
-
-    runner = backend.create_runner(options)
-    found = {"runner": f"{type(runner).__module__}.{type(runner).__qualname__}"}
-    if isinstance(runner, OpsRunner):
-        for name, _ in inspect.getmembers(Ops, inspect.isfunction):
-            op = getattr(runner.ops, name)
-            owner = getattr(op, "__qualname__", type(op).__qualname__).removesuffix(f".{name}")
-            found[name] = f"{op.__module__}.{owner}"
-            if cause := runner.ops.replaced.get(name):
-                found[name] += f", in place of {cause}"
-    runner.close()
-    return found
-
-
-def _versions(modules: set[str]) -> dict[str, str]:
-
-    used = (
-        modules
-        | {"fd_backends", "numpy", "transformers", "xgrammar", "llguidance"}
-        | ({"torch", "paddle"} & sys.modules.keys())
-    )
-    names = {
-        name
-        for module, owners in metadata.packages_distributions().items()
-        if module in used
-        for name in owners
-    }
-    return {"python": platform.python_version()} | {
-        name: metadata.version(name) for name in sorted(names | {"fd-backends"})
-    }

@@ -21,9 +21,12 @@ class Settings:
     emulate: bool = False
     device: int = 0
     ranks: int = 1
+    block_size: int | None = None
     model: str | None = None
     checks: tuple[str, ...] = ()
     timeout: float = DEFAULT_TIMEOUT
+    time_limit: float | None = None
+    """The seconds after which the supervisor cuts the whole run short."""
 
     def flags(self, backend: str) -> list[str]:
         """`fd-backends conform` and the pytest plugin take the same ones."""
@@ -36,6 +39,7 @@ class Settings:
             ("model", self.model or "")
         ] * bool(self.model)
         pairs += [("tensor-parallel-size", str(self.ranks))] * (self.ranks > 1)
+        pairs += [("block-size", str(self.block_size))] * bool(self.block_size)
         pairs += [("check-timeout", f"{self.timeout:g}")] * (self.timeout != DEFAULT_TIMEOUT)
         return [f"--{name}={value}" for name, value in pairs] + ["--emulate"] * self.emulate
 

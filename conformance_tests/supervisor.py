@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
 import datetime
 import json
 import os
@@ -14,18 +16,27 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Final
 
-from conformance_tests.reports.format import Check, Failure, Report
+import psutil
+
+from conformance_tests.reports.format import Check, Failure, Kernel, Report
 from conformance_tests.settings import Settings
 from fd_backends.contract.host import python_command
 
 _MOST_DEATHS: Final = 3
+_MOST_FAULTS: Final = 20
+_SAVE_SECONDS: Final = 2
 
 
 def run_suite(
     backend: str,
     settings: Settings,
     on_progress: Callable[[int, int], None] = lambda done, total: None,
+    save: Callable[[Report], None] = lambda report: None,
 ) -> Report:
+    """Check a backend. Ctrl-C and the time limit end the run early, and keep its results.
+
+    `save` gets the report so far, marked incomplete, every few seconds.
+    """
     report = Report(
         backend=backend,
         emulated=settings.emulate,
@@ -33,41 +44,53 @@ def run_suite(
         model=settings.model,
         complete=not (settings.checks or settings.dtypes),
     )
-    start = time.monotonic()
     with tempfile.TemporaryDirectory() as folder:
-        run = _Run(report, settings, Path(folder), on_progress)
-        for _ in range(_MOST_DEATHS):
-            if not run.child_died_in_a_check():
-                break
-    if not report.problem and not any(
-        check.outcome not in ("skipped", "not run") for check in report.checks
-    ):
+        run = _Run(report, settings, Path(folder), on_progress, save)
+        try:
+            while not report.cut_short and run.needs_another_process():
+                if run.deaths == _MOST_DEATHS or run.faults == _MOST_FAULTS:
+                    break
+        except KeyboardInterrupt:
+            report.cut_short = "it was interrupted"
+        run.follow()
+    if all(check.outcome != "not run" for check in report.checks) and report.checks:
+        report.cut_short = None
+    elif run.deaths == _MOST_DEATHS:
+        report.cut_short = f"the process crashed or hung {_MOST_DEATHS} times"
+    elif run.faults == _MOST_FAULTS:
+        report.cut_short = f"the device failed {_MOST_FAULTS} times"
+    if report.cut_short:
+        report.complete = False
+    elif not report.problem and all(c.outcome in ("skipped", "not run") for c in report.checks):
         report.problem = "no check ran"
-    report.seconds = round(time.monotonic() - start, 1)
     return report
 
 
 class _Run:
+    """The child processes of one run, whose events it turns into the report."""
+
     def __init__(
         self,
         report: Report,
         settings: Settings,
         folder: Path,
         on_progress: Callable[[int, int], None],
+        save: Callable[[Report], None],
     ) -> None:
-        self._report, self._settings, self._folder, self._on_progress = (
-            report,
-            settings,
-            folder,
-            on_progress,
-        )
+        self.deaths = self.faults = 0
+        self._report = report
+        self._settings = settings
+        self._folder = folder
+        self._on_progress = on_progress
+        self._save = save
+        self._started = self._saved = time.monotonic()
         self._events = folder / "events.jsonl"
         self._events.touch()
         (folder / "pytest.ini").touch()  # The user's own pytest settings must not reach the suite.
         self._read = 0
         self._checks: dict[tuple[str, str], Check] = {}
         self._current: Check | None = None
-        self._ended = False
+        self._last_event = ""
 
     def _command(self) -> list[str]:
         return [
@@ -80,13 +103,14 @@ class _Run:
             *self._settings.flags(self._report.backend),
         ]  # fmt: skip
 
-    def child_died_in_a_check(self) -> bool:
+    def needs_another_process(self) -> bool:
+        """Run a child. Return whether it died in a check, or left after a device fault."""
         environment = os.environ | {
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_ADDOPTS": "",
             "PYTEST_PLUGINS": "",
         }
-        log, self._current, self._ended = self._folder / "log", None, False
+        log, self._current, self._last_event = self._folder / "log", None, ""
         with (
             log.open("wb") as errors,
             (self._folder / "output").open("wb") as output,
@@ -99,12 +123,18 @@ class _Run:
             ) as child,
         ):
             try:
-                while child.poll() is None:
-                    self._follow()
+                while child.poll() is None and not self._is_out_of_time():
+                    self.follow()
                     time.sleep(0.1)
             finally:
-                child.kill()
-        self._follow()
+                _kill(child)
+        self.follow()
+        if self._report.cut_short:
+            return False
+        if self._last_event == "fault":
+            self.faults += 1
+            return True
+        ended = self._last_event == "end"
         said = log.read_text(errors="replace")
         if child.returncode in (2, 3):  # pytest itself gave up, and said why on its output.
             said += (self._folder / "output").read_text(errors="replace")
@@ -123,30 +153,48 @@ class _Run:
                 actual=death,
                 rerun=rerun,
             )
+            self.deaths += 1
             return True
         if child.returncode == 4 and not self._report.problem:  # pytest's usage error.
             self._report.problem = said.strip().removeprefix("ERROR: ")
-        elif (
-            hung or not self._ended or child.returncode not in (0, 1, 5)
-        ) and not self._report.problem:
-            when = "after its last check" if self._ended else "before its first check"
+        elif (hung or not ended or child.returncode not in (0, 1, 5)) and not self._report.problem:
+            when = "after its last check" if ended else "before its first check"
             self._report.problem = f"the process {'hung' if hung else 'crashed'} {when}: {death}"
         return False
 
-    def _follow(self) -> None:
+    def _is_out_of_time(self) -> bool:
+        limit = self._settings.time_limit
+        if limit is not None and time.monotonic() - self._started > limit:
+            self._report.cut_short = f"it reached its time limit of {limit:g} s"
+        return bool(self._report.cut_short)
+
+    def follow(self) -> None:
+        """Take in the child's new events."""
         with self._events.open("rb") as file:
             file.seek(self._read)
             lines = [line for line in file if line.endswith(b"\n")]
         self._read += sum(map(len, lines))
         for line in lines:
             self._apply(json.loads(line))
+        now = time.monotonic()
+        self._report.seconds = round(now - self._started, 1)
+        if now - self._saved > _SAVE_SECONDS:
+            self._saved, cause = now, "it was still running when this was written"
+            self._save(dataclasses.replace(self._report, complete=False, cut_short=cause))
 
     def _apply(self, event: dict[str, Any]) -> None:
         kind = event.pop("event")
         if kind in ("backend", "problem"):
             for name, value in event.items():
                 setattr(self._report, name, value)
-        self._ended = kind == "end"
+        self._last_event = kind
+        if kind == "kernels" and not self._report.kernels:  # Each new process says it again.
+            self._report.kernels = [Kernel(**fields) for fields in event["kernels"]]
+        for kernel in self._report.kernels if kind == "result" else ():
+            if kernel.dtype == event["check"]["dtype"]:
+                calls, fallbacks = event["kernel_calls"].get(kernel.name, (0, 0))
+                kernel.calls += calls
+                kernel.fallbacks += fallbacks
         for fields in event.get("checks", [event["check"]] if "check" in event else []):
             check = self._checks[fields["name"], fields["dtype"]] = Check.from_fields(fields)
             self._current = check if kind == "start" else None
@@ -154,6 +202,17 @@ class _Run:
         self._on_progress(
             sum(check.outcome != "not run" for check in self._report.checks), len(self._checks)
         )
+
+
+def _kill(child: subprocess.Popen[bytes]) -> None:
+    """End the child and whatever it has started, such as ranks, which would hold the device."""
+    with contextlib.suppress(psutil.NoSuchProcess):
+        for process in (
+            psutil.Process(child.pid).children(recursive=True) if child.poll() is None else ()
+        ):
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+    child.kill()
 
 
 def _exit(code: int) -> str:

@@ -2,17 +2,66 @@
 
 from __future__ import annotations
 
+import numpy as np
 import paddle
 
-from fd_backends.contract import RunnerOptions
-from fd_backends.ops import FusedPaddleOps
+from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor
+from fd_backends.kernels import Limits, kernel
+from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart
+
+# A row's scores lie in shared memory, 4 bytes a position, and some cards have only 99 KiB of it.
+_PAGED_LIMITS = Limits(
+    dtypes=("bfloat16", "float16"),
+    block_sizes=(64, 32, 128),
+    head_dims=(128, 64, 32),
+    max_context=16_384,
+    sliding_window=False,
+)
 
 
-class CudaPaddleOps(FusedPaddleOps):
-    def __init__(self, device: str, options: RunnerOptions) -> None:
+def _paged_arrays(part: StepPart) -> list[Ints]:
+    """The kernel's arguments from `seq_lens_encoder` to `block_tables`, for decoding only."""
+    positions, rows = part.layout.positions[:, None], len(part.layout.positions)
+    starts = np.arange(rows + 1, dtype=np.int32)
+    padding = starts[:-1] * (part.facts.longest - 1)  # What padding each row to that length adds.
+    lengths = np.zeros_like(positions), positions, np.ones_like(positions)
+    return [*lengths, padding, padding, starts, starts, part.block_tables()]
+
+
+def _longest_on_host(part: StepPart) -> list[Tensor]:
+    """The longest prefill and decode. Without them the kernel would wait for the device."""
+    lengths = np.array([[0], [part.facts.longest]], np.int32)
+    return [paddle.to_tensor(length, place=paddle.CPUPlace()) for length in lengths]
+
+
+class CudaPaddleOps(FlashPaddleOps):
+    """It decodes with the paged kernel of Paddle's CUDA build."""
+
+    heads_first = True
+
+    def __init__(self, device: str, options: RunnerOptions, *, emulated: bool = False) -> None:
         if options.dtype == "float32":  # Products would otherwise round to TF32.
             paddle.base.core.set_cublas_switch(False)
-        super().__init__(device, options.dtype, graphs=not options.enforce_eager)
+        super().__init__(device, options.dtype, graphs=not options.enforce_eager, emulated=emulated)
+
+    @kernel("block_multihead_attention", _PAGED_LIMITS, op="attention")
+    def attend_decode(
+        self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
+    ) -> Tensor:
+        """The kernel's own prefill ignores a cached prefix, so it is never used."""
+        if cache.keys.size >= 2**31:  # The kernel computes its offsets in int32.
+            return NotImplemented
+        queries = self.with_scale(heads.queries, options)
+        prefill, decode = part.kept(_longest_on_host, lambda: _longest_on_host(part))
+        return self.calls.block_multihead_attention(
+            paddle.concat([queries, heads.keys, heads.values], axis=1).flatten(1),
+            *cache.paged(),
+            *part.uploaded(_paged_arrays),
+            max_enc_len_this_time=prefill,
+            max_dec_len_this_time=decode,
+            max_seq_len=part.facts.longest,
+            block_size=part.facts.shape.block_size,
+        )[0]
 
     def device_memory(self) -> tuple[int, int]:
         free, total = paddle.cuda.mem_get_info(self.place.get_device_id())

@@ -73,8 +73,13 @@ class GpuPaddleBackend(PaddleBackend):
     ray_resource = "GPU"
     capabilities = dataclasses.replace(GpuBackend.capabilities, features=_SHARED)
     distribution = "paddlepaddle-gpu"
-    install = "pip install 'paddlepaddle-gpu>=3.3' -i https://www.paddlepaddle.org.cn/packages/stable/cu126/"
     visible_devices = "CUDA_VISIBLE_DEVICES"
+    block_sizes = (64, 32, 128)
+
+    @property
+    def install(self) -> str:  # type: ignore[override]
+        """The command that installs the build for this machine's cards."""
+        return probes.install_paddle(probes.newest_capability())
 
     def sees_chip(self) -> bool:
         return probes.has_driver()
@@ -91,12 +96,20 @@ class GpuPaddleBackend(PaddleBackend):
             raise BackendUnavailableError(
                 f"{probes.NEEDED}, and found {refused}; {self.visible_devices} can hide them"
             )
+        built_for = tuple(map(int, str(paddle.version.cuda()).split(".")[:2]))
+        if too_new := [name for name, version in devices if built_for < probes.cuda_for(version)]:
+            raise BackendUnavailableError(
+                f"this build of Paddle is for CUDA {paddle.version.cuda()}, and has no kernels for "
+                f"{too_new[0]}; run: pip uninstall {self.distribution} && "
+                f"{probes.install_paddle(max(version for _, version in devices))}"
+            )
         return tuple(name for name, _ in devices)
 
     def create_ops(self, options: RunnerOptions) -> Ops:
         from fd_backends_gpu.paddle_ops import CudaPaddleOps
 
-        return CudaPaddleOps("cpu" if self.emulating else f"gpu:{options.device}", options)
+        device = "cpu" if self.emulating else f"gpu:{options.device}"
+        return CudaPaddleOps(device, options, emulated=self.emulating)
 
 
 def _runner(device: Any, options: RunnerOptions) -> ModelRunner[Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import importlib.util
 import re
+import subprocess
 from typing import Final
 
 from fd_backends.contract import Probe
@@ -13,6 +14,7 @@ INSTALL: Final = "pip install 'fd-backends[gpu]'"
 _REINSTALL: Final = f"pip uninstall torch && {INSTALL}"
 NEEDED: Final = "it needs an NVIDIA GPU of compute capability 8.0 or more"
 _OLDEST: Final = (8, 0)  # The first with bfloat16 matrix instructions.
+_BLACKWELL: Final = (10, 0)
 
 
 def has_driver() -> bool:
@@ -22,6 +24,31 @@ def has_driver() -> bool:
     except OSError:
         return False
     return True
+
+
+def newest_capability() -> tuple[int, int]:
+    """The highest compute capability among the cards, known without any framework."""
+    query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+    try:
+        said = subprocess.run(query, capture_output=True, text=True, timeout=10).stdout
+    except (OSError, subprocess.TimeoutExpired):  # There is no driver yet, so no card is known.
+        return _OLDEST
+    found = re.findall(r"^(\d+)\.(\d+)$", said, re.MULTILINE)
+    return max(((int(major), int(minor)) for major, minor in found), default=_OLDEST)
+
+
+def cuda_for(capability: tuple[int, int]) -> tuple[int, int]:
+    """The oldest CUDA whose build of Paddle runs on such a card."""
+    return (12, 9) if capability >= _BLACKWELL else (11, 0)
+
+
+def install_paddle(capability: tuple[int, int]) -> str:
+    """The command that installs the build of Paddle for such a card."""
+    index = "cu129" if capability >= _BLACKWELL else "cu126"
+    return (
+        "pip install 'paddlepaddle-gpu>=3.3.0.dev0' "
+        f"-i https://www.paddlepaddle.org.cn/packages/stable/{index}/"
+    )
 
 
 def is_nvidia(device_name: str) -> bool:

@@ -3,23 +3,67 @@
 from __future__ import annotations
 
 import logging
-import math
 import os
+from pathlib import Path
 
-from fd_backends.contract import RunnerOptions, Tensor
-from fd_backends.ops import FusedPaddleOps, physical_index
-from fd_backends_metax.plugin import TF32, VISIBLE_DEVICES
+import paddle
+
+from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor
+from fd_backends.kernels import Limits, kernel
+from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart, physical_index
+from fd_backends_metax.plugin import VISIBLE_DEVICES
 
 logger = logging.getLogger(__name__)
 
+# The kernel's source states no sizes. These are the ones that FastDeploy runs it with.
+_PAGED_LIMITS = Limits(
+    dtypes=("bfloat16", "float16"), block_sizes=(64,), head_dims=(64, 128), sliding_window=False
+)
 
-class MetaxOps(FusedPaddleOps):
+
+def _lengths_and_tables(part: StepPart) -> list[Ints]:
+    return [part.layout.seq_lens, part.block_tables()]
+
+
+class MetaxOps(FlashPaddleOps):
+    """It decodes with the paged kernel of MetaX's own Paddle plugin."""
+
+    flash_ignores_scale = True
+
     def __init__(self, device: str, options: RunnerOptions, *, simulated: bool) -> None:
-        if options.dtype == "float32" and os.environ.get(TF32) != "0" and not simulated:
-            logger.warning("float32 products round to TF32; set %s=0 before importing Paddle", TF32)
-        super().__init__(device, options.dtype, graphs=not options.enforce_eager)
+        if options.dtype == "float32" and not simulated:  # Products would otherwise round to TF32.
+            paddle.base.core.set_cublas_switch(False)
+        graphs = not options.enforce_eager
+        super().__init__(device, options.dtype, graphs=graphs, emulated=simulated)
         self._index = options.device
         self._asks_driver = not simulated
+        self._has_custom_ops = simulated
+
+    @kernel("flash_attn_kvcache", _PAGED_LIMITS, op="attention")
+    def attend_decode(
+        self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
+    ) -> Tensor:
+        if not self._has_custom_ops:  # If that fails, the self-test gives the kernel up.
+            _register_custom_ops()
+            self._has_custom_ops = True
+        lengths, tables = part.uploaded(_lengths_and_tables)
+        out, _ = self.calls.flash_attn_kvcache(
+            self.with_scale(heads.queries, options).unsqueeze(1),
+            *cache.paged(),
+            None,  # The new keys are in the cache already,
+            None,  # and so are the values.
+            lengths,
+            None,  # The rotary cosines
+            None,  # and sines, since the heads have been turned.
+            None,  # cache_batch_idx
+            tables,
+            True,  # causal
+            False,  # is_rotary_interleaved
+            1,  # num_splits
+            0.0,  # dropout
+            False,  # return_softmax
+        )
+        return out.flatten(1)
 
     def device_memory(self) -> tuple[int, int]:
         """The plugin doesn't tell Paddle what is free, so this asks MetaX's management library."""
@@ -33,14 +77,13 @@ class MetaxOps(FusedPaddleOps):
             self._asks_driver = False
             return super().device_memory()
 
-    def flash(
-        self, queries: Tensor, keys: Tensor, values: Tensor, bounds: list[Tensor], scale: float
-    ) -> Tensor:
-        """The kernel ignores its `scale`, and always divides by the root of the head's size."""
-        fixed = queries.shape[2] ** -0.5
-        if not math.isclose(scale, fixed):
-            queries = queries * (scale / fixed)
-        return super().flash(queries, keys, values, bounds, fixed)
+
+def _register_custom_ops() -> None:
+    """Paddle loads the plugin's device when it is imported, but not the plugin's own ops."""
+    from paddle.utils.cpp_extension import extension_utils
+
+    for library in sorted(Path(os.environ["CUSTOM_DEVICE_ROOT"]).glob("*.so")):
+        extension_utils.load_op_meta_info_and_register_op(str(library))
 
 
 def _driver_memory(index: int) -> tuple[int, int]:

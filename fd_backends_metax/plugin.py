@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import os
-import sys
 from pathlib import Path
 from typing import Final
 
@@ -20,7 +18,6 @@ from fd_backends.contract import (
 from fd_backends.ops import PaddleBackend
 
 DEVICE_TYPE: Final = "metax_gpu"
-TF32: Final = "ALLOW_TF32_CUBLAS"
 VISIBLE_DEVICES: Final = "MACA_VISIBLE_DEVICES"
 
 
@@ -33,6 +30,7 @@ class MetaxBackend(PaddleBackend):
         dtypes=("bfloat16", "float16", "float32"),
         features=frozenset({Feature.GRAPHS, Feature.WEIGHT_UPDATE, Feature.TENSOR_PARALLEL}),
     )
+    block_sizes = (64,)
     distribution = "paddle-metax-gpu"
     install = (
         "pip install paddlepaddle==3.3.0 && pip install --no-deps paddle-metax-gpu==3.3.0 "
@@ -44,8 +42,6 @@ class MetaxBackend(PaddleBackend):
         return Path("/dev/mxcd").exists()
 
     def devices(self) -> tuple[str, ...]:
-        if "paddle" not in sys.modules:  # The plugin reads it once, when Paddle loads it.
-            os.environ.setdefault(TF32, "0")
         import paddle
 
         if not paddle.is_compiled_with_custom_device(DEVICE_TYPE):

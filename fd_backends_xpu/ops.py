@@ -6,21 +6,47 @@ It has no bit shifts, and no bfloat16 top-k or sort. The portable sampler needs 
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from functools import cached_property
+from typing import Final
 
 import paddle
 
-from fd_backends.contract import Ints, Tensor
-from fd_backends.ops import FusedPaddleOps, physical_index
+from fd_backends.contract import Tensor
+from fd_backends.kernels import kernels_of
+from fd_backends.ops import FlashPaddleOps, physical_index
+from fd_backends_xpu.cache_writes import CacheWrite, fastest_write
 from fd_backends_xpu.plugin import VISIBLE_DEVICES
 
+# Each declared kernel, and the name under which Paddle 3.3 launches it.
+_LAUNCHED: Final = {
+    "fused_rms_norm": "fused_rms_norm_quant",
+    "swiglu": "swiglu",
+    "fused_rotary_position_embedding": "fused_rotary_position_embedding",
+}
 
-class XpuOps(FusedPaddleOps):
-    def __init__(self, device: str, dtype: str) -> None:
-        if dtype == "float32" and device != "cpu":  # Products would otherwise round to TF32.
+
+class XpuOps(FlashPaddleOps):
+    """The stock wheel has no paged kernel for XPU3, so decoding gathers and calls flash."""
+
+    flash_lengths_on_host = True
+
+    def __init__(self, device: str, dtype: str, *, emulated: bool = False) -> None:
+        if dtype == "float32" and not emulated:  # Products would otherwise round to TF32.
             os.environ.setdefault("XPU_PADDLE_FC_FLOAT", "1")
-        # No graphs: each kernel that can write the cache waits for the stream that a capture needs.
-        super().__init__(device, dtype)
+        # No graphs: flash attention reads its lengths on the host, where a capture freezes them.
+        super().__init__(device, dtype, emulated=emulated)
+        self._emulated = emulated
+        for name, launched in _LAUNCHED.items():
+            if not self._has_kernel(launched):
+                cause = f"this build has no {launched} for XPU3, and would run it on the CPU"
+                kernels_of(self).give_up(name, cause)
+
+    def _has_kernel(self, name: str) -> bool:
+        """A missing kernel runs on the CPU in silence, so no self-test would notice it."""
+        core = paddle.base.core
+        return self._emulated or bool(
+            core.get_xpu_device_op_support_types(name, core.XPUVersion.XPU3)
+        )
 
     def device_memory(self) -> tuple[int, int]:
         """Paddle's public calls would pass the visible index on to a library that counts all."""
@@ -28,10 +54,12 @@ class XpuOps(FusedPaddleOps):
         total = core.get_xpu_device_total_memory(card)
         return total - core.get_xpu_device_used_memory(card), total
 
-    def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-        """`scatter_` takes only float32 here, and copies the whole cache."""
-        paddle.index_put_(cache, (slots,), rows)
+    @cached_property
+    def _write(self) -> CacheWrite:
+        return fastest_write(self, self._has_kernel, small=self._emulated)
 
-    def flash_bounds(self, bounds: Sequence[Ints]) -> list[Tensor]:
-        """The kernel reads them on the host, and would wait to fetch them in every layer."""
-        return [paddle.to_tensor(array, place=paddle.CPUPlace()) for array in bounds]
+    def warm_up(self) -> None:
+        self._write  # noqa: B018  Choosing it takes a moment, which no request should wait for.
+
+    def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+        self._write(cache, slots, rows)

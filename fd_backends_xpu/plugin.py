@@ -30,7 +30,7 @@ class XpuBackend(PaddleBackend):
     )
     distribution = "paddlepaddle-xpu"
     install = (
-        "pip install 'paddlepaddle-xpu>=3.3' "
+        "pip install 'paddlepaddle-xpu>=3.3.0.dev0' "
         "-i https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
     )
     visible_devices = VISIBLE_DEVICES
@@ -54,7 +54,8 @@ class XpuBackend(PaddleBackend):
     def create_ops(self, options: RunnerOptions) -> Ops:
         from fd_backends_xpu.ops import XpuOps
 
-        return XpuOps("cpu" if self.emulating else f"xpu:{options.device}", options.dtype)
+        device = "cpu" if self.emulating else f"xpu:{options.device}"
+        return XpuOps(device, options.dtype, emulated=self.emulating)
 
 
 @hookimpl

@@ -43,6 +43,9 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
         "ops.rope_attention[halves]": "it is not overridden",
         "ops.rope_attention[interleaved]": "it is not overridden",
         "ops.deterministic_ops": "deterministic is not declared",
+        "ops.declared_kernels": "the backend declares no kernel",
+        "runner.declared_block_sizes": "no other block size is declared",
+        "runner.attention_kernels_serve_models": "no attention kernel is in use",
         "engine.declared_option[graphs]": "graphs is not declared",
     }
     assert {check["name"].partition(".")[0] for check in report["checks"]} == {
@@ -56,7 +59,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
     )
     assert report["implementations"]["float32"]["attention"] == "fd_backends_cpu.ops.CpuOps"
     assert (report["format_version"], report["emulated"], report["versions"]["numpy"]) == (
-        1,
+        2,
         False,
         np.__version__,
     )
@@ -64,7 +67,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
         report["checks"]
     )
     assert (
-        f"passed ({len(report['checks']) - 4} passed, 4 skipped)"
+        f"passed ({len(report['checks']) - 7} passed, 7 skipped)"
         in (tmp_path / "r.html").read_text()
     )
 

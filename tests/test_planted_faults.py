@@ -2,12 +2,15 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
+import time
 
+import psutil
 import pytest
 
-from conformance_tests.reports.format import Check
+from conformance_tests.reports.format import Check, read_report
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from tests.conftest import ROOT, write_entry_point
@@ -101,3 +104,44 @@ def test_death_is_reported_with_its_check(install, backend, outcome, cause):
     assert cause in report.checks[1].failure.actual
     assert "in gated_silu" in report.checks[1].failure.actual
     assert not report.passed
+
+
+AROUND_SILU = ("ops.take_rows", "ops.gated_silu", "ops.rope_angles")
+
+
+def test_after_a_device_fault_the_suite_goes_on_in_a_new_process(install):
+    install("planted", module="tests.planted")
+    report = run_suite("faults-the-device", Settings(checks=AROUND_SILU))
+    assert [check.outcome for check in report.checks] == ["passed", "failed", "passed"]
+    assert "illegal memory access" in report.checks[1].failure.actual and not report.problem
+
+
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
+def test_a_run_that_is_cut_short_writes_its_report_and_leaves_no_process(install, tmp_path, ending):
+    install("planted", module="tests.planted")
+    path = tmp_path / "report.json"
+    command = [
+        sys.executable,
+        "-m",
+        "fd_backends",
+        "conform",
+        "--backend=hangs",
+        f"--report={path}",
+    ]
+    with subprocess.Popen([*command, *(f"--check={name}" for name in AROUND_SILU)]) as run:
+        while not (path.exists() and '"outcome": "passed"' in path.read_text()):
+            assert run.poll() is None
+            time.sleep(0.1)
+        children = psutil.Process(run.pid).children(recursive=True)
+        run.send_signal(ending)
+    report = read_report(path)
+    assert (run.returncode, report.complete, report.cut_short) == (1, False, "it was interrupted")
+    assert report.verdict() == "INCOMPLETE (2 not run, 1 passed)"
+    assert children and not any(child.is_running() for child in children)
+
+
+def test_a_time_limit_cuts_a_run_short(install):
+    install("planted", module="tests.planted")
+    report = run_suite("hangs", Settings(time_limit=1))
+    assert (report.passed, report.complete) == (False, False)
+    assert report.cut_short == "it reached its time limit of 1 s"

@@ -58,7 +58,7 @@ def test_report_opens_whole(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 2}, "format version 2"),
+        ({"format_version": 3}, "format version 3"),
         ({"checks": [{"name": "x"}]}, "checks.0.dtype"),
         ({"emulated": []}, "emulated"),
     ],
@@ -67,6 +67,19 @@ def test_unreadable_report_names_the_cause(tmp_path, change, cause):
     (tmp_path / "r.json").write_text(json.dumps(json.loads(REPORT.to_json()) | change))
     with pytest.raises(ReportError, match=cause):
         read_report(tmp_path / "r.json")
+
+
+def test_a_version_1_report_opens_whole_and_shows_its_graphs_as_given_up():
+    path = ROOT / "tests" / "stored_reports" / "version-1.json"
+    stored, report = json.loads(path.read_text()), read_report(path)
+    again = json.loads(report.to_json())
+    assert stored.pop("format_version") == 1
+    for old, new in zip(stored.pop("checks"), again["checks"], strict=True):
+        assert old.items() <= new.items()
+    assert stored.items() <= again.items()
+    assert report.checked_features == ["weight_update"]
+    assert report.given_up["graphs"].startswith("CUDAGraph: it raised ValueError")
+    assert "Not checked: graphs" in to_html([report])
 
 
 def test_check_that_did_not_run_is_a_failure():

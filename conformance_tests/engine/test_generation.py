@@ -37,14 +37,19 @@ def reference(subject, tokens):
 )
 def test_logprobs(subject, judge, options):
     """Prompt and output logprobs are the reference's, under chunking, caching and preemption."""
+    n = subject.block_span
+    if "num_blocks" in options:
+        options = options | {"num_blocks": 6 * n // subject.block_size}
     llm, limit = subject.llm(**options), subject.limit(subject.model)
     prompts = [
-        prompt("A", 30),
-        prompt("A", 30)[:20] + prompt("B", 5),
+        prompt("A", 2 * n - 2),
+        prompt("A", 2 * n - 2)[: n + 4] + prompt("B", 5),
         prompt("C", 1),
-        prompt("D", 17),
+        prompt("D", n + 1),
     ]
-    params = SamplingParams(max_tokens=24, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
+    params = SamplingParams(
+        max_tokens=n + 8, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0
+    )
     for attempt in ("first", "second"):
         judge.scenario = (
             f"four prompts, two with one prefix, for the {attempt} time, with {options}"

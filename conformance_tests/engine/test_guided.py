@@ -47,7 +47,7 @@ KINDS = {
     "json_object": (
         True,
         lambda text: isinstance(json.loads(text), dict),
-        {token("}"): 40, token('"'): 30, token(":"): 30},
+        {token("}"): 40, token('"'): 30, token(":"): 30, token('{"'): -100},
     ),
     "regex": (r"(是|the){2}-[0-9]{3}", re.compile(r"(是|the){2}-[0-9]{3}").fullmatch, {}),
     "choice": (["yes", "否😀", 'a"b'], ["yes", "否😀", 'a"b'].__contains__, {}),

@@ -6,6 +6,7 @@ import pytest
 from conformance_tests.kit.script import Seq
 from fd_backends import SamplingParams, UnsupportedError
 from fd_backends.contract import Feature
+from fd_backends.runner import OpsRunner
 from fd_backends.sampling import Edits, Processor
 
 FRAMEWORKS = ("torch", "paddle", "triton", "jax", "tensorflow", "xgrammar", "transformers")
@@ -83,6 +84,8 @@ def test_declared_option(subject, judge, feature, settings):
     """A declared feature's option works and changes no result: no bit, if batch invariant."""
     if not subject.declares(feature):
         pytest.skip(f"{feature} is not declared")
+    if feature == Feature.GRAPHS and (cause := subject.graphs_given_up()):
+        pytest.skip(f"graphs were given up at start-up: {cause}")
     [(option, values)], invariant = settings.items(), subject.ask_for_invariance()
     judge.scenario = f"three requests, with {option} set to {values[0]} and to {values[1]}"
     prompts = [Seq(name, length).tokens for name, length in (("A", 70), ("B", 3), ("C", 20))]
@@ -99,6 +102,9 @@ def test_declared_option(subject, judge, feature, settings):
                 for output in outputs
             ]
         )
+    if feature == Feature.GRAPHS and isinstance(subject.runners[-1], OpsRunner):
+        replayed = [runner.graph_replays > 0 for runner in subject.runners[-2:]]
+        judge.equal("whether steps were replayed, with and without it", replayed, [False, True])
     if invariant:
         judge.same_bits("the logprobs", *runs)
     else:

@@ -20,7 +20,8 @@ def other(subject):
 
 def results(llm):
     """Long enough to leave blocks and scores in the prefix cache."""
-    found = llm.generate([Seq("A", 40).tokens, Seq("B", 20).tokens], PARAMS)
+    block = max(16, llm.engine.options.block_size)
+    found = llm.generate([Seq("A", 2 * block + 8).tokens, Seq("B", block + 4).tokens], PARAMS)
     return msgspec.to_builtins([(result.prompt_logprobs, result.outputs) for result in found])
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 
@@ -21,8 +21,6 @@ from fd_backends.contract import (
     StepResult,
 )
 
-NUM_BLOCKS: Final = 2100  # More slots than 15 bits can count.
-
 
 def _dealt(asked: dict[str, Any], first: int, rows: int) -> dict[str, Any]:
     return {
@@ -38,13 +36,14 @@ class Driver:
         model: Model,
         script: Script = (),
         *,
-        block_size: int = 16,
+        block_size: int | None = None,
         warm_up: bool = True,
         runner: ModelRunner[Any] | None = None,
     ) -> None:
         """The runner is told bounds that just fit `script`."""
         self._judge = subject.judge
         self.runner = runner or subject.runner()
+        block_size = block_size or subject.block_size
         parts = [part for step in script for part in step]
         spec = ModelSpec(
             folder=model.folder,
@@ -58,7 +57,7 @@ class Driver:
         )
         self.info = self.runner.load_model(spec)
         self.runner.free_memory()  # As the engine does.
-        num_blocks = 64 if model.real else NUM_BLOCKS
+        num_blocks = -(-1024 // block_size) + 2 if model.real else subject.num_blocks
         self.runner.allocate_cache(num_blocks)
         if warm_up:
             self.runner.warm_up()

@@ -38,6 +38,16 @@ class Recipe:
     def retrained(self) -> Recipe:
         return replace(self.but("retrained", tie_word_embeddings=False), seed="retrained")
 
+    def with_heads(self, heads: int, kv_heads: int, dim: int) -> Recipe:
+        """transformers wants a hidden size that the number of heads divides."""
+        return self.but(
+            f"{heads}-{kv_heads}-{dim}",
+            num_attention_heads=heads,
+            num_key_value_heads=kv_heads,
+            head_dim=dim,
+            hidden_size=64 if 64 % heads == 0 else 8 * heads,
+        )
+
     def but(self, name: str, **changes: Any) -> Recipe:
         return Recipe(f"{self.name}-{name}", {**self.config, **changes}, self.stored, self.shards)
 

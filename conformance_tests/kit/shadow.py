@@ -13,8 +13,10 @@ from numpy.typing import NDArray
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.tolerances import TOLERANCES
 from fd_backends.contract import AttentionOptions, HeadNorm, Ops, RopeOptions, WeightSource
+from fd_backends.kernels import Limits
 from fd_backends.ops import NumpyOps
 
+_NO_LIMITS: Final = Limits()
 _MAKE_HANDLES: Final = ("load_weight", "allocate_cache", "plan_attention")
 _COMPARED: Final = (
     "take_rows", "carry_tokens", "embed", "linear", "logits", "add_rms_norm", "gated_silu",
@@ -36,8 +38,13 @@ class Shadow:
     The definition gets the backend's own inputs, so an error never carries on to a later op.
     """
 
-    def __init__(self, ops: Ops, dtype: str, judge: Judge) -> None:
+    def __init__(
+        self, ops: Ops, dtype: str, judge: Judge, block_size: int = 16, aim: Limits = _NO_LIMITS
+    ) -> None:
         self.ops = ops
+        self.block_size = block_size
+        self.aim = aim
+        """The limits of the backend's attention kernel, inside which checks choose their cases."""
         self._defined = NumpyOps()
         self._dtype = dtype
         self._judge = judge

@@ -1,17 +1,13 @@
 """A check's docstring is the rule that it holds a backend to. `shadow` compares every call."""
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
-import numpy as np
 import pytest
 
-from conformance_tests.kit.script import Blocks, Seq, describe, ints
-from fd_backends.contract import AttentionOptions, CacheShape, Feature, HeadNorm, RopeOptions
+from conformance_tests.kit.op_cases import angles, attend, noise
+from conformance_tests.kit.script import Seq, ints
+from fd_backends.contract import Feature, HeadNorm, RopeOptions
 
 FORMATS = ("float32", "bfloat16", "float16")
-
-
-def noise(*shape, dtype="float32"):
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
 
 
 def test_transfers(shadow, judge):
@@ -115,11 +111,6 @@ def test_gated_silu(shadow, judge):
         shadow.gated_silu(shadow.activations(size * noise(rows, 2 * width)))
 
 
-def angles(shadow, positions, count, scale=1.0):
-    frequencies = (10_000 ** -(np.arange(count) / count)).astype(np.float32)
-    return shadow.rope_angles(*shadow.upload([ints(positions), frequencies]), scale)
-
-
 def test_rope_angles(shadow, judge):
     """`rope_angles` gives scaled cosines and then sines, in float32, at long positions too."""
     for positions, count, scale in (
@@ -165,57 +156,11 @@ def test_rope(shadow, judge, pairing):
         shadow.rope(qkv, angles(shadow, [3, 4, 0, 700, 31], count), options)
 
 
-def attend(
-    shadow,
-    judge,
-    script,
-    heads=4,
-    kv_heads=2,
-    dim=16,
-    window=None,
-    block_size=16,
-    sharp=False,
-    rotation=None,
-):
-    """Every slot holds NaN until the script writes it."""
-    num_blocks = 4 + sum(-(-seq.length // block_size) for seq in {p.seq for s in script for p in s})
-    shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
-    options = AttentionOptions(
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=dim,
-        scale=64.0 if sharp else 1.5 * dim**-0.5,
-        sliding_window=window,
-    )
-    cache, width = shadow.allocate_cache(shape, num_blocks), (heads + 2 * kv_heads) * dim
-    about = (
-        f"{heads} query and {kv_heads} key heads of {dim}, blocks of {block_size}, window {window}"
-    )
-    about = f"{judge.scenario}, blocks of {block_size}" if rotation else about
-    judge.scenario = f"{about}; filling the cache with NaN"
-    everything = Seq("NaN", num_blocks * block_size, blocks=list(range(num_blocks)))
-    plan = shadow.plan_attention(Blocks(block_size, num_blocks).layout([everything[:]]), shape)
-    poison = shadow.activations(np.full((everything.length, width), np.nan))
-    shadow.ops.attention(poison, cache.actual, plan.actual, options)
-
-    blocks = Blocks(block_size, num_blocks, script)
-    for number, parts in enumerate(script, 1):
-        judge.scenario = f"{about}, NaN in unused slots; {describe(script[:number])}"
-        layout = blocks.layout(parts)
-        qkv = np.random.default_rng(number).standard_normal((len(layout.positions), width))
-        qkv = qkv.round() if sharp else qkv  # Whole scores are exact in every dtype.
-        qkv, plan = shadow.activations(qkv), shadow.plan_attention(layout, shape)
-        if rotation:
-            turns = angles(shadow, layout.positions, rotation[1])
-            shadow.rope_attention(qkv, turns, rotation[0], cache, plan, options)
-        else:
-            shadow.attention(qkv, cache, plan, options)
-
-
 def test_attention_is_causal(shadow, judge):
     """A row attends to its own position and the earlier ones, whatever unused slots hold."""
     a = Seq("A", 40)
     attend(shadow, judge, [[a[:2]], [a[2]], [a[3:35]], [a[35]]], heads=1, kv_heads=1)
+    attend(shadow, judge, [[a[:2]], [a[2]], [a[3:35]], [a[35]]])
 
 
 @pytest.mark.parametrize(
@@ -250,6 +195,8 @@ def test_attention_window(shadow, judge):
             [[b[:9]], [b[9], a[:290]], [a[290], b[10:29]], [a[291:301], b[29]], [a[301]]],
             window=window,
         )
+    for dim in (64, 128):  # A backend may keep its kernel for real head sizes.
+        attend(shadow, judge, [[b[:20]], [b[20]], [b[21:29]], [b[29]]], dim=dim, window=7)
 
 
 def test_attention_long(shadow, judge):
@@ -258,22 +205,25 @@ def test_attention_long(shadow, judge):
     attend(shadow, judge, [[a[:513], b[:255]], [b[255], a[513:1098]], [a[1098], b[256]], [a[1099]]])
 
 
-def test_attention_skips_slot_minus_one(shadow, judge):
+def test_attention_skips_slot_minus_one(subject, shadow, judge):
     """A row with the slot -1 writes nothing, and reads its position's key from the cache."""
-    a = Seq("A", 33, blocks=[0, 9])  # The cache's first and last blocks, where -1 might land.
-    b = Seq("B", 34, shares=a, shared=32)
-    attend(shadow, judge, [[a[:32]], [b[31]], [b[20:34]], [a[32]]])
+    shared = 2 * subject.block_span
+    last = 3 + sum(-(-length // subject.block_size) for length in (shared + 1, shared + 2))
+    a = Seq("A", shared + 1, blocks=[0, last])  # The cache's two ends, where -1 might land.
+    b = Seq("B", shared + 2, shares=a, shared=shared)
+    attend(shadow, judge, [[a[:shared]], [b[shared - 1]], [b[shared - 12 :]], [a[shared]]])
 
 
 @pytest.mark.parametrize("pairing", ["halves", "interleaved"])
-def test_rope_attention(shadow, judge, pairing):
+def test_rope_attention(subject, shadow, judge, pairing):
     """A fused `rope_attention` gives what `rope` and then `attention` give."""
     if not shadow.fuses("rope_attention"):
         pytest.skip("it is not overridden")
     for rotation in rotations(shadow, judge, pairing):
-        a, rope = Seq("A", 19), rotation[0]
-        b = Seq("B", 18, shares=a, shared=16)
-        script = [[a[:17]], [b[15:17], a[17]], [a[18], b[17]]]
+        n, rope = subject.block_span, rotation[0]
+        a = Seq("A", n + 3)
+        b = Seq("B", n + 2, shares=a, shared=n)
+        script = [[a[: n + 1]], [b[n - 1 : n + 1], a[n + 1]], [a[n + 2], b[n + 1]]]
         heads = rope.num_heads, rope.num_kv_heads, rope.head_dim
         attend(shadow, judge, script, *heads, rotation=rotation)
 

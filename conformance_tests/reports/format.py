@@ -11,7 +11,7 @@ from typing import Any, Final, Literal
 
 from fd_backends.contract import FDBackendsError
 
-FORMAT_VERSION: Final = 1
+FORMAT_VERSION: Final = 2
 TIERS: Final = ("ops", "runner", "engine")
 _MOST_BYTES: Final = 64 << 20
 
@@ -85,6 +85,27 @@ class Check:
 
 
 @dataclass(kw_only=True)
+class Kernel:
+    """A declared kernel in one dtype, and its use over the whole run."""
+
+    name: str
+    op: str
+    dtype: str
+    limits: str
+    given_up: str = ""
+    """Why it was given up at start-up, if it was."""
+    calls: int = 0
+    fallbacks: int = 0
+    """The calls that lay outside its limits."""
+
+    def use_text(self) -> str:
+        if self.given_up:
+            return f"given up at start-up: {self.given_up}"
+        ran = f"ran {self.calls:,} times" if self.calls else "never ran"
+        return ran + f", and left {self.fallbacks:,} calls to its fallback" * bool(self.fallbacks)
+
+
+@dataclass(kw_only=True)
 class Report:
     backend: str
     device: str = ""
@@ -92,11 +113,18 @@ class Report:
     created: str
     seconds: float = 0.0
     complete: bool
-    """False if only some checks or dtypes were asked for."""
+    """False if only some checks or dtypes were asked for, or if the run was cut short."""
+    cut_short: str | None = None
+    """Why the run ended before its last check."""
     model: str | None = None
     interface_version: int | None = None
     dtypes: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
+    """Those that the backend declares."""
+    given_up: dict[str, str] = field(default_factory=dict)
+    """By declared feature, why it was given up at start-up, and so was not checked."""
+    block_size: int | None = None
+    kernels: list[Kernel] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
     implementations: dict[str, dict[str, str]] = field(default_factory=dict)
     """By dtype, the class behind the runner and behind each op."""
@@ -107,7 +135,7 @@ class Report:
     @property
     def passed(self) -> bool:
         return (
-            not self.problem
+            not (self.problem or self.cut_short)
             and all(check.ok for check in self.checks)
             and any(check.outcome == "passed" for check in self.checks)
         )
@@ -116,6 +144,10 @@ class Report:
     def title(self) -> str:
         return self.backend + " (emulated)" * self.emulated
 
+    @property
+    def checked_features(self) -> list[str]:
+        return [feature for feature in self.features if feature not in self.given_up]
+
     def verdict(self) -> str:
         counts = ", ".join(
             f"{count} {outcome}"
@@ -123,6 +155,8 @@ class Report:
         )
         whole = self.complete and all(check.outcome != "unsupported" for check in self.checks)
         word = "FAILED" if not self.passed else "passed" if whole else "passed in part"
+        if self.cut_short and all(check.ok or check.outcome == "not run" for check in self.checks):
+            word = "INCOMPLETE"
         return f"{word} ({counts or 'no checks'})"
 
     def to_json(self) -> str:
@@ -147,17 +181,27 @@ def read_report(path: Path) -> Report:
         content.pop("passed")
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ReportError(f"{path} is not a conformance report: {error!r}") from error
-    if version != FORMAT_VERSION:
+    if type(version) is not int or not 1 <= version <= FORMAT_VERSION:
         raise ReportError(
-            f"{path} has format version {version!r}, and this release reads {FORMAT_VERSION}; "
+            f"{path} has format version {version!r}, and this release reads 1 to {FORMAT_VERSION}; "
             "upgrade fd-backends"
         )
     import pydantic
 
     try:
-        return pydantic.TypeAdapter(Report).validate_python(content)
+        report = pydantic.TypeAdapter(Report).validate_python(content)
     except pydantic.ValidationError as error:
         first = error.errors()[0]
         raise ReportError(
             f"{path} is damaged: {'.'.join(map(str, first['loc']))}: {first['msg']}"
         ) from error
+    return _from_version_1(report) if version == 1 else report
+
+
+def _from_version_1(report: Report) -> Report:
+    """Version 1 always used blocks of 16, and named given-up graphs only in `implementations`."""
+    for found in report.implementations.values():
+        report.block_size = 16
+        if cause := found.get("make_graphs", "").partition(", in place of ")[2]:
+            report.given_up["graphs"] = cause
+    return report

@@ -35,11 +35,11 @@ def to_junit(report: Report) -> str:
         **report.versions,
     }.items():
         add(properties, "property", name=name, value=value)
-    if report.problem:
+    if problem := report.problem or report.cut_short:
         add(
             add(suite, "testcase", classname=report.title, name="start"),
             "error",
-            message=report.problem,
+            message=problem,
         )
     for check in report.checks:
         case = add(

@@ -22,7 +22,7 @@ def to_markdown(reports: Sequence[Report]) -> str:
                 report.backend,
                 device,
                 ", ".join(report.dtypes),
-                ", ".join(report.features) or "-",
+                ", ".join(report.checked_features) or "-",
                 report.verdict(),
             )
         )

@@ -33,6 +33,7 @@ def to_html(reports: Sequence[Report]) -> str:
         reports=[*zip(reports, map(len, dtypes), strict=True)],
         columns=columns,
         tiers={tier: [check for check in checks.values() if check.tier == tier] for tier in tiers},
+        kernels=[*dict.fromkeys(kernel.name for report in reports for kernel in report.kernels)],
         ops=[
             *dict.fromkeys(
                 op

@@ -55,6 +55,11 @@ def show(report: Report, console: Console) -> None:
     for owner, ops in owners.items():
         say(f"{owner}: {', '.join(ops)}", "dim")
 
+    for kernel in report.kernels:
+        say(f"The kernel {kernel.name} in {kernel.dtype}: {kernel.use_text()}", "dim")
+    for feature, cause in report.given_up.items():
+        say(f"Not checked: {feature}, given up at start-up. {cause}", "yellow")
+
     failed = list(
         {check.name: check for check in reversed(report.checks) if check.failure}.values()
     )[::-1]
@@ -74,6 +79,8 @@ def show(report: Report, console: Console) -> None:
         )
     if report.problem:
         say(f"error: {report.problem}", "bold red")
+    if report.cut_short:
+        say(f"The run was cut short: {report.cut_short}", "bold red")
     device = f" on {report.device}" if report.device else ""
     say(
         f"\n{report.title}{device}: {report.verdict()} in {report.seconds:g} s",

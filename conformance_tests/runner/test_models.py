@@ -59,7 +59,10 @@ def test_bad_weight_is_refused(subject, judge, tmp_path, damage):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     judge.scenario = f"a checkpoint in which {name} is {damage}"
     try:
-        subject.runner().load_model(ModelSpec(folder=tmp_path, config=subject.model.config))
+        spec = ModelSpec(
+            folder=tmp_path, config=subject.model.config, block_size=subject.block_size
+        )
+        subject.runner().load_model(spec)
     except ModelError as error:
         judge.require(name in str(error), "the error's message", f"one that names {name}", error)
     else:
@@ -115,13 +118,24 @@ def test_model_info_and_close(subject, judge):
     subject.runner().close()
     config = subject.model.config
     head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    values = 16 * config["num_hidden_layers"] * 2 * config["num_key_value_heads"] * head_dim
+    values = (
+        subject.block_size
+        * config["num_hidden_layers"]
+        * 2
+        * config["num_key_value_heads"]
+        * head_dim
+    )
     least = values * np.dtype(subject.dtype).itemsize
     for asked, expected in ((None, subject.model.config["max_position_embeddings"]), (100, 100)):
         judge.scenario = f"max_model_len={asked}"
         runner = subject.runner()
         info = runner.load_model(
-            ModelSpec(folder=subject.model.folder, config=subject.model.config, max_model_len=asked)
+            ModelSpec(
+                folder=subject.model.folder,
+                config=config,
+                max_model_len=asked,
+                block_size=subject.block_size,
+            )
         )
         judge.equal("ModelInfo.max_model_len", info.max_model_len, expected)
         free = runner.free_memory().num_bytes

@@ -124,7 +124,8 @@ def test_batch_invariance(subject, judge):
         [Seq(f"S{number}", 3, Seq("T", 3).tokens) for number in range(40)],
     )
     whole = play(subject, [[a[:]]]).rows(a)
-    follower = Seq("A after its prefix", 300, a.tokens, shares=a, shared=272)
+    shared = 272 - 272 % subject.block_size
+    follower = Seq("A after its prefix", 300, a.tokens, shares=a, shared=shared)
     for seq, script in (
         (a, [[a[at]] for at in range(20)]),
         (
@@ -137,7 +138,7 @@ def test_batch_invariance(subject, judge):
             ],
         ),
         (a, [[a[:250]], *([a[at]] for at in range(250, 262)), [b[:], a[262:299]], [a[299]]]),
-        (follower, [[a[:280]], [follower[260:290]], [follower[290]]]),
+        (follower, [[a[:280]], [follower[max(0, shared - 12) : 290]], [follower[290]]]),
     ):
         for (how, position), values in play(subject, script).rows(seq).items():
             judge.scenario = f"{describe([[a[:]]])}, against {describe(script)}"

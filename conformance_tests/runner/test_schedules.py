@@ -1,8 +1,9 @@
 """Every row is compared with the reference, teacher-forced."""
 
+import dataclasses
+
 import pytest
 
-from conformance_tests.kit.driver import NUM_BLOCKS
 from conformance_tests.kit.playing import play
 from conformance_tests.kit.recipes import POISON, VOCAB_SIZE
 from conformance_tests.kit.script import Seq
@@ -19,9 +20,10 @@ def test_one_sequence(subject):
 
 def test_split(subject):
     """Each row has its own score, wherever a prompt is cut into chunks."""
-    tokens, script = Seq("A", 34).tokens, []
-    for cut in (33, 1, 2, 15, 16, 17, 32):
-        a = Seq(f"A{cut}", 34, tokens)
+    n = subject.block_span
+    tokens, script = Seq("A", 2 * n + 2).tokens, []
+    for cut in (2 * n + 1, 1, 2, n - 1, n, n + 1, 2 * n):
+        a = Seq(f"A{cut}", 2 * n + 2, tokens)
         script += [[a[:cut].only(scored=True)], [a[cut:]]]
     play(subject, script)
 
@@ -99,10 +101,13 @@ def test_preempt(subject):
 
 def test_dirty_blocks(subject):
     """What another sequence left in a block, NaN included, has no effect on its next owner."""
-    blocks = list(range(NUM_BLOCKS - 4, NUM_BLOCKS))
+    blocks, filling = (
+        list(range(subject.num_blocks - 4, subject.num_blocks)),
+        4 * subject.block_span,
+    )
     old, poison = (
-        Seq("old", 64, blocks=blocks),
-        Seq("NaN", 64, [POISON] * 65, blocks=[0, 1, *blocks[2:]]),
+        Seq("old", filling, blocks=blocks),
+        Seq("NaN", filling, [POISON] * (filling + 1), blocks=[0, 1, *blocks[2:]]),
     )
     a, b = Seq("A", 22, blocks=blocks[1::-1]), Seq("B", 21, blocks=blocks[2:])
     play(
@@ -131,14 +136,23 @@ def test_rows_do_not_leak(subject):
 
 def test_shared_prefix(subject):
     """Sequences may share blocks. Rows with the slot -1 read them, and write nowhere."""
-    a = Seq("A", 40, blocks=[0, NUM_BLOCKS - 1])  # The cache's two ends, where -1 might land.
+    half, n = subject.block_span, 2 * subject.block_span
+    a = Seq("A", n + 8, blocks=[0, subject.num_blocks - 1])  # Where the slot -1 might land.
     b, c, d = (
-        Seq(name, 40, shares=a, shared=shared) for name, shared in (("B", 32), ("C", 32), ("D", 16))
+        Seq(name, n + 8, shares=a, shared=shared)
+        for name, shared in (("B", n), ("C", n), ("D", half))
     )
-    play(subject, [[a[:36]], [b[32:38], c[31]], [d[5:30], a[36]], [c[32:39], b[38], d[30], a[37]]])
+    play(subject, [
+        [a[: n + 4]],
+        [b[n : n + 6], c[n - 1]],
+        [d[5 : n - 2], a[n + 4]],
+        [c[n : n + 7], b[n + 6], d[n - 2], a[n + 5]],
+    ])  # fmt: skip
     # Other tokens on such rows show a write that would otherwise put back the same values.
-    stranger = Seq("E", 32, Seq("E", 32).tokens, shares=a, shared=32)
-    play(subject, [[a[:36]], [stranger[10:].only()], [a[36]]])
+    stranger = Seq("E", n, Seq("E", n).tokens, shares=a, shared=n)
+    play(subject, [[a[: n + 4]], [stranger[10:].only()], [a[n + 4]]])
+    # Alone in its step, such a row looks like one that decodes, or at position 0 like padding.
+    play(subject, [[a[: n + 4]], [b[0]], [b[n - 1]], [stranger[3].only()], [a[n + 4]]])
 
 
 def test_long_sequence(subject):
@@ -180,10 +194,43 @@ def test_every_batch_size(subject):
 
 @pytest.mark.parametrize("block_size", [5, 64])
 def test_block_size(subject, judge, block_size):
-    """A block size other than 16 is honoured, or refused with `UnsupportedError` on loading."""
-    a, b = Seq("A", 140), Seq("B", 12)
+    """An undeclared block size is honoured, or refused with `UnsupportedError` on loading."""
+    backend, a, b = subject.backend, Seq("A", 140), Seq("B", 12)
+    if backend.block_sizes and not (
+        backend.takes_other_block_sizes or block_size in backend.block_sizes
+    ):
+        with pytest.raises(UnsupportedError, match="block_size"):
+            subject.llm(block_size=block_size)
+        return
     try:
         play(subject, [[a[:70], b[:9]], [b[9], a[70:138]], [a[138], b[10]]], block_size=block_size)
     except UnsupportedError as error:
         judge.require(judge.scenario.startswith("loading"), "the refusal", "on loading", error)
         pytest.skip(f"refused: {error}")
+
+
+def test_declared_block_sizes(subject):
+    """Each of the backend's other block sizes gives the reference's results too."""
+    if not (others := [size for size in subject.backend.block_sizes if size != subject.block_size]):
+        pytest.skip("no other block size is declared")
+    for size in others:
+        sized = dataclasses.replace(subject, block_size=size)
+        for check in (
+            test_split,
+            test_mixed_prefill_and_decode,
+            test_dirty_blocks,
+            test_shared_prefix,
+        ):
+            check(sized)
+
+
+def test_attention_kernels_serve_models(subject, judge):
+    """A model's steps reach the attention kernel that the backend declares."""
+    kernels = [one for one in subject.kernels if one.in_use and one.limits is subject.aim]
+    if not kernels or subject.ranks > 1:
+        pytest.skip("the counts are in the ranks" if kernels else "no attention kernel is in use")
+    a, b = Seq("A", 8), Seq("B", 8)
+    play(subject, [[a[:2]], [b[:3]], [a[2:5]], [a[5], b[3]], [a[6]]])
+    calls = subject.kernel_calls()
+    for one in kernels:
+        judge.require(calls[one.name][0], f"the kernel {one.name}", "it to run", "it never ran")

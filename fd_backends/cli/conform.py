@@ -3,17 +3,22 @@
 from __future__ import annotations
 
 import os
+import signal
 from pathlib import Path
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
-from conformance_tests.reports.format import read_report
+from conformance_tests.reports.format import Report, read_report
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
 from fd_backends.cli.terminal import console
 from fd_backends.contract import ConfigError
 from fd_backends.engine.progress import progress_bar
+
+
+def _write(path: Path, text: str) -> None:
+    path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def conform(
@@ -24,11 +29,15 @@ def conform(
     emulate: Annotated[bool, Option("--emulate", help="Run its code without its chip.")] = False,
     device: Annotated[int, Option(help="Which of its devices.")] = 0,
     tensor_parallel_size: Annotated[int, Option(min=1, help="Shard each model.")] = 1,
+    block_size: Annotated[int | None, Option(min=1, max=512, help="By default, its own.")] = None,
     model: Annotated[str | None, Option(help="A real checkpoint to check as well.")] = None,
     check: Annotated[list[str] | None, Option(help="Run only this check, or this tier.")] = None,
     check_timeout: Annotated[
         float, Option(min=1, max=1e6, help="Seconds until a check has hung.")
     ] = DEFAULT_TIMEOUT,
+    time_limit: Annotated[
+        float | None, Option(min=1, help="Seconds until the run is cut short.")
+    ] = None,
     report: Annotated[Path | None, Option(help="Write the report as JSON.")] = None,
     junit: Annotated[Path | None, Option(help="Write it as JUnit XML.")] = None,
     html: Annotated[Path | None, Option(help="Write it as an HTML page.")] = None,
@@ -42,6 +51,8 @@ def conform(
         raise ConfigError("give either --backend or --url")
     if url is not None and (emulate or device or tensor_parallel_size > 1):
         raise ConfigError("--emulate, --device and --tensor-parallel-size are not for --url")
+    if url is not None and (block_size or time_limit):
+        raise ConfigError("--block-size and --time-limit are not for --url")
     for path in filter(None, (report, junit, html)):  # Found out now, and not after the run.
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"cannot write {path}: name a file in a folder that exists")
@@ -50,24 +61,32 @@ def conform(
         emulate=emulate,
         device=device,
         ranks=tensor_parallel_size,
+        block_size=block_size,
         model=model,
         checks=tuple(check or ()),
         timeout=check_timeout,
+        time_limit=time_limit,
     )
+
+    def save_json(result: Report) -> None:
+        if report and (report.is_file() or not report.exists()):  # A pipe takes only the last.
+            _write(report, result.to_json())
+
     with progress_bar("Checking") as update:
         if backend is None:
             from conformance_tests.server.running import check_server
 
             result = check_server(url or "", api_key, settings, update)
         else:
-            result = run_suite(backend, settings, update)
+            signal.signal(signal.SIGTERM, signal.default_int_handler)  # As for Ctrl-C.
+            result = run_suite(backend, settings, update, save_json)
     for target, text in (
         (report, result.to_json()),
         (junit, junit_xml.to_junit(result)),
         (html, page.to_html([result])),
     ):
         if target:
-            target.write_text(text, encoding="utf-8", errors="backslashreplace")
+            _write(target, text)
     terminal.show(result, console())
     raise typer.Exit(0 if result.passed else 1)
 
@@ -83,7 +102,7 @@ def report(
 
     reports = [read_report(file) for file in files]
     if html:
-        html.write_text(page.to_html(reports), encoding="utf-8", errors="backslashreplace")
+        _write(html, page.to_html(reports))
     if markdown:
         print(to_markdown(reports), end="")
     if not (html or markdown):

@@ -71,8 +71,11 @@ def with_engine_flags(command: Callable[..., None], *, ray: bool) -> Callable[..
         ]
 
     @functools.wraps(command)
-    def run(**arguments: Any) -> None:
+    def run(invocation: typer.Context, **arguments: Any) -> None:
         options = {flag.name: arguments.pop(flag.name) for flag in flags}
+        source = invocation.get_parameter_source("block_size")
+        if source and source.name == "DEFAULT":  # Parsing has made a plain 16 of it.
+            options["block_size"] = _DEFAULTS["block_size"]
         if options["hf_overrides"] is not None:
             try:
                 options["hf_overrides"] = json.loads(options["hf_overrides"])
@@ -80,7 +83,8 @@ def with_engine_flags(command: Callable[..., None], *, ray: bool) -> Callable[..
                 raise ConfigError(f"--hf-overrides is not valid JSON: {error}") from None
         command(Load(options), **arguments)
 
-    parameters = [*own, *flags]
+    kind = inspect.Parameter.KEYWORD_ONLY
+    parameters = [*own, *flags, inspect.Parameter("invocation", kind, annotation=typer.Context)]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return run

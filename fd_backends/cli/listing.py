@@ -34,10 +34,7 @@ def list_backends(
         )
     table = Table("Backend", "Devices", "Types", "Features")
     for entry in backends:
-        devices = (
-            "\n".join(entry["devices"])
-            or f"unavailable: {entry['reason']}\n{entry['remedy']}".strip()
-        )
+        devices = "\n".join(entry["devices"]) or "unavailable"
         table.add_row(
             *map(
                 harmless,
@@ -45,7 +42,13 @@ def list_backends(
             )
         )
     screen = console()
-    screen.print(table, harmless(f"Sampling hooks: {', '.join(plugins.sampling_hooks)}"), sep="\n")
+    screen.print(table)
+    for entry in backends:  # Outside the table and never wrapped, so that a command can be copied.
+        if not entry["available"]:
+            screen.print(harmless(f"{entry['name']}: {entry['reason']}"), soft_wrap=True)
+            if entry["remedy"]:
+                screen.print(harmless(f"    {entry['remedy']}"), soft_wrap=True)
+    screen.print(harmless(f"Sampling hooks: {', '.join(plugins.sampling_hooks)}"), soft_wrap=True)
     for failure in plugins.failures:
         screen.print(harmless(f"Not loaded: {failure}"), style="red", soft_wrap=True)
     return None
@@ -61,5 +64,6 @@ def _describe(backend: Backend) -> dict[str, Any]:
         "remedy": found.remedy,
         "dtypes": backend.capabilities.dtypes,
         "features": sorted(backend.capabilities.features),
+        "block_sizes": backend.block_sizes,
         "interface_version": backend.capabilities.interface_version,
     }

@@ -14,6 +14,7 @@ from fd_backends.contract.errors import UnsupportedError
 from fd_backends.contract.runner import ModelRunner
 
 SUPPORTED_INTERFACE_VERSIONS: Final = range(1, 2)
+USUAL_BLOCK_SIZE: Final = 16
 
 hookimpl: Final = pluggy.HookimplMarker("fd_backends")
 """Marks a plugin's `fd_backends_get_backends` and `fd_backends_get_sampling_hooks`."""
@@ -111,6 +112,11 @@ class Backend(ABC):
     """The default of the engine's option."""
     max_num_batched_tokens: int = 512
     """The default of the engine's option."""
+    block_sizes: tuple[int, ...] = ()
+    """The sizes of cache block that it is made for, the default first. With none, the default is 16
+    and the runner judges any other size."""
+    takes_other_block_sizes: bool = False
+    """True if other sizes work too, though more slowly. Otherwise the engine refuses them."""
 
     @abstractmethod
     def probe(self) -> Probe:

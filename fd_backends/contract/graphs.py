@@ -33,7 +33,8 @@ class Graphs(ABC):
         """`Ops.upload_step`, for a layout with one row per sequence, into buffers that stay.
 
         The copy takes effect after the ops called so far, and need not block. None declines the
-        step, which then runs without a graph.
+        step, which then runs without a graph. A row at position 0 with the slot -1 is padding, and
+        its result is never read.
         """
 
     @abstractmethod

@@ -96,7 +96,8 @@ class ModelRunner(ABC, Generic[_Handle]):
         """Put the weights on the device. Blocks.
 
         Raises `ModelError`, naming the option or weight, for anything that it would not honour,
-        and `UnsupportedError` for a `block_size` that it cannot use. 16 must work.
+        and `UnsupportedError` for a `block_size` that it cannot use. Each of `Backend.block_sizes`
+        must work, or 16 if the backend names none.
         """
 
     @abstractmethod

@@ -7,9 +7,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
-from fd_backends.contract import EngineError, InvalidRequestError
+from fd_backends.contract import EngineError, InvalidRequestError, ModelRunner
 from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.block_pool import BlockPool
 from fd_backends.engine.control import Control
@@ -91,6 +91,11 @@ class Engine:
 
     def _started_requests(self) -> list[Request]:
         return [request for request in self._requests.values() if request._weight_version]
+
+    @property
+    def runner(self) -> ModelRunner[Any]:
+        """The backend's runner, for reading its counters. Only the engine may step it."""
+        return self._started.runner
 
     @property
     def vocab_size(self) -> int:

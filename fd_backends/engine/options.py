@@ -9,6 +9,11 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from fd_backends.contract import ConfigError, InvalidRequestError, checks
+from fd_backends.contract.backend import USUAL_BLOCK_SIZE
+
+
+class _DefaultBlockSize(int):
+    """It reads as 16, yet tells the engine that no block size was asked for."""
 
 
 def _option(default: Any, help_: str, low: int = 1, high: int = 2**31 - 1) -> Any:
@@ -41,8 +46,15 @@ class EngineOptions:
     max_num_batched_tokens: int | None = _option(
         None, "The most tokens in one step; by default, the backend's.", high=1 << 20
     )
-    block_size: int = _option(16, "Tokens per cache block.", high=4096)
-    num_blocks: int | None = _option(None, "Cache blocks; by default, sized from free memory.")
+    block_size: int = _option(
+        _DefaultBlockSize(USUAL_BLOCK_SIZE),
+        "Tokens per cache block; by default, the backend's own size, or else 16.",
+        high=4096,
+    )
+    num_blocks: int | None = _option(
+        None,
+        "Cache blocks, of 16 tokens unless the block size is given; by default, from free memory.",
+    )
     gpu_memory_utilization: float | None = _option(
         None, "The share of the device's memory that may be in use once the cache is made."
     )
@@ -68,11 +80,18 @@ class EngineOptions:
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(EngineOptions)
         for field in dataclasses.fields(self):
-            if (value := getattr(self, field.name)) is not None or field.default is not None:
+            if isinstance(value := getattr(self, field.name), _DefaultBlockSize):
+                continue
+            if value is not None or field.default is not None:
                 try:
                     object.__setattr__(self, field.name, _checked(field, hints[field.name], value))
                 except InvalidRequestError as error:
                     raise ConfigError(str(error)) from None
+
+
+def asked_block_size(options: EngineOptions) -> int | None:
+    """The block size that the user gave, if any."""
+    return None if isinstance(options.block_size, _DefaultBlockSize) else options.block_size
 
 
 def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:

@@ -26,10 +26,15 @@ from fd_backends.distributed.sharded import create_runner
 from fd_backends.engine.defaults import read_defaults
 from fd_backends.engine.intake import Intake
 from fd_backends.engine.model_files import ModelFiles
-from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.options import EngineOptions, asked_block_size
 from fd_backends.engine.tokenizer import Tokenizer, load_tokenizer
 from fd_backends.plugins import Plugins, discover
-from fd_backends.plugins.selection import check_devices, choose_backend, require_feature
+from fd_backends.plugins.selection import (
+    check_devices,
+    choose_backend,
+    choose_block_size,
+    require_feature,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -95,12 +100,13 @@ def start(
         raise
     device = found.devices[options.device] + (" (emulated)" if options.emulate else "")
     logger.info(
-        "%s runs on %s, %s, in %s, with %d cache blocks",
+        "%s runs on %s, %s, in %s, with %d cache blocks of %d",
         model,
         options.backend,
         device,
         options.dtype,
         num_blocks,
+        options.block_size,
     )
     options = dataclasses.replace(options, max_model_len=info.max_model_len, num_blocks=num_blocks)
     return Started(
@@ -164,9 +170,17 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
     ):
         if getattr(options, option):
             require_feature(backend, feature, option)
+    block_size, num_blocks = (
+        choose_block_size(backend, asked_block_size(options)),
+        options.num_blocks,
+    )
+    if num_blocks:  # A given number of blocks means the same memory on every backend.
+        num_blocks = -(-num_blocks * options.block_size // block_size)
     return dataclasses.replace(
         options,
         backend=backend.name,
+        block_size=block_size,
+        num_blocks=num_blocks,
         dtype=dtypes[0] if options.dtype == "auto" else options.dtype,
         max_num_seqs=options.max_num_seqs or backend.max_num_seqs,
         max_num_batched_tokens=options.max_num_batched_tokens or backend.max_num_batched_tokens,
@@ -210,7 +224,7 @@ def _size_cache(
         if num_blocks > fitting:
             raise ConfigError(
                 f"num_blocks={num_blocks}, but only {fitting} blocks of {info.block_bytes:,} "
-                "bytes fit in free memory"
+                f"bytes ({options.block_size} tokens) fit in free memory"
             )
         return num_blocks, None
     room, slots = _room_for_cache(free, options), _EMULATED_SLOTS if options.emulate else 2**31 - 1

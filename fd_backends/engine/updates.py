@@ -76,6 +76,5 @@ def _on_host(name: str, tensor: Any, *, copy: bool) -> NDArray[Any]:
         array = tensor if isinstance(tensor, np.ndarray) else tensor.detach().cpu().numpy()
     except (RuntimeError, TypeError) as error:  # A meta, sparse or sharded tensor.
         raise ModelError(f"the weight {name} cannot be read: {error}") from error
-    return np.array(
-        array.view(ml_dtypes.bfloat16) if "bfloat16" in kind else array, copy=copy or None
-    )
+    array = array.view(ml_dtypes.bfloat16) if "bfloat16" in kind else array
+    return np.array(array) if copy else np.asarray(array)

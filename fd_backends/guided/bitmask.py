@@ -35,3 +35,10 @@ def take(masks: Ints, id_: int) -> Bools:
     allowed: Bools = column & bit != 0
     column &= ~bit
     return allowed
+
+
+def cut(masks: Ints, size: int) -> Ints:
+    """The masks over the first `size` ids alone. An engine may set bits past its vocabulary."""
+    kept = np.ascontiguousarray(masks[:, : words_for(size)])
+    kept[:, -1].view(np.uint32)[:] &= np.uint32(0xFFFFFFFF >> (-size % 32))
+    return kept

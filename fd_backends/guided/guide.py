@@ -28,7 +28,7 @@ def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
     """The mask over the model's ids, and whether the reply may end here."""
     words = _mask_of(matcher, vocabulary)
     [may_end] = bitmask.take(words[None], vocabulary.end)
-    return words[: bitmask.words_for(vocabulary.model_size)], bool(may_end)
+    return bitmask.cut(words[None], vocabulary.model_size)[0], bool(may_end)
 
 
 def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:

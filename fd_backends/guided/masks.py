@@ -15,8 +15,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-import numpy as np
-
 from fd_backends.contract import Bools, Ints
 from fd_backends.contract.host import usable_cpus
 from fd_backends.guided import bitmask
@@ -112,8 +110,7 @@ class MaskFiller:
         words[missing] = -1
         vocabulary, self._guides, self._batches = guides[0].vocabulary, [], []
         may_end = bitmask.take(words, vocabulary.end)
-        words = np.ascontiguousarray(words[:, : bitmask.words_for(vocabulary.model_size)])
-        return StepMasks(words, may_end, missing)
+        return StepMasks(bitmask.cut(words, vocabulary.model_size), may_end, missing)
 
     def check_late_batches(self) -> None:
         """Free the guides of batches that earlier steps went on without. Call it at each step."""

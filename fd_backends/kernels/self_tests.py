@@ -1,135 +1,303 @@
-"""Small runs of each op that has a fused form. Two `Ops` that agree on one give the same values."""
+"""Small runs of each op, aimed inside a kernel's limits, for comparing it with its fallback."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+import functools
+import itertools
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Final
 
+import ml_dtypes
 import numpy as np
+from numpy.typing import NDArray
 
 from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,
     CacheShape,
-    Floats,
+    DrawSettings,
+    LogitEdits,
+    LogprobQuery,
     Ops,
     RopeOptions,
+    SparseRows,
     Tensor,
+    TokenMasks,
     WeightSource,
 )
+from fd_backends.kernels.limits import Limits, nearest
 
-SHAPE: Final = CacheShape(block_size=16, num_kv_heads=2, head_dim=128)
-_HEADS: Final[dict[str, Any]] = {"num_heads": 6, "num_kv_heads": 2, "head_dim": 128}
-_WIDTH: Final = 10 * 128
-_ATTENTION: Final = AttentionOptions(**_HEADS, scale=0.12)
+_FLOAT32_OPS: Final = ("rope_angles", "edit_logits", "draw", "logprobs")
+_KV_HEADS: Final = 2
+_VOCABULARY: Final = 320
 
 
-def _weight(ops: Ops, role: Any, *shape: int) -> Any:
-    values = np.random.default_rng(shape).standard_normal(shape, np.float32)
+def dtype_of(ops: Ops) -> str:
+    """The name of the type that the ops compute in. Without a `dtype` attribute, it is float32."""
+    return str(getattr(ops, "dtype", "float32")).rpartition(".")[2]
+
+
+def tolerance(ops: Ops, op: str) -> float:
+    """How far a kernel may lie from its fallback, as a share of the largest value."""
+    dtype = "float32" if op in _FLOAT32_OPS else dtype_of(ops)
+    return max(2e-5, 4 * float(ml_dtypes.finfo(dtype).eps))
+
+
+def difference(
+    actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]], limit: float
+) -> str:
+    """Why a kernel's results cannot stand in for its fallback's; empty if they can."""
+    for got, wanted in zip(actual, expected, strict=True):
+        if got.shape != wanted.shape:
+            return f"it gave the shape {got.shape} in place of {wanted.shape}"
+        exact = ~np.isfinite(wanted) | (wanted.dtype.kind == "i")
+        if (got != wanted)[exact].any():
+            return "it gave other ids, or banned other tokens"
+        sizes = np.abs(wanted[~exact], dtype=np.float64)
+        errors = np.abs(got[~exact] - wanted[~exact], dtype=np.float64)
+        if not (share := errors.max(initial=0) / sizes.max(initial=1e-30)) <= limit:
+            return f"it is off by {share:.2g} of the largest value, and the limit is {limit:.2g}"
+    return ""
+
+
+def run(
+    ops: Ops, op: str, limits: Limits, attention_limits: Sequence[Limits], ranks: int
+) -> list[NDArray[Any]]:
+    """The op's results on its cases. A graph is tried with each attention kernel inside it."""
+    if op == "make_graphs":
+        shapes = dict.fromkeys(next(_heads(one)) for one in attention_limits or [Limits()])
+        return [array for shape in shapes for array in _decode_steps(ops, *shape, ranks)]
+    return ops.download([*_CASES[op](ops, limits)])()
+
+
+@functools.cache
+def _noise_pool() -> NDArray[np.float32]:
+    return np.random.default_rng(0).standard_normal(10_007, np.float32)  # A prime: no rows repeat.
+
+
+def _noise(*shape: int) -> NDArray[np.float32]:
+    return np.resize(_noise_pool(), shape)
+
+
+def _ints(values: Any) -> NDArray[np.int32]:
+    return np.array(values, np.int32)
+
+
+def _weight(ops: Ops, role: Any, *shape: int, biased: bool = False) -> Any:
     source = WeightSource(
-        name="", role=role, shape=shape, format="float32", chunks=lambda: iter([values])
+        name="",
+        role=role,
+        shape=shape,
+        format="float32",
+        chunks=lambda: iter([_noise(*shape)]),
+        bias=_noise(shape[0]) if biased else None,
     )
     return ops.load_weight(source)
 
 
-def _rows(ops: Ops, ids: Sequence[int]) -> Tensor:
-    return ops.embed(
-        ops.upload([np.array(ids, np.int32)])[0], _weight(ops, "embedding", 48, _WIDTH)
+def _rows(ops: Ops, ids: Sequence[int], width: int) -> Tensor:
+    """Activations, which only `embed` can make."""
+    return ops.embed(*ops.upload([_ints(ids) % 47]), _weight(ops, "embedding", 47, width))
+
+
+def _count(limits: Limits) -> int:
+    return min(3, limits.max_rows or 3)
+
+
+def _width(limits: Limits) -> int:
+    multiple = limits.width_multiple or 256
+    return int(np.lcm(multiple, 2)) * -(-256 // multiple)
+
+
+def _matrix(ops: Ops, limits: Limits, first: int = 0) -> Tensor:
+    return _rows(ops, range(first, first + _count(limits)), _width(limits))
+
+
+def _angles(ops: Ops, positions: Sequence[int] | NDArray[Any], head_dim: int) -> Tensor:
+    frequencies = np.geomspace(1, 1e-3, head_dim // 2, dtype=np.float32)
+    return ops.rope_angles(*ops.upload([_ints(positions), frequencies]), 1.0)
+
+
+def _sampled(usual: Sequence[int], allowed: Collection[int] | None) -> list[int]:
+    """Each allowed value if they are few, and otherwise those nearest to the usual ones."""
+    if allowed is not None and len(allowed) <= 3:
+        return [*allowed]
+    return [*dict.fromkeys(nearest(value, allowed) for value in usual)]
+
+
+def _heads(limits: Limits) -> Iterator[tuple[CacheShape, int]]:
+    """A few cache shapes within the limits, each with its number of query heads."""
+    columns = (
+        _sampled([16], limits.block_sizes),
+        _sampled([128], limits.head_dims),
+        _sampled([3], limits.group_sizes),
     )
+    cases = zip(*map(itertools.cycle, columns), strict=True)
+    for block_size, dim, group in itertools.islice(cases, max(map(len, columns))):
+        shape = CacheShape(block_size=block_size, num_kv_heads=_KV_HEADS, head_dim=dim)
+        yield shape, group * _KV_HEADS
 
 
-def _layout(start: int, end: int) -> BatchLayout:
-    positions = np.arange(start, end, dtype=np.int32)
+def _sizes(shape: CacheShape, heads: int) -> tuple[dict[str, Any], int]:
+    """The heads as options, and the width of a `qkv` row."""
+    sizes = {"num_heads": heads, "num_kv_heads": _KV_HEADS, "head_dim": shape.head_dim}
+    return sizes, (heads + 2 * _KV_HEADS) * shape.head_dim
+
+
+def _layout(parts: Sequence[range], block_size: int, blocks_each: int) -> BatchLayout:
+    """One range of positions for each sequence. Their blocks interleave, in falling order."""
+    tables = np.arange(2 * blocks_each, dtype=np.int32)[::-1].reshape(-1, 2).T[: len(parts)]
+    positions, counts = _ints([*itertools.chain(*parts)]), [len(part) for part in parts]
+    blocks = tables[np.repeat(np.arange(len(parts)), counts), positions // block_size]
     return BatchLayout(
         positions=positions,
-        slot_mapping=positions,
-        query_starts=np.array([0, end - start], np.int32),
-        seq_lens=np.array([end], np.int32),
-        block_tables=np.arange(3, dtype=np.int32)[None],
+        slot_mapping=blocks * block_size + positions % block_size,
+        query_starts=_ints([0, *itertools.accumulate(counts)]),
+        seq_lens=_ints([part.stop for part in parts]),
+        block_tables=np.ascontiguousarray(tables),
     )
 
 
-def _angles(ops: Ops, positions: Tensor, frequencies: Tensor | None = None) -> Tensor:
-    if frequencies is None:
-        [frequencies] = ops.upload([np.geomspace(1, 1e-3, 64, dtype=np.float32)])
-    return ops.rope_angles(positions, frequencies, 1.0)
+def _attention(ops: Ops, limits: Limits, *, rotated: bool = False) -> Iterator[Tensor]:
+    """Two prompts, a chunk behind a prefix beside a decoding row, and decoding past a block."""
+    for number, (shape, heads) in enumerate(_heads(limits)):
+        end = max(8, min(shape.block_size + 5, limits.max_context or 1 << 30))
+        steps = [
+            (range(end - 5), range(3)),
+            (range(end - 5, end - 2), range(3, 4)),
+            (range(end - 2, end - 1), range(4, 5)),
+            (range(end - 1, end),),
+        ]
+        sizes, width = _sizes(shape, heads)
+        blocks_each, table = -(-end // shape.block_size), _weight(ops, "embedding", 47, width)
+        for window in (None, 4) if limits.sliding_window and number == 0 else (None,):
+            options = AttentionOptions(
+                **sizes, scale=1.4 * shape.head_dim**-0.5, sliding_window=window
+            )
+            cache = ops.allocate_cache(shape, 2 * blocks_each)
+            for parts in steps:
+                layout = _layout(parts, shape.block_size, blocks_each)
+                qkv = ops.embed(*ops.upload([layout.slot_mapping * 5 % 47]), table)
+                plan = ops.plan_attention(layout, shape)
+                if rotated:
+                    angles = _angles(ops, layout.positions, shape.head_dim)
+                    rope = RopeOptions(**sizes, interleaved=bool(window))
+                    yield ops.rope_attention(qkv, angles, rope, cache, plan, options)
+                else:
+                    yield ops.attention(qkv, cache, plan, options)
 
 
-def _add_rms_norm(ops: Ops) -> list[Tensor]:
-    x, weight = _rows(ops, [0, 1, 2]), _weight(ops, "norm", _WIDTH)
-    added = ops.add_rms_norm(x, _rows(ops, [3, 4, 5]), weight, 0.1)
-    return [*added, *ops.add_rms_norm(x, None, weight, 0.1), x]
+def _rope(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    for (shape, heads), interleaved in itertools.product(_heads(limits), (False, True)):
+        positions, (sizes, width) = [7, 0, 900][: _count(limits)], _sizes(shape, heads)
+        qkv, angles = _rows(ops, positions, width), _angles(ops, positions, shape.head_dim)
+        yield ops.rope(qkv, angles, RopeOptions(**sizes, interleaved=interleaved))
 
 
-def _rope(ops: Ops) -> list[Tensor]:
-    angles = _angles(ops, *ops.upload([np.array([7, 0, 900], np.int32)]))
-    return [
-        ops.rope(_rows(ops, [0, 1, 2]), angles, RopeOptions(**_HEADS, interleaved=interleaved))
-        for interleaved in (False, True)
-    ]
+def _add_rms_norm(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    x, weight = _matrix(ops, limits), _weight(ops, "norm", _width(limits))
+    yield from ops.add_rms_norm(x, _matrix(ops, limits, 3), weight, 0.1)
+    yield from ops.add_rms_norm(x, None, weight, 0.1)
+    yield x  # It must be unchanged.
 
 
-def attention(ops: Ops, chunks: Sequence[range] = (range(37),)) -> list[Tensor]:
-    cache, results = ops.allocate_cache(SHAPE, 3), []
-    for chunk in chunks:
-        plan = ops.plan_attention(_layout(chunk.start, chunk.stop), SHAPE)
-        results.append(ops.attention(_rows(ops, chunk), cache, plan, _ATTENTION))
-    return results
+def _linear(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    for biased in (False, True):
+        weight = _weight(ops, "linear", 256, _width(limits), biased=biased)
+        yield ops.linear(_matrix(ops, limits), weight)
 
 
-def _decode_steps(ops: Ops) -> list[Tensor]:
-    """Three steps through every kind of op, from one graph if the ops make one."""
-    table, norm = _weight(ops, "embedding", 48, _WIDTH), _weight(ops, "norm", _WIDTH)
-    cache, projection = ops.allocate_cache(SHAPE, 3), _weight(ops, "linear", 16, 3 * 128)
-    [frequencies] = ops.upload([np.geomspace(1, 1e-3, 64, dtype=np.float32)])
-    rope, options = RopeOptions(**_HEADS, interleaved=False), AttentionOptions(**_HEADS, scale=0.02)
+def _logits(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    for role in ("linear", "tied_embedding"):
+        yield ops.logits(_matrix(ops, limits), _weight(ops, role, _VOCABULARY, _width(limits)))
+
+
+def _given_logits(ops: Ops, limits: Limits) -> tuple[Tensor, Callable[..., NDArray[Any]]]:
+    """Logits, and a function that makes a column of settings for their rows."""
+    rows = _count(limits)
+    [logits] = ops.upload([3 * _noise(rows, _VOCABULARY)])
+    return logits, lambda *values, dtype=np.float32: np.resize(np.array(values, dtype), rows)
+
+
+def _edit_logits(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    logits, _ = _given_logits(ops, limits)
+    bias = [(_ints([3, 40]), np.array([2, -np.inf], np.float32))] * _count(limits)
+    masks = TokenMasks(rows=_ints([0]), words=np.full((1, _VOCABULARY // 32), -7777, np.int32))
+    yield ops.edit_logits(logits, LogitEdits(bias=SparseRows.from_rows(bias), masks=masks))
+
+
+def _draw(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    logits, column = _given_logits(ops, limits)
+    settings = DrawSettings(
+        vocab_limit=_VOCABULARY - 3,
+        temperatures=column(0.8, 0, 1.5),
+        min_p=column(0, 0, 0.05),
+        top_k=column(9, 0, 0, dtype=np.int32),
+        top_p=column(0.9, 1, 1),
+        uniforms=column(0.3, 0.5, 0.8),
+    )
+    yield from ops.draw(logits, settings, True)
+
+
+def _logprobs(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    logits, column = _given_logits(ops, limits)
+    query = LogprobQuery(
+        temperatures=column(1, 0.5),
+        normalize=column(1, 1, 0, dtype=bool),
+        top_k=column(4, dtype=np.int32),
+        entropy=True,
+    )
+    yield from ops.logprobs(logits, *ops.upload([column(5, 300, dtype=np.int32)]), query)
+
+
+def _decode_steps(ops: Ops, shape: CacheShape, heads: int, ranks: int) -> list[NDArray[Any]]:
+    """Steps through every kind of op, from one graph if the ops make one."""
+    sizes, width = _sizes(shape, heads)
+    table, norm = _weight(ops, "embedding", 48, width), _weight(ops, "norm", width)
+    projection = _weight(ops, "linear", 16, heads * shape.head_dim // 2)
+    [frequencies] = ops.upload([np.geomspace(1, 1e-3, shape.head_dim // 2, dtype=np.float32)])
+    rope, options = RopeOptions(**sizes, interleaved=False), AttentionOptions(**sizes, scale=0.02)
+    blocks_each = -(-4 // shape.block_size)
+    cache = ops.allocate_cache(shape, 2 * blocks_each)
 
     def forward(ids: Tensor, positions: Tensor, plan: Any) -> Tensor:
         qkv, _ = ops.add_rms_norm(ops.embed(ids, table), None, norm, 0.1)
-        angles = _angles(ops, positions, frequencies)
+        angles = ops.rope_angles(positions, frequencies, 1.0)
         attended = ops.rope_attention(qkv, angles, rope, cache, plan, options)
-        return ops.linear(ops.gated_silu(attended), projection)
+        out = ops.linear(ops.gated_silu(attended), projection)
+        return ops.all_reduce(out) if ranks > 1 else out
 
-    graphs, replay, results = ops.make_graphs(SHAPE, 1, 3), None, []
+    graphs, replay, results = ops.make_graphs(shape, 1, blocks_each), None, []
     try:
-        for position in range(3):
-            layout, token = _layout(position, position + 1), np.array([9 + position], np.int32)
+        for position in range(4):
+            layout = _layout([range(position, position + 1)], shape.block_size, blocks_each)
+            token = _ints([9 + position])
             if graphs and (step := graphs.stage([token], layout)):
                 replay = replay or graphs.capture(
-                    lambda ids: forward(ids, step.positions, step.plan),
-                    step.tensors[0],
+                    lambda ids: forward(ids, step.positions, step.plan), step.tensors[0]
                 )
                 out = replay(step.tensors[0])
             else:
-                (ids, positions), plan = ops.upload_step([token, layout.positions], layout, SHAPE)
+                (ids, positions), plan = ops.upload_step([token, layout.positions], layout, shape)
                 out = forward(ids, positions, plan)
-            results += ops.upload(ops.download([out])())
+            results += ops.download([out])()
     finally:
         if graphs:
             graphs.close()
     return results
 
 
-Trial = Callable[[Ops], list[Tensor]]
-TRIALS: Final[Mapping[str, Trial]] = {
+_CASES: Final[dict[str, Callable[[Ops, Limits], Iterator[Tensor]]]] = {
+    "embed": lambda ops, limits: iter([_matrix(ops, limits)]),
+    "linear": _linear,
+    "logits": _logits,
     "add_rms_norm": _add_rms_norm,
-    "gated_silu": lambda ops: [ops.gated_silu(_rows(ops, [0, 1, 2]))],
+    "gated_silu": lambda ops, limits: iter([ops.gated_silu(_matrix(ops, limits))]),
+    "rope_angles": lambda ops, limits: iter([_angles(ops, [70_000, 0, 9][: _count(limits)], 64)]),
     "rope": _rope,
-    "attention": attention,
-    "make_graphs": _decode_steps,
+    "attention": _attention,
+    "rope_attention": lambda ops, limits: _attention(ops, limits, rotated=True),
+    "edit_logits": _edit_logits,
+    "draw": _draw,
+    "logprobs": _logprobs,
 }
-
-
-def objection(trial: Trial, fused: Ops, portable: Ops, limit: float) -> str | None:
-    """Why `fused` cannot stand in for `portable`. `limit` is a share of the largest value."""
-    expected: list[Floats] = portable.download(trial(portable))()
-    try:
-        actual = fused.download(trial(fused))()
-    except Exception as error:  # Paddle reports a missing kernel with many exception types.
-        return f"it raised {type(error).__name__}: {' '.join(str(error).split()):.200}"
-    for got, wanted in zip(actual, expected, strict=True):
-        if got.shape != wanted.shape:
-            return f"it gave the shape {got.shape} in place of {wanted.shape}"
-        if not (share := np.abs(got - wanted).max() / np.abs(wanted).max()) <= limit:
-            return f"it is off by {share:.2g} of the largest value, and the limit is {limit:.2g}"
-    return None

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
+import torch
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from fd_backends.contract import Floats, ModelError
@@ -86,7 +87,8 @@ def read_rotary(config: Any, *, partial: bool) -> Rotary:
     if kind == "default":  # transformers keeps this case in each model's own code.
         config = copy.copy(config)
         config.rope_parameters = {**parameters, "rope_type": "linear", "factor": 1.0}
-    frequencies, scale = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)
+    with torch.device("cpu"):  # A trainer in this process may have set another default device.
+        frequencies, scale = ROPE_INIT_FUNCTIONS[config.rope_parameters["rope_type"]](config)
 
     # Past these limits `dynamic` and `longrope` change their frequencies with a sequence's length,
     # so a cached key would depend on tokens that come after it.

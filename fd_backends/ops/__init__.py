@@ -10,15 +10,22 @@ from fd_backends.ops.paddle.backend import PaddleBackend
 
 if TYPE_CHECKING:
     from fd_backends.ops.numpy_ops import NumpyOps
+    from fd_backends.ops.paddle.flash import FlashPaddleOps
     from fd_backends.ops.paddle.fused import FusedPaddleOps
     from fd_backends.ops.paddle.portable import PaddleOps
+    from fd_backends.ops.paddle.split_cache import Heads, SplitCache
+    from fd_backends.ops.paddle.step_parts import StepPart
     from fd_backends.ops.torch_ops import TorchOps
 
 __all__ = [
+    "FlashPaddleOps",
     "FusedPaddleOps",
+    "Heads",
     "NumpyOps",
     "PaddleBackend",
     "PaddleOps",
+    "SplitCache",
+    "StepPart",
     "TorchOps",
     "free_host_memory",
     "physical_index",
@@ -28,9 +35,13 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     modules = {
+        "FlashPaddleOps": "paddle.flash",
         "FusedPaddleOps": "paddle.fused",
+        "Heads": "paddle.split_cache",
         "NumpyOps": "numpy_ops",
         "PaddleOps": "paddle.portable",
+        "SplitCache": "paddle.split_cache",
+        "StepPart": "paddle.step_parts",
         "TorchOps": "torch_ops",
     }
     if name not in modules:

@@ -112,6 +112,11 @@ def _problem_with(backend: object) -> str | None:
         return f"{type(backend).__name__} needs a name other than 'auto' and an integer priority"
     if not isinstance(capabilities, Capabilities) or not capabilities.dtypes:
         return f"the backend {name!r} needs Capabilities with at least one dtype"
+    sizes = backend.block_sizes
+    if not isinstance(sizes, tuple | list) or not all(type(n) is int and n > 0 for n in sizes):
+        return (
+            f"the backend {name!r} needs a tuple of positive integers as block_sizes, not {sizes!r}"
+        )
     if capabilities.interface_version not in SUPPORTED_INTERFACE_VERSIONS:
         supported = ", ".join(map(str, SUPPORTED_INTERFACE_VERSIONS))
         return (

@@ -12,6 +12,7 @@ from fd_backends.contract import (
     Probe,
     UnsupportedError,
 )
+from fd_backends.contract.backend import USUAL_BLOCK_SIZE
 from fd_backends.plugins.discovery import Plugins
 
 logger = logging.getLogger(__name__)
@@ -69,6 +70,21 @@ def require_feature(backend: Backend, feature: Feature, asked_for: str) -> None:
             f"{asked_for}: the backend {backend.name!r} does not declare the feature "
             f"{feature.value!r}"
         )
+
+
+def choose_block_size(backend: Backend, asked: int | None) -> int:
+    """The size that was asked for, if the backend takes it, or else the backend's default."""
+    declared = backend.block_sizes
+    if asked is None:
+        return declared[0] if declared else USUAL_BLOCK_SIZE
+    if declared and asked not in declared:
+        sizes = (
+            f"the backend {backend.name!r} is made for blocks of {', '.join(map(str, declared))}"
+        )
+        if not backend.takes_other_block_sizes:
+            raise UnsupportedError(f"block_size={asked}: {sizes}; leave the option out")
+        logger.warning("block_size=%d works, but more slowly: %s", asked, sizes)
+    return asked
 
 
 def check_devices(backend: Backend, found: Probe, first: int, ranks: int) -> None:

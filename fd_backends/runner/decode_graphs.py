@@ -49,6 +49,8 @@ class DecodeGraphs:
         """Its tensors are the padded ids, then the others. None if no graph runs such a step."""
         if len(layout.positions) > min(len(layout.seq_lens), self._buckets[-1]):
             return None
+        if ((layout.slot_mapping < 0) & (layout.positions == 0)).any():
+            return None  # The ops could not tell such a row from padding.
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
         return self._graphs.stage([_padded(ids, rows, 0), *others], _padded_layout(layout, rows))
 

@@ -32,6 +32,7 @@ from fd_backends.contract import (
     Weight,
     WeightUpdate,
 )
+from fd_backends.kernels import kernels_of
 from fd_backends.models.checkpoint import Checkpoint
 from fd_backends.models.config import DecoderConfig, check_divisible, check_same_model, read_config
 from fd_backends.models.decoder import Decoder
@@ -67,10 +68,13 @@ class OpsRunner(ModelRunner[_Step]):
 
     def __init__(self, ops: Ops, options: RunnerOptions) -> None:
         self.ops = ops
+        self.graph_replays = 0
+        """How many steps have been replayed from a graph."""
         self._enforce_eager = options.enforce_eager
         self._rank = options.rank
         if self._rank.size > 1:
             ops.join_ranks(self._rank)
+        kernels_of(ops).self_test(self._rank.size)
         self._weights: dict[str, Weight] = {}
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
@@ -164,6 +168,7 @@ class OpsRunner(ModelRunner[_Step]):
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
         if self._graphs and (staged := self._graphs.stage(batch.token_ids, indices, layout)):
             ids, sample_rows, *links = staged.tensors
+            self.graph_replays += 1
             hidden = self._graphs.run(self._run_model, self._carry(ids, links), staged)
         else:
             (ids, positions, sample_rows, *links), plan = self.ops.upload_step(

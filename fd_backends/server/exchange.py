@@ -31,7 +31,7 @@ def parse(body: bytes, query: Mapping[str, str] | None = None) -> Fields:
         raise ApiError(413, f"the body has more than {MOST_BRACKETS:,} opening brackets")
     try:
         value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    except (ValueError, RecursionError) as error:
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidRequestError("the body", f"is not valid JSON: {error}") from None
     checks.nesting("the body", value)
     return Fields({**query, **value} if query and isinstance(value, dict) else value)

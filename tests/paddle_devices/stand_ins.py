@@ -1,32 +1,28 @@
-"""Paddle's fused calls, as its sources describe them on each chip.
+"""Paddle's fused calls and graphs, as its sources describe them on each chip.
 
-Each binds the installed function's signature, asserts what the kernel requires or silently
-assumes, and computes the documented result in NumPy.
+Each call binds the installed function's signature, asserts what the kernel requires or silently
+assumes, and computes the documented result in NumPy. The attention kernels' rules are those of the
+backends' own emulation.
 """
 
 import inspect
-import sys
 from types import SimpleNamespace
 
 import numpy as np
 import paddle
 from paddle.device.cuda import graphs
 
-from fd_backends.ops.paddle import fused
+from fd_backends.kernels import self_tests
+from fd_backends.ops.paddle import calls, fused
+from fd_backends.ops.paddle.emulated_calls import EmulatedCalls, like, to_host
+from tests.paddle_devices.recorded_graph import RecordedGraph
 
 # Paddle has no 16-bit product on the CPU, so float64 marks the tensors that would be 16-bit.
 HALF = "float64"
 
 
 def host(tensor):
-    array = tensor.numpy()
-    return (array.view("bfloat16") if array.dtype == np.uint16 else array).astype(np.float64)
-
-
-def like(tensor, array):
-    if tensor.dtype == paddle.bfloat16:
-        return paddle.to_tensor(array.astype("bfloat16").view(np.uint16))
-    return paddle.to_tensor(array.astype(tensor.numpy().dtype))
+    return to_host(tensor).astype(np.float64)
 
 
 def widen_missing_kernels(monkeypatch):
@@ -39,10 +35,25 @@ def widen_missing_kernels(monkeypatch):
             wide = [x.astype("float32") if any(x is f for f in floats) else x for x in args]
             return real(*wide, **options).astype(dtype)
 
-        return lambda x, *args, **k: (call if x.is_floating_point() else real)(x, *args, **k)
+        return lambda x, *args, **k: (call if is_narrow(x) else real)(x, *args, **k)
 
+    def is_narrow(x):
+        return x.dtype in (paddle.float16, paddle.bfloat16)
+
+    def index_select(x, index, select=paddle.index_select):
+        return like(x, to_host(x)[to_host(index)]) if is_narrow(x) else select(x, index)
+
+    def scatter_(x, index, rows, scatter=paddle.scatter_):
+        if not is_narrow(x):
+            return scatter(x, index, rows)
+        assert rows.dtype == x.dtype and rows.shape == [*index.shape, *x.shape[1:]]
+        to_host(x)[to_host(index)] = to_host(rows)
+        return x
+
+    monkeypatch.setattr(paddle, "index_select", index_select)
+    monkeypatch.setattr(paddle, "scatter_", scatter_)
     for owner, names in (
-        (paddle, ("matmul", "index_select")),
+        (paddle, ("matmul",)),
         (paddle.Tensor, ("__add__", "__mul__")),
         (paddle.nn.functional, ("silu",)),
     ):
@@ -51,30 +62,51 @@ def widen_missing_kernels(monkeypatch):
 
 
 class Chip:
-    """`launched` lists each call's kernel and dtype."""
+    """Pretends that Paddle's CPU is a chip. `launched` lists each call's kernel and dtype."""
 
-    def __init__(self, monkeypatch, *, ignores_scale=False, aligns_at_end=False):
-        self.launched, self.graphs = [], []
-        self.ignores_scale, self.aligns_at_end = ignores_scale, aligns_at_end
+    def __init__(self, monkeypatch, **quirks):
+        self.launched, self.graphs, self.emulated = [], [], EmulatedCalls(**quirks)
         for owner, name, kernel in (
-            (fused.incubating, "fused_rms_norm", "rms_norm"),  # The kernel's name before 3.3.
+            (fused.incubating, "fused_rms_norm", "fused_rms_norm_quant"),
             (fused.functional, "swiglu", "swiglu"),
             (fused.incubating, *["fused_rotary_position_embedding"] * 2),
             (fused, *["flash_attn_unpadded"] * 2),
+            (calls, *["flash_attn_unpadded"] * 2),
+            (calls.incubating, *["block_multihead_attention"] * 2),
         ):
             monkeypatch.setattr(owner, name, self._bound(getattr(owner, name), name, kernel))
-        monkeypatch.setattr(paddle.base.core, "supports_avx512f", lambda: True)
+        monkeypatch.setattr(paddle._C_ops, "_run_custom_op", self.run_custom_op)
+        monkeypatch.setattr("fd_backends_metax.ops._register_custom_ops", lambda: None)
+        core, dtype_of = paddle.base.core, self_tests.dtype_of
+        monkeypatch.setattr(core, "supports_avx512f", lambda: True)
+        monkeypatch.setattr(core, "XPUVersion", SimpleNamespace(XPU3=3), raising=False)
+        monkeypatch.setattr(core, "get_xpu_device_op_support_types", self.xpu_types, raising=False)
+        monkeypatch.setattr("fd_backends_xpu.cache_writes._SLOTS", 256)
+        monkeypatch.setattr(
+            self_tests, "dtype_of", lambda ops: dtype_of(ops).replace(HALF, "float16")
+        )
+        monkeypatch.setenv("XPU_PADDLE_FC_FLOAT", "1")
         signature = inspect.signature(graphs.CUDAGraph)
         monkeypatch.setattr(graphs, "is_cuda_graph_supported", lambda: True)
         monkeypatch.setattr(graphs, "CoreCUDAGraph", SimpleNamespace(gen_new_memory_pool_id=object))
         monkeypatch.setattr(
-            graphs, "CUDAGraph", lambda *a, **k: Graph(self, **signature.bind(*a, **k).arguments)
+            graphs, "CUDAGraph", lambda *a, **k: self._graph(**signature.bind(*a, **k).arguments)
         )
         monkeypatch.setattr(paddle.device, "synchronize", lambda place: None)
 
+    def _graph(self, place, pool_id):
+        assert isinstance(place, paddle.base.core.Place)  # The default is not the current device.
+        self.graphs.append(RecordedGraph())
+        return self.graphs[-1]
+
+    def xpu_types(self, name, version):
+        return {"every type"}
+
     def _bound(self, real, name, kernel):
+        signature = inspect.signature(real)
+
         def call(*args, **options):
-            bound = inspect.signature(real).bind(*args, **options)
+            bound = signature.bind(*args, **options)
             bound.apply_defaults()
             self.launched.append((kernel, str(args[0].dtype).removeprefix("paddle.")))
             return getattr(self, name)(SimpleNamespace(**bound.arguments))
@@ -111,48 +143,17 @@ class Chip:
         return *(like(x, host(x) * cos + host(x)[..., partners] * sin) for x in (a.q, a.k)), None
 
     def flash_attn_unpadded(self, a):
-        (count, heads, dim), (length, kv_heads, _) = a.query.shape, a.key.shape
-        assert a.query.dtype == a.key.dtype == a.value.dtype != paddle.float32
-        assert a.key.shape == a.value.shape == [length, kv_heads, dim]
-        assert dim % 8 == 0 and dim <= 256 and heads % kv_heads == 0
-        assert a.cu_seqlens_q.dtype == a.cu_seqlens_k.dtype == paddle.int32
-        assert (a.cu_seqlens_q.tolist(), a.cu_seqlens_k.tolist()) == ([0, count], [0, length])
-        assert type(a.max_seqlen_q) is type(a.max_seqlen_k) is int
-        assert a.max_seqlen_q >= count and a.max_seqlen_k >= length
-        assert a.causal and a.dropout == 0 and not a.return_softmax
-        keys, values = (np.repeat(host(x), heads // kv_heads, 1) for x in (a.key, a.value))
-        scores = np.einsum("qhd,khd->hqk", host(a.query), keys)
-        scores *= dim**-0.5 if self.ignores_scale else a.scale
-        seen = np.tri(count, length, (length - count) * self.aligns_at_end, bool)
-        scores = np.where(seen, scores, -np.inf)
-        weights = np.exp(scores - scores.max(2, keepdims=True))
-        weights /= weights.sum(2, keepdims=True)
-        return like(a.query, np.einsum("hqk,khd->qhd", weights, values)), None
+        assert a.query.dtype != paddle.float32 and a.dropout == 0 and not a.return_softmax
+        first = [*vars(a).values()][:8]
+        return self.emulated.flash_attn_unpadded(*first, causal=a.causal, training=a.training)
 
+    def block_multihead_attention(self, a):
+        assert a.qkv.dtype != paddle.float32 and a.rope_emb is None and a.qkv_bias is None
+        named = ("max_enc_len_this_time", "max_dec_len_this_time", "max_seq_len", "block_size")
+        first = [*vars(a).values()][:11]
+        return self.emulated.block_multihead_attention(*first, **{n: vars(a)[n] for n in named})
 
-class Graph:
-    """A replay calls the captured function again, on the very tensors that it was captured with."""
-
-    def __init__(self, chip, place, pool_id):
-        assert isinstance(place, paddle.base.core.Place)  # The default is not the current device.
-        self.replays, self.is_reset = 0, False
-        chip.graphs.append(self)
-
-    def capture_begin(self):
-        self._scope = None
-
-    def capture_end(self):
-        self._scope = dict(sys._getframe(1).f_locals)
-        result = self._scope["result"]
-        result.copy_(like(result, np.full(result.shape, np.nan)), True)  # Capturing runs nothing.
-
-    def rerun(self):
-        return self._scope["forward"](self._scope["static"])
-
-    def replay(self):
-        assert not self.is_reset
-        self.replays += 1
-        self._scope["result"].copy_(self.rerun(), True)
-
-    def reset(self):
-        self.is_reset = True
+    def run_custom_op(self, name, query, *args):
+        assert name == "flash_attn_kvcache" and query.dtype != paddle.float32
+        self.launched.append((name, str(query.dtype).removeprefix("paddle.")))
+        return self.emulated.flash_attn_kvcache(query, *args)

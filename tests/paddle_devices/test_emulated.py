@@ -9,10 +9,18 @@ import psutil
 import pytest
 from paddle.base.core import supports_avx512f
 
+from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends import SamplingParams
+from fd_backends import GuidedDecodingParams, SamplingParams
 from tests.test_conformance_runs import assert_passed
+
+FLASH = {f"flash_attn_unpadded for {kind}" for kind in ("decoding", "prompts", "chunks")}
+ATTENTION_KERNELS = {
+    "xpu": FLASH,
+    "gpu-paddle": {*FLASH, "block_multihead_attention"},
+    "metax": {*FLASH, "flash_attn_kvcache"},
+}
 
 
 @pytest.fixture(autouse=True)
@@ -53,6 +61,23 @@ def test_the_whole_suite_passes(backend, device, name):
     assert owners["gated_silu"].endswith(".FusedPaddleOps")
     assert owners["add_rms_norm"].endswith(".FusedPaddleOps" if supports_avx512f() else "AVX-512")
     assert ".PaddleOps, in place of fused_rotary_position_embedding: it raised" in owners["rope"]
+    ran = {kernel.name for kernel in report.kernels if kernel.op == "attention" and kernel.calls}
+    assert ran == ATTENTION_KERNELS[backend]
+    if backend != "xpu":
+        [graphs] = [check for check in report.checks if "[graphs]" in check.name]
+        assert graphs.outcome == "skipped" and "graphs" in report.given_up
+        assert report.block_size == 64 and "graphs" not in to_markdown([report])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("backend", ATTENTION_KERNELS)
+def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(install, backend, dtype):
+    install("pretended", module="tests.paddle_devices.pretended_chips")
+    report = run_suite(f"pretended-{backend}", Settings(dtypes=(dtype,)))
+    assert_passed(report)
+    assert not report.given_up and all(kernel.calls for kernel in report.kernels)
+    assert {kernel.name for kernel in report.kernels} >= ATTENTION_KERNELS[backend]
 
 
 def test_metax_passes_on_its_first_device_too():
@@ -61,25 +86,41 @@ def test_metax_passes_on_its_first_device_too():
 
 GENERATE = """
 import json, sys
-from fd_backends import LLM, SamplingParams
-with LLM(sys.argv[1], backend=sys.argv[2], emulate=True, num_blocks=4, max_model_len=64,
+from fd_backends import LLM, GuidedDecodingParams, SamplingParams
+from fd_backends.kernels import kernels_of
+with LLM(sys.argv[1], backend=sys.argv[2], emulate=True, num_blocks=8, max_model_len=128,
          max_num_seqs=1) as llm:
-    params = SamplingParams(max_tokens=10, temperature=0, logprobs=0, prompt_logprobs=0)
+    params = SamplingParams(max_tokens=60, temperature=0, logprobs=0, prompt_logprobs=0,
+                            guided_decoding=GuidedDecodingParams(json=sys.argv[4]))
     [result] = llm.generate(sys.argv[3], params)
+    usage = kernels_of(llm.engine.runner.ops).usage()
 entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-print(json.dumps([result.outputs[0].text, [[*entry.values()][0].logprob for entry in entries]]))
+logprobs = [[*entry.values()][0].logprob for entry in entries]
+fallbacks = {one.name: one.fallbacks for one in usage if one.op == "attention" and one.calls}
+print(json.dumps([result.outputs[0].text, logprobs, fallbacks]))
 """
+SCHEMA = {
+    "type": "object",
+    "properties": {"city": {"enum": ["Rome", "Paris"]}},
+    "required": ["city"],
+    "additionalProperties": False,
+}
 
 
-@pytest.mark.parametrize("backend", ["xpu", "gpu-paddle", "metax"])
-def test_a_real_model_agrees_with_cpu(smol, make_llm, backend):
-    prompt = "The three primary colours are"
-    params = SamplingParams(max_tokens=10, temperature=0, logprobs=0, prompt_logprobs=0)
+@pytest.mark.parametrize("backend", ATTENTION_KERNELS)
+def test_a_real_model_answers_under_a_schema(smol, make_llm, backend):
+    """It agrees with `cpu`, and every call of attention goes to one of the chip's kernels."""
+    prompt, guided = "The capital of France, as JSON: ", GuidedDecodingParams(json=SCHEMA)
+    params = SamplingParams(
+        max_tokens=60, temperature=0, logprobs=0, prompt_logprobs=0, guided_decoding=guided
+    )
     [result] = make_llm(smol.folder).generate(prompt, params)
     entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-    text, logprobs = python(GENERATE, smol.folder, backend, prompt)
-    assert text == result.outputs[0].text
+    text, logprobs, fallbacks = python(GENERATE, smol.folder, backend, prompt, json.dumps(SCHEMA))
+    assert text == result.outputs[0].text and json.loads(text) == {"city": "Paris"}
     assert logprobs == pytest.approx([next(iter(e.values())).logprob for e in entries], abs=1e-3)
+    [decode] = ATTENTION_KERNELS[backend] - FLASH or {"flash_attn_unpadded for decoding"}
+    assert fallbacks == {"flash_attn_unpadded for prompts": 0, decode: 0}
 
 
 PLACES = """
@@ -94,13 +135,13 @@ import paddle
 peaks = [paddle.device.max_memory_allocated(index) for index in (0, 1)]
 replies += [reply(first := make(0)), reply(second)]
 [cache, _] = second.engine._started.runner._caches
-print(json.dumps([peaks, replies, str(cache.place), second.engine.options.num_blocks]))
+print(json.dumps([peaks, replies, str(cache.keys.place), second.engine.options.num_blocks]))
 """
 
 
 def test_metax_keeps_to_its_device_beside_an_engine_on_another(model):
     peaks, replies, place, blocks = python(PLACES, model.folder)
-    assert peaks[0] == 0 < peaks[1] and place == "Place(metax_gpu:1)" and blocks == 8192 // 16
+    assert peaks[0] == 0 < peaks[1] and place == "Place(metax_gpu:1)" and blocks == 8192 // 64
     assert len(replies[0]) == 4 and replies == [replies[0]] * 3
 
 

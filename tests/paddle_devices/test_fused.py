@@ -1,4 +1,4 @@
-"""The fused calls against stand-ins, and the trials that guard them at start-up."""
+"""The fused calls against stand-ins, and the self-tests that guard them at start-up."""
 
 import logging
 
@@ -10,40 +10,94 @@ from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.ops import test_model_ops as checks
-from fd_backends.contract import RunnerOptions
-from fd_backends.ops.paddle import fused
+from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions
+from fd_backends.kernels import kernels_of as kernels_of_ops
+from fd_backends.ops import FlashPaddleOps, FusedPaddleOps
+from fd_backends.ops.paddle import fused, ranks
+from fd_backends.ops.paddle.emulated_calls import to_host
+from fd_backends.runner import OpsRunner
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
-from fd_backends_metax.ops import MetaxOps
-from fd_backends_xpu.ops import XpuOps
-from tests.paddle_devices import work
+from tests.paddle_devices import pretended_chips, work
+from tests.paddle_devices.recorded_graph import RecordedGraph
 from tests.paddle_devices.stand_ins import HALF, Chip, widen_missing_kernels
 
-KERNELS = {"rms_norm", "swiglu", "fused_rotary_position_embedding", "flash_attn_unpadded"}
+FUSED = {"fused_rms_norm_quant", "swiglu", "fused_rotary_position_embedding", "flash_attn_unpadded"}
+PAGED = {"gpu-paddle": {"block_multihead_attention"}, "metax": {"flash_attn_kvcache"}, "xpu": set()}
 
 
 def make_ops(backend, dtype=HALF, **options):
-    chosen = RunnerOptions(dtype=dtype, **options)
-    if backend == "metax":
-        return MetaxOps("cpu", chosen, simulated=True)
-    return XpuOps("cpu", dtype) if backend == "xpu" else CudaPaddleOps("cpu", chosen)
+    ops = pretended_chips.make_ops(backend, RunnerOptions(dtype=dtype, **options))
+    kernels_of_ops(ops).self_test()
+    return ops
 
 
-@pytest.mark.parametrize("recipe", ["qwen3", "glm", "mistral"])
-@pytest.mark.parametrize("backend", ["gpu-paddle", "metax", "xpu"])
+@pytest.mark.parametrize("recipe", ["qwen3", "glm", "qwen2"])
+@pytest.mark.parametrize("block_size", [16, 64])
+@pytest.mark.parametrize("backend", PAGED)
 def test_fused_calls_keep_paddles_rules_and_give_the_references_logprobs(
-    monkeypatch, llm_on, models, backend, recipe
+    monkeypatch, llm_on, models, backend, block_size, recipe
 ):
-    """Head norms; interleaved pairs in half a head; a window. Prompts come in several chunks."""
+    """Head norms; interleaved pairs in half a head; a window in one layer. Prompts are chunked."""
     chip = Chip(monkeypatch, ignores_scale=backend == "metax")
-    ops, model = make_ops(backend), models[RECIPES[recipe]]
+    ops, model = make_ops(backend), models[RECIPES[recipe].but("wide-heads", head_dim=64)]
     assert ops.replaced == {}
     chip.launched.clear()
-    llm = llm_on(ops, model, max_num_batched_tokens=10)
+    llm = llm_on(ops, model, max_num_batched_tokens=10, block_size=block_size)
     assert work.error_of(llm, model) < TOLERANCES["float32"].logprob
-    assert {kernel for kernel, _ in chip.launched} == KERNELS
-    assert any(graph.replays > 1 for graph in chip.graphs[1:]) == (backend != "xpu")
+    paged = PAGED[backend] if block_size == 64 else set()
+    assert {kernel for kernel, _ in chip.launched} == FUSED | paged
+    assert (llm.engine.runner.graph_replays > 2) == (backend != "xpu")
     llm.close()
     assert all(graph.is_reset for graph in chip.graphs)
+
+
+@pytest.mark.parametrize("backend", PAGED)
+@pytest.mark.parametrize("recipe", ["qwen2", "mistral"])
+def test_gathers_beyond_their_budget_are_cut_and_stay_right(
+    monkeypatch, llm_on, models, backend, recipe
+):
+    Chip(monkeypatch, ignores_scale=backend == "metax")
+    ops, model = make_ops(backend), models[RECIPES[recipe].but("wide-heads", head_dim=64)]
+    ops.flash_gather_bytes = ops.gather_bytes = (
+        12 * 2 * 64 * 8 * model.config["num_key_value_heads"]
+    )
+    assert work.error_of(llm_on(ops, model, block_size=64), model) < TOLERANCES["float32"].logprob
+
+
+def test_a_graph_follows_a_context_across_its_sizes(monkeypatch, llm_on, models):
+    """The tables widen at 64 and 128 positions, and the gather grows past 256 slots."""
+    model = models[RECIPES["qwen2"].but("wide-heads", head_dim=64)]
+    Chip(monkeypatch)
+    for block_size in (64, 16):
+        llm = llm_on(make_ops("gpu-paddle"), model, block_size=block_size, max_num_seqs=3)
+        assert work.error_of(llm, model, lengths=(60, 120, 62), tokens=12) < 2e-4
+        assert llm.engine.runner.graph_replays == 11
+
+
+class Released(FusedPaddleOps):
+    """A vendor's subclass from before `FlashPaddleOps`, which relies on the fused cache."""
+
+    def __init__(self):
+        super().__init__("cpu", HALF, graphs=True)
+        self.prompts = []
+
+    def flash(self, queries, keys, values, bounds, scale):
+        self.prompts.append([bound.tolist() for bound in bounds])
+        return super().flash(queries, keys, values, bounds, scale)
+
+    def write_slots(self, cache, slots, rows):
+        assert cache.shape[1:] == rows.shape[1:] and cache.shape[1] == 4
+        super().write_slots(cache, slots, rows)
+
+
+def test_a_subclass_of_the_fused_ops_keeps_its_cache_and_its_hooks(monkeypatch, llm_on, models):
+    Chip(monkeypatch)
+    ops, model = Released(), models[RECIPES["qwen3"]]
+    llm = llm_on(ops, model, max_num_batched_tokens=32)
+    ops.prompts.clear()
+    assert work.error_of(llm, model) < TOLERANCES["float32"].logprob
+    assert ops.replaced == {} and llm.engine.runner.graph_replays > 0
+    assert ops.prompts[:2] == [[[0, 23], [0, 23]], [[0, 9], [0, 9]]]
 
 
 @pytest.mark.parametrize("aligns_at_end", [False, True])
@@ -51,7 +105,8 @@ def test_flash_follows_a_prefix_only_where_its_mask_does(
     monkeypatch, llm_on, models, aligns_at_end
 ):
     chip, model = Chip(monkeypatch, aligns_at_end=aligns_at_end), models[RECIPES["qwen3"]]
-    llm = llm_on(make_ops("xpu"), model, max_num_batched_tokens=16)
+    llm = llm_on(ops := make_ops("xpu"), model, max_num_batched_tokens=16)
+    assert ("for chunks: it is off by" in ops.replaced.get("attention", "")) != aligns_at_end
     chip.launched.clear()
     llm.generate([list(range(48))], work.params(max_tokens=1))
     assert chip.launched.count(("flash_attn_unpadded", HALF)) == 2 * (3 if aligns_at_end else 1)
@@ -67,6 +122,10 @@ def swaps_the_styles(chip, arguments, rotary=Chip.fused_rotary_position_embeddin
     return rotary(chip, arguments)
 
 
+def gives_zeros(chip, arguments, attend=Chip.block_multihead_attention):
+    return [attend(chip, arguments)[0] * 0]
+
+
 def drops_epsilon(chip, arguments, norm=Chip.fused_rms_norm):
     arguments.epsilon = 0.0
     return norm(chip, arguments)
@@ -79,7 +138,12 @@ def drops_epsilon(chip, arguments, norm=Chip.fused_rms_norm):
         ("gated_silu", "swiglu", missing, "it raised RuntimeError: (NotFound)"),
         ("gated_silu", "swiglu", lambda _, a: a.x, "it gave the shape"),
         ("rope", "fused_rotary_position_embedding", swaps_the_styles, "it is off by"),
-        ("attention", "flash_attn_unpadded", lambda _, a: [a.query * float("nan")], "it is off by"),
+        (
+            "attention",
+            "block_multihead_attention",
+            gives_zeros,
+            "it is off by",
+        ),
     ],
 )
 def test_a_bad_kernel_is_replaced_and_named(
@@ -90,7 +154,7 @@ def test_a_bad_kernel_is_replaced_and_named(
     with caplog.at_level(logging.WARNING):
         ops = make_ops("gpu-paddle")
     assert [*ops.replaced] == [op] and ops.replaced[op].startswith(f"{call}: {cause}")
-    assert caplog.messages == [f"on cpu, the portable {op} replaces {ops.replaced[op]}"]
+    assert caplog.messages == [f"the portable {op} replaces {ops.replaced[op]}"]
     model = models[RECIPES["qwen3"]]
     assert work.error_of(llm_on(ops, model), model) < TOLERANCES["float32"].logprob
 
@@ -100,20 +164,92 @@ def test_a_cpu_without_avx512_never_runs_the_kernel_that_needs_it(monkeypatch):
     monkeypatch.setattr(paddle.base.core, "supports_avx512f", lambda: False)
     cause = "fused_rms_norm: Paddle's CPU kernel needs AVX-512"
     assert make_ops("xpu").replaced == {"add_rms_norm": cause}
-    assert "rms_norm" not in dict(chip.launched)
+    assert "fused_rms_norm_quant" not in dict(chip.launched)
 
 
 def test_a_flash_kernel_that_ignores_its_scale_is_caught(monkeypatch):
     Chip(monkeypatch, ignores_scale=True)
-    assert [*make_ops("gpu-paddle").replaced] == ["attention"]
+    given_up = [one.name for one in kernels_of_ops(make_ops("xpu")).usage() if one.given_up]
+    assert given_up == [
+        f"flash_attn_unpadded for {kind}" for kind in ("decoding", "prompts", "chunks")
+    ]
 
 
 def test_a_graph_that_freezes_its_inputs_is_given_up(monkeypatch):
     Chip(monkeypatch)
     monkeypatch.setattr(fused.PaddleOps, "_overwrite", lambda *_: None)
-    ops = make_ops("metax")
+    ops = make_ops("gpu-paddle")
     assert ops.replaced["make_graphs"].startswith("CUDAGraph: it is off by")
     assert ops.make_graphs(None, 1, 1) is None
+
+
+def test_a_value_frozen_at_capture_is_noticed(monkeypatch):
+    """The stand-in for a graph must not run the ops' Python again, which would hide this."""
+
+    class ReadsTheHost(CudaPaddleOps):
+        def attend_decode(self, heads, cache, part, options):
+            return super().attend_decode(heads, cache, part, options) * int(
+                part.layout.positions[0]
+            )
+
+    Chip(monkeypatch)
+    ops = ReadsTheHost("cpu", RunnerOptions(dtype=HALF))
+    assert ops.replaced["make_graphs"].startswith("CUDAGraph: it is off by")
+
+
+@pytest.mark.parametrize("still_capturing", [False, True])
+def test_a_capture_that_fails_as_it_begins(monkeypatch, still_capturing):
+    Chip(monkeypatch)
+    monkeypatch.setattr(RecordedGraph, "capture_begin", missing)
+    monkeypatch.setattr(paddle.base.core, "is_cuda_graph_capturing", lambda: still_capturing)
+    if still_capturing:
+        with pytest.raises(BackendUnavailableError, match="start again with enforce_eager"):
+            make_ops("metax")
+    else:
+        assert make_ops("gpu-paddle").replaced["make_graphs"].startswith("CUDAGraph: it raised")
+
+
+def test_a_custom_device_tries_its_first_capture_in_another_process(monkeypatch):
+    chip = Chip(monkeypatch, ignores_scale=True)
+    monkeypatch.setattr(paddle, "CustomPlace", paddle.CPUPlace)
+    cause = make_ops("metax").replaced["make_graphs"]
+    assert "a trial capture ended with status 1" in cause and "only supported on" in cause
+    assert chip.graphs == []
+
+
+@pytest.mark.parametrize("fault", [None, "collective", "other rank"])
+def test_with_ranks_a_collective_is_captured_and_all_ranks_agree(monkeypatch, fault):
+    chip = Chip(monkeypatch)
+
+    def all_reduce(x, use_calc_stream):
+        if x.shape == [1, 1]:  # The ranks' objections.
+            to_host(x)[:] += fault == "other rank"
+        elif fault == "collective" and paddle.matmul.__name__ == "call":  # While capturing.
+            raise RuntimeError("operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(paddle.distributed.stream, "all_reduce", all_reduce)
+    monkeypatch.setattr(ranks, "join", lambda *_: None)
+    options = RunnerOptions(dtype=HALF, rank=Rank(size=2))
+    ops = OpsRunner(CudaPaddleOps("cpu", options), options).ops
+    cause = {None: "", "collective": "it raised", "other rank": "another rank had to give it up"}
+    assert cause[fault] in ops.replaced.get("make_graphs", "")
+    assert (
+        ops.make_graphs(CacheShape(block_size=64, num_kv_heads=1, head_dim=64), 1, 1) is None
+    ) == bool(fault)
+    assert len(chip.graphs) == {None: 4, "collective": 3, "other rank": 2}[fault]
+
+
+def test_on_a_device_collectives_use_the_calculation_stream(monkeypatch):
+    asked, ops = [], fused.PaddleOps("cpu", "float32")
+    ops._on_host, x = False, paddle.ones([1, 2])
+    monkeypatch.setattr(paddle.distributed.stream, "all_reduce", lambda x, **k: asked.append(k))
+    monkeypatch.setattr(
+        paddle.distributed.stream,
+        "all_gather",
+        lambda parts, x, **k: parts.append(x) or asked.append(k),
+    )
+    ops.all_gather(ops.all_reduce(x))
+    assert asked == [{"use_calc_stream": True}] * 2
 
 
 def test_enforce_eager_never_captures_even_in_a_trial(monkeypatch):
@@ -127,20 +263,19 @@ def test_a_graph_holds_only_kernels_that_can_be_captured(monkeypatch, llm_on, mo
     chip = Chip(monkeypatch)
     for name in ("fused_rms_norm", "swiglu", "fused_rotary_position_embedding"):
         monkeypatch.setattr(Chip, name, missing)  # The stand-ins themselves use the host.
-    llm_on(make_ops("gpu-paddle"), models[RECIPES["mistral"]])
-    monkeypatch.setattr(paddle, "to_tensor", missing)
-    kernels = {kernel.rstrip("_") for kernel, _ in kernels_of(chip.graphs[-1].rerun)}
+    llm_on(make_ops("gpu-paddle", "float32"), models[RECIPES["mistral"]])
+    kernels = {kernel.rstrip("_") for kernel, _ in kernels_of(chip.graphs[-1].replay)}
     assert {"scatter", "matmul", "softmax"} <= kernels
     assert not kernels & {"index_put", "take_along_axis", "put_along_axis", "arange", "set_value"}
 
 
 def test_a_step_beyond_one_gather_runs_without_a_graph(monkeypatch, llm_on, model):
-    chip, ops = Chip(monkeypatch), make_ops("gpu-paddle")
+    Chip(monkeypatch)
+    ops = make_ops("gpu-paddle")
     ops.gather_bytes = 200 * 8 * 2 * 2 * 16  # 200 slots: one row of 128, and not two.
     llm = llm_on(ops, model)
-    replays = [graph.replays for graph in chip.graphs]
     assert work.error_of(llm, model) < TOLERANCES["float32"].logprob
-    assert [graph.replays for graph in chip.graphs] == replays == [3, 1]
+    assert llm.engine.runner.graph_replays == 0
 
 
 @pytest.mark.parametrize("fusing", [True, False], ids=["fused", "portable"])
@@ -151,7 +286,7 @@ def test_real_16_bit_tensors_stay_within_the_suites_limits(
     Chip(monkeypatch)
     widen_missing_kernels(monkeypatch)
     if not fusing:
-        monkeypatch.setattr(fused.FusedPaddleOps.__init__, "__defaults__", ((),))
+        monkeypatch.setattr(FlashPaddleOps.__init__, "__defaults__", ((),))
     ops, judge = make_ops("xpu", dtype), Judge()
     assert ops.replaced == {}
     for recipe in ("qwen3", "glm"):

@@ -1,20 +1,28 @@
 """Each backend's probe and start-up on a pretended chip, and without one."""
 
 import enum
+import json
 import logging
 import os
+import re
+import subprocess
 import sys
 from types import SimpleNamespace
 
 import paddle
 import pytest
+from packaging.requirements import Requirement
 
 from fd_backends import BackendUnavailableError
 from fd_backends.contract import Rank, RunnerOptions
+from fd_backends.kernels import kernels_of
 from fd_backends.ops import FusedPaddleOps, PaddleOps
 from fd_backends.ops.paddle import ranks
+from fd_backends.ops.paddle.fused import FUSED_OPS
 from fd_backends.plugins.selection import choose_backend
-from tests.conftest import write_entry_point
+from fd_backends_metax import ops as metax_ops
+from fd_backends_xpu.ops import XpuOps
+from tests.conftest import ROOT, write_entry_point
 
 FALLBACK = "FLAGS_enable_api_kernel_fallback"
 XPUVersion = enum.Enum("XPUVersion", "XPU2 XPU3")
@@ -44,6 +52,7 @@ def pretend(monkeypatch, wheel):
             monkeypatch.setattr(core, "get_xpu_device_version", devices.__getitem__, raising=False)
         else:
             found = [SimpleNamespace(name=name, major=major, minor=0) for name, major in devices]
+            monkeypatch.setattr(paddle.version, "cuda", lambda: "12.6")
             monkeypatch.setattr(paddle, "is_compiled_with_cuda", lambda: True)
             monkeypatch.setattr(device.cuda, "device_count", lambda: len(devices))
             monkeypatch.setattr(device.cuda, "get_device_properties", found.__getitem__)
@@ -106,8 +115,10 @@ def start(monkeypatch, plugins):
 
     def init(ops, device, *_, **__):
         ops.place = SimpleNamespace(name=device, get_device_id=lambda: 1)
+        kernels_of(ops).leave_out(*FUSED_OPS, "make_graphs")
 
     monkeypatch.setattr(FusedPaddleOps, "__init__", init)
+    monkeypatch.setattr(XpuOps, "_has_kernel", lambda *_: True)
     monkeypatch.setattr(paddle, "set_flags", flags.update)
     monkeypatch.setattr(paddle.base.core, "set_cublas_switch", lambda on: flags.update(tf32=on))
     monkeypatch.setattr(os, "environ", os.environ.copy())
@@ -125,7 +136,7 @@ def start(monkeypatch, plugins):
     ("backend", "place", "exact"),
     [
         ("xpu", "xpu:1", {"XPU_PADDLE_FC_FLOAT": "1"}),
-        ("metax", "metax_gpu:1", {}),
+        ("metax", "metax_gpu:1", {"tf32": False}),
         ("gpu-paddle", "gpu:1", {"tf32": False}),
     ],
 )
@@ -149,9 +160,46 @@ def test_free_memory_comes_from_each_driver(monkeypatch, start):
     assert start("metax")[0].device_memory() == (5 * 1024, 9 * 1024)
 
 
-def test_metax_warns_if_it_is_too_late_to_turn_tf32_off(start, caplog):
-    start("metax", "float32")
-    assert "set ALLOW_TF32_CUBLAS=0 before importing Paddle" in caplog.text
+def test_metax_registers_its_plugins_ops_before_its_paged_kernel(monkeypatch, tmp_path):
+    from paddle.utils.cpp_extension import extension_utils
+
+    loaded = []
+    monkeypatch.setattr(extension_utils, "load_op_meta_info_and_register_op", loaded.append)
+    monkeypatch.setenv("CUSTOM_DEVICE_ROOT", str(tmp_path))
+    for name in ("libmetax.so", "README"):
+        (tmp_path / name).touch()
+    metax_ops._register_custom_ops()
+    assert loaded == [str(tmp_path / "libmetax.so")]
+
+
+@pytest.mark.parametrize(("cards", "index"), [("9.0\n", "cu126"), ("8.6\n12.0\n", "cu129")])
+def test_list_prints_the_whole_command_for_the_machines_cards(tmp_path, cards, index):
+    (tmp_path / "nvidia-smi").write_text(f"#!/bin/sh\nprintf '{cards}'\n")
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    narrow = os.environ | {"COLUMNS": "60", "PATH": f"{tmp_path}{os.pathsep}{os.environ['PATH']}"}
+    command = [sys.executable, "-m", "fd_backends", "list"]
+    lines = subprocess.run(command, env=narrow, capture_output=True, text=True).stdout.splitlines()
+    assert (
+        "    pip install 'paddlepaddle-gpu>=3.3.0.dev0' "
+        f"-i https://www.paddlepaddle.org.cn/packages/stable/{index}/"
+    ) in lines
+
+
+def test_blackwell_needs_its_own_build(monkeypatch, plugins, pretend):
+    pretend("gpu-paddle", ("NVIDIA H100", 9), ("NVIDIA B200", 10))
+    with pytest.raises(
+        BackendUnavailableError, match=r"no kernels for NVIDIA B200; run: .*/cu129/$"
+    ):
+        choose_backend(plugins, "gpu-paddle")
+    monkeypatch.setattr(paddle.version, "cuda", lambda: "12.9")
+    assert choose_backend(plugins, "gpu-paddle")[1].devices == ("NVIDIA H100", "NVIDIA B200")
+
+
+@pytest.mark.parametrize("extra", ["xpu", "metax", "gpu-paddle"])
+def test_the_extras_accept_vendors_dev_builds(extra):
+    project = (ROOT / "pyproject.toml").read_text()
+    wanted = json.loads(re.search(rf"^{extra} = (.*)$", project, re.MULTILINE)[1])
+    assert all(Requirement(line).specifier.contains("3.3.0.dev20251201") for line in wanted)
 
 
 def test_metax_without_its_management_library_says_so_once(monkeypatch, start, caplog):

@@ -30,10 +30,11 @@ def prompts(count):
     return [Seq(f"P{number}", 9 + 13 * number).tokens for number in range(count)]
 
 
-def error_of(llm, model):
-    """How far the logprobs of two prompts and their replies lie from the reference's."""
-    asked, worst = params(temperature=0, logprobs=0, prompt_logprobs=0), 0
-    for result in llm.generate(prompts(3)[1:], asked):
+def error_of(llm, model, lengths=(22, 35), tokens=4):
+    """How far the logprobs of some prompts and their replies lie from the reference's."""
+    asked, worst = params(temperature=0, logprobs=0, prompt_logprobs=0, max_tokens=tokens), 0
+    given = [Seq(f"P{number}", length).tokens for number, length in enumerate(lengths, 1)]
+    for result in llm.generate(given, asked):
         tokens = result.prompt_token_ids + result.outputs[0].token_ids
         entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
         logits = model.logits(tokens)[:-1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
@@ -34,10 +33,6 @@ class Plan(NamedTuple):
     places: Tensor
     """Where each row stands when the groups' rows are laid end to end."""
     groups: list[Group]
-
-
-Attend = Callable[[Tensor, Tensor, Tensor, Group, AttentionOptions], Tensor]
-"""Queries [B * Q, heads, dim], and keys and values [B * L, kv_heads, dim] -> [B * Q, width]."""
 
 
 def plan_arrays(layout: BatchLayout, groups: list[HostGroup], block_size: int) -> list[Ints]:

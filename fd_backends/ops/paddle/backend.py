@@ -27,6 +27,7 @@ class PaddleBackend(Backend):
     """The environment variable that hides devices."""
     emulating = False
     max_num_batched_tokens = 4096
+    takes_other_block_sizes = True
 
     @abstractmethod
     def sees_chip(self) -> bool:
@@ -59,7 +60,7 @@ class PaddleBackend(Backend):
         return twin
 
     def probe(self) -> Probe:
-        remedy = "pip install 'paddlepaddle>=3.3'" if self.emulating else self.install
+        remedy = "pip install 'paddlepaddle>=3.3.0.dev0'" if self.emulating else self.install
         if not self.emulating and not any(metadata.distributions(name=self.distribution)):
             reason = f"{self.distribution} is not installed"  # Known without importing Paddle.
             return Probe(reason=reason, remedy=remedy, no_chip=not self.sees_chip())

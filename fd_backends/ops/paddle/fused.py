@@ -2,13 +2,10 @@
 
 from __future__ import annotations
 
-import copy
-import logging
-import math
-from collections.abc import Sequence
-from functools import partial
-from types import MethodType
-from typing import Any, Final
+import dataclasses
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import Final
 
 import numpy as np
 import paddle
@@ -16,101 +13,65 @@ from paddle.incubate.nn import functional as incubating
 from paddle.nn import functional
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
-from fd_backends.contract import (
-    AttentionOptions,
-    CacheShape,
-    Graphs,
-    Ints,
-    RopeOptions,
-    Tensor,
-    Weight,
-)
-from fd_backends.kernels import self_tests as trials
+from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor, Weight
+from fd_backends.kernels import Limits, kernel, kernels_of
 from fd_backends.ops.paddle.attention import Group
-from fd_backends.ops.paddle.graphs import PaddleGraphs
+from fd_backends.ops.paddle.capture_probe import why_no_capture
+from fd_backends.ops.paddle.graphs import FusedCacheGraphs
 from fd_backends.ops.paddle.portable import PaddleOps
 
-logger = logging.getLogger(__name__)
-
-_CALLS: Final = {
-    "add_rms_norm": "fused_rms_norm",
-    "gated_silu": "swiglu",
-    "rope": "fused_rotary_position_embedding",
-    "attention": "flash_attn_unpadded",
-    "make_graphs": "CUDAGraph",
-}
+FUSED_OPS: Final = ("add_rms_norm", "gated_silu", "rope", "attention")
+# Flash attention takes only 16-bit types or, on some devices, rounds float32.
+FLASH_LIMITS: Final = Limits(
+    dtypes=("bfloat16", "float16"), head_dims=range(32, 257, 8), sliding_window=False
+)
+# These see no step, only its gathered keys, and so look at the window themselves.
+_ONE_PROMPT_LIMITS: Final = dataclasses.replace(FLASH_LIMITS, sliding_window=True)
+ONE_PROMPT_KERNELS: Final = ("flash_attn_unpadded", "flash_attn_unpadded behind a prefix")
 
 
 class FusedPaddleOps(PaddleOps):
-    """`fused` names the ops for which the device has Paddle's fused kernel.
+    """`PaddleOps` with Paddle's fused kernels. `fused` names the ops for which the device has one.
 
-    Each of them, and graph capture, is run against the portable op at once. One that is missing or
-    disagrees is given up, with a warning, and stands in `replaced`.
+    Each of them, and graph capture, is a declared kernel: one that is missing or disagrees with the
+    portable op is given up with a warning, and stands in `replaced`. The cache is that of
+    `PaddleOps`, so flash attention takes one prompt at a time. `FlashPaddleOps` is much faster.
     """
 
     def __init__(
-        self,
-        device: str,
-        dtype: str,
-        fused: Sequence[str] = ("add_rms_norm", "gated_silu", "rope", "attention"),
-        *,
-        graphs: bool = False,
+        self, device: str, dtype: str, fused: Sequence[str] = FUSED_OPS, *, graphs: bool = False
     ) -> None:
-        if unknown := set(fused) - _CALLS.keys():
+        every = {*FUSED_OPS, "make_graphs"}
+        if unknown := set(fused) - every:
             raise ValueError(f"there is no fused form of {', '.join(sorted(unknown))}")
         super().__init__(device, dtype)
-        self.replaced = {}
         self._tables: tuple[Tensor, bool, list[Tensor]] | None = None
-        self._flash_follows_prefix = False
-        for op in _CALLS:
-            self._use_portable(op)
-        # Flash attention takes only 16-bit types or, on some devices, rounds float32.
-        for op in [*fused, *["make_graphs"] * graphs]:
-            if (op, dtype) != ("attention", "float32"):
-                self._try(op)
-
-    def _use_portable(self, op: str) -> None:
-        setattr(self, op, MethodType(getattr(PaddleOps, op), self))
-
-    def _would_crash(self, op: str) -> str | None:
-        """An illegal instruction ends the process, so no trial could report it."""
+        table = kernels_of(self)
+        table.leave_out(*every - {*fused, *["make_graphs"] * graphs})
         [falls_back] = paddle.get_flags("FLAGS_enable_api_kernel_fallback").values()
         on_cpu = self._on_host or (falls_back and isinstance(self.place, paddle.CustomPlace))
-        if op == "add_rms_norm" and on_cpu and not paddle.base.core.supports_avx512f():
-            return "Paddle's CPU kernel needs AVX-512"
-        return None
+        if on_cpu and not paddle.base.core.supports_avx512f():  # It would end the process.
+            table.give_up("fused_rms_norm", "Paddle's CPU kernel needs AVX-512")
 
-    def _try(self, op: str) -> None:
-        """The trial differs from its reference in this one op."""
-        reference, limit = copy.copy(self), max(2e-5, 4 * paddle.finfo(self.dtype).eps)
-        for name in _CALLS.keys() & vars(self):
-            reference._use_portable(name)
-        delattr(self, op)
-        cause = self._would_crash(op) or trials.objection(trials.TRIALS[op], self, reference, limit)
-        if cause:
-            self._use_portable(op)
-            self.replaced = {**self.replaced, op: f"{_CALLS[op]}: {cause}"}
-            logger.warning(
-                "on %s, the portable %s replaces %s", paddle.get_device(), op, self.replaced[op]
-            )
-        elif op == "attention":
-            # With fewer queries than keys, some builds align the causal mask at the first key.
-            self._flash_follows_prefix = True
-            chunked = partial(trials.attention, chunks=(range(21), range(21, 37)))
-            self._flash_follows_prefix = not trials.objection(chunked, self, reference, limit)
+    @cached_property
+    def replaced(self) -> Mapping[str, str]:  # type: ignore[override]
+        """The self-tests wait until a subclass's constructor has ended, or until this is read."""
+        vars(self)["replaced"] = {}
+        kernels_of(self).self_test()
+        return dict(vars(self)["replaced"])
 
+    @kernel("fused_rms_norm", optional=True)
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
     ) -> tuple[Tensor, Tensor]:
         out, total = incubating.fused_rms_norm(x, weight.values, None, eps, 1, residual=residual)
         return out, x if residual is None else total
 
+    @kernel("swiglu", optional=True)
     def gated_silu(self, gate_up: Tensor) -> Tensor:
         return functional.swiglu(gate_up)
 
-    def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
-        return self._rope(qkv, angles, options, self._turn)
-
+    @kernel("fused_rotary_position_embedding", op="rope", optional=True)
     def _turn(
         self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
     ) -> Sequence[Tensor]:
@@ -129,21 +90,25 @@ class FusedPaddleOps(PaddleOps):
         )
         return [heads.squeeze(0) for heads in turned[:2]]
 
-    def attention(self, qkv: Tensor, cache: Tensor, plan: Any, options: AttentionOptions) -> Tensor:
-        return self._attention(qkv, cache, plan, options, self._attend)
-
-    def _attend(
+    @kernel(ONE_PROMPT_KERNELS[0], _ONE_PROMPT_LIMITS, op="attention", optional=True)
+    def _attend_prompt(
         self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, options: AttentionOptions
     ) -> Tensor:
-        """Flash attention has no window, and gains nothing on one row per sequence."""
+        return self._flash_one(queries, keys, values, group, options)
+
+    # With fewer queries than keys, some builds align the causal mask at the first key.
+    @kernel(ONE_PROMPT_KERNELS[1], _ONE_PROMPT_LIMITS, op="attention", optional=True)
+    def _attend_chunk(
+        self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, options: AttentionOptions
+    ) -> Tensor:
+        return self._flash_one(queries, keys, values, group, options)
+
+    def _flash_one(
+        self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, options: AttentionOptions
+    ) -> Tensor:
         count, length = group.positions.shape[1], group.columns.shape[0]
-        if (
-            count == 1
-            or (count < length and not self._flash_follows_prefix)
-            or (options.sliding_window or math.inf) < length
-            or options.head_dim not in range(32, 257, 8)
-        ):
-            return self._attend_densely(queries, keys, values, group, options)
+        if (options.sliding_window or length) < length:
+            return NotImplemented
         group.bounds = group.bounds or self.flash_bounds(
             [np.array([0, end], np.int32) for end in (count, length)]
         )
@@ -166,5 +131,11 @@ class FusedPaddleOps(PaddleOps):
         self._tables = None  # They may lie in the pool of a graph.
         super().release_memory()
 
+    @kernel("CUDAGraph", optional=True)
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
-        return PaddleGraphs(self, shape)
+        if isinstance(self.place, paddle.CustomPlace) and (cause := why_no_capture(self._device)):
+            raise NotImplementedError(cause)
+        return self._new_graphs(shape)
+
+    def _new_graphs(self, shape: CacheShape) -> Graphs:
+        return FusedCacheGraphs(self, shape)

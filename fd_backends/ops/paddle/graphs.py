@@ -9,7 +9,15 @@ import numpy as np
 import paddle
 from paddle.device.cuda import graphs
 
-from fd_backends.contract import BatchLayout, CacheShape, Graphs, Ints, StagedStep, Tensor
+from fd_backends.contract import (
+    BackendUnavailableError,
+    BatchLayout,
+    CacheShape,
+    Graphs,
+    Ints,
+    StagedStep,
+    Tensor,
+)
 from fd_backends.ops.gather_plan import gather_group
 from fd_backends.ops.paddle.attention import plan_arrays, plan_of
 from fd_backends.ops.paddle.portable import PaddleOps
@@ -17,8 +25,13 @@ from fd_backends.ops.paddle.portable import PaddleOps
 _LEAST_CONTEXT: Final = 128
 
 
+def context_of(layout: BatchLayout) -> int:
+    """The power of two of positions that a step's graph is made for."""
+    return max(_LEAST_CONTEXT, 1 << int(layout.positions.max()).bit_length())
+
+
 class PaddleGraphs(Graphs):
-    """It declines a step that needs more than one gather, whose launches no longer set its pace."""
+    """Capturing and replaying. A subclass stages the steps for its layout of the cache."""
 
     def __init__(self, ops: PaddleOps, shape: CacheShape) -> None:
         if not graphs.is_cuda_graph_supported():
@@ -26,24 +39,16 @@ class PaddleGraphs(Graphs):
         self._ops = ops
         self._shape = shape
         self._pool = graphs.CoreCUDAGraph.gen_new_memory_pool_id()
-        self._buffers: dict[tuple[int, int], list[Tensor]] = {}
+        self._buffers: dict[tuple[int, ...], list[Tensor]] = {}
         self._graphs: list[Any] = []
 
-    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
-        rows, block_size = len(layout.positions), self._shape.block_size
-        context = max(_LEAST_CONTEXT, 1 << int(layout.positions.max()).bit_length())
-        if rows * context > self._ops._gather_slots(self._shape):
-            return None
-        everyone = np.arange(rows, dtype=np.int32)
-        group = gather_group(layout, block_size, everyone, everyone[:, None], context)
-        static = [layout.positions, *plan_arrays(layout, [group], block_size)]
-        if buffers := self._buffers.get((rows, context)):
-            self._ops._overwrite(buffers, static)
+    def _static(self, key: tuple[int, ...], arrays: Sequence[Ints]) -> list[Tensor]:
+        """The arrays on the device, in the same tensors for every step with this key."""
+        if buffers := self._buffers.get(key):
+            self._ops._overwrite(buffers, arrays)
         else:
-            buffers = self._buffers[rows, context] = self._ops.upload(static)
-        return StagedStep(
-            (rows, context), buffers[0], plan_of(buffers[1:]), self._ops.upload(arrays)
-        )
+            buffers = self._buffers[key] = self._ops.upload(arrays)
+        return buffers
 
     def capture(
         self, forward: Callable[[Tensor], Tensor], ids: Tensor
@@ -52,11 +57,19 @@ class PaddleGraphs(Graphs):
         forward(static)  # Libraries set themselves up outside the recording.
         paddle.device.synchronize(self._ops.place)
         graph = graphs.CUDAGraph(self._ops.place, pool_id=self._pool)
-        graph.capture_begin()
         try:
-            result = forward(static)
-        finally:
-            graph.capture_end()
+            graph.capture_begin()
+            try:
+                result = forward(static)
+            finally:
+                graph.capture_end()
+        except Exception as error:
+            if paddle.base.core.is_cuda_graph_capturing():  # Every later allocation would raise.
+                raise BackendUnavailableError(
+                    f"capturing a graph failed and left Paddle unusable in this process ({error}); "
+                    "start again with enforce_eager"
+                ) from error
+            raise
         self._graphs.append(graph)
 
         def replay(ids: Tensor) -> Tensor:
@@ -70,3 +83,16 @@ class PaddleGraphs(Graphs):
         while self._graphs:  # On a custom device, one that is left to its destructor may crash.
             self._graphs.pop().reset()
         self._buffers.clear()
+
+
+class FusedCacheGraphs(PaddleGraphs):
+    """It declines a step that needs more than one gather, whose launches no longer set its pace."""
+
+    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
+        key = rows, context = len(layout.positions), context_of(layout)
+        if rows * context > self._ops._gather_slots(self._shape):
+            return None
+        everyone, block_size = np.arange(rows, dtype=np.int32), self._shape.block_size
+        group = gather_group(layout, block_size, everyone, everyone[:, None], context)
+        static = self._static(key, [layout.positions, *plan_arrays(layout, [group], block_size)])
+        return StagedStep(key, static[0], plan_of(static[1:]), self._ops.upload(arrays))

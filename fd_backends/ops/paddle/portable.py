@@ -31,9 +31,7 @@ from fd_backends.contract.host import free_host_memory
 from fd_backends.ops.gather_plan import gather_groups
 from fd_backends.ops.paddle import ranks
 from fd_backends.ops.paddle.attention import (
-    Attend,
     Group,
-    Plan,
     attend_densely,
     plan_arrays,
     plan_of,
@@ -42,22 +40,10 @@ from fd_backends.ops.paddle.sampling import Sampler
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
 
-Turn = Callable[[Tensor, Tensor, Tensor, bool], Sequence[Tensor]]
-"""Queries and keys [T, heads, 2F], the angles, and whether pairs interleave -> both, turned."""
-
 
 class _Weight(NamedTuple):
     values: Tensor
     bias: Tensor | None
-
-
-def _turn(queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool) -> Sequence[Tensor]:
-    heads = paddle.concat([queries, keys], axis=1).astype("float32")
-    cos, sin = paddle.split(angles.unsqueeze(1), 2, axis=2)
-    axis, pairs = (3, [0, 0, -1, 2]) if interleaved else (2, [0, 0, 2, -1])
-    a, b = paddle.unstack(heads.reshape(pairs), axis)
-    turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
-    return list(paddle.split(turned.astype(keys.dtype), [queries.shape[1], -1], axis=1))
 
 
 class PaddleOps(Ops):
@@ -128,7 +114,7 @@ class PaddleOps(Ops):
         size = paddle.finfo(self.dtype).bits // 8
         return int(size * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim)
 
-    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Any:
         self._make_current()
         slots = (1 + num_blocks) * shape.block_size
         return paddle.empty([slots, 2 * shape.num_kv_heads, shape.head_dim], self.dtype)
@@ -154,7 +140,7 @@ class PaddleOps(Ops):
         peak = paddle.device.max_memory_reserved(self.place) - before
         paddle.device.empty_cache()
         # That step had no long context, whose gathers are held in graphs, in use, and outgrown.
-        return int(peak) + 3 * _GATHER_COPIES * self.gather_bytes
+        return int(peak) + 3 * self._working_gather_bytes()
 
     def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         place = paddle.CPUPlace() if to_host else self.place
@@ -173,12 +159,13 @@ class PaddleOps(Ops):
         ranks.join(self._device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        paddle.distributed.all_reduce(x)
+        """On the side stream, a device without event queries would block the host every time."""
+        paddle.distributed.stream.all_reduce(x, use_calc_stream=not self._on_host)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts: list[Tensor] = []
-        paddle.distributed.all_gather(parts, x)
+        paddle.distributed.stream.all_gather(parts, x, use_calc_stream=not self._on_host)
         return paddle.concat(parts, axis=1)
 
     def own_columns(self, x: Tensor) -> Tensor:
@@ -217,24 +204,42 @@ class PaddleOps(Ops):
         return paddle.concat([angles.cos(), angles.sin()], axis=1) * scale
 
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
-        return self._rope(qkv, angles, options, _turn)
+        return paddle.concat(self._turned_heads(qkv, angles, options), axis=1).flatten(1)
 
-    def _rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions, turn: Turn) -> Tensor:
-        (rows, width), dim, kv_heads = angles.shape, options.head_dim, options.num_kv_heads
-        *heads, values = paddle.split(
-            qkv.reshape([rows, -1, dim]), [options.num_heads, kv_heads, kv_heads], axis=1
-        )
+    def _split_heads(self, qkv: Tensor, options: RopeOptions | AttentionOptions) -> list[Tensor]:
+        """The queries, keys and values, each [T, heads, head_dim]."""
+        counts = [options.num_heads, options.num_kv_heads, options.num_kv_heads]
+        return list(paddle.split(qkv.reshape([qkv.shape[0], -1, options.head_dim]), counts, axis=1))
+
+    def _turned_heads(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> list[Tensor]:
+        width, dim = angles.shape[1], options.head_dim
+        *heads, values = self._split_heads(qkv, options)
         if norm := options.norm:
             heads = [
                 self.add_rms_norm(x.reshape([-1, dim]), None, weight, norm.eps)[0].reshape(x.shape)
                 for x, weight in zip(heads, (norm.query, norm.key), strict=True)
             ]
         queries, keys = heads if width == dim else (x[:, :, :width] for x in heads)
-        turned = turn(queries, keys, angles, options.interleaved)
+        turned = self._turn(queries, keys, angles, options.interleaved)
         if width < dim:
             pairs = zip(turned, heads, strict=True)
             turned = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
-        return paddle.concat([*turned, values], axis=1).flatten(1)
+        return [*turned, values]
+
+    def _turn(
+        self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
+    ) -> Sequence[Tensor]:
+        """Turn the queries and the keys, each [T, heads, 2F]."""
+        heads = paddle.concat([queries, keys], axis=1).astype("float32")
+        cos, sin = paddle.split(angles.unsqueeze(1), 2, axis=2)
+        axis, pairs = (3, [0, 0, -1, 2]) if interleaved else (2, [0, 0, 2, -1])
+        a, b = paddle.unstack(heads.reshape(pairs), axis)
+        turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
+        return list(paddle.split(turned.astype(keys.dtype), [queries.shape[1], -1], axis=1))
+
+    def _working_gather_bytes(self) -> int:
+        """The memory that attention's gathers take at once."""
+        return _GATHER_COPIES * self.gather_bytes
 
     def _gather_slots(self, shape: CacheShape) -> int:
         """The slots of one layer that `gather_bytes` holds."""
@@ -251,7 +256,7 @@ class PaddleOps(Ops):
         """Paddle keeps every buffer for reuse, though a growing context fits none of them."""
         reserved = paddle.device.memory_reserved(self.place)
         self._usual_reserved = min(self._usual_reserved, reserved)
-        if reserved > self._usual_reserved + _GATHER_COPIES * self.gather_bytes:
+        if reserved > self._usual_reserved + self._working_gather_bytes():
             paddle.device.empty_cache()
             self._usual_reserved = sys.maxsize  # What the coming step leaves is the new measure.
 
@@ -259,17 +264,15 @@ class PaddleOps(Ops):
         """`cache[slots] = rows`, in place. Unlike `index_put_`, it can be captured in a graph."""
         paddle.scatter_(cache, slots, rows)
 
-    def attention(self, qkv: Tensor, cache: Tensor, plan: Any, options: AttentionOptions) -> Tensor:
-        return self._attention(qkv, cache, plan, options, self._attend_densely)
-
     def _attend_densely(
         self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, options: AttentionOptions
     ) -> Tensor:
         return attend_densely(queries, keys, values, group, options, self.gather_bytes // 4)
 
-    def _attention(
-        self, qkv: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions, attend: Attend
-    ) -> Tensor:
+    # A group is decoding rows, a whole prompt, or a chunk of one. Kernels may replace the last two.
+    _attend_prompt = _attend_chunk = _attend_densely
+
+    def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
         heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
         queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
         self.write_slots(cache, plan.written_slots, fresh)
@@ -277,6 +280,9 @@ class PaddleOps(Ops):
         for group in plan.groups:
             keys, values = paddle.split(paddle.index_select(cache, group.slots), 2, axis=1)
             own = paddle.index_select(queries, group.rows)
+            count, length = group.positions.shape[1], group.columns.shape[0]
+            prefill = self._attend_prompt if count == length else self._attend_chunk
+            attend = self._attend_densely if count == 1 else prefill
             attended.append(attend(own, keys, values, group, options))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
         return paddle.index_select(joined, plan.places)

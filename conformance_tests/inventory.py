@@ -1,0 +1,69 @@
+"""What a backend is made of, for its report: the code behind each op, its kernels, its versions."""
+
+from __future__ import annotations
+
+import inspect
+import platform
+import sys
+from importlib import metadata
+from typing import NamedTuple
+
+from conformance_tests.reports.format import Kernel
+from fd_backends.contract import Backend, Feature, Ops, RunnerOptions
+from fd_backends.kernels import KernelUsage, kernels_of
+from fd_backends.runner import OpsRunner
+
+
+class Inventory(NamedTuple):
+    """A backend in one dtype, as it stands after start-up."""
+
+    implementations: dict[str, str]
+    """The class whose code stands behind the runner and behind each op."""
+    kernels: list[KernelUsage]
+    given_up: dict[str, str]
+    """By declared feature, why it was given up."""
+
+
+def inventory(backend: Backend, options: RunnerOptions) -> Inventory:
+    """Start a runner, look at it, and close it."""
+    runner = backend.create_runner(options)
+    found = Inventory({"runner": f"{type(runner).__module__}.{type(runner).__qualname__}"}, [], {})
+    if isinstance(runner, OpsRunner):
+        ops = runner.ops
+        found.kernels.extend(kernels_of(ops).usage())
+        owners = {one.op: one.owner for one in found.kernels if one.in_use}
+        for name, _ in inspect.getmembers(Ops, inspect.isfunction):
+            op = getattr(ops, name)
+            owner = getattr(op, "__qualname__", type(op).__qualname__).removesuffix(f".{name}")
+            found.implementations[name] = owners.get(name, f"{op.__module__}.{owner}")
+            if cause := ops.replaced.get(name):
+                found.implementations[name] += f", in place of {cause}"
+        if Feature.GRAPHS in backend.capabilities.features and "make_graphs" in ops.replaced:
+            found.given_up[Feature.GRAPHS.value] = ops.replaced["make_graphs"]
+    runner.close()
+    return found
+
+
+def as_reported(usage: KernelUsage, dtype: str) -> Kernel:
+    """A kernel's entry in a report, before any check has run."""
+    return Kernel(
+        name=usage.name, op=usage.op, dtype=dtype, limits=str(usage.limits), given_up=usage.given_up
+    )
+
+
+def versions(modules: set[str]) -> dict[str, str]:
+    """The versions of Python, of these modules' packages, and of the frameworks in use."""
+    used = (
+        {module.partition(".")[0] for module in modules}
+        | {"fd_backends", "numpy", "transformers", "xgrammar", "llguidance"}
+        | ({"torch", "paddle"} & sys.modules.keys())
+    )
+    names = {
+        name
+        for module, owners in metadata.packages_distributions().items()
+        if module in used
+        for name in owners
+    }
+    return {"python": platform.python_version()} | {
+        name: metadata.version(name) for name in sorted(names | {"fd-backends"})
+    }

@@ -1,0 +1,179 @@
+"""The `kernel` decorator, and the dispatch between a kernel and the op that it overrides."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any, TypeVar, cast
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Ops,
+    RopeOptions,
+    UnsupportedError,
+)
+from fd_backends.kernels.limits import LIMITS_BY_OP, Limits, StepFacts
+from fd_backends.kernels.table import Declaration, kernels_of
+
+_Method = TypeVar("_Method", bound=Callable[..., Any])
+_ATTENTION_OPS = ("attention", "rope_attention")
+_NO_LIMITS = Limits()
+
+
+def kernel(
+    name: str, limits: Limits = _NO_LIMITS, *, op: str | None = None, optional: bool = False
+) -> Callable[[_Method], _Method]:
+    """Declare that a method of an `Ops` subclass runs the kernel `name`, within `limits`.
+
+    Outside the limits, or if the method returns `NotImplemented`, the inherited method runs. At
+    start-up the two are compared, and a kernel that raises or disagrees is given up with a warning.
+
+    An attention kernel gets the plan of its own class's `plan_attention`, and the inherited op gets
+    the inherited plan. Both use the same cache, so the inherited op must be able to read it.
+
+    `op` names the op that the method is a part of, if it is not that op itself. A conformance run
+    fails if a kernel is given up, unless it is `optional` because some builds lack it.
+    """
+    if not isinstance(name, str):
+        raise TypeError('`kernel` needs the name of the kernel: write @kernel("name", Limits(...))')
+    return lambda method: cast(_Method, _KernelMethod(method, name, limits, op, optional))
+
+
+class _Plans:
+    """A step's plans for a kernel and for its fallback. Each is made only if it is needed."""
+
+    def __init__(
+        self, facts: StepFacts, own: Callable[[], Any], inherited: Callable[[], Any]
+    ) -> None:
+        self.facts = facts
+        self._make_own = own
+        self._make_inherited = inherited
+
+    @functools.cached_property
+    def own(self) -> Any:
+        return self._make_own()
+
+    @functools.cached_property
+    def inherited(self) -> Any:
+        return self._make_inherited()
+
+
+def _inherited(owner: type, ops: Ops, name: str) -> Any:
+    return getattr(super(owner, ops), name)  # type: ignore[arg-type]
+
+
+def _has_attention_kernel(owner: type, ops: Ops, names: tuple[str, ...] = _ATTENTION_OPS) -> bool:
+    methods = (vars(owner).get(name) for name in names)
+    return any(isinstance(m, _KernelMethod) and kernels_of(ops).uses(m.name) for m in methods)
+
+
+def _plan_for_both(owner: type) -> None:
+    """Wrap the class's `plan_attention`, so that a step carries its facts and either plan."""
+    own = vars(owner).get("plan_attention")
+    if getattr(own, "plans_for_both", False):
+        return
+
+    @functools.wraps(own or Ops.plan_attention)
+    def plan_attention(ops: Ops, layout: BatchLayout, shape: CacheShape) -> Any:
+        inherited = functools.partial(_inherited(owner, ops, "plan_attention"), layout, shape)
+        if not _has_attention_kernel(owner, ops):
+            return inherited()
+        facts = StepFacts.of(layout, shape)
+        return _Plans(
+            facts, functools.partial(own, ops, layout, shape) if own else inherited, inherited
+        )
+
+    vars(plan_attention)["plans_for_both"] = True
+    owner.plan_attention = plan_attention  # type: ignore[attr-defined]
+
+
+class _KernelMethod(Declaration):
+    """Stands in a class for a declared kernel's method."""
+
+    def __init__(
+        self, method: Callable[..., Any], name: str, limits: Limits, op: str | None, optional: bool
+    ) -> None:
+        super().__init__(name, op or method.__name__, limits, optional)
+        if self.op not in LIMITS_BY_OP:
+            raise ValueError(
+                f"the kernel {name} is declared for {self.op!r}; the ops that can have one are "
+                f"{', '.join(LIMITS_BY_OP)}"
+            )
+        if idle := limits.stated().keys() - {"dtypes", *LIMITS_BY_OP[self.op]}:
+            raise ValueError(f"the kernel {name}: {', '.join(sorted(idle))} cannot limit {self.op}")
+        self._method = method
+        self._checks_calls = bool(limits.stated().keys() - {"dtypes"})
+
+        @functools.wraps(method)
+        def dispatch(ops: Ops, *args: Any, **keywords: Any) -> Any:
+            if keywords:  # The limits are checked on positional arguments.
+                args = inspect.signature(method).bind(ops, *args, **keywords).args[1:]
+            return self._dispatch(ops, args)
+
+        self._function = dispatch
+
+    def __set_name__(self, owner: type, attribute: str) -> None:
+        self.owner, self._attribute = owner, attribute
+        inherited = next(
+            (getattr(b, attribute) for b in owner.__mro__[1:] if attribute in vars(b)), None
+        )
+        if inherited is None or getattr(inherited, "__isabstractmethod__", False):
+            raise TypeError(
+                f"the kernel {self.name} needs an inherited `{attribute}` to fall back on; "
+                "subclass NumpyOps, TorchOps, PaddleOps or plain ops of your own"
+            )
+        if attribute in _ATTENTION_OPS:
+            _plan_for_both(owner)
+
+    def __get__(self, ops: Ops | None, owner: type | None = None) -> Any:
+        if ops is None:
+            return self._function
+        if self._attribute in _ATTENTION_OPS:
+            in_use = _has_attention_kernel(self.owner, ops)  # Then its plan needs unwrapping.
+        else:
+            in_use = kernels_of(ops).uses(self.name)
+        return MethodType(self._function, ops) if in_use else self._fallback(ops)
+
+    def _fallback(self, ops: Ops) -> Any:
+        return _inherited(self.owner, ops, self._attribute)
+
+    def _dispatch(self, ops: Ops, args: tuple[Any, ...]) -> Any:
+        table = kernels_of(ops)
+        if table.uses(self.name):
+            result = NotImplemented
+            if not self._checks_calls or self._takes(args):
+                result = self._method(ops, *(a.own if type(a) is _Plans else a for a in args))
+            table.count(self.name, ran=result is not NotImplemented)
+            if result is not NotImplemented:
+                return result
+            if self._attribute in _ATTENTION_OPS and _Plans not in map(type, args):
+                raise UnsupportedError(
+                    f"a step outside the limits of {self.name} has no plan for the inherited "
+                    f"{self.op}; `upload_step` and `Graphs.stage` must leave such steps to "
+                    "`plan_attention`"
+                )
+        # The inherited `rope_attention` calls `attention`, whose own kernel needs both plans.
+        if self._attribute != "rope_attention" or not _has_attention_kernel(
+            self.owner, ops, ("attention",)
+        ):
+            args = tuple(a.inherited if type(a) is _Plans else a for a in args)
+        return self._fallback(ops)(*args)
+
+    def _takes(self, args: tuple[Any, ...]) -> bool:
+        limits, longest = self.limits, None
+        if (limits.max_rows or limits.width_multiple) and not limits.take_tensor(args[0].shape):
+            return False
+        for arg in args:
+            if isinstance(facts := getattr(arg, "facts", None), StepFacts):
+                if not limits.take_step(facts):
+                    return False
+                longest = facts.longest
+        return all(
+            limits.take_heads(arg, longest)
+            for arg in args
+            if isinstance(arg, AttentionOptions | RopeOptions)
+        )

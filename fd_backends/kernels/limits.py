@@ -1,0 +1,118 @@
+"""`Limits`: the inputs that a kernel takes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection
+from dataclasses import dataclass
+from typing import Final
+
+from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions
+
+_ATTENTION_LIMITS: Final = (
+    "block_sizes", "head_dims", "group_sizes", "max_context", "sliding_window", "decode_only",
+)  # fmt: skip
+_MATRIX_LIMITS: Final = ("max_rows", "width_multiple")
+LIMITS_BY_OP: Final = {
+    **dict.fromkeys(("attention", "rope_attention"), (*_ATTENTION_LIMITS, "max_rows")),
+    "rope": ("head_dims", "group_sizes", "max_rows"),
+    **dict.fromkeys(("linear", "logits", "add_rms_norm", "gated_silu"), _MATRIX_LIMITS),
+    **dict.fromkeys(("embed", "rope_angles", "edit_logits", "draw", "logprobs"), ("max_rows",)),
+    "make_graphs": (),
+}
+"""The ops that may have a declared kernel, and the limits besides `dtypes` that apply to each."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StepFacts:
+    """What decides whether an attention kernel takes a step."""
+
+    shape: CacheShape
+    longest: int
+    """No sequence has more positions than this."""
+    decode_only: bool
+    """Whether every sequence brings one row."""
+
+    @classmethod
+    def of(cls, layout: BatchLayout, shape: CacheShape) -> StepFacts:
+        """The facts of a whole step."""
+        return cls(
+            shape=shape,
+            longest=int(layout.seq_lens.max()),
+            decode_only=len(layout.positions) == len(layout.seq_lens),
+        )
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Limits:
+    """The inputs that a kernel takes. The defaults set no limit."""
+
+    dtypes: Collection[str] | None = None
+    """The types that it computes in. They are compared with the `dtype` attribute of the ops."""
+    block_sizes: Collection[int] | None = None
+    head_dims: Collection[int] | None = None
+    group_sizes: Collection[int] | None = None
+    """How many query heads may share a key head."""
+    max_context: int | None = None
+    """The most positions that a sequence may have."""
+    sliding_window: bool = True
+    """False if it has no window. It is still used while a layer's window hides no key."""
+    decode_only: bool = False
+    """True if it takes only steps in which every sequence brings one row."""
+    max_rows: int | None = None
+    """The most rows that the op's first tensor may have."""
+    width_multiple: int | None = None
+    """The width of the op's first tensor must be a multiple of this."""
+
+    def __post_init__(self) -> None:
+        for name in ("dtypes", "block_sizes", "head_dims", "group_sizes"):
+            values = getattr(self, name)
+            if values is not None and (isinstance(values, str | int) or not values):
+                raise ValueError(f"Limits.{name} must be a tuple of values, not {values!r}")
+        for name in ("max_context", "max_rows", "width_multiple"):
+            if (value := getattr(self, name)) is not None and value < 1:
+                raise ValueError(f"Limits.{name} must be at least 1, not {value!r}")
+
+    def stated(self) -> dict[str, object]:
+        """The limits that differ from their defaults, by name."""
+        return {
+            field.name: value
+            for field in dataclasses.fields(self)
+            if (value := getattr(self, field.name)) != field.default
+        }
+
+    def __str__(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.stated().items())
+
+    def take_step(self, facts: StepFacts) -> bool:
+        """Whether a step lies within the limits, whatever its layer's options."""
+        return (
+            _among(facts.shape.block_size, self.block_sizes)
+            and _among(facts.shape.head_dim, self.head_dims)
+            and facts.longest <= (self.max_context or facts.longest)
+            and (facts.decode_only or not self.decode_only)
+        )
+
+    def take_heads(self, options: AttentionOptions | RopeOptions, longest: int | None) -> bool:
+        """Whether a layer lies within the limits. `longest` is the step's, if that is known."""
+        window = options.sliding_window if isinstance(options, AttentionOptions) else None
+        return (
+            _among(options.head_dim, self.head_dims)
+            and _among(options.num_heads // options.num_kv_heads, self.group_sizes)
+            and (self.sliding_window or not window or (longest is not None and longest <= window))
+        )
+
+    def take_tensor(self, shape: tuple[int, ...]) -> bool:
+        """Whether the op's first tensor lies within the limits."""
+        return shape[0] <= (self.max_rows or shape[0]) and not shape[-1] % (
+            self.width_multiple or 1
+        )
+
+
+def _among(value: int, allowed: Collection[int] | None) -> bool:
+    return allowed is None or value in allowed
+
+
+def nearest(value: int, allowed: Collection[int] | None) -> int:
+    """The allowed value that is closest to a usual one, for aiming a test inside some limits."""
+    return value if allowed is None else min(allowed, key=lambda one: (abs(one - value), -one))

@@ -1,0 +1,25 @@
+"""Paddle's attention kernels, gathered in one object so that an emulation can stand in for them."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import paddle
+from paddle.incubate.nn import functional as incubating
+from paddle.nn.functional.flash_attention import flash_attn_unpadded
+
+
+class AttentionCalls:
+    """Each method has the arguments of the Paddle function of its name."""
+
+    def flash_attn_unpadded(self, *args: Any, **options: Any) -> Any:
+        """Flash attention over sequences that lie end to end."""
+        return flash_attn_unpadded(*args, **options)
+
+    def block_multihead_attention(self, *args: Any, **options: Any) -> Any:
+        """NVIDIA's paged attention."""
+        return incubating.block_multihead_attention(*args, **options)
+
+    def flash_attn_kvcache(self, *args: Any) -> Any:
+        """MetaX's paged attention, a custom op of its plugin."""
+        return paddle._C_ops._run_custom_op("flash_attn_kvcache", *args)

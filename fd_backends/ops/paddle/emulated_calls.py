@@ -1,0 +1,220 @@
+"""Stand-ins for the chips' attention kernels, which Paddle's CPU lacks.
+
+Each refuses what its kernel's source requires or silently assumes, and computes the result in
+NumPy. Unlike the kernels they also take float32, the one type that an emulation computes in.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import itertools
+from typing import Any, Final
+
+import ml_dtypes
+import numpy as np
+import paddle
+from numpy.typing import NDArray
+
+from fd_backends.contract import Tensor
+from fd_backends.ops.paddle.calls import AttentionCalls
+
+_SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
+_SCORES_AT_ONCE: Final = 1 << 22
+
+
+def _require(holds: object, rule: str) -> None:
+    if not holds:
+        raise ValueError(f"the emulated kernel's rule is broken: {rule}")
+
+
+def to_host(tensor: Tensor) -> NDArray[Any]:
+    """A tensor's values. On the CPU they are its own memory, which a kernel may also write."""
+    dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
+    if not (tensor.place.is_cpu_place() and tensor.is_contiguous() and tensor.size):
+        return np.asarray(tensor.numpy()).view(dtype)  # Paddle hands bfloat16 over as integers.
+    memory = (ctypes.c_byte * (tensor.size * dtype.itemsize)).from_address(tensor.data_ptr())
+    vars(memory)["owner"] = tensor  # The array must keep the tensor alive.
+    return np.frombuffer(memory, dtype).reshape(tensor.shape)
+
+
+def like(tensor: Tensor, array: NDArray[Any]) -> Tensor:
+    """The array, rounded to the tensor's type and put on its device."""
+    if tensor.dtype == paddle.bfloat16:
+        return paddle.to_tensor(
+            array.astype(ml_dtypes.bfloat16).view(np.uint16), place=tensor.place
+        )
+    name = str(tensor.dtype).removeprefix("paddle.")
+    return paddle.to_tensor(array.astype(name), place=tensor.place)
+
+
+def _integers(tensor: Tensor, name: str) -> NDArray[Any]:
+    _require(tensor.dtype == paddle.int32, f"{name} is int32")
+    return to_host(tensor)
+
+
+def _attend(
+    queries: NDArray[Any], keys: NDArray[Any], values: NDArray[Any], scale: float, offset: int
+) -> NDArray[Any]:
+    """One sequence, as [rows, heads, dim]. Query q sees the keys up to q + offset."""
+    (count, heads, dim), kv_heads = queries.shape, keys.shape[1]
+    wide = np.float64 if queries.dtype == np.float64 else np.float32
+    grouped = queries.astype(wide).reshape(count, kv_heads, -1, dim).transpose(1, 2, 0, 3)
+    keys, values = (part.astype(wide).transpose(1, 0, 2)[:, None] for part in (keys, values))
+    out, run = np.empty_like(grouped), max(1, _SCORES_AT_ONCE // (heads * keys.shape[2]))
+    for start in range(0, count, run):
+        rows = grouped[:, :, start : start + run]
+        seen = min(keys.shape[2], start + run + offset)
+        hidden = ~np.tri(rows.shape[2], seen, start + offset, bool)
+        with np.errstate(invalid="ignore"):
+            scores = rows @ keys[:, :, :seen].swapaxes(2, 3) * wide(scale)
+            scores[:, :, hidden] = -np.inf
+            weights = np.exp(scores - scores.max(3, keepdims=True))
+            sums = weights @ values[:, :, :seen]
+            out[:, :, start : start + run] = sums / weights.sum(3, keepdims=True)
+    return out.transpose(2, 0, 1, 3).reshape(queries.shape)
+
+
+def _blocks(cache: NDArray[Any], table: NDArray[Any], length: int, block_size: int) -> NDArray[Any]:
+    """The blocks that hold a sequence."""
+    used = table[: -(-length // block_size)]
+    _require(len(used) * block_size >= length, "a block table covers its sequence")
+    _require(used.min() >= 0 and used.max() < cache.shape[0], "a table names blocks of the cache")
+    return np.take(cache, used, axis=0)
+
+
+class EmulatedCalls(AttentionCalls):
+    """`ignores_scale` and `aligns_at_end` are the ways in which flash attention's builds differ."""
+
+    def __init__(self, *, ignores_scale: bool = False, aligns_at_end: bool = True) -> None:
+        self.ignores_scale = ignores_scale
+        self.aligns_at_end = aligns_at_end
+
+    def flash_attn_unpadded(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        max_seqlen_q: int,
+        max_seqlen_k: int,
+        scale: float,
+        *,
+        causal: bool,
+        training: bool,
+    ) -> Any:
+        (_, heads, dim), (_, kv_heads, _) = query.shape, key.shape
+        starts, key_starts = (
+            _integers(cu_seqlens_q, "a length"),
+            _integers(cu_seqlens_k, "a length"),
+        )
+        _require(query.dtype == key.dtype == value.dtype, "q, k and v have one type")
+        _require(key.shape == value.shape and key.shape[2] == dim, "k and v have q's head size")
+        _require(dim % 8 == 0 and dim <= 256, "a head is a multiple of 8, up to 256")
+        _require(heads % kv_heads == 0 and not training, "heads are grouped evenly, in inference")
+        _require(starts[0] == key_starts[0] == 0, "the cumulative lengths start at 0")
+        _require(starts[-1] == query.shape[0] and key_starts[-1] <= key.shape[0], "rows exist")
+        _require(type(max_seqlen_q) is type(max_seqlen_k) is int, "the maximum lengths are ints")
+        _require(0 < np.diff(starts).min() <= np.diff(starts).max() <= max_seqlen_q, "max_seqlen_q")
+        _require(
+            0 < np.diff(key_starts).min() <= np.diff(key_starts).max() <= max_seqlen_k,
+            "max_seqlen_k",
+        )
+        queries, keys, values, out = to_host(query), to_host(key), to_host(value), []
+        scale = dim**-0.5 if self.ignores_scale else scale
+        for (first, end), (start, stop) in zip(
+            itertools.pairwise(starts), itertools.pairwise(key_starts), strict=True
+        ):
+            before = (stop - start - (end - first)) * self.aligns_at_end if causal else stop
+            out.append(
+                _attend(queries[first:end], keys[start:stop], values[start:stop], scale, before)
+            )
+        return like(query, np.concatenate(out)), None
+
+    def flash_attn_kvcache(self, *args: Any) -> Any:
+        query, key_cache, value_cache, key, value, lengths, cos, sin, batch, tables = args[:10]
+        _causal, _interleaved, splits, dropout, return_softmax = args[10:]
+        (rows, count, heads, dim), (_, block_size, kv_heads, _) = query.shape, key_cache.shape
+        _require(all(x is None for x in (key, value, cos, sin, batch)), "only reading is emulated")
+        _require(count == 1 and heads % kv_heads == 0, "q is [B, 1, heads, dim]")
+        _require(key_cache.shape == value_cache.shape, "the two caches have one shape")
+        _require(
+            (block_size, key_cache.shape[3]) == (64, dim), "a cache is [blocks, 64, heads, dim]"
+        )
+        _require(query.dtype == key_cache.dtype == value_cache.dtype, "all have one type")
+        _require(lengths.shape == [rows] and tables.shape[0] == rows, "one length and table a row")
+        _require((splits, dropout, return_softmax) == (1, 0.0, False), "plain inference")
+        out, caches = [], (to_host(key_cache), to_host(value_cache))
+        for one, length, table in zip(
+            to_host(query),
+            _integers(lengths, "seqlens_k"),
+            _integers(tables, "a table"),
+            strict=True,
+        ):
+            keys, values = (
+                _blocks(cache, table, length, block_size).reshape(-1, kv_heads, dim)[:length]
+                for cache in caches
+            )
+            out.append(_attend(one, keys, values, dim**-0.5, length))
+        return like(query, np.stack(out)), None
+
+    def block_multihead_attention(
+        self,
+        qkv: Tensor,
+        key_cache: Tensor,
+        value_cache: Tensor,
+        seq_lens_encoder: Tensor,
+        seq_lens_decoder: Tensor,
+        seq_lens_this_time: Tensor,
+        padding_offsets: Tensor,
+        cum_offsets: Tensor,
+        cu_seqlens_q: Tensor,
+        cu_seqlens_k: Tensor,
+        block_tables: Tensor,
+        *,
+        max_enc_len_this_time: Tensor,
+        max_dec_len_this_time: Tensor,
+        max_seq_len: int,
+        block_size: int,
+    ) -> Any:
+        """It writes each row's key and value itself, and skips a row that has no earlier key."""
+        (rows, width), (_, kv_heads, size, dim) = qkv.shape, key_cache.shape
+        positions, tables = (
+            _integers(seq_lens_decoder, "a length"),
+            _integers(block_tables, "a table"),
+        )
+        maxima = max_enc_len_this_time, max_dec_len_this_time
+        _require(all(x.place.is_cpu_place() for x in maxima), "the maximum lengths are on the host")
+        most_prefilled, longest = (_integers(x, "a maximum length").item() for x in maxima)
+        _require(
+            not most_prefilled and not seq_lens_encoder.numpy().any(), "its prefill is not used"
+        )
+        _require(longest > 0 and longest >= positions.max(), "max_dec_len_this_time is a bound")
+        _require(4 * (longest + tables.shape[1] + 8) <= _SHARED_MEMORY, "scores fit shared memory")
+        _require(
+            dim in (32, 64, 128) and size == block_size in (32, 64, 128), "head and block sizes"
+        )
+        _require(key_cache.shape == value_cache.shape and key_cache.size < 2**31, "int32 offsets")
+        _require(qkv.dtype == key_cache.dtype == value_cache.dtype, "all have one type")
+        _require((width // dim) % kv_heads == 0, "heads are grouped evenly")
+        _require(len(positions) == len(tables) == rows, "one length and table a row")
+        _require((_integers(seq_lens_this_time, "a length") == 1).all(), "one row a sequence")
+        for offsets in (padding_offsets, cum_offsets):
+            places = np.arange(rows) * max_seq_len - _integers(offsets, "an offset")
+            _require((places == np.arange(rows)).all(), "the offsets lead to each sequence's row")
+        _require(cu_seqlens_q.shape == cu_seqlens_k.shape == [rows + 1], "cumulative lengths")
+        heads, caches = (
+            to_host(qkv).reshape(rows, -1, dim),
+            (to_host(key_cache), to_host(value_cache)),
+        )
+        out = np.full((rows, heads.shape[1] - 2 * kv_heads, dim), np.nan)
+        for row in np.flatnonzero(positions):
+            query, *fresh = np.split(heads[row], [-2 * kv_heads, -kv_heads])
+            length, cached = positions[row].item() + 1, []
+            block, offset = int(tables[row, (length - 1) // size]), (length - 1) % size
+            for cache, new in zip(caches, fresh, strict=True):
+                cache[block, :, offset] = new
+                blocks = _blocks(cache, tables[row], length, size).swapaxes(1, 2)
+                cached.append(blocks.reshape(-1, kv_heads, dim)[:length])
+            out[row] = _attend(query[None], cached[0], cached[1], dim**-0.5, length)[0]
+        return like(qkv, out.reshape(rows, -1)), qkv, key_cache, value_cache

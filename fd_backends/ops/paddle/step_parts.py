@@ -1,0 +1,206 @@
+"""A step cut into the parts that different attention kernels take, and their index arrays."""
+
+from __future__ import annotations
+
+import itertools
+import sys
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, Final, Literal, NamedTuple
+
+import numpy as np
+
+from fd_backends.contract import BatchLayout, CacheShape, Ints, Tensor
+from fd_backends.kernels import StepFacts
+from fd_backends.ops.gather_plan import HostGroup, gather_group, gather_groups
+
+Kind = Literal["decode", "prompts", "chunks"]
+"""Decoding rows; whole prompts; or chunks of prompts, some of which follow a cached prefix."""
+
+_LEAST_SLOTS: Final = 256
+
+
+def rounded_up(slots: int) -> int:
+    """At most an eighth more, so that a growing context keeps its buffers and graph for a while."""
+    return max(_LEAST_SLOTS, slots + -slots % (1 << max(0, slots.bit_length() - 4)))
+
+
+class StepPart:
+    """Some of a step's sequences, which one kernel attends to in every layer.
+
+    In a graph the part outlives its step. Its arrays must then keep their shapes, so those may
+    depend only on the number of rows, on `facts.longest` and on `most_slots`.
+    """
+
+    def __init__(
+        self,
+        upload: Callable[[Sequence[Ints]], list[Tensor]],
+        layout: BatchLayout,
+        facts: StepFacts,
+        most_slots: int | None = None,
+    ) -> None:
+        self.layout = layout
+        """Of these sequences alone. Its block ids already skip the cache's spare block."""
+        self.facts = facts
+        self.most_slots = most_slots
+        """In a graph, a bound on the sum of the sequences' lengths. None outside one."""
+        self._upload = upload
+        self._uploaded: dict[tuple[Any, ...], list[Tensor]] = {}
+        self._kept: dict[Hashable, Any] = {}
+
+    def uploaded(self, make: Callable[..., Sequence[Ints]], *args: Hashable) -> list[Tensor]:
+        """The arrays of `make(self, *args)` on the device, made once for all layers.
+
+        `make` must be a plain function. In a graph it is called again for each step.
+        """
+        if (key := (make, *args)) not in self._uploaded:
+            self._uploaded[key] = self._upload(make(self, *args))
+        return self._uploaded[key]
+
+    def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+        """A value on the host, made once for all layers. A graph freezes it."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def refresh(
+        self, layout: BatchLayout, overwrite: Callable[[Sequence[Tensor], Sequence[Ints]], None]
+    ) -> None:
+        """Put another step's arrays into the tensors that a graph has captured."""
+        self.layout = layout
+        for (make, *args), tensors in self._uploaded.items():
+            overwrite(tensors, make(self, *args))
+
+    def block_tables(self) -> Ints:
+        """The tables, exactly as wide as `facts.longest` needs."""
+        given = self.layout.block_tables
+        tables = np.zeros(
+            (len(given), -(-self.facts.longest // self.facts.shape.block_size)), np.int32
+        )
+        tables[:, : given.shape[1]] = given[:, : tables.shape[1]]
+        return tables
+
+
+def kinds_of(layout: BatchLayout, *, join_prefills: bool) -> dict[Kind, Ints]:
+    """The sequences of each kind that a step has. `join_prefills` makes one part of all prefills.
+
+    A single row counts as a prefill if it is its sequence's first or writes nothing, since a paged
+    kernel may skip the first kind and write the second.
+    """
+    firsts, counts = layout.query_starts[:-1], np.diff(layout.query_starts)
+    whole = counts == layout.seq_lens
+    decoding = (counts == 1) & ~whole & (layout.slot_mapping[firsts] >= 0)
+    chunks = ~whole & ~decoding
+    if join_prefills and chunks.any():
+        whole, chunks = np.zeros_like(whole), ~decoding
+    chosen: dict[Kind, Any] = {"decode": decoding, "prompts": whole, "chunks": chunks}
+    return {kind: np.flatnonzero(own).astype(np.int32) for kind, own in chosen.items() if own.any()}
+
+
+def _ranges(starts: Ints, counts: Ints) -> Ints:
+    """Each `range(start, start + count)`, end to end."""
+    ends = np.cumsum(counts, dtype=np.int32)
+    return np.arange(ends[-1], dtype=np.int32) + np.repeat(starts - (ends - counts), counts)
+
+
+def _starts(counts: Ints) -> Ints:
+    return np.cumsum([0, *counts.tolist()], dtype=np.int32)
+
+
+def layout_of(layout: BatchLayout, sequences: Ints) -> tuple[BatchLayout, Ints]:
+    """The layout of some sequences alone, and their rows in the whole step."""
+    counts = np.diff(layout.query_starts)[sequences]
+    rows = _ranges(layout.query_starts[sequences], counts)
+    return BatchLayout(
+        positions=layout.positions[rows],
+        slot_mapping=layout.slot_mapping[rows],
+        query_starts=_starts(counts),
+        seq_lens=layout.seq_lens[sequences],
+        block_tables=layout.block_tables[sequences],
+    ), rows
+
+
+def cache_rows(slots: Ints, shape: CacheShape, heads_first: bool) -> Ints:
+    """The rows of a flat cache that hold some slots: one for each, or one for each of its heads."""
+    if not heads_first:
+        return slots
+    size, heads = shape.block_size, shape.num_kv_heads
+    first = slots // size * (size * heads) + slots % size
+    return (first[:, None] + np.arange(0, heads * size, size, dtype=np.int32)).ravel()
+
+
+class FlashCall(NamedTuple):
+    """Consecutive sequences of a part, whose keys one gather lays end to end for one flash call."""
+
+    sequences: slice
+    lengths: Ints
+    """How many keys each of them sees."""
+    gathered: int
+    """The slots in the gather. Those past the sum of `lengths` are never read."""
+
+
+def flash_calls(part: StepPart, window: int | None, max_slots: int) -> list[FlashCall]:
+    """One call for the whole part, unless its gather would exceed `max_slots`."""
+    longest = min(part.facts.longest, window or sys.maxsize)
+    lengths = np.minimum(part.layout.seq_lens, longest)
+    if part.most_slots is None:
+        cuts, ends = [0], np.cumsum(lengths)
+        while (first := cuts[-1]) < len(lengths):
+            fitting = np.searchsorted(ends, ends[first] - lengths[first] + max_slots, "right")
+            cuts.append(max(first + 1, int(fitting)))
+    else:
+        each = len(lengths) if part.most_slots <= max_slots else max(1, max_slots // longest)
+        cuts = [*range(0, len(lengths), each), len(lengths)]
+    calls = []
+    for first, end in itertools.pairwise(cuts):
+        own = lengths[first:end]
+        if part.most_slots is None:
+            calls.append(FlashCall(slice(first, end), own, rounded_up(int(own.sum()))))
+        else:
+            calls.append(
+                FlashCall(slice(first, end), own, min(part.most_slots, len(own) * longest))
+            )
+    return calls
+
+
+def flash_gathers(
+    part: StepPart, window: int | None, max_slots: int, heads_first: bool
+) -> list[Ints]:
+    """For each flash call, the rows of the cache that it gathers."""
+    layout, size, gathers = part.layout, part.facts.shape.block_size, []
+    for sequences, lengths, gathered in flash_calls(part, window, max_slots):
+        positions = _ranges(layout.seq_lens[sequences] - lengths, lengths)
+        owners = np.repeat(np.arange(sequences.start, sequences.stop), lengths)
+        slots = np.zeros(gathered, np.int32)
+        slots[: len(owners)] = (
+            layout.block_tables[owners, positions // size] * size + positions % size
+        )
+        gathers.append(cache_rows(slots, part.facts.shape, heads_first))
+    return gathers
+
+
+def flash_lengths(part: StepPart, window: int | None, max_slots: int) -> list[Ints]:
+    """For each flash call, the cumulative lengths of its queries and then those of its keys."""
+    counts, calls = np.diff(part.layout.query_starts), flash_calls(part, window, max_slots)
+    return [_starts(own) for call in calls for own in (counts[call.sequences], call.lengths)]
+
+
+def _dense_groups(part: StepPart, max_slots: int) -> Iterator[HostGroup]:
+    layout, size, longest = part.layout, part.facts.shape.block_size, part.facts.longest
+    if part.most_slots is None:
+        yield from gather_groups(layout, size, max_slots, sys.maxsize, padded=True)
+        return
+    everyone, each = np.arange(len(layout.seq_lens), dtype=np.int32), max(1, max_slots // longest)
+    for first in range(0, len(everyone), each):
+        rows = everyone[first : first + each]
+        yield gather_group(layout, size, rows, rows[:, None], longest)
+
+
+def dense_arrays(part: StepPart, max_slots: int, heads_first: bool) -> list[Ints]:
+    """The order that undoes the groups' own, and then four arrays for each `Group`."""
+    groups = [*_dense_groups(part, max_slots)]
+    arrays = [np.argsort(np.concatenate([g.rows.ravel() for g in groups])).astype(np.int32)]
+    for group in groups:
+        rows = cache_rows(group.slots.ravel(), part.facts.shape, heads_first)
+        columns = np.arange(group.slots.shape[1], dtype=np.int32)
+        arrays += [group.rows.ravel(), group.positions, rows, columns]
+    return arrays
