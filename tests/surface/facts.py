@@ -71,7 +71,7 @@ def _describe_class(name, kind, public):
     yield name, facts + (_parameters(kind) if made else [])
     fields = inspect.signature(kind).parameters if _is_record(kind) else ()
     for member in _members(kind).difference(fields, *map(_members, bases)):
-        if inspect.isroutine(method := getattr(kind, member, None)):
+        if inspect.isroutine(method := getattr(kind, member, None)) and callable(method):
             yield f"{name}.{member}()", _parameters(method)
         else:
             yield f"{name}.{member}", []
