@@ -129,7 +129,7 @@ class TorchOps(Ops):
     def free_memory(self) -> FreeMemory:
         if self.device.type == "cpu":
             return free_host_memory()
-        free, total = torch.accelerator.get_memory_info(self.device)
+        free, total = torch.get_device_module(self.device).mem_get_info(self.device)
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
     def move_weight(self, weight: Any, *, to_host: bool) -> Any:
@@ -138,15 +138,15 @@ class TorchOps(Ops):
 
     def release_memory(self) -> None:
         if self.device.type != "cpu":
-            torch.accelerator.empty_cache()
+            torch.get_device_module(self.device).empty_cache()
 
     def join_ranks(self, rank: Rank) -> None:
         self._rank = rank
         if self.device.type != "cpu":
-            torch.accelerator.set_device_index(self.device)
+            torch.get_device_module(self.device).set_device(self.device)
         if not distributed.is_initialized():
             distributed.init_process_group(
-                distributed.get_default_backend_for_device(self.device),
+                distributed.Backend.default_device_backend_map[self.device.type],
                 init_method=f"file://{rank.folder / 'store'}",
                 rank=rank.index,
                 world_size=rank.size,
