@@ -7,7 +7,7 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor
 from fd_backends.kernels import Limits, kernel
-from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart
+from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart, paddle_host_tensor
 
 # A row's scores lie in shared memory, 4 bytes a position, and some cards have only 99 KiB of it.
 _PAGED_LIMITS = Limits(
@@ -31,7 +31,7 @@ def _paged_arrays(part: StepPart) -> list[Ints]:
 def _longest_on_host(part: StepPart) -> list[Tensor]:
     """The longest prefill and decode. Without them the kernel would wait for the device."""
     lengths = np.array([[0], [part.facts.longest]], np.int32)
-    return [paddle.to_tensor(length, place=paddle.CPUPlace()) for length in lengths]
+    return [paddle_host_tensor(length) for length in lengths]
 
 
 class CudaPaddleOps(FlashPaddleOps):

@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from fd_backends.ops.numpy_ops import NumpyOps
     from fd_backends.ops.paddle.flash import FlashPaddleOps
     from fd_backends.ops.paddle.fused import FusedPaddleOps
+    from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
     from fd_backends.ops.paddle.portable import PaddleOps
     from fd_backends.ops.paddle.split_cache import Heads, SplitCache
     from fd_backends.ops.paddle.step_parts import StepPart
@@ -28,6 +29,7 @@ __all__ = [
     "StepPart",
     "TorchOps",
     "free_host_memory",
+    "paddle_host_tensor",
     "physical_index",
     "usable_cpus",
 ]
@@ -43,6 +45,7 @@ def __getattr__(name: str) -> Any:
         "SplitCache": "paddle.split_cache",
         "StepPart": "paddle.step_parts",
         "TorchOps": "torch_ops",
+        "paddle_host_tensor": "paddle.host_tensors",
     }
     if name not in modules:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,5 +1,6 @@
 """An entry module: the three Paddle backends in 16 bits, on stand-ins for all their kernels."""
 
+import collections
 import dataclasses
 
 from fd_backends.contract import Backend, Feature, Probe, hookimpl
@@ -42,7 +43,7 @@ class Pretended(Backend):
         if self._chip is None:  # For the rest of the process.
             self._chip = Chip(patch := pytest.MonkeyPatch(), ignores_scale="metax" in self.name)
             widen_missing_kernels(patch)
-        self._chip.launched.clear()
+            self._chip.launched = collections.deque(maxlen=0)  # A growing list would be a leak.
         self._chip.graphs.clear()
         return OpsRunner(make_ops(self._real.name, options), options)
 

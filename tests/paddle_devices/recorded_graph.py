@@ -27,7 +27,10 @@ OPERATORS = (
     (calls, ("flash_attn_unpadded",)),
 )  # fmt: skip
 # A capture cannot wait for the device, and a replay would copy from host memory that is long gone.
-FORBIDDEN = ((paddle, ("to_tensor",)), (paddle.Tensor, ("numpy", "item", "tolist", "copy_")))
+FORBIDDEN = (
+    (paddle, ("to_tensor",)),
+    (paddle.Tensor, ("numpy", "item", "tolist", "copy_", "get_tensor")),
+)
 
 
 class Call(NamedTuple):

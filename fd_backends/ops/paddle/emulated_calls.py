@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import Tensor
 from fd_backends.ops.paddle.calls import AttentionCalls
+from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 
 _SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
 _SCORES_AT_ONCE: Final = 1 << 22
@@ -39,12 +40,11 @@ def to_host(tensor: Tensor) -> NDArray[Any]:
 
 def like(tensor: Tensor, array: NDArray[Any]) -> Tensor:
     """The array, rounded to the tensor's type and put on its device."""
-    if tensor.dtype == paddle.bfloat16:
-        return paddle.to_tensor(
-            array.astype(ml_dtypes.bfloat16).view(np.uint16), place=tensor.place
-        )
-    name = str(tensor.dtype).removeprefix("paddle.")
-    return paddle.to_tensor(array.astype(name), place=tensor.place)
+    rounded = array.astype(str(tensor.dtype).removeprefix("paddle."))
+    made = paddle_host_tensor(
+        rounded.view(np.uint16) if rounded.dtype == ml_dtypes.bfloat16 else rounded
+    )
+    return made if tensor.place.is_cpu_place() else made._copy_to(tensor.place, True)
 
 
 def _integers(tensor: Tensor, name: str) -> NDArray[Any]:

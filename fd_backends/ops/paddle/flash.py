@@ -16,6 +16,7 @@ from fd_backends.kernels import StepFacts, kernel, kernels_of
 from fd_backends.ops.paddle.calls import AttentionCalls
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
 from fd_backends.ops.paddle.fused import FLASH_LIMITS, FUSED_OPS, ONE_PROMPT_KERNELS
+from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.split_cache import Heads, SplitCache, SplitCacheOps
 from fd_backends.ops.paddle.split_graphs import SplitCacheGraphs
 from fd_backends.ops.paddle.step_parts import StepPart, flash_calls, flash_gathers, flash_lengths
@@ -164,4 +165,4 @@ class FlashPaddleOps(SplitCacheOps):
 
 
 def _on_host(arrays: Sequence[Ints]) -> list[Tensor]:
-    return [paddle.to_tensor(array, place=paddle.CPUPlace()) for array in arrays]
+    return [paddle_host_tensor(array) for array in arrays]

@@ -36,6 +36,7 @@ from fd_backends.ops.paddle.attention import (
     plan_arrays,
     plan_of,
 )
+from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.sampling import Sampler
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
@@ -75,7 +76,7 @@ class PaddleOps(Ops):
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         self._make_current()
         if self._on_host:
-            return [paddle.to_tensor(array) for array in arrays]
+            return [paddle_host_tensor(array) for array in arrays]
         tensors = [paddle.empty(array.shape, array.dtype.name) for array in arrays]
         self._overwrite(tensors, arrays)
         return tensors
@@ -85,7 +86,7 @@ class PaddleOps(Ops):
         self._make_current()
         for tensor, array in zip(tensors, arrays, strict=True):
             if array.size:
-                source = paddle.to_tensor(array, place=paddle.CPUPlace())
+                source = paddle_host_tensor(array)
                 tensor.copy_(source, False)
                 self._in_transit.append(source)
 
