@@ -7,6 +7,7 @@ from fd_backends.contract.backend import (
     Feature,
     Probe,
     Rank,
+    RunnerLimits,
     RunnerOptions,
     hookimpl,
 )
@@ -83,6 +84,7 @@ __all__ = [
     "Rank",
     "Replacements",
     "RopeOptions",
+    "RunnerLimits",
     "RunnerOptions",
     "SamplingPlan",
     "ScoreSpan",

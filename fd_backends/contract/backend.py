@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 from abc import ABC, abstractmethod
+from collections.abc import Collection
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -46,6 +48,42 @@ class Feature(str, Enum):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class RunnerLimits:
+    """What a backend's own `ModelRunner` cannot go beyond. The defaults set no limit.
+
+    The engine keeps within them, and the conformance suite checks the runner up to them. A backend
+    on `Ops` needs none: it gives each kernel limits, and the portable op does the rest.
+    """
+
+    max_model_len: int | None = None
+    """The longest context."""
+    max_num_batched_tokens: int | None = None
+    """The most rows in a step."""
+    max_num_seqs: int | None = None
+    """The most sequences in a step."""
+    max_cache_slots: int | None = None
+    """The most tokens that the cache may hold: its blocks times their size."""
+    max_vocab_size: int | None = None
+    head_dims: Collection[int] | None = None
+
+    def __post_init__(self) -> None:
+        for name, value in self.stated().items():
+            values = value if name == "head_dims" else [value]
+            if not (
+                isinstance(values, Collection)
+                and len(values)
+                and all(type(one) is int and one > 0 for one in values)
+            ):
+                kind = "a tuple of positive integers" if values is value else "a positive integer"
+                raise ValueError(f"RunnerLimits.{name} must be {kind}, not {value!r}")
+
+    def stated(self) -> dict[str, Any]:
+        """The limits that are set, by name."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {name: value for name, value in values.items() if value is not None}
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class Capabilities:
     """What a backend promises."""
 
@@ -54,6 +92,7 @@ class Capabilities:
     dtypes: tuple[str, ...]
     """The types that it computes in, the default first: "float32", "bfloat16", "float16"."""
     features: frozenset[str] = frozenset()
+    limits: RunnerLimits = RunnerLimits()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

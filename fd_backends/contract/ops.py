@@ -79,8 +79,9 @@ class Ops(ABC):
     """A device's operations. `fd_backends.ops.NumpyOps` defines each result.
 
     Activations are [rows, width], in the type that the backend computes in; logits are float32.
-    No op changes its inputs, except `attention` its cache and `all_reduce` its x. Ops take effect
-    in the order of the calls, and none needs to block except a `Download`.
+    Long sums are kept in float32. No op changes its inputs or an earlier result, except `attention`
+    its cache and `all_reduce` its x. Ops take effect in the order of the calls, and none needs to
+    block except a `Download`.
     """
 
     logits_slice_bytes: int = 16 << 20

@@ -6,6 +6,7 @@ import dataclasses
 import logging
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -19,10 +20,12 @@ from fd_backends.contract import (
     ModelRunner,
     ModelSpec,
     Probe,
+    RunnerLimits,
     RunnerOptions,
     UnsupportedError,
 )
 from fd_backends.distributed.sharded import create_runner
+from fd_backends.engine import runner_limits
 from fd_backends.engine.defaults import read_defaults
 from fd_backends.engine.intake import Intake
 from fd_backends.engine.model_files import ModelFiles
@@ -53,6 +56,7 @@ class Started:
     """With every automatic choice filled in."""
     backend: Backend
     device: str
+    vocab_size: int
     num_blocks: int
     spare_blocks: int | None
 
@@ -62,7 +66,9 @@ def start(
     options: EngineOptions,
     plugins: Plugins | None,
     on_progress: Callable[[int, int], None] | None,
+    make_runner: Callable[[Backend, RunnerOptions], ModelRunner[Any]] | None = None,
 ) -> Started:
+    """`make_runner` takes the place of the backend's `create_runner`, for the workbench."""
     plugins = plugins or discover()
     for failure in plugins.failures:
         logger.warning("%s", failure)
@@ -71,9 +77,13 @@ def start(
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
     defaults = read_defaults(files.read("generation_config.json"), config)
-    runner = create_runner(backend, _runner_options(options, backend), options.tensor_parallel_size)
+    make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
+    runner = make_runner(backend, _runner_options(options, backend))
     try:
         _check_architecture(config, runner, backend)
+        runner_limits.check_model(config, backend)
+        context = runner_limits.context_to_ask_for(options, config, backend)
+        options = dataclasses.replace(options, max_model_len=context)
         loaded = load_tokenizer(files.folder)
         if (
             loaded is not None and loaded.eos_token_id is not None
@@ -84,7 +94,8 @@ def start(
         if options.load_format != "dummy":
             files.fetch_weights()
         info = runner.load_model(_spec(files.folder, config, options, on_progress))
-        num_blocks, spare_blocks = _size_cache(runner, info, options)
+        info = runner_limits.with_context_limit(info, backend)
+        num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
         intake = Intake(
             options=options,
             tokenizer=Tokenizer(loaded, info.vocab_size),
@@ -115,6 +126,7 @@ def start(
         options=options,
         backend=backend,
         device=device,
+        vocab_size=info.vocab_size,
         num_blocks=num_blocks,
         spare_blocks=spare_blocks,
     )
@@ -176,16 +188,24 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
     )
     if num_blocks:  # A given number of blocks means the same memory on every backend.
         num_blocks = -(-num_blocks * options.block_size // block_size)
-    return dataclasses.replace(
+    limits = backend.capabilities.limits
+    options = dataclasses.replace(
         options,
         backend=backend.name,
         block_size=block_size,
         num_blocks=num_blocks,
         dtype=dtypes[0] if options.dtype == "auto" else options.dtype,
-        max_num_seqs=options.max_num_seqs or backend.max_num_seqs,
-        max_num_batched_tokens=options.max_num_batched_tokens or backend.max_num_batched_tokens,
+        max_num_seqs=options.max_num_seqs or _capped(backend.max_num_seqs, limits.max_num_seqs),
+        max_num_batched_tokens=options.max_num_batched_tokens
+        or _capped(backend.max_num_batched_tokens, limits.max_num_batched_tokens),
         async_scheduling=Feature.OVERLAP in features and options.async_scheduling is not False,
     )
+    runner_limits.check_options(options, backend)
+    return options
+
+
+def _capped(value: int, limit: int | None) -> int:
+    return min(value, limit or value)
 
 
 def _check_architecture(
@@ -216,7 +236,7 @@ def _room_for_cache(free: FreeMemory, options: EngineOptions) -> int:
 
 
 def _size_cache(
-    runner: ModelRunner[Any], info: ModelInfo, options: EngineOptions
+    runner: ModelRunner[Any], info: ModelInfo, options: EngineOptions, limits: RunnerLimits
 ) -> tuple[int, int | None]:
     free = runner.free_memory()
     fitting = free.num_bytes // info.block_bytes
@@ -227,7 +247,8 @@ def _size_cache(
                 f"bytes ({options.block_size} tokens) fit in free memory"
             )
         return num_blocks, None
-    room, slots = _room_for_cache(free, options), _EMULATED_SLOTS if options.emulate else 2**31 - 1
+    room = _room_for_cache(free, options)
+    slots = _capped(_EMULATED_SLOTS if options.emulate else 2**31 - 1, limits.max_cache_slots)
     if (num_blocks := min(room // info.block_bytes, slots // options.block_size)) == 0:
         raise ConfigError(
             f"the model leaves {room:,} bytes, too few for a cache; lower max_num_batched_tokens "
