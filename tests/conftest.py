@@ -11,6 +11,7 @@ from hypothesis import HealthCheck, settings
 from conformance_tests.kit.models import Model, Models
 from conformance_tests.kit.recipes import RECIPES
 from fd_backends import LLM, ModelError
+from fd_backends.cli import main
 from fd_backends.contract.host import collect_garbage_rarely
 from fd_backends.engine.model_files import ModelFiles
 from fd_backends.plugins import discover
@@ -112,3 +113,18 @@ def write_entry_point(site, name, module):
     (info := site / f"{name}-1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[fd_backends]\n{name} = {module}\n")
+
+
+@pytest.fixture
+def cli(monkeypatch, capsys, tmp_path):
+    """Runs a command in this process, and returns its status, output and errors."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["fd-backends", *map(str, arguments)])
+        with pytest.raises(SystemExit) as exit_:
+            main()
+        return exit_.value.code, *capsys.readouterr()
+
+    return run

@@ -11,22 +11,6 @@ import pytest
 from conformance_tests.kit import oracle
 from conformance_tests.kit.tokenizer import TOKENIZER
 from fd_backends import SamplingParams
-from fd_backends.cli import main
-
-
-@pytest.fixture
-def cli(monkeypatch, capsys, tmp_path):
-    """Runs a command in this process, and returns its status, output and errors."""
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-
-    def run(*arguments):
-        monkeypatch.setattr(sys, "argv", ["fd-backends", *map(str, arguments)])
-        with pytest.raises(SystemExit) as exit_:
-            main()
-        return exit_.value.code, *capsys.readouterr()
-
-    return run
 
 
 def total_logprob(model, text):

@@ -47,6 +47,9 @@ class Load:
             raise ConfigError("--replicas and --ray-address need --input")
         return LLM(**self._chosen(respelt))
 
+    def options(self) -> EngineOptions:
+        return EngineOptions(**{name: v for name, v in self._flags.items() if name != "model"})
+
     def on_ray(self, **respelt: Any) -> AbstractContextManager[Workers]:
         from fd_backends.cluster.workers import on_ray
 
