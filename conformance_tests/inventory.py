@@ -11,6 +11,7 @@ from typing import NamedTuple
 from conformance_tests.reports.format import Kernel
 from fd_backends.contract import Backend, Feature, Ops, RunnerOptions
 from fd_backends.kernels import KernelUsage, kernels_of
+from fd_backends.kernels.implementations import class_behind
 from fd_backends.runner import OpsRunner
 
 
@@ -31,11 +32,8 @@ def inventory(backend: Backend, options: RunnerOptions) -> Inventory:
     if isinstance(runner, OpsRunner):
         ops = runner.ops
         found.kernels.extend(kernels_of(ops).usage())
-        owners = {one.op: one.owner for one in found.kernels if one.in_use}
         for name, _ in inspect.getmembers(Ops, inspect.isfunction):
-            op = getattr(ops, name)
-            owner = getattr(op, "__qualname__", type(op).__qualname__).removesuffix(f".{name}")
-            found.implementations[name] = owners.get(name, f"{op.__module__}.{owner}")
+            found.implementations[name] = class_behind(ops, name)
             if cause := ops.replaced.get(name):
                 found.implementations[name] += f", in place of {cause}"
         if Feature.GRAPHS in backend.capabilities.features and "make_graphs" in ops.replaced:

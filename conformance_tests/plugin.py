@@ -10,8 +10,9 @@ from typing import Any, Final
 
 import pytest
 
-from conformance_tests.kit.judge import Judge
+from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.models import Model, Models, load_real_model
+from conformance_tests.kit.playing import find_basic_fault
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import TOLERANCES
@@ -30,6 +31,14 @@ _DETAILS: Final = pytest.StashKey[dict[str, tuple[int, dict[str, list[KernelUsag
 """By backend, the block size to check, and its declared kernels in each dtype."""
 _SETTINGS: Final = pytest.StashKey[Settings]()
 _RECORDER: Final = pytest.StashKey[Recorder]()
+_BASIC_FAULTS: Final = pytest.StashKey[dict[tuple[str, str], Violation | None]]()
+"""By backend and dtype, what the simplest scripts showed after the first failure."""
+_FILE_ORDER: Final = (
+    "test_model_ops", "test_sampling_ops", "test_kernels", "test_schedules", "test_models",
+    "test_sampling", "test_same_bits", "test_generation", "test_guided", "test_updates",
+    "test_plugin", "test_sizes", "test_memory",
+)  # fmt: skip
+"""Within a tier, the simplest checks come first, so that the first failure is near its cause."""
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
@@ -42,15 +51,20 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--block-size", type=int, help="by default, the backend's own")
     add("--model", help="a real checkpoint to check as well")
     add("--check", action="append", default=[], help="run only this check, or this tier")
+    add("--thorough", action="store_true", help="a 128k context, real layers and a long soak")
     add(
         "--check-timeout",
         type=float,
         default=DEFAULT_TIMEOUT,
-        help="seconds until a check has hung",
+        help="seconds without progress until a check has hung",
     )
     # Private to the supervisor: a file for the results, and leaving out the checks begun in it.
     add("--events", type=Path, help=argparse.SUPPRESS)
     add("--resume", action="store_true", help=argparse.SUPPRESS)
+
+
+def pytest_configure(config: pytest.Config) -> None:
+    config.addinivalue_line("markers", "thorough: a check that runs only with --thorough")
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -65,6 +79,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         block_size=option.block_size,
         model=option.model,
         checks=tuple(option.check),
+        thorough=option.thorough,
         timeout=option.check_timeout,
     )
     recorder = config.stash[_RECORDER] = Recorder(settings, option.events, resume=option.resume)
@@ -72,6 +87,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     plugins = config.stash[_PLUGINS] = discover()
     backends = config.stash[_BACKENDS] = {}
     config.stash[_DETAILS] = {}
+    config.stash[_BASIC_FAULTS] = {}
     try:
         for name in option.backend:
             backend, found = choose_backend(plugins, name, emulate=settings.emulate)
@@ -123,16 +139,27 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     for pattern in settings.checks:
         if not any(selects(pattern, name) for name in names.values()):
             raise pytest.UsageError(f"there is no check or tier named {pattern!r}")
-    items[:] = [
-        item
-        for item in sorted(
-            items, key=lambda item: [selects(tier, names[item]) for tier in TIERS], reverse=True
+
+    def place(item: pytest.Item) -> tuple[int, int]:
+        """Tests from outside the suite, which pytest may have collected too, come last."""
+        tier, file = item.path.parent.name, item.path.stem
+        return (
+            (TIERS.index(tier), _FILE_ORDER.index(file))
+            if tier in TIERS and file in _FILE_ORDER
+            else (len(TIERS), 0)
         )
-        if (
-            not settings.checks or any(selects(pattern, names[item]) for pattern in settings.checks)
+
+    def is_wanted(item: pytest.Item) -> bool:
+        return (
+            any(selects(pattern, names[item]) for pattern in settings.checks or [names[item]])
+            and bool(settings.model or "real_model" not in getattr(item, "fixturenames", ()))
+            and (settings.thorough or item.get_closest_marker("thorough") is None)
         )
-        and (settings.model or "real_model" not in getattr(item, "fixturenames", ()))
-    ]
+
+    items[:] = filter(is_wanted, sorted(items, key=place))
+    for pattern in settings.checks:
+        if not any(selects(pattern, names[item]) for item in items) and "real_layer" in pattern:
+            raise pytest.UsageError(f"the check {pattern!r} needs --thorough")
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -155,6 +182,21 @@ def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
     if recorder.notices_faults and recorder.has_failed(item) and not device_works():
         recorder.leave_after_fault()
     return result
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
+    """A fault that even the simplest scripts show is the best hint for any wrong result."""
+    try:
+        return (yield)
+    except Violation as violation:
+        subject, known = item.funcargs["subject"], item.config.stash[_BASIC_FAULTS]
+        if item.path.parent.name != "ops" and not violation.hint:
+            if (key := (subject.name, subject.dtype)) not in known:
+                known[key] = find_basic_fault(subject)
+            if basic := known[key]:
+                violation.hint, violation.op = basic.hint, violation.op or basic.op
+        raise
 
 
 @pytest.fixture(scope="session")
@@ -189,6 +231,8 @@ def _subject(config: pytest.Config, name: str, dtype: str, models: Models) -> Su
         emulate=stash[_SETTINGS].emulate,
         plugins=stash[_PLUGINS],
         models=models,
+        thorough=stash[_SETTINGS].thorough,
+        judge=Judge(stash[_RECORDER].note_progress),
     )
 
 

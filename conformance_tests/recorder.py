@@ -12,6 +12,7 @@ import inspect
 import json
 import math
 import os
+import time
 import traceback
 from collections.abc import Generator
 from pathlib import Path
@@ -21,7 +22,7 @@ import pytest
 
 from conformance_tests.inventory import as_reported, inventory, versions
 from conformance_tests.kit.judge import Violation
-from conformance_tests.reports.format import Check, Failure
+from conformance_tests.reports.format import NO_EXCEPTION, Check, Failure
 from conformance_tests.settings import Settings
 from fd_backends.contract import Backend, RunnerOptions
 from fd_backends.kernels import KernelUsage
@@ -53,7 +54,13 @@ class Recorder:
         """False if the test of the device fails even in a new process."""
         self._arm()
 
+    def note_progress(self) -> None:
+        """A long check has not hung while its steps keep ending."""
+        if time.monotonic() - self._armed > 1:
+            self._arm()
+
     def _arm(self) -> None:
+        self._armed = time.monotonic()
         faulthandler.dump_traceback_later(self._settings.timeout, exit=True, file=self._stderr)
 
     @contextlib.contextmanager
@@ -103,6 +110,10 @@ class Recorder:
             dtypes=capabilities.dtypes,
             features=sorted(capabilities.features),
             block_size=block_size,
+            limits={
+                name: sorted(value) if name == "head_dims" else value
+                for name, value in capabilities.limits.stated().items()
+            },
         )
         try:
             found = {
@@ -225,13 +236,23 @@ def _trace(error: BaseException) -> str:
     )
 
 
+def _failed_call(error: BaseException) -> str:
+    """The function, outside the suite, that the suite's innermost frame had called."""
+    frames = traceback.extract_tb(error.__traceback__)
+    ours = [
+        n for n, frame in enumerate(frames) if Path(__file__).parent in Path(frame.filename).parents
+    ]
+    called = frames[max(ours, default=len(frames)) + 1 :]
+    return f"the call of `{called[0].name}`" if called else "the use of the backend's result"
+
+
 def _failure(error: BaseException, scenario: str, rerun: str) -> Failure:
     if not isinstance(error, Violation):
         cause = error.__cause__ or error
         return Failure(
             scenario=scenario,
-            subject="the call",
-            expected="what the rule says",
+            subject=_failed_call(cause),
+            expected=NO_EXCEPTION,
             actual=_trace(cause),
             rerun=rerun,
         )
@@ -241,5 +262,7 @@ def _failure(error: BaseException, scenario: str, rerun: str) -> Failure:
         expected=error.expected,
         actual=error.actual,
         divergence=error.divergence,
+        op=error.op,
+        hint=error.hint,
         rerun=rerun,
     )

@@ -24,6 +24,8 @@ class Settings:
     block_size: int | None = None
     model: str | None = None
     checks: tuple[str, ...] = ()
+    thorough: bool = False
+    exitfirst: bool = False
     timeout: float = DEFAULT_TIMEOUT
     time_limit: float | None = None
     """The seconds after which the supervisor cuts the whole run short."""
@@ -41,9 +43,12 @@ class Settings:
         pairs += [("tensor-parallel-size", str(self.ranks))] * (self.ranks > 1)
         pairs += [("block-size", str(self.block_size))] * bool(self.block_size)
         pairs += [("check-timeout", f"{self.timeout:g}")] * (self.timeout != DEFAULT_TIMEOUT)
-        return [f"--{name}={value}" for name, value in pairs] + ["--emulate"] * self.emulate
+        switches = [name for name in ("emulate", "thorough", "exitfirst") if getattr(self, name)]
+        return [f"--{name}={value}" for name, value in pairs] + [f"--{name}" for name in switches]
 
     def rerun(self, backend: str, dtype: str, check: str) -> str:
         model = self.model if check == "runner.real_model" else None
-        one = dataclasses.replace(self, dtypes=(dtype,), checks=(check,), model=model)
+        one = dataclasses.replace(
+            self, dtypes=(dtype,), checks=(check,), model=model, exitfirst=False
+        )
         return shlex.join(["fd-backends", "conform", *one.flags(backend)])

@@ -18,7 +18,7 @@ from typing import Any, Final
 
 import psutil
 
-from conformance_tests.reports.format import Check, Failure, Kernel, Report
+from conformance_tests.reports.format import STOPPED_AT_A_FAILURE, Check, Failure, Kernel, Report
 from conformance_tests.settings import Settings
 from fd_backends.contract.host import python_command
 
@@ -43,18 +43,22 @@ def run_suite(
         created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         model=settings.model,
         complete=not (settings.checks or settings.dtypes),
+        selected=list(settings.checks),
+        thorough=settings.thorough,
     )
     with tempfile.TemporaryDirectory() as folder:
         run = _Run(report, settings, Path(folder), on_progress, save)
         try:
             while not report.cut_short and run.needs_another_process():
-                if run.deaths == _MOST_DEATHS or run.faults == _MOST_FAULTS:
+                if settings.exitfirst or run.deaths == _MOST_DEATHS or run.faults == _MOST_FAULTS:
                     break
         except KeyboardInterrupt:
             report.cut_short = "it was interrupted"
         run.follow()
     if all(check.outcome != "not run" for check in report.checks) and report.checks:
         report.cut_short = None
+    elif settings.exitfirst and any(check.failure for check in report.checks):
+        report.cut_short = STOPPED_AT_A_FAILURE
     elif run.deaths == _MOST_DEATHS:
         report.cut_short = f"the process crashed or hung {_MOST_DEATHS} times"
     elif run.faults == _MOST_FAULTS:

@@ -2,13 +2,22 @@ import dataclasses
 import io
 import json
 import re
+from urllib.parse import unquote
 from xml.etree import ElementTree
 
 import pytest
 from rich.console import Console
 
 from conformance_tests.reports import terminal
-from conformance_tests.reports.format import Check, Failure, Report, ReportError, read_report
+from conformance_tests.reports.causes import causes
+from conformance_tests.reports.format import (
+    NO_EXCEPTION,
+    Check,
+    Failure,
+    Report,
+    ReportError,
+    read_report,
+)
 from conformance_tests.reports.junit import to_junit
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.reports.page import to_html
@@ -124,3 +133,88 @@ def test_readme_support_table_comes_from_the_committed_reports():
     reports = [read_report(path) for path in COMMITTED]
     assert reports and all(report.passed and report.complete for report in reports)
     assert to_markdown(reports) in (ROOT / "README.md").read_text()
+
+
+def failed(name, dtype="float32", **changes):
+    failure = dataclasses.replace(FAILURE, **changes)
+    return Check(
+        name=name, dtype=dtype, rule="`draw` <b>works</b>", outcome="failed", failure=failure
+    )
+
+
+RAISED = 'KeyError: {}\n  File "ops.py", line {}, in rope'
+BROKEN = dataclasses.replace(
+    REPORT,
+    checks=[
+        failed("ops.linear", op="linear"),
+        failed("ops.rope", expected=NO_EXCEPTION, actual=RAISED.format(16, 7)),
+        failed("ops.draw", expected=NO_EXCEPTION, actual=RAISED.format(16, 9)),
+        failed("runner.pause", op="linear", hint="The bias is dropped.", actual="-3"),
+        failed("runner.split", expected=NO_EXCEPTION, actual=RAISED.format(64, 7)),
+        failed("runner.reorder"),
+        failed("runner.reorder", "float16"),
+        failed("runner.preempt", actual="-2"),
+    ],
+)
+
+
+def test_failures_with_one_cause_are_explained_once():
+    assert [[check.name for check in cause.checks] for cause in causes(BROKEN.checks)] == [
+        ["ops.linear", "runner.pause"],
+        ["ops.rope", "runner.split"],
+        ["ops.draw"],
+        ["runner.reorder", "runner.reorder"],
+        ["runner.preempt"],
+    ]
+    screen = Console(file=io.StringIO(), width=200)
+    terminal.show(BROKEN, screen)
+    shown = screen.file.getvalue()
+    assert shown.count("Rerun:") == 5 and "Hint:     The bias is dropped." in shown
+    assert "Likewise: ops.linear\n" in shown and "Likewise: runner.reorder in float16" in shown
+
+
+def test_page_starts_with_its_failures_and_each_link_leads_to_one():
+    page = to_html([BROKEN])
+    summary = page.partition("<table>")[0]
+    assert re.findall(r"<summary><b>(.*?)</b> <small>(\d)", summary)[:2] == [
+        ("The op <code>linear</code> is wrong", "2"),
+        ("KeyError: 16", "2"),
+    ]
+    assert "<code>draw</code> &lt;b&gt;works&lt;/b&gt;" in summary and "`" not in page
+    targets = re.findall(r' id="(.*?)"', page)
+    assert {*map(unquote, re.findall(r'href="#(.*?)"', page))} == {*targets}
+    assert len(targets) == len({*targets}) == len(BROKEN.checks)
+
+
+def test_page_says_why_a_check_was_skipped_and_why_a_pass_is_partial():
+    passed, _, skipped, _ = REPORT.checks
+    report = dataclasses.replace(
+        REPORT,
+        checks=[passed, skipped],
+        complete=False,
+        selected=["ops"],
+        dtypes=["float32", "bfloat16"],
+        limits={"max_model_len": 4096},
+    )
+    text = re.sub(r"<.*?>", "", to_html([report]))
+    assert "passed in part" in text and "not declared" in text and "max_model_len=4096" in text
+    assert "only these checks were asked for: ops; it was not checked in bfloat16" in text
+
+
+def test_a_version_1_exception_is_shown_as_one(tmp_path):
+    stored = json.loads((ROOT / "tests" / "stored_reports" / "version-1.json").read_text())
+    failure = dict.fromkeys(("scenario", "divergence", "rerun"), "") | {
+        "subject": "the call",
+        "expected": "what the rule says",
+        "actual": "KeyError: 16",
+    }
+    stored["checks"][0] |= {
+        "outcome": "failed",
+        "worst_error": 1e-7,
+        "limit": 2e-5,
+        "failure": failure,
+    }
+    (tmp_path / "r.json").write_text(json.dumps(stored))
+    check = read_report(tmp_path / "r.json").checks[0]
+    assert check.explain().endswith("About:    the call\nRaised:   KeyError: 16")
+    assert (check.error_text(), check.worst_error) == ("", 1e-7)

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from benchmarks.gpu.processes import run_until
 from benchmarks.gpu.results import Outcome, write_whole
+from conformance_tests.kit.sizes import SHAPES
 from conformance_tests.reports.format import Report, read_report
 from conformance_tests.settings import Settings
 from fd_backends.contract.host import python_command
@@ -24,10 +25,16 @@ COMPILING_CHECKS: Final = (
     "ops.deterministic_ops",
     "ops.draw",
     "ops.logprobs",
+    "ops.real_widths",
+    "ops.largest_vocabulary",
+    *(f"ops.real_heads[{model}]" for model in SHAPES),
     "runner.family",
     "runner.batch_invariance",
     "runner.block_size",
     "runner.sampling_wide_vocabulary",
+    "runner.head_size",
+    "runner.real_widths",
+    *(f"runner.real_heads[{model}]" for model in SHAPES),
 )
 # The whole suite would take hours under Triton's interpreter.
 _REHEARSED_CHECKS: Final = ("ops.attention_is_causal", "runner.raw_and_processed_scores")
@@ -98,4 +105,5 @@ def join_reports(paths: Sequence[Path], dtypes: Sequence[str], target: Path) -> 
         and {one.dtype for one in whole.checks} == set(dtypes)
         and all(one.outcome != "not run" for one in whole.checks)
     )
+    whole.selected = [] if whole.complete else whole.selected
     write_whole(target, whole.to_json())

@@ -29,12 +29,12 @@ class Stage:
 
 
 STAGES: Final = (
-    Stage("ops", 150, "each op against its definition, in bfloat16 (float16 if emulated)"),
+    Stage("ops", 210, "each op against its definition, in bfloat16 (float16 if emulated)"),
     Stage("ceilings", 45, "the chip's bandwidth and matmul rate"),
     Stage("plain", 180, "decode, prefill and a batch, with no feature"),
-    Stage("suite-bfloat16", 300, "the conformance suite in bfloat16", "suite"),
-    Stage("suite-float16", 300, "the conformance suite in float16", "suite"),
-    Stage("suite-float32", 300, "the conformance suite in float32", "suite"),
+    Stage("suite-bfloat16", 420, "the conformance suite in bfloat16", "suite"),
+    Stage("suite-float16", 420, "the conformance suite in float16", "suite"),
+    Stage("suite-float32", 420, "the conformance suite in float32", "suite"),
     Stage("variants", 240, "the batch when guided, with logprobs, and deterministic"),
     Stage("tiles", 240, "attention with other tile sizes"),
     Stage("cpu", 180, "the cpu backend at 1 to 16 threads"),

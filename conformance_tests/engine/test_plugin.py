@@ -60,7 +60,7 @@ def test_undeclared_is_refused(subject, judge):
         asks.append({"tensor_parallel_size": 2})
     for ask in asks:
         judge.scenario = f"LLM(**{ask})"
-        with pytest.raises(UnsupportedError, match=next(iter(ask))):
+        with judge.refusal("LLM", UnsupportedError, next(iter(ask))):
             subject.llm(**ask)
 
 

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Sequence
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
 import numpy as np
+from numpy.typing import NDArray
 
 from conformance_tests.kit import plans
 from conformance_tests.kit.models import Model
-from conformance_tests.kit.script import Blocks, Part, Script, ints
+from conformance_tests.kit.script import Blocks, Part, Script, blocks_needed, ints
 from conformance_tests.kit.subject import Subject
 from fd_backends.contract import (
     ModelRunner,
@@ -19,6 +21,14 @@ from fd_backends.contract import (
     ScoreSpan,
     StepBatch,
     StepResult,
+)
+
+_WRITTEN_INPUT: Final = (
+    "The arrays of a batch and a plan belong to the engine. Copy one to change it."
+)
+_REUSED_OUTPUT: Final = (
+    "The runner returns an output buffer that it uses again. Return new arrays from `collect` and "
+    "from `Ops.download`, or set `ModelRunner.reuses_output_buffers`."
 )
 
 
@@ -30,6 +40,8 @@ def _dealt(asked: dict[str, Any], first: int, rows: int) -> dict[str, Any]:
 
 
 class Driver:
+    """A loaded runner, and the cache blocks of the sequences that it is given."""
+
     def __init__(
         self,
         subject: Subject,
@@ -37,36 +49,45 @@ class Driver:
         script: Script = (),
         *,
         block_size: int | None = None,
+        num_blocks: int | None = None,
         warm_up: bool = True,
         runner: ModelRunner[Any] | None = None,
     ) -> None:
-        """The runner is told bounds that just fit `script`."""
+        """The runner is told bounds that just fit `script`. Beyond its limits, the check skips."""
         self._judge = subject.judge
-        self.runner = runner or subject.runner()
         block_size = block_size or subject.block_size
-        parts = [part for step in script for part in step]
-        spec = ModelSpec(
-            folder=model.folder,
-            config=model.config,
-            block_size=block_size,
-            max_model_len=max([64, *(part.seq.length for part in parts)]),
-            max_num_batched_tokens=max(
-                [64, *(sum(part.end - part.start for part in step) for step in script)]
-            ),
-            max_num_seqs=max([16, *map(len, script)]),
+        if num_blocks is None:
+            usual = -(-1024 // block_size) + 2 if model.real else subject.num_blocks
+            usual = subject.capped("max_cache_slots", usual * block_size) // block_size
+            num_blocks = max(usual, blocks_needed(script, block_size))
+        needs = {
+            "max_model_len": (64, [part.seq.length for step in script for part in step]),
+            "max_num_batched_tokens": (64, [sum(p.end - p.start for p in step) for step in script]),
+            "max_num_seqs": (16, [len(step) for step in script]),
+        }
+        bounds: dict[str, Any] = {
+            name: max([subject.capped(name, least), *sizes])
+            for name, (least, sizes) in needs.items()
+        }
+        self._skip_beyond_limits = partial(subject.skip_beyond_limits, model.config)
+        self._skip_beyond_limits(max_cache_slots=num_blocks * block_size, **bounds)
+        self.runner = runner or subject.runner()
+        self.info = self.runner.load_model(
+            ModelSpec(folder=model.folder, config=model.config, block_size=block_size, **bounds)
         )
-        self.info = self.runner.load_model(spec)
         self.runner.free_memory()  # As the engine does.
-        num_blocks = -(-1024 // block_size) + 2 if model.real else subject.num_blocks
         self.runner.allocate_cache(num_blocks)
         if warm_up:
             self.runner.warm_up()
         self._blocks = Blocks(block_size, num_blocks, script, self.info.max_model_len)
-        self._watched: list[tuple[str, Any, Any]] = []
+        self._watched: list[tuple[str, NDArray[Any], bytes, str]] = []
 
     def batch(self, parts: Sequence[Part], **asked: Any) -> StepBatch:
         """`asked` describes the spans' queries. A list is dealt out over the batch's rows."""
         layout = self._blocks.layout(parts)
+        self._skip_beyond_limits(
+            max_num_seqs=len(parts), max_num_batched_tokens=len(layout.positions)
+        )
         starts = layout.query_starts.tolist()
         return StepBatch(
             token_ids=ints(
@@ -106,17 +127,16 @@ class Driver:
             self.runner.sample(handle, plan)
         return self.collect(handle, batch, plan)
 
-    def watch(self, name: str, value: Any) -> None:
+    def watch(self, name: str, value: Any, hint: str = _WRITTEN_INPUT) -> None:
         """The value's arrays must be unchanged after the next `collect`."""
-        self._watched.append((name, value, copy.deepcopy(value)))
+        self._watched += [(path, a, a.tobytes(), hint) for path, a in plans.arrays_in(value, name)]
 
     def collect(self, handle: Any, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
         judge, result = self._judge, self.runner.collect(handle)
-        for name, value, before in self._watched:
-            for (path, now), (_, then) in zip(
-                plans.arrays_in(value, name), plans.arrays_in(before, name), strict=True
-            ):
-                judge.equal(f"{path}, which nothing may write to", now, then)
+        for path, array, before, hint in self._watched:
+            if array.tobytes() != before:
+                then = np.frombuffer(before, array.dtype)
+                judge.fail(f"{path}, which nothing may write to", then, array.ravel(), hint)
         self._watched.clear()
         drawn = (np.dtype(np.int32), (len(batch.sample_rows) if plan else 0,))
         judge.equal(
@@ -134,5 +154,5 @@ class Driver:
                     None,
                 )
         if not self.runner.reuses_output_buffers:
-            self.watch("the last step's result", result)
+            self.watch("the last step's result", result, _REUSED_OUTPUT)
         return copy.deepcopy(result)

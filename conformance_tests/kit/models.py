@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import json
+import math
+import shutil
 import zlib
 from collections.abc import Sequence
 from functools import cached_property
@@ -23,12 +25,17 @@ Doubles = NDArray[np.float64]
 
 
 class Model:
-    def __init__(self, name: str, folder: Path, *, real: bool = False) -> None:
+    """A checkpoint, and the logits that it should give."""
+
+    def __init__(
+        self, name: str, folder: Path, *, real: bool = False, recipe: Recipe | None = None
+    ) -> None:
         self.name = name
         self.folder = folder
         self.real = real
+        self.recipe = recipe
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
-        self._known: dict[tuple[int, ...], Doubles] = {}
+        self._known: dict[object, Doubles] = {}
 
     @cached_property
     def _reference(self) -> Any:
@@ -39,20 +46,22 @@ class Model:
             self.folder, dtype="float64", use_safetensors=True, trust_remote_code=False
         )
 
-    def logits(self, tokens: Sequence[int]) -> Doubles:
-        """[len(tokens), V], from one pass with no cache."""
-        if (key := tuple(tokens)) not in self._known:
-            self._known[key] = self.logits_at(key, range(len(key)))
+    def logits(
+        self, tokens: Sequence[int], rows: Sequence[int] = (), rounded_to: str | None = None
+    ) -> Doubles:
+        """[len(tokens), V], or only the given rows, from one pass with no cache.
+
+        With `rounded_to`, they have the errors of a correct implementation in that type.
+        """
+        if (key := (tuple(tokens), tuple(rows), rounded_to)) not in self._known:
+            from conformance_tests.kit.reference import reference_logits
+
+            self._known[key] = reference_logits(self._reference, *key)
         return self._known[key]
 
-    def logits_at(self, tokens: Sequence[int], rows: Sequence[int]) -> Doubles:
-        import torch
-
-        with torch.no_grad():
-            out = self._reference(
-                torch.tensor([tokens]), use_cache=False, logits_to_keep=torch.tensor(rows)
-            )
-        return np.asarray(out.logits[0].numpy())
+    def unload(self) -> None:
+        """Free the reference's weights. The logits that it has given are kept."""
+        vars(self).pop("_reference", None)
 
 
 def load_real_model(name: str) -> Model:
@@ -73,18 +82,24 @@ class Models:
     def __getitem__(self, recipe: Recipe) -> Model:
         if recipe.name not in self._built:
             write_checkpoint(recipe, folder := self._root / recipe.name)
-            self._built[recipe.name] = Model(recipe.name, folder)
+            self._built[recipe.name] = Model(recipe.name, folder, recipe=recipe)
         return self._built[recipe.name]
+
+    def discard(self, recipe: Recipe) -> None:
+        """Free the memory and the disk that a large model takes."""
+        if model := self._built.pop(recipe.name, None):
+            model.unload()
+            shutil.rmtree(model.folder)
 
 
 def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
     write_tokenizer(folder)
-    weights = {
-        name: _weight(recipe.seed + name, shape).astype(recipe.stored)
-        for name, shape in _shapes(recipe).items()
-    }
+    weights = {name: _weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()}
+    if recipe.craft:
+        recipe.craft(weights, recipe.config)
+    weights = {name: weight.astype(recipe.stored) for name, weight in weights.items()}
     if recipe.poisoned:
         weights["model.embed_tokens.weight"][POISON] = np.nan
     if recipe.shards == 1:
@@ -120,7 +135,8 @@ def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
 
     Here activations stay near 1, and attention scores and logits spread over a few nats.
     """
-    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape)
+    kind: Any = np.float32 if math.prod(shape) > 1 << 17 else np.float64  # For speed and memory.
+    noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, kind)
     if len(shape) == 1:
         return 0.3 * noise if name.endswith("bias") else 1 + 0.2 * noise
     gain = (
@@ -130,4 +146,4 @@ def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
         if "q_proj" in name or "k_proj" in name
         else 1.0
     )
-    return np.asarray(noise * gain / np.sqrt(shape[1]))
+    return np.asarray(noise * gain / math.sqrt(shape[1]))

@@ -2,29 +2,58 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit.judge import Judge
+from conformance_tests.kit.experiments import first_broken_basic
+from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.script import Blocks, Script, Seq, describe, ints
 from conformance_tests.kit.shadow import Shadow
-from fd_backends.contract import AttentionOptions, CacheShape, RopeOptions, Tensor
+from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions, Tensor
 from fd_backends.kernels.limits import nearest
+
+_READS_UNUSED_SLOTS: Final = (
+    "The result is NaN, as the slots are that no sequence has written. Either the block table or "
+    "`seq_lens` is misread, or a mask multiplies by 0 where it must select."
+)
 
 
 def noise(*shape: int, dtype: str = "float32") -> NDArray[Any]:
     """Standard normal values, seeded by their shape."""
-    return np.random.default_rng(shape).standard_normal(shape).astype(dtype)
+    return np.random.default_rng(shape).standard_normal(shape, np.float32).astype(dtype, copy=False)
 
 
 def angles(shadow: Shadow, positions: Sequence[int], count: int, scale: float = 1.0) -> Tensor:
     """The rotation of some positions, at `count` of the usual frequencies."""
     frequencies = (10_000 ** -(np.arange(count) / count)).astype(np.float32)
     return shadow.rope_angles(*shadow.upload([ints(positions), frequencies]), scale)
+
+
+def attention_or_fusion(
+    shadow: Shadow,
+    qkv: NDArray[Any],
+    cache: Any,
+    layout: BatchLayout,
+    shape: CacheShape,
+    options: AttentionOptions,
+) -> None:
+    """Check `attention`, and a fused `rope_attention` too, with angles that turn nothing."""
+    tensor, plan = shadow.activations(qkv), shadow.plan_attention(layout, shape)
+    shadow.attention(tensor, cache, plan, options)
+    if shadow.fuses("rope_attention"):
+        rope = RopeOptions(
+            num_heads=options.num_heads,
+            num_kv_heads=options.num_kv_heads,
+            head_dim=options.head_dim,
+            interleaved=False,
+        )
+        turns = angles(shadow, [0] * len(qkv), options.head_dim // 2)
+        shadow.rope_attention(tensor, turns, rope, cache, plan, options)
 
 
 def attend(
@@ -38,12 +67,16 @@ def attend(
     block_size: int | None = None,
     sharp: bool = False,
     rotation: tuple[RopeOptions, int] | None = None,
+    num_blocks: int | None = None,
+    edit: Callable[[NDArray[Any]], None] = lambda heads: None,
 ) -> None:
-    """Every slot holds NaN until the script writes it. Sizes left out suit the backend's kernel."""
+    """Play a script through attention alone. Sizes left out suit the backend's kernel.
+
+    Every slot holds NaN until the script writes it, unless `num_blocks` asks for a large cache.
+    `edit` may change each step's random input, as [rows, heads, head_dim].
+    """
     heads = heads or kv_heads * nearest(2, shadow.aim.group_sizes)
     dim, block_size = dim or nearest(16, shadow.aim.head_dims), block_size or shadow.block_size
-    num_blocks = 4 + sum(-(-seq.length // block_size) for seq in {p.seq for s in script for p in s})
-    shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
     options = AttentionOptions(
         num_heads=heads,
         num_kv_heads=kv_heads,
@@ -51,26 +84,98 @@ def attend(
         scale=(256 if sharp else 1.5) * dim**-0.5,
         sliding_window=window,
     )
-    cache, width = shadow.allocate_cache(shape, num_blocks), (heads + 2 * kv_heads) * dim
     about = (
         f"{heads} query and {kv_heads} key heads of {dim}, blocks of {block_size}, window {window}"
     )
     about = f"{judge.scenario}, blocks of {block_size}" if rotation else about
-    judge.scenario = f"{about}; filling the cache with NaN"
-    everything = Seq("NaN", num_blocks * block_size, blocks=list(range(num_blocks)))
-    plan = shadow.plan_attention(Blocks(block_size, num_blocks).layout([everything[:]]), shape)
-    poison = shadow.activations(np.full((everything.length, width), np.nan))
-    shadow.ops.attention(poison, cache.actual, plan.actual, options)
+    shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
+    case = _AttentionCase(about, shape, options, rotation, _make_whole if sharp else edit)
 
-    blocks = Blocks(block_size, num_blocks, script)
-    for number, parts in enumerate(script, 1):
-        judge.scenario = f"{about}, NaN in unused slots; {describe(script[:number])}"
-        layout = blocks.layout(parts)
-        qkv = np.random.default_rng(number).standard_normal((len(layout.positions), width))
-        qkv = qkv.round() if sharp else qkv  # Whole scores are exact in every dtype.
-        qkv, plan = shadow.activations(qkv), shadow.plan_attention(layout, shape)
-        if rotation:
-            turns = angles(shadow, layout.positions.tolist(), rotation[1])
-            shadow.rope_attention(qkv, turns, rotation[0], cache, plan, options)
-        else:
-            shadow.attention(qkv, cache, plan, options)
+    def passes(simpler: Script, blocks: int) -> bool:
+        try:
+            case.play(shadow.afresh(), simpler, blocks, poisoned=False)
+        except Exception:
+            return False
+        return True
+
+    lengths = [seq.length for seq in {part.seq for step in script for part in step}]
+    usual = 4 + sum(-(-length // block_size) for length in lengths)
+    try:
+        case.play(shadow, script, num_blocks or usual, poisoned=num_blocks is None)
+    except Violation as violation:
+        basic = first_broken_basic(block_size, passes)
+        if basic and "block table" in basic.hint:
+            violation.hint = basic.hint
+        elif not violation.hint and violation.actual.startswith("nan"):
+            violation.hint = "" if sharp else _READS_UNUSED_SLOTS
+        raise
+
+
+def _make_whole(heads: NDArray[Any]) -> None:
+    heads.round(out=heads)  # Whole scores are exact in every dtype.
+
+
+class _AttentionCase(NamedTuple):
+    about: str
+    shape: CacheShape
+    options: AttentionOptions
+    rotation: tuple[RopeOptions, int] | None
+    edit: Callable[[NDArray[Any]], None]
+
+    def play(self, shadow: Shadow, script: Script, num_blocks: int, *, poisoned: bool) -> None:
+        judge, shape, options = shadow.judge, self.shape, self.options
+        size, heads = shape.block_size, options.num_heads + 2 * options.num_kv_heads
+        cache = shadow.allocate_cache(shape, num_blocks)
+        if poisoned:
+            judge.scenario = f"{self.about}; filling the cache with NaN"
+            self._poison(shadow, cache.actual, num_blocks)
+        blocks = Blocks(size, num_blocks, script)
+        for number, parts in enumerate(script, 1):
+            slots = "NaN in unused slots" if poisoned else f"{num_blocks * size:,} slots"
+            judge.scenario = f"{self.about}, {slots}; {describe(script[:number])}"
+            layout = blocks.layout(parts)
+            rows = len(layout.positions)
+            values = np.random.default_rng(number).standard_normal(
+                (rows, heads, shape.head_dim), np.float32
+            )
+            self.edit(values)
+            qkv = shadow.activations(values.reshape(rows, -1))
+            plan = shadow.plan_attention(layout, shape)
+            if self.rotation:
+                turns = angles(shadow, layout.positions.tolist(), self.rotation[1])
+                shadow.rope_attention(qkv, turns, self.rotation[0], cache, plan, options)
+            else:
+                shadow.attention(qkv, cache, plan, options)
+
+    def _poison(self, shadow: Shadow, cache: Any, num_blocks: int) -> None:
+        """Short sequences do it, so that the cost does not grow as the cache's square."""
+        shape, size = self.shape, self.shape.block_size
+        each = -(-256 // size)
+        tables = [[*range(num_blocks)[at : at + each]] for at in range(0, num_blocks, each)]
+        parts = [Seq("NaN", len(table) * size, blocks=table)[:] for table in tables]
+        plan = shadow.ops.plan_attention(Blocks(size, num_blocks).layout(parts), shape)
+        width = (self.options.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
+        [rows] = shadow.upload([np.zeros(num_blocks * size, np.int32)])
+        poison = shadow.ops.take_rows(shadow.activations(np.full((1, width), np.nan)), rows)
+        shadow.ops.attention(poison, cache, plan, self.options)
+
+
+def far_blocks(block_size: int, num_blocks: int) -> list[int]:
+    """The first of each of some pairs of blocks, which coincide if an index loses its high bits."""
+    firsts = [1, *(1 + 2**power // block_size for power in range(12, 32))]
+    firsts += [1 + 2**power for power in range(8, 32)]
+    chosen = [first for first in sorted({*firsts}) if first + 3 < num_blocks] + [num_blocks - 2]
+    return [first for first, after in itertools.pairwise([*chosen, 1 << 40]) if first + 1 < after]
+
+
+def far_block_script(block_size: int, num_blocks: int) -> Script:
+    """A sequence in each pair of `far_blocks`. All are written before any is read back."""
+    seqs = [
+        Seq(f"blocks {first + 1},{first}", block_size + 3, blocks=[first + 1, first])
+        for first in far_blocks(block_size, num_blocks)
+    ]
+    return [
+        [seq[:block_size] for seq in seqs],
+        [seq[block_size : block_size + 2] for seq in seqs],
+        [seq[block_size + 2] for seq in seqs],
+    ]

@@ -5,8 +5,8 @@ It shares no code with the engine or with any `Ops`.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,6 +16,8 @@ from conformance_tests.kit.models import Doubles
 from conformance_tests.kit.tolerances import SAMPLED_MASS
 from fd_backends.contract import LogprobQuery, Scores
 
+_VALUES_AT_ONCE: Final = 1 << 18
+
 
 def log_softmax(x: NDArray[Any]) -> Doubles:
     shifted = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
@@ -23,7 +25,10 @@ def log_softmax(x: NDArray[Any]) -> Doubles:
 
 
 def entropy(x: NDArray[Any]) -> Doubles:
-    logs = log_softmax(x)
+    return _entropy_of(log_softmax(x))
+
+
+def _entropy_of(logs: Doubles) -> Doubles:
     return np.asarray(-(np.exp(logs) * np.where(logs > -np.inf, logs, 0)).sum(axis=-1))
 
 
@@ -36,14 +41,17 @@ def processed(
 ) -> Doubles:
     """Steps 4 and 5."""
     x = logits.astype(np.float64) / (temperature or 1)
-    ranked = order(x)
+    if temperature and not (min_p or top_k or top_p < 1):
+        return x
+    ranked = order(x) if temperature else _top_ids(x, 1)
     mass = np.exp(x[ranked] - x.max())
     count = 1 if temperature == 0 else int((mass >= min_p).sum())
     count = min(count, top_k or count)
     if top_p < 1:
         count = min(count, 1 + int((np.cumsum(mass[:count]) < top_p * mass[:count].sum()).sum()))
-    x[ranked[count:]] = -np.inf
-    return x
+    kept = np.full_like(x, -np.inf)
+    kept[ranked[:count]] = x[ranked[:count]]
+    return kept
 
 
 def check_draw(
@@ -82,10 +90,12 @@ def check_scores(
     limit: float,
     *,
     exact: bool = False,
+    row_numbers: Sequence[int] | None = None,
 ) -> None:
     """With `exact` the backend had these very logits, so that the order, ties included, is known.
 
-    Otherwise tokens that lie within the limit of each other may change places.
+    Otherwise tokens that lie within the limit of each other may change places. A failure
+    calls the rows by their `row_numbers`.
     """
     for name, kind, shape in zip(
         Scores._fields, "fiiff", [(), (), (query.width,), (query.width,), ()], strict=True
@@ -93,46 +103,94 @@ def check_scores(
         array = getattr(scores, name)
         wanted = (np.dtype(f"{kind}4"), (len(ids), *shape))
         judge.equal(f"the type and shape of {subject}: {name}", (array.dtype, array.shape), wanted)
-    for row, token in enumerate(ids):
-        if (k := int(query.top_k[row])) < 0 or token < 0:
-            continue
-        at, x = f"{subject}, row {row}:", logits[row].astype(np.float64) / query.temperatures[row]
-        allowed = limit / min(1.0, float(query.temperatures[row]))
-        values = log_softmax(x) if query.normalize[row] else x
-        judge.close(
-            f"{at} the logprob of token {token}", scores.logprobs[row], values[token], allowed
-        )
-        top = scores.top_ids[row, :k]
+    rows = np.flatnonzero((query.top_k >= 0) & (np.array(ids) >= 0))
+    at_once = max(1, _VALUES_AT_ONCE // logits.shape[1])
+    for k in np.unique(query.top_k[rows]).tolist():
+        alike = rows[query.top_k[rows] == k]
+        for part in np.split(alike, range(at_once, len(alike), at_once)):
+            got = Scores(*(array[part] for array in scores))
+            names = part if row_numbers is None else np.array(row_numbers)[part]
+            rows_check = _RowsCheck(
+                judge, subject, names, logits[part], some_rows(query, part), limit
+            )
+            rows_check.run(got, np.array(ids)[part], k, exact=exact)
+
+
+def some_rows(query: LogprobQuery, rows: Any) -> LogprobQuery:
+    return LogprobQuery(
+        temperatures=query.temperatures[rows],
+        normalize=query.normalize[rows],
+        top_k=query.top_k[rows],
+        entropy=query.entropy,
+    )
+
+
+class _RowsCheck:
+    """The scores of rows that ask for the same number of top tokens."""
+
+    def __init__(
+        self,
+        judge: Judge,
+        subject: str,
+        names: NDArray[Any],
+        logits: NDArray[Any],
+        query: LogprobQuery,
+        limit: float,
+    ) -> None:
+        self._judge, self._subject, self._names = judge, subject, names
+        self._x = logits.astype(np.float64) / query.temperatures[:, None]
+        self._logs = log_softmax(self._x)
+        self._values = np.where(query.normalize[:, None], self._logs, self._x)
+        self._entropy = query.entropy
+        self._limit = limit
+        self._scale = 1 / np.minimum(1.0, query.temperatures[:, None], dtype=np.float64)
+
+    def _about(self, row: int, what: str) -> str:
+        return f"{self._subject}, row {self._names[row]}: {what}"
+
+    def _close(self, what: Callable[[int, int], str], actual: Any, expected: Any) -> None:
+        def about(row: int, column: int) -> str:
+            return self._about(row, what(row, column))
+
+        self._judge.close(about, actual, expected, self._limit, self._scale)
+
+    def run(self, scores: Scores[NDArray[Any]], ids: NDArray[Any], k: int, *, exact: bool) -> None:
+        values, top = self._values, scores.top_ids[:, :k]
+        own = np.take_along_axis(values, ids[:, None], axis=1)
+        self._close(lambda r, _: f"the logprob of token {ids[r]}", scores.logprobs[:, None], own)
+        self._check_ranks(scores.ranks, ids, exact=exact)
+        ordered = np.sort(top, axis=1)
+        invalid = ((top < 0) | (top >= values.shape[1])).any(1) | (np.diff(ordered) == 0).any(1)
+        for row in np.flatnonzero(invalid):
+            self._judge.fail(self._about(row, "top_ids"), f"{k} different ids", top[row])
         if exact:
-            ranked = order(x)
-            judge.equal(
-                f"{at} the rank of token {token}",
-                int(scores.ranks[row]),
-                ranked.tolist().index(token) + 1,
-            )
-            judge.equal(f"{at} top_ids", top, ranked[:k])
-        else:
-            best, worst = (
-                1 + (x > x[token] + 2 * allowed).sum(),
-                (x >= x[token] - 2 * allowed).sum(),
-            )
-            judge.require(
-                best <= scores.ranks[row] <= worst,
-                f"{at} the rank of token {token}",
-                f"{best} to {worst}",
-                scores.ranks[row],
-            )
-            judge.require(
-                len({t for t in top.tolist() if 0 <= t < len(x)}) == k,
-                f"{at} top_ids",
-                f"{k} different ids",
-                top,
-            )
-            judge.close(
-                f"{at} top_logprobs", scores.top_logprobs[row, :k], -np.sort(-values)[:k], allowed
-            )
-        judge.close(
-            f"{at} the logprobs of top_ids", scores.top_logprobs[row, :k], values[top], allowed
+            for row, x in enumerate(self._x):
+                self._judge.equal(self._about(row, "top_ids"), top[row], _top_ids(x, k))
+        elif k:
+            best = -np.sort(np.partition(-values, k - 1, axis=1)[:, :k], axis=1)
+            self._close(lambda _, c: f"top_logprobs[{c}]", scores.top_logprobs[:, :k], best)
+        self._close(
+            lambda r, c: f"the logprob of the top token {top[r, c]}",
+            scores.top_logprobs[:, :k],
+            np.take_along_axis(values, top, axis=1),
         )
-        if query.entropy:
-            judge.close(f"{at} the entropy", scores.entropy[row], entropy(x), allowed)
+        if self._entropy:
+            expected = _entropy_of(self._logs)[:, None]
+            self._close(lambda *_: "the entropy", scores.entropy[:, None], expected)
+
+    def _check_ranks(self, ranks: NDArray[Any], ids: NDArray[Any], *, exact: bool) -> None:
+        x, own = self._x, np.take_along_axis(self._x, ids[:, None], axis=1)
+        if exact:
+            earlier = np.arange(x.shape[1]) < ids[:, None]
+            best = worst = 1 + ((x > own) | ((x == own) & earlier)).sum(axis=1)
+        else:
+            slack = 2 * self._limit * self._scale
+            best, worst = 1 + (x > own + slack).sum(axis=1), (x >= own - slack).sum(axis=1)
+        for row in np.flatnonzero((ranks < best) | (ranks > worst)):
+            wanted = " to ".join(map(str, sorted({best[row], worst[row]})))
+            self._judge.fail(self._about(row, f"the rank of token {ids[row]}"), wanted, ranks[row])
+
+
+def _top_ids(x: Doubles, k: int) -> NDArray[np.intp]:
+    candidates = np.flatnonzero(x >= np.partition(x, -max(k, 1))[-max(k, 1)])
+    return candidates[order(x[candidates])[:k]]

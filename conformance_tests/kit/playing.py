@@ -1,117 +1,26 @@
-"""Playing a script against the reference. A failure is shrunk, and traced to its op."""
+"""Playing a script against the reference. A failure is shrunk, and traced to its cause."""
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Iterator
-from typing import Any
+from functools import partial
+from typing import Any, Final
 
-import numpy as np
+import pytest
 
-from conformance_tests.kit import oracle, plans
 from conformance_tests.kit.driver import Driver
+from conformance_tests.kit.experiments import first_broken_basic, simpler_recipes
 from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.models import Model
-from conformance_tests.kit.recipes import POISON
-from conformance_tests.kit.script import Part, Script, Seq, describe
+from conformance_tests.kit.played import Played
+from conformance_tests.kit.script import Script, Seq, cut_to_fit
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.subject import Subject
-from fd_backends.contract import NOT_FINITE, Scores, StepBatch, StepResult
 from fd_backends.runner import OpsRunner
 
-_MOST_SHRINKS = 12
-
-
-class Played:
-    """One script's results. It raises `Violation` at the first that the reference contradicts."""
-
-    def __init__(
-        self,
-        subject: Subject,
-        model: Model,
-        script: Script,
-        asked: dict[str, Any],
-        options: dict[str, Any],
-    ) -> None:
-        self._subject, self._model, self._script, self._asked, self._options = (
-            subject,
-            model,
-            script,
-            asked,
-            options,
-        )
-        self.results: list[StepResult] = []
-
-    def run(self) -> None:
-        judge = self._subject.judge
-        judge.scenario = f"loading the model {self._model.name}"
-        driver = Driver(self._subject, self._model, self._script, **self._options)
-        judge.equal(
-            "ModelInfo.vocab_size", driver.info.vocab_size, self._model.config["vocab_size"]
-        )
-        for number, parts in enumerate(self._script, 1):
-            judge.scenario = f"model {self._model.name}; {describe(self._script[:number])}"
-            batch = driver.batch(parts, **self._asked)
-            result = driver.step(batch, driver.greedy_plan(batch))
-            self._check(list(parts), batch, result)
-            self.results.append(result)
-        driver.runner.close()
-
-    def _check(self, parts: list[Part], batch: StepBatch, result: StepResult) -> None:
-        judge, limit = self._subject.judge, self._subject.limit(self._model)
-        for part, span, scores in zip(
-            (part for part in parts if part.scored),
-            batch.score_spans,
-            result.span_scores,
-            strict=True,
-        ):
-            logits = self._model.logits(part.seq.tokens)[part.span]
-            oracle.check_scores(
-                judge,
-                f"the span of {part}",
-                scores,
-                logits,
-                span.targets.tolist(),
-                span.query,
-                limit,
-            )
-        for row, (seq, position) in enumerate(_sampled(parts)):
-            token, at = (
-                int(result.token_ids[row]),
-                f"the greedy draw of {seq.name} at position {position}",
-            )
-            if seq.tokens[0] == POISON == self._model.config["vocab_size"] - 1:
-                judge.equal(f"{at}, whose logits are NaN", token, NOT_FINITE)
-                continue
-            logits = self._model.logits(seq.tokens)[position]
-            near_the_top = np.flatnonzero(logits >= logits.max() - 2 * limit).tolist()
-            judge.require(token in near_the_top, at, " or ".join(map(str, near_the_top)), token)
-            assert result.raw_scores is not None
-            own = Scores(*(array[row : row + 1] for array in result.raw_scores))
-            oracle.check_scores(judge, at, own, logits[None], [token], plans.query(1), limit)
-
-    def rows(self, seq: Seq) -> dict[tuple[str, int], list[float]]:
-        """Everything that was reported about each of a sequence's positions."""
-        found: dict[tuple[str, int], list[float]] = {}
-        for parts, result in zip(self._script, self.results, strict=True):
-            for part, scores in zip(
-                (part for part in parts if part.scored), result.span_scores, strict=True
-            ):
-                if part.seq is seq:
-                    found |= {
-                        ("scored", at): _flat(scores, row) for row, at in enumerate(part.span)
-                    }
-            for row, (owner, position) in enumerate(_sampled(list(parts))):
-                if owner is seq:
-                    found["sampled", position] = _flat(result.raw_scores, row)
-        return found
-
-
-def _sampled(parts: list[Part]) -> list[tuple[Seq, int]]:
-    return [(part.seq, at) for part in parts for at in range(part.end - part.draws, part.end)]
-
-
-def _flat(scores: Any, row: int) -> list[float]:
-    return [scores.entropy[row], *scores.top_logprobs[row], *scores.top_ids[row]]
+_MOST_SHRINKS: Final = 12
+_MOST_ROWS_SHRUNK: Final = 2500  # A larger script is about its size, and is slow to repeat.
 
 
 def play(
@@ -121,32 +30,72 @@ def play(
     asked: dict[str, Any] | None = None,
     **options: Any,
 ) -> Played:
-    """`asked` describes the spans' queries, and `options` are the driver's."""
+    """`asked` describes the spans' queries, and `options` are the driver's.
+
+    Steps that exceed the backend's stated limits are cut into several.
+    """
     __tracebackhide__ = True
-    model = model or subject.model
-
-    def attempt(script: Script) -> tuple[Played, Violation | None]:
-        played = Played(subject, model, script, asked or {}, options)
-        try:
-            played.run()
-        except Violation as violation:
-            return played, violation
-        return played, None
-
-    played, violation = attempt(script)
+    model, limits = model or subject.model, subject.backend.capabilities.limits
+    script = cut_to_fit(script, limits.max_num_batched_tokens, limits.max_num_seqs)
+    attempt = partial(_attempt, subject, asked=asked or {}, **options)
+    played, violation = attempt(model, script)
     if violation is None:
         return played
     script = script[: len(played.results) + 1]
-    for _, seqs in zip(range(_MOST_SHRINKS), _groups(script), strict=False):
+    is_quick = sum(part.end - part.start for step in script for part in step) <= _MOST_ROWS_SHRUNK
+    for _, seqs in zip(range(_MOST_SHRINKS * is_quick), _groups(script), strict=False):
         if smaller := _without(script, seqs):
             try:
-                played, still = attempt(smaller)
+                played, still = attempt(model, smaller)
             except Exception:  # Another fault, which must not hide this one.
                 continue
             if still:
                 violation, script = still, smaller[: len(played.results) + 1]
-    violation.divergence = _first_divergence(subject, model, script, options)
+    _trace_to_an_op(violation, subject, model, script, options)
+    for recipe, hint in simpler_recipes(model.recipe):
+        if not violation.hint and _passes(subject, subject.models[recipe], script, **options):
+            violation.hint = hint
     raise violation
+
+
+def find_basic_fault(subject: Subject) -> Violation | None:
+    """A fault that shows in the simplest scripts. It explains most other failures too."""
+
+    def passes(script: Script, num_blocks: int) -> bool:
+        limits = subject.backend.capabilities.limits
+        script = cut_to_fit(script, limits.max_num_batched_tokens, limits.max_num_seqs)
+        return _passes(subject, subject.model, script, num_blocks=num_blocks)
+
+    if (basic := first_broken_basic(subject.block_size, passes)) is None:
+        return None
+    found = Violation("", "", "")
+    _trace_to_an_op(found, subject, subject.model, basic.script, {"num_blocks": basic.num_blocks})
+    if basic.hint or not found.hint:
+        found.hint = basic.hint or (
+            "Even three tokens, alone in a cache of one block, get wrong logprobs. So the cause "
+            "lies in the model's arithmetic or in scoring, and not in how steps are scheduled."
+        )
+    return found
+
+
+def _attempt(
+    subject: Subject, model: Model, script: Script, asked: dict[str, Any], **options: Any
+) -> tuple[Played, Violation | None]:
+    played = Played(subject, model, script, asked, options)
+    try:
+        played.run()
+    except Violation as violation:
+        return played, violation
+    return played, None
+
+
+def _passes(subject: Subject, model: Model, script: Script, **options: Any) -> bool:
+    """An experiment, whose errors do not count as the check's."""
+    aside = dataclasses.replace(subject, judge=Judge(subject.judge.on_progress))
+    try:
+        return _attempt(aside, model, script, {}, **options)[1] is None
+    except (Exception, pytest.skip.Exception):
+        return False
 
 
 def _groups(script: Script) -> Iterator[set[Seq]]:
@@ -166,23 +115,30 @@ def _without(script: Script, seqs: set[Seq]) -> Script:
     return [step for step in steps if step]
 
 
-def _first_divergence(
-    subject: Subject, model: Model, script: Script, options: dict[str, Any]
-) -> str:
+def _trace_to_an_op(
+    violation: Violation, subject: Subject, model: Model, script: Script, options: dict[str, Any]
+) -> None:
+    """Replay the script beside the NumPy definition, and note the first op that differs."""
     runner: Any = subject.runner()
     if not isinstance(runner, OpsRunner):
-        return ""
-    shadow: Any = Shadow(runner.ops, subject.dtype, Judge())
+        return
+    shadow: Any = Shadow(runner.ops, subject.dtype, Judge(subject.judge.on_progress))
     runner.ops = shadow
     try:
         driver = Driver(subject, model, script, runner=runner, **options)
         for parts in script:
+            shadow.judge.on_progress()
             runner.collect(runner.forward(driver.batch(parts)))
-    except Violation as violation:
-        return str(violation)
-    except Exception as error:  # A runner's subclass may call more than the contract's ops.
-        return f"not traced, for {error!r}"
-    return (
-        "none: each op of the forward pass agrees with its definition, so look at the runner, "
-        "`logprobs` or `draw`"
-    )
+    except Violation as first:
+        violation.divergence, violation.op = str(first), first.op
+        violation.hint = violation.hint or first.hint
+    except (
+        Exception,
+        pytest.skip.Exception,
+    ) as error:  # A runner's subclass may call more than the contract's ops.
+        violation.divergence = f"not traced, for {error!r}"
+    else:
+        violation.divergence = (
+            "none: each op of the forward pass agrees with its definition, so look at the runner, "
+            "`logprobs` or `draw`"
+        )

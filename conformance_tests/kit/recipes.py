@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import math
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, Final
 
 VOCAB_SIZE: Final = 331  # Wider than the tokenizer, and no multiple of 32.
 WIDE_VOCAB_SIZE: Final = 152_003
+LARGEST_VOCAB_SIZE: Final = 262_144
 POISON: Final = VOCAB_SIZE - 1
 """In a poisoned model, this id's embedding is NaN."""
 
@@ -19,14 +21,22 @@ _SIZES: Final = {
 }  # fmt: skip
 
 
+def head_dim_of(config: Mapping[str, Any]) -> int:
+    return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
+
+
 @dataclass(frozen=True, slots=True)
 class Recipe:
+    """How to write one checkpoint. Recipes with the same name must be the same."""
+
     name: str
     config: Mapping[str, Any]
     stored: str = "bfloat16"
     shards: int = 1
     poisoned: bool = False
     seed: str = ""
+    craft: Callable[[dict[str, Any], Mapping[str, Any]], None] | None = None
+    """Changes the random weights in place. It gets them by name, and the config."""
 
     @property
     def architecture(self) -> str:
@@ -38,18 +48,42 @@ class Recipe:
     def retrained(self) -> Recipe:
         return replace(self.but("retrained", tie_word_embeddings=False), seed="retrained")
 
-    def with_heads(self, heads: int, kv_heads: int, dim: int) -> Recipe:
+    @property
+    def heads(self) -> tuple[int, int, int]:
+        """The number of query heads and of key heads, and their size."""
+        config = self.config
+        return config["num_attention_heads"], config["num_key_value_heads"], head_dim_of(config)
+
+    def with_heads(self, heads: int, kv_heads: int, dim: int, hidden: int = 64) -> Recipe:
         """transformers wants a hidden size that the number of heads divides."""
         return self.but(
             f"{heads}-{kv_heads}-{dim}",
             num_attention_heads=heads,
             num_key_value_heads=kv_heads,
             head_dim=dim,
-            hidden_size=64 if 64 % heads == 0 else 8 * heads,
+            hidden_size=hidden + -hidden % math.lcm(heads, 8),
         )
 
     def but(self, name: str, **changes: Any) -> Recipe:
-        return Recipe(f"{self.name}-{name}", {**self.config, **changes}, self.stored, self.shards)
+        return replace(self, name=f"{self.name}-{name}", config={**self.config, **changes})
+
+    def one_layer(self, name: str, **changes: Any) -> Recipe:
+        """A model for a check of size. Every dtype holds its weights as they are stored."""
+        usual = {"num_hidden_layers": 1, "tie_word_embeddings": False}
+        return replace(self.but(name, **usual | changes), stored="bfloat16", shards=1)
+
+    def with_plain_rope(self, theta: float, positions: int) -> Recipe:
+        config = {key: value for key, value in self.config.items() if not key.startswith("rope_")}
+        return replace(self, config=config).but(
+            f"{positions}-positions", rope_theta=theta, max_position_embeddings=positions
+        )
+
+    def with_window(self, window: int | None) -> Recipe:
+        """Mistral takes any window. Other families take only None."""
+        switch = {"use_sliding_window": False} if "use_sliding_window" in self.config else {}
+        if "sliding_window" not in self.config:
+            return self
+        return self.but(f"window-{window}", sliding_window=window, **switch)
 
 
 def _recipe(

@@ -335,6 +335,41 @@ def _failures(size: int) -> Iterator[Row]:
     yield Row(about="a NaN in a padded id", logits=noise(size, 9, {size - 2: np.nan}))
 
 
+def high_ids(size: int) -> Iterator[Row]:
+    """Rows whose result hangs on ids, ranks and list lengths that 16 or 17 bits cannot hold."""
+    last = size - PADDING - 1
+    high, higher = last * 5 // 8, last * 7 // 8
+    yield Row(about="the last id is the top", logits=noise(size, 0, {last: 15}), temperature=0)
+    tied = noise(size, 1, {high: 15, higher: 15, last + 1: 30})
+    yield Row(about="a tie between high ids", logits=tied, temperature=0)
+    yield Row(about="a draw among the last ids", logits=noise(size, 2), uniform=0.997)
+    tail = np.float32(17) * (np.arange(size) == 0)
+    yield Row(about="a tail of equal, tiny masses", logits=tail, uniform=0.999)
+    peaks = noise(size, 3, {7: 17, high: 18, higher: 17.5, last: 18.5})
+    yield Row(about="top_k among high ids", logits=peaks, top_k=3, uniform=0.5)
+    yield Row(about="top_p among high ids", logits=peaks, top_p=0.6, min_p=0.01, uniform=0.9)
+    yield Row(about="a top_k of most ids", logits=noise(size, 4), top_k=higher, uniform=0.93)
+    yield Row(
+        about="a long history with high counts, and a long bias",
+        logits=noise(size, 5, {last: 30, high: 90}),
+        history=dict.fromkeys(range(3, last, 3), 1.0) | {last: 0, high: 70_001},
+        penalties=(2, 0.5, 2**-11),
+        bias=dict.fromkeys(range(1, last, 7), 0.25) | {higher: 12},
+    )
+    yield Row(about="a mask of high ids", logits=noise(size, 6), allowed=[high, higher, last])
+    yield Row(
+        about="a mask that bans the high ids", logits=peaks, allowed=range(high), temperature=0
+    )
+
+
+def crowd(size: int, count: int) -> list[Row]:
+    """Rows of every case in turn. Their period is a prime, so that no tile repeats the last."""
+    kinds = [
+        row for case in ("greedy", "filters", "penalties", "masks") for row in CASES[case](size)
+    ]
+    return [kinds[number % 41] for number in range(count)]
+
+
 CASES: Final[Mapping[str, Callable[[int], Iterator[Row]]]] = {
     "greedy": _greedy, "draws": _draws, "filters": _filters, "penalties": _penalties,
     "masks": _masks, "padding": _padding, "failures": _failures,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -28,8 +29,12 @@ class Seq:
     shares: Seq | None = None
     """The sequence whose blocks hold its first `shared` positions."""
     shared: int = 0
+    checked: tuple[int, ...] = ()
+    """If given, only these positions are compared with the reference, which then costs little."""
 
     def __post_init__(self) -> None:
+        if len(self.tokens) > self.length:
+            return
         drawn = np.random.default_rng(zlib.crc32(self.name.encode())).integers(
             TOKENIZER_SIZE, size=self.length + 1
         )
@@ -82,6 +87,37 @@ def describe(script: Script) -> str:
     return "; ".join(steps if len(steps) <= 8 else [*steps[:3], "...", *steps[-3:]])
 
 
+def cut_to_fit(script: Script, most_rows: int | None, most_seqs: int | None) -> Script:
+    """The same work, with each step that is too large for a runner cut into several."""
+    most_rows, most_seqs = most_rows or sys.maxsize, most_seqs or sys.maxsize
+    steps: list[list[Part]] = []
+    for parts in script:
+        room = 0
+        for part in parts:
+            start = part.start
+            while start < part.end:
+                if not room or len(steps[-1]) == most_seqs:
+                    steps.append([])
+                    room = most_rows
+                end = min(part.end, start + room)
+                draws = max(0, end - max(start, part.end - part.draws))
+                whole = (start, end) == (part.start, part.end)
+                steps[-1].append(part if whole else Part(part.seq, start, end, part.scored, draws))
+                room, start = room - (end - start), end
+    return steps
+
+
+def blocks_needed(script: Script, block_size: int) -> int:
+    """The size of the smallest cache that holds all of a script's sequences at once."""
+    seqs = {part.seq for step in script for part in step}
+    given = {block for seq in seqs for block in seq.blocks}
+    wanted = (
+        -(-seq.length // block_size) - (seq.shared // block_size if seq.shares else len(seq.blocks))
+        for seq in seqs
+    )
+    return max(len(given) + sum(max(0, count) for count in wanted), 1 + max(given, default=0))
+
+
 class Blocks:
     """Gives each sequence its table, and lays out steps."""
 
@@ -90,22 +126,21 @@ class Blocks:
     ) -> None:
         self._widest = -(-max_length // block_size)
         self._size = block_size
-        taken = {block for step in script for part in step for block in part.seq.blocks}
-        self._free = [
-            block
-            for block in np.random.default_rng(0).permutation(num_blocks).tolist()
-            if block not in taken
-        ]
+        taken = {b for seq in {part.seq for step in script for part in step} for b in seq.blocks}
+        shuffled = np.random.default_rng(0).permutation(num_blocks)[::-1]
+        self._free = (int(block) for block in shuffled if block not in taken)
         self._tables: dict[Seq, list[int]] = {}
         self._padding = np.random.default_rng(1).integers(num_blocks, size=1 << 12, dtype=np.int32)
 
     def _table(self, seq: Seq) -> list[int]:
+        if len(seq.blocks) * self._size >= seq.length:
+            return seq.blocks
         if seq not in self._tables:
             table = (
                 self._table(seq.shares)[: seq.shared // self._size] if seq.shares else [*seq.blocks]
             )
             self._tables[seq] = table + [
-                self._free.pop() for _ in range(-(-seq.length // self._size) - len(table))
+                next(self._free) for _ in range(-(-seq.length // self._size) - len(table))
             ]
         return self._tables[seq]
 

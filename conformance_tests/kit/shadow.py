@@ -2,18 +2,27 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit.judge import Judge
-from conformance_tests.kit.tolerances import TOLERANCES
+from conformance_tests.kit.judge import Judge, Violation
+from conformance_tests.kit.op_hints import (
+    REUSED_BUFFER,
+    WRITTEN_INPUT,
+    place_of_errors,
+    usual_mistakes,
+)
+from conformance_tests.kit.rounded_ops import RoundedOps, error_of_one_rounding, relative_error
+from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, TOLERANCES
 from fd_backends.contract import AttentionOptions, HeadNorm, Ops, RopeOptions, WeightSource
 from fd_backends.kernels import Limits
+from fd_backends.kernels.implementations import is_default
 from fd_backends.ops import NumpyOps
 
 _NO_LIMITS: Final = Limits()
@@ -24,6 +33,12 @@ _COMPARED: Final = (
 )  # fmt: skip
 # With their defaults, each op inside is compared by itself, and no graph hides one.
 _DEFAULTS: Final = ("upload_step", "make_graphs", "peak_memory")
+_ROUNDING: Final = (
+    "linear", "logits", "add_rms_norm", "gated_silu", "rope", "attention", "rope_attention",
+)  # fmt: skip
+_FEWEST_AVERAGED: Final = 256  # The mean of fewer errors is too much a matter of chance.
+_FEWEST_IN_A_ROW: Final = 32  # A shorter row may be small by chance, so all rows share one scale.
+_MOST_VALUES_WATCHED: Final = 1 << 20
 
 
 class _Both(NamedTuple):
@@ -46,12 +61,13 @@ class Shadow:
         self.aim = aim
         """The limits of the backend's attention kernel, inside which checks choose their cases."""
         self._defined = NumpyOps()
-        self._dtype = dtype
-        self._judge = judge
+        self.dtype = dtype
+        self.judge = judge
         self._weight = ""
+        self._last_results: dict[str, list[tuple[Any, NDArray[Any]]]] = {}
 
     def fuses(self, name: str) -> bool:
-        return getattr(getattr(self.ops, name), "__func__", None) is not getattr(Ops, name)
+        return not is_default(self.ops, name)
 
     def __getattr__(self, name: str) -> Any:
         if name in _DEFAULTS or (name == "rope_attention" and not self.fuses(name)):
@@ -64,26 +80,24 @@ class Shadow:
             )
         return self._compared(name) if name in _COMPARED else getattr(self.ops, name)
 
+    def afresh(self) -> Shadow:
+        """The same ops with a judge of their own, for experiments after a failure."""
+        return Shadow(
+            self.ops, self.dtype, Judge(self.judge.on_progress), self.block_size, self.aim
+        )
+
     def host(self, tensor: Any) -> NDArray[Any]:
         return self.ops.download([tensor])()[0]
 
     def weight(self, role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> Any:
-        pieces = np.array_split(values, min(3, len(values)))
-        return self.load_weight(
-            WeightSource(
-                name="",
-                role=role,
-                shape=values.shape,
-                format=values.dtype.name,
-                chunks=pieces.__iter__,
-                bias=bias,
-            )
-        )
+        return self.load_weight(_source(role, values, bias))
 
     def activations(self, values: NDArray[Any]) -> Any:
         """`embed` is the contract's one way from the host to the type that a backend works in."""
         [ids] = self.ops.upload([np.arange(len(values), dtype=np.int32)])
-        return self.ops.embed(ids, self.weight("embedding", values.astype(np.float32)).actual)
+        return self.ops.embed(
+            ids, self.ops.load_weight(_source("embedding", values.astype(np.float32, copy=False)))
+        )
 
     def _split(self, value: Any, tensors: list[tuple[Any, NDArray[Any]]]) -> tuple[Any, Any]:
         if isinstance(value, _Both):
@@ -121,25 +135,96 @@ class Shadow:
                 *(self._split(arg, inputs) for arg in args), strict=True
             )
             result = getattr(self.ops, op)(*actual_args)
-            with np.errstate(all="ignore"):
-                defined = getattr(self._defined, op)(*defined_args)
-            place = self._place(op)
-            pairs = (
-                zip(result, defined, strict=True) if op == "add_rms_norm" else [(result, defined)]
-            )
-            for tensor, expected in pairs:
-                self._compare(op, place, self.host(tensor), expected)
-            for number, (tensor, before) in enumerate(inputs):
-                self._judge.equal(
-                    f"{place}: its input tensor {number}, afterwards", self.host(tensor), before
-                )
+            tensors = result if op == "add_rms_norm" else [result]
+            values = [self.host(tensor) for tensor in tensors]
+            try:
+                self._check_unchanged(op, inputs)
+                self._check_values(op, values, defined_args)
+            except Violation as violation:
+                violation.op = op
+                raise
+            if values[0].size <= _MOST_VALUES_WATCHED:
+                self._last_results[op] = [*zip(tensors, values, strict=True)]
             return result
 
         return call
 
-    def _compare(self, op: str, place: str, actual: NDArray[Any], expected: NDArray[Any]) -> None:
-        if op in ("take_rows", "carry_tokens"):
-            return self._judge.equal(f"{place}: result", actual, expected)
-        limit = TOLERANCES["float32" if op == "rope_angles" else self._dtype].op
-        scale = float(np.abs(expected[np.isfinite(expected)]).max(initial=1e-30))
-        return self._judge.close(f"{place}: result", actual, expected, limit, scale)
+    def _check_unchanged(self, op: str, inputs: list[tuple[Any, NDArray[Any]]]) -> None:
+        for what, tensors, hint in (
+            ("result {} of its last call", self._last_results.pop(op, []), REUSED_BUFFER),
+            ("its input tensor {}", inputs, WRITTEN_INPUT),
+        ):
+            for number, (tensor, before) in enumerate(tensors):
+                try:
+                    about = f"{self._place(op)}: {what.format(number)}, afterwards"
+                    self.judge.equal(about, self.host(tensor), before)
+                except Violation as violation:
+                    violation.hint = hint
+                    raise
+
+    def _check_values(self, op: str, values: list[NDArray[Any]], args: tuple[Any, ...]) -> None:
+        about, defined = f"{self._place(op)}: result", _results(self._defined, op, args)
+        try:
+            self._compare(self.judge, op, about, values, defined)
+        except Violation as violation:
+            violation.hint = self._hint(op, values, args, violation.wrong)
+            raise
+        if self.dtype == "float32" or op not in _ROUNDING or values[0].size < _FEWEST_AVERAGED:
+            return
+        least = error_of_one_rounding(self.dtype)
+        for number, (actual, expected) in enumerate(zip(values, defined, strict=True)):
+            if (error := relative_error(actual, expected)) > 1.5 * least:
+                correct = _results(RoundedOps(self.dtype), op, args)[number]
+                yardstick = max(least, relative_error(correct, expected))
+                self.judge.near_correct(about, error, yardstick, OP_ERROR_FACTOR, self.dtype)
+
+    def _compare(
+        self,
+        judge: Judge,
+        op: str,
+        about: str,
+        values: Sequence[NDArray[Any]],
+        defined: Sequence[NDArray[Any]],
+    ) -> None:
+        for actual, expected in zip(values, defined, strict=True):
+            if op in ("take_rows", "carry_tokens"):
+                judge.equal(about, actual, expected)
+                continue
+            limit = TOLERANCES["float32" if op == "rope_angles" else self.dtype].op
+            axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None
+            sizes, finite = np.abs(expected), np.isfinite(expected)
+            scale = sizes.max(axis, initial=1e-30, where=finite, keepdims=True)
+            judge.close(about, actual, expected, limit, scale)
+
+    def _hint(
+        self,
+        op: str,
+        values: list[NDArray[Any]],
+        args: tuple[Any, ...],
+        wrong: NDArray[np.bool_] | None,
+    ) -> str:
+        if wrong is None:
+            return ""
+        for mistake, other_args in usual_mistakes(op, args):
+            with contextlib.suppress(Violation):
+                self._compare(Judge(), op, "", values, _results(self._defined, op, other_args))
+                return mistake
+        return place_of_errors(wrong, args[-2].positions if "attention" in op else None)
+
+
+def _results(ops: Ops, op: str, args: tuple[Any, ...]) -> Sequence[NDArray[Any]]:
+    with np.errstate(all="ignore"):
+        result = getattr(ops, op)(*args)
+    return result if op == "add_rms_norm" else [result]  # type: ignore[no-any-return]
+
+
+def _source(role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> WeightSource:
+    pieces = np.array_split(values, min(max(3, values.nbytes >> 23), len(values)))
+    return WeightSource(
+        name="",
+        role=role,
+        shape=values.shape,
+        format=values.dtype.name,
+        chunks=pieces.__iter__,
+        bias=bias,
+    )

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import dataclasses
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +14,9 @@ import pytest
 
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models import Model, Models
-from conformance_tests.kit.recipes import RECIPES, WIDE_VOCAB_SIZE, Recipe
+from conformance_tests.kit.recipes import RECIPES, WIDE_VOCAB_SIZE, Recipe, head_dim_of
 from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.sizes import THOROUGH, USUAL, Sizes
 from conformance_tests.kit.tolerances import TOLERANCES, Tolerance
 from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, RunnerOptions
@@ -38,6 +40,7 @@ class Subject:
     block_size: int = 16
     kernels: Sequence[KernelUsage] = ()
     """The kernels that the backend declares, as they stand after start-up."""
+    thorough: bool = False
     deterministic: bool = False
     runners: list[ModelRunner[Any]] = field(default_factory=list)
     """All that this check has made, for counting their kernels' calls."""
@@ -59,7 +62,43 @@ class Subject:
     @property
     def num_blocks(self) -> int:
         """For scripted runs: more slots than 15 bits can count, and a block for each of a crowd."""
-        return max(-(-33_600 // self.block_size), 300)
+        slots = max(-(-33_600 // self.block_size), 300) * self.block_size
+        return self.capped("max_cache_slots", slots) // self.block_size
+
+    @property
+    def sizes(self) -> Sizes:
+        return THOROUGH if self.thorough else USUAL
+
+    @property
+    def outlier_peak(self) -> float:
+        """Published models reach 10,000 or so, and some that need bfloat16 pass float16's range."""
+        return 12_000 if self.dtype == "float16" else 300_000
+
+    def blocks_for(self, positions: int) -> int:
+        """A small cache, with room for a few sequences that have so many positions together."""
+        return -(-positions // self.block_size) + 8
+
+    def capped(self, limit: str, size: int) -> int:
+        """The size, or the backend's stated limit of that name if it is lower."""
+        return min(size, getattr(self.backend.capabilities.limits, limit) or size)
+
+    def most_sequences(self, wanted: int) -> int:
+        """So many sequences of two tokens in one step, or as many as the stated limits allow."""
+        slots_each = -(-2 // self.block_size) * self.block_size
+        return min(
+            self.capped("max_num_seqs", wanted),
+            self.capped("max_num_batched_tokens", 2 * wanted) // 2,
+            self.capped("max_cache_slots", slots_each * wanted) // slots_each,
+        )
+
+    def skip_beyond_limits(self, config: Mapping[str, Any], **sizes: int) -> None:
+        """Skip the check if its model, or a size that it needs, exceeds a stated limit."""
+        for name, size in (sizes | {"max_vocab_size": config["vocab_size"]}).items():
+            if size > (limit := self.capped(name, size)):
+                pytest.skip(f"it needs {size:,}, and the backend states {name}={limit}")
+        dims, dim = self.backend.capabilities.limits.head_dims, head_dim_of(config)
+        if dims and dim not in dims:
+            pytest.skip(f"it needs {dim}, and the backend states head_dims={dims}")
 
     @property
     def aim(self) -> Limits:
@@ -71,7 +110,9 @@ class Subject:
             and "attention" in one.op
             and self.block_size in (one.limits.block_sizes or [self.block_size])
         ]
-        return fitting[-1] if fitting else Limits()
+        return (
+            fitting[-1] if fitting else Limits(head_dims=self.backend.capabilities.limits.head_dims)
+        )
 
     def declares(self, feature: str) -> bool:
         return feature in self.backend.capabilities.features
@@ -90,6 +131,19 @@ class Subject:
         self.cleanup.callback(runner.close)
         self.runners.append(runner)
         return runner
+
+    def spec(self, model: Model, **changes: Any) -> ModelSpec:
+        """The usual bounds, within the backend's stated limits."""
+        own = model.config["max_position_embeddings"]
+        spec = ModelSpec(folder=model.folder, config=model.config, block_size=self.block_size)
+        usual = {
+            "max_model_len": limit if (limit := self.capped("max_model_len", own)) < own else None,
+            "max_num_seqs": self.capped("max_num_seqs", spec.max_num_seqs),
+            "max_num_batched_tokens": self.capped(
+                "max_num_batched_tokens", spec.max_num_batched_tokens
+            ),
+        }
+        return dataclasses.replace(spec, **usual | changes)
 
     def kernel_calls(self) -> dict[str, tuple[int, int]]:
         """By kernel, how often this check ran it, and how often its fallback."""
@@ -113,10 +167,7 @@ class Subject:
                 if isinstance(runner := self.runner(), OpsRunner):
                     runner.ops.download(runner.ops.upload([np.ones(4, np.float32)]))()
                 else:
-                    folder, config = self.model.folder, self.model.config
-                    runner.load_model(
-                        ModelSpec(folder=folder, config=config, block_size=self.block_size)
-                    )
+                    runner.load_model(self.spec(self.model))
         except Exception:
             return False
         return True
@@ -147,18 +198,37 @@ class Subject:
             "one that the suite knows",
             sorted(self.architectures),
         )
-        config = runnable[0].config
-        heads, kv_heads = config["num_attention_heads"], config["num_key_value_heads"]
-        usual = config.get("head_dim") or config["hidden_size"] // heads, heads // kv_heads
-        dim, group = nearest(usual[0], self.aim.head_dims), nearest(usual[1], self.aim.group_sizes)
-        if (dim, group) == usual:
-            return runnable[0]
-        return runnable[0].with_heads(group * kv_heads, kv_heads, dim)
+        return self.aimed(runnable[0])
+
+    def aimed(self, recipe: Recipe, head_dim: int | None = None) -> Recipe:
+        """The recipe with the nearest heads that the backend's attention kernel takes."""
+        heads, kv_heads, dim = recipe.heads
+        group = nearest(heads // kv_heads, self.aim.group_sizes)
+        aimed = group * kv_heads, kv_heads, nearest(head_dim or dim, self.aim.head_dims)
+        return recipe if aimed == recipe.heads else recipe.with_heads(*aimed)
+
+    def family(self, name: str) -> Recipe:
+        """One of `RECIPES`, with heads of a size that lies within the backend's stated limits."""
+        recipe = RECIPES[name]
+        heads, kv_heads, dim = recipe.heads
+        taken = nearest(dim, self.backend.capabilities.limits.head_dims)
+        return recipe if taken == dim else recipe.with_heads(heads, kv_heads, taken)
 
     @property
     def model(self) -> Model:
         """The model of the checks that aren't about models."""
         return self.models[self.recipe.but("plain", tie_word_embeddings=False)]
+
+    def model_of(self, recipe: Recipe) -> Model:
+        """The recipe's model. The check skips if the backend's limits or ranks rule it out."""
+        self.skip_beyond_limits(config := recipe.config)
+        heads, kv_heads, _ = recipe.heads
+        sizes = heads, config["hidden_size"], config["intermediate_size"]
+        if any(size % self.ranks for size in sizes) or (
+            kv_heads % self.ranks and self.ranks % kv_heads
+        ):
+            pytest.skip(f"{self.ranks} ranks cannot share {heads} query and {kv_heads} key heads")
+        return self.models[recipe]
 
     @property
     def poisoned_model(self) -> Model:
@@ -173,7 +243,7 @@ class Subject:
         ]
 
     def llm(self, model: Model | None = None, **options: Any) -> LLM:
-        usual = {
+        usual: dict[str, Any] = {
             "dtype": self.dtype,
             "deterministic": self.deterministic,
             "tensor_parallel_size": self.ranks,
@@ -183,6 +253,9 @@ class Subject:
             "max_num_seqs": 16,
             "max_num_batched_tokens": 64,
         }
+        for name in ("max_model_len", "max_num_seqs", "max_num_batched_tokens"):
+            usual[name] = self.capped(name, usual[name])
+        usual["num_blocks"] = min(usual["num_blocks"], self.num_blocks)
         llm = LLM(
             (model or self.model).folder,
             backend=self.name,

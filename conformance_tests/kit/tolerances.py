@@ -7,7 +7,7 @@ from typing import Final, NamedTuple
 
 class Tolerance(NamedTuple):
     op: float
-    """On one op's result, as a share of its largest value: a few roundings of the type."""
+    """On one op's result, as a share of its row's largest value: a few roundings of the type."""
     logprob: float
     """In nats, on a tiny model's logprobs, logits and entropies."""
     real_logprob: float
@@ -26,3 +26,9 @@ SAMPLED_VALUE: Final = 5e-5
 SAMPLED_MASS: Final = 5e-5
 """How far u may lie outside the drawn token's interval. The contract allows float32 sums in blocks:
 over 152k ids that is some 800 additions in a row, each of which may lose 6e-8."""
+
+# In a 16-bit type, an error is also held beside that of a correct implementation in the same type.
+OP_ERROR_FACTOR: Final = 3
+"""For one op. Rounding at other places stays under 2; a 16-bit sum of 30 parts is over 3."""
+MODEL_ERROR_FACTOR: Final = 4
+"""For a model's logprobs, whose errors vary more, since a few rows have most of them."""

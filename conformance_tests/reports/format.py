@@ -13,6 +13,9 @@ from fd_backends.contract import FDBackendsError
 
 FORMAT_VERSION: Final = 2
 TIERS: Final = ("ops", "runner", "engine")
+NO_EXCEPTION: Final = "no exception"
+"""`Failure.expected` of a check that ended with one."""
+STOPPED_AT_A_FAILURE: Final = "--exitfirst stopped it at its first failure"
 _MOST_BYTES: Final = 64 << 20
 
 Outcome = Literal[
@@ -33,6 +36,10 @@ class Failure:
     actual: str
     divergence: str = ""
     """The first op and layer that differ from the definition."""
+    op: str = ""
+    """The op that is at fault, if that is known."""
+    hint: str = ""
+    """The likely cause."""
     rerun: str
 
 
@@ -64,8 +71,9 @@ class Check:
         return self.outcome in ("passed", "skipped", "unsupported")
 
     def error_text(self) -> str:
-        if self.limit is None:
-            return ""
+        within = self.worst_error is not None and self.worst_error <= (self.limit or 0)
+        if self.limit is None or (self.failure and within):
+            return ""  # An error within its limit is not why a check failed.
         if self.limit == 0 and self.worst_error == 0:
             return "same bits"
         return (
@@ -73,15 +81,25 @@ class Check:
             f"{self.limit:g}"
         )
 
-    def explain(self) -> str:
+    def explanation(self) -> list[tuple[str, str]]:
+        """A failure's lines, each with its label."""
         if (failure := self.failure) is None:
-            return self.note
-        rows = (
+            return []
+        outcome = (
+            [("Raised", failure.actual)]
+            if failure.expected == NO_EXCEPTION
+            else [("Expected", failure.expected), ("Actual", failure.actual)]
+        )
+        rows = [
             ("Rule", self.rule), ("Scenario", failure.scenario), ("About", failure.subject),
-            ("Expected", failure.expected),
-            ("Actual", failure.actual), ("First op", failure.divergence), ("Rerun", failure.rerun),
-        )  # fmt: skip
-        return "\n".join(f"{label + ':':<10}{text}" for label, text in rows if text)
+            *outcome,
+            ("First op", failure.divergence), ("Hint", failure.hint), ("Rerun", failure.rerun),
+        ]  # fmt: skip
+        return [(label, text) for label, text in rows if text]
+
+    def explain(self) -> str:
+        lines = (f"{label + ':':<10}{text}" for label, text in self.explanation())
+        return "\n".join(lines) or self.note
 
 
 @dataclass(kw_only=True)
@@ -116,6 +134,9 @@ class Report:
     """False if only some checks or dtypes were asked for, or if the run was cut short."""
     cut_short: str | None = None
     """Why the run ended before its last check."""
+    selected: list[str] = field(default_factory=list)
+    """The checks or tiers that were asked for, if not all were."""
+    thorough: bool = False
     model: str | None = None
     interface_version: int | None = None
     dtypes: list[str] = field(default_factory=list)
@@ -123,6 +144,8 @@ class Report:
     """Those that the backend declares."""
     given_up: dict[str, str] = field(default_factory=dict)
     """By declared feature, why it was given up at start-up, and so was not checked."""
+    limits: dict[str, int | list[int]] = field(default_factory=dict)
+    """What the backend states that its runner cannot go beyond."""
     block_size: int | None = None
     kernels: list[Kernel] = field(default_factory=list)
     versions: dict[str, str] = field(default_factory=dict)
@@ -148,13 +171,28 @@ class Report:
     def checked_features(self) -> list[str]:
         return [feature for feature in self.features if feature not in self.given_up]
 
+    def limits_text(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self.limits.items())
+
+    def left_out(self) -> list[str]:
+        """Why a pass is only a pass in part."""
+        reasons = []
+        if self.selected:
+            reasons.append(f"only these checks were asked for: {', '.join(self.selected)}")
+        if missing := [d for d in self.dtypes if d not in {check.dtype for check in self.checks}]:
+            reasons.append(f"it was not checked in {', '.join(missing)}")
+        if not (self.complete or reasons):
+            reasons.append("its checks or dtypes were named, so some may be missing")
+        if refused := [check.name for check in self.checks if check.outcome == "unsupported"]:
+            reasons.append(f"the server refused the requests of {', '.join(refused)}")
+        return reasons
+
     def verdict(self) -> str:
         counts = ", ".join(
             f"{count} {outcome}"
             for outcome, count in Counter(check.outcome for check in self.checks).most_common()
         )
-        whole = self.complete and all(check.outcome != "unsupported" for check in self.checks)
-        word = "FAILED" if not self.passed else "passed" if whole else "passed in part"
+        word = "FAILED" if not self.passed else "passed in part" if self.left_out() else "passed"
         if self.cut_short and all(check.ok or check.outcome == "not run" for check in self.checks):
             word = "INCOMPLETE"
         return f"{word} ({counts or 'no checks'})"
@@ -199,7 +237,13 @@ def read_report(path: Path) -> Report:
 
 
 def _from_version_1(report: Report) -> Report:
-    """Version 1 always used blocks of 16, and named given-up graphs only in `implementations`."""
+    """Version 1 always used blocks of 16, and named given-up graphs only in `implementations`.
+
+    For an exception, it had a stock phrase as what was expected.
+    """
+    for check in report.checks:
+        if check.failure and check.failure.expected == "what the rule says":
+            check.failure.expected = NO_EXCEPTION
     for found in report.implementations.values():
         report.block_size = 16
         if cause := found.get("make_graphs", "").partition(", in place of ")[2]:

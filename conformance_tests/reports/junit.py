@@ -32,6 +32,7 @@ def to_junit(report: Report) -> str:
     for name, value in {
         "device": report.device,
         "emulated": report.emulated,
+        **report.limits,
         **report.versions,
     }.items():
         add(properties, "property", name=name, value=value)
@@ -53,7 +54,7 @@ def to_junit(report: Report) -> str:
             add(case, _TAGS[check.outcome], message=check.note or check.outcome).text = harmless(
                 check.explain()
             )
-        if check.limit is not None:
+        if check.error_text():
             add(case, "system-out").text = f"worst error / limit: {check.error_text()}"
     for name, tag in (
         ("tests", "testcase"),

@@ -17,13 +17,15 @@ def to_markdown(reports: Sequence[Report]) -> str:
     for report in reports:
         how = "emulated; not yet run on the chip" if report.emulated else "real"
         device = f"{report.device or 'no device'} ({how})"
+        verdict = report.verdict() + ", thorough" * report.thorough
+        verdict += f", within {report.limits_text()}" * bool(report.limits)
         rows.append(
             (
                 report.backend,
                 device,
                 ", ".join(report.dtypes),
                 ", ".join(report.checked_features) or "-",
-                report.verdict(),
+                verdict,
             )
         )
     return "".join(f"| {' | '.join(map(_text, row))} |\n" for row in rows)

@@ -8,10 +8,12 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from conformance_tests.reports.causes import causes
 from conformance_tests.reports.format import Check, Report
 from fd_backends.contract.spelling import harmless
 
-_MOST_EXPLAINED = 5
+_MOST_EXPLAINED = 10
+_MOST_NAMED = 8
 
 
 def _cell(check: Check | None) -> Text:
@@ -60,23 +62,21 @@ def show(report: Report, console: Console) -> None:
     for feature, cause in report.given_up.items():
         say(f"Not checked: {feature}, given up at start-up. {cause}", "yellow")
 
-    failed = list(
-        {check.name: check for check in reversed(report.checks) if check.failure}.values()
-    )[::-1]
-    # The first of each tier say the most: later failures tend to share their cause.
-    explained = [
-        check
-        for _, group in groupby(failed, key=lambda check: check.tier)
-        for check in [*group][:_MOST_EXPLAINED]
-    ]
-    for check in explained:
+    if report.limits:
+        say(f"Checked within the backend's stated limits: {report.limits_text()}", "yellow")
+
+    found = causes(report.checks)
+    for cause in found[:_MOST_EXPLAINED]:
+        check, others = cause.example, cause.others()
         say(f"\n{check.name} in {check.dtype} {check.outcome}", "bold red")
         say(check.explain())
-    if len(failed) > len(explained):
-        say(
-            f"\n{len(failed) - len(explained)} more are explained by --check NAME, "
-            "--html or --report."
-        )
+        if others:
+            more = f", and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
+            say(f"Likewise: {', '.join(others[:_MOST_NAMED])}{more}")
+    if rest := sum(len(cause.checks) for cause in found[_MOST_EXPLAINED:]):
+        say(f"\n{rest} more are explained by --check NAME, --html or --report.")
+    if report.passed and report.left_out():
+        say(f"This is a pass only in part: {'; '.join(report.left_out())}.", "yellow")
     if report.problem:
         say(f"error: {report.problem}", "bold red")
     if report.cut_short:

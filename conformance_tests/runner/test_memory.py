@@ -1,12 +1,62 @@
+"""Memory, and what time does to a runner. These come last, after the checks of its values."""
+
+import itertools
 import threading
 
-import psutil
+import pytest
 
-from conformance_tests.kit import oracle
 from conformance_tests.kit.driver import Driver
+from conformance_tests.kit.memory import check_for_leaks, own_processes, resident_bytes
 from conformance_tests.kit.script import Seq, describe
+from conformance_tests.kit.soak import ROUND_STEPS, Soak
+from conformance_tests.runner.test_same_bits import assert_same
+from fd_backends.contract import RunnerOptions
 
 ROWS = 1024
+
+
+def test_soak(subject, judge):
+    """Through over 2,000 steps of changing batches, results stay right and memory does not grow.
+
+    At the end, the first steps still give the bits that they gave at the start.
+    """
+    soak, seeds = Soak(subject), itertools.count(1)
+    first = soak.run_round(0)
+    while soak.steps_done < subject.sizes.soak_steps - ROUND_STEPS:
+        soak.run_round(next(seeds))
+
+    def one_more_round():
+        soak.run_round(next(seeds))
+        judge.scenario = f"{soak.steps_done:,} steps of one runner"
+
+    check_for_leaks(judge, soak.driver.runner, one_more_round, ROUND_STEPS, "step")
+    again = soak.run_round(0, len(first))
+    judge.scenario = f"the first steps, and the same again after {soak.steps_done:,}"
+    assert_same(judge, again, first)
+
+
+def test_closing_frees_memory(subject, judge):
+    """A runner that is closed and dropped leaves neither its weights nor its cache behind."""
+    if subject.ranks > 1:
+        pytest.skip("the memory is in the ranks' processes")
+    model = subject.model_of(subject.recipe.one_layer("heavy", intermediate_size=16_384))
+    script = [[Seq("A", 3)[:]]]
+
+    def use_a_runner():
+        judge.scenario = "loading a model of 3 million weights, running one step, and closing it"
+        runner = subject.backend.create_runner(
+            RunnerOptions(dtype=subject.dtype, device=subject.device)
+        )
+        driver = Driver(subject, model, script, runner=runner, warm_up=False)
+        driver.step(batch := driver.batch(script[0]), driver.greedy_plan(batch))
+        runner.close()
+
+    use_a_runner()
+    allowances = dict.fromkeys(
+        ("bytes on the C heap", "bytes of resident memory", "bytes of device memory"), 4 << 20
+    )
+    observer = Driver(subject, subject.model, warm_up=False).runner
+    check_for_leaks(judge, observer, use_a_runner, 1, "runner", allowances)
 
 
 def test_scoring_memory_is_bounded(subject, judge):
@@ -18,12 +68,13 @@ def test_scoring_memory_is_bounded(subject, judge):
     judge.scenario = f"{driver.info.vocab_size} ids; {describe(script)}"
     driver.step(driver.batch([a[:].only(draws=1)]), driver.greedy_plan(driver.batch([a[:]])))
 
+    processes = own_processes()
+
     def resident():
         """Of one rank, on average, if there are several."""
-        return sum(process.memory_info().rss for process in processes) // subject.ranks
+        return resident_bytes(processes) // subject.ranks
 
-    processes, done = [psutil.Process(), *psutil.Process().children()], threading.Event()
-    used, free = [resident()], driver.runner.free_memory()
+    used, free, done = [resident()], driver.runner.free_memory(), threading.Event()
 
     def watch():
         while not done.wait(0.005):
@@ -31,7 +82,7 @@ def test_scoring_memory_is_bounded(subject, judge):
 
     threading.Thread(target=watch, daemon=True).start()
     try:
-        [scores] = driver.step(batch, None).span_scores
+        driver.step(batch, None)
     finally:
         done.set()
     grown = max(*used, resident()) - used[0]
@@ -45,12 +96,4 @@ def test_scoring_memory_is_bounded(subject, judge):
         "the memory added",
         f"well under the {whole >> 20} MiB of all the logits",
         f"{grown >> 20} MiB",
-    )
-
-    rows = [*range(0, 70, 3), ROWS - 1]
-    expected = oracle.log_softmax(model.logits_at(a.tokens, rows))[
-        range(len(rows)), [a.tokens[row + 1] for row in rows]
-    ]
-    judge.close(
-        f"the logprobs of rows {rows}", scores.logprobs[rows], expected, subject.limit(model)
     )

@@ -9,7 +9,6 @@ from conformance_tests.kit.playing import play
 from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Seq
 from fd_backends import ModelError, SamplingParams
-from fd_backends.contract import ModelSpec
 
 PASSAGE = (
     "A lighthouse keeper trims the wick at dusk, winds the clockwork that turns the lens, and "
@@ -26,11 +25,11 @@ def prefill_then_decode(a, b):
 @pytest.mark.parametrize("name", RECIPES)
 def test_family(subject, name):
     """A declared architecture gives transformers' logprobs; any other raises `ModelError`."""
-    model = subject.models[RECIPES[name]]
+    model = subject.models[subject.family(name)]
     if RECIPES[name].architecture in subject.architectures:
         play(subject, prefill_then_decode(Seq("A", 90), Seq("B", 15)), model)
     else:
-        with pytest.raises(ModelError, match=RECIPES[name].architecture):
+        with subject.judge.refusal("LLM", ModelError, RECIPES[name].architecture):
             subject.llm(model)
 
 
@@ -59,10 +58,7 @@ def test_bad_weight_is_refused(subject, judge, tmp_path, damage):
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     judge.scenario = f"a checkpoint in which {name} is {damage}"
     try:
-        spec = ModelSpec(
-            folder=tmp_path, config=subject.model.config, block_size=subject.block_size
-        )
-        subject.runner().load_model(spec)
+        subject.runner().load_model(subject.spec(subject.model, folder=tmp_path))
     except ModelError as error:
         judge.require(name in str(error), "the error's message", f"one that names {name}", error)
     else:
@@ -126,17 +122,11 @@ def test_model_info_and_close(subject, judge):
         * head_dim
     )
     least = values * np.dtype(subject.dtype).itemsize
-    for asked, expected in ((None, subject.model.config["max_position_embeddings"]), (100, 100)):
+    longest = subject.capped("max_model_len", own := config["max_position_embeddings"])
+    for asked, expected in ((None if longest == own else longest, longest), (100, 100)):
         judge.scenario = f"max_model_len={asked}"
         runner = subject.runner()
-        info = runner.load_model(
-            ModelSpec(
-                folder=subject.model.folder,
-                config=config,
-                max_model_len=asked,
-                block_size=subject.block_size,
-            )
-        )
+        info = runner.load_model(subject.spec(subject.model, max_model_len=asked))
         judge.equal("ModelInfo.max_model_len", info.max_model_len, expected)
         free = runner.free_memory().num_bytes
         judge.require(

@@ -5,49 +5,14 @@ import pytest
 
 from conformance_tests.kit import oracle, plans
 from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.sampling_cases import CASES, PADDING, describe, edits_of, settings_of
+from conformance_tests.kit.sampling_cases import CASES, PADDING, edits_of, settings_of
+from conformance_tests.kit.sampling_checks import check_runner, one_row_each
 from conformance_tests.kit.script import Seq, ints
-from conformance_tests.kit.tolerances import SAMPLED_VALUE
 from fd_backends.contract import (
-    ALL_BANNED,
-    NOT_FINITE,
     LogitEdits,
     Replacements,
     SamplingPlan,
-    Scores,
 )
-
-
-def one_row_each(driver, count):
-    seqs = [Seq(f"S{number}", 2) for number in range(count)]
-    return seqs, driver.batch([seq[:].only(draws=1) for seq in seqs])
-
-
-def sample(driver, judge, rows):
-    plan = SamplingPlan(
-        draw=settings_of(rows),
-        edits=edits_of(rows, replace=True),
-        processed_query=plans.query(len(rows), top_k=6),
-    )
-    judge.scenario = f"{len(rows)} rows, the first being {rows[0]}"
-    result = driver.step(one_row_each(driver, len(rows))[1], plan)
-    for number, row in enumerate(rows):
-        judge.scenario, token = describe(rows, number), int(result.token_ids[number])
-        if not np.isfinite(top := row.drawable().max()):
-            judge.equal("the failed draw", token, ALL_BANNED if top == -np.inf else NOT_FINITE)
-            continue
-        oracle.check_draw(judge, "the drawn token", token, row.processed(), row.uniform)
-        scores = Scores(*(array[number : number + 1] for array in result.processed_scores))
-        oracle.check_scores(
-            judge,
-            "processed_scores",
-            scores,
-            row.processed()[None],
-            [token],
-            plans.query(1, top_k=6),
-            SAMPLED_VALUE,
-            exact=True,
-        )
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -56,17 +21,20 @@ def test_sampling(subject, judge, case):
 
     It then draws the token whose interval holds u, with ties going to the lowest id.
     """
-    driver = Driver(subject, subject.model, [[Seq(f"S{number}", 2)[:] for number in range(70)]])
+    most = subject.most_sequences(70)
+    driver = Driver(subject, subject.model, [[Seq(f"S{number}", 2)[:] for number in range(most)]])
     rows = list(CASES[case](driver.info.vocab_size))
-    for batch in (*([row] for row in rows), rows, (rows[::-1] * 70)[:70]):
-        sample(driver, judge, batch)
+    for batch in (*([row] for row in rows), rows[:most], (rows[::-1] * most)[:most]):
+        check_runner(driver, judge, batch)
 
 
 def test_sampling_wide_vocabulary(subject, judge):
     """Sampling holds over 152,003 ids, where a running float32 sum drifts."""
     driver = Driver(subject, subject.wide_model)
     for case in ("greedy", "draws", "filters", "penalties", "padding"):
-        sample(driver, judge, list(CASES[case](driver.info.vocab_size)))
+        rows = list(CASES[case](driver.info.vocab_size))
+        for first in range(0, len(rows), most := subject.most_sequences(16)):
+            check_runner(driver, judge, rows[first : first + most])
 
 
 def test_plan_leaves_no_residue(subject, judge):

@@ -80,6 +80,9 @@ def test_long_span_over_a_wide_vocabulary(subject):
     """A span that is scored in several slices keeps each row's target, query and results."""
     a, b = Seq("A", 60), Seq("B", 3)
     play(subject, [[b[:].only(draws=1), a[:]]], subject.wide_model, MIXED)
+    a = Seq("A", subject.capped("max_model_len", 1024))
+    a.checked = (*range(0, 70, 3), a.length - 1)
+    play(subject, [[a[:].only(scored=True)]], subject.wide_model, {"top_k": 0, "entropy": False})
 
 
 def test_preempt(subject):
@@ -199,7 +202,7 @@ def test_block_size(subject, judge, block_size):
     if backend.block_sizes and not (
         backend.takes_other_block_sizes or block_size in backend.block_sizes
     ):
-        with pytest.raises(UnsupportedError, match="block_size"):
+        with judge.refusal("LLM", UnsupportedError, "block_size"):
             subject.llm(block_size=block_size)
         return
     try:

@@ -16,7 +16,7 @@ import httpx
 
 from conformance_tests.kit.models import load_real_model
 from conformance_tests.kit.tolerances import TOLERANCES
-from conformance_tests.reports.format import Check, Failure, Report
+from conformance_tests.reports.format import STOPPED_AT_A_FAILURE, Check, Failure, Report
 from conformance_tests.server import guided, repeating, scoring
 from conformance_tests.server.client import Client, FindingError, UnreachableError
 from conformance_tests.settings import Settings, selects
@@ -77,6 +77,7 @@ def check_server(
         emulated=False,
         created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         complete=not settings.checks,
+        selected=list(settings.checks),
         model=settings.model,
         versions={"fd-backends": metadata.version("fd-backends")},
         checks=[
@@ -100,6 +101,9 @@ def check_server(
                 if reference.worst is not None:
                     worst, check.limit, reference.worst = reference.worst, limit, None
                     check.worst_error = float(f"{worst:.3g}") if worst < 1e300 else None
+                if settings.exitfirst and not check.ok and check is not report.checks[-1]:
+                    report.cut_short, report.complete = STOPPED_AT_A_FAILURE, False
+                    break
         except UnreachableError as error:
             report.problem = str(error)
     report.seconds = round(time.monotonic() - start, 1)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import signal
 from pathlib import Path
 from typing import Annotated
@@ -12,13 +11,10 @@ from typer import Argument, Option
 
 from conformance_tests.reports.format import Report, read_report
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
+from fd_backends.cli.output_files import check_writable, write_text
 from fd_backends.cli.terminal import console
 from fd_backends.contract import ConfigError
 from fd_backends.engine.progress import progress_bar
-
-
-def _write(path: Path, text: str) -> None:
-    path.write_text(text, encoding="utf-8", errors="backslashreplace")
 
 
 def conform(
@@ -32,8 +28,15 @@ def conform(
     block_size: Annotated[int | None, Option(min=1, max=512, help="By default, its own.")] = None,
     model: Annotated[str | None, Option(help="A real checkpoint to check as well.")] = None,
     check: Annotated[list[str] | None, Option(help="Run only this check, or this tier.")] = None,
+    thorough: Annotated[
+        bool,
+        Option("--thorough", help="For a real chip: a 128k context, real layers, a long soak."),
+    ] = False,
+    exitfirst: Annotated[
+        bool, Option("--exitfirst", "-x", help="Stop at the first failure.")
+    ] = False,
     check_timeout: Annotated[
-        float, Option(min=1, max=1e6, help="Seconds until a check has hung.")
+        float, Option(min=1, max=1e6, help="Seconds without progress until a check has hung.")
     ] = DEFAULT_TIMEOUT,
     time_limit: Annotated[
         float | None, Option(min=1, help="Seconds until the run is cut short.")
@@ -51,11 +54,9 @@ def conform(
         raise ConfigError("give either --backend or --url")
     if url is not None and (emulate or device or tensor_parallel_size > 1):
         raise ConfigError("--emulate, --device and --tensor-parallel-size are not for --url")
-    if url is not None and (block_size or time_limit):
-        raise ConfigError("--block-size and --time-limit are not for --url")
-    for path in filter(None, (report, junit, html)):  # Found out now, and not after the run.
-        if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
-            raise ConfigError(f"cannot write {path}: name a file in a folder that exists")
+    if url is not None and (block_size or time_limit or thorough):
+        raise ConfigError("--block-size, --time-limit and --thorough are not for --url")
+    check_writable(report, junit, html)
     settings = Settings(
         dtypes=tuple(dtype or ()),
         emulate=emulate,
@@ -64,13 +65,15 @@ def conform(
         block_size=block_size,
         model=model,
         checks=tuple(check or ()),
+        thorough=thorough,
+        exitfirst=exitfirst,
         timeout=check_timeout,
         time_limit=time_limit,
     )
 
     def save_json(result: Report) -> None:
         if report and (report.is_file() or not report.exists()):  # A pipe takes only the last.
-            _write(report, result.to_json())
+            write_text(report, result.to_json())
 
     with progress_bar("Checking") as update:
         if backend is None:
@@ -86,7 +89,7 @@ def conform(
         (html, page.to_html([result])),
     ):
         if target:
-            _write(target, text)
+            write_text(target, text)
     terminal.show(result, console())
     raise typer.Exit(0 if result.passed else 1)
 
@@ -102,7 +105,7 @@ def report(
 
     reports = [read_report(file) for file in files]
     if html:
-        _write(html, page.to_html(reports))
+        write_text(html, page.to_html(reports))
     if markdown:
         print(to_markdown(reports), end="")
     if not (html or markdown):

@@ -18,6 +18,7 @@ from triton.backends.compiler import GPUTarget
 
 from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Blocks, Seq
+from conformance_tests.kit.sizes import ODD_HEAD_DIMS, SHAPES
 from conformance_tests.ops import test_model_ops
 from conformance_tests.runner import test_schedules
 from fd_backends.contract import AttentionOptions, CacheShape, ModelSpec, RunnerOptions
@@ -80,10 +81,8 @@ def parameters(check):
 
 def suite_shapes():
     """The pairs of head size and block size that the conformance suite runs attention with."""
-    of_models = [
-        config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-        for config in (recipe.config for recipe in RECIPES.values())
-    ]
+    of_models = [recipe.heads[2] for recipe in RECIPES.values()]
+    of_models += [*ODD_HEAD_DIMS, *(shape.head_dim for shape in SHAPES.values())]
     of_ops = [dim for *_, dim in parameters(test_model_ops.test_attention_heads)]
     usual = {(dim, ModelSpec(folder=Path(), config={}).block_size) for dim in of_models + of_ops}
     # The checks of other block sizes use the first model.

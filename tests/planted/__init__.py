@@ -4,7 +4,14 @@ This is an entry module, and a pytest plugin that keeps, for each of them, the c
 """
 
 from fd_backends.contract import hookimpl
-from tests.planted import op_faults, process_faults, runner_faults, sampling_faults  # noqa: F401
+from tests.planted import (  # noqa: F401
+    narrow_sums,
+    op_faults,
+    process_faults,
+    runner_faults,
+    sampling_faults,
+    size_faults,
+)
 from tests.planted.registry import PLANTED
 
 

@@ -49,7 +49,12 @@ class WrongGroupedHeads(NumpyOps):
         return out.reshape(len(qkv), options.num_heads, -1)[:, np.argsort(order)].reshape(out.shape)
 
 
-@planted("ops.attention_window", "runner.family[mistral]", "runner.family[qwen2]")
+@planted(
+    "ops.attention_window",
+    "runner.family[mistral]",
+    "runner.family[qwen2]",
+    whole_graph=["runner.family[mistral]"],
+)
 class WindowIgnored(NumpyOps):
     def attention(self, qkv, cache, plan, options):
         return super().attention(qkv, cache, plan, replace(options, sliding_window=None))
@@ -68,7 +73,7 @@ class AttentionScaleAssumed(NumpyOps):
         return super().attention(qkv, cache, plan, replace(options, scale=options.head_dim**-0.5))
 
 
-@planted("ops.attention_is_causal", "runner.one_sequence")
+@planted("ops.attention_is_causal", "runner.one_sequence", whole_graph=["runner.one_sequence"])
 class BlockTableIgnored(NumpyOps):
     """It takes a sequence's blocks to follow its first."""
 
@@ -119,7 +124,7 @@ class HalfPrecisionCache(NumpyOps):
         return np.zeros(super().allocate_cache(shape, num_blocks).shape, np.float16)
 
 
-@planted("ops.linear[bfloat16]", "runner.family[qwen2]")
+@planted("ops.linear[bfloat16]", "runner.family[qwen2]", whole_graph=["runner.family[qwen2]"])
 class BiasDropped(NumpyOps):
     def load_weight(self, source):
         return super().load_weight(replace(source, bias=None))
@@ -173,3 +178,26 @@ class CarriedByPlace(NumpyOps):
 class UploadDoesNotCopy(NumpyOps):
     def upload(self, arrays):
         return list(arrays)
+
+
+@planted("ops.linear[float32]", "runner.one_sequence")
+class LinearReusesItsBuffer(NumpyOps):
+    def __init__(self):
+        self.buffer = np.zeros(1 << 20, np.float32)
+
+    def linear(self, x, weight):
+        out = super().linear(x, weight)
+        self.buffer[: out.size] = out.ravel()
+        return self.buffer[: out.size].reshape(out.shape)
+
+
+@planted("ops.attention_heads[4-2-16]", "runner.pause", whole_graph=["runner.pause"])
+class AllReadTheFirstTable(NumpyOps):
+    def plan_attention(self, layout, shape):
+        return replace(layout, block_tables=layout.block_tables[0 * layout.seq_lens])
+
+
+@planted("ops.attention_is_causal", whole_graph=["runner.one_sequence"])
+class TableColumnsAreShifted(NumpyOps):
+    def plan_attention(self, layout, shape):
+        return replace(layout, block_tables=np.roll(layout.block_tables, 1, axis=1))

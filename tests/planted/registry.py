@@ -1,38 +1,84 @@
 import re
 
-from fd_backends.contract import Backend, Capabilities, Probe
+from fd_backends.contract import Backend, Capabilities, ModelRunner, Probe, RunnerLimits
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 
 PLANTED = {}
 
 
+class WholeGraph(ModelRunner):
+    """A plain runner: the suite cannot see that it is made of ops."""
+
+    def __init__(self, inner):
+        self._inner = inner
+
+    @property
+    def architectures(self):
+        return self._inner.architectures
+
+    def load_model(self, spec):
+        return self._inner.load_model(spec)
+
+    def free_memory(self):
+        return self._inner.free_memory()
+
+    def allocate_cache(self, num_blocks):
+        self._inner.allocate_cache(num_blocks)
+
+    def forward(self, batch):
+        return self._inner.forward(batch)
+
+    def read_logits(self, step, edits, rows):
+        return self._inner.read_logits(step, edits, rows)
+
+    def sample(self, step, plan):
+        self._inner.sample(step, plan)
+
+    def collect(self, step):
+        return self._inner.collect(step)
+
+    def close(self):
+        self._inner.close()
+
+
 class Planted(Backend):
-    def __init__(self, kind, caught_by, features):
-        self.name = re.sub(r"(?<=.)([A-Z])", r"-\1", kind.__name__).lower()
+    def __init__(self, kind, caught_by, features=(), whole_graph=False, limits=RunnerLimits()):  # noqa: B008
+        name = re.sub(r"(?<=.)([A-Z])", r"-\1", kind.__name__).lower()
+        self.name = name + "-whole-graph" * whole_graph
         self.capabilities = Capabilities(
-            interface_version=1, dtypes=("float32",), features=frozenset(features)
+            interface_version=1,
+            dtypes=(getattr(kind, "dtype", "float32"),),
+            features=frozenset(features),
+            limits=limits,
         )
         self.caught_by = caught_by
-        self._kind = kind
+        self.kind = kind
+        self._whole_graph = whole_graph
 
     def probe(self):
         return Probe(devices=("CPU",))
 
     def create_runner(self, options):
-        return (
-            self._kind(NumpyOps(), options)
-            if issubclass(self._kind, OpsRunner)
-            else OpsRunner(self._kind(), options)
+        runner = (
+            self.kind(NumpyOps(), options)
+            if issubclass(self.kind, OpsRunner)
+            else OpsRunner(self.kind(), options)
         )
+        return WholeGraph(runner) if self._whole_graph else runner
 
 
-def planted(*caught_by, features=()):
-    """Makes a backend of a subclass of `NumpyOps` or `OpsRunner`."""
+def planted(*caught_by, features=(), whole_graph=()):
+    """Makes a backend of a subclass of `NumpyOps` or `OpsRunner`.
+
+    With `whole_graph`, it makes a second one, behind a plain runner, which those checks must catch.
+    """
 
     def register(kind):
-        backend = Planted(kind, caught_by, features)
-        PLANTED[backend.name] = backend
+        backends = [Planted(kind, caught_by, features)]
+        if whole_graph:
+            backends.append(Planted(kind, whole_graph, features, whole_graph=True))
+        PLANTED.update({backend.name: backend for backend in backends})
         return kind
 
     return register

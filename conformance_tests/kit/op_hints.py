@@ -1,0 +1,74 @@
+"""Why one op's result is wrong: the usual mistake that reproduces it, or where its errors lie."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+ASSUMED_SIZE: Final = "Look for a size that the kernel assumes."
+REUSED_BUFFER: Final = (
+    "The op returns a buffer that it uses again. Its caller may still need the earlier result, so "
+    "give each call a new tensor."
+)
+WRITTEN_INPUT: Final = (
+    "The op writes to its input, or its result lies in a buffer that it has returned before. Its "
+    "caller may still need that tensor, so give each call a new one."
+)
+
+
+def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[Any, ...]]]:
+    """Each mistake in words, with the arguments for which the definition would make it."""
+    if op in ("linear", "logits") and args[1].bias is not None:
+        x, weight = args
+        yield (
+            "The result is the product without its bias. `load_weight` must keep "
+            f"`WeightSource.bias`, and `{op}` must add it.",
+            (x, weight._replace(bias=None)),
+        )
+        yield "The bias is added twice.", (x, weight._replace(bias=2 * weight.bias))
+    elif op == "gated_silu":
+        swapped = np.roll(args[0], args[0].shape[1] // 2, axis=1)
+        yield "The halves are swapped: the gate comes first.", (swapped,)
+    elif op == "add_rms_norm":
+        x, residual, weight, eps = args
+        yield "The residual is not added.", (x, None, weight, eps)
+        for usual in (1e-5, 1e-6, 0):
+            yield f"The op's `eps` is ignored, and {usual:g} is used.", (x, residual, weight, usual)
+    elif op == "rope_angles":
+        yield "The op's `scale` is ignored.", (*args[:2], 1.0)
+    elif op == "rope":
+        *tensors, options = args
+        other = replace(options, interleaved=not options.interleaved)
+        yield "The wrong pairs are turned: see `RopeOptions.interleaved`.", (*tensors, other)
+        yield "`RopeOptions.norm` is ignored.", (*tensors, replace(options, norm=None))
+    elif op in ("attention", "rope_attention"):
+        *tensors, options = args
+        if window := options.sliding_window:
+            yield (
+                "The sliding window is ignored.",
+                (*tensors, replace(options, sliding_window=None)),
+            )
+            for other in filter(None, (window - 1, window + 1)):
+                yield (
+                    "The sliding window is off by one. It counts the row's own position.",
+                    (*tensors, replace(options, sliding_window=other)),
+                )
+        usual = replace(options, scale=options.head_dim**-0.5)
+        yield "`AttentionOptions.scale` is ignored.", (*tensors, usual)
+
+
+def place_of_errors(wrong: NDArray[np.bool_], positions: NDArray[Any] | None) -> str:
+    """Errors that begin at some row, column or position point to a size that the kernel assumes."""
+    if wrong.ndim != 2:
+        return ""
+    rows, columns = np.flatnonzero(wrong.any(axis=1)), np.flatnonzero(wrong.any(axis=0))
+    if positions is not None and (first := positions[rows].min()) > max(15, positions.min()):
+        return f"Every row before position {first:,} is right. {ASSUMED_SIZE}"
+    for name, found, total in (("row", rows, len(wrong)), ("column", columns, wrong.shape[1])):
+        if found[0] >= 16 and 2 * len(found) > total - found[0]:
+            return f"Every {name} before {name} {found[0]:,} is right. {ASSUMED_SIZE}"
+    return ""

@@ -1,0 +1,101 @@
+"""A correct 16-bit implementation of the model ops, whose error a backend's is held beside."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import AttentionOptions, BatchLayout, Floats, RopeOptions, Tensor, Weight
+from fd_backends.ops import NumpyOps
+
+
+def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
+    """The root mean square of the errors, each beside its value and its row's usual size.
+
+    That way, a few outliers cannot hide the errors of all other values.
+    """
+    finite = np.isfinite(expected).all(axis=1)
+    size = np.abs(expected[finite])
+    errors = (actual[finite] - expected[finite]) / (
+        size + np.median(size, 1, keepdims=True) + 1e-30
+    )
+    return float(np.sqrt(np.square(errors).mean())) if errors.size else 0
+
+
+def error_of_one_rounding(dtype: str) -> float:
+    """What `relative_error` gives for normal values that are rounded to the type."""
+    return 0.11 * float(ml_dtypes.finfo(dtype).eps)
+
+
+class RoundedOps(NumpyOps):
+    """It sums in float32, and rounds wherever transformers' eager code stores a tensor.
+
+    A fused kernel rounds less often, so it does at least as well.
+    """
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype = dtype
+
+    def _round(self, x: NDArray[Any]) -> Any:
+        return x.astype(self._dtype).astype(np.float32)
+
+    def linear(self, x: Floats, weight: Weight) -> Tensor:
+        out = self._round(x @ self._round(weight.values).T)
+        return out if weight.bias is None else self._round(out + self._round(weight.bias))
+
+    def _norm(self, x: Floats, weight: Weight, eps: float) -> Tensor:
+        normed = self._round(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps))
+        return self._round(normed * self._round(weight.values))
+
+    def add_rms_norm(
+        self, x: Floats, residual: Floats | None, weight: Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else self._round(x + residual)
+        return self._norm(total, weight, eps), total
+
+    def gated_silu(self, gate_up: Floats) -> Tensor:
+        gate, up = np.split(gate_up, 2, axis=1)
+        return self._round(self._round(gate / (1 + np.exp(-gate))) * up)
+
+    def rope(self, qkv: Floats, angles: Floats, options: RopeOptions) -> Tensor:
+        heads = qkv.reshape(len(qkv), -1, options.head_dim).copy()
+        if (norm := options.norm) is not None:
+            ends = [options.num_heads, options.num_heads + options.num_kv_heads]
+            queries, keys, _ = np.split(heads, ends, axis=1)
+            queries[:] = self._norm(queries, norm.query, norm.eps)
+            keys[:] = self._norm(keys, norm.key, norm.eps)
+        plain = dataclasses.replace(options, norm=None)
+        return self._round(super().rope(heads.reshape(qkv.shape), self._round(angles), plain))
+
+    def attention(
+        self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
+    ) -> Tensor:
+        """It writes nothing: the definition has just put the step's keys and values in place."""
+        kv_heads, dim, size = options.num_kv_heads, options.head_dim, cache.shape[1]
+        queries = qkv[:, : options.num_heads * dim].reshape(len(qkv), kv_heads, -1, dim)
+        queries = self._round(queries * np.float32(options.scale))
+        out = np.empty_like(queries)
+        for table, (first, end) in zip(
+            plan.block_tables, itertools.pairwise(plan.query_starts), strict=True
+        ):
+            past = np.arange(plan.positions[end - 1] + 1)
+            context = self._round(cache[table[past // size], past % size])
+            for start, head in itertools.product(range(first, end, 256), range(kv_heads)):
+                rows = slice(start, min(start + 256, end))
+                length = plan.positions[rows][-1] + 1
+                back = plan.positions[rows, None, None] - past[:length]
+                own = queries[rows, head]
+                scores = (own.reshape(-1, dim) @ context[:length, head].T).reshape(
+                    *own.shape[:2], -1
+                )
+                seen = (back >= 0) & (back < (options.sliding_window or length))
+                scores = np.where(seen, self._round(scores), -np.inf)
+                weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+                mixed = self._round(weights).reshape(-1, length) @ context[:length, kv_heads + head]
+                out[rows, head] = mixed.reshape(own.shape) / weights.sum(axis=2, keepdims=True)
+        return self._round(out.reshape(len(qkv), -1))

@@ -1,0 +1,233 @@
+"""Each op at the sizes where kernels break: long contexts, large steps and real models' shapes."""
+
+import dataclasses
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit import sampling_checks
+from conformance_tests.kit.long_attention import LongContext
+from conformance_tests.kit.op_cases import angles, attend, far_block_script, noise
+from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, VOCAB_SIZE
+from conformance_tests.kit.sampling_cases import crowd, high_ids
+from conformance_tests.kit.script import Seq, ints
+from conformance_tests.kit.sizes import (
+    HIDDEN_SIZES,
+    MLP_WIDTHS,
+    SHAPES,
+    WINDOWS,
+    large_cache_blocks,
+)
+from fd_backends.contract import CacheShape, HeadNorm, RopeOptions
+from fd_backends.kernels.limits import nearest
+
+
+def rope_options(shadow, heads, kv_heads, dim, *, normed=False, interleaved=False):
+    weights = [shadow.weight("norm", part) for part in 1 + noise(2, dim) / 4]
+    return RopeOptions(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=dim,
+        interleaved=interleaved,
+        norm=HeadNorm(query=weights[0], key=weights[1], eps=1e-6) if normed else None,
+    )
+
+
+def product(shadow, judge, inputs, outputs, row_counts, op="linear", biased=False):
+    """Every dtype holds the weight exactly, so a product has only the errors of its sum."""
+    values = np.random.default_rng([outputs, inputs]).integers(-96, 128, (outputs, inputs), np.int8)
+    stored = (values / np.float32(1024)).astype("bfloat16")
+    weight = shadow.weight("linear", stored, noise(outputs) if biased else None)
+    for rows in row_counts:
+        judge.scenario = f"{op} of [{rows:,}, {inputs:,}] by a weight of [{outputs:,}, {inputs:,}]"
+        getattr(shadow, op)(shadow.activations(noise(rows, inputs)), weight)
+
+
+def test_real_widths(shadow, judge):
+    """The ops of a layer are right at the hidden sizes and MLP widths of published models."""
+    attention_widths = {
+        (shape.heads + share * shape.kv_heads) * shape.head_dim
+        for shape in SHAPES.values()
+        for share in (0, 2)
+    }
+    for width in sorted({*HIDDEN_SIZES, *MLP_WIDTHS, *attention_widths}):
+        product(shadow, judge, width, 64, (1, 5, 33))
+        product(shadow, judge, 32, width, (1, 17), biased=width in attention_widths)
+    for width in MLP_WIDTHS:
+        product(shadow, judge, 16, 2 * width, (2,))
+        judge.scenario = f"[3, 2 x {width:,}]"
+        shadow.gated_silu(shadow.activations(2 * noise(3, 2 * width)))
+    for width in HIDDEN_SIZES:
+        product(shadow, judge, width, 128, (1, 5), "logits")
+        judge.scenario = f"rows of {width:,} values"
+        ids, norm = shadow.upload([ints([4, 0, 2])])[0], shadow.weight("norm", 1 + noise(width) / 4)
+        x = shadow.embed(ids, shadow.weight("embedding", noise(5, width, dtype="bfloat16")))
+        shadow.add_rms_norm(x, shadow.take_rows(x, *shadow.upload([ints([1, 2, 0])])), norm, 1e-6)
+        shadow.add_rms_norm(x, None, norm, 1e-6)
+
+
+def test_large_matrix(shadow, judge):
+    """`linear` is right when both sides of its weight are large, and it has over 2^24 values."""
+    product(shadow, judge, 4096, 4160, (1, 9))
+    product(shadow, judge, 1024, 1088, (300,), biased=True)
+
+
+@pytest.mark.parametrize("model", SHAPES)
+def test_real_heads(shadow, judge, model):
+    """`rope` and `attention` are right with the heads of a published model."""
+    shape = SHAPES[model]
+    heads = shape.heads, shape.kv_heads, shape.head_dim
+    count = int(shape.head_dim * shape.rotary_share) // 2
+    rope = rope_options(
+        shadow,
+        *heads,
+        normed=shape.recipe == "qwen3",
+        interleaved=shape.recipe.startswith(("glm", "ernie")),
+    )
+    judge.scenario = f"{shape.heads} query and {shape.kv_heads} key heads of {shape.head_dim}"
+    qkv = noise(3, (shape.heads + 2 * shape.kv_heads) * shape.head_dim)
+    shadow.rope(shadow.activations(qkv), angles(shadow, [1, 700, 40_000], count), rope)
+    a, b = Seq("A", 69 if shape.kv_heads < 32 else 21), Seq("B", 7)
+    script = [[a[:-4], b[:5]], [b[5], a[-4:-1]], [a[a.length - 1], b[6]]]
+    rotation = (rope, count) if shadow.fuses("rope_attention") else None
+    attend(shadow, judge, script, *heads, rotation=rotation)
+
+
+def test_long_context(subject, shadow):
+    """Past 16,384 positions, attention still finds chosen keys, wherever they lie."""
+    length = subject.sizes.context
+    context = LongContext(shadow, length, group=4, kv_heads=2, dim=128)
+    for size in (4096, length):
+        context.check(size)
+
+
+def test_very_long_context(subject, shadow):
+    """Attention is right past 65,536 positions, which 16 bits cannot count."""
+    length = subject.sizes.sparse_context
+    LongContext(shadow, length, group=2, kv_heads=1, dim=64).check(length)
+
+
+def test_long_context_in_a_window(shadow):
+    """A window of a real size holds its first key, and not the one before."""
+    context = LongContext(shadow, 2 * max(WINDOWS) + 77, group=2, kv_heads=2, dim=64)
+    for window in WINDOWS:
+        context.check(max(2 * window, 4096) + 77, window)
+
+
+def test_large_step(subject, shadow, judge):
+    """Every row of a step of over 8,192 is right, in each op of a layer."""
+    rows, width = subject.sizes.step_rows, 64
+    judge.scenario = f"{rows:,} rows of {width}"
+    order = np.random.default_rng(0).permutation(rows).astype(np.int32)
+    ids, places, sources = shadow.upload(
+        [order, np.arange(1, rows, 2, np.int32), order[1::2].copy()]
+    )
+    x = shadow.embed(ids, shadow.weight("embedding", noise(rows, width, dtype="bfloat16")))
+    norm = shadow.weight("norm", 1 + noise(width) / 4)
+    shadow.add_rms_norm(x, shadow.take_rows(x, ids), norm, 1e-5)
+    shadow.gated_silu(x)
+    shadow.carry_tokens(ids, places, ids, sources)
+    rope = rope_options(shadow, 2, 1, 16, normed=True)
+    shadow.rope(x, angles(shadow, range(rows), 8), rope)
+    shadow.rope(x, angles(shadow, range(rows), 8), dataclasses.replace(rope, norm=None))
+    product(shadow, judge, width, 72, (rows,), biased=True)
+    product(shadow, judge, width, 72, (subject.sizes.sequences,), "logits")
+
+
+def test_large_step_in_attention(subject, shadow, judge):
+    """Attention is right on every row of over 8,192, be they one prompt's or many sequences'."""
+    rows, count = subject.sizes.step_rows, subject.sizes.sequences
+    long = Seq("long", rows // 2)
+    seqs = [Seq(f"S{number}", 131 + number) for number in range(rows // 2 // 131)]
+    attend(
+        shadow,
+        judge,
+        [[long[:-1], *(seq[:-1] for seq in seqs)], [seq[seq.length - 1] for seq in (long, *seqs)]],
+        nearest(1, shadow.aim.group_sizes),
+        1,
+    )
+    seqs = [Seq(f"S{number}", 2, [0, 0, 0]) for number in range(count)]
+    attend(
+        shadow,
+        judge,
+        [[seq[at] for seq in seqs] for at in (0, 1)],
+        kv_heads=1,
+        num_blocks=2 * count,
+    )
+
+
+def test_large_cache(subject, shadow, judge):
+    """Blocks all over a cache of more than 2^17 slots each keep their own keys and values."""
+    size, dim = subject.block_size, nearest(16, shadow.aim.head_dims)
+    shape = CacheShape(block_size=size, num_kv_heads=1, head_dim=dim)
+    block_bytes, free = shadow.cache_block_bytes(shape), shadow.free_memory().num_bytes
+    blocks = large_cache_blocks(subject.sizes, size, block_bytes, free)
+    attend(shadow, judge, far_block_script(size, blocks), kv_heads=1, dim=dim, num_blocks=blocks)
+
+
+def test_outliers(subject, shadow, judge):
+    """A few values may be thousands of times the others, as in real models, and harm none."""
+    peak, width = subject.outlier_peak, 1024
+    x = noise(6, width)
+    x[::2, [5, 700, 1023]] = peak, -peak / 4, peak / 16
+    judge.scenario = f"[6, {width}], where three values of every other row reach up to {peak:g}"
+    tensor = shadow.activations(x)
+    for residual in (None, tensor):
+        shadow.add_rms_norm(tensor, residual, shadow.weight("norm", 1 + noise(width) / 4), 1e-6)
+    for damping in (1, 1 / 1024):  # The weights of an outlier's channel are often small.
+        values = noise(64, width) / 8
+        values[:, [5, 700, 1023]] *= damping
+        shadow.linear(tensor, shadow.weight("linear", values.astype("bfloat16")))
+        shadow.logits(tensor, shadow.weight("linear", values.astype("bfloat16")))
+    x[:, 5], x[:, 6], x[:, width // 2 + 5], x[:, 700 - width // 2] = 400, -400, peak / 400, 1
+    x[:, 1023 - width // 2] = 1
+    shadow.gated_silu(shadow.activations(x))
+    for normed in (False, True):
+        rope = rope_options(shadow, 4, 2, 128, normed=normed)
+        shadow.rope(tensor, angles(shadow, [0, 1, 2, 50, 900, 31], 64), rope)
+
+    def with_outliers(heads):
+        """Keys have one large channel that the queries hardly use, and values have another."""
+        heads[:, :-4, 3] /= 256
+        heads[:, -4:-2, 3] *= 256
+        heads[::3, -2:, 9] *= peak / 5
+
+    a = Seq("A", 40)
+    attend(
+        shadow,
+        judge,
+        [[a[:38]], [a[38]], [a[39]]],
+        dim=nearest(64, shadow.aim.head_dims),
+        edit=with_outliers,
+    )
+
+
+def test_largest_vocabulary(shadow, judge):
+    """`embed`, `logits` and the sampling ops reach each of 262,144 ids."""
+    size = LARGEST_VOCAB_SIZE
+    judge.scenario = f"a tied embedding of [{size:,}, 16]"
+    table = shadow.weight("tied_embedding", noise(size, 16, dtype="bfloat16"))
+    [ids] = shadow.upload([ints([size - 1, 2**17, 2**16 + 1])])
+    shadow.logits(shadow.embed(ids, table), table)
+    rows = list(high_ids(size))
+    sampling_checks.check_ops(shadow, rows)
+
+
+def test_many_sampled_rows(subject, shadow):
+    """Each of over 1,024 sampled rows gets its own edits, settings and scores."""
+    sampling_checks.check_ops(shadow, crowd(VOCAB_SIZE, subject.sizes.sequences))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("model", SHAPES)
+def test_real_layer(shadow, judge, model):
+    """`linear` is right on each whole weight of a published model's layer."""
+    shape = SHAPES[model]
+    queries, keys = shape.heads * shape.head_dim, shape.kv_heads * shape.head_dim
+    for inputs, outputs in (
+        (shape.hidden, queries + 2 * keys),
+        (queries, shape.hidden),
+        (shape.hidden, 2 * shape.intermediate),
+        (shape.intermediate, shape.hidden),
+    ):
+        product(shadow, judge, inputs, outputs, (1, 16, 261))
