@@ -1,17 +1,23 @@
+import dataclasses
 import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends import SamplingParams
+from fd_backends import EngineOptions, SamplingParams
+from fd_backends.contract import RunnerOptions, WeightSource
 from fd_backends.plugins import discover
+from fd_backends.workbench.comparing import profile_ops
+from fd_backends.workbench.steps import Workload
 from tests.surface.facts import SNAPSHOT, breaks, current
 from tests.test_conformance_runs import assert_passed
 
 PLUGIN = Path(__file__).with_name("plugin_v1.py")
+OPS_PLUGIN = Path(__file__).with_name("plugin_v1_ops.py")
 
 
 def test_the_snapshot_still_holds_and_is_whole():
@@ -54,3 +60,56 @@ def test_its_subclass_and_hooks_work(v1, make_llm):
     least = [min([5, 6, 7], key=lambda id_: entry[id_].logprob) for entry in output.logprobs]
     assert output.token_ids == least == output.observations["v1_seen"]
     assert least == make_llm(plugins=discover()).generate("a", params)[0].outputs[0].token_ids
+
+
+@pytest.fixture
+def v1_ops(install):
+    assert (
+        hashlib.sha256(OPS_PLUGIN.read_bytes()).hexdigest()[:32]
+        == "84fe844d86ba554dfb0fb54218ceb9e5"
+    )
+    install("v1_ops", OPS_PLUGIN.read_text())
+
+
+def test_the_strict_version_1_ops_pass_the_suite(v1_ops):
+    report = run_suite("v1-ops", Settings())
+    assert_passed(report)
+    assert report.implementations["float32"]["runner"].endswith(".OpsRunner")
+
+
+def test_the_strict_ops_reject_what_version_1_did_not_have(v1_ops):
+    ops = discover().backends["v1-ops"].create_runner(RunnerOptions(dtype="float32")).ops
+    values = np.ones((2, 2), np.float32)
+    source = WeightSource(
+        name="w", role="linear", shape=(2, 2), format="float32", chunks=lambda: iter([values])
+    )
+    later = dataclasses.make_dataclass(
+        "WeightSource", [("scales", object, None)], bases=(WeightSource,), frozen=True
+    )
+    fields = {field.name: getattr(source, field.name) for field in dataclasses.fields(source)}
+    [x] = ops.upload([values])
+    assert (
+        ops.download([ops.linear(x, ops.load_weight(later(**fields)))])()[0].tolist()
+        == [[2, 2]] * 2
+    )
+    for call in (
+        lambda: ops.load_weight(later(**fields, scales=values)),
+        lambda: ops.load_weight(dataclasses.replace(source, role="experts")),
+        lambda: ops.load_weight(dataclasses.replace(source, format="int8")),
+        lambda: ops.upload([values.astype(np.int8)]),
+        lambda: ops.linear(values, ops.load_weight(source)),
+    ):
+        with pytest.raises(TypeError, match="version 1 does not know"):
+            call()
+
+
+@pytest.mark.parametrize(
+    ("backend", "kernel"), [("v1-ops", "StrictOps"), ("v1-torch", "Subclass"), ("v1", "")]
+)
+def test_the_workbench_works_on_version_1_plugins(v1, v1_ops, model, backend, kernel):
+    workload = Workload(sequences=2, context=5, prefill=9)
+    profile, spans = profile_ops(str(model.folder), EngineOptions(backend=backend), workload, 1)
+    rows = {timing.label: timing for timing in profile.steps[-1].ops}
+    product = rows["linear (down)" if kernel else "the whole step"]
+    assert product.kernel == kernel and product.speedup > 0 and product.share_of_ceiling > 0
+    assert profile.has_ops == bool(kernel) and all(spans.values())
