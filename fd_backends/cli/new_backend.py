@@ -41,12 +41,19 @@ def new_backend(
     if folder.exists() and any(folder.iterdir()):
         raise ConfigError(f"{folder} exists and is not empty; name another with --output")
 
-    (folder / package).mkdir(parents=True)
     environment = jinja2.Environment(trim_blocks=True, keep_trailing_newline=True)
     title = "".join(part.title() for part in re.split("[-_]", name))
-    for target in ("pyproject.toml", f"{package}/__init__.py", f"{package}/ops.py"):
+    for target in (
+        "README.md",
+        "pyproject.toml",
+        f"{package}/__init__.py",
+        f"{package}/ops.py",
+        "tests/test_conformance.py",
+        ".github/workflows/conformance.yml",
+    ):
         source = resources.files(__package__).joinpath("templates", f"{Path(target).name}.jinja")
         template = environment.from_string(source.read_text(encoding="utf-8"))
+        (folder / target).parent.mkdir(parents=True, exist_ok=True)
         (folder / target).write_text(
             template.render(name=name, title=title, package=package, framework=ops),
             encoding="utf-8",

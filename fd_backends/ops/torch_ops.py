@@ -20,6 +20,7 @@ from fd_backends.contract import (
     Download,
     DrawSettings,
     FreeMemory,
+    LayerCache,
     LogitEdits,
     LogprobQuery,
     Ops,
@@ -121,10 +122,23 @@ class TorchOps(Ops):
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return self.dtype.itemsize * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
 
-    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
         size = (num_blocks * shape.block_size, 2 * shape.num_kv_heads, shape.head_dim)
         with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
             return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def write_kv_slots(self, cache: LayerCache, slots: Tensor, keys_values: Tensor) -> None:
+        """Store [N, 2 * kv_heads, head_dim], key heads first, in the int32 slots [N].
+
+        The portable `attention` reaches the cache only through this and `read_kv_slots`. Override
+        both, and `allocate_cache`, and it can serve as the fallback for a layout of your own.
+        """
+        cache[slots] = keys_values
+
+    def read_kv_slots(self, cache: LayerCache, slots: Tensor) -> Tensor:
+        """What `write_kv_slots` stored in the int32 slots [N], as [N, 2 * kv_heads, head_dim]."""
+        keys_values: Tensor = cache.index_select(0, slots)
+        return keys_values
 
     def free_memory(self) -> FreeMemory:
         if self.device.type == "cpu":
@@ -220,15 +234,15 @@ class TorchOps(Ops):
         return plan_gathers(self, layout, shape, self.gather_bytes)
 
     def attention(
-        self, qkv: Tensor, cache: Tensor, plan: GatherPlan, options: AttentionOptions
+        self, qkv: Tensor, cache: LayerCache, plan: GatherPlan, options: AttentionOptions
     ) -> Tensor:
         queries, keys_values = qkv.unflatten(1, (-1, options.head_dim)).tensor_split(
             [options.num_heads], dim=1
         )
-        cache[plan.written_slots] = keys_values[plan.written_rows]
+        self.write_kv_slots(cache, plan.written_slots, keys_values[plan.written_rows])
         out, dtype = qkv.new_empty(queries.shape), self._product_dtype()
         for rows, positions, slots in plan.groups:
-            context = cache.index_select(0, slots.flatten()).unflatten(0, slots.shape)
+            context = self.read_kv_slots(cache, slots.flatten()).unflatten(0, slots.shape)
             keys, values = context.to(dtype).transpose(1, 2).chunk(2, dim=1)
             distance = positions[:, None, :, None] - torch.arange(
                 slots.shape[1], device=self.device, dtype=torch.int32
