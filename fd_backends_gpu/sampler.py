@@ -70,8 +70,8 @@ def edit_logits(device: Device, logits: Tensor, edits: LogitEdits) -> Tensor:
             arguments = [source, *[*tensors, words][:2], out, size, _block(size)]
             device.launch(edit_kernels.apply_masks, _grid(rows, size), *arguments)
         else:
-            arguments = [*tensors, None][:4]
-            device.launch(edit_kernels.edit_sparse, (rows,), out, *arguments, size, _SPARSE_BLOCK)
+            entries = [*tensors, None][:4]
+            device.launch(edit_kernels.edit_sparse, (rows,), out, *entries, size, _SPARSE_BLOCK)
     return out
 
 

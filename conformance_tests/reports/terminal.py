@@ -65,15 +65,15 @@ def show(report: Report, console: Console) -> None:
     if report.limits:
         say(f"Checked within the backend's stated limits: {report.limits_text()}", "yellow")
 
-    found = causes(report.checks)
-    for cause in found[:_MOST_EXPLAINED]:
-        check, others = cause.example, cause.others()
+    groups = causes(report.checks)
+    for group in groups[:_MOST_EXPLAINED]:
+        check, others = group.example, group.others()
         say(f"\n{check.name} in {check.dtype} {check.outcome}", "bold red")
         say(check.explain())
         if others:
             more = f", and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
             say(f"Likewise: {', '.join(others[:_MOST_NAMED])}{more}")
-    if rest := sum(len(cause.checks) for cause in found[_MOST_EXPLAINED:]):
+    if rest := sum(len(group.checks) for group in groups[_MOST_EXPLAINED:]):
         say(f"\n{rest} more are explained by --check NAME, --html or --report.")
     if report.passed and report.left_out():
         say(f"This is a pass only in part: {'; '.join(report.left_out())}.", "yellow")

@@ -40,7 +40,11 @@ def kernel(
     """
     if not isinstance(name, str):
         raise TypeError('`kernel` needs the name of the kernel: write @kernel("name", Limits(...))')
-    return lambda method: cast(_Method, _KernelMethod(method, name, limits, op, optional))
+
+    def declare(method: _Method) -> _Method:
+        return cast(_Method, _KernelMethod(method, name, limits, op, optional))
+
+    return declare
 
 
 class _Plans:
@@ -63,7 +67,7 @@ class _Plans:
 
 
 def _inherited(owner: type, ops: Ops, name: str) -> Any:
-    return getattr(super(owner, ops), name)  # type: ignore[arg-type]
+    return getattr(super(owner, ops), name)
 
 
 def _has_attention_kernel(owner: type, ops: Ops, names: tuple[str, ...] = _ATTENTION_OPS) -> bool:

@@ -40,7 +40,7 @@ def dtype_of(ops: Ops) -> str:
 def tolerance(ops: Ops, op: str) -> float:
     """How far a kernel may lie from its fallback, as a share of the largest value."""
     dtype = "float32" if op in _FLOAT32_OPS else dtype_of(ops)
-    return max(2e-5, 4 * float(ml_dtypes.finfo(dtype).eps))
+    return max(2e-5, 4 * float(ml_dtypes.finfo(dtype).eps))  # type: ignore[no-untyped-call]
 
 
 def difference(
@@ -97,7 +97,7 @@ def _weight(ops: Ops, role: Any, *shape: int, biased: bool = False) -> Any:
 
 def _rows(ops: Ops, ids: Sequence[int], width: int) -> Tensor:
     """Activations, which only `embed` can make."""
-    return ops.embed(*ops.upload([_ints(ids) % 47]), _weight(ops, "embedding", 47, width))
+    return ops.embed(ops.upload([_ints(ids) % 47])[0], _weight(ops, "embedding", 47, width))
 
 
 def _count(limits: Limits) -> int:
@@ -115,7 +115,8 @@ def _matrix(ops: Ops, limits: Limits, first: int = 0) -> Tensor:
 
 def _angles(ops: Ops, positions: Sequence[int] | NDArray[Any], head_dim: int) -> Tensor:
     frequencies = np.geomspace(1, 1e-3, head_dim // 2, dtype=np.float32)
-    return ops.rope_angles(*ops.upload([_ints(positions), frequencies]), 1.0)
+    uploaded = ops.upload([_ints(positions), frequencies])
+    return ops.rope_angles(uploaded[0], uploaded[1], 1.0)
 
 
 def _sampled(usual: Sequence[int], allowed: Collection[int] | None) -> list[int]:
@@ -177,7 +178,7 @@ def _attention(ops: Ops, limits: Limits, *, rotated: bool = False) -> Iterator[T
             cache = ops.allocate_cache(shape, 2 * blocks_each)
             for parts in steps:
                 layout = _layout(parts, shape.block_size, blocks_each)
-                qkv = ops.embed(*ops.upload([layout.slot_mapping * 5 % 47]), table)
+                qkv = ops.embed(ops.upload([layout.slot_mapping * 5 % 47])[0], table)
                 plan = ops.plan_attention(layout, shape)
                 if rotated:
                     angles = _angles(ops, layout.positions, shape.head_dim)
@@ -247,7 +248,7 @@ def _logprobs(ops: Ops, limits: Limits) -> Iterator[Tensor]:
         top_k=column(4, dtype=np.int32),
         entropy=True,
     )
-    yield from ops.logprobs(logits, *ops.upload([column(5, 300, dtype=np.int32)]), query)
+    yield from ops.logprobs(logits, ops.upload([column(5, 300, dtype=np.int32)])[0], query)
 
 
 def _decode_steps(ops: Ops, shape: CacheShape, heads: int, ranks: int) -> list[NDArray[Any]]:

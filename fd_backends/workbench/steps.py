@@ -70,7 +70,7 @@ def prepare_steps(
 
 def _batch(sequences: range, positions: range, blocks_each: int, block_size: int) -> StepBatch:
     """The same positions of some sequences, whose blocks follow each other in the cache."""
-    first_blocks = np.array(sequences, np.int32)[:, None] * blocks_each
+    first_blocks: Any = np.array(sequences, np.int32)[:, None] * blocks_each
     own = np.array(positions, np.int32)
     starts = np.arange(len(sequences) + 1, dtype=np.int32) * len(own)
     layout = BatchLayout(

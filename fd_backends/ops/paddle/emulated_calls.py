@@ -57,7 +57,7 @@ def _attend(
 ) -> NDArray[Any]:
     """One sequence, as [rows, heads, dim]. Query q sees the keys up to q + offset."""
     (count, heads, dim), kv_heads = queries.shape, keys.shape[1]
-    wide = np.float64 if queries.dtype == np.float64 else np.float32
+    wide: Any = np.float64 if queries.dtype == np.float64 else np.float32
     grouped = queries.astype(wide).reshape(count, kv_heads, -1, dim).transpose(1, 2, 0, 3)
     keys, values = (part.astype(wide).transpose(1, 0, 2)[:, None] for part in (keys, values))
     out, run = np.empty_like(grouped), max(1, _SCORES_AT_ONCE // (heads * keys.shape[2]))

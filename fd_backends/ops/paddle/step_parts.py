@@ -99,7 +99,8 @@ def kinds_of(layout: BatchLayout, *, join_prefills: bool) -> dict[Kind, Ints]:
 def _ranges(starts: Ints, counts: Ints) -> Ints:
     """Each `range(start, start + count)`, end to end."""
     ends = np.cumsum(counts, dtype=np.int32)
-    return np.arange(ends[-1], dtype=np.int32) + np.repeat(starts - (ends - counts), counts)
+    shifts: Ints = np.repeat(starts - (ends - counts), counts)
+    return np.arange(ends[-1], dtype=np.int32) + shifts
 
 
 def _starts(counts: Ints) -> Ints:
