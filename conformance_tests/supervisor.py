@@ -20,7 +20,7 @@ import psutil
 
 from conformance_tests.reports.format import STOPPED_AT_A_FAILURE, Check, Failure, Kernel, Report
 from conformance_tests.settings import Settings
-from fd_backends.contract.host import python_command
+from fd_backends.support.host import python_command
 
 _MOST_DEATHS: Final = 3
 _MOST_FAULTS: Final = 20

@@ -12,9 +12,9 @@ from conformance_tests.kit.models import Model, Models
 from conformance_tests.kit.recipes import RECIPES
 from fd_backends import LLM, ModelError
 from fd_backends.cli import main
-from fd_backends.contract.host import collect_garbage_rarely
-from fd_backends.engine.model_files import ModelFiles
+from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.plugins import discover
+from fd_backends.support.host import collect_garbage_rarely
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"

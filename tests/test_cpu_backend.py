@@ -11,7 +11,9 @@ import pytest
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import BackendUnavailableError, GuidedDecodingParams, SamplingParams
-from fd_backends.contract import WeightSource, host
+from fd_backends.contract import WeightSource
+from fd_backends.ops import free_host_memory
+from fd_backends.support import host
 from fd_backends_cpu import variants
 from fd_backends_cpu.ops import CpuOps
 from fd_backends_cpu.plugin import CpuBackend
@@ -109,7 +111,7 @@ def test_threads_and_memory_follow_the_control_group(monkeypatch, tmp_path):
     monkeypatch.setattr(host, "_CGROUP", tmp_path)
     (tmp_path / "cpu.max").write_text("50000 100000\n")
     (tmp_path / "memory.max").write_text("1000\n")
-    assert (host.usable_cpus(), host.free_host_memory().num_bytes) == (1, 0)
+    assert (host.usable_cpus(), free_host_memory().num_bytes) == (1, 0)
 
 
 def test_forked_child_gives_the_same_result(llm):

@@ -10,9 +10,9 @@ from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParams
 from fd_backends.contract import Rank, StepResult
-from fd_backends.models.checkpoint import SafetensorsCheckpoint
+from fd_backends.models.checkpoints.formats import SafetensorsCheckpoint
+from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
 from fd_backends.models.config import check_divisible, read_config
-from fd_backends.models.weights import load_weights, open_checkpoint
 from fd_backends.ops import NumpyOps
 from tests.test_conformance_runs import assert_passed
 

@@ -4,8 +4,8 @@ from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
 from conformance_tests.kit.tokenizer import TOKENIZER
-from fd_backends.engine.detokenizer import Detokenizer
-from fd_backends.engine.token_table import TokenTable
+from fd_backends.engine.outputs.detokenizer import Detokenizer
+from fd_backends.tokenizer.token_table import TokenTable
 
 
 def sentencepiece_like():

@@ -13,8 +13,8 @@ from benchmarks.gpu.results import Outcome, write_whole
 from conformance_tests.kit.sizes import SHAPES
 from conformance_tests.reports.format import Report, read_report
 from conformance_tests.settings import Settings
-from fd_backends.contract.host import python_command
 from fd_backends.ops import usable_cpus
+from fd_backends.support.host import python_command
 
 # Between them these checks launch nearly every variant of the kernels, in the order of the suite.
 COMPILING_CHECKS: Final = (

@@ -19,7 +19,7 @@ from safetensors.numpy import save_file
 
 from conformance_tests.kit.recipes import POISON, Recipe
 from conformance_tests.kit.tokenizer import write_tokenizer
-from fd_backends.engine.model_files import ModelFiles
+from fd_backends.engine.lifecycle.model_files import ModelFiles
 
 Doubles = NDArray[np.float64]
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from xml.etree import ElementTree
 
 from conformance_tests.reports.format import Report
-from fd_backends.contract.spelling import harmless
+from fd_backends.support.safe_output import harmless
 
 _TAGS = {
     "failed": "failure",

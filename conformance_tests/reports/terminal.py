@@ -10,7 +10,7 @@ from rich.text import Text
 
 from conformance_tests.reports.causes import causes
 from conformance_tests.reports.format import Check, Report
-from fd_backends.contract.spelling import harmless
+from fd_backends.support.safe_output import harmless
 
 _MOST_EXPLAINED = 10
 _MOST_NAMED = 8

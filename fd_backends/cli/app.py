@@ -19,7 +19,7 @@ from fd_backends.cli.score import score
 from fd_backends.cli.serve import serve
 from fd_backends.cli.terminal import report, start_logging
 from fd_backends.contract import FDBackendsError
-from fd_backends.contract.host import collect_garbage_rarely
+from fd_backends.support.host import collect_garbage_rarely
 
 app = typer.Typer(
     help="Hardware backends for LLM inference.",

@@ -15,8 +15,8 @@ from fd_backends.cli.output_files import check_writable, write_text
 from fd_backends.cli.terminal import console, write_json
 from fd_backends.cli.workloads import decode_rate, prefill_rate
 from fd_backends.contract import ConfigError
-from fd_backends.contract.spelling import harmless
-from fd_backends.engine.progress import progress_bar
+from fd_backends.support.progress import progress_bar
+from fd_backends.support.safe_output import harmless
 
 _NEW_TOKENS: Final = 64
 

@@ -14,7 +14,7 @@ from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
 from fd_backends.cli.output_files import check_writable, write_text
 from fd_backends.cli.terminal import console
 from fd_backends.contract import ConfigError
-from fd_backends.engine.progress import progress_bar
+from fd_backends.support.progress import progress_bar
 
 
 def conform(

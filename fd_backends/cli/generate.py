@@ -18,12 +18,13 @@ from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import report, write_json
-from fd_backends.contract import InvalidRequestError, checks
-from fd_backends.contract.spelling import harmless
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import LLM, Engine, Request, RequestOutput
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import MAX_BYTES
 from fd_backends.sampling import SamplingParams
+from fd_backends.support import checks
+from fd_backends.support.safe_output import harmless
 
 _PER_LINE: Final = ("max_tokens", "temperature", "top_p", "top_k", "stop", "seed")
 

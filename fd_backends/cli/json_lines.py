@@ -17,9 +17,10 @@ from typer import Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import report, write_json
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request, RequestOutput
-from fd_backends.engine.progress import progress_bar
+from fd_backends.support import checks
+from fd_backends.support.progress import progress_bar
 
 _LONGEST_LINE: Final = 16 << 20
 _LINES_PER_SHARE: Final = 256

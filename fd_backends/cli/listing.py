@@ -8,9 +8,9 @@ import typer
 
 from fd_backends.cli.terminal import console, write_json
 from fd_backends.contract import Backend
-from fd_backends.contract.spelling import harmless
 from fd_backends.plugins import discover
 from fd_backends.plugins.selection import probe
+from fd_backends.support.safe_output import harmless
 
 
 def list_backends(

@@ -12,9 +12,10 @@ from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import score_summary, show_scores
 from fd_backends.cli.terminal import write_json
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request, RequestOutput
 from fd_backends.sampling import SamplingParams
+from fd_backends.support import checks
 
 _SCORE_ONLY: Final = SamplingParams(max_tokens=0, prompt_logprobs=0)
 

@@ -7,8 +7,8 @@ import math
 from typing import Any, Final
 
 from fd_backends.cli.terminal import console
-from fd_backends.contract.spelling import harmless
 from fd_backends.engine import LLM, Logprob, RequestOutput
+from fd_backends.support.safe_output import harmless
 
 # The least probability of each colour.
 _COLOURS: Final = (

@@ -8,7 +8,7 @@ import math
 import sys
 from typing import TYPE_CHECKING, Any, TextIO
 
-from fd_backends.contract.spelling import MINUS_INFINITY, harmless
+from fd_backends.support.safe_output import MINUS_INFINITY, harmless
 
 if TYPE_CHECKING:
     from rich.console import Console

@@ -15,10 +15,10 @@ from typing import Any, Final
 from unittest import mock
 
 from fd_backends.contract import Backend, ConfigError, EngineError, Feature
-from fd_backends.contract.host import usable_cpus
 from fd_backends.engine import Engine, EngineOptions
 from fd_backends.plugins import discover
 from fd_backends.plugins.selection import choose_backend
+from fd_backends.support.host import usable_cpus
 
 logger = logging.getLogger(__name__)
 

@@ -11,15 +11,6 @@ from fd_backends.contract.backend import (
     RunnerOptions,
     hookimpl,
 )
-from fd_backends.contract.errors import (
-    BackendUnavailableError,
-    ConfigError,
-    EngineError,
-    FDBackendsError,
-    InvalidRequestError,
-    ModelError,
-    UnsupportedError,
-)
 from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.ops import (
     AttentionOptions,
@@ -46,7 +37,17 @@ from fd_backends.contract.sampling import (
     TokenMasks,
 )
 from fd_backends.contract.step import BatchLayout, CarriedTokens, ScoreSpan, StepBatch, StepResult
-from fd_backends.contract.weights import WeightSource, WeightUpdate, weight_files
+from fd_backends.contract.weights import WeightSource, WeightUpdate
+from fd_backends.errors import (
+    BackendUnavailableError,
+    ConfigError,
+    EngineError,
+    FDBackendsError,
+    InvalidRequestError,
+    ModelError,
+    UnsupportedError,
+)
+from fd_backends.support.checkpoint_files import weight_files
 
 __all__ = [
     "ALL_BANNED",

@@ -12,8 +12,8 @@ from typing import Any, Final
 
 import pluggy
 
-from fd_backends.contract.errors import UnsupportedError
 from fd_backends.contract.runner import ModelRunner
+from fd_backends.errors import UnsupportedError
 
 SUPPORTED_INTERFACE_VERSIONS: Final = range(1, 2)
 USUAL_BLOCK_SIZE: Final = 16

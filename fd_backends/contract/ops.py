@@ -13,12 +13,12 @@ from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Ints
 from fd_backends.contract.backend import Rank
-from fd_backends.contract.errors import UnsupportedError
 from fd_backends.contract.graphs import Graphs
 from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
 from fd_backends.contract.step import BatchLayout
 from fd_backends.contract.weights import WeightSource
+from fd_backends.errors import UnsupportedError
 
 Tensor: TypeAlias = Any
 """An array on the device. Only the `Ops` that made it looks inside."""

@@ -1,8 +1,7 @@
-"""Where weights come from: a folder's files, an update, and the description that `Ops` loads."""
+"""Where weights come from: an update, and the description that `Ops` loads."""
 
 from __future__ import annotations
 
-import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -12,7 +11,6 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Floats
-from fd_backends.contract.errors import ModelError
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,22 +44,3 @@ class WeightUpdate:
     """A folder of safetensors, or arrays under a checkpoint's names. Keep no reference to them."""
     config: Mapping[str, Any] | None = None
     """The folder's `config.json`, if it has one. It must describe the model that is loaded."""
-
-
-def weight_files(folder: Path) -> list[Path]:
-    """A checkpoint's safetensors file, or the shards that its index names."""
-    if (single := folder / "model.safetensors").exists():
-        return [single]
-    index = folder / "model.safetensors.index.json"
-    if not index.exists():
-        raise ModelError(
-            f"{folder} has neither {single.name} nor {index.name}; "
-            "weights are read from safetensors only"
-        )
-    try:
-        return [
-            folder / name
-            for name in sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-        ]
-    except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-        raise ModelError(f"{index} has no readable weight_map: {error!r}") from error

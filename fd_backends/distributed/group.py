@@ -19,7 +19,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import EngineError, Rank
-from fd_backends.contract.host import python_command, usable_cpus
+from fd_backends.support.host import python_command, usable_cpus
 
 _STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
 

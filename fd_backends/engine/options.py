@@ -8,8 +8,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fd_backends.contract import ConfigError, InvalidRequestError, checks
+from fd_backends.contract import ConfigError, InvalidRequestError
 from fd_backends.contract.backend import USUAL_BLOCK_SIZE
+from fd_backends.support import checks
 
 
 class _DefaultBlockSize(int):

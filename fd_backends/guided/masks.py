@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
 from fd_backends.contract import Bools, Ints
-from fd_backends.contract.host import usable_cpus
 from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Batcher
 from fd_backends.guided.guide import Guide
 from fd_backends.guided.workers import Workers
+from fd_backends.support.host import usable_cpus
 
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _STUCK_SECONDS: Final = 0.25  # How long a batch may take before its guides leave it.

@@ -7,7 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, Literal, NamedTuple, get_args
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
+from fd_backends.support import checks
 
 MAX_BYTES: Final = 1 << 20
 MAX_ENTRIES: Final = 10_000

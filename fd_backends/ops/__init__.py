@@ -5,18 +5,19 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fd_backends.contract.host import free_host_memory, physical_index, usable_cpus
+from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle.backend import PaddleBackend
+from fd_backends.support.host import physical_index, usable_cpus
 
 if TYPE_CHECKING:
-    from fd_backends.ops.numpy_ops import NumpyOps
+    from fd_backends.ops.numpy.portable import NumpyOps
     from fd_backends.ops.paddle.flash import FlashPaddleOps
     from fd_backends.ops.paddle.fused import FusedPaddleOps
     from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
     from fd_backends.ops.paddle.portable import PaddleOps
     from fd_backends.ops.paddle.split_cache import Heads, SplitCache
     from fd_backends.ops.paddle.step_parts import StepPart
-    from fd_backends.ops.torch_ops import TorchOps
+    from fd_backends.ops.torch.portable import TorchOps
 
 __all__ = [
     "FlashPaddleOps",
@@ -40,11 +41,11 @@ def __getattr__(name: str) -> Any:
         "FlashPaddleOps": "paddle.flash",
         "FusedPaddleOps": "paddle.fused",
         "Heads": "paddle.split_cache",
-        "NumpyOps": "numpy_ops",
+        "NumpyOps": "numpy.portable",
         "PaddleOps": "paddle.portable",
         "SplitCache": "paddle.split_cache",
         "StepPart": "paddle.step_parts",
-        "TorchOps": "torch_ops",
+        "TorchOps": "torch.portable",
         "paddle_host_tensor": "paddle.host_tensors",
     }
     if name not in modules:

@@ -27,7 +27,7 @@ class NumpyBackend(Backend):
         return Probe(devices=(f"{platform.machine()} CPU",))
 
     def create_runner(self, options: RunnerOptions) -> ModelRunner[Any]:
-        from fd_backends.ops.numpy_ops import NumpyOps
+        from fd_backends.ops.numpy.portable import NumpyOps
         from fd_backends.runner import OpsRunner
 
         return OpsRunner(NumpyOps(), options)
@@ -47,7 +47,7 @@ class TorchCpuBackend(Backend):
         return Probe(devices=(f"{platform.machine()} CPU",))
 
     def create_runner(self, options: RunnerOptions) -> ModelRunner[Any]:
-        from fd_backends.ops.torch_ops import TorchOps
+        from fd_backends.ops.torch.portable import TorchOps
         from fd_backends.runner import OpsRunner
 
         return OpsRunner(TorchOps("cpu", options.dtype), options)

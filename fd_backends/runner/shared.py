@@ -33,11 +33,11 @@ from fd_backends.contract import (
     WeightUpdate,
 )
 from fd_backends.kernels import kernels_of
-from fd_backends.models.checkpoint import Checkpoint
+from fd_backends.models.checkpoints.formats import Checkpoint
+from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
 from fd_backends.models.config import DecoderConfig, check_divisible, check_same_model, read_config
 from fd_backends.models.decoder import Decoder
 from fd_backends.models.families import FAMILIES
-from fd_backends.models.weights import load_weights, open_checkpoint
 from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores

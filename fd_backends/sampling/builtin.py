@@ -5,8 +5,9 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from fd_backends.contract import checks, hookimpl
+from fd_backends.contract import hookimpl
 from fd_backends.sampling.hooks import Edits, Observer, Processor, SampledToken, SequenceView
+from fd_backends.support import checks
 
 
 class ThinkingBudget(Processor):

@@ -9,7 +9,7 @@ import numpy as np
 
 from fd_backends.contract import Bools, Ints
 from fd_backends.guided import bitmask
-from fd_backends.sampling.sampler import Sampler
+from fd_backends.sampling.state import Sampler
 from fd_backends.sampling.thinking import Phase
 
 

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fd_backends.contract import Floats, Ints, InvalidRequestError, checks
+from fd_backends.contract import Floats, Ints, InvalidRequestError
 from fd_backends.sampling.hooks import Edits, HookSpec, Processor, RowProcessor, SequenceView
+from fd_backends.support import checks
 
 logger = logging.getLogger(__name__)
 

@@ -7,9 +7,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, Literal, get_args
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.sampling.hooks import HookSpec
+from fd_backends.support import checks
 
 LogprobsMode = Literal[
     "raw_logprobs", "temperature_logprobs", "processed_logprobs", "raw_logits", "processed_logits"

@@ -21,8 +21,8 @@ from fd_backends.contract import (
     TokenMasks,
 )
 from fd_backends.sampling.hook_calls import HookError
-from fd_backends.sampling.sampler import DRAW_ROW, NO_QUESTION, QUESTION_ROW, RowEdits, Sampler
 from fd_backends.sampling.settings import Question
+from fd_backends.sampling.state import DRAW_ROW, NO_QUESTION, QUESTION_ROW, RowEdits, Sampler
 from fd_backends.sampling.thinking import Phase
 from fd_backends.sampling.uniform import uniforms
 

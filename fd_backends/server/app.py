@@ -19,7 +19,7 @@ from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
 from fd_backends.server.errors import ApiError
 from fd_backends.server.options import ServerOptions
-from fd_backends.server.orders import OrderReader
+from fd_backends.server.parsed_request import OrderReader
 from fd_backends.server.replies import ChatWriter, CompletionWriter
 from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service

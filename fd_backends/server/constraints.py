@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import Any, Final, NamedTuple
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.server.fields import Fields
 from fd_backends.server.options import ServerOptions
+from fd_backends.support import checks
 
 _KINDS: Final = ("json", "regex", "choice", "grammar")
 _TYPES: Final = ("text", "json_object", "json_schema", "structural_tag")

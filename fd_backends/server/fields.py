@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
+from fd_backends.support import checks
 
 
 class Fields:

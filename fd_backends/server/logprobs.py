@@ -6,8 +6,8 @@ import codecs
 from collections.abc import Container, Sequence
 from typing import Any
 
-from fd_backends.contract.spelling import MINUS_INFINITY
 from fd_backends.engine import Logprob
+from fd_backends.support.safe_output import MINUS_INFINITY
 
 Entry = dict[int, Logprob]
 """A position's own token first, then the top ones in order."""

@@ -6,11 +6,12 @@ import contextlib
 import json
 from typing import Any, Final, NamedTuple
 
-from fd_backends.contract import InvalidRequestError, checks
-from fd_backends.engine.tokenizer import Tokenizer
+from fd_backends.contract import InvalidRequestError
 from fd_backends.server.fields import Fields
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.tools import CLOSING, OPENING, Tools
+from fd_backends.support import checks
+from fd_backends.tokenizer.tokenizer import Tokenizer
 
 _ROLES: Final = ("system", "developer", "user", "assistant", "tool")
 # A client replays a reply as it came, with whatever its SDK or this server added.

@@ -10,7 +10,7 @@ from typing import Any
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server import logprobs
-from fd_backends.server.orders import Order
+from fd_backends.server.parsed_request import Order
 from fd_backends.server.tools import CallReader
 
 

@@ -9,12 +9,13 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from fastapi.responses import JSONResponse
 
-from fd_backends.contract import InvalidRequestError, checks, weight_files
+from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
-from fd_backends.engine.control import Step
-from fd_backends.server.exchange import Exchange, parse
+from fd_backends.engine.lifecycle.residency import Step
+from fd_backends.server.connection import Exchange, parse
 from fd_backends.server.fields import Fields
 from fd_backends.server.service import Service
+from fd_backends.support import checks
 
 
 def _confined(root: Path, name: str) -> Path:

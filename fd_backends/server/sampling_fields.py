@@ -5,10 +5,11 @@ from __future__ import annotations
 from collections.abc import Collection
 from typing import Any, Final
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.sampling import Edits, Processor, SequenceView
 from fd_backends.server.fields import Fields
 from fd_backends.server.options import MOST_SAMPLES, ServerOptions
+from fd_backends.support import checks
 
 _SAME_NAME: Final = (
     "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",

@@ -12,13 +12,13 @@ from typing import Any, TypeVar
 import msgspec
 
 from fd_backends.engine import Engine
-from fd_backends.engine.stepper import BAD_DRAW, NOT_FINITE_LOGITS
+from fd_backends.engine.execution.executor import BAD_DRAW, NOT_FINITE_LOGITS
 from fd_backends.guided.guide import GRAMMAR_FAILED
+from fd_backends.server.connection import Exchange, events, parse
 from fd_backends.server.errors import ApiError
-from fd_backends.server.exchange import Exchange, events, parse
 from fd_backends.server.fields import Fields
 from fd_backends.server.options import ServerOptions
-from fd_backends.server.orders import Order
+from fd_backends.server.parsed_request import Order
 from fd_backends.server.replies import Writer
 from fd_backends.server.stepping import Mailbox, Stepping
 

@@ -16,7 +16,7 @@ import async_timeout
 
 from fd_backends.contract import EngineError
 from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
-from fd_backends.engine.control import Step
+from fd_backends.engine.lifecycle.residency import Step
 from fd_backends.server.errors import ApiError
 from fd_backends.server.metrics import Metrics
 

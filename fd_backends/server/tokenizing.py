@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from typing import Any
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.server.fields import Fields
 from fd_backends.server.messages import read_chat
 from fd_backends.server.options import MOST_TOKENIZED_CHARACTERS, ServerOptions
 from fd_backends.server.sampling_fields import token_ids
 from fd_backends.server.tools import read_tools
+from fd_backends.support import checks
 
 
 def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, Any]:

@@ -7,9 +7,10 @@ import uuid
 from dataclasses import dataclass
 from typing import Any, Final
 
-from fd_backends.contract import InvalidRequestError, checks
+from fd_backends.contract import InvalidRequestError
 from fd_backends.server.constraints import Spelt
 from fd_backends.server.fields import Fields
+from fd_backends.support import checks
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
 _CHOICES: Final = ("none", "auto", "required")

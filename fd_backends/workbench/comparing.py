@@ -9,8 +9,8 @@ from typing import Any, Final
 
 from fd_backends import ops as portable
 from fd_backends.contract import Backend, ConfigError, ModelRunner, Ops, RunnerOptions
+from fd_backends.engine.lifecycle.startup import start
 from fd_backends.engine.options import EngineOptions, asked_block_size
-from fd_backends.engine.startup import start
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import choose_backend, choose_block_size
 from fd_backends.runner import OpsRunner

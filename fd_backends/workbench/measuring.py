@@ -9,7 +9,7 @@ from functools import partial
 from typing import Final
 
 from fd_backends.contract import Ops
-from fd_backends.engine.startup import Started
+from fd_backends.engine.lifecycle.startup import Started
 from fd_backends.kernels import kernels_of
 from fd_backends.kernels.implementations import class_behind
 from fd_backends.workbench.ceilings import measure_ceilings

@@ -6,7 +6,7 @@ from rich import box
 from rich.console import Console
 from rich.table import Column, Table
 
-from fd_backends.contract.spelling import harmless
+from fd_backends.support.safe_output import harmless
 from fd_backends.workbench.results import COLUMNS, Profile
 
 _ROOM_FOR_SHAPES = 110

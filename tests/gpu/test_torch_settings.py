@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from conformance_tests.kit.script import Seq
 from fd_backends.ops import NumpyOps, TorchOps
-from fd_backends.ops.torch_settings import lossy_matmul_setting
+from fd_backends.ops.torch.settings import lossy_matmul_setting
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
 from tests.gpu.test_graphs import Rig

@@ -14,7 +14,7 @@ from typing import Final
 import paddle
 from paddle.device.cuda import graphs
 
-from fd_backends.contract.host import python_command
+from fd_backends.support.host import python_command
 
 _SECONDS: Final = 120
 

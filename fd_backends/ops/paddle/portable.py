@@ -27,8 +27,8 @@ from fd_backends.contract import (
     Weight,
     WeightSource,
 )
-from fd_backends.contract.host import free_host_memory
 from fd_backends.ops.gather_plan import gather_groups
+from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle import ranks
 from fd_backends.ops.paddle.attention import (
     Group,

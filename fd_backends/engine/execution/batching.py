@@ -1,0 +1,77 @@
+"""Turning a step's chunks into the `StepBatch` that a runner gets."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from fd_backends.contract import BatchLayout, CarriedTokens, Ints, ScoreSpan, StepBatch
+from fd_backends.engine.scheduling.scheduler import Chunk
+from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.sampling.plan import make_query
+
+
+def _ints(values: Iterable[int]) -> Ints:
+    return np.fromiter(values, np.int32)
+
+
+def scored_chunks(chunks: list[Chunk]) -> list[tuple[int, int]]:
+    """Each chunk with a row whose next prompt token lacks its score, and that row's position."""
+    return [
+        (number, first)
+        for number, chunk in enumerate(chunks)
+        if (scores := chunk.sequence.scores)
+        and not scores.complete
+        and (first := max(chunk.start, scores.filled - 1))
+        < min(chunk.end, len(chunk.sequence.sampler.prompt) - 1)
+    ]
+
+
+def _span(chunk: Chunk, first: int, chunk_row: int) -> ScoreSpan:
+    assert chunk.sequence.scores is not None
+    targets = _ints(chunk.sequence.sampler.prompt[first + 1 : chunk.end + 1])
+    query = make_query([chunk.sequence.scores.question] * len(targets))
+    return ScoreSpan(first_row=chunk_row + first - chunk.start, targets=targets, query=query)
+
+
+def _tables(sequences: list[Sequence]) -> Ints:
+    blocks = [sequence.blocks for sequence in sequences]
+    widths = _ints(map(len, blocks))
+    tables = np.zeros((len(blocks), widths.max()), np.int32)
+    tables[np.arange(tables.shape[1]) < widths[:, None]] = np.frombuffer(b"".join(blocks), np.int32)
+    return tables
+
+
+def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: int) -> StepBatch:
+    """It works column by column: a decode step's rows then cost no Python call each."""
+    sequences = [chunk.sequence for chunk in chunks]
+    firsts, ends = _ints([c.start for c in chunks]), _ints([c.end for c in chunks])
+    starts = np.zeros(len(chunks) + 1, np.int32)
+    np.cumsum(ends - firsts, out=starts[1:])
+    known = _ints([sequence.length for sequence in sequences])
+    tokens = np.zeros(starts[-1], np.int32)
+    for number in np.flatnonzero(firsts < known).tolist():
+        part = sequences[number].tokens(chunks[number].start, chunks[number].end)
+        row = starts.item(number)
+        tokens[row : row + len(part)] = part
+
+    owners, tables = np.repeat(np.arange(len(chunks)), ends - firsts), _tables(sequences)
+    positions = np.arange(len(tokens), dtype=np.int32) + (ends - starts[1:])[owners]
+    slots = tables[owners, positions // block_size] * block_size + positions % block_size
+    slots[positions < _ints([sequence.written for sequence in sequences])[owners]] = -1
+    last_rows, carries = starts[1:] - 1, ends > known
+    sources = _ints([sequence.pending_row for sequence in sequences])[carries]
+    return StepBatch(
+        token_ids=tokens,
+        layout=BatchLayout(
+            positions=positions,
+            slot_mapping=slots,
+            query_starts=starts,
+            seq_lens=ends,
+            block_tables=tables,
+        ),
+        sample_rows=last_rows[np.fromiter([chunk.draws for chunk in chunks], bool)],
+        score_spans=tuple(_span(chunks[n], first, starts.item(n)) for n, first in scored),
+        carried=CarriedTokens(rows=last_rows[carries], sources=sources) if len(sources) else None,
+    )

@@ -1,0 +1,1 @@
+"""What callers hold: `LLM` and `AsyncLLM`, two thin fronts on the engine loop."""

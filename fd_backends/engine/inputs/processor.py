@@ -1,0 +1,272 @@
+"""Checking a prompt and its parameters against the model, before anything is queued."""
+
+from __future__ import annotations
+
+import itertools
+import random
+from collections import abc
+from dataclasses import dataclass
+from functools import cached_property, lru_cache, partial
+from typing import TYPE_CHECKING, Any, Final, TypeAlias
+
+import numpy as np
+
+from fd_backends.contract import Ints, InvalidRequestError
+from fd_backends.engine.inputs.model_defaults import Defaults
+from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.outputs.completion import Reply
+from fd_backends.engine.outputs.logprobs import PromptScores
+from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.guided.grammar import Vocabulary
+from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
+from fd_backends.sampling.hook_calls import HookError, make_hooks
+from fd_backends.sampling.settings import Question, Settings
+from fd_backends.sampling.state import Sampler
+from fd_backends.sampling.thinking import ThinkingTokens
+from fd_backends.support import checks
+from fd_backends.tokenizer.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from fd_backends.guided.compiler import GrammarCompiler
+
+Prompt: TypeAlias = str | abc.Sequence[int] | abc.Mapping[str, Any]
+"""Text, token ids, or a dict with one of them as "prompt" or "prompt_token_ids"."""
+
+_MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
+
+
+@dataclass(kw_only=True)
+class Intake:
+    """Any thread may use it."""
+
+    options: EngineOptions
+    tokenizer: Tokenizer
+    defaults: Defaults
+    hooks: abc.Mapping[str, abc.Callable[..., object]]
+    max_model_len: int
+    cache_slots: int
+
+    def __post_init__(self) -> None:
+        self._vocab_size = len(self.tokenizer.table.pieces)
+        # The prompts of one call tend to share their bad words, and tokenizing them is slow.
+        self._bad_words = lru_cache(8)(partial(_spell_bad_words, self.tokenizer))
+        self._numbers = itertools.count()
+        self._seeds = random.Random(self.options.seed)
+        self.thinking = ThinkingTokens(
+            start=self.tokenizer.single_token(
+                "reasoning_start", self.options.reasoning_start, "<think>"
+            ),
+            end=self.tokenizer.single_token(
+                "reasoning_end", self.options.reasoning_end, "</think>"
+            ),
+        )
+
+    @cached_property
+    def grammars(self) -> GrammarCompiler:
+        from fd_backends.guided.compiler import GrammarCompiler  # It loads jsonschema.
+
+        return GrammarCompiler(
+            Vocabulary(self.tokenizer.table.text_pieces()), self.options.guided_decoding_backend
+        )
+
+    def prepare(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        request_id: str | None,
+        add_special_tokens: bool,
+        stream: bool,
+    ) -> Request:
+        if not isinstance(params, SamplingParams):
+            raise checks.refuse("sampling_params", "a SamplingParams", params)
+        for field in ("stop", "bad_words", "guided_decoding"):
+            if getattr(params, field):
+                self.tokenizer.require(field)
+        text, ids = self._read_prompt(prompt, add_special_tokens)
+        max_tokens = self._max_tokens(len(ids), params)
+        settings = self._settings(ids, params, max_tokens)
+        scores = None
+        if params.prompt_logprobs is not None:
+            top_k = self._top_k("prompt_logprobs", params.prompt_logprobs, len(ids))
+            scores = PromptScores(
+                Question.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
+                len(ids),
+            )
+        try:
+            samplers = [Sampler(settings, ids, index) for index in range(params.n)]
+        except HookError as error:
+            raise InvalidRequestError(
+                "observers" if isinstance(error.hook, Observer) else "logits_processors", str(error)
+            ) from error
+
+        grammar = (
+            self.grammars.compile(params.guided_decoding._constraint)
+            if params.guided_decoding
+            else None
+        )
+        request = Request(
+            str(next(self._numbers)) if request_id is None else request_id,
+            text,
+            list(ids),
+            grammar,
+            stream,
+        )
+        for sampler in samplers:
+            reply = Reply(sampler, params, max_tokens, self.tokenizer.table)
+            request._sequences.append(
+                Sequence(request, sampler, reply, max_tokens, None if sampler.index else scores)
+            )
+        return request
+
+    def _read_prompt(
+        self, prompt: Any, add_special_tokens: bool
+    ) -> tuple[str | None, tuple[int, ...]]:
+        if isinstance(prompt, abc.Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
+            [(key, prompt)] = prompt.items()
+            if isinstance(prompt, str) != (key == "prompt"):
+                raise checks.refuse(
+                    key, "text" if key == "prompt" else "a list of token ids", prompt
+                )
+        if isinstance(prompt, str | list | tuple) and not prompt:
+            raise InvalidRequestError("prompt", "is empty")
+        text, ids = None, prompt
+        if isinstance(prompt, str):
+            text = prompt
+            ids = self.tokenizer.encode_prompt(
+                "prompt", text, self.max_model_len, add_special_tokens=add_special_tokens
+            )
+        elif isinstance(prompt, bytes | abc.Mapping | abc.Set) or not isinstance(prompt, abc.Sized):
+            raise checks.refuse("prompt", "text or a list of token ids", prompt)
+        if not 0 < len(ids) <= self.max_model_len:
+            raise InvalidRequestError(
+                "prompt",
+                f"has {len(ids):,} tokens; it needs from 1 to max_model_len={self.max_model_len}",
+            )
+        return text, checks.token_ids(
+            "prompt", ids.tolist() if hasattr(ids, "tolist") else ids, self._vocab_size
+        )
+
+    def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
+        room, wanted = self.max_model_len - prompt_length, params.max_tokens
+        if room == 0 and wanted != 0:
+            raise InvalidRequestError(
+                "prompt",
+                f"fills max_model_len={self.max_model_len}, and leaves no room for a reply",
+            )
+        cache_room = self.cache_slots + 1 - prompt_length  # The last token never enters the cache.
+        if wanted is None:
+            wanted = max(
+                1, params.min_tokens, min(self.defaults.max_new_tokens or room, cache_room)
+            )
+        if (count := min(wanted, room)) > cache_room:
+            raise InvalidRequestError(
+                "prompt" if cache_room < min(count, 1) else "max_tokens",
+                f"{prompt_length:,} prompt tokens and {count:,} new ones do not fit a cache of "
+                f"{self.cache_slots:,}; ask for fewer, or raise num_blocks",
+            )
+        if params.min_tokens > count:
+            raise InvalidRequestError(
+                "min_tokens",
+                f"is {params.min_tokens}, but max_model_len leaves room for {count} tokens",
+            )
+        return count
+
+    def _top_k(self, field: str, asked: int, positions: int) -> int:
+        if asked > self._vocab_size:
+            raise InvalidRequestError(
+                field, f"is {asked}, but the model has {self._vocab_size} tokens; -1 asks for all"
+            )
+        top_k = self._vocab_size if asked == -1 else asked
+        if top_k * positions > _MOST_LOGPROBS:
+            raise InvalidRequestError(
+                field,
+                f"asks for {top_k:,} values at each of {positions:,} tokens, "
+                f"and the limit is {_MOST_LOGPROBS:,} in all",
+            )
+        return top_k
+
+    def _settings(
+        self, prompt: tuple[int, ...], params: SamplingParams, max_tokens: int
+    ) -> Settings:
+        table = self.tokenizer.table
+        value = {
+            key: default if getattr(params, key) is None else getattr(params, key)
+            for key, default in self.defaults.sampling.items()
+        }
+        penalties = (value["repetition_penalty"], params.presence_penalty, params.frequency_penalty)
+        bias = params.logit_bias or {}
+        bias_ids = checks.token_ids("logit_bias", bias, table.size)
+        own_stops = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), table.size))
+        eos = {id_ for id_ in self.defaults.eos_ids if id_ < table.size} - own_stops
+        stops = own_stops if params.ignore_eos and not params.guided_decoding else own_stops | eos
+        if params.guided_decoding and not stops:
+            raise InvalidRequestError(
+                "guided_decoding", "needs a stop token, and the model has none; give stop_token_ids"
+            )
+        if params.enable_thinking and self.thinking.end is None:
+            raise InvalidRequestError(
+                "enable_thinking",
+                "the model has no </think> token; name its own with the option reasoning_end",
+            )
+        observers = make_hooks("observers", params.observers or (), (Observer,), self.hooks)
+        if len({observer.name for observer in observers}) < len(observers):
+            raise InvalidRequestError(
+                "observers", "two have the same name, under which only one result would fit"
+            )
+        question = None
+        if params.logprobs is not None or params.entropy or observers:
+            top_k = self._top_k("logprobs", params.logprobs or 0, max_tokens * params.n)
+            question = Question.in_mode(
+                params.logprobs_mode, value["temperature"], top_k, params.entropy or bool(observers)
+            )
+        return Settings(
+            vocab_size=self._vocab_size,
+            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
+            temperature=value["temperature"],
+            min_p=value["min_p"],
+            top_k=value["top_k"] if 0 < value["top_k"] < table.size else 0,
+            top_p=value["top_p"],
+            penalties=None if penalties == (1, 0, 0) else penalties,
+            logit_bias=(_array(bias_ids), np.array([*bias.values()], np.float32)) if bias else None,
+            bad_words=self._bad_words(tuple(params.bad_words or ())),
+            stop_ids=frozenset(stops),
+            stop_array=_array(stops),
+            min_tokens=params.min_tokens,
+            ignored_eos=_array(eos if params.ignore_eos else ()),
+            question=question,
+            asks_processed=params.logprobs_mode.startswith("processed"),
+            thinking_tokens=self.thinking,
+            first_phase=self.thinking.first_phase(prompt, table.special, params.enable_thinking),
+            processors=make_hooks(
+                "logits_processors",
+                params.logits_processors or (),
+                (Processor, RowProcessor),
+                self.hooks,
+            ),
+            observers=observers,
+        )
+
+
+def _spell_bad_words(
+    tokenizer: Tokenizer, words: abc.Sequence[str]
+) -> dict[int, dict[tuple[int, ...], Ints]]:
+    """Each word as the tokenizer spells it, with and without a space in front."""
+    endings: dict[int, dict[tuple[int, ...], set[int]]] = {}
+    pieces = tokenizer.table.pieces
+    for word in words:
+        for text in (word.removeprefix(" ") or word, f" {word.removeprefix(' ')}"):
+            ids = tuple(tokenizer.encode(text, add_special_tokens=False))
+            if not ids or max(ids) >= len(pieces):
+                raise InvalidRequestError("bad_words", f"{word!r} has no tokens in the model")
+            if len(ids) > 1 and pieces[ids[0]] == b" ":
+                ids = ids[1:]
+            endings.setdefault(len(ids) - 1, {}).setdefault(ids[:-1], set()).add(ids[-1])
+    return {
+        length: {start: _array(last) for start, last in group.items()}
+        for length, group in endings.items()
+    }
+
+
+def _array(ids: abc.Iterable[int]) -> Ints:
+    return np.array([*ids], np.int32)

@@ -1,0 +1,263 @@
+"""From a model's name and the options to a runner that is ready for its first step."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import (
+    Backend,
+    ConfigError,
+    Feature,
+    FreeMemory,
+    ModelError,
+    ModelInfo,
+    ModelRunner,
+    ModelSpec,
+    Probe,
+    RunnerLimits,
+    RunnerOptions,
+    UnsupportedError,
+)
+from fd_backends.distributed.sharded import create_runner
+from fd_backends.engine.inputs.model_defaults import read_defaults
+from fd_backends.engine.inputs.processor import Intake
+from fd_backends.engine.lifecycle import runner_limits
+from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.engine.options import EngineOptions, asked_block_size
+from fd_backends.plugins import Plugins, discover
+from fd_backends.plugins.selection import (
+    check_devices,
+    choose_backend,
+    choose_block_size,
+    require_feature,
+)
+from fd_backends.tokenizer.tokenizer import Tokenizer, load_tokenizer
+
+logger = logging.getLogger(__name__)
+
+# The share of free memory that a cache may take. Host memory has other users.
+_DEVICE_SHARE: Final = 0.9
+_HOST_SHARE: Final = 0.5
+_EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
+_SPARE_HOST_BYTES: Final = 96 << 20  # What finished requests' prefixes may add to a process.
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Started:
+    runner: ModelRunner[Any]
+    intake: Intake
+    options: EngineOptions
+    """With every automatic choice filled in."""
+    backend: Backend
+    device: str
+    vocab_size: int
+    num_blocks: int
+    spare_blocks: int | None
+
+
+def start(
+    model: str | Path,
+    options: EngineOptions,
+    plugins: Plugins | None,
+    on_progress: Callable[[int, int], None] | None,
+    make_runner: Callable[[Backend, RunnerOptions], ModelRunner[Any]] | None = None,
+) -> Started:
+    """`make_runner` takes the place of the backend's `create_runner`, for the workbench."""
+    plugins = plugins or discover()
+    for failure in plugins.failures:
+        logger.warning("%s", failure)
+    backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
+    options = _fit_to_backend(options, backend, found)
+    files = ModelFiles(model, options.revision)
+    config = files.config(options.hf_overrides)
+    defaults = read_defaults(files.read("generation_config.json"), config)
+    make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
+    runner = make_runner(backend, _runner_options(options, backend))
+    try:
+        _check_architecture(config, runner, backend)
+        runner_limits.check_model(config, backend)
+        context = runner_limits.context_to_ask_for(options, config, backend)
+        options = dataclasses.replace(options, max_model_len=context)
+        loaded = load_tokenizer(files.folder)
+        if (
+            loaded is not None and loaded.eos_token_id is not None
+        ):  # Chat templates end turns with it.
+            defaults = dataclasses.replace(
+                defaults, eos_ids=defaults.eos_ids | {loaded.eos_token_id}
+            )
+        if options.load_format != "dummy":
+            files.fetch_weights()
+        info = runner.load_model(_spec(files.folder, config, options, on_progress))
+        info = runner_limits.with_context_limit(info, backend)
+        num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
+        intake = Intake(
+            options=options,
+            tokenizer=Tokenizer(loaded, info.vocab_size),
+            defaults=defaults,
+            hooks=plugins.sampling_hooks,
+            max_model_len=info.max_model_len,
+            cache_slots=num_blocks * options.block_size,
+        )
+        runner.allocate_cache(num_blocks)
+        runner.warm_up()
+    except BaseException:
+        runner.close()
+        raise
+    device = found.devices[options.device] + (" (emulated)" if options.emulate else "")
+    logger.info(
+        "%s runs on %s, %s, in %s, with %d cache blocks of %d",
+        model,
+        options.backend,
+        device,
+        options.dtype,
+        num_blocks,
+        options.block_size,
+    )
+    options = dataclasses.replace(options, max_model_len=info.max_model_len, num_blocks=num_blocks)
+    return Started(
+        runner=runner,
+        intake=intake,
+        options=options,
+        backend=backend,
+        device=device,
+        vocab_size=info.vocab_size,
+        num_blocks=num_blocks,
+        spare_blocks=spare_blocks,
+    )
+
+
+def _runner_options(options: EngineOptions, backend: Backend) -> RunnerOptions:
+    """A backend that is always batch invariant, or has no graphs, need not be told."""
+    features = backend.capabilities.features
+    return RunnerOptions(
+        dtype=options.dtype,
+        device=options.device,
+        num_threads=options.num_threads,
+        deterministic=options.deterministic and Feature.DETERMINISTIC in features,
+        enforce_eager=options.enforce_eager and Feature.GRAPHS in features,
+    )
+
+
+def _spec(
+    folder: Path,
+    config: Mapping[str, Any],
+    options: EngineOptions,
+    on_progress: Callable[[int, int], None] | None,
+) -> ModelSpec:
+    assert options.max_num_seqs and options.max_num_batched_tokens
+    return ModelSpec(
+        folder=folder,
+        config=config,
+        load_format=options.load_format,
+        max_model_len=options.max_model_len,
+        block_size=options.block_size,
+        max_num_batched_tokens=options.max_num_batched_tokens,
+        max_num_seqs=options.max_num_seqs,
+        on_progress=on_progress,
+    )
+
+
+def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> EngineOptions:
+    dtypes, features = backend.capabilities.dtypes, backend.capabilities.features
+    if options.dtype not in ("auto", *dtypes):
+        raise UnsupportedError(
+            f"dtype={options.dtype!r}: the backend {backend.name!r} computes in {', '.join(dtypes)}"
+        )
+    check_devices(backend, found, options.device, options.tensor_parallel_size)
+    if options.deterministic and options.tensor_parallel_size > 1:
+        raise UnsupportedError(
+            "deterministic: the order in which ranks are summed follows the batch, so it needs "
+            "tensor_parallel_size=1"
+        )
+    for option, feature in (
+        ("num_threads", Feature.NUM_THREADS),
+        ("async_scheduling", Feature.OVERLAP),
+        *[("deterministic", Feature.DETERMINISTIC)] * (Feature.BATCH_INVARIANT not in features),
+    ):
+        if getattr(options, option):
+            require_feature(backend, feature, option)
+    block_size, num_blocks = (
+        choose_block_size(backend, asked_block_size(options)),
+        options.num_blocks,
+    )
+    if num_blocks:  # A given number of blocks means the same memory on every backend.
+        num_blocks = -(-num_blocks * options.block_size // block_size)
+    limits = backend.capabilities.limits
+    options = dataclasses.replace(
+        options,
+        backend=backend.name,
+        block_size=block_size,
+        num_blocks=num_blocks,
+        dtype=dtypes[0] if options.dtype == "auto" else options.dtype,
+        max_num_seqs=options.max_num_seqs or _capped(backend.max_num_seqs, limits.max_num_seqs),
+        max_num_batched_tokens=options.max_num_batched_tokens
+        or _capped(backend.max_num_batched_tokens, limits.max_num_batched_tokens),
+        async_scheduling=Feature.OVERLAP in features and options.async_scheduling is not False,
+    )
+    runner_limits.check_options(options, backend)
+    return options
+
+
+def _capped(value: int, limit: int | None) -> int:
+    return min(value, limit or value)
+
+
+def _check_architecture(
+    config: Mapping[str, Any], runner: ModelRunner[Any], backend: Backend
+) -> None:
+    named = config.get("architectures")
+    if not (
+        isinstance(named, list)
+        and named
+        and isinstance(named[0], str)
+        and named[0] in runner.architectures
+    ):
+        raise ModelError(
+            f"config.json has architectures={named!r}; the backend {backend.name!r} runs "
+            f"{', '.join(runner.architectures)}"
+        )
+
+
+def _room_for_cache(free: FreeMemory, options: EngineOptions) -> int:
+    if (utilization := options.gpu_memory_utilization) is None:
+        return int(free.num_bytes * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE))
+    if free.total_bytes is None:
+        raise UnsupportedError(
+            f"gpu_memory_utilization: the backend {options.backend!r} does not tell its total "
+            "memory; set num_blocks"
+        )
+    return max(0, free.num_bytes - int((1 - utilization) * free.total_bytes))
+
+
+def _size_cache(
+    runner: ModelRunner[Any], info: ModelInfo, options: EngineOptions, limits: RunnerLimits
+) -> tuple[int, int | None]:
+    free = runner.free_memory()
+    fitting = free.num_bytes // info.block_bytes
+    if (num_blocks := options.num_blocks) is not None:  # As in vLLM, it overrides the utilization.
+        if num_blocks > fitting:
+            raise ConfigError(
+                f"num_blocks={num_blocks}, but only {fitting} blocks of {info.block_bytes:,} "
+                f"bytes ({options.block_size} tokens) fit in free memory"
+            )
+        return num_blocks, None
+    room = _room_for_cache(free, options)
+    slots = _capped(_EMULATED_SLOTS if options.emulate else 2**31 - 1, limits.max_cache_slots)
+    if (num_blocks := min(room // info.block_bytes, slots // options.block_size)) == 0:
+        raise ConfigError(
+            f"the model leaves {room:,} bytes, too few for a cache; lower max_num_batched_tokens "
+            "or max_num_seqs, or raise gpu_memory_utilization"
+        )
+    if not free.shared_with_host:
+        return num_blocks, None
+    assert options.max_num_seqs
+    spare = _SPARE_HOST_BYTES // info.block_bytes
+    return min(
+        num_blocks, options.max_num_seqs * -(-info.max_model_len // options.block_size) + spare
+    ), spare

@@ -1,0 +1,80 @@
+"""What a trainer hands over, as a `WeightUpdate`."""
+
+from __future__ import annotations
+
+import contextlib
+import tempfile
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+from safetensors.numpy import save_file
+
+from fd_backends.contract import ModelError, WeightUpdate
+from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.engine.options import EngineOptions
+
+Weights: TypeAlias = str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]]
+"""A checkpoint's folder, or torch, Paddle or NumPy tensors under a checkpoint's names."""
+
+
+@contextlib.contextmanager
+def open_update(weights: Weights, options: EngineOptions) -> Iterator[WeightUpdate]:
+    if isinstance(weights, str | Path):
+        files = ModelFiles(Path(weights), None)
+        has_config = files.read("config.json") is not None
+        config = files.config(options.hf_overrides) if has_config else None
+        yield WeightUpdate(weights=files.folder, config=config)
+    elif options.tensor_parallel_size == 1:
+        yield WeightUpdate(weights=_arrays(weights))
+    else:  # From a file, each rank reads only its shard.
+        with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
+            _save(_arrays(weights), Path(folder, "model.safetensors"))
+            yield WeightUpdate(weights=Path(folder))
+
+
+def _save(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
+    try:
+        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot write {path} for the ranks: {error}; set TMPDIR") from error
+
+
+def _arrays(weights: Any) -> dict[str, NDArray[Any]]:
+    arrays: dict[str, NDArray[Any]] = {}
+    try:
+        pairs = iter(weights.items() if isinstance(weights, Mapping) else weights)
+    except TypeError:
+        raise ModelError(
+            f"weights must be a folder or named tensors, not {weights!r:.60}"
+        ) from None
+    for pair in pairs:
+        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
+            raise ModelError(f"weights must be pairs of a name and a tensor, not {pair!r:.60}")
+        if pair[0] in arrays:
+            raise ModelError(f"the weight {pair[0]} is given twice")
+        # A generator may fill one buffer again for each tensor.
+        arrays[pair[0]] = _on_host(*pair, copy=not isinstance(weights, Mapping))
+    return arrays
+
+
+def _on_host(name: str, tensor: Any, *, copy: bool) -> NDArray[Any]:
+    kind = str(getattr(tensor, "dtype", None))
+    if not (isinstance(tensor, np.ndarray) or kind.startswith(("torch.", "paddle."))):
+        raise ModelError(f"the weight {name} is a {type(tensor).__name__}, and no tensor")
+    if kind.rpartition(".")[2] not in ("float32", "float16", "bfloat16"):
+        raise ModelError(f"the weight {name} is {kind}; use bfloat16, float16 or float32")
+    if kind == "torch.bfloat16":  # It has no NumPy form; Paddle's is uint16.
+        import torch
+
+        tensor = tensor.detach().view(torch.uint16)
+    try:
+        array = tensor if isinstance(tensor, np.ndarray) else tensor.detach().cpu().numpy()
+    except (RuntimeError, TypeError) as error:  # A meta, sparse or sharded tensor.
+        raise ModelError(f"the weight {name} cannot be read: {error}") from error
+    array = array.view(ml_dtypes.bfloat16) if "bfloat16" in kind else array
+    return np.array(array) if copy else np.asarray(array)

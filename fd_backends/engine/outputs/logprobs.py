@@ -1,0 +1,115 @@
+"""Scores as arrays, while they are gathered and cached, and as the `Logprob`s that users get."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import chain, islice
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import Ints, LogprobQuery, Scores
+from fd_backends.engine.outputs.results import Logprob
+from fd_backends.sampling.settings import Question
+from fd_backends.tokenizer.token_table import TokenTable
+
+HostScores = Scores[NDArray[Any]]
+Entries = dict[int, Logprob]
+"""One position's logprobs: the token itself, then the top ones in order."""
+
+_MOST_CACHED_TOP_K: Final = 128  # Wider scores would rival a block's keys and values in size.
+
+
+def to_entries(
+    tokens: Ints, scores: HostScores, rows: Ints | slice, top_k: int, table: TokenTable
+) -> list[Entries]:
+    """The entries of some rows of `scores`, whose own tokens are `tokens[rows]`.
+
+    A step makes thousands of `Logprob`s, so no Python statement runs for each of them.
+    """
+    own = tokens[rows, None], scores.logprobs[rows, None], scores.ranks[rows, None]
+    top_ranks = np.broadcast_to(np.arange(1, top_k + 1), (len(own[0]), top_k))
+    top = scores.top_ids[rows, :top_k], scores.top_logprobs[rows, :top_k], top_ranks
+    repeats = top[0] == own[0]  # A token among the top ones keeps its own value and first place.
+    ids, logprobs, ranks = (
+        np.concatenate([first, np.where(repeats, first, rest)], axis=1).ravel().tolist()
+        for first, rest in zip(own, top, strict=True)
+    )
+    texts, pieces = map(table.texts.__getitem__, ids), map(table.pieces.__getitem__, ids)
+    pairs = zip(ids, map(Logprob, logprobs, ranks, texts, pieces), strict=True)
+    return [dict(islice(pairs, top_k + 1)) for _ in range(len(own[0]))]
+
+
+def answers_to(
+    query: LogprobQuery, scores: HostScores, tokens: Ints, table: TokenTable
+) -> Iterator[tuple[int, tuple[Entries, float]]]:
+    """Each row of a step that asked and drew a token, with its entries and its entropy."""
+    top_ks = np.where((tokens >= 0) & (tokens < table.size), query.top_k, -1)
+    groups = []
+    for top_k in set(top_ks.tolist()) - {-1}:
+        rows = np.flatnonzero(top_ks == top_k).astype(np.int32)
+        entries = to_entries(tokens, scores, rows, top_k, table)
+        answers = zip(entries, scores.entropy[rows].tolist(), strict=True)
+        groups.append(zip(rows.tolist(), answers, strict=True))
+    return chain.from_iterable(groups)
+
+
+@dataclass(frozen=True, slots=True)
+class BlockScores:
+    """The scores of the tokens in one cached block. The first came from the block before."""
+
+    question: Question
+    scores: HostScores
+
+
+class PromptScores:
+    """One prompt's scores. Writing a token's again changes nothing, so replay is harmless."""
+
+    def __init__(self, question: Question, length: int) -> None:
+        self.question = question
+        self.filled = 1
+        """Tokens before this one have their scores. The very first has none."""
+        self._length = length
+        self._arrays: HostScores | None = None
+
+    @property
+    def complete(self) -> bool:
+        return self.filled == self._length
+
+    def write(self, first_token: int, scores: HostScores) -> None:
+        end, k = first_token + len(scores.logprobs), self.question.top_k
+        if not first_token <= self.filled < end:
+            return
+        if self._arrays is None:
+            self._arrays = Scores(
+                *(np.zeros((self._length, k)[: array.ndim], array.dtype) for array in scores)
+            )
+        for mine, given in zip(self._arrays, scores, strict=True):
+            mine[self.filled : end] = (given[:, :k] if given.ndim == 2 else given)[
+                self.filled - first_token :
+            ]
+        self.filled = end
+
+    @property
+    def cacheable(self) -> bool:
+        return self.question.top_k <= _MOST_CACHED_TOP_K
+
+    def for_block(self, start: int, end: int) -> BlockScores | None:
+        if self._arrays is None or end > self.filled or not self.cacheable:
+            return None
+        return BlockScores(
+            self.question, Scores(*(array[start:end].copy() for array in self._arrays))
+        )
+
+    def entries(self, prompt: Sequence[int], table: TokenTable) -> list[Entries]:
+        """For each token but the first."""
+        if self._arrays is None:
+            return []
+        tokens = np.array(prompt, np.int32)
+        return to_entries(tokens, self._arrays, slice(1, None), self.question.top_k, table)
+
+    def entropy(self) -> list[float]:
+        """For each token but the first."""
+        return [] if self._arrays is None else self._arrays.entropy[1:].tolist()

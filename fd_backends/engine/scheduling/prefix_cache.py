@@ -1,0 +1,76 @@
+"""Reusing the blocks, and the prompt scores, of prefixes that were computed before."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from fd_backends.engine.scheduling.block_pool import BlockPool
+from fd_backends.engine.scheduling.sequence import Sequence
+
+
+class PrefixCache:
+    def __init__(self, pool: BlockPool, block_size: int) -> None:
+        self._pool = pool
+        self._size = block_size
+
+    def match(self, sequence: Sequence) -> tuple[list[int], int]:
+        """Return the cached blocks that the sequence starts with, and the first row to compute.
+
+        Cached scores are copied into the sequence. Rows whose scores are missing run again, as does
+        the row that draws, without writing to the cache.
+        """
+        blocks: list[int] = []
+        scores = sequence.scores
+        for index in range(sequence.length // self._size):
+            if (block := self._pool.find(sequence.prefix_hash(index, self._size))) is None:
+                break
+            blocks.append(block)
+            cached = self._pool.scores(block)
+            if (
+                scores
+                and cached
+                and cached.question.answers(scores.question)
+                and not scores.complete
+            ):
+                scores.write(index * self._size, cached.scores)
+        start = min(len(blocks) * self._size, sequence.length - 1)
+        return blocks, min(start, scores.filled - 1) if scores and not scores.complete else start
+
+    def coming(self, running: Iterable[Sequence]) -> dict[bytes, Sequence]:
+        """The prompt blocks that these sequences will add to the cache."""
+        return {
+            sequence.prefix_hash(index, self._size): sequence
+            for sequence in running
+            for index in range(
+                sequence.remembered, min(len(sequence.sampler.prompt), sequence.goal) // self._size
+            )
+        }
+
+    def is_coming(
+        self, sequence: Sequence, matched: list[int], coming: dict[bytes, Sequence]
+    ) -> bool:
+        """Whether the first block that the sequence lacks is worth waiting for."""
+        scores = sequence.scores if sequence.scores and not sequence.scores.complete else None
+        index = min(len(matched), scores.filled // self._size) if scores else len(matched)
+        if not coming or index >= sequence.length // self._size:
+            return False
+        leader = coming.get(sequence.prefix_hash(index, self._size))
+        if leader is None or scores is None:
+            return leader is not None
+        return bool(
+            leader.scores
+            and leader.scores.cacheable
+            and leader.scores.question.answers(scores.question)
+        )
+
+    def remember(self, sequence: Sequence, computed: int) -> None:
+        for index in range(sequence.remembered, computed // self._size):
+            scores = (
+                sequence.scores.for_block(index * self._size, (index + 1) * self._size)
+                if sequence.scores
+                else None
+            )
+            self._pool.remember(
+                sequence.blocks[index], sequence.prefix_hash(index, self._size), scores
+            )
+            sequence.remembered = index + 1

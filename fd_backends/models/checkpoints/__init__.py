@@ -1,0 +1,1 @@
+"""Reading a model's tensors, and handing each rank its share of them."""

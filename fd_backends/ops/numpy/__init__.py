@@ -1,0 +1,1 @@
+"""The portable ops in NumPy, which define each result."""

@@ -1,0 +1,154 @@
+"""`NumpyOps`: the definition of every op. It is written to be read, not to be fast."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Download,
+    DrawSettings,
+    Floats,
+    FreeMemory,
+    Ints,
+    LogitEdits,
+    LogprobQuery,
+    Ops,
+    RopeOptions,
+    Scores,
+    Tensor,
+    WeightSource,
+)
+from fd_backends.ops.host_memory import free_host_memory
+from fd_backends.ops.numpy import sampling
+
+
+class _Weight(NamedTuple):
+    values: Floats
+    bias: Floats | None
+
+
+def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
+    return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight.values
+
+
+def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
+    """Each sequence's rows, a few at a time, so that memory doesn't grow as a prompt's square."""
+    for sequence, (first, end) in enumerate(itertools.pairwise(layout.query_starts)):
+        for start in range(first, end, 256):
+            yield sequence, slice(start, min(start + 256, end))
+
+
+class NumpyOps(Ops):
+    """Tensors are NumPy arrays, and all arithmetic is float32."""
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        return [array.copy() for array in arrays]
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        copies = [tensor.copy() for tensor in tensors]
+        return lambda: copies
+
+    def load_weight(self, source: WeightSource) -> _Weight:
+        return _Weight(source.read().astype(np.float32, copy=False), source.bias)
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        return 4 * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Floats:
+        return np.empty(
+            (num_blocks, shape.block_size, 2 * shape.num_kv_heads, shape.head_dim), np.float32
+        )
+
+    def free_memory(self) -> FreeMemory:
+        return free_host_memory()
+
+    def take_rows(self, x: Floats, rows: Ints) -> Tensor:
+        return x[rows]
+
+    def carry_tokens(self, ids: Ints, rows: Ints, drawn: Ints, sources: Ints) -> Tensor:
+        out = ids.copy()
+        out[rows] = np.maximum(drawn[sources], 0)
+        return out
+
+    def embed(self, ids: Ints, weight: _Weight) -> Tensor:
+        return weight.values[ids]
+
+    def linear(self, x: Floats, weight: _Weight) -> Tensor:
+        out = x @ weight.values.T
+        return out if weight.bias is None else out + weight.bias
+
+    def add_rms_norm(
+        self, x: Floats, residual: Floats | None, weight: _Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _rms_norm(total, weight, eps), total
+
+    def gated_silu(self, gate_up: Floats) -> Tensor:
+        gate, up = np.split(gate_up, 2, axis=1)
+        with np.errstate(over="ignore"):
+            return gate / (1 + np.exp(-gate)) * up
+
+    def rope_angles(self, positions: Ints, frequencies: Floats, scale: float) -> Tensor:
+        angles = positions.astype(np.float32)[:, None] * frequencies
+        return np.concatenate([np.cos(angles), np.sin(angles)], axis=1) * np.float32(scale)
+
+    def rope(self, qkv: Floats, angles: Floats, options: RopeOptions) -> Tensor:
+        heads = qkv.reshape(len(qkv), -1, options.head_dim).copy()
+        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        if (norm := options.norm) is not None:
+            queries, keys = np.split(turned, [options.num_heads], axis=1)
+            queries[:] = _rms_norm(queries, norm.query, norm.eps)
+            keys[:] = _rms_norm(keys, norm.key, norm.eps)
+        cos, sin = np.split(angles[:, None], 2, axis=2)
+        count = cos.shape[2]
+        if options.interleaved:
+            a, b = turned[..., 0 : 2 * count : 2], turned[..., 1 : 2 * count : 2]
+        else:
+            a, b = turned[..., :count], turned[..., count : 2 * count]
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        return heads.reshape(qkv.shape)
+
+    def attention(
+        self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
+    ) -> Tensor:
+        heads = qkv.reshape(len(qkv), -1, options.head_dim)
+        queries, keys_values = np.split(heads, [options.num_heads], axis=1)
+        written = plan.slot_mapping >= 0
+        cache.reshape(-1, *cache.shape[2:])[plan.slot_mapping[written]] = keys_values[written]
+
+        block_size, group = cache.shape[1], options.num_heads // options.num_kv_heads
+        out = np.empty_like(queries)
+        for sequence, rows in _runs_of_rows(plan):
+            past = np.arange(length := plan.positions[rows][-1] + 1)
+            context = cache[plan.block_tables[sequence, past // block_size], past % block_size]
+            distance = plan.positions[rows, None] - past
+            seen = (distance >= 0) & (distance < (options.sliding_window or length))
+            for head in range(options.num_heads):
+                keys = context[:, head // group]
+                values = context[:, options.num_kv_heads + head // group]
+                scores = np.where(
+                    seen, queries[rows, head] @ keys.T * np.float32(options.scale), -np.inf
+                )
+                weights = np.exp(scores - scores.max(axis=1, keepdims=True))
+                out[rows, head] = weights @ values / weights.sum(axis=1, keepdims=True)
+        return out.reshape(len(qkv), -1)
+
+    def edit_logits(self, logits: Floats, edits: LogitEdits) -> Tensor:
+        return sampling.edit_logits(logits, edits)
+
+    def draw(
+        self, logits: Floats, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        ids, processed = sampling.draw(logits, settings)
+        return ids, processed if keep_processed else None
+
+    def logprobs(self, logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[Tensor]:
+        return sampling.logprobs(logits, ids, query)

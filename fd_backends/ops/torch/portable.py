@@ -1,0 +1,272 @@
+"""`TorchOps`: every op in plain torch, for any device that torch can drive."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Sequence
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor, distributed
+from torch.nn import functional
+from torch.utils._pytree import tree_map_only
+
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Download,
+    DrawSettings,
+    FreeMemory,
+    LayerCache,
+    LogitEdits,
+    LogprobQuery,
+    Ops,
+    Rank,
+    RopeOptions,
+    Scores,
+    WeightSource,
+)
+from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
+from fd_backends.ops.host_memory import free_host_memory
+from fd_backends.ops.torch import sampling
+from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
+
+logger = logging.getLogger(__name__)
+
+_WIDENED_AT_ONCE: Final = 4 << 20  # The most weights that are held in a wider type at one time.
+
+
+class _Weight(NamedTuple):
+    values: Tensor
+    bias: Tensor | None
+
+
+def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
+    wide = x.float()
+    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(
+        x.dtype
+    ) * weight.values
+
+
+class TorchOps(Ops):
+    """Subclass it and override what is hot.
+
+    A weight handle has `values` ([out, in] for a linear one) and `bias`. A layer's cache is
+    [slots, 2 * kv_heads, head_dim], with the key heads first.
+
+    A trainer may share the process: its torch settings are left as they are, and do not make the
+    results less precise.
+    """
+
+    gather_bytes: int = 64 << 20
+    """Attention gathers keys and values, and makes scores, in groups of about this size."""
+    _warned_of_lossy_matmul = False
+
+    def __init__(self, device: str | torch.device, dtype: str) -> None:
+        self.device = torch.device(device)
+        self.dtype: torch.dtype = getattr(torch, dtype)
+        if self.device.type == "cpu":  # The C heap keeps a dozen or more of a slice's temporaries.
+            self.logits_slice_bytes = 6 << 20
+
+    def matmul_is_lossy(self) -> bool:
+        """Whether a setting such as TF32 now degrades torch's matrix products. It warns once."""
+        setting = lossy_matmul_setting(self.device, self.dtype)
+        if setting and not self._warned_of_lossy_matmul:
+            self._warned_of_lossy_matmul = True
+            logger.warning(
+                "torch is set to %s, which would make results in %s less precise. While it is, "
+                "the engine multiplies matrices in another way, which may be slower.",
+                setting,
+                self.dtype,
+            )
+        return setting is not None
+
+    def _product_dtype(self) -> torch.dtype:
+        """A type in which torch's matrix products have at least the precision of `dtype`."""
+        if not self.matmul_is_lossy():
+            return self.dtype
+        return torch.float64 if self.dtype == torch.float32 else torch.float32
+
+    def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
+        return [torch.tensor(array, device=self.device) for array in arrays]
+
+    def download(self, tensors: Sequence[Tensor]) -> Download:
+        def wait() -> list[NDArray[Any]]:
+            return [
+                t.to(
+                    "cpu", torch.float32 if t.is_floating_point() else torch.int32, copy=True
+                ).numpy()
+                for t in tensors
+            ]
+
+        return wait
+
+    def load_weight(self, source: WeightSource) -> _Weight:
+        values = torch.empty(source.shape, dtype=self.dtype, device=self.device)
+        row = 0
+        for chunk in source.chunks():
+            # torch knows no NumPy bfloat16, so the values travel as bytes.
+            stored = torch.tensor(chunk.view(np.uint8), device=self.device)
+            values[row : row + len(chunk)] = stored.view(getattr(torch, source.format))
+            row += len(chunk)
+        return _Weight(
+            values,
+            None
+            if source.bias is None
+            else torch.tensor(source.bias, dtype=self.dtype, device=self.device),
+        )
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        return self.dtype.itemsize * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
+
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
+        size = (num_blocks * shape.block_size, 2 * shape.num_kv_heads, shape.head_dim)
+        with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
+            return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def write_kv_slots(self, cache: LayerCache, slots: Tensor, keys_values: Tensor) -> None:
+        """Store [N, 2 * kv_heads, head_dim], key heads first, in the int32 slots [N].
+
+        The portable `attention` reaches the cache only through this and `read_kv_slots`. Override
+        both, and `allocate_cache`, and it can serve as the fallback for a layout of your own.
+        """
+        cache[slots] = keys_values
+
+    def read_kv_slots(self, cache: LayerCache, slots: Tensor) -> Tensor:
+        """What `write_kv_slots` stored in the int32 slots [N], as [N, 2 * kv_heads, head_dim]."""
+        keys_values: Tensor = cache.index_select(0, slots)
+        return keys_values
+
+    def free_memory(self) -> FreeMemory:
+        if self.device.type == "cpu":
+            return free_host_memory()
+        free, total = torch.get_device_module(self.device).mem_get_info(self.device)
+        return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
+
+    def move_weight(self, weight: Any, *, to_host: bool) -> Any:
+        """It finds the tensors in tuples, lists and dicts too."""
+        return tree_map_only(Tensor, lambda t: t.to("cpu" if to_host else self.device), weight)
+
+    def release_memory(self) -> None:
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).empty_cache()
+
+    def join_ranks(self, rank: Rank) -> None:
+        self._rank = rank
+        if self.device.type != "cpu":
+            torch.get_device_module(self.device).set_device(self.device)
+        if not distributed.is_initialized():
+            distributed.init_process_group(
+                distributed.Backend.default_device_backend_map[self.device.type],
+                init_method=f"file://{rank.folder / 'store'}",
+                rank=rank.index,
+                world_size=rank.size,
+            )
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        distributed.all_reduce(x)
+        return x
+
+    def all_gather(self, x: Tensor) -> Tensor:
+        parts = [torch.empty_like(x) for _ in range(self._rank.size)]
+        distributed.all_gather(parts, x)
+        with without_autocast(self.device):
+            return torch.cat(parts, dim=1)
+
+    def own_columns(self, x: Tensor) -> Tensor:
+        return x.chunk(self._rank.size, dim=1)[self._rank.index].contiguous()
+
+    def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
+        return x[rows]
+
+    def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
+        return ids.index_put((rows,), drawn[sources].clamp(min=0))
+
+    def embed(self, ids: Tensor, weight: _Weight) -> Tensor:
+        return weight.values[ids]
+
+    def linear(self, x: Tensor, weight: _Weight) -> Tensor:
+        with without_autocast(self.device):
+            if (dtype := self._product_dtype()) == self.dtype:
+                return functional.linear(x, weight.values, weight.bias)
+            wide, parts = x.to(dtype), weight.values.split(max(1, _WIDENED_AT_ONCE // x.shape[1]))
+            out = torch.cat([functional.linear(wide, part.to(dtype)) for part in parts], dim=1)
+            return (out if weight.bias is None else out + weight.bias).to(self.dtype)
+
+    def logits(self, x: Tensor, weight: _Weight) -> Tensor:
+        return self.linear(x, weight).float()
+
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: _Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        total = x if residual is None else x + residual
+        return _rms_norm(total, weight, eps), total
+
+    def gated_silu(self, gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.chunk(2, dim=1)
+        return functional.silu(gate) * up
+
+    def rope_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
+        angles = positions.float()[:, None] * frequencies
+        return torch.cat([angles.cos(), angles.sin()], dim=1) * scale
+
+    def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
+        heads: Tensor = qkv.unflatten(1, (-1, options.head_dim)).clone()
+        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        if (norm := options.norm) is not None:
+            queries, keys = turned.tensor_split([options.num_heads], dim=1)
+            queries.copy_(_rms_norm(queries, norm.query, norm.eps))
+            keys.copy_(_rms_norm(keys, norm.key, norm.eps))
+        cos, sin = angles[:, None].chunk(2, dim=2)
+        turned = turned[..., : angles.shape[1]]
+        a, b = (
+            (turned[..., 0::2], turned[..., 1::2])
+            if options.interleaved
+            else turned.chunk(2, dim=2)
+        )
+        a[:], b[:] = a * cos - b * sin, b * cos + a * sin
+        return heads.flatten(1)
+
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> GatherPlan:
+        return plan_gathers(self, layout, shape, self.gather_bytes)
+
+    def attention(
+        self, qkv: Tensor, cache: LayerCache, plan: GatherPlan, options: AttentionOptions
+    ) -> Tensor:
+        queries, keys_values = qkv.unflatten(1, (-1, options.head_dim)).tensor_split(
+            [options.num_heads], dim=1
+        )
+        self.write_kv_slots(cache, plan.written_slots, keys_values[plan.written_rows])
+        out, dtype = qkv.new_empty(queries.shape), self._product_dtype()
+        for rows, positions, slots in plan.groups:
+            context = self.read_kv_slots(cache, slots.flatten()).unflatten(0, slots.shape)
+            keys, values = context.to(dtype).transpose(1, 2).chunk(2, dim=1)
+            distance = positions[:, None, :, None] - torch.arange(
+                slots.shape[1], device=self.device, dtype=torch.int32
+            )
+            seen = (distance >= 0) & (distance < (options.sliding_window or slots.shape[1]))
+            with without_autocast(self.device):
+                attended = functional.scaled_dot_product_attention(
+                    queries[rows].to(dtype).transpose(1, 2),
+                    keys,
+                    values,
+                    attn_mask=seen,
+                    scale=options.scale,
+                    enable_gqa=True,
+                )
+                out[rows] = attended.transpose(1, 2).to(out.dtype)
+        return out.flatten(1)
+
+    def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        return sampling.edit_logits(logits, edits)
+
+    def draw(
+        self, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    ) -> tuple[Tensor, Tensor | None]:
+        return sampling.draw(logits, settings, keep_processed)
+
+    def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        return sampling.logprobs(logits, ids, query)

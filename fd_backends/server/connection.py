@@ -1,0 +1,132 @@
+"""One POST and its answer, over ASGI, with a client that may send too much, stall or leave."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections.abc import Awaitable, Callable, Iterable, Mapping
+from typing import Any, Final
+
+import async_timeout
+import msgspec
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import Message, Receive, Scope, Send
+
+from fd_backends.contract import InvalidRequestError
+from fd_backends.server.errors import ApiError
+from fd_backends.server.fields import Fields
+from fd_backends.server.options import MOST_BODY_BYTES, MOST_BRACKETS
+from fd_backends.support import checks
+
+_PIECE_BYTES: Final = 1 << 18
+
+
+class ClientLeftError(Exception):
+    """It hung up, or read nothing for too long."""
+
+
+def parse(body: bytes, query: Mapping[str, str] | None = None) -> Fields:
+    if body.count(b"[") + body.count(b"{") > MOST_BRACKETS:
+        raise ApiError(413, f"the body has more than {MOST_BRACKETS:,} opening brackets")
+    try:
+        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise InvalidRequestError("the body", f"is not valid JSON: {error}") from None
+    checks.nesting("the body", value)
+    return Fields({**query, **value} if query and isinstance(value, dict) else value)
+
+
+def events(payloads: Iterable[Any]) -> bytes:
+    return b"".join([b"data: %b\n\n" % msgspec.json.encode(payload) for payload in payloads])
+
+
+class Exchange(Response):
+    """A response that reads its own request, so that it can also see the client leave."""
+
+    def __init__(
+        self,
+        handle: Callable[[Exchange], Awaitable[None]],
+        timeout: float,
+        on_error: Callable[[ApiError], None],
+    ) -> None:
+        super().__init__()
+        self.arrival = time.monotonic()
+        self._handle, self._timeout, self._on_error = handle, timeout, on_error
+        self._started = False
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send_message = scope, receive, send
+        with contextlib.suppress(ClientLeftError):
+            try:
+                await self._handle(self)
+            except ClientLeftError:
+                raise
+            except Exception as error:
+                self._on_error(refusal := ApiError.of(error))
+                if self._started:
+                    await self.end_stream(refusal.body())
+                else:
+                    await self.send_json(msgspec.json.encode(refusal.body()), refusal.status)
+
+    async def read_body(self) -> bytes:
+        too_large = ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
+        if int(Headers(scope=self._scope).get("content-length", 0)) > MOST_BODY_BYTES:
+            raise too_large
+        body, more = bytearray(), True
+        while more:
+            try:
+                message = await asyncio.wait_for(self._receive(), self._timeout)
+            except asyncio.TimeoutError:
+                raise ApiError(408, f"the body stalled for {self._timeout:g} s") from None
+            if message["type"] == "http.disconnect":
+                raise ClientLeftError
+            body += message.get("body", b"")
+            if len(body) > MOST_BODY_BYTES:
+                raise too_large
+            more = message.get("more_body", False)
+        return bytes(body)
+
+    async def unless_client_leaves(self, work: Awaitable[None]) -> None:
+        """After `read_body`, all that can still arrive is the hang-up."""
+        tasks = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
+        try:
+            await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for task in tasks:
+                task.cancel()
+        if not tasks[0].done():
+            raise ClientLeftError
+        tasks[0].result()
+
+    async def _send(self, message: Message) -> None:
+        try:
+            async with async_timeout.timeout(self._timeout):
+                await self._send_message(message)
+        except asyncio.TimeoutError:
+            raise ClientLeftError from None
+
+    async def _start(self, status: int, headers: dict[str, str]) -> None:
+        self._started = True
+        raw = Headers(headers).raw
+        await self._send({"type": "http.response.start", "status": status, "headers": raw})
+
+    async def write(self, data: bytes, *, last: bool = False) -> None:
+        for start in range(0, len(data), _PIECE_BYTES):
+            piece, more = data[start : start + _PIECE_BYTES], start + _PIECE_BYTES < len(data)
+            await self._send(
+                {"type": "http.response.body", "body": piece, "more_body": more or not last}
+            )
+
+    async def send_json(self, data: bytes, status: int = 200) -> None:
+        headers = {"content-type": "application/json", "content-length": str(len(data))}
+        await self._start(status, headers | ({"retry-after": "1"} if status == 429 else {}))
+        await self.write(data, last=True)
+
+    async def start_stream(self) -> None:
+        kind = "text/event-stream; charset=utf-8"
+        await self._start(200, {"content-type": kind, "cache-control": "no-cache"})
+
+    async def end_stream(self, *payloads: Any) -> None:
+        await self.write(events(payloads) + b"data: [DONE]\n\n", last=True)

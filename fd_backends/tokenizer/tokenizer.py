@@ -1,0 +1,173 @@
+"""The model's tokenizer and chat template, if it has them."""
+
+from __future__ import annotations
+
+import codecs
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import ConfigError, InvalidRequestError, ModelError
+from fd_backends.support import checks
+from fd_backends.tokenizer.token_table import TokenTable
+
+_FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_CHARACTERS_AT_ONCE: Final = 1 << 16
+_TEMPLATE_ARGUMENTS: Final = (
+    "tokenize", "conversation", "return_tensors", "return_dict", "add_generation_prompt",
+    "continue_final_message",
+)  # fmt: skip
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """A transformers tokenizer, or None for a model that takes only token ids."""
+    if not any((folder / name).exists() for name in _FILES):
+        return None
+    import transformers
+
+    try:
+        # `tokenizer.json` is whole in itself. A model-specific class may rebuild parts of it.
+        loader: Any = (
+            transformers.TokenizersBackend
+            if (folder / _FILES[0]).exists()
+            else transformers.AutoTokenizer
+        )
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    except Exception as error:  # tokenizers raises plain exceptions.
+        marked = [
+            path.name
+            for path in folder.glob("*token*.json")
+            if path.read_bytes().startswith(codecs.BOM_UTF8)
+        ]
+        cause = (
+            f"save {', '.join(marked)} without a byte order mark"
+            if marked
+            else " ".join(str(error).split())
+        )
+        raise ModelError(f"cannot read the tokenizer files in {folder}: {cause}") from error
+    if (template := folder / "chat_template.jinja").exists() and isinstance(
+        tokenizer.chat_template, str
+    ):
+        tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+    return tokenizer
+
+
+class Tokenizer:
+    """Any thread may use it."""
+
+    def __init__(self, loaded: Any, vocab_size: int) -> None:
+        self.loaded = loaded
+        self.table = (
+            TokenTable.without_tokenizer(vocab_size)
+            if loaded is None
+            else TokenTable.of(loaded.backend_tokenizer, vocab_size)
+        )
+        self._template_lock = threading.Lock()
+
+    def require(self, field: str) -> None:
+        if self.loaded is None:
+            raise InvalidRequestError(
+                field, "needs a tokenizer, and this model has none: it takes only token ids"
+            )
+
+    def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        # Unlike `encode`, the batch call releases the GIL.
+        ids: list[int] = self.loaded.backend_tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )[0].ids
+        return ids
+
+    def decode(self, ids: Sequence[int]) -> str:
+        """Special tokens included."""
+        return b"".join([self.table.pieces[id_] for id_ in ids]).decode(errors="replace")
+
+    def encode_prompt(
+        self, field: str, text: str, limit: int, *, add_special_tokens: bool
+    ) -> list[int]:
+        """A text far past `limit` tokens is refused without tokenizing all of it."""
+        self.require(field)
+        checks.text(field, text)
+        if len(text) > max(limit, _CHARACTERS_AT_ONCE):
+            count = 0
+            for start in range(0, len(text), _CHARACTERS_AT_ONCE):
+                count += len(
+                    self.encode(text[start : start + _CHARACTERS_AT_ONCE], add_special_tokens=False)
+                )
+                if count > 2 * limit + 64:  # A cut between pieces adds only a token or two.
+                    raise InvalidRequestError(
+                        field, f"has far more tokens than max_model_len={limit}"
+                    )
+        return self.encode(text, add_special_tokens=add_special_tokens)
+
+    def single_token(self, option: str, text: str | None, usual: str) -> int | None:
+        """The id of the token that an option names or, if it names none, of the usual one."""
+        id_ = (
+            None
+            if self.loaded is None
+            else self.loaded.backend_tokenizer.token_to_id(text or usual)
+        )
+        if id_ is not None and id_ < self.table.size:
+            return int(id_)
+        if text is not None:
+            raise ConfigError(f"{option}={text!r} is not a token of this model")
+        return None
+
+    def render_chat(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        *,
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+        options: Mapping[str, Any],
+    ) -> str:
+        self.require("messages")
+        if not self.loaded.chat_template and not options.get("chat_template"):
+            raise InvalidRequestError(
+                "messages",
+                "this model has no chat template; give it a plain prompt (--raw, or `generate`)",
+            )
+        if taken := options.keys() & _TEMPLATE_ARGUMENTS:
+            raise InvalidRequestError(
+                "chat_template_kwargs", f"may not hold {', '.join(sorted(taken))}"
+            )
+        if not (
+            turns := [
+                _checked_message(message) for message in checks.items("messages", messages, 100_000)
+            ]
+        ):
+            raise InvalidRequestError("messages", "is empty")
+        try:
+            with self._template_lock:
+                return str(
+                    self.loaded.apply_chat_template(
+                        turns,
+                        tokenize=False,
+                        add_generation_prompt=add_generation_prompt,
+                        continue_final_message=continue_final_message,
+                        **options,
+                    )
+                )
+        except Exception as error:  # A template may raise anything.
+            raise InvalidRequestError(
+                "messages", f"the chat template refused them: {error}"
+            ) from error
+
+
+def _checked_message(message: Any) -> dict[str, Any]:
+    if (
+        not isinstance(message, Mapping)
+        or not isinstance(message.get("role"), str)
+        or not ("content" in message or "tool_calls" in message)
+    ):
+        raise checks.refuse("messages", "a list of dicts with `role` and `content`", message)
+    content = message.get("content")
+    if isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    ):
+        content = "\n".join(part["text"] for part in content)
+    if content is not None and not isinstance(content, str):
+        raise checks.refuse("messages", "text, or a list of text parts, in each `content`", content)
+    return {**message, "content": content or ""}
