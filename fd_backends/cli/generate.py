@@ -49,7 +49,7 @@ class _Generating(Task):
         if key == "prompt_token_ids" or (key == "prompt" and self.raw):
             return engine.prepare({key: prompt}, params, stream=False)
         turns = prompt if key == "messages" else _turns(self.system, checks.text(key, prompt))
-        text = engine._tokenizer.render_chat(
+        text = engine.tokenizer.render_chat(
             turns, add_generation_prompt=True, continue_final_message=False, options={}
         )
         return engine.prepare(text, params, add_special_tokens=False, stream=False)

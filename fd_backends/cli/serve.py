@@ -134,7 +134,7 @@ def serve(
 
     def app_for(engine: Engine) -> Any:
         start_logging(logging.INFO)  # A replica is another process.
-        if reasoning_parser and not engine._thinking_marks:
+        if reasoning_parser and not engine.thinking_marks:
             raise ConfigError(
                 "--reasoning-parser: the model has no </think> token; name its own with "
                 "--reasoning-end"

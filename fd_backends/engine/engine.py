@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from fd_backends.contract import EngineError, InvalidRequestError, ModelRunner
 from fd_backends.distributed.sharded import ShardedRunner
-from fd_backends.engine.execution.executor import Stepper
+from fd_backends.engine.execution.executor import Executor
 from fd_backends.engine.inputs.processor import Prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.residency import Control
@@ -57,7 +57,7 @@ class Engine:
         """With every automatic choice filled in."""
         self.device_name = self._started.device
         self._intake = self._started.intake
-        self._tokenizer = self._intake.tokenizer
+        self.tokenizer = self._intake.tokenizer
         self._requests: dict[str, Request] = {}
         self._compiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
         self._held: dict[str, Request] = {}
@@ -71,11 +71,11 @@ class Engine:
             BlockPool(started.num_blocks, started.spare_blocks), self.options
         )
         self._news = News(self._scheduler)
-        self._stepper = Stepper(
+        self._stepper = Executor(
             started.runner,
             self._scheduler,
             self.options,
-            self._tokenizer.table,
+            self.tokenizer.table,
             self._news,
         )
 
@@ -100,19 +100,19 @@ class Engine:
     @property
     def vocab_size(self) -> int:
         """The width of the model's logits."""
-        return len(self._tokenizer.table.pieces)
+        return len(self.tokenizer.table.pieces)
 
     @property
-    def _max_length(self) -> int:
+    def max_sequence_length(self) -> int:
         """The longest prompt plus reply that both `max_model_len` and the cache allow."""
         return min(self._intake.max_model_len, self._intake.cache_slots + 1)
 
     @property
-    def _thinking_marks(self) -> list[str]:
+    def thinking_marks(self) -> list[str]:
         """The texts of the tokens that open and end thinking; none if the model has no end."""
         start, end = self._intake.thinking.start, self._intake.thinking.end
         marks = [] if end is None else [end] if start is None else [start, end]
-        return [self._tokenizer.table.texts[mark] for mark in marks]
+        return [self.tokenizer.table.texts[mark] for mark in marks]
 
     @property
     def _lasting_failure(self) -> str | None:
@@ -122,7 +122,7 @@ class Engine:
 
     def token_bytes(self, token_id: int) -> bytes:
         """What a token spells. It may be part of a character."""
-        return self._tokenizer.table.pieces[token_id]
+        return self.tokenizer.table.pieces[token_id]
 
     def prepare(
         self,
@@ -234,7 +234,7 @@ class Engine:
                 self._news.note([sequence])
 
     def _take_news(self) -> list[RequestOutput]:
-        table, requests = self._tokenizer.table, self._news.requests
+        table, requests = self.tokenizer.table, self._news.requests
         outputs = [news for request in requests if (news := request._take_news(table))]
         requests.clear()
         for output in outputs:

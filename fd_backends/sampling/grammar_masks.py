@@ -9,11 +9,11 @@ import numpy as np
 
 from fd_backends.contract import Bools, Ints
 from fd_backends.guided import bitmask
-from fd_backends.sampling.state import Sampler
+from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import Phase
 
 
-def apply_stop_rules(words: Ints, may_end: Bools, samplers: Sequence[Sampler]) -> None:
+def apply_stop_rules(words: Ints, may_end: Bools, samplers: Sequence[SamplingState]) -> None:
     """Allow each row's stop ids exactly where its reply may end. `words` is changed in place."""
     by_stop_ids: defaultdict[frozenset[int], list[int]] = defaultdict(list)
     for row, sampler in enumerate(samplers):
@@ -30,7 +30,7 @@ def apply_stop_rules(words: Ints, may_end: Bools, samplers: Sequence[Sampler]) -
 
 
 def _allow_stopping(
-    words: Ints, rows: list[int], samplers: Sequence[Sampler], stop_ids: Ints
+    words: Ints, rows: list[int], samplers: Sequence[SamplingState], stop_ids: Ints
 ) -> None:
     """`min_tokens` and `ignore_eos` hold a stop back only while the grammar allows other tokens."""
     free = []

@@ -21,12 +21,12 @@ from fd_backends.contract import (
     TokenMasks,
 )
 from fd_backends.sampling.hook_calls import HookError
-from fd_backends.sampling.settings import Question
-from fd_backends.sampling.state import DRAW_ROW, NO_QUESTION, QUESTION_ROW, RowEdits, Sampler
+from fd_backends.sampling.settings import RowQuery
+from fd_backends.sampling.state import DRAW_ROW, NO_QUERY, QUERY_ROW, RowEdits, SamplingState
 from fd_backends.sampling.thinking import Phase
 from fd_backends.sampling.uniform import uniforms
 
-Rows = Sequence[Sampler | None]
+Rows = Sequence[SamplingState | None]
 """One per sampled row. None stands for a row whose token nobody will read."""
 
 _NOTHING: Final = (np.empty(0, np.int32), np.empty(0, np.float32))
@@ -45,8 +45,8 @@ def build_plan(
     edits = LogitEdits(masks=grammar_masks) if grammar_masks else None
     if [s for s in rows if s and (s.may_edit or (s.guide and s.phase is _THINKING))]:
         edits = _edits(rows, read_logits, grammar_masks, failures)
-    questions = b"".join([s.question_row if s else NO_QUESTION for s in rows])
-    asked = np.frombuffer(questions, QUESTION_ROW)
+    queries = b"".join([s.query_row if s else NO_QUERY for s in rows])
+    asked = np.frombuffer(queries, QUERY_ROW)
     plan = SamplingPlan(
         edits=edits,
         draw=_draw_settings(rows, vocab_limit),
@@ -77,8 +77,8 @@ def _edits(
     return _join(len(rows), edits, penalties, grammar_masks)
 
 
-def make_query(questions: Sequence[Question]) -> LogprobQuery:
-    temperatures, normalize, top_k, entropy = zip(*questions, strict=True)
+def make_query(queries: Sequence[RowQuery]) -> LogprobQuery:
+    temperatures, normalize, top_k, entropy = zip(*queries, strict=True)
     return LogprobQuery(
         temperatures=np.array(temperatures, np.float32),
         normalize=np.array(normalize, bool),
@@ -88,7 +88,7 @@ def make_query(questions: Sequence[Question]) -> LogprobQuery:
 
 
 def _query(asked: NDArray[Any], *, processed: bool) -> LogprobQuery | None:
-    """The query about the raw or the processed logits, from each row's `QUESTION_ROW`."""
+    """The query about the raw or the processed logits, from each row's `QUERY_ROW`."""
     if not (asking := (asked["top_k"] >= 0) & (asked["processed"] == processed)).any():
         return None
     return LogprobQuery(

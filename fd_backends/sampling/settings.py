@@ -12,7 +12,7 @@ from fd_backends.sampling.params import LogprobsMode
 from fd_backends.sampling.thinking import Phase, ThinkingTokens
 
 
-class Question(NamedTuple):
+class RowQuery(NamedTuple):
     """One row of a `LogprobQuery`."""
 
     temperature: float
@@ -21,12 +21,12 @@ class Question(NamedTuple):
     entropy: bool
 
     @classmethod
-    def in_mode(cls, mode: LogprobsMode, temperature: float, top_k: int, entropy: bool) -> Question:
+    def in_mode(cls, mode: LogprobsMode, temperature: float, top_k: int, entropy: bool) -> RowQuery:
         divisor = (temperature or 1.0) if mode == "temperature_logprobs" else 1.0
         return cls(divisor, mode.endswith("logprobs"), top_k, entropy)
 
-    def answers(self, other: Question) -> bool:
-        """Whether this question's answer holds the other's."""
+    def answers(self, other: RowQuery) -> bool:
+        """Whether this query's answer holds the other's."""
         return self[:2] == other[:2] and self.top_k >= other.top_k and self.entropy >= other.entropy
 
 
@@ -50,7 +50,7 @@ class Settings:
     min_tokens: int
     ignored_eos: Ints
     """Under a grammar, `ignore_eos` holds these stop ids back until nothing else is allowed."""
-    question: Question | None
+    query: RowQuery | None
     asks_processed: bool
     thinking_tokens: ThinkingTokens
     first_phase: Phase

@@ -1,4 +1,4 @@
-"""`Sampler`: everything that decides one sequence's next token, apart from the logits."""
+"""`SamplingState`: everything that decides one sequence's next token, apart from the logits."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ DRAW_ROW: Final = np.dtype(
         ("index", "u8"),
     ]
 )
-QUESTION_ROW: Final = np.dtype(
+QUERY_ROW: Final = np.dtype(
     [
         ("temperature", "f4"),
         ("normalize", "?"),
@@ -38,7 +38,7 @@ QUESTION_ROW: Final = np.dtype(
         ("processed", "?"),
     ]
 )
-NO_QUESTION: Final = np.array((1, True, -1, False, False), QUESTION_ROW).tobytes()
+NO_QUERY: Final = np.array((1, True, -1, False, False), QUERY_ROW).tobytes()
 
 
 @dataclass(slots=True)
@@ -56,7 +56,7 @@ class RowEdits:
         self.mask = mask if self.mask is None else self.mask & mask
 
 
-class Sampler:
+class SamplingState:
     """It moves only when a token is drawn, so chunking, replay and preemption cannot touch it."""
 
     def __init__(self, settings: Settings, prompt: tuple[int, ...], index: int) -> None:
@@ -78,10 +78,10 @@ class Sampler:
         """Whether anything but a guide ever changes its logits."""
         drawing = settings.temperature, settings.min_p, settings.top_k, settings.top_p
         self.draw_row = np.array((*drawing, settings.seed, index), DRAW_ROW).tobytes()
-        self.question_row = NO_QUESTION
-        if settings.question:
-            asked = *settings.question, settings.asks_processed
-            self.question_row = np.array(asked, QUESTION_ROW).tobytes()
+        self.query_row = NO_QUERY
+        if settings.query:
+            asked = *settings.query, settings.asks_processed
+            self.query_row = np.array(asked, QUERY_ROW).tobytes()
         self._history: History | None = None
         self._processors = [(hook, _View(self)) for hook in settings.processors]
         self._observers = [(hook, _View(self)) for hook in settings.observers]
@@ -187,7 +187,7 @@ class _ReadOnly(Sequence[int]):
 class _View:
     """A `SequenceView`."""
 
-    def __init__(self, sampler: Sampler) -> None:
+    def __init__(self, sampler: SamplingState) -> None:
         self._sampler = sampler
         self.prompt_token_ids = sampler.prompt
         self.output_token_ids = _ReadOnly(sampler.output)

@@ -71,7 +71,7 @@ class OrderReader:
         order.tools = tools if tools and tools.choice != "none" else None
         prompt, echo = self._given_ids(body), ""
         if prompt is None or "messages" in body:
-            chat = read_chat(body, tools, self._engine._tokenizer, self._options)
+            chat = read_chat(body, tools, self._engine.tokenizer, self._options)
             asked["enable_thinking"] = False if chat.thinking_off else None
             prompt, echo = prompt or chat.text, chat.continued
         constraints = read_constraints(body)
@@ -98,7 +98,7 @@ class OrderReader:
         self._check_sequences(len(prompts) * order.samples)
         ids = [self._ids(prompt, add_special) for prompt in prompts]
         order.echoes = [
-            prompt if isinstance(prompt, str) else self._engine._tokenizer.decode(tokens)
+            prompt if isinstance(prompt, str) else self._engine.tokenizer.decode(tokens)
             for prompt, tokens in zip(prompts, ids, strict=True)
         ]
         if order.echo and order.logprobs is not None:
@@ -106,7 +106,7 @@ class OrderReader:
         return self._finish(order, body, asked, read_constraints(body), ids)
 
     def _start(self, body: Fields) -> tuple[Order, dict[str, Any]]:
-        asked = read_sampling(body, self._options, self._engine._tokenizer.table.size)
+        asked = read_sampling(body, self._options, self._engine.tokenizer.table.size)
         stream, has_options = body.flag("stream"), "stream_options" in body
         if has_options and not stream:
             raise InvalidRequestError("stream_options", "needs stream=true")
@@ -158,10 +158,13 @@ class OrderReader:
             if not isinstance(prompt, list):
                 raise checks.refuse("prompt", "text or a list of token ids", prompt)
             return self._token_ids(
-                "prompt", checks.items("prompt", prompt, self._engine._max_length)
+                "prompt", checks.items("prompt", prompt, self._engine.max_sequence_length)
             )
-        return self._engine._tokenizer.encode_prompt(
-            "prompt", prompt, self._engine._max_length, add_special_tokens=add_special_tokens
+        return self._engine.tokenizer.encode_prompt(
+            "prompt",
+            prompt,
+            self._engine.max_sequence_length,
+            add_special_tokens=add_special_tokens,
         )
 
     def _finish(
@@ -180,7 +183,9 @@ class OrderReader:
             asked["prompt_logprobs"] = max(order.prompt_logprobs, asked["prompt_logprobs"])
         with order.own_spelling():
             # Without max_tokens, a chat has one prompt and runs to the context's end.
-            asked.setdefault("max_tokens", max(1, self._engine._max_length - len(prompts[0])))
+            asked.setdefault(
+                "max_tokens", max(1, self._engine.max_sequence_length - len(prompts[0]))
+            )
             guided = one_constraint(constraints, self._options)
             params = SamplingParams(**asked, logprobs=order.logprobs, guided_decoding=guided)
             self._check_volume(params, prompts, order.echo)
@@ -193,7 +198,7 @@ class OrderReader:
             raise InvalidRequestError(
                 "logit_bias", f"with stop_token_ids, over all prompts it exceeds {MOST_EDITS:,} ids"
             )
-        length, volumes = self._engine._max_length, {"logprobs": 0, "prompt_logprobs": 0}
+        length, volumes = self._engine.max_sequence_length, {"logprobs": 0, "prompt_logprobs": 0}
         for prompt in prompts:
             new_tokens = min(params.max_tokens or 0, max(0, length - len(prompt)))
             for name, count in (("logprobs", new_tokens), ("prompt_logprobs", len(prompt))):

@@ -119,7 +119,7 @@ class Writer(ABC):
         """As FastDeploy gives them."""
         if not self._order.return_token_ids:
             return {}
-        decode = self._engine._tokenizer.decode
+        decode = self._engine.tokenizer.decode
         ids = {
             "completion_token_ids": output.token_ids,
             "completion_tokens": decode(output.token_ids),
@@ -155,7 +155,7 @@ class ChatWriter(Writer):
         message: dict[str, Any] = {"role": "assistant"} if first else {}
         body: dict[str, Any] = {"delta" if order.stream else "message": message}
         if thinking := output.text[: len(output.text) - len(content)]:
-            for mark in self._engine._thinking_marks:
+            for mark in self._engine.thinking_marks:
                 thinking = thinking.replace(mark, "")
             message["reasoning_content"] = message["reasoning"] = thinking
         if order.tools:
@@ -186,7 +186,7 @@ class CompletionWriter(Writer):
     def _body(
         self, index: int, output: CompletionOutput, first: RequestOutput | None
     ) -> dict[str, Any]:
-        order, table = self._order, self._engine._tokenizer.table
+        order, table = self._order, self._engine.tokenizer.table
         echo = order.echoes[index // order.samples] if first and order.echo else ""
         body = {"text": echo + output.text, **self._token_ids(output, first)}
         if order.logprobs is None:

@@ -15,7 +15,7 @@ from fd_backends.support import checks
 
 
 def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, Any]:
-    tokenizer, name = engine._tokenizer, "messages" if "messages" in body else "prompt"
+    tokenizer, name = engine.tokenizer, "messages" if "messages" in body else "prompt"
     tokenizer.require(name)
     if name == "messages":
         text = read_chat(body, read_tools(body), tokenizer, options).text
@@ -37,19 +37,19 @@ def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, 
 
 
 def detokenize(engine: Engine, body: Fields) -> dict[str, str]:
-    engine._tokenizer.require("tokens")
+    engine.tokenizer.require("tokens")
     ids = token_ids("tokens", body.take("tokens"), engine.vocab_size)
     body.drop(("model",))
     body.finish()
-    return {"prompt": engine._tokenizer.decode(ids)}
+    return {"prompt": engine.tokenizer.decode(ids)}
 
 
 def tokenizer_info(engine: Engine, options: ServerOptions) -> dict[str, Any]:
-    engine._tokenizer.require("tokenizer_info")
-    loaded = engine._tokenizer.loaded
+    engine.tokenizer.require("tokenizer_info")
+    loaded = engine.tokenizer.loaded
     return {
         "tokenizer_class": type(loaded).__name__,
-        "vocab_size": engine._tokenizer.table.size,
+        "vocab_size": engine.tokenizer.table.size,
         "model_max_length": engine.options.max_model_len,
         "chat_template": options.chat_template or loaded.chat_template,
         **{

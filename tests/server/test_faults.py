@@ -135,7 +135,7 @@ def test_a_large_body_gets_a_413_whether_or_not_it_is_announced(tiny):
 def test_slow_preparation_blocks_neither_steps_nor_health(serve, monkeypatch, pool, slow):
     server, entered, release = serve(), threading.Event(), threading.Event()
     owner, name = (
-        (Router, "compile") if slow == "compiling" else (server.llm.engine._tokenizer, "encode")
+        (Router, "compile") if slow == "compiling" else (server.llm.engine.tokenizer, "encode")
     )
     real = getattr(owner, name)
     monkeypatch.setattr(

@@ -31,7 +31,7 @@ def scored_chunks(chunks: list[Chunk]) -> list[tuple[int, int]]:
 def _span(chunk: Chunk, first: int, chunk_row: int) -> ScoreSpan:
     assert chunk.sequence.scores is not None
     targets = _ints(chunk.sequence.sampler.prompt[first + 1 : chunk.end + 1])
-    query = make_query([chunk.sequence.scores.question] * len(targets))
+    query = make_query([chunk.sequence.scores.query] * len(targets))
     return ScoreSpan(first_row=chunk_row + first - chunk.start, targets=targets, query=query)
 
 

@@ -1,4 +1,4 @@
-"""`Stepper`: takes scheduled chunks through the runner, and gives each result to its sequence."""
+"""`Executor`: takes scheduled chunks through the runner, and gives each result to its sequence."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ class _Flight:
     """The sampled rows whose grammar masks are being made. None until that has begun."""
 
 
-class Stepper:
+class Executor:
     def __init__(
         self,
         runner: ModelRunner[Any],

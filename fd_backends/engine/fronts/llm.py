@@ -167,7 +167,7 @@ class LLM:
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return self.engine._tokenizer.loaded
+        return self.engine.tokenizer.loaded
 
     def close(self) -> None:
         with self._lock:
@@ -194,7 +194,7 @@ class LLM:
             and messages
             and isinstance(messages[0], list | tuple)
         )
-        tokenizer, kwargs = self.engine._tokenizer, kwargs or {}
+        tokenizer, kwargs = self.engine.tokenizer, kwargs or {}
         if not isinstance(kwargs, Mapping):
             raise checks.refuse("chat_template_kwargs", "a dict", kwargs)
         prompts = [

@@ -21,8 +21,8 @@ from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks
-from fd_backends.sampling.settings import Question, Settings
-from fd_backends.sampling.state import Sampler
+from fd_backends.sampling.settings import RowQuery, Settings
+from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import ThinkingTokens
 from fd_backends.support import checks
 from fd_backends.tokenizer.tokenizer import Tokenizer
@@ -37,7 +37,7 @@ _MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
 
 
 @dataclass(kw_only=True)
-class Intake:
+class InputProcessor:
     """Any thread may use it."""
 
     options: EngineOptions
@@ -90,11 +90,11 @@ class Intake:
         if params.prompt_logprobs is not None:
             top_k = self._top_k("prompt_logprobs", params.prompt_logprobs, len(ids))
             scores = PromptScores(
-                Question.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
+                RowQuery.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
                 len(ids),
             )
         try:
-            samplers = [Sampler(settings, ids, index) for index in range(params.n)]
+            samplers = [SamplingState(settings, ids, index) for index in range(params.n)]
         except HookError as error:
             raise InvalidRequestError(
                 "observers" if isinstance(error.hook, Observer) else "logits_processors", str(error)
@@ -214,10 +214,10 @@ class Intake:
             raise InvalidRequestError(
                 "observers", "two have the same name, under which only one result would fit"
             )
-        question = None
+        query = None
         if params.logprobs is not None or params.entropy or observers:
             top_k = self._top_k("logprobs", params.logprobs or 0, max_tokens * params.n)
-            question = Question.in_mode(
+            query = RowQuery.in_mode(
                 params.logprobs_mode, value["temperature"], top_k, params.entropy or bool(observers)
             )
         return Settings(
@@ -234,7 +234,7 @@ class Intake:
             stop_array=_array(stops),
             min_tokens=params.min_tokens,
             ignored_eos=_array(eos if params.ignore_eos else ()),
-            question=question,
+            query=query,
             asks_processed=params.logprobs_mode.startswith("processed"),
             thinking_tokens=self.thinking,
             first_phase=self.thinking.first_phase(prompt, table.special, params.enable_thinking),

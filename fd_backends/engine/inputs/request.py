@@ -69,7 +69,7 @@ class Request:
         )
         if not self._announced and first.scores and first.scores.complete:
             news.prompt_logprobs = [None, *first.scores.entries(first.sampler.prompt, table)]
-            if first.scores.question.entropy:
+            if first.scores.query.entropy:
                 news.prompt_entropy = [None, *first.scores.entropy()]
         self._announced = True
         return news

@@ -26,7 +26,7 @@ from fd_backends.contract import (
 )
 from fd_backends.distributed.sharded import create_runner
 from fd_backends.engine.inputs.model_defaults import read_defaults
-from fd_backends.engine.inputs.processor import Intake
+from fd_backends.engine.inputs.processor import InputProcessor
 from fd_backends.engine.lifecycle import runner_limits
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.options import EngineOptions, asked_block_size
@@ -51,7 +51,7 @@ _SPARE_HOST_BYTES: Final = 96 << 20  # What finished requests' prefixes may add 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Started:
     runner: ModelRunner[Any]
-    intake: Intake
+    intake: InputProcessor
     options: EngineOptions
     """With every automatic choice filled in."""
     backend: Backend
@@ -96,7 +96,7 @@ def start(
         info = runner.load_model(_spec(files.folder, config, options, on_progress))
         info = runner_limits.with_context_limit(info, backend)
         num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
-        intake = Intake(
+        intake = InputProcessor(
             options=options,
             tokenizer=Tokenizer(loaded, info.vocab_size),
             defaults=defaults,

@@ -7,14 +7,14 @@ from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.engine.outputs.results import CompletionOutput, FinishReason
 from fd_backends.sampling import SampledToken, SamplingParams
 from fd_backends.sampling.hook_calls import HookError
-from fd_backends.sampling.state import Sampler
+from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import Phase
 from fd_backends.tokenizer.token_table import TokenTable
 
 
 class Reply:
     def __init__(
-        self, sampler: Sampler, params: SamplingParams, max_tokens: int, table: TokenTable
+        self, sampler: SamplingState, params: SamplingParams, max_tokens: int, table: TokenTable
     ) -> None:
         self.finished = False
         self._sampler = sampler
@@ -99,9 +99,9 @@ class Reply:
         return None
 
     def _observe(self, token: int, entries: Entries, entropy: float) -> None:
-        question, own = self._sampler.settings.question, entries[token]
-        assert question is not None
-        ranked = sorted(entries.items(), key=lambda entry: entry[1].rank)[: question.top_k]
+        query, own = self._sampler.settings.query, entries[token]
+        assert query is not None
+        ranked = sorted(entries.items(), key=lambda entry: entry[1].rank)[: query.top_k]
         top = tuple((id_, entry.logprob) for id_, entry in ranked)
         self._sampler.observe(
             SampledToken(

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import Ints, LogprobQuery, Scores
 from fd_backends.engine.outputs.results import Logprob
-from fd_backends.sampling.settings import Question
+from fd_backends.sampling.settings import RowQuery
 from fd_backends.tokenizer.token_table import TokenTable
 
 HostScores = Scores[NDArray[Any]]
@@ -60,15 +60,15 @@ def answers_to(
 class BlockScores:
     """The scores of the tokens in one cached block. The first came from the block before."""
 
-    question: Question
+    query: RowQuery
     scores: HostScores
 
 
 class PromptScores:
     """One prompt's scores. Writing a token's again changes nothing, so replay is harmless."""
 
-    def __init__(self, question: Question, length: int) -> None:
-        self.question = question
+    def __init__(self, query: RowQuery, length: int) -> None:
+        self.query = query
         self.filled = 1
         """Tokens before this one have their scores. The very first has none."""
         self._length = length
@@ -79,7 +79,7 @@ class PromptScores:
         return self.filled == self._length
 
     def write(self, first_token: int, scores: HostScores) -> None:
-        end, k = first_token + len(scores.logprobs), self.question.top_k
+        end, k = first_token + len(scores.logprobs), self.query.top_k
         if not first_token <= self.filled < end:
             return
         if self._arrays is None:
@@ -94,21 +94,19 @@ class PromptScores:
 
     @property
     def cacheable(self) -> bool:
-        return self.question.top_k <= _MOST_CACHED_TOP_K
+        return self.query.top_k <= _MOST_CACHED_TOP_K
 
     def for_block(self, start: int, end: int) -> BlockScores | None:
         if self._arrays is None or end > self.filled or not self.cacheable:
             return None
-        return BlockScores(
-            self.question, Scores(*(array[start:end].copy() for array in self._arrays))
-        )
+        return BlockScores(self.query, Scores(*(array[start:end].copy() for array in self._arrays)))
 
     def entries(self, prompt: Sequence[int], table: TokenTable) -> list[Entries]:
         """For each token but the first."""
         if self._arrays is None:
             return []
         tokens = np.array(prompt, np.int32)
-        return to_entries(tokens, self._arrays, slice(1, None), self.question.top_k, table)
+        return to_entries(tokens, self._arrays, slice(1, None), self.query.top_k, table)
 
     def entropy(self) -> list[float]:
         """For each token but the first."""

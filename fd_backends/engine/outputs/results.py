@@ -6,11 +6,20 @@ them, and so never stalls a device while it walks a long run's logprobs.
 
 from __future__ import annotations
 
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from msgspec import Struct
 
 FinishReason = Literal["stop", "length", "abort", "error"]
+ErrorCode = Literal[
+    "all_tokens_banned", "hook_failed", "grammar_refused", "grammar_too_slow", "constraint_not_met",
+    "logits_not_finite", "invalid_token_drawn", "grammar_failed", "step_failed",
+]  # fmt: skip
+"""Why a sample ended with an error. Later releases may add codes."""
+ENGINE_FAULTS: Final[frozenset[ErrorCode]] = frozenset(
+    {"logits_not_finite", "invalid_token_drawn", "grammar_failed", "step_failed"}
+)
+"""The codes that are no fault of the request."""
 
 
 class Logprob(Struct, frozen=True, gc=False):
@@ -44,6 +53,8 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
     """The cause, if `finish_reason` is "error"."""
     observations: dict[str, Any] = {}
     """Each observer's result, by its name."""
+    error_code: ErrorCode | None = None
+    """The kind of `error`, for a program to act on."""
 
     def add(self, later: CompletionOutput) -> None:
         self.text += later.text
@@ -55,7 +66,8 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
             self.entropy += later.entropy or ()
         self.cumulative_logprob = later.cumulative_logprob
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
-        self.error, self.observations = later.error, later.observations
+        self.error, self.error_code = later.error, later.error_code
+        self.observations = later.observations
 
 
 class RequestOutput(Struct, kw_only=True, gc=False):

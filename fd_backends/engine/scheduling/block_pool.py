@@ -72,5 +72,5 @@ class BlockPool:
         block = self._by_hash.setdefault(prefix_hash, block)
         self._hashes[block] = prefix_hash
         known = self._scores.get(block)
-        if scores and not (known and known.question.answers(scores.question)):
+        if scores and not (known and known.query.answers(scores.query)):
             self._scores[block] = scores

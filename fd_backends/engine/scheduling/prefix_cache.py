@@ -26,12 +26,7 @@ class PrefixCache:
                 break
             blocks.append(block)
             cached = self._pool.scores(block)
-            if (
-                scores
-                and cached
-                and cached.question.answers(scores.question)
-                and not scores.complete
-            ):
+            if scores and cached and cached.query.answers(scores.query) and not scores.complete:
                 scores.write(index * self._size, cached.scores)
         start = min(len(blocks) * self._size, sequence.length - 1)
         return blocks, min(start, scores.filled - 1) if scores and not scores.complete else start
@@ -58,9 +53,7 @@ class PrefixCache:
         if leader is None or scores is None:
             return leader is not None
         return bool(
-            leader.scores
-            and leader.scores.cacheable
-            and leader.scores.question.answers(scores.question)
+            leader.scores and leader.scores.cacheable and leader.scores.query.answers(scores.query)
         )
 
     def remember(self, sequence: Sequence, computed: int) -> None:

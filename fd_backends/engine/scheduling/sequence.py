@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from fd_backends.engine.outputs.completion import Reply
 from fd_backends.engine.outputs.logprobs import PromptScores
-from fd_backends.sampling.state import Sampler
+from fd_backends.sampling.state import SamplingState
 
 if TYPE_CHECKING:
     from fd_backends.engine.inputs.request import Request
@@ -18,7 +18,7 @@ class Sequence:
     def __init__(
         self,
         request: Request,
-        sampler: Sampler,
+        sampler: SamplingState,
         reply: Reply,
         max_tokens: int,
         scores: PromptScores | None,
