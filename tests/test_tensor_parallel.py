@@ -10,9 +10,10 @@ from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParams
 from fd_backends.contract import Rank, StepResult
+from fd_backends.models.checkpoints.config import check_divisible, read_config
 from fd_backends.models.checkpoints.formats import SafetensorsCheckpoint
 from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
-from fd_backends.models.config import check_divisible, read_config
+from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
 from tests.test_conformance_runs import assert_passed
 
@@ -31,7 +32,7 @@ def test_two_ranks_over_gloo_pass_the_suite(backend, emulate):
 @pytest.mark.parametrize("name", ["llama", "glm4"])
 def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
     model, read = models[RECIPES[name]], SafetensorsCheckpoint._read
-    config = read_config(model.config)
+    config = read_config(model.config, fd_backends_get_models())
     checkpoint = open_checkpoint(config, model.folder)
     reads = {name: np.zeros(shape) for name, shape in checkpoint._shapes.items()}
 
@@ -41,7 +42,7 @@ def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
 
     monkeypatch.setattr(SafetensorsCheckpoint, "_read", counted)
     for index in range(2):
-        load_weights(NumpyOps(), config, checkpoint, Rank(index=index, size=2))
+        load_weights(NumpyOps(), config.decoder, checkpoint, Rank(index=index, size=2))
         means = {counts.mean() for counts in reads.values() if counts.ndim == 2}
         assert means == {(index + 1) / 2}
     assert all((counts == 1).all() for counts in reads.values() if counts.ndim == 2)
@@ -104,4 +105,6 @@ def test_what_cannot_be_sharded_is_refused(make_llm, options, cause):
 )
 def test_a_size_that_the_ranks_do_not_divide_is_named(model, ranks, changes, cause):
     with pytest.raises(ConfigError, match=cause):
-        check_divisible(read_config(model.config | changes), ranks)
+        check_divisible(
+            read_config(model.config | changes, fd_backends_get_models()).decoder, ranks
+        )

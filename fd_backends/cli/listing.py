@@ -29,6 +29,7 @@ def list_backends(
             {
                 "backends": backends,
                 "sampling_hooks": [*plugins.sampling_hooks],
+                "models": [*plugins.models],
                 "failures": failures,
             }
         )
@@ -49,6 +50,7 @@ def list_backends(
             if entry["remedy"]:
                 screen.print(harmless(f"    {entry['remedy']}"), soft_wrap=True)
     screen.print(harmless(f"Sampling hooks: {', '.join(plugins.sampling_hooks)}"), soft_wrap=True)
+    screen.print(harmless(f"Models: {', '.join(plugins.models)}"), soft_wrap=True)
     for failure in plugins.failures:
         screen.print(harmless(f"Not loaded: {failure}"), style="red", soft_wrap=True)
     return None

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from enum import Enum
 from pathlib import Path
@@ -19,7 +19,7 @@ SUPPORTED_INTERFACE_VERSIONS: Final = range(1, 2)
 USUAL_BLOCK_SIZE: Final = 16
 
 hookimpl: Final = pluggy.HookimplMarker("fd_backends")
-"""Marks a plugin's `fd_backends_get_backends` and `fd_backends_get_sampling_hooks`."""
+"""Marks each hook that a plugin implements, such as `fd_backends_get_backends`."""
 
 
 class Feature(str, Enum):
@@ -134,6 +134,10 @@ class RunnerOptions:
     """Set only for a backend that declares `Feature.GRAPHS`."""
     rank: Rank = Rank()
     """Set only for a backend that declares `Feature.TENSOR_PARALLEL`."""
+    models: Mapping[str, object] = dataclasses.field(
+        default_factory=dict, compare=False, repr=False
+    )
+    """The plugins' model families, by architecture. Only `OpsRunner` has a use for them."""
 
 
 class Backend(ABC):

@@ -1,1 +1,33 @@
-"""Checkpoint reading, and the one decoder definition over `Ops`."""
+"""Model families, and the layers that they are built from. docs/adding-a-model.md is the guide.
+
+Importing this package loads no framework, so a plugin's entry module may use it.
+"""
+
+from fd_backends.models.family import ModelFamily
+from fd_backends.models.layers.attention import Attention
+from fd_backends.models.layers.base import Device, Layer, Step
+from fd_backends.models.layers.decoder import Decoder, DecoderLayer
+from fd_backends.models.layers.embedding import Embedding
+from fd_backends.models.layers.linear import Linear
+from fd_backends.models.layers.mlp import GatedMLP
+from fd_backends.models.layers.norm import RMSNorm
+from fd_backends.models.layers.rotary import Rotary
+from fd_backends.models.weights import Section, TensorSpec, WeightSpec
+
+__all__ = [
+    "Attention",
+    "Decoder",
+    "DecoderLayer",
+    "Device",
+    "Embedding",
+    "GatedMLP",
+    "Layer",
+    "Linear",
+    "ModelFamily",
+    "RMSNorm",
+    "Rotary",
+    "Section",
+    "Step",
+    "TensorSpec",
+    "WeightSpec",
+]

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from importlib import metadata
-from typing import Any
+from typing import Any, NamedTuple
 
 import pluggy
 
@@ -37,12 +37,15 @@ class Plugins:
     failures: tuple[PluginFailure, ...] = ()
     entry_points: Mapping[str, str] = field(default_factory=dict)
     """By backend name, the entry point's value."""
+    models: Mapping[str, object] = field(default_factory=dict)
+    """The model families, by architecture. The project's own run even if they are left out."""
 
 
 def discover() -> Plugins:
     """Load every entry point of the group `fd_backends`. No framework or device is touched."""
     backends: dict[str, Backend] = {}
     hooks: dict[str, Callable[..., object]] = {}
+    models: dict[str, object] = {}
     owners: dict[str, str] = {}
     failures, entry_points = [], {}
 
@@ -58,19 +61,24 @@ def discover() -> Plugins:
     for entry in sorted(metadata.entry_points(group=_GROUP), key=_precedence):
         plugin = f"{entry.name} ({entry.value})"
         try:
-            offered_backends, offered_hooks = _load(entry)
+            offers = _load(entry)
         except (Exception, SystemExit) as error:
             failures.append(PluginFailure(plugin, f"{type(error).__name__}: {error}"))
             continue
-        for backend in offered_backends:
+        for backend in offers.backends:
             if problem := _problem_with(backend):
                 failures.append(PluginFailure(plugin, problem))
             elif claim(f"backend {backend.name!r}", plugin):
                 backends[backend.name], entry_points[backend.name] = backend, entry.value
         hooks |= {
             name: make
-            for name, make in offered_hooks.items()
+            for name, make in offers.sampling_hooks.items()
             if claim(f"sampling hook {name!r}", plugin)
+        }
+        models |= {
+            name: family
+            for name, family in offers.models.items()
+            if claim(f"model {name!r}", plugin)
         }
     ranked = sorted(backends.values(), key=lambda backend: -backend.priority)
     return Plugins(
@@ -78,6 +86,7 @@ def discover() -> Plugins:
         sampling_hooks=hooks,
         failures=tuple(failures),
         entry_points=entry_points,
+        models=models,
     )
 
 
@@ -86,7 +95,15 @@ def _precedence(entry: metadata.EntryPoint) -> tuple[bool, str, str]:
     return entry.dist is None or entry.dist.name != "fd-backends", entry.name, entry.value
 
 
-def _load(entry: metadata.EntryPoint) -> tuple[list[Any], dict[str, Callable[..., object]]]:
+class _Offers(NamedTuple):
+    """What one plugin's hooks have returned."""
+
+    backends: list[Any]
+    sampling_hooks: dict[str, Callable[..., object]]
+    models: dict[str, object]
+
+
+def _load(entry: metadata.EntryPoint) -> _Offers:
     manager = pluggy.PluginManager(_GROUP)
     manager.add_hookspecs(specs)
     module = entry.load()
@@ -94,13 +111,15 @@ def _load(entry: metadata.EntryPoint) -> tuple[list[Any], dict[str, Callable[...
     manager.check_pending()  # A misspelt hook would otherwise never be called.
     if not manager.get_hookcallers(module):
         raise TypeError("it marks no function with @hookimpl")
-    return (
-        [backend for found in manager.hook.fd_backends_get_backends() for backend in found],
+    hook = manager.hook
+    return _Offers(
+        [backend for found in hook.fd_backends_get_backends() for backend in found],
         {
             name: make
-            for found in manager.hook.fd_backends_get_sampling_hooks()
+            for found in hook.fd_backends_get_sampling_hooks()
             for name, make in found.items()
         },
+        {name: family for found in hook.fd_backends_get_models() for name, family in found.items()},
     )
 
 

@@ -65,6 +65,7 @@ def _why_not(backend: Backend, found: Probe) -> str:
 
 
 def require_feature(backend: Backend, feature: Feature, asked_for: str) -> None:
+    """Refuse what was asked for, unless the backend declares the feature that it needs."""
     if feature not in backend.capabilities.features:
         raise UnsupportedError(
             f"{asked_for}: the backend {backend.name!r} does not declare the feature "
@@ -88,6 +89,7 @@ def choose_block_size(backend: Backend, asked: int | None) -> int:
 
 
 def check_devices(backend: Backend, found: Probe, first: int, ranks: int) -> None:
+    """Refuse a choice of devices that the backend did not find, or cannot shard over."""
     has = f"the backend {backend.name!r} found {len(found.devices)}, counted from 0"
     if not 0 <= first < len(found.devices):
         raise ConfigError(f"device={first}: {has}")

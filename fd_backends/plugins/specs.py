@@ -21,3 +21,9 @@ def fd_backends_get_backends() -> Iterable[Backend]:
 def fd_backends_get_sampling_hooks() -> Mapping[str, Callable[..., object]]:
     """Return, by name, callables that make a processor or an observer from keyword arguments."""
     raise NotImplementedError
+
+
+@_hookspec
+def fd_backends_get_models() -> Mapping[str, object]:
+    """Return `fd_backends.models.ModelFamily` objects, by their names in `architectures`."""
+    raise NotImplementedError

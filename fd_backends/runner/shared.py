@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from fd_backends.contract import (
+    CacheShape,
     ConfigError,
     Download,
     Floats,
@@ -33,18 +34,32 @@ from fd_backends.contract import (
     WeightUpdate,
 )
 from fd_backends.kernels import kernels_of
+from fd_backends.models import Device
+from fd_backends.models.checkpoints.config import (
+    ModelConfig,
+    check_divisible,
+    check_same_model,
+    read_config,
+)
 from fd_backends.models.checkpoints.formats import Checkpoint
 from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
-from fd_backends.models.config import DecoderConfig, check_divisible, check_same_model, read_config
-from fd_backends.models.decoder import Decoder
-from fd_backends.models.families import FAMILIES
+from fd_backends.models.families import fd_backends_get_models
 from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
 
 
+class _BoundModel(NamedTuple):
+    """A model's two functions over its loaded weights."""
+
+    forward: Callable[[Tensor, Tensor, Sequence[LayerCache], Any], Tensor]
+    head: Callable[[Tensor], Tensor]
+
+
 @dataclass(slots=True)
 class _Step:
+    """A step's logits until they are sampled, and its results on their way to the host."""
+
     logits: Tensor | None = None
     drawn: Download | None = None
     raw_scores: Download | None = None
@@ -59,8 +74,9 @@ class OpsRunner(ModelRunner[_Step]):
     rank's shard if they have collectives. The last two follow `options`.
     """
 
-    _model: Decoder
-    _config: DecoderConfig
+    _model: _BoundModel
+    _config: ModelConfig
+    _cache_shape: CacheShape
     _spec: ModelSpec
     _info: ModelInfo
     _working_bytes: int
@@ -72,6 +88,7 @@ class OpsRunner(ModelRunner[_Step]):
         """How many steps have been replayed from a graph."""
         self._enforce_eager = options.enforce_eager
         self._rank = options.rank
+        self._families: Mapping[str, Any] = {**fd_backends_get_models(), **options.models}
         if self._rank.size > 1:
             ops.join_ranks(self._rank)
         kernels_of(ops).self_test(self._rank.size)
@@ -82,25 +99,26 @@ class OpsRunner(ModelRunner[_Step]):
 
     @property
     def architectures(self) -> Collection[str]:
-        return FAMILIES.keys()
+        return self._families.keys()
 
     def load_model(self, spec: ModelSpec) -> ModelInfo:
-        config = read_config(spec.config)
-        limit = config.rotary.max_positions
-        if spec.max_model_len is not None and spec.max_model_len > limit:
+        config = read_config(spec.config, self._families)
+        decoder = config.decoder
+        rotary = decoder.shortest_rotary
+        if spec.max_model_len is not None and spec.max_model_len > rotary.max_positions:
             raise ConfigError(
-                f"max_model_len={spec.max_model_len} exceeds the model's {limit} positions "
-                f"({config.rotary.limit_reason})"
+                f"max_model_len={spec.max_model_len} exceeds the model's {rotary.max_positions} "
+                f"positions ({rotary.limit_reason})"
             )
-        check_divisible(config, self._rank.size)
+        check_divisible(decoder, self._rank.size)
         checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
         self._spec, self._config = spec, config
-        self._install(load_weights(self.ops, config, checkpoint, self._rank, spec.on_progress))
-        model = self._model
+        self._cache_shape = decoder.cache_shape(spec.block_size, self._rank.size)
+        self._install(load_weights(self.ops, decoder, checkpoint, self._rank, spec.on_progress))
         self._info = ModelInfo(
-            vocab_size=config.vocab_size,
-            max_model_len=spec.max_model_len or limit,
-            block_bytes=model.num_layers * self.ops.cache_block_bytes(model.cache_shape),
+            vocab_size=decoder.embedding.vocab_size,
+            max_model_len=spec.max_model_len or rotary.max_positions,
+            block_bytes=len(decoder.layers) * self.ops.cache_block_bytes(self._cache_shape),
         )
         on_host = self.ops.free_memory().shared_with_host
         self._waiting_bytes = 0 if on_host else self.ops.logits_slice_bytes // 4
@@ -116,7 +134,11 @@ class OpsRunner(ModelRunner[_Step]):
 
     def _install(self, weights: dict[str, Weight]) -> None:
         self._weights = weights
-        self._model = Decoder(self.ops, self._config, weights, self._spec.block_size, self._rank)
+        decoder, device = self._config.decoder, Device(self.ops, self._rank, weights)
+        self._model = _BoundModel(decoder.bind(device), decoder.embedding.bind_head(device))
+
+    def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
+        return self._model.head(self.ops.take_rows(hidden, rows))
 
     def _run_largest_step(self) -> None:
         batch, plan = largest_step(self._spec, self._info, 2 * self._slice_rows)
@@ -128,9 +150,13 @@ class OpsRunner(ModelRunner[_Step]):
 
     def _estimate_working_bytes(self) -> int:
         """A few float32 copies of the widest activations and of the logits."""
-        config, spec = self._config, self._spec
-        row_floats = 4 * config.intermediate_size + 8 * config.hidden_size
-        logit_bytes = max(4 * spec.max_num_seqs * config.vocab_size, self.ops.logits_slice_bytes)
+        decoder, spec = self._config.decoder, self._spec
+        in_layers = (weight for layer in decoder.layers for weight in layer.weights())
+        widest = max(sum(tensor.shape[0] for tensor in weight.tensors) for weight in in_layers)
+        row_floats = 2 * widest + 8 * decoder.embedding.hidden_size
+        logit_bytes = max(
+            4 * spec.max_num_seqs * self._info.vocab_size, self.ops.logits_slice_bytes
+        )
         return 4 * spec.max_num_batched_tokens * row_floats + 8 * logit_bytes
 
     def free_memory(self) -> FreeMemory:
@@ -138,15 +164,15 @@ class OpsRunner(ModelRunner[_Step]):
         return dataclasses.replace(free, num_bytes=max(0, free.num_bytes - self._working_bytes))
 
     def _new_caches(self, num_blocks: int) -> list[LayerCache]:
-        shape = self._model.cache_shape
-        return [self.ops.allocate_cache(shape, num_blocks) for _ in range(self._model.num_layers)]
+        layers = self._config.decoder.layers
+        return [self.ops.allocate_cache(self._cache_shape, num_blocks) for _ in layers]
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches, spec = self._new_caches(num_blocks), self._spec
         if not self._enforce_eager:
             rows = min(spec.max_num_seqs, spec.max_num_batched_tokens, MOST_ROWS)
             blocks = -(-self._info.max_model_len // spec.block_size)
-            graphs = self.ops.make_graphs(self._model.cache_shape, rows, blocks)
+            graphs = self.ops.make_graphs(self._cache_shape, rows, blocks)
             self._graphs = DecodeGraphs(graphs, rows) if graphs else None
 
     def allocate_host(self, rows: int, columns: int) -> Ints:
@@ -164,7 +190,7 @@ class OpsRunner(ModelRunner[_Step]):
         return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
 
     def forward(self, batch: StepBatch) -> _Step:
-        model, layout, carried = self._model, batch.layout, batch.carried
+        layout, carried = batch.layout, batch.carried
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
         if self._graphs and (staged := self._graphs.stage(batch.token_ids, indices, layout)):
             ids, sample_rows, *links = staged.tensors
@@ -172,19 +198,19 @@ class OpsRunner(ModelRunner[_Step]):
             hidden = self._graphs.run(self._run_model, self._carry(ids, links), staged)
         else:
             (ids, positions, sample_rows, *links), plan = self.ops.upload_step(
-                [batch.token_ids, layout.positions, *indices], layout, model.cache_shape
+                [batch.token_ids, layout.positions, *indices], layout, self._cache_shape
             )
             hidden = self._run_model(self._carry(ids, links), positions, plan)
         # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
         # on the size of its matrix, and one request's scoring must not move another's results.
         return _Step(
-            logits=model.logits(hidden, sample_rows) if len(batch.sample_rows) else None,
+            logits=self._logits(hidden, sample_rows) if len(batch.sample_rows) else None,
             spans=[self._score(hidden, span) for span in batch.score_spans],
         )
 
     @property
     def _slice_rows(self) -> int:
-        return max(1, self.ops.logits_slice_bytes // (4 * self._config.vocab_size))
+        return max(1, self.ops.logits_slice_bytes // (4 * self._info.vocab_size))
 
     def _score(self, hidden: Tensor, span: ScoreSpan) -> SpanScores:
         size = self._slice_rows
@@ -199,7 +225,7 @@ class OpsRunner(ModelRunner[_Step]):
                 top_k=np.full(len(all_rows[part]), span.query.width, np.int32),
                 entropy=span.query.entropy,
             )
-            scores.add(part, self._ask(self._model.logits(hidden, rows), targets, query))
+            scores.add(part, self._ask(self._logits(hidden, rows), targets, query))
         return scores
 
     def _ask(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Download:
@@ -234,7 +260,7 @@ class OpsRunner(ModelRunner[_Step]):
 
     def _open(self, update: WeightUpdate) -> Checkpoint:
         if update.config is not None:
-            check_same_model(self._config, update.config)
+            check_same_model(self._config, update.config, self._families)
         return open_checkpoint(self._config, update.weights)
 
     def check_weights(self, update: WeightUpdate) -> None:
@@ -242,7 +268,9 @@ class OpsRunner(ModelRunner[_Step]):
 
     def update_weights(self, update: WeightUpdate) -> None:
         try:
-            self._install(load_weights(self.ops, self._config, self._open(update), self._rank))
+            self._install(
+                load_weights(self.ops, self._config.decoder, self._open(update), self._rank)
+            )
         finally:
             self.ops.release_memory()
 

@@ -27,6 +27,7 @@ Part = tuple[range, ...]
 
 
 def whole(shape: tuple[int, ...]) -> Part:
+    """The part that is all of a tensor."""
     return tuple(map(range, shape))
 
 
@@ -41,21 +42,24 @@ def _some(names: list[str]) -> str:
 
 
 class Checkpoint(ABC):
-    """Checked against the expected shapes when it is made, before any weight is read."""
+    """A model's tensors by name. Making one checks their names, shapes and types."""
 
     _dtypes: dict[str, str]
     _shapes: Shapes
 
     def format(self, name: str) -> str:
+        """The type in which a tensor is stored."""
         return self._dtypes[name]
 
     def chunks(self, name: str, part: Part) -> Iterator[NDArray[Any]]:
+        """Read a part of a tensor, in pieces of whole rows."""
         return (np.ascontiguousarray(self._read(name, at)) for at in _pieces(part))
 
     @abstractmethod
     def _read(self, name: str, at: tuple[slice, ...]) -> NDArray[Any]: ...
 
-    def _check(self, expected: Shapes) -> None:
+    def _check(self, expected: Shapes, tied: Mapping[str, str]) -> None:
+        """`tied` names the tensors that may be there as exact copies of others."""
         for name, dtype in self._dtypes.items():
             if dtype not in _FORMATS.values():
                 raise ModelError(
@@ -71,21 +75,22 @@ class Checkpoint(ABC):
                     f"but config.json implies {list(shape)}"
                 )
         if extra := [
-            name for name in self._shapes if name not in expected and not self._is_redundant(name)
+            name
+            for name in self._shapes
+            if name not in expected and not self._is_redundant(name, tied)
         ]:
             hint = (
                 " (config.json sets tie_word_embeddings, yet the head differs from the embedding)"
             )
             raise ModelError(
                 f"the model has no place for the weights {_some(extra)}"
-                + (hint if "lm_head.weight" in extra else "")
+                + (hint if tied.keys() & extra else "")
             )
 
-    def _is_redundant(self, name: str) -> bool:
+    def _is_redundant(self, name: str, tied: Mapping[str, str]) -> bool:
         """Older checkpoints store their rotary frequencies, and some store a tied head twice."""
-        if name != "lm_head.weight":
+        if (embedding := tied.get(name)) is None:
             return name.endswith(".rotary_emb.inv_freq")
-        embedding = "model.embed_tokens.weight"
         return self._shapes[name] == self._shapes[embedding] and all(
             self._read(name, at).tobytes() == self._read(embedding, at).tobytes()
             for at in _pieces(whole(self._shapes[name]))
@@ -93,25 +98,31 @@ class Checkpoint(ABC):
 
 
 class ArrayCheckpoint(Checkpoint):
-    def __init__(self, arrays: Mapping[str, NDArray[Any]], expected: Shapes) -> None:
+    """Tensors in memory, as a trainer hands them over."""
+
+    def __init__(
+        self, arrays: Mapping[str, NDArray[Any]], expected: Shapes, tied: Mapping[str, str]
+    ) -> None:
         self._arrays = arrays
         self._dtypes = {name: array.dtype.name for name, array in arrays.items()}
         self._shapes = {name: array.shape for name, array in arrays.items()}
-        self._check(expected)
+        self._check(expected, tied)
 
     def _read(self, name: str, at: tuple[slice, ...]) -> NDArray[Any]:
         return self._arrays[name][at]
 
 
 class SafetensorsCheckpoint(Checkpoint):
+    """Tensors in a folder's safetensors files."""
+
     _shapes: dict[str, tuple[int, ...]]
 
-    def __init__(self, folder: Path, expected: Shapes) -> None:
+    def __init__(self, folder: Path, expected: Shapes, tied: Mapping[str, str]) -> None:
         self._files: dict[str, Path] = {}
         self._dtypes, self._shapes = {}, {}
         for path in weight_files(folder):
             self._index(path)
-        self._check(expected)
+        self._check(expected, tied)
 
     def _read(self, name: str, at: tuple[slice, ...]) -> NDArray[Any]:
         # Mapped pages count as this process's memory until the file is closed.

@@ -1,4 +1,4 @@
-"""Rotary frequencies under each scaling.
+"""`Rotary`: the frequencies of a rotary position embedding, under each scaling.
 
 They come from transformers, because one unit in their last place is already 5e-4 radians at
 position 8,000: only its own float32 rounding reproduces what the model was trained with.
@@ -7,14 +7,12 @@ position 8,000: only its own float32 rounding reproduces what the model was trai
 from __future__ import annotations
 
 import copy
+import dataclasses
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Final
 
-import torch
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
-from fd_backends.contract import Floats, ModelError
+from fd_backends.contract import ModelError
 
 _ALWAYS_READ: Final = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned"}
 _ORIGINAL: Final = "original_max_position_embeddings"
@@ -31,17 +29,32 @@ _READ_BY_TYPE: Final[dict[str, set[str]]] = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Rotary:
-    frequencies: Floats
+    """A rotary position embedding. With F frequencies, the first 2F values of each head turn."""
+
+    frequencies: tuple[float, ...]
     scale: float
-    max_positions: int
-    limit_reason: str
+    """What multiplies the cosines and sines."""
+    max_positions: int = dataclasses.field(compare=False)
+    limit_reason: str = dataclasses.field(compare=False)
     """The config option that sets `max_positions`."""
 
+    @classmethod
+    def from_config(cls, config: Any, *, partial: bool = False) -> Rotary:
+        """The rotation of a transformers config. `partial` honours `partial_rotary_factor`."""
+        return _read_rotary(config, partial=partial)
 
-def one_rope_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
-    """transformers 4's keys, laid over 5's `rope_parameters` where a config has both.
+    def switched_off(self) -> Rotary:
+        """A rotation by no angle, for a layer that has no position embedding.
 
-    That comes of adding `rope_scaling` to a newer file. transformers would then drop its theta.
+        It is exact, and lets such a layer use the same fused kernels as the others.
+        """
+        return dataclasses.replace(self, frequencies=(0.0,) * len(self.frequencies), scale=1.0)
+
+
+def with_one_rope_format(raw: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of a config, with transformers 4's RoPE keys laid over 5's `rope_parameters`.
+
+    A user who adds `rope_scaling` to a newer file has both, and transformers would drop its theta.
     """
     config = dict(raw)
     if isinstance(newer := config.get("rope_parameters"), dict):
@@ -64,8 +77,10 @@ def one_rope_spelling(raw: Mapping[str, Any]) -> dict[str, Any]:
     return config
 
 
-def read_rotary(config: Any, *, partial: bool) -> Rotary:
-    """The rotation that a transformers config describes."""
+def _read_rotary(config: Any, *, partial: bool) -> Rotary:
+    import torch
+    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
+
     parameters = config.rope_parameters
     kind = parameters.get("rope_type", "default")
     if kind not in _READ_BY_TYPE:
@@ -101,7 +116,7 @@ def read_rotary(config: Any, *, partial: bool) -> Rotary:
     ):
         limit, reason = stretched, f"yarn's factor x {_ORIGINAL}"
     return Rotary(
-        frequencies=frequencies.numpy(),
+        frequencies=tuple(frequencies.tolist()),
         scale=float(scale),
         max_positions=limit,
         limit_reason=reason,

@@ -11,7 +11,7 @@ from transformers import GenerationConfig
 
 from fd_backends.contract import ModelError
 
-# Spellings that transformers folds into a field, or that every architecture takes here.
+# Aliases that transformers folds into a field, or that every architecture takes here.
 _ALSO_READ: Final = {
     "rope_scaling", "rope_theta", "partial_rotary_factor", "original_max_position_embeddings",
     "head_dim", "torch_dtype",
@@ -36,8 +36,6 @@ def refuse_unread_options(raw: Mapping[str, Any], config_class: Any) -> None:
     for key in ("is_causal", "use_rmsnorm"):
         if raw.get(key) is False:
             raise ModelError(f"config.json sets {key}=false, which is not supported")
-    if config_class.model_type == "mistral" and len(set(raw.get("layer_types") or ())) > 1:
-        raise ModelError("config.json mixes layer_types, and Mistral has one window for all layers")
     for key, value in raw.items():
         if not value or key in known or _NOTE.search(key):
             continue

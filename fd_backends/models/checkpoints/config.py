@@ -1,0 +1,126 @@
+"""From `config.json` to a model's layers. transformers knows each option's aliases and default."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import transformers
+
+from fd_backends.contract import ConfigError, ModelError
+from fd_backends.models.checkpoints.unread_options import refuse_unread_options
+from fd_backends.models.family import ModelFamily
+from fd_backends.models.layers.decoder import Decoder
+from fd_backends.models.layers.rotary import with_one_rope_format
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ModelConfig:
+    """What a checkpoint's `config.json` describes."""
+
+    family: ModelFamily
+    decoder: Decoder
+    stored_dtype: str
+
+
+def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> ModelConfig:
+    """Check a parsed `config.json`, and have the family that it names build the layers."""
+    architecture = raw["architectures"][0]
+    if not isinstance(family := families[architecture], ModelFamily):
+        raise ModelError(f"the plugin for {architecture} gave {family!r}, which is no ModelFamily")
+    for key in ("quantization_config", "quantization", "compression_config"):
+        if raw.get(key):
+            raise ModelError(
+                f"the checkpoint is quantized ({key}={raw[key]!r:.80}); use a bfloat16, "
+                "float16 or float32 one"
+            )
+    config_class = _config_class(family, architecture)
+    if raw.get("model_type", config_class.model_type) != config_class.model_type:
+        raise ModelError(
+            f"model_type {raw['model_type']!r} contradicts the architecture {architecture}"
+        )
+    refuse_unread_options(
+        {k: v for k, v in raw.items() if k not in family.unused_options}, config_class
+    )
+    try:
+        config = config_class.from_dict(copy.deepcopy(with_one_rope_format(raw)))
+        if getattr(config, "head_dim", None) is None:
+            config.head_dim = config.hidden_size // config.num_attention_heads
+        _check_sizes(config)
+    except ModelError:
+        raise
+    except Exception as error:  # transformers checks values with many exception types.
+        raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
+    stored_dtype = str(config.dtype or "bfloat16").removeprefix("torch.")
+    return ModelConfig(family=family, decoder=_build(family, config), stored_dtype=stored_dtype)
+
+
+def _config_class(family: ModelFamily, architecture: str) -> Any:
+    if not isinstance(name := family.config_class, str):
+        return name
+    if not hasattr(transformers, name):
+        raise ModelError(
+            f"{architecture} needs {name}, which transformers {transformers.__version__} lacks"
+        )
+    return getattr(transformers, name)
+
+
+def _build(family: ModelFamily, config: Any) -> Decoder:
+    try:
+        return family.decoder(config)
+    except ModelError:
+        raise
+    except Exception as error:  # Either a value that nothing has checked, or a fault in the family.
+        raise ModelError(
+            f"config.json is not valid for the family {type(family).__name__}: "
+            f"{type(error).__name__}: {' '.join(str(error).split())}"
+        ) from error
+
+
+def _check_sizes(config: Any) -> None:
+    for key in (
+        "vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers",
+        "num_attention_heads", "num_key_value_heads", "head_dim",
+    ):  # fmt: skip
+        if (size := getattr(config, key, 1)) < 1:
+            raise ModelError(f"config.json sets {key}={size}, which must be positive")
+    if not getattr(config, "rms_norm_eps", 0) >= 0:
+        raise ModelError(f"config.json sets rms_norm_eps={config.rms_norm_eps}, below 0")
+
+
+def check_divisible(decoder: Decoder, ranks: int) -> None:
+    """Refuse a number of ranks that cannot share every tensor evenly. Heads are named first."""
+    tensors = (tensor for weight in decoder.weights() for tensor in weight.tensors)
+    uneven = [section for one in tensors for section in one.sections if not section.fits(ranks)]
+    if section := max(uneven, key=lambda one: one.unit > 1, default=None):
+        raise ConfigError(
+            f"tensor_parallel_size={ranks} does not divide {section.option}={section.count}"
+        )
+
+
+def check_same_model(
+    loaded: ModelConfig, raw: Mapping[str, Any], families: Mapping[str, ModelFamily]
+) -> None:
+    """Refuse an update whose `config.json` differs from the loaded one in more than its dtype."""
+    named = raw.get("architectures")
+    family = families.get(str(named[0])) if isinstance(named, list) and named else None
+    if type(family) is not type(loaded.family):
+        raise ModelError(f"the update is of another family: architectures={named!r:.80}")
+    other = read_config(raw, families).decoder
+    if changed := dict.fromkeys(_differences("model", loaded.decoder, other)):
+        raise ModelError(f"the update's config.json describes another {', '.join(changed)}")
+
+
+def _differences(name: str, old: Any, new: Any) -> Iterator[str]:
+    """The names of the innermost fields in which two layers differ."""
+    if dataclasses.is_dataclass(old) and type(old) is type(new):
+        for field in filter(lambda field: field.compare, dataclasses.fields(old)):
+            yield from _differences(field.name, getattr(old, field.name), getattr(new, field.name))
+    elif isinstance(old, tuple) and isinstance(new, tuple) and len(old) == len(new):
+        for pair in zip(old, new, strict=True):
+            yield from _differences(name, *pair)
+    elif old != new:
+        yield f"number of {name}" if isinstance(old, tuple) else name

@@ -1,0 +1,1 @@
+"""The layers that model families are built from. Each declares its own weights."""

@@ -1,0 +1,134 @@
+"""`Attention`: causal self-attention with grouped key heads, over the paged cache."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fd_backends.contract import (
+    AttentionOptions,
+    CacheShape,
+    HeadNorm,
+    LayerCache,
+    ModelError,
+    RopeOptions,
+    Tensor,
+)
+from fd_backends.models.layers.base import AttentionForward, Device, Layer, Step, weights_of
+from fd_backends.models.layers.linear import Linear
+from fd_backends.models.layers.norm import RMSNorm
+from fd_backends.models.layers.rotary import Rotary
+from fd_backends.models.weights import Section, WeightSpec
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Attention(Layer):
+    """Self-attention with its projections. Each rank holds its share of the heads.
+
+    With more ranks than key heads, several ranks hold the same key head.
+    """
+
+    hidden_size: int
+    num_heads: int
+    num_kv_heads: int
+    head_dim: int
+    rotary: Rotary
+    interleaved_rope: bool = False
+    """Whether an angle turns neighbouring values, and not one value from each half."""
+    qkv_bias: bool = False
+    output_bias: bool = False
+    fused_qkv: bool = False
+    """Whether the checkpoint has one `qkv_proj`, in place of `q_proj`, `k_proj` and `v_proj`."""
+    head_norm_eps: float | None = None
+    """If it is given, each query and key head gets an RMS norm: `q_norm` and `k_norm`."""
+    sliding_window: int | None = None
+    scale: float | None = None
+    """What multiplies each score. By default it is `head_dim ** -0.5`."""
+    module: str = "self_attn"
+
+    def __post_init__(self) -> None:
+        if self.num_heads % self.num_kv_heads:
+            raise ModelError(
+                f"num_attention_heads={self.num_heads} is no multiple of "
+                f"num_key_value_heads={self.num_kv_heads}"
+            )
+        if 2 * len(self.rotary.frequencies) > self.head_dim:
+            raise ModelError(f"head_dim={self.head_dim} is too small or odd for its rotary pairs")
+        if (window := self.sliding_window) is not None and window < 1:
+            raise ModelError(
+                f"config.json sets sliding_window={window}, which must be positive or null"
+            )
+
+    @classmethod
+    def from_config(cls, config: Any, **options: Any) -> Attention:
+        """The attention of a transformers config. `options` are fields that differ by family."""
+        usual = {
+            "hidden_size": config.hidden_size,
+            "num_heads": config.num_attention_heads,
+            "num_kv_heads": config.num_key_value_heads,
+            "head_dim": config.head_dim,
+            "rotary": options.get("rotary") or Rotary.from_config(config),
+        }
+        return cls(**usual | options)
+
+    @staticmethod
+    def window_by_layer_type(config: Any, index: int) -> int | None:
+        """A layer's sliding window, for a config whose `layer_types` say which layers have one."""
+        if (kind := config.layer_types[index]) == "full_attention":
+            return None
+        if kind != "sliding_attention" or config.sliding_window is None:
+            raise ModelError(
+                f"layer_types holds {kind!r}; it may hold full_attention and, "
+                "with use_sliding_window, sliding_attention"
+            )
+        return int(config.sliding_window)
+
+    def cache_shape(self, block_size: int, ranks: int) -> CacheShape:
+        """What one rank caches for this layer."""
+        kv_heads = self._heads()[1].count_per_rank(ranks)
+        return CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=self.head_dim)
+
+    def _heads(self) -> tuple[Section, Section]:
+        return (
+            Section(self.num_heads, "num_attention_heads", self.head_dim),
+            Section(self.num_kv_heads, "num_key_value_heads", self.head_dim, may_repeat=True),
+        )
+
+    def _projections(self) -> tuple[Linear, Linear]:
+        (queries, keys), at, hidden = self._heads(), self.module, self.hidden_size
+        modules = (
+            {f"{at}.qkv_proj": [queries, keys, keys]}
+            if self.fused_qkv
+            else {f"{at}.q_proj": [queries], f"{at}.k_proj": [keys], f"{at}.v_proj": [keys]}
+        )
+        return (
+            Linear.column_parallel("qkv", hidden, modules, bias=self.qkv_bias),
+            Linear.row_parallel("output", f"{at}.o_proj", queries, hidden, bias=self.output_bias),
+        )
+
+    def weights(self) -> Iterable[WeightSpec]:
+        yield from weights_of(*self._projections())
+        if (eps := self.head_norm_eps) is not None:
+            yield from RMSNorm("query_norm", f"{self.module}.q_norm", self.head_dim, eps).weights()
+            yield from RMSNorm("key_norm", f"{self.module}.k_norm", self.head_dim, eps).weights()
+
+    def bind(self, device: Device) -> AttentionForward:
+        qkv, output = (projection.bind(device) for projection in self._projections())
+        heads, kv_heads = (one.count_per_rank(device.rank.size) for one in self._heads())
+        sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": self.head_dim}
+        norm = None
+        if (eps := self.head_norm_eps) is not None:
+            norm = HeadNorm(
+                query=device.weight("query_norm"), key=device.weight("key_norm"), eps=eps
+            )
+        rope = RopeOptions(**sizes, interleaved=self.interleaved_rope, norm=norm)
+        scale = self.head_dim**-0.5 if self.scale is None else self.scale
+        options = AttentionOptions(**sizes, scale=scale, sliding_window=self.sliding_window)
+        ops, rotation = device.ops, device.angles_index(self.rotary)
+
+        def forward(x: Tensor, cache: LayerCache, step: Step) -> Tensor:
+            angles = step.angles[rotation]
+            return output(ops.rope_attention(qkv(x), angles, rope, cache, step.plan, options))
+
+        return forward

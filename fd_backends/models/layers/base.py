@@ -1,0 +1,69 @@
+"""`Layer`, and what a layer is given: a device when it is loaded, and a step when it runs."""
+
+from __future__ import annotations
+
+import dataclasses
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from fd_backends.contract import LayerCache, Ops, Rank, Tensor, Weight
+from fd_backends.models.layers.rotary import Rotary
+from fd_backends.models.weights import WeightSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Device:
+    """One rank's ops and loaded weights, as one layer sees them."""
+
+    ops: Ops
+    rank: Rank
+    weights: Mapping[str, Weight]
+    prefix: str = ""
+    rotations: list[Rotary] = dataclasses.field(default_factory=list)
+    """The different rotations that the model's layers have asked for."""
+
+    def weight(self, name: str) -> Weight:
+        """The handle of a weight that this layer has declared."""
+        return self.weights[self.prefix + name]
+
+    def within(self, name: str) -> Device:
+        """The device as a part of this layer sees it, whose weights were declared `within` it."""
+        return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def angles_index(self, rotary: Rotary) -> int:
+        """Where each `Step.angles` will have this rotation. Layers with the same one share it."""
+        if rotary not in self.rotations:
+            self.rotations.append(rotary)
+        return self.rotations.index(rotary)
+
+
+class Step(NamedTuple):
+    """What attention needs to know of the step that is running."""
+
+    angles: Sequence[Tensor]
+    """The result of `Ops.rope_angles` for each of the model's rotations."""
+    plan: Any
+    """The result of `Ops.plan_attention`."""
+
+
+class Layer(ABC):
+    """A part of a model. It holds only sizes and options, so write it as a frozen dataclass."""
+
+    @abstractmethod
+    def weights(self) -> Iterable[WeightSpec]:
+        """Declare its weights, with their tensors in a checkpoint and the axes that ranks share."""
+
+    @abstractmethod
+    def bind(self, device: Device) -> Callable[..., Any]:
+        """Return its forward pass over loaded weights. That calls ops, and does no arithmetic."""
+
+
+def weights_of(*layers: Layer | None) -> Iterator[WeightSpec]:
+    """The weights of those layers that are present, in order."""
+    for layer in filter(None, layers):
+        yield from layer.weights()
+
+
+AttentionForward = Callable[[Tensor, LayerCache, Step], Tensor]

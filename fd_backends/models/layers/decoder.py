@@ -1,0 +1,149 @@
+"""`DecoderLayer` and `Decoder`: attention and an MLP on a residual stream, and a stack of those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from fd_backends.contract import CacheShape, LayerCache, ModelError, Tensor
+from fd_backends.models.layers.attention import Attention
+from fd_backends.models.layers.base import Device, Layer, Step, weights_of
+from fd_backends.models.layers.embedding import Embedding
+from fd_backends.models.layers.norm import RMSNorm
+from fd_backends.models.layers.rotary import Rotary
+from fd_backends.models.weights import WeightSpec
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class DecoderLayer(Layer):
+    """Attention and then an MLP, each behind a norm and added to the residual stream."""
+
+    attention_norm: RMSNorm
+    attention: Attention
+    mlp_norm: RMSNorm
+    mlp: Layer
+    """Any layer whose forward pass takes and returns hidden states."""
+    attention_output_norm: RMSNorm | None = None
+    mlp_output_norm: RMSNorm | None = None
+
+    @classmethod
+    def from_config(
+        cls,
+        config: Any,
+        attention: Attention,
+        mlp: Layer,
+        *,
+        output_norms: tuple[str, str] | None = None,
+    ) -> DecoderLayer:
+        """A layer with Llama's norms. `output_norms` names the modules of two more."""
+
+        def norm(name: str, module: str) -> RMSNorm:
+            return RMSNorm(name, module, config.hidden_size, config.rms_norm_eps)
+
+        return cls(
+            attention_norm=norm("attention_norm", "input_layernorm"),
+            attention=attention,
+            mlp_norm=norm("mlp_norm", "post_attention_layernorm"),
+            mlp=mlp,
+            attention_output_norm=output_norms and norm("attention_output_norm", output_norms[0]),
+            mlp_output_norm=output_norms and norm("mlp_output_norm", output_norms[1]),
+        )
+
+    def weights(self) -> Iterable[WeightSpec]:
+        yield from weights_of(self.attention_norm, self.attention, self.mlp_norm, self.mlp)
+        yield from weights_of(self.attention_output_norm, self.mlp_output_norm)
+
+    def bind(self, device: Device) -> Callable[..., tuple[Tensor, Tensor]]:
+        attention_norm, attention = self.attention_norm.bind(device), self.attention.bind(device)
+        mlp_norm, mlp = self.mlp_norm.bind(device), self.mlp.bind(device)
+        after_attention = self.attention_output_norm and self.attention_output_norm.bind(device)
+        after_mlp = self.mlp_output_norm and self.mlp_output_norm.bind(device)
+
+        def forward(
+            x: Tensor, residual: Tensor | None, cache: LayerCache, step: Step
+        ) -> tuple[Tensor, Tensor]:
+            """The input is `x + residual`, and the output is the sum of the two results."""
+            x, residual = attention_norm(x, residual)
+            x = attention(x, cache, step)
+            if after_attention:
+                x, _ = after_attention(x, None)
+            x, residual = mlp_norm(x, residual)
+            x = mlp(x)
+            if after_mlp:
+                x, _ = after_mlp(x, None)
+            return x, residual
+
+        return forward
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Decoder(Layer):
+    """A whole model: the embedding, a stack of layers, a last norm, and the head."""
+
+    embedding: Embedding
+    layers: tuple[DecoderLayer, ...]
+    final_norm: RMSNorm
+    layers_module: str = "model.layers"
+
+    def __post_init__(self) -> None:
+        if len({layer.attention.cache_shape(1, 1) for layer in self.layers}) > 1:
+            raise ModelError("all layers must have the same number and size of key heads")
+
+    @classmethod
+    def from_config(cls, config: Any, layers: Iterable[DecoderLayer]) -> Decoder:
+        """These layers between Llama's embedding, last norm and head."""
+        hidden = config.hidden_size
+        return cls(
+            embedding=Embedding(
+                vocab_size=config.vocab_size,
+                hidden_size=hidden,
+                tied_head=config.tie_word_embeddings,
+            ),
+            layers=tuple(layers),
+            final_norm=RMSNorm("final_norm", "model.norm", hidden, config.rms_norm_eps),
+        )
+
+    @property
+    def shortest_rotary(self) -> Rotary:
+        """The layers' rotation that reaches the fewest positions, and so limits the context."""
+        return min((layer.attention.rotary for layer in self.layers), key=lambda r: r.max_positions)
+
+    def cache_shape(self, block_size: int, ranks: int) -> CacheShape:
+        """What one rank caches for each layer."""
+        return self.layers[0].attention.cache_shape(block_size, ranks)
+
+    def weights(self) -> Iterable[WeightSpec]:
+        embedding, *head = self.embedding.weights()
+        yield embedding
+        for index, layer in enumerate(self.layers):
+            for weight in layer.weights():
+                yield weight.within(f"layers.{index}", f"{self.layers_module}.{index}")
+        yield from self.final_norm.weights()
+        yield from head
+
+    def bind(self, device: Device) -> Callable[[Tensor, Tensor, Sequence[LayerCache], Any], Tensor]:
+        ops, embed, final_norm = (
+            device.ops,
+            self.embedding.bind(device),
+            self.final_norm.bind(device),
+        )
+        layers = [layer.bind(device.within(f"layers.{n}")) for n, layer in enumerate(self.layers)]
+        tables = ops.upload([np.array(one.frequencies, np.float32) for one in device.rotations])
+        rotations = [
+            (table, one.scale) for table, one in zip(tables, device.rotations, strict=True)
+        ]
+
+        def forward(
+            ids: Tensor, positions: Tensor, caches: Sequence[LayerCache], plan: Any
+        ) -> Tensor:
+            """From int32 ids and positions [T] to the final hidden states [T, hidden]."""
+            step = Step([ops.rope_angles(positions, *rotation) for rotation in rotations], plan)
+            x, residual = embed(ids), None
+            for layer, cache in zip(layers, caches, strict=True):
+                x, residual = layer(x, residual, cache, step)
+            return final_norm(x, residual)[0]
+
+        return forward

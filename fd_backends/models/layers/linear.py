@@ -1,0 +1,45 @@
+"""`Linear`: a matrix product, sharded over its outputs or over its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fd_backends.contract import Tensor
+from fd_backends.models.layers.base import Device, Layer
+from fd_backends.models.weights import Section, TensorSpec, WeightSpec
+
+
+@dataclass(frozen=True, slots=True)
+class Linear(Layer):
+    """`x @ weight.T + bias`. Make one with `column_parallel` or `row_parallel`."""
+
+    weight: WeightSpec
+
+    @classmethod
+    def column_parallel(
+        cls, name: str, inputs: int, modules: Mapping[str, Sequence[Section]], *, bias: bool = False
+    ) -> Linear:
+        """Several modules' outputs side by side, of which each rank computes its share."""
+        tensors = (
+            TensorSpec(module, (sum(one.size for one in sections), inputs), 0, tuple(sections))
+            for module, sections in modules.items()
+        )
+        return cls(WeightSpec(name, "linear", tuple(tensors), bias))
+
+    @classmethod
+    def row_parallel(
+        cls, name: str, module: str, inputs: Section, outputs: int, *, bias: bool = False
+    ) -> Linear:
+        """A product whose inputs a column-parallel one has left shared out. The ranks sum it."""
+        tensor = TensorSpec(module, (outputs, inputs.size), 1, (inputs,))
+        return cls(WeightSpec(name, "linear", (tensor,), bias))
+
+    def weights(self) -> Iterable[WeightSpec]:
+        return [self.weight]
+
+    def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
+        ops, weight = device.ops, device.weight(self.weight.name)
+        if self.weight.is_summed and device.rank.size > 1:
+            return lambda x: ops.all_reduce(ops.linear(x, weight))
+        return lambda x: ops.linear(x, weight)

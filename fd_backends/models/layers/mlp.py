@@ -1,0 +1,53 @@
+"""`GatedMLP`: the SwiGLU feed-forward layer."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from fd_backends.contract import ModelError, Tensor
+from fd_backends.models.layers.base import Device, Layer, weights_of
+from fd_backends.models.layers.linear import Linear
+from fd_backends.models.weights import Section, WeightSpec
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class GatedMLP(Layer):
+    """`down(silu(gate(x)) * up(x))`. Each rank holds its share of the inner width."""
+
+    hidden_size: int
+    intermediate_size: int
+    mlp_bias: bool = False
+    fused_gate_up: bool = False
+    """Whether the checkpoint has one `gate_up_proj`, in place of `gate_proj` and `up_proj`."""
+    module: str = "mlp"
+
+    @classmethod
+    def from_config(cls, config: Any, **options: Any) -> GatedMLP:
+        """The MLP of a transformers config. `options` are the fields that the config lacks."""
+        if config.hidden_act not in ("silu", "swish"):
+            raise ModelError(f"hidden_act={config.hidden_act!r} is not supported; only silu is")
+        sizes = {"hidden_size": config.hidden_size, "intermediate_size": config.intermediate_size}
+        return cls(**sizes | options)
+
+    def _projections(self) -> tuple[Linear, Linear]:
+        inner, at = Section(self.intermediate_size, "intermediate_size"), self.module
+        modules = (
+            {f"{at}.gate_up_proj": [inner, inner]}
+            if self.fused_gate_up
+            else {f"{at}.gate_proj": [inner], f"{at}.up_proj": [inner]}
+        )
+        hidden, bias = self.hidden_size, self.mlp_bias
+        return (
+            Linear.column_parallel("gate_up", hidden, modules, bias=bias),
+            Linear.row_parallel("down", f"{at}.down_proj", inner, hidden, bias=bias),
+        )
+
+    def weights(self) -> Iterable[WeightSpec]:
+        return weights_of(*self._projections())
+
+    def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
+        gate_up, down = (projection.bind(device) for projection in self._projections())
+        ops = device.ops
+        return lambda x: down(ops.gated_silu(gate_up(x)))

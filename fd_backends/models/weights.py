@@ -1,0 +1,105 @@
+"""How a layer declares its weights: their tensors in a checkpoint, and how ranks share them."""
+
+from __future__ import annotations
+
+import dataclasses
+from dataclasses import dataclass
+from typing import Literal
+
+from fd_backends.contract import Rank
+
+Role = Literal["linear", "embedding", "tied_embedding", "norm"]
+
+
+@dataclass(frozen=True, slots=True)
+class Section:
+    """A stretch of a tensor's axis that is shared out among the ranks by itself.
+
+    A fused tensor has several: one for the queries, one for the keys, and so on.
+    """
+
+    count: int
+    """How many units it has. No rank gets a part of a unit."""
+    option: str
+    """The config option that sets `count`, for the error if the ranks do not divide it."""
+    unit: int = 1
+    """The rows or columns in one unit, such as a head's size."""
+    may_repeat: bool = False
+    """Whether several ranks may hold the same unit, if there are more ranks than units."""
+
+    @property
+    def size(self) -> int:
+        """Its length along the axis."""
+        return self.count * self.unit
+
+    def fits(self, ranks: int) -> bool:
+        """Whether so many ranks can share it evenly."""
+        return self.count % ranks == 0 or (self.may_repeat and ranks % self.count == 0)
+
+    def count_per_rank(self, ranks: int) -> int:
+        """How many units one rank holds."""
+        return max(1, self.count // ranks)
+
+    def share(self, rank: Rank) -> range:
+        """The indices, counted from the section's start, that one rank holds."""
+        first = rank.index * self.count // rank.size
+        return range(first * self.unit, (first + self.count_per_rank(rank.size)) * self.unit)
+
+
+@dataclass(frozen=True, slots=True)
+class TensorSpec:
+    """One module of a checkpoint: its tensor `weight` and, if it has one, its `bias`."""
+
+    module: str
+    """Its name within the layer that declares it, such as "self_attn.q_proj"."""
+    shape: tuple[int, ...]
+    shard_axis: int | None = None
+    """The axis along which ranks share it. With None, every rank holds all of it."""
+    sections: tuple[Section, ...] = ()
+    """What lies along that axis, in order."""
+
+    def __post_init__(self) -> None:
+        length = 0 if self.shard_axis is None else self.shape[self.shard_axis]
+        if sum(section.size for section in self.sections) != length:
+            raise ValueError(f"the sections of {self.module} must add up to its sharded axis")
+
+    def parts(self, rank: Rank) -> list[tuple[range, ...]]:
+        """What one rank holds of the tensor: for each section, its indices along every axis."""
+        whole = tuple(map(range, self.shape))
+        if (axis := self.shard_axis) is None:
+            return [whole]
+        parts, start = [], 0
+        for section in self.sections:
+            own = section.share(rank)
+            parts.append(
+                (*whole[:axis], range(start + own.start, start + own.stop), *whole[axis + 1 :])
+            )
+            start += section.size
+        return parts
+
+
+@dataclass(frozen=True, slots=True)
+class WeightSpec:
+    """One weight that `Ops.load_weight` gets: a rank's parts of some tensors, stacked row-wise."""
+
+    name: str
+    """What its layer calls it, such as "qkv". The ops see it as `WeightSource.name`."""
+    role: Role
+    tensors: tuple[TensorSpec, ...]
+    bias: bool = False
+
+    def __post_init__(self) -> None:
+        if any(tensor.shard_axis and len(tensor.sections) > 1 for tensor in self.tensors):
+            raise ValueError(f"{self.name}: only a tensor's rows can have several sections")
+
+    @property
+    def is_summed(self) -> bool:
+        """Whether ranks share its inputs, so that their results must be added up."""
+        return self.tensors[0].shard_axis == 1
+
+    def within(self, name: str, module: str) -> WeightSpec:
+        """The same weight as a part of a larger layer, which has this name and this module."""
+        tensors = (
+            dataclasses.replace(one, module=f"{module}.{one.module}") for one in self.tensors
+        )
+        return dataclasses.replace(self, name=f"{name}.{self.name}", tensors=tuple(tensors))
