@@ -18,7 +18,14 @@ if TYPE_CHECKING:
         ModelError,
         UnsupportedError,
     )
-    from fd_backends.engine import LLM, CompletionOutput, EngineOptions, Logprob, RequestOutput
+    from fd_backends.engine import (
+        LLM,
+        AsyncLLM,
+        CompletionOutput,
+        EngineOptions,
+        Logprob,
+        RequestOutput,
+    )
     from fd_backends.guided import GuidedDecodingParams
     from fd_backends.sampling import SamplingParams
 
@@ -32,13 +39,14 @@ _HOMES = {
         "ModelError",
         "UnsupportedError",
     ),
-    "engine": ("LLM", "CompletionOutput", "EngineOptions", "Logprob", "RequestOutput"),
+    "engine": ("LLM", "AsyncLLM", "CompletionOutput", "EngineOptions", "Logprob", "RequestOutput"),
     "guided": ("GuidedDecodingParams",),
     "sampling": ("SamplingParams",),
 }
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "BackendUnavailableError",
     "CompletionOutput",
     "ConfigError",

@@ -1,14 +1,19 @@
-"""Requests, scheduling and the cache. It knows a device only as a `ModelRunner`."""
+"""The engine: requests, scheduling and the cache. It knows a device only as a `ModelRunner`.
 
-from fd_backends.engine.engine import Engine, EngineStats
+A request comes in through `fronts/` and `loop.py`, and `engine.py` then leads it through `inputs/`,
+`scheduling/`, `execution/` and `outputs/`. `lifecycle/` starts the model, and updates its weights.
+"""
+
+from fd_backends.engine.engine import Engine, EngineStats, PauseMode
+from fd_backends.engine.fronts.async_llm import AsyncLLM
 from fd_backends.engine.fronts.llm import LLM
 from fd_backends.engine.inputs.processor import Prompt
 from fd_backends.engine.inputs.request import Request
-from fd_backends.engine.lifecycle.residency import PauseMode
 from fd_backends.engine.lifecycle.updates import Weights
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import (
     CompletionOutput,
+    ErrorCode,
     FinishReason,
     Logprob,
     RequestOutput,
@@ -16,10 +21,12 @@ from fd_backends.engine.outputs.results import (
 
 __all__ = [
     "LLM",
+    "AsyncLLM",
     "CompletionOutput",
     "Engine",
     "EngineOptions",
     "EngineStats",
+    "ErrorCode",
     "FinishReason",
     "Logprob",
     "PauseMode",

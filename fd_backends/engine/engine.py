@@ -1,35 +1,46 @@
-"""`Engine`: requests go in, and each step gives their news."""
+"""`Engine`: requests go in, and each step gives their new outputs."""
 
 from __future__ import annotations
 
 import queue
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from concurrent.futures import Future
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, Literal
 
 from fd_backends.contract import EngineError, InvalidRequestError, ModelRunner
 from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.execution.executor import Executor
 from fd_backends.engine.inputs.processor import Prompt
-from fd_backends.engine.inputs.request import Request
-from fd_backends.engine.lifecycle.residency import Control
+from fd_backends.engine.inputs.request import Request, added_already, take_over
+from fd_backends.engine.lifecycle.residency import Residency, checked_tags
 from fd_backends.engine.lifecycle.startup import start
+from fd_backends.engine.lifecycle.updates import Weights, open_update
 from fd_backends.engine.options import EngineOptions
-from fd_backends.engine.outputs.processor import News
-from fd_backends.engine.outputs.results import FinishReason, RequestOutput
-from fd_backends.engine.scheduling.block_pool import BlockPool
+from fd_backends.engine.outputs.processor import OutputProcessor, RequestState
+from fd_backends.engine.outputs.results import FinishReason, RequestOutput, SampleError
 from fd_backends.engine.scheduling.scheduler import Scheduler
+from fd_backends.guided.grammar import Grammar
 from fd_backends.guided.guide import Guide
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
+from fd_backends.support import checks
 
-_IDLE_SECONDS: Final = 0.002  # The pause of a step in which every request waits for its grammar.
+PauseMode = Literal["wait", "abort"]
+"""What `pause` does with the requests that have started."""
+Step = Callable[[], object]
+"""A caller's function that runs one step of the engine, and hands its outputs on."""
+
+_IDLE_SECONDS: Final = 0.002  # The pause of a step in which every request is held or waiting.
+_Arrival = tuple[RequestState, "Future[Grammar] | None"]
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineStats:
+    """The engine's load at one moment. It counts sequences, of which a request has `n`."""
+
     num_running: int
     num_waiting: int
     num_blocks: int
@@ -39,9 +50,10 @@ class EngineStats:
 
 
 class Engine:
-    """For callers with a loop of their own. `prepare` suits any thread; the rest, one at a time.
+    """Runs a model's requests one step at a time, for a caller who has a loop of their own.
 
-    `plugins` stands in for the installed ones. `on_progress` follows the loading of weights.
+    `prepare` and the properties are thread-safe. Other calls must not overlap with each other.
+    `plugins` stands in for the installed ones, and `on_progress` follows the loading of weights.
     """
 
     def __init__(
@@ -52,45 +64,29 @@ class Engine:
         plugins: Plugins | None = None,
         on_progress: Callable[[int, int], None] | None = None,
     ) -> None:
-        self._started = start(model, options or EngineOptions(), plugins, on_progress)
-        self.options = self._started.options
-        """With every automatic choice filled in."""
-        self.device_name = self._started.device
-        self._intake = self._started.intake
-        self.tokenizer = self._intake.tokenizer
-        self._requests: dict[str, Request] = {}
-        self._compiled: queue.SimpleQueue[Request] = queue.SimpleQueue()
-        self._held: dict[str, Request] = {}
+        self._started = started = start(model, options or EngineOptions(), plugins, on_progress)
+        self.options = started.options
+        """The options, with every automatic choice filled in."""
+        self.device_name = started.device
+        self.tokenizer = started.inputs.tokenizer
+        """Encodes, decodes and renders chats as the engine does."""
+        self._inputs = started.inputs
+        self._scheduler = Scheduler(self.options, started.num_blocks, started.spare_blocks)
+        self._executor = self._new_executor()
+        self._outputs = OutputProcessor(self.tokenizer.table)
+        self._residency = Residency(started)
+        self._compiled: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
+        """Requests whose grammars have compiled since the last step."""
+        self._held: dict[str, _Arrival] = {}
+        self._kept_outputs: list[RequestOutput] = []
+        """What the steps of a pause produced, for the next `step` to return."""
+        self._paused = False
         self._closed = False
-        self._control = Control(self)
-        self._start_afresh()
 
-    def _start_afresh(self) -> None:
-        started = self._started
-        self._scheduler = Scheduler(
-            BlockPool(started.num_blocks, started.spare_blocks), self.options
-        )
-        self._news = News(self._scheduler)
-        self._stepper = Executor(
-            started.runner,
-            self._scheduler,
-            self.options,
-            self.tokenizer.table,
-            self._news,
-        )
+    def _new_executor(self) -> Executor:
+        return Executor(self.runner, self._scheduler, self.options, self.tokenizer.table)
 
-    def _forget_cache(self) -> None:
-        """Only while no request has started."""
-        self._stepper.abandon()
-        news, preemptions = self._news.requests, self._scheduler.preemptions
-        self._start_afresh()
-        self._news.requests, self._scheduler.preemptions = news, preemptions
-
-    def _has_started_requests(self) -> bool:
-        return bool(self._scheduler.running or self._scheduler.waiting)
-
-    def _started_requests(self) -> list[Request]:
-        return [request for request in self._requests.values() if request._weight_version]
+    # Facts
 
     @property
     def runner(self) -> ModelRunner[Any]:
@@ -100,29 +96,55 @@ class Engine:
     @property
     def vocab_size(self) -> int:
         """The width of the model's logits."""
-        return len(self.tokenizer.table.pieces)
+        return self._started.vocab_size
 
     @property
     def max_sequence_length(self) -> int:
         """The longest prompt plus reply that both `max_model_len` and the cache allow."""
-        return min(self._intake.max_model_len, self._intake.cache_slots + 1)
+        return min(self._inputs.max_model_len, self._inputs.cache_slots + 1)
 
     @property
     def thinking_marks(self) -> list[str]:
-        """The texts of the tokens that open and end thinking; none if the model has no end."""
-        start, end = self._intake.thinking.start, self._intake.thinking.end
+        """The texts that open and end the model's thinking. Empty if it has no mark for the end."""
+        start, end = self._inputs.thinking.start, self._inputs.thinking.end
         marks = [] if end is None else [end] if start is None else [start, end]
         return [self.tokenizer.table.texts[mark] for mark in marks]
 
     @property
-    def _lasting_failure(self) -> str | None:
-        """A rank can die while no step runs. Any thread may ask."""
-        runner = self._started.runner
-        return runner.failure if isinstance(runner, ShardedRunner) else None
+    def weight_version(self) -> str:
+        """The name of the present weights: what `update_weights` last returned, or at first "0"."""
+        return self._residency.weight_version
+
+    @property
+    def hold_reason(self) -> str | None:
+        """Why new requests are held, and what to call to release them. None if they are not."""
+        paused = "the engine is paused; call resume" if self._paused else None
+        return self._residency.missing or paused
+
+    @property
+    def failure(self) -> str | None:
+        """Why the engine can never step again, if it cannot: it is closed, or a rank has died."""
+        if self._closed:
+            return "the engine is closed"
+        return self.runner.failure if isinstance(self.runner, ShardedRunner) else None
 
     def token_bytes(self, token_id: int) -> bytes:
-        """What a token spells. It may be part of a character."""
+        """The bytes that a token stands for. They may be part of a character."""
         return self.tokenizer.table.pieces[token_id]
+
+    def stats(self) -> EngineStats:
+        """How many sequences run and wait, and how full the cache is."""
+        scheduler = self._scheduler
+        held = sum(len(request.sequences) for request, _ in [*self._held.values()])
+        return EngineStats(
+            num_running=len(scheduler.running),
+            num_waiting=len(scheduler.waiting) + held,
+            num_blocks=scheduler.pool.num_blocks,
+            num_free_blocks=scheduler.pool.num_free,
+            num_preemptions=scheduler.num_preemptions,
+        )
+
+    # Requests
 
     def prepare(
         self,
@@ -138,31 +160,30 @@ class Engine:
         Without `stream` it has one output, at its end, and steps cost less. Raises
         `InvalidRequestError`.
         """
-        return self._intake.prepare(prompt, params, request_id, add_special_tokens, stream)
+        return self._inputs.prepare(prompt, params, request_id, add_special_tokens, stream)
 
     def add(self, request: Request) -> None:
         """Queue a request. If its grammar is then refused, it ends with `finish_reason="error"`."""
         self._check_open()
-        if request._added or request.request_id in self._requests:
-            raise InvalidRequestError(
-                "request_id", f"{request.request_id!r} has been added already"
-            )
-        request._added, request._unfinished = True, len(request._sequences)
-        self._requests[request.request_id] = request
-        if request._grammar is None or request._grammar.done():
-            self._queue(request)
+        if request.request_id in self._outputs.requests:
+            raise added_already(request)
+        state, grammar = arrival = take_over(request)
+        self._outputs.add(state)
+        if grammar is None or grammar.done():
+            self._enqueue(*arrival)
         else:
-            compiled = self._compiled
-            request._grammar.add_done_callback(lambda _: compiled.put(request))
+            compiled = self._compiled  # The callback must not keep the engine alive.
+            grammar.add_done_callback(lambda _: compiled.put(arrival))
 
     def abort(self, request_id: str) -> None:
         """End a request in any state, unless it has ended. The next step reports it."""
-        if request := self._requests.get(request_id):
+        if request := self._outputs.requests.get(request_id):
             self._held.pop(request_id, None)
-            self._end(request, "abort")
+            self._finish(request, "abort")
 
     def has_unfinished_requests(self) -> bool:
-        return bool(self._requests)
+        """Whether some request's last output has yet to be returned by `step`."""
+        return bool(self._outputs.requests or self._kept_outputs)
 
     def step(self) -> list[RequestOutput]:
         """Run one step, and return what is new in each request.
@@ -171,86 +192,157 @@ class Engine:
         next step reports. The engine then starts again with an empty cache.
         """
         self._check_open()
+        outputs = self._step()
+        if self._kept_outputs:
+            outputs, self._kept_outputs = self._kept_outputs + outputs, []
+        return outputs
+
+    def close(self) -> None:
+        """Release the model. Safe to repeat."""
+        if not self._closed:
+            self._closed = True
+            self._executor.abandon()
+            self.runner.close()
+
+    def _check_open(self) -> None:
+        if self._closed:
+            raise EngineError("the engine is closed")
+
+    def _step(self) -> list[RequestOutput]:
+        updated = self._scheduler.updated
         try:
-            if self._held and not self._control.hold_reason:
+            if self._held and not self.hold_reason:
                 held, self._held = self._held, {}
-                for request in held.values():
-                    self._queue(request)
+                for arrival in held.values():
+                    self._enqueue(*arrival)
             while not self._compiled.empty():
-                self._queue(self._compiled.get())
-            if not self._stepper.step() and self._requests and not self._news.requests:
+                self._enqueue(*self._compiled.get())
+            if not self._executor.step() and self._outputs.requests and not updated:
                 time.sleep(_IDLE_SECONDS)
-            return self._take_news()
+            outputs = self._outputs.process(updated)
+            updated.clear()
         except BaseException as error:
             cause = f"a step failed with {type(error).__name__}: {error}"
             self._recover(cause)
             if isinstance(error, Exception):
                 raise EngineError(cause) from error
             raise
+        return outputs
 
-    def stats(self) -> EngineStats:
-        scheduler = self._scheduler
-        return EngineStats(
-            num_running=len(scheduler.running),
-            num_waiting=len(scheduler.waiting) + sum(r._unfinished for r in self._held.values()),
-            num_blocks=scheduler.pool.num_blocks,
-            num_free_blocks=scheduler.pool.num_free,
-            num_preemptions=scheduler.preemptions,
-        )
-
-    def close(self) -> None:
-        """Release the model. Safe to repeat."""
-        if not self._closed:
-            self._closed = True
-            self._stepper.abandon()
-            self._started.runner.close()
-
-    def _check_open(self) -> None:
-        if self._closed:
-            raise EngineError("the engine is closed")
-
-    def _queue(self, request: Request) -> None:
+    def _enqueue(self, request: RequestState, compiling: Future[Grammar] | None) -> None:
+        """Hand a request whose grammar is ready to the scheduler, or hold it."""
+        unfinished = [sequence for sequence in request.sequences if sequence.status != "finished"]
         try:
-            grammar = request._grammar.result() if request._grammar else None
+            grammar = compiling.result() if compiling else None
         except InvalidRequestError as error:
-            return self._end(request, "error", str(error))
-        if self._control.hold_reason:
-            self._held[request.request_id] = request
+            return self._finish(request, "error", SampleError("grammar_refused", str(error)))
+        if unfinished and self.hold_reason:
+            self._held[request.request_id] = request, compiling
             return None
-        request._warnings = grammar.warnings if grammar else ()
-        request._weight_version = self._control.weight_version
-        for sequence in request._sequences:
-            if not sequence.reply.finished:
-                sequence.sampler.guide = (
-                    Guide(grammar, self._intake.grammars.vocabulary) if grammar else None
-                )
-                self._scheduler.add(sequence)
+        request.warnings = grammar.warnings if grammar else ()
+        request.weight_version = self.weight_version
+        for sequence in unfinished:
+            if grammar:
+                sequence.sampling.guide = Guide(grammar, self._inputs.grammars.vocabulary)
+            self._scheduler.add(sequence)
         return None
 
-    def _end(self, request: Request, reason: FinishReason, error: str | None = None) -> None:
-        for sequence in request._sequences:
-            if not sequence.reply.finished:
-                sequence.reply.finish(reason, error=error)
-                self._news.note([sequence])
-
-    def _take_news(self) -> list[RequestOutput]:
-        table, requests = self.tokenizer.table, self._news.requests
-        outputs = [news for request in requests if (news := request._take_news(table))]
-        requests.clear()
-        for output in outputs:
-            if output.finished:
-                self._requests.pop(output.request_id)._sequences.clear()  # They point back to it.
-        return outputs
+    def _finish(
+        self, request: RequestState, reason: FinishReason, error: SampleError | None = None
+    ) -> None:
+        for sequence in request.sequences:
+            self._scheduler.finish(sequence, reason, error)
 
     def _recover(self, cause: str) -> None:
         """A step may have stopped anywhere, so nothing that it could have touched is trusted."""
-        self._stepper.abandon()
-        self._start_afresh()
-        for request in self._requests.values():
-            self._news.requests[request] = None
-            for sequence in request._sequences:
-                del sequence.blocks[:]
-                if sequence.reply.has_news:
-                    request._with_news[sequence] = None
-            self._end(request, "error", cause)
-            request._unfinished = 0
+        self._executor.abandon()
+        self._executor, self._held = self._new_executor(), {}
+        sequences = [
+            one for request in self._outputs.requests.values() for one in request.sequences
+        ]
+        self._scheduler.fail_all(sequences, SampleError("step_failed", cause))
+
+    # Control. A request that has started ends first, so one version makes all of a result.
+
+    def pause(self, mode: PauseMode = "wait", *, step: Step | None = None) -> None:
+        """Hold new requests until `resume`. Those that have started first end, or are aborted.
+
+        Ending them takes steps, whose outputs the next `Engine.step` returns. To hand them on as
+        they come instead, pass your loop's own `step`. `update_weights` and `sleep` take one too.
+        """
+        checks.one_of("mode", mode, ("wait", "abort"))
+        self._check_open()
+        step = step or (lambda: self._kept_outputs.extend(self._step()))
+        self._paused = True
+        for request in self._outputs.requests.values() if mode == "abort" else ():
+            if request.weight_version:
+                self._finish(request, "abort")
+        step()  # At least one, so that every request that has ended is also reported.
+        while self._scheduler.running or self._scheduler.waiting:
+            step()
+
+    def resume(self) -> None:
+        """Undo `pause`."""
+        self._paused = False
+
+    def update_weights(
+        self, weights: Weights, *, version: str | None = None, step: Step | None = None
+    ) -> str:
+        """Replace every weight, once the requests under way have ended. Return the new version.
+
+        Raises `ModelError` for a bad update, and the old weights then go on serving.
+        """
+        self._check_open()
+        self._residency.require_support("update_weights")
+        if version is not None:
+            checks.text("version", version)
+        with open_update(weights, self.options) as update:
+            self.runner.check_weights(update)
+            self._drain(step)
+            self._residency.update_weights(update, version)
+        return self.weight_version
+
+    def sleep(
+        self, level: int = 1, *, tags: Collection[str] | None = None, step: Step | None = None
+    ) -> None:
+        """Free the cache. Level 1 also moves the weights to the host, and 2 discards them.
+
+        `tags` are those that `wake_up` must then name: by default "weights" and "kv_cache".
+        """
+        self._check_open()
+        self._residency.require_support("sleep")
+        level, tags = checks.integer("level", level, 0, 2), checked_tags(tags)
+        self._drain(step)
+        self._residency.sleep(level, tags)
+
+    def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
+        self._check_open()
+        self._residency.require_support("wake_up")
+        self._residency.wake_up(tags)
+
+    @property
+    def idle_seconds(self) -> float | None:
+        """After how long without requests `release_idle_memory` is worth calling, if ever."""
+        return self._residency.idle_seconds
+
+    def release_idle_memory(self) -> None:
+        """Give the pages of a cache in host memory back to the system, if no request is left.
+
+        It swaps the cache for a new one, whose pages cost nothing until they are used.
+        """
+        if self.idle_seconds is not None and not (self._closed or self._outputs.requests):
+            self._drain(step=lambda: None)
+            with self._residency.cache_released():
+                pass
+
+    def _drain(self, step: Step | None) -> None:
+        """Let the started requests end, and forget what the cache holds."""
+        was_paused = self._paused
+        try:
+            self.pause(step=step)
+        finally:
+            self._paused = was_paused
+        self._executor.abandon()
+        self._executor = self._new_executor()
+        self._scheduler.reset()

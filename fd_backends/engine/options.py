@@ -23,6 +23,8 @@ def _option(default: Any, help_: str, low: int = 1, high: int = 2**31 - 1) -> An
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class EngineOptions:
+    """The choices that are made once for an engine. docs/usage.md describes each."""
+
     backend: str = _option("auto", "A name from `fd-backends list`; auto takes the best available.")
     dtype: str = _option("auto", "The type to compute in; auto takes the backend's default.")
     device: int = _option(0, "Which of the backend's devices to use.", low=0)

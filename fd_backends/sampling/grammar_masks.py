@@ -13,30 +13,30 @@ from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import Phase
 
 
-def apply_stop_rules(words: Ints, may_end: Bools, samplers: Sequence[SamplingState]) -> None:
+def apply_stop_rules(words: Ints, may_end: Bools, states: Sequence[SamplingState]) -> None:
     """Allow each row's stop ids exactly where its reply may end. `words` is changed in place."""
     by_stop_ids: defaultdict[frozenset[int], list[int]] = defaultdict(list)
-    for row, sampler in enumerate(samplers):
-        by_stop_ids[sampler.settings.stop_ids].append(row)
+    for row, state in enumerate(states):
+        by_stop_ids[state.settings.stop_ids].append(row)
     for rows in by_stop_ids.values():
-        stop_ids = samplers[rows[0]].settings.stop_array
+        stop_ids = states[rows[0]].settings.stop_array
         bitmask.clear(words, rows, stop_ids)
         if ending := np.compress(may_end[rows], rows).tolist():
-            _allow_stopping(words, ending, samplers, stop_ids)
+            _allow_stopping(words, ending, states, stop_ids)
     undecided = Phase.UNDECIDED
-    for row in [row for row, sampler in enumerate(samplers) if sampler.phase is undecided]:
-        start = samplers[row].settings.thinking_tokens.start  # The model may still begin to think.
+    for row in [row for row, state in enumerate(states) if state.phase is undecided]:
+        start = states[row].settings.thinking_tokens.start  # The model may still begin to think.
         bitmask.add(words, [row], np.array([start], np.int32))
 
 
 def _allow_stopping(
-    words: Ints, rows: list[int], samplers: Sequence[SamplingState], stop_ids: Ints
+    words: Ints, rows: list[int], states: Sequence[SamplingState], stop_ids: Ints
 ) -> None:
     """`min_tokens` and `ignore_eos` hold a stop back only while the grammar allows other tokens."""
     free = []
     for row in rows:
-        settings = samplers[row].settings
-        too_early = len(samplers[row].output) < settings.min_tokens
+        settings = states[row].settings
+        too_early = len(states[row].output) < settings.min_tokens
         if not (too_early or len(settings.ignored_eos)) or not words[row].any():
             free.append(row)
         elif not too_early:

@@ -1,4 +1,4 @@
-"""Building a step's `SamplingPlan` afresh from its samplers, so that no row inherits anything."""
+"""Building a step's `SamplingPlan` afresh from its states, so that no row inherits anything."""
 
 from __future__ import annotations
 
@@ -40,7 +40,7 @@ def build_plan(
     read_logits: Callable[[LogitEdits, Ints], Floats],
     grammar_masks: TokenMasks | None = None,
 ) -> tuple[SamplingPlan, dict[int, str]]:
-    """Return the plan, and the cause for each row whose hook failed."""
+    """Make a step's sampling plan. Also return the cause for each row whose hook failed."""
     failures: dict[int, str] = {}
     edits = LogitEdits(masks=grammar_masks) if grammar_masks else None
     if [s for s in rows if s and (s.may_edit or (s.guide and s.phase is _THINKING))]:
@@ -63,21 +63,20 @@ def _edits(
     failures: dict[int, str],
 ) -> LogitEdits | None:
     on_host, edits = _read_rows(rows, read_logits), {}
-    for row, sampler in enumerate(rows):
+    for row, state in enumerate(rows):
         try:
-            if sampler and (found := sampler.edits(on_host.get(row))):
+            if state and (found := state.edits(on_host.get(row))):
                 edits[row] = found
         except HookError as error:
             failures[row] = str(error)
-    penalties = _penalties(
-        [None if row in on_host else sampler for row, sampler in enumerate(rows)]
-    )
+    penalties = _penalties([None if row in on_host else state for row, state in enumerate(rows)])
     if not (edits or penalties or grammar_masks):
         return None
     return _join(len(rows), edits, penalties, grammar_masks)
 
 
 def make_query(queries: Sequence[RowQuery]) -> LogprobQuery:
+    """Join one `RowQuery` for each row into the contract's query."""
     temperatures, normalize, top_k, entropy = zip(*queries, strict=True)
     return LogprobQuery(
         temperatures=np.array(temperatures, np.float32),
@@ -115,8 +114,8 @@ def _draw_settings(rows: Rows, vocab_limit: int) -> DrawSettings:
 
 
 def _read_rows(rows: Rows, read_logits: Callable[[LogitEdits, Ints], Floats]) -> dict[int, Floats]:
-    wanting = [sampler if sampler and sampler.needs_row else None for sampler in rows]
-    if not (wanted := [row for row, sampler in enumerate(wanting) if sampler]):
+    wanting = [state if state and state.needs_row else None for state in rows]
+    if not (wanted := [row for row, state in enumerate(wanting) if state]):
         return {}
     bias = SparseRows.from_rows([(s and s.settings.logit_bias) or _NOTHING for s in wanting])
     logits = read_logits(
@@ -126,7 +125,7 @@ def _read_rows(rows: Rows, read_logits: Callable[[LogitEdits, Ints], Floats]) ->
 
 
 def _penalties(rows: Rows) -> Penalties | None:
-    settings = [sampler and sampler.settings.penalties for sampler in rows]
+    settings = [state and state.settings.penalties for state in rows]
     if not any(settings):
         return None
     repetition, presence, frequency = np.array(

@@ -22,6 +22,7 @@ class RowQuery(NamedTuple):
 
     @classmethod
     def in_mode(cls, mode: LogprobsMode, temperature: float, top_k: int, entropy: bool) -> RowQuery:
+        """The query that gives a request's `logprobs_mode`."""
         divisor = (temperature or 1.0) if mode == "temperature_logprobs" else 1.0
         return cls(divisor, mode.endswith("logprobs"), top_k, entropy)
 

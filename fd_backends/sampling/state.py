@@ -50,22 +50,30 @@ class RowEdits:
     mask: Ints | None = None
 
     def ban(self, ids: Ints) -> None:
+        """Forbid these tokens."""
         self.biases.append((ids, np.full(len(ids), -np.inf, np.float32)))
 
     def restrict(self, mask: Ints) -> None:
+        """Allow only the tokens that this mask allows too."""
         self.mask = mask if self.mask is None else self.mask & mask
 
 
 class SamplingState:
-    """It moves only when a token is drawn, so chunking, replay and preemption cannot touch it."""
+    """Follows one sequence's tokens, and says how its next logits are to be edited and sampled.
 
-    def __init__(self, settings: Settings, prompt: tuple[int, ...], index: int) -> None:
+    `prompt` and `output` are the sequence's own, and are only read here. The state moves only when
+    a token is sampled, so chunking, recomputation and preemption cannot touch it.
+    """
+
+    def __init__(
+        self, settings: Settings, prompt: tuple[int, ...], output: Sequence[int], index: int
+    ) -> None:
         self.settings = settings
         self.prompt = prompt
         self.index = index
-        self.output: list[int] = []
+        self.output = output
         self.phase = settings.first_phase
-        self.thought = 0
+        self.num_thinking_tokens = 0
         self.guide: Guide | None = None
         self.needs_row = any(isinstance(hook, RowProcessor) for hook in settings.processors)
         self.may_edit = bool(
@@ -95,6 +103,7 @@ class SamplingState:
         return None if self.phase is _THINKING else self.guide
 
     def history(self) -> tuple[Ints, Floats]:
+        """The tokens that penalties apply to, and how often the output has each."""
         if self._history is None:  # Made at the first draw, so that a long queue stays small.
             repetition = self.settings.penalties and self.settings.penalties[0] != 1
             self._history = History(self.prompt if repetition else ())
@@ -139,14 +148,13 @@ class SamplingState:
                     edits.restrict(bitmask.of(sparse.allowed, self.settings.vocab_size))
         edits.replacement = row
 
-    def accept(self, token: int) -> bool:
-        """Return whether the token belongs to the thinking, whose marks count as part of it."""
-        self.output.append(token)
+    def advance(self, token: int) -> bool:
+        """Follow the sequence's newest token. Return whether it is thinking, or a mark of it."""
         if self._history is not None:
             self._history.add(token)
         if (before := self.phase) is not _ANSWERING:
             self.phase = self.settings.thinking_tokens.next_phase(before, token)
-            self.thought += before is _THINKING
+            self.num_thinking_tokens += before is _THINKING
             if _THINKING in (before, self.phase):
                 return True
         if self.guide:
@@ -154,11 +162,13 @@ class SamplingState:
         return False
 
     def observe(self, token: SampledToken) -> None:
+        """Show the newest token to the request's observers."""
         for hook, view in self._observers:
             with calling(hook):
                 hook.observe(view, token)
 
     def observations(self) -> dict[str, Any]:
+        """Each observer's result, by its name."""
         results = {}
         for hook, view in self._observers:
             with calling(hook):
@@ -167,7 +177,9 @@ class SamplingState:
 
 
 class _ReadOnly(Sequence[int]):
-    def __init__(self, tokens: list[int]) -> None:
+    """Lets a hook read the output as it grows, and not change it."""
+
+    def __init__(self, tokens: Sequence[int]) -> None:
         self._tokens = tokens
 
     def __len__(self) -> int:
@@ -181,21 +193,24 @@ class _ReadOnly(Sequence[int]):
     @overload
     def __getitem__(self, at: slice) -> list[int]: ...
     def __getitem__(self, at: int | slice) -> int | list[int]:
-        return self._tokens[at]
+        return list(self._tokens[at]) if isinstance(at, slice) else self._tokens[at]
 
 
 class _View:
-    """A `SequenceView`."""
+    """The `SequenceView` that one hook gets of one sequence."""
 
-    def __init__(self, sampler: SamplingState) -> None:
-        self._sampler = sampler
-        self.prompt_token_ids = sampler.prompt
-        self.output_token_ids = _ReadOnly(sampler.output)
-        self.index = sampler.index
-        self.vocab_size = sampler.settings.vocab_size
-        self.end_of_thinking_id = sampler.settings.thinking_tokens.end
+    def __init__(self, state: SamplingState) -> None:
+        self._sampling = state
+        self.prompt_token_ids = state.prompt
+        self.output_token_ids = _ReadOnly(state.output)
+        self.index = state.index
+        self.vocab_size = state.settings.vocab_size
+        self.end_of_thinking_id = state.settings.thinking_tokens.end
         self.state: dict[str, Any] = {}
 
     @property
     def thinking_tokens(self) -> int | None:
-        return self._sampler.thought if self._sampler.phase is Phase.THINKING else None
+        """How many tokens the model has thought so far. None if it is not thinking."""
+        return (
+            self._sampling.num_thinking_tokens if self._sampling.phase is Phase.THINKING else None
+        )

@@ -1,190 +1,125 @@
-"""The thread that steps the engine, and the mailboxes through which handlers follow it."""
+"""The server's front on the engine loop. It adds health, metrics and an orderly shutdown."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import logging
-import queue
-import threading
 import time
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, InvalidStateError
 from typing import Final
 
 import async_timeout
 
 from fd_backends.contract import EngineError
 from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
-from fd_backends.engine.lifecycle.residency import Step
+from fd_backends.engine.engine import Step
+from fd_backends.engine.loop import EngineLoop
+from fd_backends.engine.output_queues import AsyncOutputQueue
 from fd_backends.server.errors import ApiError
 from fd_backends.server.metrics import Metrics
 
-logger = logging.getLogger(__name__)
-
 _FAILED: Final = "the engine has failed"
-_Action = tuple[Callable[[Step], object], Future[object]]
-_Errand = Request | str | _Action | None
-"""A request to add, the id of one to abort, an action, or the end."""
 
 
-class Mailbox:
-    """News that its reader has not taken is merged, so a slow one costs at most its own reply."""
+class Mailbox(AsyncOutputQueue):
+    """The outputs of one HTTP request, and the time at which that arrived."""
 
     def __init__(self, requests: Sequence[Request], arrival: float, *, stream: bool) -> None:
-        self.unfinished = {request.request_id: number for number, request in enumerate(requests)}
-        self.unheard = set(self.unfinished)
+        super().__init__(requests, stream=stream)
         self.arrival = arrival
-        self._stream = stream
-        self._news: dict[int, RequestOutput] = {}
-        self._failure: ApiError | None = None
-        self._ready = asyncio.Event()
+        self.without_output = {request.request_id for request in requests}
+        """The ids of the requests whose time to the first token has yet to be measured."""
 
-    def put(self, news: RequestOutput) -> None:
-        if (held := self._news.setdefault(self.unfinished[news.request_id], news)) is not news:
-            held.add(news)
-        if news.finished:
-            del self.unfinished[news.request_id]
-        if self._stream or not self.unfinished:
-            self._ready.set()
-
-    def fail(self, failure: ApiError) -> None:
-        self._failure = failure
-        self._ready.set()
-
-    @property
-    def exhausted(self) -> bool:
-        return not (self.unfinished or self._news)
-
-    async def take(self) -> dict[int, RequestOutput]:
-        """By the prompt's number."""
-        await self._ready.wait()
-        if self._failure:
-            raise self._failure
-        self._ready.clear()
-        news, self._news = self._news, {}
-        return news
+    def fail(self, error: BaseException) -> None:
+        super().fail(ApiError(503, str(error)) if isinstance(error, EngineError) else error)
 
 
 class Stepping:
-    """Only `_run` touches the engine's state. Everything else belongs to the event loop."""
+    """Runs the engine loop for as long as the app lives. Use it only on the app's event loop."""
 
     def __init__(self, engine: Engine) -> None:
         self.metrics = Metrics(engine.stats())
-        self._ended: str | None = None
         self._engine = engine
-        self._errands: queue.SimpleQueue[_Errand] = queue.SimpleQueue()
-        self._one_action = asyncio.Lock()
-        self._outcome: Future[object] | None = None
-        self._stopping = False
         self._mailboxes: dict[str, Mailbox] = {}
+        self._end_reason: str | None = None
+        self._controls: set[asyncio.Future[object]] = set()
+        """The control commands that have not ended."""
 
     def start(self) -> None:
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.Thread(target=self._run, name="steps", daemon=True)
-        self._thread.start()
+        """Start the engine loop. A failed step ends it, and fails the server's health check."""
+        later, engine = asyncio.get_running_loop().call_soon_threadsafe, self._engine
+        self._loop = EngineLoop(
+            engine,
+            stop_on_failure=True,
+            on_step=lambda outputs: later(self._record, outputs, engine.stats()),
+            on_failure=lambda error: later(self._end, f"{_FAILED}: {error}"),
+        )
 
     async def stop(self) -> None:
-        self._errands.put(None)
-        await asyncio.to_thread(self._thread.join)
+        """End the engine loop, and leave the engine open."""
+        await asyncio.to_thread(self._loop.stop)
 
     def check_health(self) -> None:
-        if self._ended:
-            raise ApiError(503, self._ended)
-        if cause := self._engine._lasting_failure:
+        """Raise a 503 if the server can no longer answer requests."""
+        if self._end_reason:
+            raise ApiError(503, self._end_reason)
+        if cause := self._engine.failure:
             raise ApiError(503, f"{_FAILED}: {cause}")
 
     async def drain(self, seconds: float) -> None:
-        """For a shutdown: answer what is left after that time, or held with nobody to resume."""
+        """For a shutdown: answer with a 503 whatever still runs after so many seconds.
+
+        Held requests get it at once, since nobody can resume a server that has stopped listening.
+        """
         with contextlib.suppress(asyncio.TimeoutError):
             async with async_timeout.timeout(seconds):
-                while self._one_action.locked() or not self._engine._control.hold_reason:
+                while self._controls or not self._engine.hold_reason:
                     await asyncio.sleep(0.05)
         self._end("the server is shutting down")
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
+        """Start the requests, whose outputs then arrive in the mailbox."""
         self.check_health()
-        for request in requests:
-            self._mailboxes[request.request_id] = mailbox
-            self._errands.put(request)
+        self._mailboxes.update({request.request_id: mailbox for request in requests})
+        self._loop.add(mailbox)
 
     def withdraw(self, mailbox: Mailbox) -> None:
-        for request_id in mailbox.unfinished:
-            if self._mailboxes.pop(request_id, None):
-                self._errands.put(request_id)
+        """Abort whichever of its requests are unfinished, as when the client has left."""
+        if [one for one in mailbox.requests if self._mailboxes.pop(one.request_id, None)]:
+            self._loop.abort(mailbox)
 
     async def between_steps(self, action: Callable[[Step], object]) -> None:
-        """Run it on the stepping thread, to which it may hand control for single steps."""
-        async with self._one_action:
-            self.check_health()
-            self._errands.put((action, outcome := Future[object]()))
-            self._outcome = outcome
-            await asyncio.shield(asyncio.wrap_future(outcome))
+        """Run a control command, such as a pause, and wait for its end."""
+        self.check_health()
+        self._controls.add(control := asyncio.ensure_future(self._loop.call_async(action)))
+        control.add_done_callback(self._controls.discard)
+        await asyncio.wait([control])
+        if control.cancelled() or isinstance(control.exception(), EngineError):
+            raise ApiError(503, self._end_reason or f"{_FAILED}: {control.exception()}")
+        control.result()
 
-    def _run(self) -> None:
-        try:
-            while not self._stopping:
-                self._step(wait=True)
-        except BaseException as error:
-            logger.exception("the engine has failed, and the server must be restarted")
-            self._loop.call_soon_threadsafe(self._end, f"{_FAILED}: {error}")
-
-    def _step(self, *, wait: bool = False) -> None:
-        engine, errands = self._engine, self._errands
-        while not errands.empty() or (
-            wait and not (self._stopping or engine.has_unfinished_requests())
-        ):
-            if (errand := self._next_errand()) is None:
-                self._stopping = True
-            elif isinstance(errand, str):
-                engine.abort(errand)
-            elif isinstance(errand, Request):
-                engine.add(errand)
-            else:
-                self._act(*errand)
-        if engine._control.hold_reason and (cause := engine._lasting_failure):
-            raise EngineError(cause)  # Held requests never reach the device, which would say so.
-        self._loop.call_soon_threadsafe(self._deliver, engine.step(), engine.stats())
-
-    def _next_errand(self) -> _Errand:
-        with contextlib.suppress(queue.Empty):
-            return self._errands.get(timeout=self._engine._control.seconds_until_rest)
-        self._engine._control.rest()
-        return self._errands.get()
-
-    def _act(self, action: Callable[[Step], object], outcome: Future[object]) -> None:
-        with contextlib.suppress(InvalidStateError):  # A shutdown may have answered already.
-            try:
-                outcome.set_result(action(self._step))
-            except EngineError:
-                raise
-            except Exception as error:
-                outcome.set_exception(error)
-
-    def _deliver(self, outputs: list[RequestOutput], stats: EngineStats) -> None:
-        metrics, now, drawn = self.metrics, time.monotonic(), 0
+    def _record(self, outputs: list[RequestOutput], stats: EngineStats) -> None:
+        metrics, now, sampled = self.metrics, time.monotonic(), 0
         metrics.stats = stats
-        for news in outputs:
-            for output in news.outputs:
-                drawn += len(output.token_ids)
-                if output.finish_reason:
-                    metrics.finished.labels(output.finish_reason).inc()
-            if not (mailbox := self._mailboxes.get(news.request_id)):
+        for output in outputs:
+            for sample in output.outputs:
+                sampled += len(sample.token_ids)
+                if sample.finish_reason:
+                    metrics.finished.labels(sample.finish_reason).inc()
+            if not (mailbox := self._mailboxes.get(output.request_id)):
                 continue
-            if news.request_id in mailbox.unheard:
-                mailbox.unheard.remove(news.request_id)
+            if output.request_id in mailbox.without_output:
+                mailbox.without_output.remove(output.request_id)
                 metrics.first_token.observe(now - mailbox.arrival)
-                metrics.prompt_tokens.inc(len(news.prompt_token_ids))
-            if news.finished:
+                metrics.prompt_tokens.inc(len(output.prompt_token_ids))
+            if output.finished:
                 metrics.latency.observe(now - mailbox.arrival)
-                del self._mailboxes[news.request_id]
-            mailbox.put(news)
-        metrics.generation_tokens.inc(drawn)
+                del self._mailboxes[output.request_id]
+        metrics.generation_tokens.inc(sampled)
 
-    def _end(self, why: str) -> None:
-        self._ended = why
-        if self._outcome:
-            with contextlib.suppress(InvalidStateError):
-                self._outcome.set_exception(ApiError(503, why))
-        while self._mailboxes:
-            self._mailboxes.popitem()[1].fail(ApiError(503, why))
+    def _end(self, reason: str) -> None:
+        self._end_reason = reason
+        for control in self._controls:
+            control.cancel()
+        for mailbox in {*self._mailboxes.values()}:
+            mailbox.fail(ApiError(503, reason))

@@ -7,8 +7,8 @@ from collections.abc import Iterable
 import numpy as np
 
 from fd_backends.contract import BatchLayout, CarriedTokens, Ints, ScoreSpan, StepBatch
-from fd_backends.engine.scheduling.scheduler import Chunk
 from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.engine.scheduling.step import Chunk
 from fd_backends.sampling.plan import make_query
 
 
@@ -21,17 +21,17 @@ def scored_chunks(chunks: list[Chunk]) -> list[tuple[int, int]]:
     return [
         (number, first)
         for number, chunk in enumerate(chunks)
-        if (scores := chunk.sequence.scores)
+        if (scores := chunk.sequence.prompt_scores)
         and not scores.complete
         and (first := max(chunk.start, scores.filled - 1))
-        < min(chunk.end, len(chunk.sequence.sampler.prompt) - 1)
+        < min(chunk.end, len(chunk.sequence.prompt) - 1)
     ]
 
 
 def _span(chunk: Chunk, first: int, chunk_row: int) -> ScoreSpan:
-    assert chunk.sequence.scores is not None
-    targets = _ints(chunk.sequence.sampler.prompt[first + 1 : chunk.end + 1])
-    query = make_query([chunk.sequence.scores.query] * len(targets))
+    assert chunk.sequence.prompt_scores is not None
+    targets = _ints(chunk.sequence.prompt[first + 1 : chunk.end + 1])
+    query = make_query([chunk.sequence.prompt_scores.query] * len(targets))
     return ScoreSpan(first_row=chunk_row + first - chunk.start, targets=targets, query=query)
 
 
@@ -44,7 +44,7 @@ def _tables(sequences: list[Sequence]) -> Ints:
 
 
 def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: int) -> StepBatch:
-    """It works column by column: a decode step's rows then cost no Python call each."""
+    """Lay the chunks out as one flat batch, column by column, with no Python call for each row."""
     sequences = [chunk.sequence for chunk in chunks]
     firsts, ends = _ints([c.start for c in chunks]), _ints([c.end for c in chunks])
     starts = np.zeros(len(chunks) + 1, np.int32)
@@ -59,9 +59,9 @@ def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: 
     owners, tables = np.repeat(np.arange(len(chunks)), ends - firsts), _tables(sequences)
     positions = np.arange(len(tokens), dtype=np.int32) + (ends - starts[1:])[owners]
     slots = tables[owners, positions // block_size] * block_size + positions % block_size
-    slots[positions < _ints([sequence.written for sequence in sequences])[owners]] = -1
+    slots[positions < _ints([sequence.num_written for sequence in sequences])[owners]] = -1
     last_rows, carries = starts[1:] - 1, ends > known
-    sources = _ints([sequence.pending_row for sequence in sequences])[carries]
+    sources = _ints([chunk.source_row for chunk in chunks])[carries]
     return StepBatch(
         token_ids=tokens,
         layout=BatchLayout(
@@ -71,7 +71,7 @@ def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: 
             seq_lens=ends,
             block_tables=tables,
         ),
-        sample_rows=last_rows[np.fromiter([chunk.draws for chunk in chunks], bool)],
+        sample_rows=last_rows[np.fromiter([chunk.samples for chunk in chunks], bool)],
         score_spans=tuple(_span(chunks[n], first, starts.item(n)) for n, first in scored),
         carried=CarriedTokens(rows=last_rows[carries], sources=sources) if len(sources) else None,
     )

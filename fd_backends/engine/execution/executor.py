@@ -1,4 +1,4 @@
-"""`Executor`: takes scheduled chunks through the runner, and gives each result to its sequence."""
+"""`Executor`: taking each scheduled step through the runner, and sampling its tokens."""
 
 from __future__ import annotations
 
@@ -19,199 +19,180 @@ from fd_backends.contract import (
 )
 from fd_backends.engine.execution.batching import build_batch, scored_chunks
 from fd_backends.engine.options import EngineOptions
-from fd_backends.engine.outputs.logprobs import Entries, answers_to
-from fd_backends.engine.outputs.processor import News
-from fd_backends.engine.scheduling.scheduler import Chunk, Scheduler
+from fd_backends.engine.outputs.logprobs import logprobs_by_row
+from fd_backends.engine.outputs.results import SampleError
+from fd_backends.engine.scheduling.scheduler import Scheduler
 from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.engine.scheduling.step import Chunk, StepOutput
 from fd_backends.guided.guide import Guide
 from fd_backends.guided.masks import MaskFiller
 from fd_backends.sampling.grammar_masks import apply_stop_rules
 from fd_backends.sampling.plan import build_plan
 from fd_backends.tokenizer.token_table import TokenTable
 
-NOT_FINITE_LOGITS: Final = "the logits hold NaN or infinity; the model may overflow in this dtype"
-BAD_DRAW: Final = "the backend drew"
 _FAILED_DRAWS: Final = {
-    ALL_BANNED: (
+    ALL_BANNED: SampleError(
+        "all_tokens_banned",
         "no token is left to draw: the grammar, hooks, bad_words and min_tokens together ban them "
-        "all"
+        "all",
     ),
-    NOT_FINITE: NOT_FINITE_LOGITS,
+    NOT_FINITE: SampleError(
+        "logits_not_finite", "the logits hold NaN or infinity; the model may overflow in this dtype"
+    ),
 }
 
 
 @dataclass(slots=True)
-class _Flight:
-    """A step that the runner has started."""
+class _StepInFlight:
+    """A step that the runner has started, and whose results have not been collected."""
 
     chunks: list[Chunk]
-    drawing: list[Sequence | None]
+    sampled: list[Sequence | None]
     """By sampled row. None once the row's token is known to be unwanted."""
     scored: list[tuple[Sequence, int]]
     """By span, with the first token that it scores."""
     handle: Any = None
     plan: SamplingPlan | None = None
-    guided: list[int] | None = None
+    guided_rows: list[int] | None = None
     """The sampled rows whose grammar masks are being made. None until that has begun."""
 
 
 class Executor:
+    """Runs steps: it asks the scheduler for one, drives the runner, and hands the output back.
+
+    With `async_scheduling`, a step's forward pass starts before the step before it is collected.
+    """
+
     def __init__(
         self,
         runner: ModelRunner[Any],
         scheduler: Scheduler,
         options: EngineOptions,
         table: TokenTable,
-        news: News,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._options = options
         self._table = table
-        self._news = news
         self._masks = MaskFiller(runner.allocate_host)
         self._late: dict[Sequence, Guide] = {}
-        self._flights: list[_Flight] = []
+        """The sequences that sit out until their grammar masks are ready."""
+        self._in_flight: list[_StepInFlight] = []
 
     def step(self) -> bool:
-        """Return whether there was anything to do."""
+        """Run one step, and return whether the runner had anything to do."""
         self._check_late_masks()
-        chunks, done = self._scheduler.schedule()
-        for sequence in done:
-            sequence.reply.finish("length")
-            self._news.note([sequence])
-        overlapping = bool(self._flights)
-        flight = self._launch(chunks) if chunks else None
+        chunks, overlapping = self._scheduler.schedule(), bool(self._in_flight)
+        step = self._forward(chunks) if chunks else None
         if overlapping:
             self._collect()
-        if flight:
-            self._sample(flight)
+        if step:
+            self._sample(step)
             if not self._options.async_scheduling:
                 self._collect()
-        return bool(flight or overlapping or done)
+        return bool(step or overlapping)
 
     def abandon(self) -> None:
         """Let the runner end the steps in flight, whose results nobody wants."""
-        while self._flights:
+        while self._in_flight:
             with contextlib.suppress(Exception):
-                self._runner.collect(self._flights.pop(0).handle)
+                self._runner.collect(self._in_flight.pop(0).handle)
 
-    def _launch(self, chunks: list[Chunk]) -> _Flight:
+    def _forward(self, chunks: list[Chunk]) -> _StepInFlight:
         scored = scored_chunks(chunks)
         batch = build_batch(chunks, scored, self._options.block_size)
-        drawing = [chunk.sequence for chunk in chunks if chunk.draws]
-        flight = _Flight(
+        step = _StepInFlight(
             chunks,
-            [*drawing],
+            [chunk.sequence for chunk in chunks if chunk.samples],
             [(chunks[number].sequence, first + 1) for number, first in scored],
         )
-        if not self._flights:  # Otherwise the tokens that the masks depend on are not here yet.
-            self._start_masks(flight)
-        for row, sequence in enumerate(drawing):
-            sequence.pending += 1
-            sequence.pending_row = row
-        flight.handle = self._runner.forward(batch)
-        self._flights.append(flight)
-        return flight
+        if not self._in_flight:  # Otherwise the tokens that the masks depend on are not here yet.
+            self._start_masks(step)
+        step.handle = self._runner.forward(batch)
+        self._in_flight.append(step)
+        return step
 
-    def _start_masks(self, flight: _Flight) -> None:
+    def _sample(self, step: _StepInFlight) -> None:
+        masks = self._finish_masks(step)
+        states = [s.sampling if s and s.status != "finished" else None for s in step.sampled]
+        if not states:
+            return
+        read_logits = partial(self._runner.read_logits, step.handle)
+        step.plan, failures = build_plan(states, self._table.size, read_logits, masks)
+        self._runner.sample(step.handle, step.plan)
+        for row, cause in failures.items():
+            if sequence := step.sampled[row]:
+                self._scheduler.finish(sequence, "error", SampleError("hook_failed", cause))
+
+    def _collect(self) -> None:
+        step = self._in_flight.pop(0)
+        self._scheduler.update(self._output_of(step, self._runner.collect(step.handle)))
+
+    def _output_of(self, step: _StepInFlight, result: StepResult) -> StepOutput:
+        output = StepOutput(step.chunks, step.sampled)
+        for (sequence, first_token), scores in zip(step.scored, result.span_scores, strict=True):
+            found = _FAILED_DRAWS[NOT_FINITE] if np.isnan(scores.logprobs).any() else scores
+            output.prompt_scores.append((sequence, first_token, found))
+        if step.plan is None:
+            return output
+        tokens = result.token_ids
+        output.token_ids = tokens.tolist()
+        for row in np.flatnonzero((tokens < 0) | (tokens >= self._table.size)).tolist():
+            problem = f"the backend drew {tokens[row]}, which is no token"
+            unknown = SampleError("invalid_token_drawn", problem)
+            output.failed_rows[row] = _FAILED_DRAWS.get(output.token_ids[row], unknown)
+        for query, answer in (
+            (step.plan.raw_query, result.raw_scores),
+            (step.plan.processed_query, result.processed_scores),
+        ):
+            if query and answer:
+                output.logprobs.update(logprobs_by_row(query, answer, tokens, self._table))
+        return output
+
+    # Grammar masks are filled in other threads, while the device runs the forward pass.
+
+    def _start_masks(self, step: _StepInFlight) -> None:
         guides = {
             row: guide
-            for row, s in enumerate(flight.drawing)
-            if s and s.sampler.guide and not s.reply.finished and (guide := s.sampler.active_guide)
+            for row, s in enumerate(step.sampled)
+            if s
+            and s.sampling.guide
+            and s.status != "finished"
+            and (guide := s.sampling.active_guide)
         }
-        flight.guided = [*guides]
+        step.guided_rows = [*guides]
         if guides:
             self._masks.start([*guides.values()])
 
-    def _finish_masks(self, flight: _Flight) -> TokenMasks | None:
-        if flight.guided is None:
-            self._start_masks(flight)
-        if not (rows := flight.guided):
+    def _finish_masks(self, step: _StepInFlight) -> TokenMasks | None:
+        if step.guided_rows is None:
+            self._start_masks(step)
+        if not (rows := step.guided_rows):
             return None
         words, may_end, missing = self._masks.wait()
-        sequences = [sequence for row in rows if (sequence := flight.drawing[row])]
-        apply_stop_rules(words, may_end, [sequence.sampler for sequence in sequences])
+        sequences = [sequence for row in rows if (sequence := step.sampled[row])]
+        apply_stop_rules(words, may_end, [sequence.sampling for sequence in sequences])
         for number in missing:
             sequence = sequences[number]
-            guide = sequence.sampler.guide
+            guide = sequence.sampling.guide
             assert guide is not None
             if guide.error:
-                self._fail(sequence, guide.error)
+                self._fail_grammar(sequence, guide)
             else:  # It sits out, so that one slow grammar delays nobody else.
                 self._late[sequence] = guide
                 self._scheduler.undo_draw(sequence)
-                sequence.pending -= 1
-                flight.drawing[rows[number]] = None
+                step.sampled[rows[number]] = None
         return TokenMasks(rows=np.array(rows, np.int32), words=words)
-
-    def _sample(self, flight: _Flight) -> None:
-        masks = self._finish_masks(flight)
-        samplers = [s.sampler if s and not s.reply.finished else None for s in flight.drawing]
-        if samplers:
-            read_logits = partial(self._runner.read_logits, flight.handle)
-            plan, failures = build_plan(samplers, self._table.size, read_logits, masks)
-            flight.plan = plan
-            self._runner.sample(flight.handle, plan)
-            for row, cause in failures.items():
-                self._fail(flight.drawing[row], cause)
-
-    def _collect(self) -> None:
-        flight = self._flights.pop(0)
-        result = self._runner.collect(flight.handle)
-        for (sequence, first_token), scores in zip(flight.scored, result.span_scores, strict=True):
-            assert sequence.scores is not None
-            if np.isnan(scores.logprobs).any():
-                self._fail(sequence, NOT_FINITE_LOGITS)
-            else:
-                sequence.scores.write(first_token, scores)
-        self._scheduler.computed(flight.chunks)
-        for sequence, _ in flight.scored:
-            if (
-                sequence.max_tokens == 0
-                and sequence.scores
-                and sequence.scores.complete
-                and not sequence.reply.finished
-            ):
-                sequence.reply.finish("length")
-                self._news.note([sequence])
-        self._give_tokens(flight, result)
-
-    def _give_tokens(self, flight: _Flight, result: StepResult) -> None:
-        if flight.plan is None:
-            return
-        drawing, limit, grown = flight.drawing, self._table.size, []
-        answers: dict[int, tuple[Entries, float]] = {}
-        for query, scores in (
-            (flight.plan.raw_query, result.raw_scores),
-            (flight.plan.processed_query, result.processed_scores),
-        ):
-            if query and scores:
-                answers.update(answers_to(query, scores, result.token_ids, self._table))
-        for row, (drawer, token) in enumerate(zip(drawing, result.token_ids.tolist(), strict=True)):
-            if drawer is None or drawer.reply.finished:
-                continue
-            drawer.pending -= 1
-            if not 0 <= token < limit:
-                self._fail(
-                    drawer, _FAILED_DRAWS.get(token, f"{BAD_DRAW} {token}, which is no token")
-                )
-                continue
-            drawer.length += 1
-            drawer.reply.add_token(token, answers.get(row))
-            grown.append(drawer)
-        self._news.note(grown)
 
     def _check_late_masks(self) -> None:
         self._masks.check_late_batches()
         for sequence, guide in list(self._late.items()):
             guide.check_deadline()
             if guide.error:
-                self._fail(sequence, guide.error)
-            if sequence.reply.finished or not guide.busy:
+                self._fail_grammar(sequence, guide)
+            if sequence.status == "finished" or not guide.busy:
                 del self._late[sequence]
 
-    def _fail(self, sequence: Sequence | None, cause: str) -> None:
-        if sequence and not sequence.reply.finished:
-            sequence.reply.finish("error", error=cause)
-            self._news.note([sequence])
+    def _fail_grammar(self, sequence: Sequence, guide: Guide) -> None:
+        assert guide.error and guide.error_code
+        self._scheduler.finish(sequence, "error", SampleError(guide.error_code, guide.error))

@@ -27,6 +27,8 @@ _NOT_APPLIED: Final = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Defaults:
+    """The values that a request gets from the model if it gives none of its own."""
+
     sampling: Mapping[str, Any]
     """A value for each of `MODEL_DEFAULTS`."""
     max_new_tokens: int | None
@@ -34,7 +36,7 @@ class Defaults:
 
 
 def read_defaults(generation: Mapping[str, Any] | None, config: Mapping[str, Any]) -> Defaults:
-    """As in transformers, `config.json` stands in for a missing `generation_config.json`."""
+    """Read them from `generation_config.json` or, as transformers does, else from `config.json`."""
     source, name = (
         (config, "config.json") if generation is None else (generation, "generation_config.json")
     )

@@ -15,14 +15,13 @@ from fd_backends.contract import Ints, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.options import EngineOptions
-from fd_backends.engine.outputs.completion import Reply
 from fd_backends.engine.outputs.logprobs import PromptScores
+from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks
 from fd_backends.sampling.settings import RowQuery, Settings
-from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import ThinkingTokens
 from fd_backends.support import checks
 from fd_backends.tokenizer.tokenizer import Tokenizer
@@ -38,7 +37,7 @@ _MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
 
 @dataclass(kw_only=True)
 class InputProcessor:
-    """Any thread may use it."""
+    """Checks and tokenizes a request, and starts compiling its grammar. Thread-safe."""
 
     options: EngineOptions
     tokenizer: Tokenizer
@@ -64,6 +63,7 @@ class InputProcessor:
 
     @cached_property
     def grammars(self) -> GrammarCompiler:
+        """The compiler of constraints, which is made when the first one comes."""
         from fd_backends.guided.compiler import GrammarCompiler  # It loads jsonschema.
 
         return GrammarCompiler(
@@ -78,6 +78,7 @@ class InputProcessor:
         add_special_tokens: bool,
         stream: bool,
     ) -> Request:
+        """Do the work of `Engine.prepare`."""
         if not isinstance(params, SamplingParams):
             raise checks.refuse("sampling_params", "a SamplingParams", params)
         for field in ("stop", "bad_words", "guided_decoding"):
@@ -93,31 +94,28 @@ class InputProcessor:
                 RowQuery.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
                 len(ids),
             )
+        new_sequence = partial(Sequence, prompt=ids, params=params, settings=settings)
+        request_id = str(next(self._numbers)) if request_id is None else request_id
         try:
-            samplers = [SamplingState(settings, ids, index) for index in range(params.n)]
+            sequences = [
+                new_sequence(
+                    request_id,
+                    index,
+                    table=self.tokenizer.table,
+                    max_tokens=max_tokens,
+                    prompt_scores=None if index else scores,
+                    streams=stream,
+                )
+                for index in range(params.n)
+            ]
         except HookError as error:
-            raise InvalidRequestError(
-                "observers" if isinstance(error.hook, Observer) else "logits_processors", str(error)
-            ) from error
-
-        grammar = (
-            self.grammars.compile(params.guided_decoding._constraint)
-            if params.guided_decoding
-            else None
+            field = "observers" if isinstance(error.hook, Observer) else "logits_processors"
+            raise InvalidRequestError(field, str(error)) from error
+        guided = params.guided_decoding
+        state = RequestState(
+            request_id=request_id, prompt=text, prompt_token_ids=list(ids), sequences=sequences
         )
-        request = Request(
-            str(next(self._numbers)) if request_id is None else request_id,
-            text,
-            list(ids),
-            grammar,
-            stream,
-        )
-        for sampler in samplers:
-            reply = Reply(sampler, params, max_tokens, self.tokenizer.table)
-            request._sequences.append(
-                Sequence(request, sampler, reply, max_tokens, None if sampler.index else scores)
-            )
-        return request
+        return Request(state, self.grammars.compile(guided._constraint) if guided else None)
 
     def _read_prompt(
         self, prompt: Any, add_special_tokens: bool

@@ -17,6 +17,8 @@ _SMALL_FILES: Final = (
 
 
 class ModelFiles:
+    """Finds a model's files, and downloads them if it is on the hub."""
+
     def __init__(self, model: str | Path, revision: str | None) -> None:
         if not isinstance(model, str | Path):
             raise ModelError(f"the model must be a hub name or a folder, not {model!r:.60}")
@@ -37,6 +39,7 @@ class ModelFiles:
         self.folder = path if self._local else self._download(_SMALL_FILES, quiet=True)
 
     def config(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
+        """`config.json`, with the user's overrides. An override of None removes its key."""
         if (config := self.read("config.json")) is None:
             raise ModelError(f"{self._name} has no config.json")
         removed = {key for key, value in (overrides or {}).items() if value is None}
@@ -59,6 +62,7 @@ class ModelFiles:
         return content
 
     def fetch_weights(self) -> None:
+        """Download the weights, unless they are here already."""
         if not self._local:
             self._revision = self.folder.name  # The commit, in case the branch has moved since.
             names = ["model.safetensors"]

@@ -50,8 +50,10 @@ _SPARE_HOST_BYTES: Final = 96 << 20  # What finished requests' prefixes may add 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Started:
+    """A runner that is ready for its first step, and what start-up has found out."""
+
     runner: ModelRunner[Any]
-    intake: InputProcessor
+    inputs: InputProcessor
     options: EngineOptions
     """With every automatic choice filled in."""
     backend: Backend
@@ -68,7 +70,10 @@ def start(
     on_progress: Callable[[int, int], None] | None,
     make_runner: Callable[[Backend, RunnerOptions], ModelRunner[Any]] | None = None,
 ) -> Started:
-    """`make_runner` takes the place of the backend's `create_runner`, for the workbench."""
+    """Choose the backend, load the model, and size and warm up the cache.
+
+    `make_runner` takes the place of the backend's `create_runner`, for the workbench.
+    """
     plugins = plugins or discover()
     for failure in plugins.failures:
         logger.warning("%s", failure)
@@ -78,7 +83,7 @@ def start(
     config = files.config(options.hf_overrides)
     defaults = read_defaults(files.read("generation_config.json"), config)
     make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
-    runner = make_runner(backend, _runner_options(options, backend))
+    runner = make_runner(backend, _runner_options(options, backend, plugins))
     try:
         _check_architecture(config, runner, backend)
         runner_limits.check_model(config, backend)
@@ -96,7 +101,7 @@ def start(
         info = runner.load_model(_spec(files.folder, config, options, on_progress))
         info = runner_limits.with_context_limit(info, backend)
         num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
-        intake = InputProcessor(
+        inputs = InputProcessor(
             options=options,
             tokenizer=Tokenizer(loaded, info.vocab_size),
             defaults=defaults,
@@ -122,7 +127,7 @@ def start(
     options = dataclasses.replace(options, max_model_len=info.max_model_len, num_blocks=num_blocks)
     return Started(
         runner=runner,
-        intake=intake,
+        inputs=inputs,
         options=options,
         backend=backend,
         device=device,
@@ -132,7 +137,7 @@ def start(
     )
 
 
-def _runner_options(options: EngineOptions, backend: Backend) -> RunnerOptions:
+def _runner_options(options: EngineOptions, backend: Backend, plugins: Plugins) -> RunnerOptions:
     """A backend that is always batch invariant, or has no graphs, need not be told."""
     features = backend.capabilities.features
     return RunnerOptions(
@@ -141,6 +146,7 @@ def _runner_options(options: EngineOptions, backend: Backend) -> RunnerOptions:
         num_threads=options.num_threads,
         deterministic=options.deterministic and Feature.DETERMINISTIC in features,
         enforce_eager=options.enforce_eager and Feature.GRAPHS in features,
+        models=plugins.models,
     )
 
 

@@ -22,8 +22,14 @@ Weights: TypeAlias = str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]]
 """A checkpoint's folder, or torch, Paddle or NumPy tensors under a checkpoint's names."""
 
 
+def on_the_host(weights: Weights) -> Weights:
+    """A folder as it is, or a trainer's tensors as NumPy arrays."""
+    return weights if isinstance(weights, str | Path) else _arrays(weights)
+
+
 @contextlib.contextmanager
 def open_update(weights: Weights, options: EngineOptions) -> Iterator[WeightUpdate]:
+    """The update that a runner gets. It is valid only inside the block."""
     if isinstance(weights, str | Path):
         files = ModelFiles(Path(weights), None)
         has_config = files.read("config.json") is not None

@@ -1,131 +1,106 @@
-"""`Reply`: one sample's output as it grows, and the rules that end it."""
+"""`CompletionBuilder`: turning one sample's tokens into the deltas that its caller gets."""
 
 from __future__ import annotations
 
+from typing import Any
+
 from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.engine.outputs.logprobs import Entries
-from fd_backends.engine.outputs.results import CompletionOutput, FinishReason
-from fd_backends.sampling import SampledToken, SamplingParams
-from fd_backends.sampling.hook_calls import HookError
-from fd_backends.sampling.state import SamplingState
-from fd_backends.sampling.thinking import Phase
+from fd_backends.engine.outputs.results import CompletionOutput, FinishReason, SampleError
+from fd_backends.sampling import SamplingParams
 from fd_backends.tokenizer.token_table import TokenTable
 
+TokenLogprobs = tuple[Entries, float]
+"""A sampled token's logprobs, and the entropy of the distribution that it came from."""
 
-class Reply:
-    def __init__(
-        self, sampler: SamplingState, params: SamplingParams, max_tokens: int, table: TokenTable
-    ) -> None:
-        self.finished = False
-        self._sampler = sampler
-        self._params = params
-        self._max_tokens = max_tokens
-        self._table = table
-        self._stop_ids = sampler.settings.stop_ids
-        self._observed = bool(sampler.settings.observers)
-        self._detokenizer = Detokenizer(tuple(params.stop or ()), params.include_stop_str_in_output)
-        self._guided_text: list[str] = []
+
+class CompletionBuilder:
+    """Collects the text and the logprobs that a sample has gained since its last delta."""
+
+    def __init__(self, index: int, params: SamplingParams, table: TokenTable) -> None:
+        self._pieces = table.pieces
         self._hidden = table.special if params.skip_special_tokens else frozenset()
-        self._news = CompletionOutput(
-            index=sampler.index,
+        self._detokenizer = Detokenizer(tuple(params.stop or ()), params.include_stop_str_in_output)
+        self._delta = CompletionOutput(
+            index=index,
             logprobs=None if params.logprobs is None else [],
             cumulative_logprob=None if params.logprobs is None else 0.0,
             entropy=[] if params.entropy else None,
         )
         self._text: list[str] = []
         self._thinking_parts = 0
-        """The parts of `_text` that come before the answer."""
+        """How many parts of `_text` come before the answer."""
+        self._earlier_answers: list[str] | None = [] if params.guided_decoding else None
+        """Kept only under a constraint, which the whole answer is checked against at the end."""
 
     @property
-    def has_news(self) -> bool:
-        return bool(self._news.token_ids or self._news.finish_reason)
+    def has_delta(self) -> bool:
+        """Whether there is anything that its caller has not been given."""
+        return bool(self._delta.token_ids or self._delta.finish_reason)
 
-    def take_news(self) -> CompletionOutput:
-        news, parts = self._news, self._text
-        news.text = news.answer = "".join(parts)
+    def take_delta(self) -> CompletionOutput:
+        """Return what is new, and start on the next delta."""
+        delta, parts = self._delta, self._text
+        delta.text = delta.answer = "".join(parts)
         if self._thinking_parts:
-            news.answer = "".join(parts[self._thinking_parts :])
+            delta.answer = "".join(parts[self._thinking_parts :])
             self._thinking_parts = 0
-        if self._sampler.guide:
-            self._guided_text.append(news.answer)
+        if self._earlier_answers is not None:
+            self._earlier_answers.append(delta.answer)
         parts.clear()
-        self._news = CompletionOutput(
-            index=news.index,
-            logprobs=None if news.logprobs is None else [],
-            cumulative_logprob=news.cumulative_logprob,
-            entropy=None if news.entropy is None else [],
+        self._delta = CompletionOutput(
+            index=delta.index,
+            logprobs=None if delta.logprobs is None else [],
+            cumulative_logprob=delta.cumulative_logprob,
+            entropy=None if delta.entropy is None else [],
         )
-        return news
+        return delta
 
-    def add_token(self, token: int, answer: tuple[Entries, float] | None) -> None:
-        """`answer` has the token's logprobs and entropy. This runs for every token of a step."""
-        sampler, params, news = self._sampler, self._params, self._news
-        thinking = sampler.accept(token)
-        news.token_ids.append(token)
-        if answer:
-            entries, entropy = answer
-            if news.logprobs is not None:
-                news.logprobs.append(entries)
-                news.cumulative_logprob = (news.cumulative_logprob or 0.0) + entries[token].logprob
-            if news.entropy is not None:
-                news.entropy.append(entropy)
-            if self._observed:
-                try:
-                    self._observe(token, entries, entropy)
-                except HookError as error:
-                    return self.finish("error", error=str(error))
-
-        is_stop, count = token in self._stop_ids, len(sampler.output)
-        hidden = token in self._hidden or (
-            is_stop and (sampler.guide is not None or not params.include_stop_str_in_output)
-        )
-        text, stop_string = self._detokenizer.push(
-            b"" if hidden else self._table.pieces[token], count >= params.min_tokens and not is_stop
-        )
+    def add_token(
+        self, token: int, logprobs: TokenLogprobs | None, hidden: bool, may_stop: bool
+    ) -> str | None:
+        """Add a token, with no text if it is `hidden`. Return the stop string that it completes."""
+        delta = self._delta
+        delta.token_ids.append(token)
+        if logprobs:
+            entries, entropy = logprobs
+            if delta.logprobs is not None:
+                delta.logprobs.append(entries)
+                delta.cumulative_logprob = (delta.cumulative_logprob or 0.0) + entries[
+                    token
+                ].logprob
+            if delta.entropy is not None:
+                delta.entropy.append(entropy)
+        piece = b"" if hidden or token in self._hidden else self._pieces[token]
+        text, stop_string = self._detokenizer.push(piece, may_stop)
         self._text.append(text)
-        if thinking:
-            if sampler.phase is Phase.ANSWERING:
-                self._text.append(self._detokenizer.flush())
+        return stop_string
+
+    def mark_as_thinking(self, *, ends: bool) -> None:
+        """Count all text so far as thinking. If that `ends` here, no text is held back any more."""
+        if ends:
+            self._text.append(self._detokenizer.flush())
+        self._thinking_parts = len(self._text)
+
+    def flush_text(self, *, is_thinking: bool) -> None:
+        """Release the text that was held back, since no more tokens will come."""
+        self._text.append(self._detokenizer.flush())
+        if is_thinking:
             self._thinking_parts = len(self._text)
 
-        if is_stop:
-            self.finish(
-                "stop", stop_reason=token if token in (params.stop_token_ids or ()) else None
-            )
-        elif stop_string is not None:
-            self.finish("stop", stop_reason=stop_string)
-        elif count >= self._max_tokens:
-            self.finish("length")
-        return None
-
-    def _observe(self, token: int, entries: Entries, entropy: float) -> None:
-        query, own = self._sampler.settings.query, entries[token]
-        assert query is not None
-        ranked = sorted(entries.items(), key=lambda entry: entry[1].rank)[: query.top_k]
-        top = tuple((id_, entry.logprob) for id_, entry in ranked)
-        self._sampler.observe(
-            SampledToken(
-                token_id=token, logprob=own.logprob, rank=own.rank, entropy=entropy, top=top
-            )
-        )
+    def whole_answer(self) -> str:
+        """All of a guided sample's text after its thinking."""
+        return "".join((self._earlier_answers or []) + self._text[self._thinking_parts :])
 
     def finish(
         self,
         reason: FinishReason,
-        *,
-        stop_reason: int | str | None = None,
-        error: str | None = None,
+        stop_reason: int | str | None,
+        error: SampleError | None,
+        observations: dict[str, Any],
     ) -> None:
-        self.finished = True
-        self._text.append(self._detokenizer.flush())
-        if self._sampler.phase is Phase.THINKING:
-            self._thinking_parts = len(self._text)
-        if reason == "stop" and (guide := self._sampler.guide):
-            answer = "".join(self._guided_text + self._text[self._thinking_parts :])
-            error = guide.violation(answer, cut=isinstance(stop_reason, str))
-        try:
-            self._news.observations = self._sampler.observations()
-        except HookError as failure:
-            error = error or str(failure)
-        self._news.finish_reason = "error" if error else reason
-        self._news.stop_reason, self._news.error = stop_reason, error
+        """Write the sample's end into its last delta."""
+        delta = self._delta
+        delta.finish_reason, delta.stop_reason = reason, stop_reason
+        delta.error_code, delta.error = error or (None, None)
+        delta.observations = observations

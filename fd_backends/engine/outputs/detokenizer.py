@@ -7,7 +7,10 @@ from collections.abc import Sequence
 
 
 class Detokenizer:
-    """Text is released only once it is final: never half a character, or a stop string's start."""
+    """Turns a sample's bytes into text, and finds its stop strings.
+
+    Text is released only once it is final: never half a character, or the start of a stop string.
+    """
 
     def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
         self._undecoded = b""
@@ -37,6 +40,7 @@ class Detokenizer:
         return text[:final], None
 
     def flush(self) -> str:
+        """Return the text that is being held back."""
         text = self._held + self._undecoded.decode(errors="replace")
         self._held, self._undecoded = "", b""
         return text

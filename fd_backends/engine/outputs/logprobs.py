@@ -42,7 +42,7 @@ def to_entries(
     return [dict(islice(pairs, top_k + 1)) for _ in range(len(own[0]))]
 
 
-def answers_to(
+def logprobs_by_row(
     query: LogprobQuery, scores: HostScores, tokens: Ints, table: TokenTable
 ) -> Iterator[tuple[int, tuple[Entries, float]]]:
     """Each row of a step that asked and drew a token, with its entries and its entropy."""
@@ -65,7 +65,7 @@ class BlockScores:
 
 
 class PromptScores:
-    """One prompt's scores. Writing a token's again changes nothing, so replay is harmless."""
+    """Collects one prompt's scores. Writing a token's again, as after preemption, does nothing."""
 
     def __init__(self, query: RowQuery, length: int) -> None:
         self.query = query
@@ -76,9 +76,11 @@ class PromptScores:
 
     @property
     def complete(self) -> bool:
+        """Whether every token has its score."""
         return self.filled == self._length
 
     def write(self, first_token: int, scores: HostScores) -> None:
+        """Take the scores of the tokens from `first_token` on, unless that would leave a gap."""
         end, k = first_token + len(scores.logprobs), self.query.top_k
         if not first_token <= self.filled < end:
             return
@@ -94,20 +96,22 @@ class PromptScores:
 
     @property
     def cacheable(self) -> bool:
+        """Whether the scores are small enough for the prefix cache to keep."""
         return self.query.top_k <= _MOST_CACHED_TOP_K
 
     def for_block(self, start: int, end: int) -> BlockScores | None:
+        """A copy of one block's scores for the prefix cache, if they are all there."""
         if self._arrays is None or end > self.filled or not self.cacheable:
             return None
         return BlockScores(self.query, Scores(*(array[start:end].copy() for array in self._arrays)))
 
     def entries(self, prompt: Sequence[int], table: TokenTable) -> list[Entries]:
-        """For each token but the first."""
+        """The logprobs that a caller gets, for each token but the first."""
         if self._arrays is None:
             return []
         tokens = np.array(prompt, np.int32)
         return to_entries(tokens, self._arrays, slice(1, None), self.query.top_k, table)
 
     def entropy(self) -> list[float]:
-        """For each token but the first."""
+        """The entropy at each token but the first."""
         return [] if self._arrays is None else self._arrays.entropy[1:].tolist()

@@ -1,4 +1,4 @@
-"""What the engine returns. A step gives each request's news; `RequestOutput.add` joins them.
+"""What the engine returns. A step gives each request's delta; `RequestOutput.add` joins them.
 
 They are msgspec structs, because a step makes thousands. Python's garbage collector does not track
 them, and so never stalls a device while it walks a long run's logprobs.
@@ -6,7 +6,7 @@ them, and so never stalls a device while it walks a long run's logprobs.
 
 from __future__ import annotations
 
-from typing import Any, Final, Literal
+from typing import Any, Final, Literal, NamedTuple
 
 from msgspec import Struct
 
@@ -22,7 +22,16 @@ ENGINE_FAULTS: Final[frozenset[ErrorCode]] = frozenset(
 """The codes that are no fault of the request."""
 
 
+class SampleError(NamedTuple):
+    """Why one sample has failed."""
+
+    code: ErrorCode
+    message: str
+
+
 class Logprob(Struct, frozen=True, gc=False):
+    """One token's score at one position."""
+
     logprob: float
     """In the `_logits` modes, the logit."""
     rank: int
@@ -33,7 +42,7 @@ class Logprob(Struct, frozen=True, gc=False):
 
 
 class CompletionOutput(Struct, kw_only=True, gc=False):
-    """One sample."""
+    """One sample of a request: all of it, or in a stream the part that is new."""
 
     index: int
     text: str = ""
@@ -57,6 +66,7 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
     """The kind of `error`, for a program to act on."""
 
     def add(self, later: CompletionOutput) -> None:
+        """Append the same sample's next delta."""
         self.text += later.text
         self.answer += later.answer
         self.token_ids += later.token_ids
@@ -71,6 +81,8 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
 
 
 class RequestOutput(Struct, kw_only=True, gc=False):
+    """A request's result, or in a stream what one step has added to it."""
+
     request_id: str
     prompt: str | None
     """None if it was given as token ids."""

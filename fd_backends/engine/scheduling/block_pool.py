@@ -9,7 +9,7 @@ from fd_backends.engine.outputs.logprobs import BlockScores
 
 
 class BlockPool:
-    """Every operation takes constant time per block.
+    """Hands out cache blocks, and counts their holders. Each operation takes constant time.
 
     A block that was never used costs nothing in host memory. So with `spare_blocks`, old prefixes
     are evicted before more than that many blocks beyond the greatest need so far are touched.
@@ -28,12 +28,15 @@ class BlockPool:
 
     @property
     def num_free(self) -> int:
+        """How many blocks no sequence holds."""
         return self.num_blocks - len(self._holders)
 
     def is_held(self, block: int) -> bool:
+        """Whether some sequence holds the block."""
         return block in self._holders
 
     def allocate(self) -> int:
+        """Take a free block. If it must evict a prefix, it evicts the least recently used."""
         self._most_held = max(self._most_held, len(self._holders) + 1)
         if self._empty:
             block = self._empty.pop()
@@ -48,10 +51,12 @@ class BlockPool:
         return block
 
     def hold(self, block: int) -> None:
+        """Add a holder to a block that the prefix cache has found."""
         self._evictable.pop(block, None)
         self._holders[block] = self._holders.get(block, 0) + 1
 
     def release(self, blocks: Sequence[int]) -> None:
+        """Give up one sequence's hold on its blocks."""
         for block in reversed(blocks):  # A prefix's end is evicted before its start.
             self._holders[block] -= 1
             if self._holders[block] == 0:
@@ -62,9 +67,11 @@ class BlockPool:
                     self._empty.append(block)
 
     def find(self, prefix_hash: bytes) -> int | None:
+        """The block that ends this prefix, if one is cached."""
         return self._by_hash.get(prefix_hash)
 
     def scores(self, block: int) -> BlockScores | None:
+        """The prompt scores that were cached with a block."""
         return self._scores.get(block)
 
     def remember(self, block: int, prefix_hash: bytes, scores: BlockScores | None) -> None:

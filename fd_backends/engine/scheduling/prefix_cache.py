@@ -9,6 +9,8 @@ from fd_backends.engine.scheduling.sequence import Sequence
 
 
 class PrefixCache:
+    """Finds the cached blocks that a sequence can start from, and adds new ones."""
+
     def __init__(self, pool: BlockPool, block_size: int) -> None:
         self._pool = pool
         self._size = block_size
@@ -20,7 +22,7 @@ class PrefixCache:
         the row that draws, without writing to the cache.
         """
         blocks: list[int] = []
-        scores = sequence.scores
+        scores = sequence.prompt_scores
         for index in range(sequence.length // self._size):
             if (block := self._pool.find(sequence.prefix_hash(index, self._size))) is None:
                 break
@@ -37,7 +39,8 @@ class PrefixCache:
             sequence.prefix_hash(index, self._size): sequence
             for sequence in running
             for index in range(
-                sequence.remembered, min(len(sequence.sampler.prompt), sequence.goal) // self._size
+                sequence.num_published_blocks,
+                min(len(sequence.prompt), sequence.num_needed) // self._size,
             )
         }
 
@@ -45,7 +48,11 @@ class PrefixCache:
         self, sequence: Sequence, matched: list[int], coming: dict[bytes, Sequence]
     ) -> bool:
         """Whether the first block that the sequence lacks is worth waiting for."""
-        scores = sequence.scores if sequence.scores and not sequence.scores.complete else None
+        scores = (
+            sequence.prompt_scores
+            if sequence.prompt_scores and not sequence.prompt_scores.complete
+            else None
+        )
         index = min(len(matched), scores.filled // self._size) if scores else len(matched)
         if not coming or index >= sequence.length // self._size:
             return False
@@ -53,17 +60,16 @@ class PrefixCache:
         if leader is None or scores is None:
             return leader is not None
         return bool(
-            leader.scores and leader.scores.cacheable and leader.scores.query.answers(scores.query)
+            leader.prompt_scores
+            and leader.prompt_scores.cacheable
+            and leader.prompt_scores.query.answers(scores.query)
         )
 
-    def remember(self, sequence: Sequence, computed: int) -> None:
-        for index in range(sequence.remembered, computed // self._size):
+    def publish(self, sequence: Sequence, indices: range) -> None:
+        """Offer some of a sequence's full blocks, and their prompt scores, to later sequences."""
+        size, prompt_scores = self._size, sequence.prompt_scores
+        for index in indices:
             scores = (
-                sequence.scores.for_block(index * self._size, (index + 1) * self._size)
-                if sequence.scores
-                else None
+                prompt_scores.for_block(index * size, (index + 1) * size) if prompt_scores else None
             )
-            self._pool.remember(
-                sequence.blocks[index], sequence.prefix_hash(index, self._size), scores
-            )
-            sequence.remembered = index + 1
+            self._pool.remember(sequence.blocks[index], sequence.prefix_hash(index, size), scores)

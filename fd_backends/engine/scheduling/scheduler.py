@@ -1,73 +1,75 @@
-"""Choosing each step's rows: running sequences first, in order of arrival, then waiting ones."""
+"""Choosing each step's rows, and updating the sequences from the step's output."""
 
 from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
 
-from msgspec import Struct
-
 from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.outputs.results import FinishReason, SampleError
 from fd_backends.engine.scheduling.block_pool import BlockPool
 from fd_backends.engine.scheduling.prefix_cache import PrefixCache
 from fd_backends.engine.scheduling.sequence import Sequence
-
-
-class Chunk(Struct, gc=False):
-    """The positions `start` to `end` of one sequence."""
-
-    sequence: Sequence
-    start: int
-    end: int
-    draws: bool
-    admission: int
+from fd_backends.engine.scheduling.step import Chunk, StepOutput
 
 
 class Scheduler:
-    """A step looks at no more than `max_num_seqs` sequences, however long the queue is."""
+    """Decides which sequences run, and is the only one that changes a sequence.
 
-    def __init__(self, pool: BlockPool, options: EngineOptions) -> None:
-        self.pool = pool
+    Running sequences come first, in order of arrival, and then waiting ones. A step looks at no
+    more than `max_num_seqs` sequences, however long the queue is.
+    """
+
+    def __init__(self, options: EngineOptions, num_blocks: int, spare_blocks: int | None) -> None:
+        assert options.max_num_seqs and options.max_num_batched_tokens
+        self.num_preemptions = 0
+        self.updated: dict[Sequence, None] = {}
+        """The sequences that have something to report. The engine empties it after each step."""
+        self._options = options
+        self._max_seqs, self._max_rows = options.max_num_seqs, options.max_num_batched_tokens
+        self._block_size = options.block_size
+        self._pool_sizes = num_blocks, spare_blocks
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again with no sequence and an empty cache."""
+        self.pool = BlockPool(*self._pool_sizes)
         self.waiting: OrderedDict[Sequence, None] = OrderedDict()
         self.running: dict[Sequence, None] = {}
-        self.preemptions = 0
-        assert options.max_num_seqs and options.max_num_batched_tokens
-        self._seats, self._budget = options.max_num_seqs, options.max_num_batched_tokens
-        self._block_size = options.block_size
-        self._prefixes = (
-            PrefixCache(pool, options.block_size) if options.enable_prefix_caching else None
-        )
+        caches_prefixes = self._options.enable_prefix_caching
+        self._prefixes = PrefixCache(self.pool, self._block_size) if caches_prefixes else None
 
     def add(self, sequence: Sequence) -> None:
+        """Put a sequence at the end of the queue."""
         self.waiting[sequence] = None
 
-    def remove(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
-        self.running.pop(sequence, None)
-        self.pool.release(sequence.blocks)
-        sequence.blocks = array("i")
+    # Before a step
 
-    def schedule(self) -> tuple[list[Chunk], list[Sequence]]:
-        """Return the step's chunks, and the sequences that turn out to need no step at all."""
+    def schedule(self) -> list[Chunk]:
+        """Choose the next step's chunks, and count their tokens as on the way."""
         chunks: list[Chunk] = []
-        budget, preemptions = self._budget, self.preemptions
+        budget, preemptions = self._max_rows, self.num_preemptions
         size = self._block_size
         for sequence in list(self.running):  # This runs for every token, so it makes few calls.
-            if budget == 0 or not sequence.blocks:  # It and all behind it have been preempted.
+            if budget == 0 or sequence.status != "running":  # It and all behind it were preempted.
                 break
-            start, known = sequence.computed, sequence.length + sequence.pending
-            end = known if known <= sequence.most_rows else sequence.most_rows
+            start, known = sequence.num_computed, sequence.length + sequence.num_pending
+            end = known if known <= sequence.max_computed else sequence.max_computed
             if end - start > budget:
                 end = start + budget
-            if end <= start or ((guide := sequence.sampler.guide) and guide.busy):
+            if end <= start or ((guide := sequence.sampling.guide) and guide.busy):
                 continue
             if end <= len(sequence.blocks) * size or self._grow(sequence, end):
-                chunks.append(Chunk(sequence, start, end, end == known, sequence.admissions))
-                sequence.computed = end
+                admission, source = sequence.num_admissions, sequence.pending_row
+                chunks.append(Chunk(sequence, start, end, end == known, admission, source))
+                sequence.num_computed = end
                 budget -= end - start
-        if self.preemptions > preemptions or not self.waiting:
-            return chunks, []
-        return chunks, self._admit(chunks, budget)
+        if self.num_preemptions == preemptions and self.waiting:
+            self._admit(chunks, budget)
+        for row, sequence in enumerate([chunk.sequence for chunk in chunks if chunk.samples]):
+            sequence.num_pending += 1
+            sequence.pending_row = row
+        return chunks
 
     def _blocks_for(self, positions: int) -> int:
         return -(-positions // self._block_size)
@@ -79,69 +81,132 @@ class Scheduler:
                 sequence.blocks.append(self.pool.allocate())
                 continue
             newest = next(reversed(self.running))
-            self.remove(newest)
+            self._release(newest)
+            newest.status = "waiting"
             self.add(newest)
             self.waiting.move_to_end(newest, last=False)
-            self.preemptions += 1
+            self.num_preemptions += 1
             if newest is sequence:
                 return False
         return True
 
-    def _admit(self, chunks: list[Chunk], budget: int) -> list[Sequence]:
-        seats = self._seats - len(self.running)
-        if seats == 0 or budget == 0:
-            return []
-        admitted, done = [], []
-        coming = self._prefixes.coming(self.running) if self._prefixes else {}
-        for sequence, _ in zip(self.waiting, range(seats), strict=False):
+    def _admit(self, chunks: list[Chunk], budget: int) -> None:
+        """Start waiting sequences, as far as the step's budget of rows and the cache allow."""
+        free_slots, prefixes = self._max_seqs - len(self.running), self._prefixes
+        if free_slots == 0 or budget == 0:
+            return
+        admitted, answered = [], []
+        coming = prefixes.coming(self.running) if prefixes else {}
+        for sequence, _ in zip(self.waiting, range(free_slots), strict=False):
             if budget == 0:
                 break
-            shared, start = self._prefixes.match(sequence) if self._prefixes else ([], 0)
-            if sequence.max_tokens == 0 and (not sequence.scores or sequence.scores.complete):
-                sequence.request._cached_tokens = start
-                done.append(sequence)
-            elif self._prefixes and self._prefixes.is_coming(sequence, shared, coming):
-                continue  # It keeps its place and its seat.
+            shared, start = prefixes.match(sequence) if prefixes else ([], 0)
+            if sequence.max_tokens == 0 and not sequence.lacks_prompt_scores:
+                sequence.num_cached_tokens = start
+                answered.append(sequence)  # The prefix cache has given it all that it asks for.
+            elif prefixes and prefixes.is_coming(sequence, shared, coming):
+                continue  # It keeps its place in the queue, and its share of `max_num_seqs`.
             elif self._start(sequence, shared, start):
                 admitted.append(sequence)
-                sequence.computed = end = min(sequence.goal, start + budget)
-                draws = end == sequence.length + sequence.pending
-                chunks.append(Chunk(sequence, start, end, draws, sequence.admissions))
+                sequence.num_computed = end = min(sequence.num_needed, start + budget)
+                samples = end == sequence.length + sequence.num_pending
+                admission, source = sequence.num_admissions, sequence.pending_row
+                chunks.append(Chunk(sequence, start, end, samples, admission, source))
                 budget -= end - start
-                if self._prefixes:
-                    coming |= self._prefixes.coming([sequence])
+                if prefixes:
+                    coming |= prefixes.coming([sequence])
             else:
                 break
         for sequence in admitted:
             del self.waiting[sequence]
-        return done
+        for sequence in answered:
+            self.finish(sequence, "length")
 
     def _start(self, sequence: Sequence, shared: list[int], start: int) -> bool:
         """All its present tokens get blocks at once, so that a prefill never has to preempt."""
-        missing = max(0, self._blocks_for(sequence.goal) - len(shared))
+        missing = max(0, self._blocks_for(sequence.num_needed) - len(shared))
         if missing + sum(not self.pool.is_held(block) for block in shared) > self.pool.num_free:
             return False
         for block in shared:
             self.pool.hold(block)
         sequence.blocks = array("i", shared + [self.pool.allocate() for _ in range(missing)])
-        sequence.written = len(shared) * self._block_size
-        sequence.remembered = start // self._block_size
-        sequence.admissions += 1
-        if sequence.admissions == 1 and sequence.sampler.index == 0:
-            sequence.request._cached_tokens = start
+        sequence.num_written = len(shared) * self._block_size
+        sequence.num_published_blocks = start // self._block_size
+        sequence.num_admissions += 1
+        if sequence.num_admissions == 1:
+            sequence.num_cached_tokens = start
+        sequence.status = "running"
         self.running[sequence] = None
         return True
 
     def undo_draw(self, sequence: Sequence) -> None:
-        """Have the sequence's last row run again, because its token was not drawn."""
-        sequence.written = max(sequence.written, sequence.computed)
-        sequence.computed -= 1
+        """Have the sequence's last row run again, because no token could be sampled from it."""
+        sequence.num_written = max(sequence.num_written, sequence.num_computed)
+        sequence.num_computed -= 1
+        sequence.num_pending -= 1
 
-    def computed(self, chunks: list[Chunk]) -> None:
-        """The chunks' step has ended."""
+    # After a step
+
+    def update(self, output: StepOutput) -> None:
+        """Apply a step's output to its sequences. Tokens and scores reach them nowhere else."""
+        for sequence, first_token, scores in output.prompt_scores:
+            assert sequence.prompt_scores is not None
+            if isinstance(scores, SampleError):
+                self.finish(sequence, "error", scores)
+            else:
+                sequence.prompt_scores.write(first_token, scores)
+        self._publish_blocks(output.chunks)
+        for sequence, _, _ in output.prompt_scores:
+            if sequence.max_tokens == 0 and not sequence.lacks_prompt_scores:
+                self.finish(sequence, "length")
+        for row, error in output.failed_rows.items():
+            if failed := output.sampled[row]:
+                self.finish(failed, "error", error)
+
+        logprobs, updated = output.logprobs, self.updated
+        for row, (owner, token) in enumerate(zip(output.sampled, output.token_ids, strict=True)):
+            if owner is None or owner.status == "finished":
+                continue
+            owner.num_pending -= 1
+            owner.append_token(token, logprobs.get(row))
+            if owner.status == "finished":  # type: ignore[comparison-overlap]
+                self._release(owner)
+                updated[owner] = None
+            elif owner.streams:
+                updated[owner] = None
+
+    def finish(
+        self, sequence: Sequence, reason: FinishReason, error: SampleError | None = None
+    ) -> None:
+        """End a sequence in any state, unless it has ended, and free its blocks."""
+        if sequence.status != "finished":
+            sequence.finish(reason, error=error)
+            self._release(sequence)
+            self.updated[sequence] = None
+
+    def fail_all(self, sequences: list[Sequence], error: SampleError) -> None:
+        """After a step that may have stopped anywhere: end these sequences, and trust no block."""
+        self.reset()
+        self.updated.clear()
+        for sequence in sequences:
+            del sequence.blocks[:]
+            self.finish(sequence, "error", error)
+            self.updated[sequence] = None
+
+    def _release(self, sequence: Sequence) -> None:
+        self.waiting.pop(sequence, None)
+        self.running.pop(sequence, None)
+        self.pool.release(sequence.blocks)
+        sequence.blocks = array("i")
+
+    def _publish_blocks(self, chunks: list[Chunk]) -> None:
+        """Offer the blocks that the chunks have filled to the prefix cache."""
         if not self._prefixes:
             return
         size = self._block_size
-        for chunk in [chunk for chunk in chunks if chunk.end // size > chunk.sequence.remembered]:
-            if chunk.sequence.blocks and chunk.sequence.admissions == chunk.admission:
-                self._prefixes.remember(chunk.sequence, chunk.end)
+        for chunk in [c for c in chunks if c.end // size > c.sequence.num_published_blocks]:
+            sequence = chunk.sequence
+            if sequence.status == "running" and sequence.num_admissions == chunk.admission:
+                full = chunk.end // size
+                self._prefixes.publish(sequence, range(sequence.num_published_blocks, full))
+                sequence.num_published_blocks = full

@@ -1,67 +1,164 @@
-"""`Sequence`: one sample's tokens and its place in the cache."""
+"""`Sequence`: one sample of a request, with its tokens, its status and its place in the cache."""
 
 from __future__ import annotations
 
 import hashlib
 from array import array
-from typing import TYPE_CHECKING
+from typing import Literal
 
-from fd_backends.engine.outputs.completion import Reply
+from fd_backends.engine.outputs.completion import CompletionBuilder, TokenLogprobs
 from fd_backends.engine.outputs.logprobs import PromptScores
+from fd_backends.engine.outputs.results import FinishReason, SampleError
+from fd_backends.sampling import SampledToken, SamplingParams
+from fd_backends.sampling.hook_calls import HookError
+from fd_backends.sampling.settings import Settings
 from fd_backends.sampling.state import SamplingState
-
-if TYPE_CHECKING:
-    from fd_backends.engine.inputs.request import Request
+from fd_backends.sampling.thinking import Phase
+from fd_backends.tokenizer.token_table import TokenTable
 
 
 class Sequence:
+    """One sample of a request. It owns its tokens, and decides when it has finished.
+
+    Only the scheduler calls `append_token` and `finish`, and only the scheduler changes the
+    counters. `sampling` and `completion` follow the tokens, and own neither them nor the status.
+    """
+
     def __init__(
         self,
-        request: Request,
-        sampler: SamplingState,
-        reply: Reply,
+        request_id: str,
+        index: int,
+        prompt: tuple[int, ...],
+        params: SamplingParams,
+        settings: Settings,
+        table: TokenTable,
+        *,
         max_tokens: int,
-        scores: PromptScores | None,
+        prompt_scores: PromptScores | None,
+        streams: bool,
     ) -> None:
-        self.request = request
-        self.sampler = sampler
-        self.reply = reply
+        self.request_id = request_id
+        self.index = index
+        self.prompt = prompt
+        self.output: list[int] = []
+        self.length = len(prompt)
+        """The number of tokens, of the prompt and of the output, that the host knows."""
+        self.status: Literal["waiting", "running", "finished"] = "waiting"
         self.max_tokens = max_tokens
-        self.scores = scores
-        self.most_rows = len(sampler.prompt) + max_tokens - 1
-        """The last token is never an input."""
+        self.streams = streams
+        """Whether each token is reported, or only the end."""
+        self.prompt_scores = prompt_scores
+        self.sampling = SamplingState(settings, prompt, self.output, index)
+        self.completion = CompletionBuilder(index, params, table)
+
         self.blocks = array("i")
-        self.computed = 0
-        """The next position to schedule."""
-        self.written = 0
-        """Rows before this position are in the cache already, and run again without writing."""
-        self.remembered = 0
-        """How many of its blocks the prefix cache has been offered."""
-        self.admissions = 0
-        self.pending = 0
-        """Tokens that steps in flight are drawing for it."""
+        self.max_computed = len(prompt) + max_tokens - 1
+        """The most positions that it can need. The last token is never an input."""
+        self.num_computed = 0
+        """The positions that have been scheduled so far."""
+        self.num_written = 0
+        """Positions before this one are in the cache already, and run again without writing."""
+        self.num_published_blocks = 0
+        """How many of its blocks have been offered to the prefix cache."""
+        self.num_cached_tokens = 0
+        """The prompt tokens that the prefix cache spared it when it first ran."""
+        self.num_admissions = 0
+        """How often it has started to run. Each preemption adds one."""
+        self.num_pending = 0
+        """The tokens that steps in flight are sampling for it."""
         self.pending_row = 0
-        """Where the newest of them stands among its step's sampled rows."""
-        self.length = len(sampler.prompt)
-        """The tokens known to the host."""
+        """Where the newest of those stands among its step's sampled rows."""
+
+        self._params = params
+        self._stop_ids = settings.stop_ids
+        self._is_observed = bool(settings.observers)
         self._hashes: list[bytes] = []
 
     @property
-    def goal(self) -> int:
-        """The rows that must be computed before it can go on."""
-        return min(self.length + self.pending, self.most_rows)
+    def num_needed(self) -> int:
+        """The positions that must be computed before its next token can be sampled."""
+        return min(self.length + self.num_pending, self.max_computed)
+
+    @property
+    def lacks_prompt_scores(self) -> bool:
+        """Whether prompt logprobs were asked of it, and some are still missing."""
+        return self.prompt_scores is not None and not self.prompt_scores.complete
 
     def tokens(self, start: int, end: int) -> list[int]:
-        prompt, output = self.sampler.prompt, self.sampler.output
+        """The tokens at some positions, counted from the start of the prompt."""
+        prompt, output = self.prompt, self.output
         if start >= len(prompt):
             return output[start - len(prompt) : end - len(prompt)]
         return [*prompt[start:end], *output[: max(0, end - len(prompt))]]
 
     def prefix_hash(self, block: int, block_size: int) -> bytes:
-        """Names all tokens up to the end of a full block. It is too wide to collide."""
+        """The prefix cache's key for all tokens up to the end of a full block."""
         while (done := len(self._hashes)) <= block:
             tokens = array("i", self.tokens(done * block_size, (done + 1) * block_size))
             self._hashes.append(
                 hashlib.blake2b(b"".join([*self._hashes[-1:], tokens]), digest_size=20).digest()
             )
         return self._hashes[block]
+
+    def append_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
+        """Take a sampled token, and finish if a stop rule says so. This runs for every token."""
+        sampling, params = self.sampling, self._params
+        self.output.append(token)
+        self.length += 1
+        is_thought = sampling.advance(token)
+        if logprobs and self._is_observed:
+            try:
+                sampling.observe(_as_observed(token, logprobs, sampling.settings))
+            except HookError as error:
+                self.completion.add_token(token, logprobs, True, False)
+                return self.finish("error", error=SampleError("hook_failed", str(error)))
+
+        is_stop, count = token in self._stop_ids, len(self.output)
+        hidden = is_stop and (sampling.guide is not None or not params.include_stop_str_in_output)
+        may_match_stop_string = count >= params.min_tokens and not is_stop
+        stop_string = self.completion.add_token(token, logprobs, hidden, may_match_stop_string)
+        if is_thought:
+            self.completion.mark_as_thinking(ends=sampling.phase is Phase.ANSWERING)
+
+        if is_stop:
+            is_the_requests_own = token in (params.stop_token_ids or ())
+            self.finish("stop", stop_reason=token if is_the_requests_own else None)
+        elif stop_string is not None:
+            self.finish("stop", stop_reason=stop_string)
+        elif count >= self.max_tokens:
+            self.finish("length")
+        return None
+
+    def finish(
+        self,
+        reason: FinishReason,
+        *,
+        stop_reason: int | str | None = None,
+        error: SampleError | None = None,
+    ) -> None:
+        """End the sample. A broken constraint or a failed observer turns the end into an error."""
+        self.status = "finished"
+        sampling, observations = self.sampling, {}
+        self.completion.flush_text(is_thinking=sampling.phase is Phase.THINKING)
+        if reason == "stop" and sampling.guide:
+            answer, cut = self.completion.whole_answer(), isinstance(stop_reason, str)
+            if violation := sampling.guide.violation(answer, cut=cut):
+                error = SampleError("constraint_not_met", violation)
+        try:
+            observations = sampling.observations()
+        except HookError as failure:
+            error = error or SampleError("hook_failed", str(failure))
+        self.completion.finish("error" if error else reason, stop_reason, error, observations)
+
+
+def _as_observed(token: int, logprobs: TokenLogprobs, settings: Settings) -> SampledToken:
+    (entries, entropy), query = logprobs, settings.query
+    assert query is not None
+    ranked = sorted(entries.items(), key=lambda entry: entry[1].rank)[: query.top_k]
+    return SampledToken(
+        token_id=token,
+        logprob=entries[token].logprob,
+        rank=entries[token].rank,
+        entropy=entropy,
+        top=tuple((id_, entry.logprob) for id_, entry in ranked),
+    )

@@ -1,0 +1,150 @@
+"""`AsyncLLM`: the engine behind coroutines."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from typing_extensions import Self
+
+from fd_backends.engine.engine import PauseMode
+from fd_backends.engine.fronts.arguments import (
+    ChatOptions,
+    Conversation,
+    Params,
+    each_prompt,
+    prepare_chats,
+    prepare_prompts,
+    start_engine,
+)
+from fd_backends.engine.inputs.processor import Prompt
+from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.lifecycle.updates import Weights, on_the_host
+from fd_backends.engine.loop import EngineLoop
+from fd_backends.engine.output_queues import AsyncOutputQueue
+from fd_backends.engine.outputs.results import RequestOutput
+from fd_backends.plugins import Plugins
+
+_Prepare = Callable[..., list[Request]]
+
+
+class AsyncLLM:
+    """`LLM` for asyncio. It has the same methods and results, and its calls share steps.
+
+    Making one blocks while the model loads; nothing else blocks the event loop. Cancelling a call,
+    or closing a stream, aborts its requests. While the engine is paused or asleep, calls wait.
+    """
+
+    def __init__(
+        self, model: str | Path, *, plugins: Plugins | None = None, **options: Any
+    ) -> None:
+        self.engine = start_engine(model, plugins, options)
+        self._loop = EngineLoop(self.engine)
+        weakref.finalize(self, self._loop.stop)
+
+    async def generate(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> list[RequestOutput]:
+        """Return one output per prompt, in order."""
+        prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), sampling_params)
+        return await self._gather(prepare)
+
+    def stream(
+        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Yield each request's deltas as they come. A slow reader gets fewer and longer ones."""
+        prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), sampling_params)
+        return self._run(prepare, stream=True)
+
+    async def chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> list[RequestOutput]:
+        """Answer one conversation, or a list of them, through the model's chat template."""
+        options = ChatOptions(add_generation_prompt, continue_final_message, chat_template_kwargs)
+        prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
+        return await self._gather(prepare)
+
+    def stream_chat(
+        self,
+        messages: Conversation | Sequence[Conversation],
+        sampling_params: Params = None,
+        *,
+        add_generation_prompt: bool = True,
+        continue_final_message: bool = False,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+    ) -> AsyncGenerator[RequestOutput, None]:
+        """Answer conversations as `chat` does, and yield their deltas as `stream` does."""
+        options = ChatOptions(add_generation_prompt, continue_final_message, chat_template_kwargs)
+        prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
+        return self._run(prepare, stream=True)
+
+    @property
+    def weight_version(self) -> str:
+        """The name of the present weights: what `update_weights` last returned, or at first "0"."""
+        return self.engine.weight_version
+
+    async def pause(self, mode: PauseMode = "wait") -> None:
+        """Hold new requests until `resume`. Those under way first end, or are aborted."""
+        await self._loop.call_async(lambda step: self.engine.pause(mode, step=step))
+
+    async def resume(self) -> None:
+        """Undo `pause`."""
+        await self._loop.call_async(lambda step: self.engine.resume())
+
+    async def update_weights(self, weights: Weights, *, version: str | None = None) -> str:
+        """Replace every weight, once the requests under way have ended. Return the new version.
+
+        Raises `ModelError` for a bad update, and the old weights then go on serving.
+        """
+        arrays = await asyncio.to_thread(on_the_host, weights)
+        return await self._loop.call_async(
+            lambda step: self.engine.update_weights(arrays, version=version, step=step)
+        )
+
+    async def sleep(self, level: int = 1) -> None:
+        """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
+        await self._loop.call_async(lambda step: self.engine.sleep(level, step=step))
+
+    async def wake_up(self, tags: Collection[str] | None = None) -> None:
+        """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
+        await self._loop.call_async(lambda step: self.engine.wake_up(tags))
+
+    def get_tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the model has none."""
+        return self.engine.tokenizer.loaded
+
+    async def close(self) -> None:
+        """Release the model. Calls that are still waiting raise `EngineError`. Safe to repeat."""
+        await asyncio.to_thread(self._loop.stop, close_engine=True)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()
+
+    async def _gather(self, prepare: _Prepare) -> list[RequestOutput]:
+        async with contextlib.aclosing(self._run(prepare, stream=False)) as results:
+            return [result async for result in results]
+
+    async def _run(self, prepare: _Prepare, *, stream: bool) -> AsyncGenerator[RequestOutput, None]:
+        outputs = AsyncOutputQueue(await asyncio.to_thread(prepare, stream=stream), stream=stream)
+        self._loop.add(outputs)
+        try:
+            while not outputs.exhausted:
+                for _, output in sorted((await outputs.take()).items()):
+                    yield output
+        finally:
+            if not outputs.exhausted:
+                self._loop.abort(outputs)

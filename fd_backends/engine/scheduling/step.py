@@ -1,0 +1,43 @@
+"""What passes between the scheduler and the executor: a step's chunks, and then its output."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+from msgspec import Struct
+
+from fd_backends.engine.outputs.completion import TokenLogprobs
+from fd_backends.engine.outputs.logprobs import HostScores
+from fd_backends.engine.outputs.results import SampleError
+from fd_backends.engine.scheduling.sequence import Sequence
+
+
+class Chunk(Struct, gc=False):
+    """The positions `start` to `end` of one sequence, which one step computes."""
+
+    sequence: Sequence
+    start: int
+    end: int
+    samples: bool
+    """Whether its last row samples a token."""
+    admission: int
+    """The sequence's `num_admissions`. If that has changed, the chunk's blocks were given up."""
+    source_row: int
+    """If its last token is still being sampled, that token's row in the step before."""
+
+
+@dataclass(slots=True)
+class StepOutput:
+    """All that one step has computed, for `Scheduler.update`."""
+
+    chunks: list[Chunk]
+    sampled: list[Sequence | None]
+    """By sampled row, whose token it is. None stands for a row whose token is unwanted."""
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
+    """By sampled row, for the rows that asked."""
+    failed_rows: dict[int, SampleError] = field(default_factory=dict)
+    prompt_scores: list[tuple[Sequence, int, HostScores | SampleError]] = field(
+        default_factory=list
+    )
+    """Each with the position of the first token that it scores."""

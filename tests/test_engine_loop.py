@@ -1,0 +1,292 @@
+"""The one engine loop under its fronts: `AsyncLLM`, a caller's own loop, and Ctrl-C in `LLM`."""
+
+import asyncio
+import contextlib
+import itertools
+import re
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from conformance_tests.kit.recipes import POISON, RECIPES
+from fd_backends import (
+    AsyncLLM,
+    EngineError,
+    GuidedDecodingParams,
+    InvalidRequestError,
+    SamplingParams,
+)
+from fd_backends.runner import OpsRunner
+from fd_backends.sampling import Edits, Processor
+from tests.conftest import ROOT
+from tests.server.conftest import until
+
+SHORT = SamplingParams(max_tokens=5, seed=1, ignore_eos=True, logprobs=1)
+LONG = SamplingParams(max_tokens=1500, seed=1, ignore_eos=True)
+CHAT = [{"role": "user", "content": "the"}]
+
+
+def samples(results):
+    return [result.outputs for result in results]
+
+
+def joined(deltas):
+    first, *later = deltas
+    for delta in later:
+        first.add(delta)
+    return first
+
+
+def is_idle(engine):
+    stats = engine.stats()
+    return stats.num_free_blocks == stats.num_blocks and not stats.num_waiting
+
+
+class Gate(Processor):
+    """Holds the engine's thread at a sequence's third token until it is opened."""
+
+    def __init__(self):
+        self.reached, self.opened = threading.Event(), threading.Event()
+
+    def edits(self, sequence):
+        if len(sequence.output_token_ids) == 2:
+            self.reached.set()
+            assert self.opened.wait(60)
+
+
+@pytest.fixture
+def other(models):
+    return models[RECIPES["llama"].retrained()]
+
+
+@pytest.fixture
+def run(model, plugins):
+    """Runs a coroutine function, which gets an `AsyncLLM`."""
+
+    async def main(use):
+        async with AsyncLLM(model.folder, backend="cpu", plugins=plugins) as llm:
+            return await asyncio.wait_for(use(llm), 120)
+
+    return lambda use: asyncio.run(main(use))
+
+
+def test_async_calls_share_steps_and_give_the_blocking_results(run, llm):
+    prompts = [[number] * (3 + number) for number in range(9)]
+
+    async def use(engine):
+        singly = await asyncio.gather(*(engine.generate(prompt, SHORT) for prompt in prompts))
+        streamed = [delta async for delta in engine.stream(prompts[0], SHORT)]
+        chatted = [delta async for delta in engine.stream_chat(CHAT, SHORT)]
+        return (
+            samples(itertools.chain(*singly)),
+            samples(await engine.generate(prompts, SHORT)),
+            samples([joined(streamed), joined(chatted), *await engine.chat(CHAT, SHORT)]),
+            await engine.generate([], SHORT),
+        )
+
+    expected, [chat] = samples(llm.generate(prompts, SHORT)), samples(llm.chat(CHAT, SHORT))
+    assert run(use) == (expected, expected, [expected[0], chat, chat], [])
+
+
+def test_a_step_does_not_block_the_event_loop_and_cancelling_aborts(run):
+    async def use(llm):
+        gate = Gate()
+        params = SamplingParams(max_tokens=1500, ignore_eos=True, logits_processors=[gate])
+        call = asyncio.ensure_future(llm.generate("a", params))
+        await asyncio.to_thread(gate.reached.wait)
+        with pytest.raises(InvalidRequestError, match="prompt"):
+            await llm.generate("")
+        call.cancel()
+        await asyncio.wait([call])
+        gate.opened.set()
+        await llm.resume()  # Commands run in order, so the abort has been done.
+        return is_idle(llm.engine)
+
+    assert run(use)
+
+
+def test_async_calls_wait_through_a_pause_and_get_the_new_weights(run, make_llm, other):
+    async def use(llm):
+        await llm.pause()
+        held = asyncio.ensure_future(llm.generate("a", SHORT))
+        await asyncio.to_thread(until, lambda: llm.engine.stats().num_waiting == 1)
+        version = await llm.update_weights(other.folder, version="new")
+        await llm.sleep()
+        await llm.wake_up()
+        assert not held.done()
+        await llm.resume()
+        [result] = await held
+        return version, result.weight_version, result.outputs
+
+    assert run(use) == ("new", "new", make_llm(other.folder).generate("a", SHORT)[0].outputs)
+
+
+def test_a_failed_step_ends_async_requests_with_a_code_and_closing_ends_waiting_calls(
+    run, monkeypatch
+):
+    async def use(llm):
+        with monkeypatch.context() as patch:
+            patch.setattr(OpsRunner, "sample", lambda *_: 1 / 0)
+            [failed] = await llm.generate("a", SHORT)
+        [healthy] = await llm.generate("a", SHORT)
+        await llm.pause()
+        held = asyncio.ensure_future(llm.generate("a", SHORT))
+        await asyncio.to_thread(until, lambda: llm.engine.stats().num_waiting == 1)
+        await llm.close()
+        for call in (held, llm.generate("a"), llm.resume()):
+            with pytest.raises(EngineError, match="closed"):
+                await call
+        return failed.outputs[0].error_code, healthy.outputs[0].finish_reason
+
+    assert run(use) == ("step_failed", "length")
+
+
+@pytest.mark.parametrize("own_step", [False, True])
+def test_a_callers_own_loop_can_update_weights_and_loses_no_output(make_llm, other, own_step):
+    old, new = (make_llm(*folder).generate("a", SHORT)[0] for folder in ((), (other.folder,)))
+    engine, deltas = make_llm().engine, []
+
+    def step():
+        deltas.extend(engine.step())
+
+    engine.add(engine.prepare("a", SHORT, request_id="old"))
+    step()
+    assert engine.update_weights(other.folder, step=step if own_step else None) == "1"
+    assert engine.has_unfinished_requests() != own_step
+    engine.pause()
+    engine.add(engine.prepare("a", SHORT, request_id="new"))
+    step()
+    assert engine.hold_reason == "the engine is paused; call resume"
+    assert {delta.request_id for delta in deltas} == {"old"}
+    engine.resume()
+    while engine.has_unfinished_requests():
+        step()
+    results = [joined([d for d in deltas if d.request_id == name]) for name in ("old", "new")]
+    assert samples(results) == samples([old, new])
+    assert [result.weight_version for result in results] == ["0", "1"]
+
+
+def test_a_stream_that_nobody_reads_stands_still(llm):
+    stream = llm.stream("a", LONG)
+    read = [next(stream) for _ in range(3)]
+    llm.pause("abort")
+    assert len(joined([*read, *stream]).outputs[0].token_ids) == 3
+
+
+class Broken(Processor):
+    def edits(self, sequence):
+        raise RuntimeError("on purpose")
+
+
+class BansAll(Processor):
+    def edits(self, sequence):
+        return Edits(allow=[5], ban=[5])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "code"),
+    [
+        ([1], {"logits_processors": [Broken()]}, "hook_failed"),
+        ([1], {"logits_processors": [BansAll()]}, "all_tokens_banned"),
+        ([1, POISON], {}, "logits_not_finite"),
+        (
+            [1],
+            {
+                "guided_decoding": GuidedDecodingParams(regex="abc"),
+                "stop": "b",
+                "enable_thinking": False,
+            },
+            "constraint_not_met",
+        ),
+        ([1], {"max_tokens": 2}, None),
+    ],
+)
+def test_a_failed_sample_has_its_code(make_llm, models, prompt, options, code):
+    llm = make_llm(models[RECIPES["llama"].with_poison()].folder)
+    [output] = joined(llm.stream([prompt], SamplingParams(**options))).outputs
+    assert (output.error_code, output.error is None) == (code, code is None)
+
+
+@contextlib.contextmanager
+def interrupt_at(instruction):
+    """Raises `KeyboardInterrupt` in this thread, at that instruction of the project's code."""
+    count, fired = itertools.count(), []
+
+    def trace(frame, event, _):
+        frame.f_trace_opcodes = True
+        if event == "opcode" and next(count) == instruction:
+            fired.append(True)
+            raise KeyboardInterrupt
+        return (
+            trace
+            if "fd_backends/engine" in frame.f_code.co_filename
+            or "interrupts" in frame.f_code.co_filename
+            else None
+        )
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield fired
+    finally:
+        sys.settrace(None)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+@pytest.mark.parametrize("call", ["generate", "stream", "update_weights"])
+def test_ctrl_c_at_any_instruction_leaves_the_llm_usable_and_harms_no_other_call(llm, model, call):
+    quick = SamplingParams(max_tokens=2, seed=1, ignore_eos=True)
+    guided = SamplingParams(max_tokens=2, guided_decoding=GuidedDecodingParams(regex="a+"))
+    act = {
+        "generate": lambda: llm.generate(["a", "b"], guided, use_tqdm=False),
+        "stream": lambda: list(llm.stream("a", quick)),
+        "update_weights": lambda: llm.update_weights(model.folder),
+    }[call]
+    expected = samples(llm.generate("the", quick))
+    with ThreadPoolExecutor(1) as pool:
+        for instruction in itertools.count():
+            beside = pool.submit(llm.generate, "the", quick, use_tqdm=False)
+            with interrupt_at(instruction) as fired:
+                act()
+            assert samples(beside.result(60)) == expected
+            assert samples(llm.generate("the", quick, use_tqdm=False)) == expected
+            if not fired:
+                break
+    assert instruction > 50 and is_idle(llm.engine)
+
+
+def test_a_hook_that_calls_its_own_llm_fails_and_does_not_hang(llm):
+    class Nested(Processor):
+        def edits(self, sequence):
+            llm.generate("a")
+
+    [output] = llm.generate("a", SamplingParams(logits_processors=[Nested()]))[0].outputs
+    assert "a hook cannot wait" in output.error
+
+
+def test_the_pages_programs_run(smol, capsys):
+    page = (ROOT / "docs" / "async.md").read_text()
+    texts = []
+    for program in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(program, {})
+        texts.append(capsys.readouterr().out)
+    assert texts[0].startswith(texts[1] + "\n") and texts[1].startswith(" a city")
+
+
+def test_a_call_after_an_interrupted_pause_is_told_to_resume(llm, monkeypatch):
+    gate = Gate()
+    params = SamplingParams(max_tokens=50, ignore_eos=True, logits_processors=[gate])
+    with ThreadPoolExecutor(1) as pool:
+        running = pool.submit(llm.generate, "a", params)
+        gate.reached.wait(60)
+        with monkeypatch.context() as patch:  # As if Ctrl-C had ended the wait for it.
+            patch.setattr(
+                llm._loop, "call", lambda action: llm._loop._control(action, lambda *_: None)
+            )
+            llm.pause()
+        threading.Timer(0.2, gate.opened.set).start()
+        with pytest.raises(EngineError, match="call resume"):
+            llm.generate("a")
+        assert running.result(60)[0].outputs[0].finish_reason == "length"
