@@ -23,12 +23,14 @@ class Inventory(NamedTuple):
     kernels: list[KernelUsage]
     given_up: dict[str, str]
     """By declared feature, why it was given up."""
+    architectures: frozenset[str]
 
 
 def inventory(backend: Backend, options: RunnerOptions) -> Inventory:
     """Start a runner, look at it, and close it."""
     runner = backend.create_runner(options)
-    found = Inventory({"runner": f"{type(runner).__module__}.{type(runner).__qualname__}"}, [], {})
+    owner = f"{type(runner).__module__}.{type(runner).__qualname__}"
+    found = Inventory({"runner": owner}, [], {}, frozenset(runner.architectures))
     if isinstance(runner, OpsRunner):
         ops = runner.ops
         found.kernels.extend(kernels_of(ops).usage())

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 import pytest
 
+from conformance_tests.inventory import Inventory
 from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.models import Model, Models, load_real_model
 from conformance_tests.kit.playing import find_basic_fault
@@ -21,14 +22,13 @@ from conformance_tests.reports.format import TIERS
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings, selects
 from fd_backends.contract import Backend, ConfigError, FDBackendsError, RunnerOptions
 from fd_backends.distributed.sharded import create_runner
-from fd_backends.kernels import KernelUsage
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import check_devices, choose_backend, choose_block_size
 
 _PLUGINS: Final = pytest.StashKey[Plugins]()
 _BACKENDS: Final = pytest.StashKey[dict[str, tuple[Backend, list[str]]]]()
-_DETAILS: Final = pytest.StashKey[dict[str, tuple[int, dict[str, list[KernelUsage]]]]]()
-"""By backend, the block size to check, and its declared kernels in each dtype."""
+_DETAILS: Final = pytest.StashKey[dict[str, tuple[int, dict[str, Inventory]]]]()
+"""By backend, the block size to check, and what it is made of in each dtype."""
 _SETTINGS: Final = pytest.StashKey[Settings]()
 _RECORDER: Final = pytest.StashKey[Recorder]()
 _BASIC_FAULTS: Final = pytest.StashKey[dict[tuple[str, str], Violation | None]]()
@@ -96,8 +96,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             block_size = choose_block_size(backend, settings.block_size)
             device = found.devices[settings.device]
             device += f", {settings.ranks} ranks" * (settings.ranks > 1)
-            kernels = recorder.describe(name, backend, device, backends[name][1], block_size)
-            config.stash[_DETAILS][name] = block_size, kernels
+            made_of = recorder.describe(name, backend, device, backends[name][1], block_size)
+            config.stash[_DETAILS][name] = block_size, made_of
             if settings.ranks > 1:  # While one runner is open, the ranks' processes stay.
                 options = RunnerOptions(dtype=backends[name][1][0], device=settings.device)
                 config.add_cleanup(create_runner(backend, options, settings.ranks).close)
@@ -219,10 +219,11 @@ def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]
 
 def _subject(config: pytest.Config, name: str, dtype: str, models: Models) -> Subject:
     stash = config.stash
-    block_size, kernels = stash[_DETAILS][name]
+    block_size, made_of = stash[_DETAILS][name]
     return Subject(
         block_size=block_size,
-        kernels=kernels[dtype],
+        kernels=made_of[dtype].kernels,
+        architectures=made_of[dtype].architectures,
         name=name,
         backend=stash[_BACKENDS][name][0],
         dtype=dtype,

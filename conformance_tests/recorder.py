@@ -20,12 +20,11 @@ from typing import Any, NoReturn
 
 import pytest
 
-from conformance_tests.inventory import as_reported, inventory, versions
+from conformance_tests.inventory import Inventory, as_reported, inventory, versions
 from conformance_tests.kit.judge import Violation
 from conformance_tests.reports.format import NO_EXCEPTION, Check, Failure
 from conformance_tests.settings import Settings
 from fd_backends.contract import Backend, RunnerOptions
-from fd_backends.kernels import KernelUsage
 
 
 def check_name(item: Any) -> str:
@@ -99,8 +98,8 @@ class Recorder:
 
     def describe(
         self, name: str, backend: Backend, device: str, dtypes: list[str], block_size: int
-    ) -> dict[str, list[KernelUsage]]:
-        """Record what is being checked, and return the declared kernels in each dtype."""
+    ) -> dict[str, Inventory]:
+        """Record what is being checked, and return what the backend is made of in each dtype."""
         capabilities = backend.capabilities
         self._emit(
             "backend",
@@ -135,7 +134,7 @@ class Recorder:
             as_reported(usage, dtype) for dtype, one in found.items() for usage in one.kernels
         ]
         self._emit("kernels", kernels=[dataclasses.asdict(kernel) for kernel in kernels])
-        return {dtype: one.kernels for dtype, one in found.items()}
+        return found
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:

@@ -46,6 +46,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
         "ops.declared_kernels": "the backend declares no kernel",
         "runner.declared_block_sizes": "no other block size is declared",
         "runner.attention_kernels_serve_models": "no attention kernel is in use",
+        "runner.stated_head_sizes": "no limit on head sizes is stated",
         "engine.declared_option[graphs]": "graphs is not declared",
     }
     assert {check["name"].partition(".")[0] for check in report["checks"]} == {
@@ -67,7 +68,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
         report["checks"]
     )
     assert (
-        f"passed ({len(report['checks']) - 7} passed, 7 skipped)"
+        f"passed ({len(report['checks']) - 8} passed, 8 skipped)"
         in (tmp_path / "r.html").read_text()
     )
 

@@ -91,7 +91,7 @@ def test_fault_of_size_or_time_is_caught(results_at_size, backend, check):
         ("decode-loses-one-key-at-a-split", "ops.long_context", "8,191"),
         ("tiles-are-added-in-float16", "ops.real_widths", "Keep each sum in float32"),
         ("keeps-every-plan-whole-graph", "runner.soak", "live Python objects more with each of"),
-        ("leaks-device-memory", "runner.soak", "512.0 bytes of device memory"),
+        ("leaks-device-memory", "runner.soak", "bytes of device memory more"),
         ("ring-of-plans-wraps", "runner.soak", "step 2,048 of one runner"),
     ],
 )

@@ -154,6 +154,7 @@ BROKEN = dataclasses.replace(
         failed("runner.reorder"),
         failed("runner.reorder", "float16"),
         failed("runner.preempt", actual="-2"),
+        failed("runner.large_step", op="linear", hint="Rows past 2,048 are wrong."),
     ],
 )
 
@@ -165,11 +166,12 @@ def test_failures_with_one_cause_are_explained_once():
         ["ops.draw"],
         ["runner.reorder", "runner.reorder"],
         ["runner.preempt"],
+        ["runner.large_step"],
     ]
     screen = Console(file=io.StringIO(), width=200)
     terminal.show(BROKEN, screen)
     shown = screen.file.getvalue()
-    assert shown.count("Rerun:") == 5 and "Hint:     The bias is dropped." in shown
+    assert shown.count("Rerun:") == 6 and "Hint:     The bias is dropped." in shown
     assert "Likewise: ops.linear\n" in shown and "Likewise: runner.reorder in float16" in shown
 
 

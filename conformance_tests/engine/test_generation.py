@@ -68,6 +68,28 @@ def test_logprobs(subject, judge, options):
     )
 
 
+def test_many_requests(subject, judge):
+    """300 requests at once each get their own tokens, also where steps overlap."""
+    count = subject.most_sequences(300)
+    llm = subject.llm(
+        max_num_seqs=count,
+        max_num_batched_tokens=subject.capped("max_num_batched_tokens", 1024),
+        num_blocks=min(count * -(-8 // subject.block_size), subject.num_blocks),
+        enforce_eager=True,
+    )
+    judge.scenario = f"{count} requests of 3 tokens, which decode 4 more"
+    params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0)
+    results = llm.generate([prompt(f"T{number % 13}", 3) for number in range(count)], params)
+    for number, result in enumerate(finished(judge, results)):
+        [output] = result.outputs
+        judge.close(
+            f"the logprobs of request {number}",
+            own(output.logprobs, output.token_ids),
+            reference(subject, result.prompt_token_ids + output.token_ids)[2:],
+            subject.limit(subject.model),
+        )
+
+
 def test_seeds(subject, judge):
     """A draw depends on the seed, the sample and the position, through the engine's u alone."""
     seeds, size = [0, 1, 2**32 + 1, 2**64 - 1], TOKENIZER_SIZE

@@ -19,6 +19,8 @@ PROBES: Final = range(64, 80)
 """The n-th of these attends to code n with its even heads, and to code n + 16 with its odd ones."""
 REPELLED: Final = 80
 """A token whose score on its own key is as far below 0 as a probe's on its needle is above."""
+BLANK: Final = 81
+"""A token whose key is 0 at every position, so that one block of it can stand for many."""
 _FILLERS: Final = range(82, TOKENIZER_SIZE - 1)
 
 _LAYER: Final = "model.layers.0"
@@ -38,10 +40,10 @@ def haystack(length: int, placed: Mapping[int, int]) -> list[int]:
     return list(tokens.tolist())
 
 
-def needle_model(recipe: Recipe, positions: int, score: float = 17) -> Recipe:
+def needle_model(recipe: Recipe, positions: int, score: float = 24) -> Recipe:
     """A probe gives this score to its needles, however far away, and about 0 to other tokens.
 
-    The default outweighs 131,072 others. The codes lie in a head's last values, which so large a
+    The default far outweighs any context. The codes lie in a head's last values, which so large a
     theta hardly turns. Its other values still turn, and set how two needles share the attention.
     """
     recipe = recipe.with_heads(*recipe.heads, hidden=96).with_plain_rope(1e10, positions)
@@ -66,6 +68,8 @@ def _plant_needles(score: float, weights: _Weights, config: _Config) -> None:
     even[PROBES], odd[PROBES] = codes[:16], codes[16:]
     key[REPELLED], even[REPELLED], odd[REPELLED] = codes[0], -codes[0], -codes[0]
     table /= 4
+    table[BLANK] = 0
+    weights.get(f"{_LAYER}.self_attn.k_proj.bias", table[BLANK])[:] = 0
     weights[f"{_LAYER}.input_layernorm.weight"][:] = 1
 
     shrink = math.sqrt((1 - 2 * width / hidden) * (1 - width / hidden))  # What the norm undoes.
@@ -76,6 +80,9 @@ def _plant_needles(score: float, weights: _Weights, config: _Config) -> None:
         for number, head in enumerate(heads):
             part = 0 if name == "k_proj" else 1 + number % 2
             head[-width:, part * width : (part + 1) * width] = gain * np.eye(width)
+        # Where heads are normalised, the norm's weight must give the codes their size back.
+        if (norm := weights.get(f"{_LAYER}.self_attn.{name[0]}_norm.weight")) is not None:
+            norm[-width:] = math.sqrt((width * gain**2 + (dim - width) * 1.5) / dim)
 
 
 def outlier_model(recipe: Recipe, peak: float) -> Recipe:

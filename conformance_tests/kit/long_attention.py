@@ -23,6 +23,8 @@ from fd_backends.kernels.limits import nearest
 
 _FILLING_ROWS: Final = 128
 _NEEDLES: Final = 64
+_MOST_DECODING: Final = 300
+_LONGEST_FLAT: Final = 20_000  # A right float32 sum of more terms may itself miss the tolerance.
 
 
 class LongContext:
@@ -40,14 +42,14 @@ class LongContext:
             scale=dim**-0.5,
         )
         filled = -(-length // size)
-        self._num_blocks = filled + _NEEDLES
+        self._num_blocks = filled + _MOST_DECODING + 8
         order = np.random.default_rng(length).permutation(self._num_blocks).tolist()
         self._table, self._spare = order[:filled], order[filled:]
         self._cache = shadow.allocate_cache(self._shape, self._num_blocks)
         # Keys are 1 or -1, and values are sixteenths: every dtype holds them.
         bits = np.random.default_rng(0).integers(0, 64, (filled * size, 2 * kv_heads, dim), np.int8)
         self._stored = (bits - 23.5).round().astype(np.float32) / 16
-        self._stored[len(bits) // 2 :] -= 0.75  # Sums that stop growing then miss the mean.
+        self._stored[len(bits) // 2 :] -= 0.25  # Sums that stop growing then miss the mean.
         self._stored[:, :kv_heads] = 2 * (bits[:, :kv_heads] & 1) - 1
         self._cache.defined[self._table] = self._stored.reshape(filled, size, -1, dim)
         self._fill()
@@ -78,13 +80,13 @@ class LongContext:
             for span, spare in zip(spans, self._spare, strict=False)
         ]
 
-    def check(self, length: int, window: int | None = None) -> None:
+    def check(self, length: int, window: int | None = None, sequences: int = 2) -> None:
         """Read the first `length` positions: in a chunk, in a batch of decodes, and alone."""
         size, heads = self._shape.block_size, self._options.num_heads
         last = (length - 1) // size * size  # A new block, which each sequence can have to itself.
-        count = max(2, _NEEDLES // 2 // heads)
+        count = max(sequences, _NEEDLES // 2 // heads)
         shorter = [last // size * share // 8 * size for share in (0, 1, 3, 5, 7)]
-        chunk = _sequence(length, self._table)[max(0, length - max(count, 19)) :]
+        chunk = _sequence(length, self._table)[max(0, length - 19) :]
         decodes = self._parts([range(at, at + 1) for at in [last] * count + shorter])
         for kind, parts, flat in (
             ("a chunk", [chunk], False),
@@ -93,8 +95,11 @@ class LongContext:
             ("decoding", [decodes[0], decodes[-2]], True),
             ("a chunk beside a decode", [decodes[count + 1], chunk], True),
         ):
+            if flat and length > _LONGEST_FLAT and self._shadow.dtype == "float32":
+                continue
             self._shadow.judge.scenario = (
-                f"{kind}, at up to {length:,} positions, with {heads} query and "
+                f"{kind} ({len(parts)} in the step), at up to {length:,} positions, "
+                f"with {heads} query and "
                 f"{self._shape.num_kv_heads} key heads of {self._shape.head_dim}, window {window}; "
                 + ("all keys weigh the same" if flat else "each head looks for two chosen keys")
             )

@@ -14,14 +14,16 @@ from conformance_tests.kit.judge import Judge
 from fd_backends.contract import ModelRunner
 
 _ALLOWANCES: Final = {
-    "live Python objects": 0.5,
+    "live Python objects": 0.1,
     "bytes on the C heap": 256,
     "bytes of resident memory": 16 << 10,
     "bytes of device memory": 256,
     "threads and open files": 0.005,
 }
 """By how much each may grow per step. The resident size is coarse, since it moves by huge pages."""
-_ROUNDS_OF_GROWTH: Final = 6
+LARGE_LEAKS: Final = {name: 3 << 20 for name in _ALLOWANCES if name.startswith("bytes")}
+"""The allowances for work that would leak a whole small model each time."""
+_ROUNDS_OF_GROWTH: Final = 4
 _RUNAWAY_BYTES: Final = 1 << 30
 
 

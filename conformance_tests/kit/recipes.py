@@ -79,11 +79,14 @@ class Recipe:
         )
 
     def with_window(self, window: int | None) -> Recipe:
-        """Mistral takes any window. Other families take only None."""
-        switch = {"use_sliding_window": False} if "use_sliding_window" in self.config else {}
-        if "sliding_window" not in self.config:
+        """The model with this window in every layer, if its family has windows."""
+        if self.config["model_type"] in ("qwen2", "qwen3"):
+            switches = {"use_sliding_window": bool(window), "max_window_layers": 0}
+        elif self.config["model_type"] == "mistral":
+            switches = {}
+        else:
             return self
-        return self.but(f"window-{window}", sliding_window=window, **switch)
+        return self.but(f"window-{window}", sliding_window=window, **switches)
 
 
 def _recipe(

@@ -362,6 +362,16 @@ def high_ids(size: int) -> Iterator[Row]:
     )
 
 
+def many_wide_rows(size: int) -> list[Row]:
+    """Rows that need no sort, and whose logits pass 2^23 values at the largest vocabulary."""
+    kinds = [
+        Row(about="a clear top", logits=noise(size, 0), temperature=0),
+        Row(about="no filter", logits=noise(size, 1), uniform=0.9),
+        Row(about="a mask and top_k", logits=noise(size, 2), allowed=range(5, size, 3), top_k=4),
+    ]
+    return [kinds[number % 3] for number in range(35)]
+
+
 def crowd(size: int, count: int) -> list[Row]:
     """Rows of every case in turn. Their period is a prime, so that no tile repeats the last."""
     kinds = [

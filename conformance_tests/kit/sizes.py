@@ -24,7 +24,7 @@ USUAL: Final = Sizes(
     sparse_context=66_000,
     step_rows=8_229,
     sequences=1_030,
-    cache_bytes=72 << 20,
+    cache_bytes=136 << 20,
     soak_steps=2_100,
 )
 THOROUGH: Final = Sizes(
@@ -59,6 +59,7 @@ SHAPES: Final = {
     "ERNIE-4.5-0.3B": Shape("ernie4.5", 1024, 3072, None, 16, 2, 128),
     "ERNIE-4.5-21B": Shape("ernie4.5", 2560, 12288, 1536, 20, 4, 128),
     "gemma-4-26B": Shape("qwen3", 2816, 2112, 704, 16, 8, 256),
+    "gemma-4-26B-global": Shape("qwen3", 2816, 2112, 704, 16, 2, 512),
     "GLM-4.5-Air": Shape("glm", 4096, 10944, 1408, 96, 8, 128, 0.5),
     "gpt-oss-20b": Shape("mistral", 2880, 2880, None, 64, 8, 64),
     "granite-3.1-1b": Shape("llama", 1024, 512, None, 16, 8, 64),
@@ -78,6 +79,13 @@ MLP_WIDTHS: Final = sorted(
     {width for shape in SHAPES.values() for width in (shape.intermediate, shape.expert) if width}
 )
 ODD_HEAD_DIMS: Final = (80, 96, 112)
+LONG_HEADS: Final = {
+    (4, 2, 64): 4_200,
+    (2, 1, 80): 4_200,
+    (2, 1, 256): 4_200,
+    (32, 4, 128): 1_100,
+}
+"""Query heads, key heads and head size, each with a context for it. Kernels differ by these."""
 WINDOWS: Final = (128, 1024, 4096)
 
 

@@ -10,9 +10,10 @@ from conformance_tests.kit import oracle, plans
 from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.script import Part, Seq, describe, ints
 from conformance_tests.kit.subject import Subject
-from fd_backends.contract import LogitEdits, SamplingPlan, StepResult
+from fd_backends.contract import ALL_BANNED, LogitEdits, Replacements, SamplingPlan, StepResult
 
-ROUND_STEPS: Final = 300
+STEADY_STEPS: Final = 1_100
+"""So many steps in a row only decode."""
 _MOST_SEQS: Final = 4
 _MOST_ROWS: Final = 128
 _TEXTS: Final = 7
@@ -21,29 +22,37 @@ _TEXTS: Final = 7
 class Soak:
     """Sequences arrive, are prefilled in chunks, decode, sit out and leave their blocks to others.
 
-    Each round has steps of the same sizes, so that a cache of compiled shapes stops growing.
-    Their tokens, blocks and settings never repeat, so that a cache of anything else does not.
+    The steps' sizes, tokens, blocks and settings never repeat, so a cache that is keyed on any of
+    them keeps growing. Some rows have their logits replaced, and some draws fail.
     """
 
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._model = subject.model_of(subject.recipe.one_layer("one"))
-        self._longest = subject.capped("max_model_len", 2 * max(subject.block_span, 64) + 9)
+        slots_each = subject.capped("max_cache_slots", 1 << 30) // (_MOST_SEQS + 1)
+        self._longest = subject.capped(
+            "max_model_len",
+            min(STEADY_STEPS, slots_each // subject.block_size * subject.block_size),
+        )
         self._most_seqs = subject.capped("max_num_seqs", _MOST_SEQS)
         self._most_rows = subject.capped("max_num_batched_tokens", _MOST_ROWS)
         self._texts = [Seq(f"T{number}", self._longest).tokens for number in range(_TEXTS)]
         self._logits = np.stack([self._model.logits(text) for text in self._texts])
         self._blocks_each = -(-self._longest // subject.block_size)
         self._num_blocks = (self._most_seqs + 1) * self._blocks_each
+        self._prompt_length = min(self._longest, 2 * max(subject.block_span, 64) + 9)
         share = min(self._longest, -(-self._most_rows // self._most_seqs))
         bounds = [[Seq("bound", self._longest)[:share] for _ in range(self._most_seqs)]]
         self._most_rows = min(self._most_rows, share * self._most_seqs)
         self.driver = Driver(subject, self._model, bounds, num_blocks=self._num_blocks)
         self.steps_done = 0
 
-    def run_round(self, seed: int, steps: int = ROUND_STEPS) -> list[StepResult]:
-        """Rounds with the same seed make the same steps. It returns the first few results."""
-        sizes, contents = np.random.default_rng(0), np.random.default_rng([1, seed])
+    def run(self, seed: int, steps: int, *, decode_only: bool = False) -> list[StepResult]:
+        """Run steps that the seed decides, and return the first few results.
+
+        With `decode_only`, each row is a sequence's next token, and one sequence is in every step.
+        """
+        contents = np.random.default_rng(seed)
         free = contents.permutation(self._num_blocks).tolist()
         done: dict[Seq, int] = {}
         results = []
@@ -51,9 +60,10 @@ class Soak:
             while len(done) < self._most_seqs:
                 text = int(contents.integers(_TEXTS))
                 blocks = [free.pop(contents.integers(len(free))) for _ in range(self._blocks_each)]
-                length = int(sizes.integers(self._longest // 2, self._longest + 1))
+                length = int(contents.integers(self._prompt_length // 2, self._prompt_length + 1))
+                length = self._longest if decode_only and not done else length
                 done[Seq(f"T{text}", length, self._texts[text], blocks)] = 0
-            parts = self._schedule(done, sizes)
+            parts = (self._decode if decode_only else self._schedule)(done, contents)
             self.steps_done += 1
             self._subject.judge.scenario = (
                 f"step {self.steps_done:,} of one runner, which holds "
@@ -67,6 +77,10 @@ class Soak:
                     del done[part.seq]
                     free += part.seq.blocks
         return results
+
+    def _decode(self, done: dict[Seq, int], sizes: np.random.Generator) -> list[Part]:
+        running = [*done][: sizes.integers(1, len(done) + 1)]
+        return [seq[done[seq]].only(draws=1) for seq in running]
 
     def _schedule(self, done: dict[Seq, int], sizes: np.random.Generator) -> list[Part]:
         """A sequence decodes its last few tokens. One step in five scores a chunk."""
@@ -101,6 +115,9 @@ class Soak:
         texts = [int(part.seq.name[1:]) for part in parts]
         logits, drawn = self._logits[texts, [part.end - 1 for part in parts]], result.token_ids
         is_token = (drawn >= 0) & (drawn < logits.shape[1])
+        if plan.edits and rows > 2:
+            judge.equal("the draw of row 2, which has no token left", int(drawn[2]), ALL_BANNED)
+            is_token[2] = True
         judge.require(is_token.all(), "token_ids", "a token in each row", drawn)
         if plan.edits:
             judge.require(drawn[0] in allowed, "the token of the masked row 0", allowed, drawn[0])
@@ -126,9 +143,12 @@ class Soak:
             rows, size, temperature=0.8, top_k=50, top_p=0.9, uniform=0.99 * contents.random(rows)
         )
         edits = LogitEdits(
+            replacements=Replacements(
+                rows=ints([0]), logits=contents.random((1, size), np.float32)
+            ),
             penalties=plans.presence([{allowed[0]: 1}] * rows, 0.5),
             bias=plans.sparse([{allowed[1]: 1}] * rows),
-            masks=plans.masks({0: allowed}, size),
+            masks=plans.masks({0: allowed} | ({2: []} if rows > 2 else {}), size),
         )
         processed = plans.query(rows, top_k=0, entropy=False)
         return SamplingPlan(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -37,6 +37,7 @@ class Subject:
     emulate: bool
     plugins: Plugins
     models: Models
+    architectures: Collection[str]
     block_size: int = 16
     kernels: Sequence[KernelUsage] = ()
     """The kernels that the backend declares, as they stand after start-up."""
@@ -183,10 +184,6 @@ class Subject:
         return Shadow(runner.ops, self.dtype, self.judge, self.block_size, self.aim)
 
     @cached_property
-    def architectures(self) -> frozenset[str]:
-        return frozenset(self.runner().architectures)
-
-    @cached_property
     def recipe(self) -> Recipe:
         """The first that the backend runs, with heads that its attention kernel takes."""
         runnable = [
@@ -236,11 +233,9 @@ class Subject:
 
     @property
     def wide_model(self) -> Model:
-        return self.models[
-            self.recipe.but(
-                "wide", vocab_size=WIDE_VOCAB_SIZE, num_hidden_layers=1, tie_word_embeddings=True
-            )
-        ]
+        size = self.capped("max_vocab_size", WIDE_VOCAB_SIZE)
+        changes = {"vocab_size": size, "num_hidden_layers": 1, "tie_word_embeddings": True}
+        return self.models[self.recipe.but(f"{size}-ids", **changes)]
 
     def llm(self, model: Model | None = None, **options: Any) -> LLM:
         usual: dict[str, Any] = {

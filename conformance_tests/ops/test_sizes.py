@@ -9,7 +9,7 @@ from conformance_tests.kit import sampling_checks
 from conformance_tests.kit.long_attention import LongContext
 from conformance_tests.kit.op_cases import angles, attend, far_block_script, noise
 from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, VOCAB_SIZE
-from conformance_tests.kit.sampling_cases import crowd, high_ids
+from conformance_tests.kit.sampling_cases import crowd, high_ids, many_wide_rows
 from conformance_tests.kit.script import Seq, ints
 from conformance_tests.kit.sizes import (
     HIDDEN_SIZES,
@@ -67,9 +67,16 @@ def test_real_widths(shadow, judge):
 
 
 def test_large_matrix(shadow, judge):
-    """`linear` is right when both sides of its weight are large, and it has over 2^24 values."""
+    """`linear` is right with a weight of over 2^24 values, and with many rows at real widths."""
     product(shadow, judge, 4096, 4160, (1, 9))
     product(shadow, judge, 1024, 1088, (300,), biased=True)
+    for inputs, outputs in ((4096, 96), (96, 4096), (18_944, 64)):
+        product(shadow, judge, inputs, outputs, (70, 130, 520))
+    judge.scenario = "520 rows of 4,096"
+    x = shadow.activations(noise(520, 4096))
+    shadow.gated_silu(
+        shadow.add_rms_norm(x, x, shadow.weight("norm", 1 + noise(4096) / 4), 1e-6)[0]
+    )
 
 
 @pytest.mark.parametrize("model", SHAPES)
@@ -99,6 +106,19 @@ def test_long_context(subject, shadow):
     context = LongContext(shadow, length, group=4, kv_heads=2, dim=128)
     for size in (4096, length):
         context.check(size)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads", "dim"), [(64, 8, 128), (4, 2, 256), (6, 2, 80)])
+def test_long_context_with_other_heads(shadow, heads, kv_heads, dim):
+    """Attention is right past 4,096 positions with many heads, and with large or odd ones."""
+    LongContext(shadow, 4200, heads // kv_heads, kv_heads, dim).check(4200)
+
+
+def test_long_contexts_in_a_large_batch(shadow):
+    """Attention is right when hundreds of long sequences decode at once."""
+    context = LongContext(shadow, 2100, group=2, kv_heads=1, dim=64)
+    for sequences in (65, 290):
+        context.check(2100, sequences=sequences)
 
 
 def test_very_long_context(subject, shadow):
@@ -209,8 +229,8 @@ def test_largest_vocabulary(shadow, judge):
     table = shadow.weight("tied_embedding", noise(size, 16, dtype="bfloat16"))
     [ids] = shadow.upload([ints([size - 1, 2**17, 2**16 + 1])])
     shadow.logits(shadow.embed(ids, table), table)
-    rows = list(high_ids(size))
-    sampling_checks.check_ops(shadow, rows)
+    sampling_checks.check_ops(shadow, list(high_ids(size)))
+    sampling_checks.check_ops(shadow, many_wide_rows(size))
 
 
 def test_many_sampled_rows(subject, shadow):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 
@@ -41,17 +42,21 @@ class Cause:
 
 def causes(checks: Iterable[Check]) -> list[Cause]:
     """In the order of their first failures."""
+    failures = [(check, check.failure) for check in checks if check.failure]
+    first_hints = {one.op: one.hint for _, one in reversed(failures) if one.op and one.hint}
     groups: dict[Hashable, list[Check]] = {}
-    for check in checks:
-        if check.failure:
-            groups.setdefault(_signature(check, check.failure), []).append(check)
+    for check, failure in failures:
+        hint = failure.hint or first_hints.get(failure.op, "")
+        groups.setdefault(_signature(check, failure, hint), []).append(check)
     return [Cause(group) for group in groups.values()]
 
 
-def _signature(check: Check, failure: Failure) -> Hashable:
+def _signature(check: Check, failure: Failure, hint: str) -> Hashable:
     if failure.expected == NO_EXCEPTION:  # The same type, from the same line.
         places = [line for line in failure.actual.splitlines() if line.startswith("  File ")]
         return failure.actual.partition(":")[0], places[-1] if places else failure.actual
     if check.outcome in ("crashed", "hung"):
         return check.outcome, *failure.actual.splitlines()[:2]
-    return failure.op or failure.hint or (failure.subject, failure.expected, failure.actual)
+    if failure.op or hint:  # Hints that differ only in their numbers have one cause.
+        return failure.op, re.sub(r"[\d,]+", "", hint)
+    return failure.subject, failure.expected, failure.actual

@@ -6,11 +6,11 @@ import threading
 import pytest
 
 from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.memory import check_for_leaks, own_processes, resident_bytes
+from conformance_tests.kit.memory import LARGE_LEAKS, check_for_leaks, own_processes, resident_bytes
 from conformance_tests.kit.script import Seq, describe
-from conformance_tests.kit.soak import ROUND_STEPS, Soak
+from conformance_tests.kit.soak import STEADY_STEPS, Soak
 from conformance_tests.runner.test_same_bits import assert_same
-from fd_backends.contract import RunnerOptions
+from fd_backends.contract import Feature, RunnerOptions
 
 ROWS = 1024
 
@@ -20,17 +20,19 @@ def test_soak(subject, judge):
 
     At the end, the first steps still give the bits that they gave at the start.
     """
-    soak, seeds = Soak(subject), itertools.count(1)
-    first = soak.run_round(0)
-    while soak.steps_done < subject.sizes.soak_steps - ROUND_STEPS:
-        soak.run_round(next(seeds))
+    soak, seeds, half = Soak(subject), itertools.count(1), 350
+    first = soak.run(0, 300)
+    soak.run(next(seeds), STEADY_STEPS, decode_only=True)
 
     def one_more_round():
-        soak.run_round(next(seeds))
+        soak.run(next(seeds), half)
+        soak.run(next(seeds), half, decode_only=True)
         judge.scenario = f"{soak.steps_done:,} steps of one runner"
 
-    check_for_leaks(judge, soak.driver.runner, one_more_round, ROUND_STEPS, "step")
-    again = soak.run_round(0, len(first))
+    while soak.steps_done < subject.sizes.soak_steps - 2 * half:
+        one_more_round()
+    check_for_leaks(judge, soak.driver.runner, one_more_round, 2 * half, "step")
+    again = soak.run(0, len(first))
     judge.scenario = f"the first steps, and the same again after {soak.steps_done:,}"
     assert_same(judge, again, first)
 
@@ -52,16 +54,32 @@ def test_closing_frees_memory(subject, judge):
         runner.close()
 
     use_a_runner()
-    allowances = dict.fromkeys(
-        ("bytes on the C heap", "bytes of resident memory", "bytes of device memory"), 4 << 20
-    )
     observer = Driver(subject, subject.model, warm_up=False).runner
-    check_for_leaks(judge, observer, use_a_runner, 1, "runner", allowances)
+    check_for_leaks(judge, observer, use_a_runner, 1, "runner", LARGE_LEAKS)
+
+
+def test_updates_free_memory(subject, judge):
+    """Weight updates, and sleeping and waking up, leave no old weights or caches behind."""
+    if not subject.declares(Feature.WEIGHT_UPDATE):
+        pytest.skip("weight_update is not declared")
+    model = subject.model_of(subject.recipe.one_layer("heavy", intermediate_size=16_384))
+    llm = subject.llm(model, num_blocks=subject.num_blocks, enforce_eager=True)
+
+    def update_and_sleep():
+        judge.scenario = "updating a model of 3 million weights, sleeping, and waking up"
+        llm.update_weights(model.folder)
+        llm.sleep()
+        llm.wake_up()
+
+    update_and_sleep()
+    check_for_leaks(judge, llm.engine.runner, update_and_sleep, 1, "update", LARGE_LEAKS)
 
 
 def test_scoring_memory_is_bounded(subject, judge):
     """A span's logits are made in slices, so memory does not grow as rows x vocabulary."""
     model, a = subject.wide_model, Seq("A", ROWS)
+    if model.config["vocab_size"] < 100_000:
+        pytest.skip("within the stated max_vocab_size, all the logits fit in a few slices")
     script = [[a[:].only(scored=True)]]
     driver = Driver(subject, model, script)
     batch = driver.batch(script[0], top_k=0, entropy=False)

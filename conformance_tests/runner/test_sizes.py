@@ -11,12 +11,14 @@ from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.op_cases import far_block_script
 from conformance_tests.kit.playing import play
 from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, RECIPES
-from conformance_tests.kit.sampling_cases import crowd, high_ids
+from conformance_tests.kit.sampling_cases import crowd, high_ids, many_wide_rows
 from conformance_tests.kit.script import Seq, ints
 from conformance_tests.kit.sizes import (
     HIDDEN_SIZES,
+    LONG_HEADS,
     ODD_HEAD_DIMS,
     SHAPES,
+    THOROUGH,
     WINDOWS,
     landmarks,
     large_cache_blocks,
@@ -91,26 +93,41 @@ def test_real_widths(subject):
         play_briefly(subject, recipe, [[a[:34]], [a[34]]])
 
 
+def test_large_matrix(subject):
+    """A layer is right with a weight of over 2^24 values, on few rows and on hundreds."""
+    heads, _, dim = subject.recipe.heads
+    sizes = {"hidden_size": 4096 + -4096 % heads, "intermediate_size": 2112, "head_dim": dim}
+    a = Seq("A", 200)
+    play_briefly(
+        subject, subject.recipe.one_layer("large", **sizes), [[a[:134]], [a[134:199]], [a[199]]]
+    )
+
+
 def test_many_layers(subject):
     """Each of 96 layers has its own weights and its own cache."""
     a = Seq("A", 36)
     play_briefly(subject, crafted.deep_model(subject.recipe, 96), [[a[:34]], [a[34]], [a[35]]])
 
 
-def needle_recipe(subject, positions, score=17, window=None):
-    recipe = subject.family("mistral") if window else subject.recipe
-    if recipe.architecture not in subject.architectures:
-        pytest.skip("the backend does not run Mistral, whose every layer has a window")
-    recipe = subject.aimed(recipe.with_heads(2, 1, 64)).with_window(window)
-    return crafted.needle_model(recipe, positions, score)
+def needle_recipe(subject, positions, heads=None, window=None, **options):
+    """Without `heads`, it has the nearest to the usual ones that the backend's kernel takes."""
+    recipe = subject.recipe
+    if window:
+        families = map(subject.family, ("mistral", "qwen2", "qwen3"))
+        if not (runnable := [one for one in families if one.architecture in subject.architectures]):
+            pytest.skip("the backend runs no family that has a sliding window")
+        recipe = runnable[0]
+    recipe = recipe.with_heads(*heads) if heads else subject.aimed(recipe.with_heads(2, 1, 128))
+    return crafted.needle_model(recipe.with_window(window), positions, **options)
 
 
-def test_long_context(subject):
-    """Past 16,384 positions, prefill and decode still find chosen keys, wherever they lie."""
+def find_needles(subject, context, heads=None, num_followers=16):
+    """Prefill a long sequence. Followers then share its blocks, and each decodes one probe."""
     size, probes = subject.block_size, len(crafted.PROBES)
-    spare = probes * -(-probes // size) * size
-    room = subject.capped("max_cache_slots", 1 << 30) - spare
-    length = subject.capped("max_model_len", min(subject.sizes.context, room))
+    slots_each = -(-probes // size) * size
+    slots = subject.capped("max_cache_slots", 1 << 30)
+    num_followers = min(num_followers, slots // 2 // slots_each)
+    length = subject.capped("max_model_len", min(context, slots - num_followers * slots_each))
     shared = (length - 2 * probes - 3) // size * size
     if shared < 2 * len(crafted.NEEDLES):
         pytest.skip("the backend's stated limits leave no room for a long context")
@@ -124,18 +141,30 @@ def test_long_context(subject):
     cuts = [*range(0, length - 3, rows), length - 3]
     checked |= {at for cut in cuts for at in (cut - 1, cut) if at >= 0}
     a = Seq("A", length, crafted.haystack(length, placed), checked=tuple(sorted(checked)))
-    script = [[a[start:end]] for start, end in itertools.pairwise(cuts)]
-    # Each follower shares A's blocks, and decodes one of the probes.
     followers = [
-        dataclasses.replace(a, name=f"F{n}", length=shared + n + 1, shares=a, shared=shared)
-        for n in range(probes)
+        dataclasses.replace(
+            a, name=f"F{n}", length=shared + n % probes + 1, shares=a, shared=shared
+        )
+        for n in range(num_followers)
     ]
-    script += [
-        [a[length - 3], *(seq[shared:-1].only() for seq in followers[1:])],
-        [*(seq[seq.length - 1] for seq in followers), a[length - 2]],
+    script = [
+        *([a[start:end]] for start, end in itertools.pairwise(cuts)),
+        [a[length - 3], *(seq[shared:-1].only() for seq in followers if seq.length > shared + 1)],
+        [*(seq[seq.length - 1].only(draws=1) for seq in followers), a[length - 2]],
         [a[length - 1]],
     ]
-    play(subject, script, subject.model_of(needle_recipe(subject, length)))
+    play(subject, script, subject.model_of(needle_recipe(subject, length, heads)), warm_up=False)
+
+
+def test_long_context(subject):
+    """Past 16,384 positions, prefill and decode still find chosen keys, wherever they lie."""
+    find_needles(subject, subject.sizes.context)
+
+
+@pytest.mark.parametrize("heads", LONG_HEADS, ids=lambda heads: "-".join(map(str, heads)))
+def test_long_context_with_other_heads(subject, heads):
+    """Long contexts are right with other heads too, and when 130 of them decode at once."""
+    find_needles(subject, LONG_HEADS[heads], heads, num_followers=130 if heads[2] == 64 else 16)
 
 
 def test_long_context_in_a_window(subject):
@@ -153,26 +182,36 @@ def test_long_context_in_a_window(subject):
     play(subject, script, subject.model_of(needle_recipe(subject, length, window=window)))
 
 
-def test_far_positions(subject):
-    """Rows on both sides of the positions 32,768 and 65,536 are right.
+def test_very_long_context(subject):
+    """Chosen keys are found past 65,536 positions, or at the longest context that is stated.
 
-    A window hides all earlier positions, so one block stands in for those.
+    Only the blocks with those keys are written. One blank block stands for all the others.
     """
-    window, span, size = 11, subject.block_span, subject.block_size
-    longest = subject.capped("max_model_len", subject.sizes.sparse_context)
-    if not (stops := [2**power for power in range(15, 20) if 2**power + span < longest]):
-        pytest.skip(f"it needs 32,768 positions, and the backend states max_model_len={longest}")
-    if (recipe := subject.family("mistral")).architecture not in subject.architectures:
-        pytest.skip("the backend does not run Mistral, whose every layer has a window")
-    recipe = recipe.with_heads(2, 1, recipe.heads[2]).with_window(window)
-    model = subject.model_of(recipe.with_plain_rope(500.0, longest).one_layer("far"))
-    checked = tuple(at for stop in stops for at in range(stop - 4, stop + 3))
-    tokens, script = Seq("A", stops[-1] + 3).tokens, []
-    for stop in stops:
-        first = (stop - span) // size
-        a = Seq(f"A{stop}", stop + 3, tokens, blocks=[0] * first, checked=checked)
-        script += [[a[:size].only()], [a[first * size : stop + 1]], [a[stop + 1]], [a[stop + 2]]]
-    play(subject, script, model, num_blocks=subject.blocks_for(4 * span * len(stops)))
+    size, probes = subject.block_size, len(crafted.PROBES)
+    stated = subject.backend.capabilities.limits.max_model_len
+    length = min(stated, THOROUGH.sparse_context) if stated else subject.sizes.sparse_context
+    tail = (length - probes - 32) // size * size
+    edges = [2**power + side for power in range(13, 19) for side in (-1, 0)]
+    places = sorted({at for at in (size, tail // 3, *edges, tail - 1) if size <= at < tail})
+    # Each head of each probe has a needle just before the probes. Some have a far one as well.
+    tokens, near = [crafted.BLANK] * (length + 1), length - probes - 32
+    for number, at in enumerate(places):
+        tokens[at] = crafted.NEEDLES[15 - number]
+    tokens[near:length] = [*crafted.NEEDLES[32:], *crafted.PROBES]
+
+    written = sorted({0, *(at // size for at in places), *range(tail // size, -(-length // size))})
+    blocks = [0] * -(-length // size)
+    for block, index in enumerate(written):
+        blocks[index] = block
+    a = Seq("A", length, tokens, blocks, checked=tuple(range(length - probes, length)))
+    script = [
+        [a[index * size : (index + 1) * size].only()] for index in written if index * size < tail
+    ]
+    script += [[a[tail : length - 4]], *([a[at]] for at in range(length - 4, length))]
+    recipe = needle_recipe(
+        subject, length, subject.aimed(subject.recipe.with_heads(2, 1, 64)).heads
+    )
+    play(subject, script, subject.model_of(recipe), num_blocks=len(written) + 1, warm_up=False)
 
 
 def test_large_scores(subject):
@@ -222,6 +261,36 @@ def test_many_sequences(subject, judge):
     sampling_checks.check_runner(driver, judge, crowd(driver.info.vocab_size, count))
 
 
+def test_large_batch_sizes(subject):
+    """Decode is right at batch sizes between those of the other checks, where graphs differ."""
+    sizes = [subject.most_sequences(size) for size in (513, 200, 100, 48)]
+    texts = [Seq(f"T{number}", 5).tokens for number in range(13)]
+    seqs = [Seq(f"S{number}", 5, texts[number % 13]) for number in range(sizes[0])]
+    script = [[seq[0].only() for seq in seqs]]
+    script += [[seq[at].only(draws=1) for seq in seqs[:size]] for at, size in enumerate(sizes, 1)]
+    play(subject, script, subject.model_of(subject.recipe.one_layer("one")), warm_up=False)
+
+
+def test_batch_invariance_in_a_long_context(subject, judge):
+    """With `batch_invariant` or `deterministic`, a row's bits hold past 4,096 positions too."""
+    if not subject.ask_for_invariance():
+        pytest.skip("neither batch_invariant nor deterministic is declared")
+    length = subject.capped("max_model_len", subject.capped("max_cache_slots", 8400) // 2)
+    model = subject.model_of(subject.recipe.with_plain_rope(500.0, length).one_layer("one"))
+    a = Seq("A", length, checked=tuple(range(length - 3, length)))
+    others = [Seq(f"S{number}", 1) for number in range(40)]
+    whole = play(subject, [[a[:]]], model).rows(a)
+    script = [
+        [a[:700].only()],
+        [a[700:-2].only()],
+        [a[length - 2], *(s[0] for s in others)],
+        [a[length - 1]],
+    ]
+    for (how, position), values in play(subject, script, model).rows(a).items():
+        judge.scenario = f"one step of {length:,} rows, against chunks and decode"
+        judge.same_bits(f"position {position}, {how}", values, whole["scored", position])
+
+
 def test_large_cache(subject):
     """Blocks all over a cache of more than 2^17 slots each keep their own keys and values."""
     heads, _, dim = subject.recipe.heads
@@ -245,11 +314,11 @@ def test_largest_vocabulary(subject, judge):
     a = Seq("A", 5, [size * share // 8 for share in (7, 4, 2, 5)] + [size - 2, size - 1])
     play(subject, [[a[:4]], [a[4]]], model, warm_up=False)
 
-    rows = list(high_ids(size))
-    driver = Driver(subject, model, warm_up=False)
-    at_once = subject.most_sequences(len(rows))
-    for first in range(0, len(rows), at_once):
-        sampling_checks.check_runner(driver, judge, rows[first : first + at_once])
+    at_once = subject.most_sequences(len(many := many_wide_rows(size)))
+    driver = Driver(subject, model, [[Seq("S", 2)[:]] * at_once], warm_up=False)
+    for rows in (list(high_ids(size)), many[:at_once]):
+        for first in range(0, len(rows), at_once):
+            sampling_checks.check_runner(driver, judge, rows[first : first + at_once])
 
     judge.scenario = f"reading a whole row of {size:,} logits"
     batch = driver.batch([a[:].only(draws=1)])

@@ -23,7 +23,7 @@ _NEW_TOKENS: Final = 64
 
 def bench(
     load: Load,
-    sequences: Annotated[int, Option(min=2, help="The size of the decoding batch.")] = 16,
+    sequences: Annotated[int, Option(min=1, help="The size of the decoding batch.")] = 16,
     context: Annotated[int, Option(min=1, help="Prompt tokens before decoding.")] = 128,
     new_tokens: Annotated[int, Option(min=1, help="Tokens to decode.")] = _NEW_TOKENS,
     prefill: Annotated[int, Option(min=2, help="Prompt tokens to prefill and to score.")] = 512,

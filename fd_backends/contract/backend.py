@@ -51,7 +51,7 @@ class Feature(str, Enum):
 class RunnerLimits:
     """What a backend's own `ModelRunner` cannot go beyond. The defaults set no limit.
 
-    The engine keeps within them, and the conformance suite checks the runner up to them. A backend
+    The engine keeps within them, and the conformance suite checks the runner within them. A backend
     on `Ops` needs none: it gives each kernel limits, and the portable op does the rest.
     """
 

@@ -124,6 +124,10 @@ def _sized_for(workload: Workload, options: EngineOptions, plugins: Plugins) -> 
         "max_num_batched_tokens": max(workload.sequences, workload.prefill),
         "num_blocks": workload.num_blocks(block_size) * block_size // options.block_size,
     }
+    limits = backend.capabilities.limits.stated()
+    for name, flag in (("max_num_seqs", "--sequences"), ("max_num_batched_tokens", "--prefill")):
+        if needs[name] > limits.get(name, needs[name]):
+            raise ConfigError(f"the backend states {name}={limits[name]}; lower {flag}")
     for name, needed in needs.items():
         if (given := getattr(options, name)) is not None and given < needed:
             raise ConfigError(f"{name}={given} is too small for these steps, which need {needed}")

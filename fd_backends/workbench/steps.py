@@ -61,7 +61,7 @@ def prepare_steps(
             step(
                 range(sequence, sequence + 1), start, min(start + most_rows, context), context + 1
             )()
-    for count in (1, workload.sequences):
+    for count in sorted({1, workload.sequences}):
         name = f"Decode, {count} sequence{'s' * (count > 1)} of {context} tokens"
         yield name, step(range(count), context, context + 1, context + 1)
     prefill = workload.prefill

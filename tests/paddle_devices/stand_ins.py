@@ -19,6 +19,7 @@ from tests.paddle_devices.recorded_graph import RecordedGraph
 
 # Paddle has no 16-bit product on the CPU, so float64 marks the tensors that would be 16-bit.
 HALF = "float64"
+UNSET = paddle.Tensor()  # Made once, since each new one leaks a few bytes.
 
 
 def host(tensor):
@@ -124,7 +125,7 @@ class Chip:
             total = total + host(a.residual)
         root = np.sqrt(np.mean(total**2, -1, keepdims=True) + a.epsilon)
         out = like(a.x, total / root * host(a.norm_weight))
-        return out, paddle.Tensor() if a.residual is None else like(a.x, total)
+        return out, UNSET if a.residual is None else like(a.x, total)
 
     def swiglu(self, a):
         assert a.y is None and a.x.shape[-1] % 2 == 0 and a.x.size

@@ -1,6 +1,6 @@
 import re
 
-from fd_backends.contract import Backend, Capabilities, ModelRunner, Probe, RunnerLimits
+from fd_backends.contract import Backend, Capabilities, ModelRunner, Probe
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 
@@ -10,12 +10,13 @@ PLANTED = {}
 class WholeGraph(ModelRunner):
     """A plain runner: the suite cannot see that it is made of ops."""
 
-    def __init__(self, inner):
+    def __init__(self, inner, family=""):
+        self._family = family
         self._inner = inner
 
     @property
     def architectures(self):
-        return self._inner.architectures
+        return [name for name in self._inner.architectures if name.startswith(self._family)]
 
     def load_model(self, spec):
         return self._inner.load_model(spec)
@@ -43,14 +44,14 @@ class WholeGraph(ModelRunner):
 
 
 class Planted(Backend):
-    def __init__(self, kind, caught_by, features=(), whole_graph=False, limits=RunnerLimits()):  # noqa: B008
+    def __init__(self, kind, caught_by, features=(), whole_graph=False, family=""):
         name = re.sub(r"(?<=.)([A-Z])", r"-\1", kind.__name__).lower()
-        self.name = name + "-whole-graph" * whole_graph
+        self.name = name + "-whole-graph" * whole_graph + f"-{family}" * bool(family)
+        self._family = family
         self.capabilities = Capabilities(
             interface_version=1,
             dtypes=(getattr(kind, "dtype", "float32"),),
             features=frozenset(features),
-            limits=limits,
         )
         self.caught_by = caught_by
         self.kind = kind
@@ -65,7 +66,7 @@ class Planted(Backend):
             if issubclass(self.kind, OpsRunner)
             else OpsRunner(self.kind(), options)
         )
-        return WholeGraph(runner) if self._whole_graph else runner
+        return WholeGraph(runner, self._family) if self._whole_graph else runner
 
 
 def planted(*caught_by, features=(), whole_graph=()):

@@ -7,7 +7,7 @@ import numpy as np
 
 from fd_backends.contract import SparseRows
 from fd_backends.ops import NumpyOps
-from tests.planted.registry import planted
+from tests.planted.registry import PLANTED, Planted, planted
 
 
 def at_size(in_ops, in_runner):
@@ -48,7 +48,7 @@ class TableHolds1024Blocks(NumpyOps):
         return replace(layout, block_tables=layout.block_tables[:, columns])
 
 
-@at_size("ops.very_long_context", "runner.far_positions")
+@at_size("ops.very_long_context", "runner.very_long_context")
 class LengthsIn16Bits(NumpyOps):
     def plan_attention(self, layout, shape):
         return replace(layout, positions=np.minimum(layout.positions, 65_535))
@@ -69,10 +69,35 @@ class PositionsInFloat16(NumpyOps):
         return super().rope_angles(rounded, frequencies, scale)
 
 
-@at_size("ops.rope_angles", "runner.far_positions")
+@at_size("ops.rope_angles", "runner.very_long_context")
 class RopeTableEndsAt32768(NumpyOps):
     def rope_angles(self, positions, frequencies, scale):
         return super().rope_angles(positions % 32_768, frequencies, scale)
+
+
+@at_size(
+    "ops.long_context_with_other_heads[4-2-256]", "runner.long_context_with_other_heads[2-1-256]"
+)
+class LargeHeadsSeeOnly2048Keys(NumpyOps):
+    def attention(self, qkv, cache, plan, options):
+        window = 2048 if options.head_dim > 128 else options.sliding_window
+        return super().attention(qkv, cache, plan, replace(options, sliding_window=window))
+
+
+@at_size("ops.long_contexts_in_a_large_batch", "runner.long_context_with_other_heads[4-2-64]")
+class LargeBatchesGetOneSplit(NumpyOps):
+    def plan_attention(self, layout, shape):
+        if len(layout.seq_lens) <= 64 or not is_decode(layout):
+            return layout
+        return replace(layout, positions=np.minimum(layout.positions, 1023))
+
+
+@at_size("ops.large_matrix", "runner.large_matrix")
+class PrefillProductStopsAt2048Inputs(NumpyOps):
+    def linear(self, x, weight):
+        if len(x) <= 64:
+            return super().linear(x, weight)
+        return super().linear(x[:, :2048], weight._replace(values=weight.values[:, :2048]))
 
 
 # Large steps and caches
@@ -162,6 +187,19 @@ class HistoryHolds32768Tokens(NumpyOps):
         return super().edit_logits(logits, edits)
 
 
+@at_size("ops.largest_vocabulary", "runner.largest_vocabulary")
+class WorkspaceHoldsEightMillionLogits(NumpyOps):
+    def draw(self, logits, settings, keep_processed):
+        rows = np.arange(len(logits)) % max(1, 2**23 // logits.shape[1])
+        return super().draw(logits[rows], settings, keep_processed)
+
+
+@planted("engine.many_requests", features=["overlap"])
+class CarriesOnly256Tokens(NumpyOps):
+    def carry_tokens(self, ids, rows, drawn, sources):
+        return super().carry_tokens(ids, rows[:256], drawn, sources[:256])
+
+
 # Real shapes
 
 
@@ -249,10 +287,10 @@ class CacheSaturates(NumpyOps):
 @at_size("runner.soak", "runner.soak")
 class KeepsEveryPlan(NumpyOps):
     def __init__(self):
-        self.kept = []
+        self.kept = {}
 
     def plan_attention(self, layout, shape):
-        self.kept.append(layout.seq_lens)
+        self.kept[tuple(layout.seq_lens.tolist())] = layout.query_starts
         return layout
 
 
@@ -268,10 +306,11 @@ class LeaksDeviceMemory(NumpyOps):
     used = 0
 
     def free_memory(self):
-        return replace(super().free_memory(), num_bytes=2**33 - self.used, shared_with_host=False)
+        taken = self.used >> 21 << 21  # The driver sees only whole segments of 2 MiB.
+        return replace(super().free_memory(), num_bytes=2**33 - taken, shared_with_host=False)
 
     def embed(self, ids, weight):
-        self.used += 512
+        self.used += 4096
         return super().embed(ids, weight)
 
 
@@ -286,10 +325,25 @@ class RingOfPlansWraps(NumpyOps):
         return super().rope_angles(positions * (self.steps != 2048), frequencies, scale)
 
 
-@at_size("runner.closing_frees_memory", "runner.closing_frees_memory")
+@planted(
+    "runner.closing_frees_memory",
+    "runner.updates_free_memory",
+    features=["weight_update"],
+    whole_graph=["runner.closing_frees_memory"],
+)
 class WeightsOutliveTheirRunner(NumpyOps):
     registered = []  # noqa: RUF012
 
     def load_weight(self, source):
         self.registered.append(super().load_weight(source))
         return self.registered[-1]
+
+
+# A backend of one family, whose heads are normalised and which has no Mistral.
+for kind, check in (
+    (SoftmaxKeepsItsMaximum, "runner.large_scores"),
+    (RopeTableEndsAt32768, "runner.very_long_context"),
+    (LargeWindowIsRoundedToABlock, "runner.long_context_in_a_window"),
+):
+    backend = Planted(kind, [check], whole_graph=True, family="Qwen3")
+    PLANTED[backend.name] = backend

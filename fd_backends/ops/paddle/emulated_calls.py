@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import ctypes
 import itertools
+import math
 from typing import Any, Final
 
 import ml_dtypes
@@ -31,11 +32,12 @@ def _require(holds: object, rule: str) -> None:
 def to_host(tensor: Tensor) -> NDArray[Any]:
     """A tensor's values. On the CPU they are its own memory, which a kernel may also write."""
     dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
-    if not (tensor.place.is_cpu_place() and tensor.is_contiguous() and tensor.size):
+    size = math.prod(shape := tuple(tensor.shape))  # `Tensor.size` is many times slower.
+    if not (tensor.place.is_cpu_place() and tensor.is_contiguous() and size):
         return np.asarray(tensor.numpy()).view(dtype)  # Paddle hands bfloat16 over as integers.
-    memory = (ctypes.c_byte * (tensor.size * dtype.itemsize)).from_address(tensor.data_ptr())
+    memory = (ctypes.c_byte * (size * dtype.itemsize)).from_address(tensor.data_ptr())
     vars(memory)["owner"] = tensor  # The array must keep the tensor alive.
-    return np.frombuffer(memory, dtype).reshape(tensor.shape)
+    return np.frombuffer(memory, dtype).reshape(shape)
 
 
 def like(tensor: Tensor, array: NDArray[Any]) -> Tensor:
