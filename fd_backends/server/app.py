@@ -19,7 +19,7 @@ from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
 from fd_backends.server.errors import ApiError
 from fd_backends.server.options import ServerOptions
-from fd_backends.server.parsed_request import OrderReader
+from fd_backends.server.parsed_request import RequestParser
 from fd_backends.server.replies import ChatWriter, CompletionWriter
 from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service
@@ -76,7 +76,7 @@ def _keyed_routes(engine: Engine, options: ServerOptions, service: Service) -> A
             raise ApiError(401, "the API key is missing or wrong; send it as a Bearer token")
 
     router = APIRouter(dependencies=[Depends(check_key)] if options.api_keys else [])
-    reader, created = OrderReader(engine, options), int(time.time())
+    reader, created = RequestParser(engine, options), int(time.time())
 
     def card(name: str) -> dict[str, Any]:
         about = {"owned_by": "fd-backends", "max_model_len": engine.options.max_model_len}

@@ -42,12 +42,12 @@ def events(payloads: Iterable[Any]) -> bytes:
     return b"".join([b"data: %b\n\n" % msgspec.json.encode(payload) for payload in payloads])
 
 
-class Exchange(Response):
+class Connection(Response):
     """A response that reads its own request, so that it can also see the client leave."""
 
     def __init__(
         self,
-        handle: Callable[[Exchange], Awaitable[None]],
+        handle: Callable[[Connection], Awaitable[None]],
         timeout: float,
         on_error: Callable[[ApiError], None],
     ) -> None:

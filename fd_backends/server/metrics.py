@@ -37,7 +37,7 @@ class Metrics(Collector):
     def collect(self) -> Iterator[Metric]:
         stats = self.stats
         for name, meaning, value in (
-            ("num_requests_running", "Sequences that hold a seat.", stats.num_running),
+            ("num_requests_running", "Sequences that are running.", stats.num_running),
             ("num_requests_waiting", "Sequences in the queue.", stats.num_waiting),
             ("kv_cache_blocks", "Blocks in the cache.", stats.num_blocks),
             ("kv_cache_free_blocks", "Blocks that no sequence holds.", stats.num_free_blocks),

@@ -1,4 +1,4 @@
-"""From a request's body to an `Order`: the engine's requests, and how to answer them."""
+"""From a request's body to a `ParsedRequest`: the engine's requests, and how to answer them."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from typing import Any
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
 from fd_backends.sampling import SamplingParams
-from fd_backends.server.constraints import Spelt, one_constraint, read_constraints
+from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
 from fd_backends.server.fields import Fields
 from fd_backends.server.messages import read_chat
 from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
@@ -20,7 +20,7 @@ from fd_backends.support import checks
 
 
 @dataclass(kw_only=True, slots=True)
-class Order:
+class ParsedRequest:
     samples: int
     stream: bool
     include_usage: bool
@@ -37,38 +37,38 @@ class Order:
     requests: list[Request] = field(default_factory=list)
     echoes: list[str] = field(default_factory=list)
     """By prompt, what `echo` puts before a reply."""
-    spellings: dict[str, str] = field(default_factory=dict)
+    aliases: dict[str, str] = field(default_factory=dict)
     """The request's own names for fields of `SamplingParams`."""
 
     @contextlib.contextmanager
-    def own_spelling(self) -> Iterator[None]:
+    def errors_under_aliases(self) -> Iterator[None]:
         try:
             yield
         except InvalidRequestError as error:
-            name = self.spellings.get(error.field.partition(".")[0], error.field)
+            name = self.aliases.get(error.field.partition(".")[0], error.field)
             raise InvalidRequestError(name, error.problem) from None
 
 
-class OrderReader:
+class RequestParser:
     """Any thread may use it."""
 
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self._engine = engine
         self._options = options
 
-    def chat(self, body: Fields) -> Order:
-        order, asked = self._start(body)
+    def chat(self, body: Fields) -> ParsedRequest:
+        parsed, asked = self._start(body)
         if "max_completion_tokens" in body:
             asked["max_tokens"] = body.take("max_completion_tokens")
-            order.spellings["max_tokens"] = "max_completion_tokens"
-        order.spellings |= {"logprobs": "top_logprobs", "prompt": "messages"}
+            parsed.aliases["max_tokens"] = "max_completion_tokens"
+        parsed.aliases |= {"logprobs": "top_logprobs", "prompt": "messages"}
         top = body.take("top_logprobs", 0)
         if body.flag("logprobs"):
-            order.logprobs = self._top("top_logprobs", top)
+            parsed.logprobs = self._top("top_logprobs", top)
         elif top != 0:
             raise InvalidRequestError("top_logprobs", "needs logprobs=true")
         tools, add_special = read_tools(body), body.flag("add_special_tokens")
-        order.tools = tools if tools and tools.choice != "none" else None
+        parsed.tools = tools if tools and tools.choice != "none" else None
         prompt, echo = self._given_ids(body), ""
         if prompt is None or "messages" in body:
             chat = read_chat(body, tools, self._engine.tokenizer, self._options)
@@ -76,17 +76,17 @@ class OrderReader:
             prompt, echo = prompt or chat.text, chat.continued
         constraints = read_constraints(body)
         constraints = tools.constraints(constraints) if tools else constraints
-        with order.own_spelling():
+        with parsed.errors_under_aliases():
             ids = self._ids(prompt, add_special)
         ids += self._token_ids("completion_token_ids", body.take("completion_token_ids"))
-        order.echoes = [echo]
-        return self._finish(order, body, asked, constraints, [ids])
+        parsed.echoes = [echo]
+        return self._finish(parsed, body, asked, constraints, [ids])
 
-    def completion(self, body: Fields) -> Order:
-        order, asked = self._start(body)
+    def completion(self, body: Fields) -> ParsedRequest:
+        parsed, asked = self._start(body)
         asked.setdefault("max_tokens", 16)
         if (top := body.take("logprobs", False)) is not False:
-            order.logprobs = self._top("logprobs", top)
+            parsed.logprobs = self._top("logprobs", top)
         if body.take("suffix"):
             raise InvalidRequestError("suffix", "is not supported by this server")
         text = body.take("prompt")
@@ -95,23 +95,23 @@ class OrderReader:
             raise InvalidRequestError("prompt", "is missing or empty")
         several = isinstance(given, list) and isinstance(given[0], str | list)
         prompts, add_special = given if several else [given], body.flag("add_special_tokens", True)
-        self._check_sequences(len(prompts) * order.samples)
+        self._check_sequences(len(prompts) * parsed.samples)
         ids = [self._ids(prompt, add_special) for prompt in prompts]
-        order.echoes = [
+        parsed.echoes = [
             prompt if isinstance(prompt, str) else self._engine.tokenizer.decode(tokens)
             for prompt, tokens in zip(prompts, ids, strict=True)
         ]
-        if order.echo and order.logprobs is not None:
-            asked["prompt_logprobs"] = order.logprobs
-        return self._finish(order, body, asked, read_constraints(body), ids)
+        if parsed.echo and parsed.logprobs is not None:
+            asked["prompt_logprobs"] = parsed.logprobs
+        return self._finish(parsed, body, asked, read_constraints(body), ids)
 
-    def _start(self, body: Fields) -> tuple[Order, dict[str, Any]]:
+    def _start(self, body: Fields) -> tuple[ParsedRequest, dict[str, Any]]:
         asked = read_sampling(body, self._options, self._engine.tokenizer.table.size)
         stream, has_options = body.flag("stream"), "stream_options" in body
         if has_options and not stream:
             raise InvalidRequestError("stream_options", "needs stream=true")
         streaming = body.object("stream_options")
-        order = Order(
+        parsed = ParsedRequest(
             samples=asked["n"],
             stream=stream,
             include_usage=streaming.flag("include_usage", has_options),
@@ -121,14 +121,14 @@ class OrderReader:
             tokens_as_ids=body.flag("return_tokens_as_token_ids"),
             decodes_tokens=body.flag("include_logprobs_decode_token", True),
             hides_special=asked.get("skip_special_tokens") is not False,
-            spellings={"logits_processors": "reasoning_max_tokens"},
+            aliases={"logits_processors": "reasoning_max_tokens"},
         )
         streaming.drop(("include_obfuscation",))
         streaming.finish()
-        self._check_sequences(order.samples)
+        self._check_sequences(parsed.samples)
         if "prompt_logprobs" in asked:
-            order.prompt_logprobs = self._top("prompt_logprobs", asked["prompt_logprobs"])
-        return order, asked
+            parsed.prompt_logprobs = self._top("prompt_logprobs", asked["prompt_logprobs"])
+        return parsed, asked
 
     def _check_sequences(self, count: int) -> None:
         if count > (most := self._options.max_concurrency):
@@ -169,28 +169,28 @@ class OrderReader:
 
     def _finish(
         self,
-        order: Order,
+        parsed: ParsedRequest,
         body: Fields,
         asked: dict[str, Any],
-        constraints: list[Spelt],
+        constraints: list[RequestedConstraint],
         prompts: list[list[int]],
-    ) -> Order:
+    ) -> ParsedRequest:
         body.drop(WITHOUT_EFFECT)
         body.finish(NEUTRAL)
         if constraints:
-            order.spellings["guided_decoding"] = constraints[0].field
-        if order.prompt_logprobs is not None:
-            asked["prompt_logprobs"] = max(order.prompt_logprobs, asked["prompt_logprobs"])
-        with order.own_spelling():
+            parsed.aliases["guided_decoding"] = constraints[0].field
+        if parsed.prompt_logprobs is not None:
+            asked["prompt_logprobs"] = max(parsed.prompt_logprobs, asked["prompt_logprobs"])
+        with parsed.errors_under_aliases():
             # Without max_tokens, a chat has one prompt and runs to the context's end.
             asked.setdefault(
                 "max_tokens", max(1, self._engine.max_sequence_length - len(prompts[0]))
             )
             guided = one_constraint(constraints, self._options)
-            params = SamplingParams(**asked, logprobs=order.logprobs, guided_decoding=guided)
-            self._check_volume(params, prompts, order.echo)
-            order.requests = [self._engine.prepare(prompt, params) for prompt in prompts]
-        return order
+            params = SamplingParams(**asked, logprobs=parsed.logprobs, guided_decoding=guided)
+            self._check_volume(params, prompts, parsed.echo)
+            parsed.requests = [self._engine.prepare(prompt, params) for prompt in prompts]
+        return parsed
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:
         edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())

@@ -10,29 +10,29 @@ from typing import Any
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server import logprobs
-from fd_backends.server.parsed_request import Order
-from fd_backends.server.tools import CallReader
+from fd_backends.server.parsed_request import ParsedRequest
+from fd_backends.server.tools import ToolCallParser
 
 
-class Writer(ABC):
+class ReplyWriter(ABC):
     prefix: str
     kinds: tuple[str, str]
     """The `object` of a whole reply, and of a chunk."""
 
-    def __init__(self, order: Order, engine: Engine, model: str) -> None:
+    def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         self.errors: list[str] = []
-        self._order = order
+        self._parsed = parsed
         self._engine = engine
         self._head = {
             "id": f"{self.prefix}-{uuid.uuid4().hex}",
-            "object": self.kinds[order.stream],
+            "object": self.kinds[parsed.stream],
             "created": int(time.time()),
             "model": model,
         }
-        self._begun: set[int] = set()
-        self._firsts: dict[int, RequestOutput] = {}
+        self._started_choices: set[int] = set()
+        self._first_outputs: dict[int, RequestOutput] = {}
         """By prompt, the output that has its scores."""
-        self._prompt_tokens = sum(len(request.prompt_token_ids) for request in order.requests)
+        self._prompt_tokens = sum(len(request.prompt_token_ids) for request in parsed.requests)
         self._new_tokens = 0
 
     @abstractmethod
@@ -45,20 +45,22 @@ class Writer(ABC):
         """What stands at the top level of the first chunk."""
         return {"warnings": first.warnings} if first.warnings else {}
 
-    def chunks(self, news: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
-        """One for each choice with news. `news` is by the prompt's number."""
+    def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
+        """One for each choice with deltas. `deltas` is by the prompt's number."""
         chunks = []
-        for number, result in news.items():
-            first = self._firsts.setdefault(number, result)
+        for number, result in deltas.items():
+            first = self._first_outputs.setdefault(number, result)
             for output in self._with_openings(number, result.outputs):
-                index = number * self._order.samples + output.index
-                choice = self._choice(index, output, None if index in self._begun else first)
+                index = number * self._parsed.samples + output.index
+                choice = self._choice(
+                    index, output, None if index in self._started_choices else first
+                )
                 chunk: dict[str, Any] = {**self._head, "choices": [choice]}
-                if not self._begun:
+                if not self._started_choices:
                     chunk |= self._extras(first, choice)
-                if self._order.continuous_usage:
+                if self._parsed.continuous_usage:
                     chunk["usage"] = self._usage()
-                self._begun.add(index)
+                self._started_choices.add(index)
                 chunks.append(chunk)
         return chunks
 
@@ -76,7 +78,7 @@ class Writer(ABC):
         return {**self._head, "choices": [], "usage": self._usage()}
 
     def _usage(self) -> dict[str, Any]:
-        cached = sum(first.num_cached_tokens for first in self._firsts.values())
+        cached = sum(first.num_cached_tokens for first in self._first_outputs.values())
         return {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._new_tokens,
@@ -87,7 +89,7 @@ class Writer(ABC):
     def _choice(
         self, index: int, output: CompletionOutput, first: RequestOutput | None
     ) -> dict[str, Any]:
-        order = self._order
+        parsed = self._parsed
         self._new_tokens += len(output.token_ids)
         choice: dict[str, Any] = {
             "index": index,
@@ -97,19 +99,19 @@ class Writer(ABC):
         }
         if output.finish_reason:
             choice["stop_reason"] = output.stop_reason
-            choice["weight_version"] = self._firsts[index // order.samples].weight_version
+            choice["weight_version"] = self._first_outputs[index // parsed.samples].weight_version
         if output.error:
             self.errors.append(output.error)
             choice["error"] = output.error
         if output.entropy is not None:
             choice["entropy"] = output.entropy
-        if order.return_token_ids:
+        if parsed.return_token_ids:
             choice["token_ids"] = output.token_ids
         if first:
             choice["prompt_logprobs"] = None
-        if first and first.prompt_logprobs and order.prompt_logprobs is not None:
+        if first and first.prompt_logprobs and parsed.prompt_logprobs is not None:
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                first.prompt_logprobs, order.prompt_logprobs, order.decodes_tokens
+                first.prompt_logprobs, parsed.prompt_logprobs, parsed.decodes_tokens
             )
         if first and first.prompt_entropy:
             choice["prompt_entropy"] = first.prompt_entropy
@@ -117,7 +119,7 @@ class Writer(ABC):
 
     def _token_ids(self, output: CompletionOutput, first: RequestOutput | None) -> dict[str, Any]:
         """As FastDeploy gives them."""
-        if not self._order.return_token_ids:
+        if not self._parsed.return_token_ids:
             return {}
         decode = self._engine.tokenizer.decode
         ids = {
@@ -130,71 +132,75 @@ class Writer(ABC):
         return ids
 
 
-class ChatWriter(Writer):
+class ChatWriter(ReplyWriter):
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
-    def __init__(self, order: Order, engine: Engine, model: str) -> None:
-        super().__init__(order, engine, model)
-        self._readers = [CallReader(order.tools) for _ in range(order.samples) if order.tools]
+    def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
+        super().__init__(parsed, engine, model)
+        self._call_parsers = [
+            ToolCallParser(parsed.tools) for _ in range(parsed.samples) if parsed.tools
+        ]
 
     def _with_openings(
         self, number: int, outputs: list[CompletionOutput]
     ) -> list[CompletionOutput]:
         """A streamed choice opens with no token: OpenAI's SDK counts a first one twice."""
-        new = [o.index for o in outputs if self._order.stream and o.index not in self._begun]
+        new = [
+            o.index for o in outputs if self._parsed.stream and o.index not in self._started_choices
+        ]
         return [CompletionOutput(index=index) for index in new] + outputs
 
     def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
-        ids = {"prompt_token_ids": first.prompt_token_ids} if self._order.return_token_ids else {}
+        ids = {"prompt_token_ids": first.prompt_token_ids} if self._parsed.return_token_ids else {}
         return super()._extras(first, choice) | ids | {"prompt_logprobs": choice["prompt_logprobs"]}
 
     def _body(
         self, index: int, output: CompletionOutput, first: RequestOutput | None
     ) -> dict[str, Any]:
-        order, content = self._order, output.answer
+        parsed, content = self._parsed, output.answer
         message: dict[str, Any] = {"role": "assistant"} if first else {}
-        body: dict[str, Any] = {"delta" if order.stream else "message": message}
+        body: dict[str, Any] = {"delta" if parsed.stream else "message": message}
         if thinking := output.text[: len(output.text) - len(content)]:
             for mark in self._engine.thinking_marks:
                 thinking = thinking.replace(mark, "")
             message["reasoning_content"] = message["reasoning"] = thinking
-        if order.tools:
-            reader = self._readers[index]
-            content, calls = reader.read(content, last=bool(output.finish_reason))
-            for call in () if order.stream else calls:
+        if parsed.tools:
+            call_parser = self._call_parsers[index]
+            content, calls = call_parser.read(content, last=bool(output.finish_reason))
+            for call in () if parsed.stream else calls:
                 del call["index"]
             message |= {"tool_calls": calls} if calls else {}
-            if reader.count and output.finish_reason == "stop":
+            if call_parser.count and output.finish_reason == "stop":
                 body["finish_reason"] = "tool_calls"
-        if first and order.echo:
-            content = order.echoes[0] + content
-        message["content"] = content or (None if order.tools else "")
+        if first and parsed.echo:
+            content = parsed.echoes[0] + content
+        message["content"] = content or (None if parsed.tools else "")
         message |= self._token_ids(output, first)
-        if order.logprobs is not None:
+        if parsed.logprobs is not None:
             entries = output.logprobs or ()
-            body["logprobs"] = logprobs.for_chat(entries, order.logprobs, order.tokens_as_ids)
+            body["logprobs"] = logprobs.for_chat(entries, parsed.logprobs, parsed.tokens_as_ids)
         return body
 
 
-class CompletionWriter(Writer):
+class CompletionWriter(ReplyWriter):
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
-    def __init__(self, order: Order, engine: Engine, model: str) -> None:
-        super().__init__(order, engine, model)
+    def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
+        super().__init__(parsed, engine, model)
         self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
 
     def _body(
         self, index: int, output: CompletionOutput, first: RequestOutput | None
     ) -> dict[str, Any]:
-        order, table = self._order, self._engine.tokenizer.table
-        echo = order.echoes[index // order.samples] if first and order.echo else ""
+        parsed, table = self._parsed, self._engine.tokenizer.table
+        echo = parsed.echoes[index // parsed.samples] if first and parsed.echo else ""
         body = {"text": echo + output.text, **self._token_ids(output, first)}
-        if order.logprobs is None:
+        if parsed.logprobs is None:
             return body
         if first:
-            lists = logprobs.CompletionLogprobs(table.pieces, order.logprobs, order.tokens_as_ids)
+            lists = logprobs.CompletionLogprobs(table.pieces, parsed.logprobs, parsed.tokens_as_ids)
             self._logprobs[index] = lists
-            if order.echo and first.prompt_logprobs:
+            if parsed.echo and first.prompt_logprobs:
                 ids = first.prompt_token_ids
                 added = {
                     id_ for id_ in table.special.intersection(ids) if table.texts[id_] not in echo
@@ -203,6 +209,6 @@ class CompletionWriter(Writer):
                 lists.restart_at(len(echo))
         lists = self._logprobs[index]
         lists.add(
-            output.token_ids, output.logprobs or (), table.special if order.hides_special else ()
+            output.token_ids, output.logprobs or (), table.special if parsed.hides_special else ()
         )
         return body | {"logprobs": lists.take()}

@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
 from fd_backends.engine.lifecycle.residency import Step
-from fd_backends.server.connection import Exchange, parse
+from fd_backends.server.connection import Connection, parse
 from fd_backends.server.fields import Fields
 from fd_backends.server.service import Service
 from fd_backends.support import checks
@@ -61,14 +61,14 @@ def add_rollout_routes(router: APIRouter, engine: Engine, root: Path, service: S
 
         def register(read: Callable[[Fields], Callable[[Step], object]]) -> None:
             async def endpoint(request: Request) -> Response:
-                async def handle(exchange: Exchange) -> None:
-                    asked = parse(await exchange.read_body() or b"{}", request.query_params)
+                async def handle(connection: Connection) -> None:
+                    asked = parse(await connection.read_body() or b"{}", request.query_params)
                     action = read(asked)
                     asked.finish()
                     await service.stepping.between_steps(action)
-                    await exchange.send_json(bytes(JSONResponse(state()).body))
+                    await connection.send_json(bytes(JSONResponse(state()).body))
 
-                return service.exchange(handle)
+                return service.connection(handle)
 
             router.post(path)(endpoint)
 

@@ -24,7 +24,7 @@ def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, 
     if len(text) > MOST_TOKENIZED_CHARACTERS:
         raise InvalidRequestError(name, f"has more than {MOST_TOKENIZED_CHARACTERS:,} characters")
     add_special = body.flag("add_special_tokens", name == "prompt")
-    spells = body.flag("return_token_strs")
+    with_strings = body.flag("return_token_strs")
     body.drop(("model",))
     body.finish()
     ids = tokenizer.encode(text, add_special_tokens=add_special)
@@ -32,7 +32,7 @@ def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, 
         "count": len(ids),
         "max_model_len": engine.options.max_model_len,
         "tokens": ids,
-        "token_strs": tokenizer.loaded.convert_ids_to_tokens(ids) if spells else None,
+        "token_strs": tokenizer.loaded.convert_ids_to_tokens(ids) if with_strings else None,
     }
 
 

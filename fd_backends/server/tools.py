@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.server.constraints import Spelt
+from fd_backends.server.constraints import RequestedConstraint
 from fd_backends.server.fields import Fields
 from fd_backends.support import checks
 
@@ -28,7 +28,7 @@ class Tools:
     """Those that may be called."""
     parallel: bool
 
-    def constraints(self, on_content: list[Spelt]) -> list[Spelt]:
+    def constraints(self, on_content: list[RequestedConstraint]) -> list[RequestedConstraint]:
         """A `response_format` is about content, of which a reply that makes calls has none."""
         if self.choice == "none":
             return on_content
@@ -41,7 +41,7 @@ class Tools:
         some |= self._tagged_calls()
         content = _json(format_.value if format_.kind == "json" else {"type": "object"})
         either = {"format": {"type": "or", "elements": [content, some]}}
-        return [Spelt("response_format", "structural_tag", either)]
+        return [RequestedConstraint("response_format", "structural_tag", either)]
 
     def _tagged_calls(self) -> dict[str, Any]:
         tags = [
@@ -55,12 +55,12 @@ class Tools:
         ]
         return {"tags": tags, "stop_after_first": not self.parallel}
 
-    def _on_calls(self) -> list[Spelt]:
+    def _on_calls(self) -> list[RequestedConstraint]:
         if self.choice == "named":
-            return [Spelt("tools", "json", *self.schemas.values())]
+            return [RequestedConstraint("tools", "json", *self.schemas.values())]
         if self.choice == "auto":
             triggered = {"type": "triggered_tags", "triggers": [OPENING], **self._tagged_calls()}
-            return [Spelt("tools", "structural_tag", {"format": triggered})]
+            return [RequestedConstraint("tools", "structural_tag", {"format": triggered})]
         calls = [
             {
                 "type": "object",
@@ -72,7 +72,7 @@ class Tools:
         ]
         limits = {"minItems": 1} | ({} if self.parallel else {"maxItems": 1})
         array = {"type": "array", "items": {"anyOf": calls}, **limits}
-        return [Spelt("tools", "json", array)]
+        return [RequestedConstraint("tools", "json", array)]
 
     def description(self) -> str:
         """For a chat template that has no place for tools."""
@@ -129,7 +129,7 @@ def read_tools(body: Fields) -> Tools | None:
     return Tools(definitions=definitions, choice=choice, schemas=schemas, parallel=parallel)
 
 
-class CallReader:
+class ToolCallParser:
     """Turns one reply's text, piece by piece, into content and tool calls in streaming form."""
 
     def __init__(self, tools: Tools) -> None:

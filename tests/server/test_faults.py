@@ -81,7 +81,7 @@ def test_a_reader_that_stalls_delays_nobody_and_is_dropped(serve):
     with server.open_raw(stream=True, logprobs=-1, **LONG):
         until(lambda: server.metric("generation_tokens_total") > 0)
         assert server.complete().status_code == 200
-        until(lambda: server.complete(n=2, max_tokens=1).status_code == 200)  # Its seat is free.
+        until(lambda: server.complete(n=2, max_tokens=1).status_code == 200)  # It was dropped.
         assert server.metric("kv_cache_usage_ratio") == 0
 
 
