@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import hmac
 import time
 from collections.abc import AsyncIterator
 from functools import partial
-from typing import Any
+from importlib.metadata import version
+from typing import Annotated, Any, Final
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
+from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
@@ -18,11 +21,20 @@ from fd_backends.contract import ConfigError, InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
 from fd_backends.server.errors import ApiError
+from fd_backends.server.openapi import ERROR_RESPONSES, DocumentedApp
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import RequestParser
+from fd_backends.server.protocol.generation import ChatCompletionRequest, CompletionRequest
+from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 from fd_backends.server.replies import ChatWriter, CompletionWriter
 from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service
+
+_BEARER: Final = HTTPBearer(auto_error=False, description="One of the server's API keys.")
+_DESCRIPTION: Final = (
+    "An OpenAI-compatible server. In a request, null and an empty list mean that a field is unset. "
+    "An unknown field is refused, unless it is unset or an empty object."
+)
 
 
 def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
@@ -37,7 +49,13 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
         yield
         await service.stepping.stop()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
+    app = DocumentedApp(
+        title="fd-backends",
+        version=version("fd-backends"),
+        description=_DESCRIPTION,
+        lifespan=lifespan,
+        responses=ERROR_RESPONSES,
+    )
     app.state.metrics = service.stepping.metrics.registry
     app.state.check_health = service.stepping.check_health
     app.state.drain = service.stepping.drain
@@ -48,14 +66,16 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
+        """Answers 200, or 503 once the device has failed."""
         service.stepping.check_health()
         return Response()
 
     @app.get("/metrics")
     async def metrics() -> Response:
+        """Returns the metrics in Prometheus' text format."""
         return Response(generate_latest(app.state.metrics), media_type=CONTENT_TYPE_LATEST)
 
-    app.include_router(_keyed_routes(engine, options, service))
+    app.include_router(_keyed_routes(app, engine, options, service))
     return app
 
 
@@ -68,49 +88,64 @@ async def _refuse(request: Request, error: Exception) -> Response:
     return JSONResponse(refusal.body(), refusal.status, headers)
 
 
-def _keyed_routes(engine: Engine, options: ServerOptions, service: Service) -> APIRouter:
-    async def check_key(request: Request) -> None:
-        scheme, _, token = request.headers.get("authorization", "").partition(" ")
-        given = token.strip().encode("latin-1") if scheme.lower() == "bearer" else b""
+def _keyed_routes(
+    app: DocumentedApp, engine: Engine, options: ServerOptions, service: Service
+) -> APIRouter:
+    async def check_key(
+        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
+    ) -> None:
+        given = bearer.credentials.strip().encode("latin-1") if bearer else b""
         if not any(hmac.compare_digest(given, key.encode()) for key in options.api_keys):
             raise ApiError(401, "the API key is missing or wrong; send it as a Bearer token")
 
     router = APIRouter(dependencies=[Depends(check_key)] if options.api_keys else [])
-    reader, created = RequestParser(engine, options), int(time.time())
+    parser, created = RequestParser(engine, options), int(time.time())
 
     def card(name: str) -> dict[str, Any]:
         about = {"owned_by": "fd-backends", "max_model_len": engine.options.max_model_len}
         about |= {"root": options.model_root or options.model_names[0], "parent": None}
         return {"id": name, "object": "model", "created": created, **about}
 
-    @router.post("/v1/chat/completions")
+    @router.post("/v1/chat/completions", openapi_extra=app.request_body(ChatCompletionRequest))
     async def chat() -> Response:
-        return service.generate(reader.chat, ChatWriter)
+        """Generates the assistant's next turn, whole or as a stream."""
+        return service.generate(ChatCompletionRequest, parser.chat, ChatWriter)
 
-    @router.post("/v1/completions")
+    @router.post("/v1/completions", openapi_extra=app.request_body(CompletionRequest))
     async def completions() -> Response:
-        return service.generate(reader.completion, CompletionWriter)
+        """Continues one prompt or several, whole or as a stream."""
+        return service.generate(CompletionRequest, parser.completion, CompletionWriter)
 
     @router.get("/v1/models")
     async def models() -> Response:
+        """Lists the names of the served model."""
         return JSONResponse({"object": "list", "data": [*map(card, options.model_names)]})
 
     @router.get("/v1/models/{name:path}")
     async def model(name: str) -> Response:
+        """Describes the served model, whichever name is asked for."""
         return JSONResponse(card(name if name in options.model_names else options.model_names[0]))
 
-    @router.post("/tokenize")
+    @router.post("/tokenize", openapi_extra=app.request_body(TokenizeRequest))
     async def tokenize() -> Response:
-        return service.answer(partial(tokenizing.tokenize, engine, options))
+        """Turns a text or a conversation into token ids."""
+        return service.answer(TokenizeRequest, partial(tokenizing.tokenize, engine, options))
 
-    @router.post("/detokenize")
+    @router.post("/detokenize", openapi_extra=app.request_body(DetokenizeRequest))
     async def detokenize() -> Response:
-        return service.answer(partial(tokenizing.detokenize, engine))
+        """Turns token ids into text."""
+        return service.answer(DetokenizeRequest, partial(tokenizing.detokenize, engine))
 
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
+        """Describes the tokenizer, with its special tokens and its chat template."""
         return JSONResponse(tokenizing.tokenizer_info(engine, options))
 
+    @router.get("/openapi.json")
+    async def openapi() -> Response:
+        """Returns this document."""
+        return JSONResponse(await asyncio.to_thread(app.openapi))
+
     if options.weights_dir:
-        add_rollout_routes(router, engine, options.weights_dir, service)
+        add_rollout_routes(app, router, engine, options.weights_dir, service)
     return router

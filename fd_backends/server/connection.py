@@ -16,8 +16,8 @@ from starlette.types import Message, Receive, Scope, Send
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.errors import ApiError
-from fd_backends.server.fields import Fields
 from fd_backends.server.options import MOST_BODY_BYTES, MOST_BRACKETS
+from fd_backends.server.protocol.base import Body, validate
 from fd_backends.support import checks
 
 _PIECE_BYTES: Final = 1 << 18
@@ -27,7 +27,7 @@ class ClientLeftError(Exception):
     """It hung up, or read nothing for too long."""
 
 
-def parse(body: bytes, query: Mapping[str, str] | None = None) -> Fields:
+def parse(model: type[Body], body: bytes, query: Mapping[str, str] | None = None) -> Body:
     if body.count(b"[") + body.count(b"{") > MOST_BRACKETS:
         raise ApiError(413, f"the body has more than {MOST_BRACKETS:,} opening brackets")
     try:
@@ -35,7 +35,7 @@ def parse(body: bytes, query: Mapping[str, str] | None = None) -> Fields:
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidRequestError("the body", f"is not valid JSON: {error}") from None
     checks.nesting("the body", value)
-    return Fields({**query, **value} if query and isinstance(value, dict) else value)
+    return validate(model, {**query, **value} if query and isinstance(value, dict) else value)
 
 
 def events(payloads: Iterable[Any]) -> bytes:

@@ -7,12 +7,13 @@ from typing import Any, Final, NamedTuple
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.guided import GuidedDecodingParams
-from fd_backends.server.fields import Fields
 from fd_backends.server.options import ServerOptions
-from fd_backends.support import checks
+from fd_backends.server.protocol.constraints import ResponseFormat, StructuredOutputs
+from fd_backends.server.protocol.generation import GenerationRequest
 
-_KINDS: Final = ("json", "regex", "choice", "grammar")
-_TYPES: Final = ("text", "json_object", "json_schema", "structural_tag")
+_FASTDEPLOY_FIELDS: Final = (
+    "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag",
+)  # fmt: skip
 
 
 class RequestedConstraint(NamedTuple):
@@ -23,41 +24,43 @@ class RequestedConstraint(NamedTuple):
     compact: bool = False
 
 
-def _response_format(format_: Fields) -> Iterator[RequestedConstraint]:
-    kind = checks.one_of(format_.name("type"), format_.require("type"), _TYPES)
-    if kind == "json_object":
-        yield RequestedConstraint("response_format", kind, True)
-    elif kind == "json_schema":
-        wrapper = format_.object("json_schema")
-        yield RequestedConstraint(wrapper.name("schema"), "json", wrapper.require("schema"))
-        wrapper.drop(("name", "description", "strict"))  # Every schema is enforced.
-        wrapper.finish()
-    elif kind == "structural_tag":
-        keys = [key for key in ("structures", "triggers", "format") if key in format_]
-        yield RequestedConstraint("response_format", kind, {key: format_.take(key) for key in keys})
-    format_.finish()
+def _response_format(format_: ResponseFormat) -> Iterator[RequestedConstraint]:
+    if format_.type == "json_object":
+        yield RequestedConstraint("response_format", "json_object", True)
+    elif format_.json_schema:
+        schema = format_.json_schema.schema_
+        yield RequestedConstraint("response_format.json_schema.schema", "json", schema)
+    elif format_.type == "structural_tag":
+        tag = {key: getattr(format_, key) for key in ("structures", "triggers", "format")}
+        given = {key: value for key, value in tag.items() if value is not None}
+        yield RequestedConstraint("response_format", "structural_tag", given)
 
 
-def _structured_outputs(outputs: Fields) -> Iterator[RequestedConstraint]:
-    compact = outputs.flag("disable_any_whitespace")
-    for kind in (*_KINDS, "structural_tag"):
-        if kind in outputs:
-            yield RequestedConstraint(outputs.name(kind), kind, outputs.take(kind), compact)
-    if outputs.flag("json_object"):
-        yield RequestedConstraint(outputs.name("json_object"), "json_object", True, compact)
-    outputs.drop(("disable_fallback", "_backend", "_backend_was_auto"))
-    outputs.finish({"disable_additional_properties": False})
+def _structured_outputs(outputs: StructuredOutputs) -> Iterator[RequestedConstraint]:
+    compact = outputs.disable_any_whitespace
+    for kind, value in (
+        ("json", outputs.json_),
+        ("regex", outputs.regex),
+        ("choice", outputs.choice),
+        ("grammar", outputs.grammar),
+        ("structural_tag", outputs.structural_tag),
+        ("json_object", outputs.json_object or None),
+    ):
+        if value is not None:
+            yield RequestedConstraint(f"structured_outputs.{kind}", kind, value, compact)
 
 
-def read_constraints(body: Fields) -> list[RequestedConstraint]:
+def read_constraints(body: GenerationRequest) -> list[RequestedConstraint]:
+    """List every constraint that the request sets, in any of the three formats."""
     constraints = [
-        RequestedConstraint(field, kind, body.take(field))
-        for field, kind in [*((f"guided_{kind}", kind) for kind in _KINDS), ("structural_tag",) * 2]
-        if field in body
+        RequestedConstraint(field, field.removeprefix("guided_"), value)
+        for field in _FASTDEPLOY_FIELDS
+        if (value := getattr(body, field)) is not None
     ]
-    constraints += _structured_outputs(body.object("structured_outputs"))
-    if "response_format" in body:
-        constraints += _response_format(body.object("response_format"))
+    if body.structured_outputs:
+        constraints += _structured_outputs(body.structured_outputs)
+    if body.response_format:
+        constraints += _response_format(body.response_format)
     return constraints
 
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import logging
-from typing import Any, Final
+from typing import Any, Final, Literal
+
+from pydantic import BaseModel, ConfigDict
 
 from fd_backends.contract import InvalidRequestError, ModelError, UnsupportedError
 
@@ -18,6 +20,30 @@ _CODES: Final = {
     429: "rate_limit_exceeded",
     503: "service_unavailable",
 }
+
+
+class ErrorDetail(BaseModel):
+    """Says why a request was not served."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    message: str
+    """What was wrong, for a person to read."""
+    type: Literal["invalid_request_error", "rate_limit_error", "server_error"]
+    """Whether the request, the load or the server is the cause."""
+    param: str | None
+    """The field at fault, such as `messages[0].content`, if there is one."""
+    code: str | None
+    """The kind of error, for a program to act on. Later releases may add codes."""
+
+
+class ErrorResponse(BaseModel):
+    """The body of an error reply, or the last event of a stream that failed."""
+
+    model_config = ConfigDict(use_attribute_docstrings=True)
+
+    error: ErrorDetail
+    """The error."""
 
 
 class ApiError(Exception):
@@ -37,13 +63,15 @@ class ApiError(Exception):
         return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
     def body(self) -> dict[str, Any]:
-        kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {
-            "error": {
-                # A lone surrogate from the request has no UTF-8.
-                "message": str(self).encode(errors="backslashreplace").decode(),
-                "type": "rate_limit_error" if self.status == 429 else kind,
-                "param": self.param,
-                "code": _CODES.get(self.status),
-            }
-        }
+        detail = ErrorDetail(
+            # A lone surrogate from the request has no UTF-8.
+            message=str(self).encode(errors="backslashreplace").decode(),
+            type="server_error"
+            if self.status >= 500
+            else "rate_limit_error"
+            if self.status == 429
+            else "invalid_request_error",
+            param=self.param,
+            code=_CODES.get(self.status),
+        )
+        return ErrorResponse(error=detail).model_dump()

@@ -11,10 +11,15 @@ from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
-from fd_backends.server.fields import Fields
 from fd_backends.server.messages import read_chat
 from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
-from fd_backends.server.sampling_fields import NEUTRAL, WITHOUT_EFFECT, read_sampling, token_ids
+from fd_backends.server.protocol.base import MISSING
+from fd_backends.server.protocol.generation import (
+    ChatCompletionRequest,
+    CompletionRequest,
+    GenerationRequest,
+)
+from fd_backends.server.sampling_fields import read_sampling, token_ids
 from fd_backends.server.tools import Tools, read_tools
 from fd_backends.support import checks
 
@@ -56,79 +61,72 @@ class RequestParser:
         self._engine = engine
         self._options = options
 
-    def chat(self, body: Fields) -> ParsedRequest:
-        parsed, asked = self._start(body)
-        if "max_completion_tokens" in body:
-            asked["max_tokens"] = body.take("max_completion_tokens")
+    def chat(self, body: ChatCompletionRequest) -> ParsedRequest:
+        """Render and tokenize a chat, and prepare its one engine request."""
+        parsed, sampling = self._start(body)
+        if body.max_completion_tokens is not None:
+            sampling["max_tokens"] = body.max_completion_tokens
             parsed.aliases["max_tokens"] = "max_completion_tokens"
         parsed.aliases |= {"logprobs": "top_logprobs", "prompt": "messages"}
-        top = body.take("top_logprobs", 0)
-        if body.flag("logprobs"):
-            parsed.logprobs = self._top("top_logprobs", top)
-        elif top != 0:
-            raise InvalidRequestError("top_logprobs", "needs logprobs=true")
-        tools, add_special = read_tools(body), body.flag("add_special_tokens")
+        if body.logprobs:
+            parsed.logprobs = self._top("top_logprobs", body.top_logprobs)
+        tools = read_tools(body)
         parsed.tools = tools if tools and tools.choice != "none" else None
-        prompt, echo = self._given_ids(body), ""
-        if prompt is None or "messages" in body:
+        text, echo = "", ""
+        if body.messages or not body.prompt_token_ids:
             chat = read_chat(body, tools, self._engine.tokenizer, self._options)
-            asked["enable_thinking"] = False if chat.thinking_off else None
-            prompt, echo = prompt or chat.text, chat.continued
+            sampling["enable_thinking"] = False if chat.thinking_off else None
+            text, echo = chat.text, chat.continued
         constraints = read_constraints(body)
         constraints = tools.constraints(constraints) if tools else constraints
         with parsed.errors_under_aliases():
-            ids = self._ids(prompt, add_special)
-        ids += self._token_ids("completion_token_ids", body.take("completion_token_ids"))
+            ids = self._ids(body.prompt_token_ids or text, body.add_special_tokens)
+        ids += token_ids("completion_token_ids", body.completion_token_ids, self._engine.vocab_size)
         parsed.echoes = [echo]
-        return self._finish(parsed, body, asked, constraints, [ids])
+        return self._finish(parsed, sampling, constraints, [ids])
 
-    def completion(self, body: Fields) -> ParsedRequest:
-        parsed, asked = self._start(body)
-        asked.setdefault("max_tokens", 16)
-        if (top := body.take("logprobs", False)) is not False:
-            parsed.logprobs = self._top("logprobs", top)
-        if body.take("suffix"):
-            raise InvalidRequestError("suffix", "is not supported by this server")
-        text = body.take("prompt")
-        given = self._given_ids(body) or text
+    def completion(self, body: CompletionRequest) -> ParsedRequest:
+        """Tokenize a completion's prompts, and prepare an engine request for each."""
+        parsed, sampling = self._start(body)
+        if body.logprobs is not None:
+            parsed.logprobs = self._top("logprobs", body.logprobs)
+        given: Any = body.prompt_token_ids or body.prompt
         if given is None:
-            raise InvalidRequestError("prompt", "is missing or empty")
+            raise InvalidRequestError("prompt", MISSING)
         several = isinstance(given, list) and isinstance(given[0], str | list)
-        prompts, add_special = given if several else [given], body.flag("add_special_tokens", True)
+        prompts = given if several else [given]
         self._check_sequences(len(prompts) * parsed.samples)
-        ids = [self._ids(prompt, add_special) for prompt in prompts]
+        ids = [self._ids(prompt, body.add_special_tokens) for prompt in prompts]
         parsed.echoes = [
             prompt if isinstance(prompt, str) else self._engine.tokenizer.decode(tokens)
             for prompt, tokens in zip(prompts, ids, strict=True)
         ]
         if parsed.echo and parsed.logprobs is not None:
-            asked["prompt_logprobs"] = parsed.logprobs
-        return self._finish(parsed, body, asked, read_constraints(body), ids)
+            sampling["prompt_logprobs"] = parsed.logprobs
+        return self._finish(parsed, sampling, read_constraints(body), ids)
 
-    def _start(self, body: Fields) -> tuple[ParsedRequest, dict[str, Any]]:
-        asked = read_sampling(body, self._options, self._engine.tokenizer.table.size)
-        stream, has_options = body.flag("stream"), "stream_options" in body
-        if has_options and not stream:
+    def _start(self, body: GenerationRequest) -> tuple[ParsedRequest, dict[str, Any]]:
+        """Read the fields that both routes share. Also returns `SamplingParams`' arguments."""
+        sampling = read_sampling(body, self._options, self._engine.tokenizer.table.size)
+        streaming = body.stream_options
+        if streaming and not body.stream:
             raise InvalidRequestError("stream_options", "needs stream=true")
-        streaming = body.object("stream_options")
         parsed = ParsedRequest(
-            samples=asked["n"],
-            stream=stream,
-            include_usage=streaming.flag("include_usage", has_options),
-            continuous_usage=streaming.flag("continuous_usage_stats"),
-            echo=body.flag("echo"),
-            return_token_ids=body.flag("return_token_ids"),
-            tokens_as_ids=body.flag("return_tokens_as_token_ids"),
-            decodes_tokens=body.flag("include_logprobs_decode_token", True),
-            hides_special=asked.get("skip_special_tokens") is not False,
+            samples=body.n,
+            stream=body.stream,
+            include_usage=bool(streaming and streaming.include_usage),
+            continuous_usage=bool(streaming and streaming.continuous_usage_stats),
+            echo=body.echo,
+            return_token_ids=body.return_token_ids,
+            tokens_as_ids=body.return_tokens_as_token_ids,
+            decodes_tokens=body.include_logprobs_decode_token,
+            hides_special=body.skip_special_tokens,
             aliases={"logits_processors": "reasoning_max_tokens"},
         )
-        streaming.drop(("include_obfuscation",))
-        streaming.finish()
         self._check_sequences(parsed.samples)
-        if "prompt_logprobs" in asked:
-            parsed.prompt_logprobs = self._top("prompt_logprobs", asked["prompt_logprobs"])
-        return parsed, asked
+        if body.prompt_logprobs is not None:
+            parsed.prompt_logprobs = self._top("prompt_logprobs", body.prompt_logprobs)
+        return parsed, sampling
 
     def _check_sequences(self, count: int) -> None:
         if count > (most := self._options.max_concurrency):
@@ -137,29 +135,17 @@ class RequestParser:
                 f"the request asks for {count:,} replies, and the server takes {most:,} at once",
             )
 
-    def _top(self, name: str, value: Any) -> int:
+    def _top(self, name: str, value: int) -> int:
         size, most = self._engine.vocab_size, self._options.max_logprobs
-        count = size if checks.integer(name, value, -1, size) == -1 else int(value)
+        count = size if checks.integer(name, value, -1, size) == -1 else value
         if 0 <= most < count:
             raise InvalidRequestError(name, f"is {value}, and --max-logprobs is {most}")
         return count
 
-    def _given_ids(self, body: Fields) -> Any:
-        given = body.take("prompt_token_ids")
-        if given is not None and not (isinstance(given, list) and str not in map(type, given)):
-            raise checks.refuse("prompt_token_ids", "a list of token ids", given)
-        return given
-
-    def _token_ids(self, name: str, value: Any) -> list[int]:
-        return token_ids(name, value, self._engine.vocab_size)
-
-    def _ids(self, prompt: Any, add_special_tokens: bool) -> list[int]:
+    def _ids(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
-            if not isinstance(prompt, list):
-                raise checks.refuse("prompt", "text or a list of token ids", prompt)
-            return self._token_ids(
-                "prompt", checks.items("prompt", prompt, self._engine.max_sequence_length)
-            )
+            ids = checks.items("prompt", prompt, self._engine.max_sequence_length)
+            return [*checks.token_ids("prompt", ids, self._engine.vocab_size)]
         return self._engine.tokenizer.encode_prompt(
             "prompt",
             prompt,
@@ -170,24 +156,21 @@ class RequestParser:
     def _finish(
         self,
         parsed: ParsedRequest,
-        body: Fields,
-        asked: dict[str, Any],
+        sampling: dict[str, Any],
         constraints: list[RequestedConstraint],
         prompts: list[list[int]],
     ) -> ParsedRequest:
-        body.drop(WITHOUT_EFFECT)
-        body.finish(NEUTRAL)
         if constraints:
             parsed.aliases["guided_decoding"] = constraints[0].field
         if parsed.prompt_logprobs is not None:
-            asked["prompt_logprobs"] = max(parsed.prompt_logprobs, asked["prompt_logprobs"])
+            sampling["prompt_logprobs"] = max(parsed.prompt_logprobs, sampling["prompt_logprobs"])
         with parsed.errors_under_aliases():
             # Without max_tokens, a chat has one prompt and runs to the context's end.
-            asked.setdefault(
+            sampling.setdefault(
                 "max_tokens", max(1, self._engine.max_sequence_length - len(prompts[0]))
             )
             guided = one_constraint(constraints, self._options)
-            params = SamplingParams(**asked, logprobs=parsed.logprobs, guided_decoding=guided)
+            params = SamplingParams(**sampling, logprobs=parsed.logprobs, guided_decoding=guided)
             self._check_volume(params, prompts, parsed.echo)
             parsed.requests = [self._engine.prepare(prompt, params) for prompt in prompts]
         return parsed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,9 +14,20 @@ from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
 from fd_backends.engine.lifecycle.residency import Step
 from fd_backends.server.connection import Connection, parse
-from fd_backends.server.fields import Fields
+from fd_backends.server.openapi import DocumentedApp
+from fd_backends.server.protocol.base import Body
+from fd_backends.server.protocol.rollouts import (
+    PauseRequest,
+    ResumeRequest,
+    SleepRequest,
+    UpdateWeightsRequest,
+    WakeUpRequest,
+)
 from fd_backends.server.service import Service
 from fd_backends.support import checks
+
+_Action = Callable[[Step], object]
+"""What a route has the stepping thread do between two steps."""
 
 
 def _confined(root: Path, name: str) -> Path:
@@ -42,66 +54,71 @@ def _confined(root: Path, name: str) -> Path:
     return folder
 
 
-def _tags(asked: Fields) -> list[str]:
+def _tags(text: str | None) -> list[str]:
     """FastDeploy writes `weight`, and vLLM `weights`."""
-    given = checks.text("tags", asked.take("tags", "weight,kv_cache")).split(",")
+    given = (text or "weight,kv_cache").split(",")
     tags = [checks.one_of("tags", tag.strip(), ("weight", "weights", "kv_cache")) for tag in given]
     return sorted({"weights" if tag == "weight" else tag for tag in tags})
 
 
-def add_rollout_routes(router: APIRouter, engine: Engine, root: Path, service: Service) -> None:
+def add_rollout_routes(
+    app: DocumentedApp, router: APIRouter, engine: Engine, root: Path, service: Service
+) -> None:
     control = engine._control
 
     def state() -> dict[str, Any]:
         why = {"reason": reason} if (reason := control.hold_reason) else {}
         return {"is_paused": bool(why), "weight_version": control.weight_version, **why}
 
-    def route(path: str) -> Callable[[Callable[[Fields], Callable[[Step], object]]], None]:
-        """The function reads the query and the body, and returns what the stepping thread does."""
+    def route(path: str, model: type[Body]) -> Callable[[Callable[[Body], _Action]], None]:
+        """Register a function that takes the route's fields and returns the action to run."""
 
-        def register(read: Callable[[Fields], Callable[[Step], object]]) -> None:
+        def register(read: Callable[[Body], _Action]) -> None:
             async def endpoint(request: Request) -> Response:
                 async def handle(connection: Connection) -> None:
-                    asked = parse(await connection.read_body() or b"{}", request.query_params)
-                    action = read(asked)
-                    asked.finish()
+                    body, query = await connection.read_body() or b"{}", request.query_params
+                    action = await asyncio.to_thread(lambda: read(parse(model, body, query)))
                     await service.stepping.between_steps(action)
                     await connection.send_json(bytes(JSONResponse(state()).body))
 
                 return service.connection(handle)
 
-            router.post(path)(endpoint)
+            router.post(
+                path,
+                name=read.__name__,
+                description=f"{model.__doc__} Fields may stand in the query or in the body.",
+                openapi_extra=app.request_body(model, required=False),
+            )(endpoint)
 
         return register
 
     @router.get("/v1/is_paused")
     async def is_paused() -> Response:
+        """Says whether requests are being held and why, and which weights are loaded."""
         return JSONResponse(state())
 
-    @route("/v1/pause")
-    def pause(asked: Fields) -> Callable[[Step], object]:
-        mode = asked.take("mode", "abort")  # As in FastDeploy.
-        return lambda step: control.pause(step, mode)
+    @route("/v1/pause", PauseRequest)
+    def pause(body: PauseRequest) -> _Action:
+        return lambda step: control.pause(step, body.mode)
 
-    @route("/v1/resume")
-    def resume(_: Fields) -> Callable[[Step], object]:
+    @route("/v1/resume", ResumeRequest)
+    def resume(_: ResumeRequest) -> _Action:
         return lambda step: control.resume()
 
-    @route("/v1/sleep")
-    def sleep(asked: Fields) -> Callable[[Step], object]:
-        named, tags = "tags" in asked, _tags(asked)
-        levels = ("0", "1", "2") if not named else ("1", "2") if "weights" in tags else ("0",)
+    @route("/v1/sleep", SleepRequest)
+    def sleep(body: SleepRequest) -> _Action:
+        tags = _tags(body.tags)
+        levels = ("0", "1", "2") if not body.tags else ("1", "2") if "weights" in tags else ("0",)
         usual = "1" if "weights" in tags else "0"
-        level = int(checks.one_of("level", str(asked.take("level", usual)), levels))
+        level = int(checks.one_of("level", body.level or usual, levels))
         return lambda step: control.sleep(step, level, tags)
 
-    @route("/v1/wakeup")
-    def wake_up(asked: Fields) -> Callable[[Step], object]:
-        tags = _tags(asked)
+    @route("/v1/wakeup", WakeUpRequest)
+    def wake_up(body: WakeUpRequest) -> _Action:
+        tags = _tags(body.tags)
         return lambda step: control.wake_up(tags)
 
-    @route("/v1/update_weights")
-    def update_weights(asked: Fields) -> Callable[[Step], object]:
-        version = asked.text("version") if "version" in asked else None
-        folder = _confined(root, checks.text("path", asked.take("path", version or ".")))
-        return lambda step: control.update_weights(step, folder, version)
+    @route("/v1/update_weights", UpdateWeightsRequest)
+    def update_weights(body: UpdateWeightsRequest) -> _Action:
+        folder = _confined(root, body.path or body.version or ".")
+        return lambda step: control.update_weights(step, folder, body.version)

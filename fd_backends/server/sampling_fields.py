@@ -7,30 +7,18 @@ from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.sampling import Edits, Processor, SequenceView
-from fd_backends.server.fields import Fields
-from fd_backends.server.options import MOST_SAMPLES, ServerOptions
+from fd_backends.server.options import ServerOptions
+from fd_backends.server.protocol.generation import GenerationRequest
 from fd_backends.support import checks
 
 _SAME_NAME: Final = (
     "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
     "presence_penalty", "frequency_penalty", "bad_words", "stop", "stop_token_ids", "ignore_eos",
-    "include_stop_str_in_output", "skip_special_tokens", "prompt_logprobs", "entropy",
+    "include_stop_str_in_output", "skip_special_tokens", "prompt_logprobs", "entropy", "n",
 )  # fmt: skip
-WITHOUT_EFFECT: Final = (
-    "model", "user", "store", "metadata", "service_tier", "parallel_tool_calls",
-    "include_obfuscation", "safety_identifier", "prompt_cache_key", "prompt_cache_retention",
-    "request_id", "trace_context", "max_streaming_response_tokens", "guided_decoding_backend",
-    "spaces_between_special_tokens",  # A reply's text is its tokens' bytes, with none added.
-)  # fmt: skip
-NEUTRAL: Final[dict[str, object]] = {
-    "use_beam_search": False, "length_penalty": 1, "priority": 0, "modalities": ["text"],
-    "include_reasoning": True, "collect_metrics": False,
-    "top_p_normalized_logprobs": False, "include_draft_logprobs": False,
-    "truncate_prompt_tokens": -1,  # No prompt that fits is cut, and any other is refused.
-}  # fmt: skip
 
 
-class _Limit(Processor):
+class _FixedEdits(Processor):
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
 
@@ -38,47 +26,43 @@ class _Limit(Processor):
         return self._edits
 
 
-def token_ids(field: str, value: Any, vocab_size: int) -> list[int]:
+def token_ids(field: str, value: list[int] | None, vocab_size: int) -> list[int]:
     return [*checks.token_ids(field, checks.items(field, value, 1 << 22), vocab_size)]
 
 
-def _logit_bias(body: Fields) -> dict[int, Any] | None:
-    nested = body.object("logits_processors_args")
-    given = [fields.take("logit_bias") for fields in (body, nested) if "logit_bias" in fields]
-    nested.finish()
-    if len(given) > 1:
+def _logit_bias(body: GenerationRequest) -> dict[int, Any] | None:
+    nested = body.logits_processors_args
+    if nested is None or nested.logit_bias is None:
+        return body.logit_bias
+    if body.logit_bias is not None:
         raise InvalidRequestError("logit_bias", "stands in logits_processors_args too")
-    if not given:
-        return None
-    try:
-        return {int(token): bias for token, bias in given[0].items()}
-    except (AttributeError, ValueError):
-        raise checks.refuse("logit_bias", "an object from token id to bias", given[0]) from None
+    return nested.logit_bias
 
 
-def _processors(body: Fields, vocab_size: int) -> Collection[Any]:
-    hooks: list[Any] = [
-        _Limit(Edits(**{edit: token_ids(field, body.take(field), vocab_size)}))  # type: ignore[arg-type]
-        for field, edit in (("allowed_token_ids", "allow"), ("bad_words_token_ids", "ban"))
-        if field in body
-    ]
-    if "reasoning_max_tokens" in body:
-        budget = checks.integer("reasoning_max_tokens", body.take("reasoning_max_tokens"), 0)
-        hooks.append(("thinking_budget", {"max_tokens": budget}))
+def _processors(body: GenerationRequest, vocab_size: int) -> Collection[Any]:
+    hooks: list[Any] = []
+    if allowed := token_ids("allowed_token_ids", body.allowed_token_ids, vocab_size):
+        hooks.append(_FixedEdits(Edits(allow=allowed)))
+    if banned := token_ids("bad_words_token_ids", body.bad_words_token_ids, vocab_size):
+        hooks.append(_FixedEdits(Edits(ban=banned)))
+    if body.reasoning_max_tokens is not None:
+        hooks.append(("thinking_budget", {"max_tokens": body.reasoning_max_tokens}))
     return hooks
 
 
-def read_sampling(body: Fields, options: ServerOptions, vocab_size: int) -> dict[str, Any]:
-    asked = {name: body.take(name) for name in _SAME_NAME if name in body}
-    asked["n"] = checks.integer("n", body.take("n", 1), 1, MOST_SAMPLES)
-    if body.take("best_of", 1) not in (1, asked["n"]):
+def read_sampling(
+    body: GenerationRequest, options: ServerOptions, vocab_size: int
+) -> dict[str, Any]:
+    """Translate the request's sampling fields into keyword arguments for `SamplingParams`."""
+    sampling = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
+    if body.best_of not in (1, body.n):
         raise InvalidRequestError("best_of", "must be 1 or equal n on this server")
-    if (seed := checks.integer("seed", body.take("seed", -1), -(2**63), 2**64 - 1)) != -1:
-        asked["seed"] = seed % 2**64  # OpenAI's seeds are signed, and vLLM's -1 means none.
-    scaled = "temperature_logprobs" if body.flag("temp_scaled_logprobs") else None
-    asked["logprobs_mode"] = body.take("logprobs_mode", scaled or options.logprobs_mode)
-    if scaled and asked["logprobs_mode"] != scaled:
+    if body.seed is not None and body.seed != -1:
+        sampling["seed"] = body.seed % 2**64  # OpenAI's seeds are signed, and vLLM's -1 means none.
+    scaled = "temperature_logprobs" if body.temp_scaled_logprobs else None
+    sampling["logprobs_mode"] = body.logprobs_mode or scaled or options.logprobs_mode
+    if scaled and sampling["logprobs_mode"] != scaled:
         raise InvalidRequestError("temp_scaled_logprobs", "contradicts logprobs_mode")
-    asked["logit_bias"] = _logit_bias(body)
-    asked["logits_processors"] = _processors(body, vocab_size)
-    return asked
+    sampling["logit_bias"] = _logit_bias(body)
+    sampling["logits_processors"] = _processors(body, vocab_size)
+    return sampling

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -16,9 +16,9 @@ from fd_backends.engine.execution.executor import BAD_DRAW, NOT_FINITE_LOGITS
 from fd_backends.guided.guide import GRAMMAR_FAILED
 from fd_backends.server.connection import Connection, events, parse
 from fd_backends.server.errors import ApiError
-from fd_backends.server.fields import Fields
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import ParsedRequest
+from fd_backends.server.protocol.base import Body
 from fd_backends.server.replies import ReplyWriter
 from fd_backends.server.stepping import Mailbox, Stepping
 
@@ -42,25 +42,27 @@ class Service:
         """In threads of its own, so that replies which are ready never queue behind it."""
         return await asyncio.wrap_future(self._readers.submit(work, body))
 
-    def answer(self, compute: Callable[[Fields], Any]) -> Connection:
+    def answer(self, model: type[Body], compute: Callable[[Body], Any]) -> Connection:
         """For a route that needs no step."""
 
         async def handle(connection: Connection) -> None:
             with self._reserve(1):
                 body = await connection.read_body()
                 await connection.send_json(
-                    await self._prepare(lambda b: msgspec.json.encode(compute(parse(b))), body)
+                    await self._prepare(
+                        lambda b: msgspec.json.encode(compute(parse(model, b))), body
+                    )
                 )
 
         return self.connection(handle)
 
     def generate(
-        self, read: Callable[[Fields], ParsedRequest], writer: type[ReplyWriter]
+        self, model: type[Body], read: Callable[[Body], ParsedRequest], writer: type[ReplyWriter]
     ) -> Connection:
         def parse_request(body: bytes) -> ParsedRequest:
             if self._options.log_requests:
                 logger.info("request: %r", body.decode(errors="replace"))
-            return read(parse(body))
+            return read(parse(model, body))
 
         async def handle(connection: Connection) -> None:
             self.stepping.check_health()
@@ -71,7 +73,7 @@ class Service:
 
         return self.connection(handle)
 
-    def connection(self, handle: Any) -> Connection:
+    def connection(self, handle: Callable[[Connection], Awaitable[None]]) -> Connection:
         refused = self.stepping.metrics.refused
         return Connection(
             handle, self._options.client_timeout, lambda error: refused.labels(error.status).inc()

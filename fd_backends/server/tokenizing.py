@@ -6,41 +6,40 @@ from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
-from fd_backends.server.fields import Fields
 from fd_backends.server.messages import read_chat
 from fd_backends.server.options import MOST_TOKENIZED_CHARACTERS, ServerOptions
+from fd_backends.server.protocol.base import MISSING
+from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 from fd_backends.server.sampling_fields import token_ids
 from fd_backends.server.tools import read_tools
-from fd_backends.support import checks
 
 
-def tokenize(engine: Engine, options: ServerOptions, body: Fields) -> dict[str, Any]:
-    tokenizer, name = engine.tokenizer, "messages" if "messages" in body else "prompt"
+def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> dict[str, Any]:
+    tokenizer, name = engine.tokenizer, "messages" if body.messages else "prompt"
     tokenizer.require(name)
     if name == "messages":
         text = read_chat(body, read_tools(body), tokenizer, options).text
+    elif body.prompt is None:
+        raise InvalidRequestError(name, MISSING)
     else:
-        text = checks.text(name, body.require(name), may_be_empty=True)
+        text = body.prompt
     if len(text) > MOST_TOKENIZED_CHARACTERS:
         raise InvalidRequestError(name, f"has more than {MOST_TOKENIZED_CHARACTERS:,} characters")
-    add_special = body.flag("add_special_tokens", name == "prompt")
-    with_strings = body.flag("return_token_strs")
-    body.drop(("model",))
-    body.finish()
+    add_special = name == "prompt" if body.add_special_tokens is None else body.add_special_tokens
     ids = tokenizer.encode(text, add_special_tokens=add_special)
     return {
         "count": len(ids),
         "max_model_len": engine.options.max_model_len,
         "tokens": ids,
-        "token_strs": tokenizer.loaded.convert_ids_to_tokens(ids) if with_strings else None,
+        "token_strs": tokenizer.loaded.convert_ids_to_tokens(ids)
+        if body.return_token_strs
+        else None,
     }
 
 
-def detokenize(engine: Engine, body: Fields) -> dict[str, str]:
+def detokenize(engine: Engine, body: DetokenizeRequest) -> dict[str, str]:
     engine.tokenizer.require("tokens")
-    ids = token_ids("tokens", body.take("tokens"), engine.vocab_size)
-    body.drop(("model",))
-    body.finish()
+    ids = token_ids("tokens", body.tokens, engine.vocab_size)
     return {"prompt": engine.tokenizer.decode(ids)}
 
 

@@ -9,12 +9,9 @@ from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.constraints import RequestedConstraint
-from fd_backends.server.fields import Fields
-from fd_backends.support import checks
+from fd_backends.server.protocol.chat import ChatFields, NamedToolChoice
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
-_CHOICES: Final = ("none", "auto", "required")
-_MOST_TOOLS: Final = 512
 _NO_PARAMETERS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
 _DECODER: Final = json.JSONDecoder()
 
@@ -92,41 +89,34 @@ def _embedded(schema: dict[str, Any], number: int) -> dict[str, Any]:
     return {"$id": f"urn:tool:{number}", **schema} if '"$ref"' in json.dumps(schema) else schema
 
 
-def _function(wrapper: Fields) -> Fields:
-    checks.one_of(wrapper.name("type"), wrapper.take("type", "function"), ("function",))
-    function = Fields(wrapper.require("function"), wrapper.name("function"))
-    wrapper.finish()
-    return function
-
-
-def read_tools(body: Fields) -> Tools | None:
+def read_tools(body: ChatFields) -> Tools | None:
+    """Check the request's tools against its `tool_choice`. Returns None if it has no tools."""
     definitions, schemas = [], {}
-    for wrapper in body.objects("tools", _MOST_TOOLS):
-        function = _function(wrapper)
-        if (name := function.text("name")) in schemas:
-            raise InvalidRequestError(function.name("name"), f"{name!r:.80} is defined twice")
-        given = {
-            key: function.take(key) for key in ("description", "parameters") if key in function
+    for number, tool in enumerate(body.tools or ()):
+        function = tool.function
+        if (name := function.name) in schemas:
+            raise InvalidRequestError(
+                f"tools[{number}].function.name", f"{name!r:.80} is defined twice"
+            )
+        schemas[name] = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+        fields = {
+            "name": name,
+            "description": function.description,
+            "parameters": function.parameters,
         }
-        if not isinstance(schema := given.get("parameters") or _NO_PARAMETERS, dict):
-            raise checks.refuse(function.name("parameters"), "a JSON schema", schema)
-        schemas[name] = {"type": "object", **schema}
-        definitions.append({"type": "function", "function": {"name": name, **given}})
-        function.drop(("strict",))
-        function.finish()
-    choice = body.take("tool_choice", "auto")
-    if isinstance(choice, dict):
-        named = _function(Fields(choice, "tool_choice"))
-        if (name := named.text("name")) not in schemas:
+        given = {key: value for key, value in fields.items() if value is not None}
+        definitions.append({"type": "function", "function": given})
+    if isinstance(body.tool_choice, NamedToolChoice):
+        if (name := body.tool_choice.function.name) not in schemas:
             raise InvalidRequestError("tool_choice", f"names {name!r:.80}, which is not in tools")
-        named.finish()
         choice, schemas = "named", {name: schemas[name]}
-    elif checks.one_of("tool_choice", choice, _CHOICES) == "required" and not schemas:
+    elif (choice := body.tool_choice) == "required" and not schemas:
         raise InvalidRequestError("tool_choice", "is required, and there are no tools")
-    parallel = body.flag("parallel_tool_calls", True)
     if not schemas:
         return None
-    return Tools(definitions=definitions, choice=choice, schemas=schemas, parallel=parallel)
+    return Tools(
+        definitions=definitions, choice=choice, schemas=schemas, parallel=body.parallel_tool_calls
+    )
 
 
 class ToolCallParser:

@@ -10,7 +10,7 @@ from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends.guided.guide import accepts
 from fd_backends.sampling import Edits, Processor
 from fd_backends.server.constraints import RequestedConstraint
-from fd_backends.server.fields import Fields
+from fd_backends.server.protocol.chat import ChatFields
 from fd_backends.server.tools import ToolCallParser, read_tools
 from tests.server.conftest import chunks_of
 from tests.test_grammars import VOCABULARY, grammar_of
@@ -70,7 +70,7 @@ def test_with_a_response_format_a_reply_is_that_or_calls(tiny):
 
 
 def reader(choice):
-    return ToolCallParser(read_tools(Fields({"tools": TOOLS, "tool_choice": choice})))
+    return ToolCallParser(read_tools(ChatFields(tools=TOOLS, tool_choice=choice)))
 
 
 CALL = '{"name": "a:\\"b", "arguments": {"v": "}</tool_call>", "x": 1.10}}'
@@ -113,7 +113,7 @@ def test_tools_reach_the_model_through_its_template_or_a_system_turn(serve, tiny
     [({"enum": [7, 14]}, "xgrammar"), ({"type": "integer", "multipleOf": 7}, "guidance")],
 )
 def test_auto_enforces_each_schema_and_the_number_of_calls(value, engine, parallel, with_format):
-    tools = read_tools(Fields({"tools": [tool("add", value)], "parallel_tool_calls": parallel}))
+    tools = read_tools(ChatFields(tools=[tool("add", value)], parallel_tool_calls=parallel))
     [constraint] = tools.constraints(
         [RequestedConstraint("response_format", "json", value)] * with_format
     )

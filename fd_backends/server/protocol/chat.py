@@ -1,0 +1,194 @@
+"""The messages, tools and template options of a chat."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import (
+    AfterValidator,
+    ConfigDict,
+    Discriminator,
+    Field,
+    Tag,
+    WithJsonSchema,
+)
+
+from fd_backends.contract import InvalidRequestError
+from fd_backends.server.protocol.base import (
+    AS_LIST,
+    AS_OBJECT,
+    AS_TEXT,
+    MISSING,
+    NonEmptyString,
+    RequestModel,
+    only,
+)
+from fd_backends.support import checks
+
+TEMPLATE_FIELDS: Final = (
+    "chat_template", "chat_template_kwargs", "documents", "add_generation_prompt",
+    "continue_final_message", "disable_chat_template",
+)  # fmt: skip
+"""The fields of `ChatFields` that say how to render `messages`."""
+
+
+class ContentPart(RequestModel):
+    """One piece of a message's content. Unknown fields, such as `cache_control`, are ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["text", "refusal"] = "text"
+    """Which of the other two fields holds the part's text. That field is required."""
+    text: str = ""
+    """The text of a `text` part."""
+    refusal: str = ""
+    """The text of a `refusal` part."""
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        if (kind := given.get("type", "text")) in ("text", "refusal"):
+            if kind not in given:
+                raise InvalidRequestError(kind, MISSING)
+            given.pop("refusal" if kind == "text" else "text", None)
+
+
+class FunctionCall(RequestModel):
+    """The function that an earlier reply called. Unknown fields are ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    name: NonEmptyString
+    """The function's name."""
+    arguments: Any = None
+    """Its arguments, as JSON text or as an object."""
+
+
+class ToolCall(RequestModel):
+    """A tool call of an earlier reply, as the client replays it. Unknown fields are ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    id: Any = None
+    """The id by which a `tool` message refers to this call."""
+    function: FunctionCall
+    """What was called."""
+
+
+class ChatMessage(RequestModel):
+    """One turn of a conversation. A reply may be replayed with all that an SDK added to it."""
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    """Who speaks. `developer` becomes `system`, unless the chat template knows that role."""
+    content: Annotated[
+        Annotated[str, Tag(AS_TEXT)]
+        | Annotated[list[ContentPart], Field(fail_fast=True), Tag(AS_LIST)],
+        Discriminator(lambda value: AS_LIST if isinstance(value, list) else AS_TEXT),
+    ] = ""
+    """The text, or a list of parts that are joined with newlines."""
+    name: Any = None
+    """The speaker's name, which is passed to the chat template."""
+    tool_call_id: Any = None
+    """The call that a `tool` message answers."""
+    tool_calls: Annotated[list[ToolCall], Field(max_length=4096, fail_fast=True)] | None = None
+    """The calls that an `assistant` message made."""
+    reasoning_content: Any = None
+    """The thinking of an `assistant` message, which is passed to the chat template."""
+    reasoning: Any = None
+    """An alias of `reasoning_content`, which wins if both are set."""
+    type: Annotated[Literal["text"], only("text")] = "text"
+    """Only `text` is accepted."""
+    parsed: Any = None
+    """Added to a reply by OpenAI's SDK. It has no effect."""
+    refusal: Any = None
+    """Part of OpenAI's replies. It has no effect."""
+    annotations: Any = None
+    """Part of OpenAI's replies. It has no effect."""
+    prompt_token_ids: Any = None
+    """Added to a reply by `return_token_ids`. It has no effect."""
+    completion_token_ids: Any = None
+    """Added to a reply by `return_token_ids`. It has no effect."""
+    prompt_tokens: Any = None
+    """Added to a reply by `return_token_ids`. It has no effect."""
+    completion_tokens: Any = None
+    """Added to a reply by `return_token_ids`. It has no effect."""
+
+
+def _schema_or_empty(value: Any) -> Any:
+    if value and not isinstance(value, dict):
+        raise checks.refuse("", "a JSON schema", value)
+    return value
+
+
+class FunctionDefinition(RequestModel):
+    """A function that the model may call."""
+
+    name: NonEmptyString
+    """The function's name. No two tools may share one."""
+    description: Any = None
+    """What the function does, for the model to read."""
+    parameters: Annotated[
+        Any, AfterValidator(_schema_or_empty), WithJsonSchema({"type": "object"})
+    ] = None
+    """The JSON schema of its arguments. Without one, the function takes no arguments."""
+    strict: Any = None
+    """It has no effect, because every schema is enforced."""
+
+
+class ToolDefinition(RequestModel):
+    """One entry of `tools`."""
+
+    type: Literal["function"] = "function"
+    """Functions are the only kind of tool."""
+    function: FunctionDefinition
+    """The function."""
+
+
+class FunctionName(RequestModel):
+    """Names one of the request's tools."""
+
+    name: NonEmptyString
+    """The name of a function in `tools`."""
+
+
+class NamedToolChoice(RequestModel):
+    """A `tool_choice` that makes the model call one function."""
+
+    type: Literal["function"] = "function"
+    """Functions are the only kind of tool."""
+    function: FunctionName
+    """The function to call."""
+
+
+class ChatFields(RequestModel):
+    """The fields that make a prompt from a conversation, in a chat request or for `/tokenize`."""
+
+    messages: Annotated[list[ChatMessage], Field(max_length=100_000, fail_fast=True)] | None = None
+    """The conversation. It is required, unless the prompt is given in another field."""
+    tools: Annotated[list[ToolDefinition], Field(max_length=512, fail_fast=True)] | None = None
+    """The functions that the model may call."""
+    tool_choice: Annotated[
+        Annotated[Literal["none", "auto", "required"], Tag(AS_TEXT)]
+        | Annotated[NamedToolChoice, Tag(AS_OBJECT)],
+        Discriminator(lambda value: AS_OBJECT if isinstance(value, dict) else AS_TEXT),
+    ] = "auto"
+    """Whether the model must not, may or must call tools, or which function it must call."""
+    parallel_tool_calls: bool = True
+    """If false, the reply ends after one call."""
+    chat_template: str | None = None
+    """A Jinja template to use in place of the model's. It needs `--trust-request-chat-template`."""
+    chat_template_kwargs: dict[str, Any] | None = None
+    """Variables for the chat template, such as `enable_thinking`."""
+    documents: Any = None
+    """Documents for a chat template that has a place for them."""
+    add_generation_prompt: bool | None = None
+    """End the prompt by opening the assistant's turn. It is on unless a message is continued."""
+    continue_final_message: bool = False
+    """Leave the last message open, so that the model continues it."""
+    disable_chat_template: bool = False
+    """Join the messages' contents as they are, with no template."""
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        super()._select_fields(given)
+        if "messages" in given and not given.get("chat_template"):
+            given.pop("chat_template", None)
