@@ -47,9 +47,12 @@ class ErrorResponse(BaseModel):
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, code: str | None = None
+    ) -> None:
         super().__init__(message)
         self.status, self.param = status, param
+        self.code = code or _CODES.get(status)
 
     @classmethod
     def of(cls, error: Exception) -> ApiError:
@@ -72,6 +75,6 @@ class ApiError(Exception):
             if self.status == 429
             else "invalid_request_error",
             param=self.param,
-            code=_CODES.get(self.status),
+            code=self.code,
         )
         return ErrorResponse(error=detail).model_dump()

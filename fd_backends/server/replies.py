@@ -20,7 +20,8 @@ class ReplyWriter(ABC):
     """The `object` of a whole reply, and of a chunk."""
 
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
-        self.errors: list[str] = []
+        self.failed: list[CompletionOutput] = []
+        """The last output of each sample that ended with an error."""
         self._parsed = parsed
         self._engine = engine
         self._head = {
@@ -101,8 +102,8 @@ class ReplyWriter(ABC):
             choice["stop_reason"] = output.stop_reason
             choice["weight_version"] = self._first_outputs[index // parsed.samples].weight_version
         if output.error:
-            self.errors.append(output.error)
-            choice["error"] = output.error
+            self.failed.append(output)
+            choice["error"], choice["error_code"] = output.error, output.error_code
         if output.entropy is not None:
             choice["entropy"] = output.entropy
         if parsed.return_token_ids:

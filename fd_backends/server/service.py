@@ -12,8 +12,7 @@ from typing import Any, TypeVar
 import msgspec
 
 from fd_backends.engine import Engine
-from fd_backends.engine.execution.executor import BAD_DRAW, NOT_FINITE_LOGITS
-from fd_backends.guided.guide import GRAMMAR_FAILED
+from fd_backends.engine.outputs.results import ENGINE_FAULTS
 from fd_backends.server.connection import Connection, events, parse
 from fd_backends.server.errors import ApiError
 from fd_backends.server.options import ServerOptions
@@ -24,10 +23,6 @@ from fd_backends.server.stepping import Mailbox, Stepping
 
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
-
-
-# Any other failed sample comes of its request, such as one whose bans leave no token.
-_OUR_FAULTS = (NOT_FINITE_LOGITS, BAD_DRAW, GRAMMAR_FAILED)
 
 
 class Service:
@@ -105,9 +100,11 @@ class Service:
 
 
 def _raise_if_all_failed(parsed: ParsedRequest, writer: ReplyWriter) -> None:
-    if len(writer.errors) == len(parsed.requests) * parsed.samples:
-        cause = writer.errors[0]
-        raise ApiError(500 if cause.startswith(_OUR_FAULTS) else 400, cause)
+    """Report the first failure: as a 500 if the engine caused it, and otherwise as a 400."""
+    if len(writer.failed) == len(parsed.requests) * parsed.samples:
+        first = writer.failed[0]
+        status = 500 if first.error_code in ENGINE_FAULTS else 400
+        raise ApiError(status, str(first.error), code=first.error_code)
 
 
 async def _send_whole(

@@ -234,11 +234,15 @@ def test_a_sample_that_fails_says_why(tiny):
     assert response.status_code == 400 and "no token is left" in response.json()["error"]["message"]
     chunk, last = chunks_of(tiny.complete(stream=True, **fields))
     assert chunk["choices"][0]["finish_reason"] == "error" and last == response.json()
+    assert chunk["choices"][0]["error_code"] == last["error"]["code"] == "all_tokens_banned"
 
 
 def test_overflowing_logits_are_the_servers_fault(serve, make_llm, models):
     server = serve(make_llm(models[RECIPES["llama"].with_poison()].folder))
-    assert server.complete([POISON]).json()["error"]["type"] == "server_error"
+    response = server.complete([POISON])
+    error = response.json()["error"]
+    assert (response.status_code, error["type"]) == (500, "server_error")
+    assert error["code"] == "logits_not_finite"
 
 
 def test_the_sdks_stream_helper_counts_each_token_once(tiny):
