@@ -12,7 +12,8 @@ from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.chat import ChatFields, ChatMessage, ToolCall
 from fd_backends.server.tools import CLOSING, OPENING, Tools
 from fd_backends.support import checks
-from fd_backends.tokenizer.tokenizer import Tokenizer
+from fd_backends.tokenizer import Tokenizer
+from fd_backends.tokenizer.messages import content_text
 
 
 class Chat(NamedTuple):
@@ -25,7 +26,7 @@ class Chat(NamedTuple):
 def _content(message: ChatMessage) -> str:
     if isinstance(message.content, str):
         return message.content
-    return "\n".join(part.text or part.refusal for part in message.content)
+    return content_text([{"text": part.text or part.refusal} for part in message.content])
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

@@ -1,1 +1,5 @@
-"""Text to token ids and back, and chat templates."""
+"""Turns text into token ids and back, and renders chat templates."""
+
+from fd_backends.tokenizer.tokenizer import Tokenizer
+
+__all__ = ["Tokenizer"]

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from fd_backends.contract import ConfigError, InvalidRequestError, ModelError
 from fd_backends.support import checks
+from fd_backends.tokenizer.messages import checked_message
 from fd_backends.tokenizer.token_table import TokenTable
 
 _FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json")
@@ -135,7 +136,7 @@ class Tokenizer:
             )
         if not (
             turns := [
-                _checked_message(message) for message in checks.items("messages", messages, 100_000)
+                checked_message(message) for message in checks.items("messages", messages, 100_000)
             ]
         ):
             raise InvalidRequestError("messages", "is empty")
@@ -154,20 +155,3 @@ class Tokenizer:
             raise InvalidRequestError(
                 "messages", f"the chat template refused them: {error}"
             ) from error
-
-
-def _checked_message(message: Any) -> dict[str, Any]:
-    if (
-        not isinstance(message, Mapping)
-        or not isinstance(message.get("role"), str)
-        or not ("content" in message or "tool_calls" in message)
-    ):
-        raise checks.refuse("messages", "a list of dicts with `role` and `content`", message)
-    content = message.get("content")
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
-        content = "\n".join(part["text"] for part in content)
-    if content is not None and not isinstance(content, str):
-        raise checks.refuse("messages", "text, or a list of text parts, in each `content`", content)
-    return {**message, "content": content or ""}
