@@ -1,4 +1,4 @@
-"""The routes."""
+"""Builds the ASGI app, with its routes and the check of the API key."""
 
 from __future__ import annotations
 
@@ -38,7 +38,10 @@ _DESCRIPTION: Final = (
 
 
 def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
-    """An ASGI app that steps the engine for as long as it lives. The caller closes the engine."""
+    """Build the ASGI app that serves an engine over HTTP.
+
+    The app steps the engine from its start-up to its shutdown. The caller closes the engine.
+    """
     if options.weights_dir and not options.api_keys:
         raise ConfigError("the routes for weight updates need an API key")
     service = Service(engine, options)

@@ -1,4 +1,4 @@
-"""One POST and its answer, over ASGI, with a client that may send too much, stall or leave."""
+"""Reads a request and writes its reply, for a client that may send too much, stall or leave."""
 
 from __future__ import annotations
 
@@ -24,10 +24,15 @@ _PIECE_BYTES: Final = 1 << 18
 
 
 class ClientLeftError(Exception):
-    """It hung up, or read nothing for too long."""
+    """Raised when the client has hung up, or has read nothing for too long."""
 
 
 def parse(model: type[Body], body: bytes, query: Mapping[str, str] | None = None) -> Body:
+    """Decode a JSON body within the server's limits, and validate it as `model`.
+
+    Fields of `query` are used where the body lacks them. A large body takes long, so call this off
+    the event loop.
+    """
     if body.count(b"[") + body.count(b"{") > MOST_BRACKETS:
         raise ApiError(413, f"the body has more than {MOST_BRACKETS:,} opening brackets")
     try:
@@ -39,11 +44,16 @@ def parse(model: type[Body], body: bytes, query: Mapping[str, str] | None = None
 
 
 def events(payloads: Iterable[Any]) -> bytes:
+    """Encode each payload as one server-sent event."""
     return b"".join([b"data: %b\n\n" % msgspec.json.encode(payload) for payload in payloads])
 
 
 class Connection(Response):
-    """A response that reads its own request, so that it can also see the client leave."""
+    """Reads one request's body and writes its reply, with a time limit on each wait.
+
+    A route returns it as its response, and it then runs `handle`. Because it reads the request
+    itself, it also sees the client hang up. An error from `handle` is sent in OpenAI's format.
+    """
 
     def __init__(
         self,
@@ -71,6 +81,7 @@ class Connection(Response):
                     await self.send_json(msgspec.json.encode(refusal.body()), refusal.status)
 
     async def read_body(self) -> bytes:
+        """Read the whole body. Raises a 413 if it is too large, and a 408 if it stalls."""
         too_large = ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
         if int(Headers(scope=self._scope).get("content-length", 0)) > MOST_BODY_BYTES:
             raise too_large
@@ -89,7 +100,10 @@ class Connection(Response):
         return bytes(body)
 
     async def unless_client_leaves(self, work: Awaitable[None]) -> None:
-        """After `read_body`, all that can still arrive is the hang-up."""
+        """Await `work`, but cancel it and raise `ClientLeftError` if the client hangs up.
+
+        Call this after `read_body`, when a hang-up is the only message that can still arrive.
+        """
         tasks = asyncio.ensure_future(work), asyncio.ensure_future(self._receive())
         try:
             await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
@@ -113,6 +127,7 @@ class Connection(Response):
         await self._send({"type": "http.response.start", "status": status, "headers": raw})
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
+        """Send part of the reply. It goes in pieces, so the time limit applies to each piece."""
         for start in range(0, len(data), _PIECE_BYTES):
             piece, more = data[start : start + _PIECE_BYTES], start + _PIECE_BYTES < len(data)
             await self._send(
@@ -120,13 +135,16 @@ class Connection(Response):
             )
 
     async def send_json(self, data: bytes, status: int = 200) -> None:
+        """Send a whole reply, which is already encoded as JSON."""
         headers = {"content-type": "application/json", "content-length": str(len(data))}
         await self._start(status, headers | ({"retry-after": "1"} if status == 429 else {}))
         await self.write(data, last=True)
 
     async def start_stream(self) -> None:
+        """Send the headers of a stream of server-sent events."""
         kind = "text/event-stream; charset=utf-8"
         await self._start(200, {"content-type": kind, "cache-control": "no-cache"})
 
     async def end_stream(self, *payloads: Any) -> None:
+        """Send any last events, and then the `[DONE]` event that ends a stream."""
         await self.write(events(payloads) + b"data: [DONE]\n\n", last=True)

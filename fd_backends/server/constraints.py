@@ -1,4 +1,4 @@
-"""A request's constraint, in OpenAI's, FastDeploy's or vLLM's format."""
+"""Reads a request's guided-decoding constraint, in OpenAI's, FastDeploy's or vLLM's format."""
 
 from __future__ import annotations
 
@@ -17,11 +17,15 @@ _FASTDEPLOY_FIELDS: Final = (
 
 
 class RequestedConstraint(NamedTuple):
+    """One guided-decoding constraint of a request, whichever format it came in."""
+
     field: str
-    """Its name in the request."""
+    """The request's field that set it, which errors name."""
     kind: str
+    """The argument of `GuidedDecodingParams` that takes `value`."""
     value: Any
     compact: bool = False
+    """Whether at most one whitespace character may stand between two JSON tokens."""
 
 
 def _response_format(format_: ResponseFormat) -> Iterator[RequestedConstraint]:
@@ -67,6 +71,7 @@ def read_constraints(body: GenerationRequest) -> list[RequestedConstraint]:
 def one_constraint(
     constraints: list[RequestedConstraint], options: ServerOptions
 ) -> GuidedDecodingParams | None:
+    """Turn the request's constraint, if it has one, into the engine's. Several are refused."""
     if not constraints:
         return None
     (field, kind, value, compact), *others = constraints

@@ -47,6 +47,8 @@ class ErrorResponse(BaseModel):
 
 
 class ApiError(Exception):
+    """An error that is sent to the client, with its HTTP status, its field and its code."""
+
     def __init__(
         self, status: int, message: str, param: str | None = None, code: str | None = None
     ) -> None:
@@ -56,6 +58,7 @@ class ApiError(Exception):
 
     @classmethod
     def of(cls, error: Exception) -> ApiError:
+        """Convert any exception. An unexpected one is logged, and becomes a 500 without details."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InvalidRequestError):
@@ -66,6 +69,7 @@ class ApiError(Exception):
         return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
     def body(self) -> dict[str, Any]:
+        """Return the error as the JSON body of a reply."""
         detail = ErrorDetail(
             # A lone surrogate from the request has no UTF-8.
             message=str(self).encode(errors="backslashreplace").decode(),

@@ -1,4 +1,4 @@
-"""Logprobs in their three wire forms: chat's, completions', and FastDeploy's and vLLM's own."""
+"""Writes logprobs in three formats: for a chat, for a completion, and for a prompt."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from fd_backends.engine import Logprob
 from fd_backends.support.safe_output import MINUS_INFINITY
 
 Entry = dict[int, Logprob]
-"""A position's own token first, then the top ones in order."""
+"""The logprobs at one position: its own token first, and then the top tokens in order."""
 
 
 def _value(logprob: Logprob) -> float:
@@ -34,6 +34,7 @@ def _by_rank(entry: Entry, top: int) -> list[tuple[int, Logprob]]:
 
 
 def for_prompt(entries: Sequence[Entry | None], top: int, decodes: bool) -> list[Any]:
+    """Format a prompt's logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
     return [
         entry
         and {
@@ -49,6 +50,8 @@ def for_prompt(entries: Sequence[Entry | None], top: int, decodes: bool) -> list
 
 
 def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]:
+    """Format the logprobs of drawn tokens for a choice of a chat completion."""
+
     def item(id_: int, one: Logprob) -> dict[str, Any]:
         return {
             "token": _text(id_, one, as_ids),
@@ -66,7 +69,11 @@ def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]
 
 
 class CompletionLogprobs:
-    """One choice's. `text_offset` counts characters of its text, from chunk to chunk."""
+    """Collects the logprobs of one choice, in the format of `/v1/completions`.
+
+    Its `text_offset` counts the characters of the choice's text, and carries on from chunk to
+    chunk.
+    """
 
     def __init__(self, pieces: list[bytes], top: int, as_ids: bool) -> None:
         self._pieces, self._top, self._as_ids = pieces, top, as_ids
@@ -77,6 +84,7 @@ class CompletionLogprobs:
     def add(
         self, ids: Sequence[int], entries: Sequence[Entry | None], hidden: Container[int]
     ) -> None:
+        """Append tokens. Those in `hidden` are not in the text, so they do not move the offset."""
         for id_, entry in zip(ids, entries, strict=True):
             piece, best = self._pieces[id_], dict[str, float]()
             own = entry[id_] if entry else Logprob(0, 0, piece.decode(errors="replace"), piece)
@@ -92,9 +100,11 @@ class CompletionLogprobs:
             self._offset += 0 if id_ in hidden else len(self._decoder.decode(piece))
 
     def restart_at(self, offset: int) -> None:
+        """Set the text offset of the next token, such as the first after an echoed prompt."""
         self._decoder.reset()
         self._offset = offset
 
     def take(self) -> dict[str, list[Any]]:
+        """Return, and forget, what has been added since the last call."""
         keys = "tokens", "token_logprobs", "top_logprobs", "text_offset"
         return {key: self._lists.pop(key, []) for key in keys}

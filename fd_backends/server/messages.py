@@ -17,6 +17,8 @@ from fd_backends.tokenizer.messages import content_text
 
 
 class Chat(NamedTuple):
+    """A conversation that has been rendered as a prompt."""
+
     text: str
     thinking_off: bool
     continued: str
@@ -75,6 +77,7 @@ def _template_options(body: ChatFields, options: ServerOptions) -> dict[str, Any
 def read_chat(
     body: ChatFields, tools: Tools | None, tokenizer: Tokenizer, options: ServerOptions
 ) -> Chat:
+    """Render the request's messages and tools with the chat template."""
     tokenizer.require("messages")
     kwargs = _template_options(body, options)
     template = str(kwargs.get("chat_template") or tokenizer.loaded.chat_template)

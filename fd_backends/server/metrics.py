@@ -15,9 +15,11 @@ _SECONDS: Final = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 120
 
 
 class Metrics(Collector):
+    """Holds one server's Prometheus metrics, in a registry of their own."""
+
     def __init__(self, stats: EngineStats) -> None:
         self.stats = stats
-        """As of the last step."""
+        """The engine's statistics after its last step."""
         self.registry = registry = CollectorRegistry()
         registry.register(self)
 
@@ -35,6 +37,7 @@ class Metrics(Collector):
         self.latency = histogram("request_latency_seconds", "From arrival to the last token.")
 
     def collect(self) -> Iterator[Metric]:
+        """Yield the metrics that come from the engine's statistics. Prometheus calls this."""
         stats = self.stats
         for name, meaning, value in (
             ("num_requests_running", "Sequences that are running.", stats.num_running),

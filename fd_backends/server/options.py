@@ -18,21 +18,30 @@ MOST_TOKENIZED_CHARACTERS: Final = 4 << 20
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class ServerOptions:
+    """Configures the HTTP server. The engine is configured apart, by `EngineOptions`."""
+
     model_names: tuple[str, ...]
-    """What `/v1/models` lists. Replies carry the first, and requests may name any model at all."""
+    """The names that `/v1/models` lists. Replies carry the first; a request may give any name."""
     model_root: str | None = None
-    """The model's hub name or folder, where clients look for its tokenizer; or the first name."""
+    """The hub name or folder where clients find the tokenizer. The default is the first name."""
     api_keys: tuple[str, ...] = ()
+    """The Bearer tokens that are accepted. If there are none, no key is asked for."""
     max_concurrency: int = 2048
     """The most sequences that are being read, queued, run or sent."""
     max_logprobs: int = -1
     """The most top tokens at one position. -1 allows the whole vocabulary."""
     logprobs_mode: LogprobsMode = "raw_logprobs"
+    """Which values are reported as logprobs, unless a request chooses."""
     chat_template: str | None = None
+    """The text of a Jinja template to use in place of the model's."""
     trust_request_chat_template: bool = False
+    """Whether a request may bring its own chat template, which is a program."""
     guided_decoding: bool = True
+    """If false, a request with a constraint is refused."""
     max_whitespace: int = 16
+    """The longest run of whitespace between two tokens of guided JSON."""
     log_requests: bool = False
+    """Whether to log the body of each request for generation, with its prompt."""
     weights_dir: Path | None = None
     """Turns on the routes for weight updates, which read only under it. It needs `api_keys`."""
     client_timeout: float = 60.0

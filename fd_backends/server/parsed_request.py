@@ -1,4 +1,4 @@
-"""From a request's body to a `ParsedRequest`: the engine's requests, and how to answer them."""
+"""Turns the body of a chat or a completion into requests for the engine."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ from fd_backends.support import checks
 
 @dataclass(kw_only=True, slots=True)
 class ParsedRequest:
+    """Holds the engine requests for one HTTP request, and says how to write its reply."""
+
     samples: int
     stream: bool
     include_usage: bool
@@ -41,12 +43,13 @@ class ParsedRequest:
     tools: Tools | None = None
     requests: list[Request] = field(default_factory=list)
     echoes: list[str] = field(default_factory=list)
-    """By prompt, what `echo` puts before a reply."""
+    """For each prompt, the text that `echo` puts before its replies."""
     aliases: dict[str, str] = field(default_factory=dict)
     """The request's own names for fields of `SamplingParams`."""
 
     @contextlib.contextmanager
     def errors_under_aliases(self) -> Iterator[None]:
+        """Make an error from the engine name the field as the client named it."""
         try:
             yield
         except InvalidRequestError as error:
@@ -55,7 +58,11 @@ class ParsedRequest:
 
 
 class RequestParser:
-    """Any thread may use it."""
+    """Turns a validated body into a `ParsedRequest`. It is thread-safe.
+
+    It renders and tokenizes the prompts, checks the limits that depend on the model or on the
+    server's options, and has the engine prepare each prompt.
+    """
 
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self._engine = engine

@@ -1,4 +1,4 @@
-"""The engine's outputs as OpenAI's replies. A whole reply is one chunk that holds everything."""
+"""Writes the engine's outputs as OpenAI's replies, whole or in chunks."""
 
 from __future__ import annotations
 
@@ -15,6 +15,8 @@ from fd_backends.server.tools import ToolCallParser
 
 
 class ReplyWriter(ABC):
+    """Turns the engine's outputs for one HTTP request into a reply in OpenAI's format."""
+
     prefix: str
     kinds: tuple[str, str]
     """The `object` of a whole reply, and of a chunk."""
@@ -32,7 +34,7 @@ class ReplyWriter(ABC):
         }
         self._started_choices: set[int] = set()
         self._first_outputs: dict[int, RequestOutput] = {}
-        """By prompt, the output that has its scores."""
+        """Each prompt's first output, which holds the prompt's logprobs."""
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in parsed.requests)
         self._new_tokens = 0
 
@@ -40,14 +42,14 @@ class ReplyWriter(ABC):
     def _body(
         self, index: int, output: CompletionOutput, first: RequestOutput | None
     ) -> dict[str, Any]:
-        """`first` is given for a choice's first chunk."""
+        """Return the route's own fields of a choice. `first` is given for its first chunk."""
 
     def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
-        """What stands at the top level of the first chunk."""
+        """Return the fields that only the first chunk has at its top level."""
         return {"warnings": first.warnings} if first.warnings else {}
 
     def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
-        """One for each choice with deltas. `deltas` is by the prompt's number."""
+        """Make a chunk for each choice that has a delta. The keys are the prompts' numbers."""
         chunks = []
         for number, result in deltas.items():
             first = self._first_outputs.setdefault(number, result)
@@ -71,11 +73,13 @@ class ReplyWriter(ABC):
         return outputs
 
     def whole(self, results: Mapping[int, RequestOutput]) -> dict[str, Any]:
+        """Make the reply to a request that is not streamed, from each prompt's whole output."""
         chunks = self.chunks(dict(sorted(results.items())))
         choices = [chunk["choices"][0] for chunk in chunks]
         return chunks[0] | {"choices": choices, "usage": self._usage()}
 
     def usage_chunk(self) -> dict[str, Any]:
+        """Make the chunk that ends a stream with the token usage."""
         return {**self._head, "choices": [], "usage": self._usage()}
 
     def _usage(self) -> dict[str, Any]:
@@ -119,7 +123,7 @@ class ReplyWriter(ABC):
         return choice
 
     def _token_ids(self, output: CompletionOutput, first: RequestOutput | None) -> dict[str, Any]:
-        """As FastDeploy gives them."""
+        """Return the fields that `return_token_ids` adds in FastDeploy's format."""
         if not self._parsed.return_token_ids:
             return {}
         decode = self._engine.tokenizer.decode
@@ -134,6 +138,8 @@ class ReplyWriter(ABC):
 
 
 class ChatWriter(ReplyWriter):
+    """Writes the replies of `/v1/chat/completions`, with thinking and tool calls split off."""
+
     prefix, kinds = "chatcmpl", ("chat.completion", "chat.completion.chunk")
 
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
@@ -145,7 +151,10 @@ class ChatWriter(ReplyWriter):
     def _with_openings(
         self, number: int, outputs: list[CompletionOutput]
     ) -> list[CompletionOutput]:
-        """A streamed choice opens with no token: OpenAI's SDK counts a first one twice."""
+        """Open each streamed choice with an empty delta.
+
+        OpenAI's SDK would count a token in the first chunk twice.
+        """
         new = [
             o.index for o in outputs if self._parsed.stream and o.index not in self._started_choices
         ]
@@ -184,6 +193,8 @@ class ChatWriter(ReplyWriter):
 
 
 class CompletionWriter(ReplyWriter):
+    """Writes the replies of `/v1/completions`."""
+
     prefix, kinds = "cmpl", ("text_completion", "text_completion")
 
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:

@@ -31,7 +31,7 @@ _Action = Callable[[Step], object]
 
 
 def _confined(root: Path, name: str) -> Path:
-    """Neither the name, nor a link, nor a shard's index may lead out of the root."""
+    """Find a checkpoint under `root`. No name, link or shard index may lead out of it."""
 
     def inside(path: Path) -> Path:
         if not (real := path.resolve()).is_relative_to(root.resolve()):
@@ -55,7 +55,7 @@ def _confined(root: Path, name: str) -> Path:
 
 
 def _tags(text: str | None) -> list[str]:
-    """FastDeploy writes `weight`, and vLLM `weights`."""
+    """Split a list of tags. FastDeploy writes `weight`, and vLLM writes `weights`."""
     given = (text or "weight,kv_cache").split(",")
     tags = [checks.one_of("tags", tag.strip(), ("weight", "weights", "kv_cache")) for tag in given]
     return sorted({"weights" if tag == "weight" else tag for tag in tags})
@@ -64,6 +64,7 @@ def _tags(text: str | None) -> list[str]:
 def add_rollout_routes(
     app: DocumentedApp, router: APIRouter, engine: Engine, root: Path, service: Service
 ) -> None:
+    """Add the routes that pause, sleep, wake and update. Weights are read only under `root`."""
     control = engine._control
 
     def state() -> dict[str, Any]:

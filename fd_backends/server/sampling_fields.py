@@ -19,6 +19,8 @@ _SAME_NAME: Final = (
 
 
 class _FixedEdits(Processor):
+    """A logits processor that allows or bans the same tokens at every step."""
+
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
 
@@ -27,6 +29,7 @@ class _FixedEdits(Processor):
 
 
 def token_ids(field: str, value: list[int] | None, vocab_size: int) -> list[int]:
+    """Check that a field's token ids are in the vocabulary. An unset field gives none."""
     return [*checks.token_ids(field, checks.items(field, value, 1 << 22), vocab_size)]
 
 

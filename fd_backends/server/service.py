@@ -1,4 +1,4 @@
-"""What the POST routes do. Parsing, tokenizing and large replies are left to other threads."""
+"""Serves the POST routes. Parsing, tokenizing and large replies run off the event loop."""
 
 from __future__ import annotations
 
@@ -26,6 +26,8 @@ _T = TypeVar("_T")
 
 
 class Service:
+    """Takes each POST request from its body to its reply, and limits how many run at once."""
+
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self.stepping = Stepping(engine)
         self._engine = engine
@@ -34,11 +36,11 @@ class Service:
         self._readers = ThreadPoolExecutor(32, "fd-backends-prepare")
 
     async def _prepare(self, work: Callable[[bytes], _T], body: bytes) -> _T:
-        """In threads of its own, so that replies which are ready never queue behind it."""
+        """Run `work` in a separate pool, so that finished replies never queue behind it."""
         return await asyncio.wrap_future(self._readers.submit(work, body))
 
     def answer(self, model: type[Body], compute: Callable[[Body], Any]) -> Connection:
-        """For a route that needs no step."""
+        """Serve a request that needs no engine step. `compute` turns its body into its reply."""
 
         async def handle(connection: Connection) -> None:
             with self._reserve(1):
@@ -54,6 +56,8 @@ class Service:
     def generate(
         self, model: type[Body], read: Callable[[Body], ParsedRequest], writer: type[ReplyWriter]
     ) -> Connection:
+        """Serve a request for generation: `read` prepares it, and `writer` formats its outputs."""
+
         def parse_request(body: bytes) -> ParsedRequest:
             if self._options.log_requests:
                 logger.info("request: %r", body.decode(errors="replace"))
@@ -69,6 +73,7 @@ class Service:
         return self.connection(handle)
 
     def connection(self, handle: Callable[[Connection], Awaitable[None]]) -> Connection:
+        """Make the response that runs `handle`, and that counts its errors in the metrics."""
         refused = self.stepping.metrics.refused
         return Connection(
             handle, self._options.client_timeout, lambda error: refused.labels(error.status).inc()
@@ -76,6 +81,7 @@ class Service:
 
     @contextlib.contextmanager
     def _reserve(self, count: int) -> Iterator[None]:
+        """Count sequences against `max_concurrency` during a block, or raise a 429."""
         if self._num_reserved + count > (most := self._options.max_concurrency):
             raise ApiError(429, f"the queue is full, at {most:,} sequences; try again later")
         self._num_reserved += count

@@ -15,6 +15,7 @@ from fd_backends.server.tools import read_tools
 
 
 def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> dict[str, Any]:
+    """Answer `/tokenize` with the token ids of a text or of a rendered conversation."""
     tokenizer, name = engine.tokenizer, "messages" if body.messages else "prompt"
     tokenizer.require(name)
     if name == "messages":
@@ -38,12 +39,14 @@ def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> d
 
 
 def detokenize(engine: Engine, body: DetokenizeRequest) -> dict[str, str]:
+    """Answer `/detokenize` with the text of the given token ids."""
     engine.tokenizer.require("tokens")
     ids = token_ids("tokens", body.tokens, engine.vocab_size)
     return {"prompt": engine.tokenizer.decode(ids)}
 
 
 def tokenizer_info(engine: Engine, options: ServerOptions) -> dict[str, Any]:
+    """Answer `/tokenizer_info` with the tokenizer's class, special tokens and chat template."""
     engine.tokenizer.require("tokenizer_info")
     loaded = engine.tokenizer.loaded
     return {

@@ -18,15 +18,21 @@ _DECODER: Final = json.JSONDecoder()
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tools:
+    """Holds a request's tools, and builds the constraint that makes every call to them valid."""
+
     definitions: list[dict[str, Any]]
     choice: str
     """"none", "auto", "required" or "named"."""
     schemas: dict[str, Any]
-    """Those that may be called."""
+    """The schema of the arguments of each function that may be called, by its name."""
     parallel: bool
 
     def constraints(self, on_content: list[RequestedConstraint]) -> list[RequestedConstraint]:
-        """A `response_format` is about content, of which a reply that makes calls has none."""
+        """Combine the request's other constraints with the one on its tool calls.
+
+        A JSON `response_format` applies to content, and a reply that makes calls has no content. So
+        it is left out if calls are forced, and becomes an alternative to calls under `auto`.
+        """
         if self.choice == "none":
             return on_content
         format_ = on_content[0] if len(on_content) == 1 else None
@@ -72,7 +78,7 @@ class Tools:
         return [RequestedConstraint("tools", "json", array)]
 
     def description(self) -> str:
-        """For a chat template that has no place for tools."""
+        """Describe the tools in a system message, for a template that has no place for them."""
         listed = "\n".join(json.dumps(d["function"], ensure_ascii=False) for d in self.definitions)
         how = f'{OPENING}\n{{"name": ..., "arguments": {{...}}}}\n{CLOSING}'
         return f"You can call these functions:\n{listed}" + (
@@ -120,7 +126,7 @@ def read_tools(body: ChatFields) -> Tools | None:
 
 
 class ToolCallParser:
-    """Turns one reply's text, piece by piece, into content and tool calls in streaming form."""
+    """Splits one reply's text, delta by delta, into content and tool calls."""
 
     def __init__(self, tools: Tools) -> None:
         self.count = 0
@@ -137,7 +143,11 @@ class ToolCallParser:
         }
 
     def read(self, text: str, *, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """A named call streams. Others come whole, and one that is cut short comes as content."""
+        """Take the next delta, and return the content and the calls that it completes.
+
+        The arguments of a named function are returned as they arrive. Any other call is returned
+        once it is whole, or as content if the reply ends first.
+        """
         if self._tools.choice == "named":
             if self.count:
                 return "", [{"index": 0, "function": {"arguments": text}}] if text else []

@@ -11,19 +11,23 @@ from typing import Any
 
 @dataclass(frozen=True)
 class TokenTable:
+    """Maps each of a model's token ids to the bytes that it stands for."""
+
     pieces: list[bytes]
-    """For each id of the model. Ids past the tokenizer's end have none."""
+    """The bytes of each of the model's ids. They are empty for an id that the tokenizer lacks."""
     special: frozenset[int]
+    """The ids of the special tokens."""
     size: int
-    """Ids from here on are past the tokenizer's end."""
+    """One more than the tokenizer's highest id. A model's vocabulary may be padded beyond it."""
 
     @classmethod
     def without_tokenizer(cls, vocab_size: int) -> TokenTable:
+        """Make the table of a model that has no tokenizer, in which every token is empty."""
         return cls([b""] * vocab_size, frozenset(), vocab_size)
 
     @classmethod
     def of(cls, tokenizer: Any, vocab_size: int) -> TokenTable:
-        """`tokenizer` is a `tokenizers.Tokenizer`."""
+        """Make the table of a `tokenizers.Tokenizer`, for a model with `vocab_size` logits."""
         added = tokenizer.get_added_tokens_decoder()
         vocabulary = {
             id_: token for token, id_ in tokenizer.get_vocab().items() if id_ < vocab_size
@@ -47,11 +51,11 @@ class TokenTable:
 
     @cached_property
     def texts(self) -> list[str]:
-        """`pieces` as text, with U+FFFD for a part of a character."""
+        """The text of each token, with U+FFFD for an incomplete character."""
         return [piece.decode(errors="replace") for piece in self.pieces]
 
     def text_pieces(self) -> list[bytes]:
-        """`pieces`, with none for special tokens."""
+        """Return the bytes of each token as a grammar sees them: special tokens are empty."""
         return [b"" if id_ in self.special else piece for id_, piece in enumerate(self.pieces)]
 
 

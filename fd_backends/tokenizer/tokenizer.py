@@ -22,7 +22,7 @@ _TEMPLATE_ARGUMENTS: Final = (
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """A transformers tokenizer, or None for a model that takes only token ids."""
+    """Load the transformers tokenizer in a model's folder. Returns None if there is none."""
     if not any((folder / name).exists() for name in _FILES):
         return None
     import transformers
@@ -57,24 +57,32 @@ def load_tokenizer(folder: Path) -> Any:
 
 
 class Tokenizer:
-    """Any thread may use it."""
+    """Turns text into one model's token ids and back, and renders its chat template.
+
+    It is thread-safe. A model without tokenizer files has one too: `loaded` is then None, tokens
+    decode to no text, and a prompt or a chat in text is refused.
+    """
 
     def __init__(self, loaded: Any, vocab_size: int) -> None:
         self.loaded = loaded
+        """The transformers tokenizer, or None if the model has none."""
         self.table = (
             TokenTable.without_tokenizer(vocab_size)
             if loaded is None
             else TokenTable.of(loaded.backend_tokenizer, vocab_size)
         )
+        """The bytes that each token id stands for."""
         self._template_lock = threading.Lock()
 
     def require(self, field: str) -> None:
+        """Refuse the request's `field`, which needs a tokenizer, if the model has none."""
         if self.loaded is None:
             raise InvalidRequestError(
                 field, "needs a tokenizer, and this model has none: it takes only token ids"
             )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Return the token ids of a text. The model must have a tokenizer; see `require`."""
         # Unlike `encode`, the batch call releases the GIL.
         ids: list[int] = self.loaded.backend_tokenizer.encode_batch_fast(
             [text], add_special_tokens=add_special_tokens
@@ -82,13 +90,17 @@ class Tokenizer:
         return ids
 
     def decode(self, ids: Sequence[int]) -> str:
-        """Special tokens included."""
+        """Return the text of token ids, with special tokens included."""
         return b"".join([self.table.pieces[id_] for id_ in ids]).decode(errors="replace")
 
     def encode_prompt(
         self, field: str, text: str, limit: int, *, add_special_tokens: bool
     ) -> list[int]:
-        """A text far past `limit` tokens is refused without tokenizing all of it."""
+        """Check and tokenize the text of a request's `field`.
+
+        A text that has far more than `limit` tokens is refused before all of it is tokenized. The
+        caller checks the exact length.
+        """
         self.require(field)
         checks.text(field, text)
         if len(text) > max(limit, _CHARACTERS_AT_ONCE):
@@ -104,7 +116,11 @@ class Tokenizer:
         return self.encode(text, add_special_tokens=add_special_tokens)
 
     def single_token(self, option: str, text: str | None, usual: str) -> int | None:
-        """The id of the token that an option names or, if it names none, of the usual one."""
+        """Look up the token that an engine option names in `text`, or else the `usual` token.
+
+        Raises `ConfigError` if the model lacks a token that the option names. Returns None if it
+        lacks the usual one.
+        """
         id_ = (
             None
             if self.loaded is None
@@ -124,6 +140,11 @@ class Tokenizer:
         continue_final_message: bool,
         options: Mapping[str, Any],
     ) -> str:
+        """Render a conversation with the chat template, and return the prompt's text.
+
+        `options` holds the template's variables, and may hold another `chat_template`. Raises
+        `InvalidRequestError` if a message is malformed or the template refuses it.
+        """
         self.require("messages")
         if not self.loaded.chat_template and not options.get("chat_template"):
             raise InvalidRequestError(
