@@ -8,28 +8,31 @@ from dataclasses import dataclass
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.server.constraints import Spelt
-from fd_backends.server.fields import Fields
-from fd_backends.support import checks
+from fd_backends.server.constraints import RequestedConstraint
+from fd_backends.server.protocol.chat import ChatFields, NamedToolChoice
 
 OPENING, CLOSING = "<tool_call>", "</tool_call>"
-_CHOICES: Final = ("none", "auto", "required")
-_MOST_TOOLS: Final = 512
 _NO_PARAMETERS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
 _DECODER: Final = json.JSONDecoder()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tools:
+    """Holds a request's tools, and builds the constraint that makes every call to them valid."""
+
     definitions: list[dict[str, Any]]
     choice: str
     """"none", "auto", "required" or "named"."""
     schemas: dict[str, Any]
-    """Those that may be called."""
+    """The schema of the arguments of each function that may be called, by its name."""
     parallel: bool
 
-    def constraints(self, on_content: list[Spelt]) -> list[Spelt]:
-        """A `response_format` is about content, of which a reply that makes calls has none."""
+    def constraints(self, on_content: list[RequestedConstraint]) -> list[RequestedConstraint]:
+        """Combine the request's other constraints with the one on its tool calls.
+
+        A JSON `response_format` applies to content, and a reply that makes calls has no content. So
+        it is left out if calls are forced, and becomes an alternative to calls under `auto`.
+        """
         if self.choice == "none":
             return on_content
         format_ = on_content[0] if len(on_content) == 1 else None
@@ -41,7 +44,7 @@ class Tools:
         some |= self._tagged_calls()
         content = _json(format_.value if format_.kind == "json" else {"type": "object"})
         either = {"format": {"type": "or", "elements": [content, some]}}
-        return [Spelt("response_format", "structural_tag", either)]
+        return [RequestedConstraint("response_format", "structural_tag", either)]
 
     def _tagged_calls(self) -> dict[str, Any]:
         tags = [
@@ -55,12 +58,12 @@ class Tools:
         ]
         return {"tags": tags, "stop_after_first": not self.parallel}
 
-    def _on_calls(self) -> list[Spelt]:
+    def _on_calls(self) -> list[RequestedConstraint]:
         if self.choice == "named":
-            return [Spelt("tools", "json", *self.schemas.values())]
+            return [RequestedConstraint("tools", "json", *self.schemas.values())]
         if self.choice == "auto":
             triggered = {"type": "triggered_tags", "triggers": [OPENING], **self._tagged_calls()}
-            return [Spelt("tools", "structural_tag", {"format": triggered})]
+            return [RequestedConstraint("tools", "structural_tag", {"format": triggered})]
         calls = [
             {
                 "type": "object",
@@ -72,10 +75,10 @@ class Tools:
         ]
         limits = {"minItems": 1} | ({} if self.parallel else {"maxItems": 1})
         array = {"type": "array", "items": {"anyOf": calls}, **limits}
-        return [Spelt("tools", "json", array)]
+        return [RequestedConstraint("tools", "json", array)]
 
     def description(self) -> str:
-        """For a chat template that has no place for tools."""
+        """Describe the tools in a system message, for a template that has no place for them."""
         listed = "\n".join(json.dumps(d["function"], ensure_ascii=False) for d in self.definitions)
         how = f'{OPENING}\n{{"name": ..., "arguments": {{...}}}}\n{CLOSING}'
         return f"You can call these functions:\n{listed}" + (
@@ -92,45 +95,38 @@ def _embedded(schema: dict[str, Any], number: int) -> dict[str, Any]:
     return {"$id": f"urn:tool:{number}", **schema} if '"$ref"' in json.dumps(schema) else schema
 
 
-def _function(wrapper: Fields) -> Fields:
-    checks.one_of(wrapper.name("type"), wrapper.take("type", "function"), ("function",))
-    function = Fields(wrapper.require("function"), wrapper.name("function"))
-    wrapper.finish()
-    return function
-
-
-def read_tools(body: Fields) -> Tools | None:
+def read_tools(body: ChatFields) -> Tools | None:
+    """Check the request's tools against its `tool_choice`. Returns None if it has no tools."""
     definitions, schemas = [], {}
-    for wrapper in body.objects("tools", _MOST_TOOLS):
-        function = _function(wrapper)
-        if (name := function.text("name")) in schemas:
-            raise InvalidRequestError(function.name("name"), f"{name!r:.80} is defined twice")
-        given = {
-            key: function.take(key) for key in ("description", "parameters") if key in function
+    for number, tool in enumerate(body.tools or ()):
+        function = tool.function
+        if (name := function.name) in schemas:
+            raise InvalidRequestError(
+                f"tools[{number}].function.name", f"{name!r:.80} is defined twice"
+            )
+        schemas[name] = {"type": "object", **(function.parameters or _NO_PARAMETERS)}
+        fields = {
+            "name": name,
+            "description": function.description,
+            "parameters": function.parameters,
         }
-        if not isinstance(schema := given.get("parameters") or _NO_PARAMETERS, dict):
-            raise checks.refuse(function.name("parameters"), "a JSON schema", schema)
-        schemas[name] = {"type": "object", **schema}
-        definitions.append({"type": "function", "function": {"name": name, **given}})
-        function.drop(("strict",))
-        function.finish()
-    choice = body.take("tool_choice", "auto")
-    if isinstance(choice, dict):
-        named = _function(Fields(choice, "tool_choice"))
-        if (name := named.text("name")) not in schemas:
+        given = {key: value for key, value in fields.items() if value is not None}
+        definitions.append({"type": "function", "function": given})
+    if isinstance(body.tool_choice, NamedToolChoice):
+        if (name := body.tool_choice.function.name) not in schemas:
             raise InvalidRequestError("tool_choice", f"names {name!r:.80}, which is not in tools")
-        named.finish()
         choice, schemas = "named", {name: schemas[name]}
-    elif checks.one_of("tool_choice", choice, _CHOICES) == "required" and not schemas:
+    elif (choice := body.tool_choice) == "required" and not schemas:
         raise InvalidRequestError("tool_choice", "is required, and there are no tools")
-    parallel = body.flag("parallel_tool_calls", True)
     if not schemas:
         return None
-    return Tools(definitions=definitions, choice=choice, schemas=schemas, parallel=parallel)
+    return Tools(
+        definitions=definitions, choice=choice, schemas=schemas, parallel=body.parallel_tool_calls
+    )
 
 
-class CallReader:
-    """Turns one reply's text, piece by piece, into content and tool calls in streaming form."""
+class ToolCallParser:
+    """Splits one reply's text, delta by delta, into content and tool calls."""
 
     def __init__(self, tools: Tools) -> None:
         self.count = 0
@@ -147,7 +143,11 @@ class CallReader:
         }
 
     def read(self, text: str, *, last: bool) -> tuple[str, list[dict[str, Any]]]:
-        """A named call streams. Others come whole, and one that is cut short comes as content."""
+        """Take the next delta, and return the content and the calls that it completes.
+
+        The arguments of a named function are returned as they arrive. Any other call is returned
+        once it is whole, or as content if the reply ends first.
+        """
         if self._tools.choice == "named":
             if self.count:
                 return "", [{"index": 0, "function": {"arguments": text}}] if text else []
