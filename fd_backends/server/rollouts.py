@@ -12,7 +12,7 @@ from fastapi.responses import JSONResponse
 
 from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
-from fd_backends.engine.lifecycle.residency import Step
+from fd_backends.engine.engine import Step
 from fd_backends.server.connection import Connection, parse
 from fd_backends.server.openapi import DocumentedApp
 from fd_backends.server.protocol.base import Body
@@ -65,11 +65,10 @@ def add_rollout_routes(
     app: DocumentedApp, router: APIRouter, engine: Engine, root: Path, service: Service
 ) -> None:
     """Add the routes that pause, sleep, wake and update. Weights are read only under `root`."""
-    control = engine._control
 
     def state() -> dict[str, Any]:
-        why = {"reason": reason} if (reason := control.hold_reason) else {}
-        return {"is_paused": bool(why), "weight_version": control.weight_version, **why}
+        why = {"reason": reason} if (reason := engine.hold_reason) else {}
+        return {"is_paused": bool(why), "weight_version": engine.weight_version, **why}
 
     def route(path: str, model: type[Body]) -> Callable[[Callable[[Body], _Action]], None]:
         """Register a function that takes the route's fields and returns the action to run."""
@@ -100,11 +99,11 @@ def add_rollout_routes(
 
     @route("/v1/pause", PauseRequest)
     def pause(body: PauseRequest) -> _Action:
-        return lambda step: control.pause(step, body.mode)
+        return lambda step: engine.pause(body.mode, step=step)
 
     @route("/v1/resume", ResumeRequest)
     def resume(_: ResumeRequest) -> _Action:
-        return lambda step: control.resume()
+        return lambda step: engine.resume()
 
     @route("/v1/sleep", SleepRequest)
     def sleep(body: SleepRequest) -> _Action:
@@ -112,14 +111,14 @@ def add_rollout_routes(
         levels = ("0", "1", "2") if not body.tags else ("1", "2") if "weights" in tags else ("0",)
         usual = "1" if "weights" in tags else "0"
         level = int(checks.one_of("level", body.level or usual, levels))
-        return lambda step: control.sleep(step, level, tags)
+        return lambda step: engine.sleep(level, tags=tags, step=step)
 
     @route("/v1/wakeup", WakeUpRequest)
     def wake_up(body: WakeUpRequest) -> _Action:
         tags = _tags(body.tags)
-        return lambda step: control.wake_up(tags)
+        return lambda step: engine.wake_up(tags)
 
     @route("/v1/update_weights", UpdateWeightsRequest)
     def update_weights(body: UpdateWeightsRequest) -> _Action:
         folder = _confined(root, body.path or body.version or ".")
-        return lambda step: control.update_weights(step, folder, body.version)
+        return lambda step: engine.update_weights(folder, version=body.version, step=step)

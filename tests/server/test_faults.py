@@ -221,7 +221,7 @@ def test_sigterm_answers_the_requests_that_cannot_end(make_llm, monkeypatch, poo
     if paused:
         llm.pause()
     else:
-        monkeypatch.setattr(llm.engine._stepper, "step", lambda: False)
+        monkeypatch.setattr(llm.engine._executor, "step", lambda: False)
     monkeypatch.setattr(serve_command, "_announce", lambda host, port: ready.put(port))
 
     def client():

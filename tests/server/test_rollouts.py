@@ -64,7 +64,7 @@ def test_pause_ends_a_stream(server, query, reason, monkeypatch):
     monkeypatch.setattr(
         engine,
         "step",
-        lambda: step() if engine._control.paused or not engine.stats().num_running else [],
+        lambda: step() if engine.hold_reason or not engine.stats().num_running else [],
     )
     body = {"prompt": "the", "max_tokens": 40, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:
