@@ -39,7 +39,7 @@ class Reference:
         if max(ids) >= self.model.config["vocab_size"]:
             raise FindingError("wrong", "the ids", "those of --model", f"the id {max(ids)}")
         rows = list(range(0, len(values), -(-len(values) // 64)))
-        logprobs = oracle.log_softmax(self.model.logits_at(ids, rows))
+        logprobs = oracle.log_softmax(self.model.logits(ids, rows))
         expected = logprobs[range(len(rows)), [ids[row + 1] for row in rows]]
         errors = np.nan_to_num(np.abs(np.array(values)[rows] - expected), nan=np.inf)
         self.worst, at = max(self.worst or 0, float(errors.max())), int(errors.argmax())
