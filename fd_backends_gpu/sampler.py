@@ -131,5 +131,5 @@ def logprobs(device: Device, logits: Tensor, ids: Tensor, query: LogprobQuery) -
     if width:
         del scratch
         arguments = keys.sort(descending=True).values, shifts, scores.top_ids, scores.top_logprobs
-        device.launch(sampling.spell_keys, (rows, -(-width // 256)), *arguments, width, 256)
+        device.launch(sampling.split_keys, (rows, -(-width // 256)), *arguments, width, 256)
     return scores

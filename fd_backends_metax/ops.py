@@ -54,7 +54,7 @@ class MetaxOps(FlashPaddleOps):
             None,  # and so are the values.
             lengths,
             None,  # The rotary cosines
-            None,  # and sines, since the heads have been turned.
+            None,  # and sines, since the heads have been rotated.
             None,  # cache_batch_idx
             tables,
             True,  # causal

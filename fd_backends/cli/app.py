@@ -11,10 +11,10 @@ import typer
 from fd_backends.cli import conform
 from fd_backends.cli.bench import bench
 from fd_backends.cli.engine_flags import with_engine_flags
+from fd_backends.cli.flag_aliases import AliasedCommand
 from fd_backends.cli.generate import generate
 from fd_backends.cli.listing import list_backends
 from fd_backends.cli.new_backend import new_backend
-from fd_backends.cli.peer_spelling import PeerSpelling
 from fd_backends.cli.score import score
 from fd_backends.cli.serve import serve
 from fd_backends.cli.terminal import report, start_logging
@@ -30,8 +30,8 @@ app = typer.Typer(
 )
 app.command("list")(list_backends)
 for command in (generate, score, serve, bench):
-    spelling = PeerSpelling if command is serve else None
-    app.command(cls=spelling)(with_engine_flags(command, ray=command is not bench))
+    kind = AliasedCommand if command is serve else None
+    app.command(cls=kind)(with_engine_flags(command, ray=command is not bench))
 app.command()(conform.conform)
 app.command()(conform.report)
 app.command()(new_backend)

@@ -35,25 +35,25 @@ class Load:
         self.seed: int | None = flags["seed"]
         self._flags = flags
 
-    def _chosen(self, respelt: dict[str, Any]) -> dict[str, Any]:
-        given = {name: value for name, value in respelt.items() if value is not None}
+    def _chosen(self, aliased: dict[str, Any]) -> dict[str, Any]:
+        given = {name: value for name, value in aliased.items() if value is not None}
         for name, value in given.items():
             if self._flags.get(name, value) not in (_DEFAULTS[name], value):
                 raise ConfigError(f"--{name.replace('_', '-')} is given in two ways")
         return self._flags | given
 
-    def __call__(self, **respelt: Any) -> LLM:
+    def __call__(self, **aliased: Any) -> LLM:
         if self.uses_ray:
             raise ConfigError("--replicas and --ray-address need --input")
-        return LLM(**self._chosen(respelt))
+        return LLM(**self._chosen(aliased))
 
     def options(self) -> EngineOptions:
         return EngineOptions(**{name: v for name, v in self._flags.items() if name != "model"})
 
-    def on_ray(self, **respelt: Any) -> AbstractContextManager[Workers]:
+    def on_ray(self, **aliased: Any) -> AbstractContextManager[Workers]:
         from fd_backends.cluster.workers import on_ray
 
-        chosen = self._chosen(respelt)
+        chosen = self._chosen(aliased)
         model = chosen.pop("model")
         return on_ray(model, EngineOptions(**chosen), self._replicas or 1, self._ray_address)
 

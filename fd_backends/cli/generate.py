@@ -159,18 +159,18 @@ def _follow(llm: LLM, stream: Iterable[RequestOutput], *, shown: bool) -> Reques
     """Join the stream's outputs, printing the text as it comes and then the rates."""
     start = first = time.perf_counter()
     result = None
-    for news in stream:
+    for delta in stream:
         if result is None:
-            result, first = news, time.perf_counter()
-            if shown and news.prompt_logprobs:
-                show_scores(llm, news, stderr=True)
+            result, first = delta, time.perf_counter()
+            if shown and delta.prompt_logprobs:
+                show_scores(llm, delta, stderr=True)
         else:
-            result.add(news)
+            result.add(delta)
         if shown:
-            text = news.outputs[0].text
+            text = delta.outputs[0].text
             print(
                 harmless(text) if sys.stdout.isatty() else text,
-                end="\n" if news.finished else "",
+                end="\n" if delta.finished else "",
                 flush=True,
             )
     assert result is not None

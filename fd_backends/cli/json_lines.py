@@ -23,7 +23,7 @@ from fd_backends.support import checks
 from fd_backends.support.progress import progress_bar
 
 _LONGEST_LINE: Final = 16 << 20
-_LINES_PER_SHARE: Final = 256
+_LINES_PER_BATCH: Final = 256
 
 OutputFlag = Annotated[
     Path | None,
@@ -65,10 +65,10 @@ class Task(ABC):
                 self._submit(engine, running, line)
             if not window:
                 return
-            for news in engine.step():
-                error = news.outputs[0].error
-                line = running.pop(news.request_id)
-                line.result = {"error": error} if error else self.summarize(news)
+            for output in engine.step():
+                error = output.outputs[0].error
+                line = running.pop(output.request_id)
+                line.result = {"error": error} if error else self.summarize(output)
             while window and window[0].result is not None:
                 yield window.popleft()
 
@@ -95,11 +95,11 @@ def answer_file(load: Load, task: Task, source: Path, target: Path | None) -> in
             raise InvalidRequestError("--output", "is the input file")
         lines, out = _lines(file), sys.stdout
         if load.uses_ray:
-            from fd_backends.cluster.batches import map_shares
+            from fd_backends.cluster.batches import map_batches
 
             workers = stack.enter_context(load.on_ray())
-            shares = iter(lambda: [*itertools.islice(lines, _LINES_PER_SHARE)], [])
-            answered = map_shares(workers, task.answer, shares)
+            batches = iter(lambda: [*itertools.islice(lines, _LINES_PER_BATCH)], [])
+            answered = map_batches(workers, task.answer, batches)
         else:
             answered = task.answer(stack.enter_context(load()).engine, lines)
         first = [*itertools.islice(answered, 1)]  # A wrong model must cost no earlier results.

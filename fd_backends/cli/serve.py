@@ -125,7 +125,7 @@ def serve(
     if load.uses_ray and load.seed is not None:
         raise ConfigError("--seed would make the replicas repeat each other; seed each request")
     guided = guided_decoding_backend != "off"
-    respelt = {
+    aliased = {
         "model": name,
         "num_blocks": num_gpu_blocks_override,
         "guided_decoding_backend": guided_decoding_backend if guided else None,
@@ -161,12 +161,12 @@ def serve(
         address = host, port or _free_port(host)
         limits = {"most_requests": max_concurrency, "drain_seconds": shutdown_timeout}
         with (
-            load.on_ray(**respelt) as replicas,
+            load.on_ray(**aliased) as replicas,
             replicated(replicas, app_for, address, access_log=access_log, **limits),
         ):
             _wait_for_sigterm(address)
         return
-    with _bind(host, port) as listener, load(**respelt) as llm:
+    with _bind(host, port) as listener, load(**aliased) as llm:
         app = app_for(llm.engine)
         if metrics_port not in (None, port):
             import prometheus_client

@@ -41,10 +41,10 @@ def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampl
     started: set[str] = set()
     start, remaining = 0.0, sequences * new_tokens
     with contextlib.closing(llm.stream(random_prompts(llm, sequences, context), params)) as stream:
-        for news in stream:
-            _check(news)
+        for delta in stream:
+            _check(delta)
             if len(started) < sequences:
-                started.add(news.request_id)
+                started.add(delta.request_id)
                 start = time.perf_counter()
             elif (remaining := remaining - 1) == 0:
                 break

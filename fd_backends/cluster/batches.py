@@ -13,7 +13,7 @@ from fd_backends.engine import Engine
 
 _In = TypeVar("_In")
 _Out = TypeVar("_Out")
-_RETRIES: Final = 3  # Ray's default would repeat for ever a share that kills every worker.
+_RETRIES: Final = 3  # Ray's default would repeat for ever a batch that kills every worker.
 
 
 class _Worker:
@@ -23,13 +23,13 @@ class _Worker:
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
         # Pickled, so that Arrow gives no value another type or other bits.
-        return {"share": pickle.dumps(list(self._work(self._engine, pickle.loads(row["share"]))))}
+        return {"batch": pickle.dumps(list(self._work(self._engine, pickle.loads(row["batch"]))))}
 
 
-def map_shares(
-    workers: Workers, work: Callable[[Engine, _In], Iterable[_Out]], shares: Iterable[_In]
+def map_batches(
+    workers: Workers, work: Callable[[Engine, _In], Iterable[_Out]], batches: Iterable[_In]
 ) -> Iterator[_Out]:
-    """Each share's results, once and in order, even if a worker dies."""
+    """Each batch's results, once and in order, even if a worker dies."""
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # It also raises what it logs.
@@ -38,7 +38,7 @@ def map_shares(
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
-    if not (rows := [{"share": pickle.dumps(share)} for share in shares]):
+    if not (rows := [{"batch": pickle.dumps(batch)} for batch in batches]):
         return
     results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
         _Worker,
@@ -48,4 +48,4 @@ def map_shares(
         **workers.request(),
     )
     for row in results.iter_rows():
-        yield from pickle.loads(row["share"])
+        yield from pickle.loads(row["batch"])

@@ -141,7 +141,7 @@ class _Rewriter:
 
 
 def _modern(node: Node, *, is_old: bool) -> Node:
-    """One node's assertions in today's spelling. Real schemas mix the drafts' spellings freely."""
+    """One node's assertions in the keywords of draft 2020-12. Real schemas mix drafts freely."""
     if ancient := node.keys() & {"extends", "disallow", "divisibleBy"}:
         raise GrammarError(f"the draft 3 keyword `{min(ancient)}` is not supported")
     plain = {

@@ -84,7 +84,7 @@ def _exact_members(node: Node) -> set[str]:
         name in properties for name in node["required"]
     ):
         exact.add("required")
-    # Beside open extra keys, a listed key spelt with an escape would dodge its own schema.
+    # Beside open extra keys, a listed key written with an escape would dodge its own schema.
     if node.get("additionalProperties") is False or not properties:
         exact.add("additionalProperties")
     return exact

@@ -39,7 +39,7 @@ class Vocabulary:
     def _ids(self) -> dict[bytes, int]:
         return {token: id_ for id_, token in reversed(list(enumerate(self.tokens))) if token}
 
-    def spell(self, text: bytes) -> list[int]:
+    def tokenize(self, text: bytes) -> list[int]:
         """Tokens that make up `text`, the longest first; fewer if a byte has no token."""
         ids, at = [], 0
         while at < len(text):

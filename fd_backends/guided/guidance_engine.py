@@ -15,7 +15,7 @@ from fd_backends.contract import Ints
 from fd_backends.guided.grammar import UNSATISFIABLE, Batcher, GrammarError, Matcher, Vocabulary
 from fd_backends.guided.patterns import to_rust
 
-# Where a grammar forces some text, llguidance would allow only one way to spell it in tokens.
+# Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
 
 
@@ -29,10 +29,10 @@ class _Tokens:
         self.eos_token_id = vocabulary.end
         self.special_token_ids = [id_ for id_, token in enumerate(tokens) if not token]
         self.tokens = [token or b"\xff<[%d]>" % id_ for id_, token in enumerate(tokens)]
-        self._spell = vocabulary.spell
+        self._tokenize = vocabulary.tokenize
 
     def __call__(self, text: bytes) -> list[int]:
-        return self._spell(text)
+        return self._tokenize(text)
 
 
 class _Batcher:

@@ -33,10 +33,10 @@ def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
 
 def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
     """Whether the masks would let a reply be exactly this text."""
-    matcher, tokens = grammar.new_matcher(), vocabulary.spell(text.encode())
+    matcher, tokens = grammar.new_matcher(), vocabulary.tokenize(text.encode())
     try:
-        spelt = b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
-        return spelt and all(map(matcher.accept, tokens)) and next_tokens(matcher, vocabulary)[1]
+        whole = b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
+        return whole and all(map(matcher.accept, tokens)) and next_tokens(matcher, vocabulary)[1]
     except GrammarError:
         return False
 

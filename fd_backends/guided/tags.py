@@ -1,4 +1,4 @@
-"""Structural tags: free text with constrained parts. Both spellings become xgrammar's `format`."""
+"""Structural tags: free text with constrained parts. Both forms become xgrammar's `format`."""
 
 from __future__ import annotations
 

@@ -140,17 +140,17 @@ class KernelTable:
             self._state.tested, dtype = True, self_tests.dtype_of(ops)
             for one in kernels:
                 if self._state.any_dtype or dtype in (one.limits.dtypes or [dtype]):
-                    self._settle(ops, one, one.given_up or self._objection(ops, one, ranks=1))
+                    self._settle(ops, one, one.given_up or self._failure_of(ops, one, ranks=1))
                 else:
                     one.given_up = ""
         for one in kernels:
             if ranks > 1 and one.op == "make_graphs" and self._all_ranks_use(ops, one):
-                self._settle(ops, one, self._objection(ops, one, ranks))
+                self._settle(ops, one, self._failure_of(ops, one, ranks))
                 self._all_ranks_use(ops, one)
         for one in kernels:
             one.calls = one.fallbacks = 0
 
-    def _objection(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
+    def _failure_of(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
         """The two runs differ only in this kernel. Those that have passed serve in both."""
         aims = [other.limits for other in self._state.kernels.values() if "attention" in other.op]
         run = partial(self_tests.run, ops, one.op, one.limits, aims, ranks)
@@ -178,14 +178,14 @@ class KernelTable:
 
     def _all_ranks_use(self, ops: Ops, one: KernelUsage) -> bool:
         """A graph pads its step, so ranks that disagreed would sum tensors of different shapes."""
-        [objections] = ops.upload([np.array([[not one.in_use]], np.float32)])
-        if ops.download([ops.all_reduce(objections)])()[0].any() and one.in_use:
+        [failures] = ops.upload([np.array([[not one.in_use]], np.float32)])
+        if ops.download([ops.all_reduce(failures)])()[0].any() and one.in_use:
             self._settle(ops, one, "another rank had to give it up")
         return one.in_use
 
-    def _settle(self, ops: Ops, one: KernelUsage, objection: str) -> None:
-        one.in_use, one.given_up = not objection, objection
-        if objection:
-            logger.warning("the portable %s replaces %s: %s", one.op, one.name, objection)
-            causes = filter(None, [ops.replaced.get(one.op), f"{one.name}: {objection}"])
+    def _settle(self, ops: Ops, one: KernelUsage, failure: str) -> None:
+        one.in_use, one.given_up = not failure, failure
+        if failure:
+            logger.warning("the portable %s replaces %s: %s", one.op, one.name, failure)
+            causes = filter(None, [ops.replaced.get(one.op), f"{one.name}: {failure}"])
             ops.replaced = {**ops.replaced, one.op: "; ".join(causes)}

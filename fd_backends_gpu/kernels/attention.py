@@ -27,7 +27,7 @@ def _merged(
     next_mass: tl.tensor,
     next_weighted: tl.tensor,
 ) -> tuple[tl.tensor, ...]:
-    """The fused multiply-adds are spelt out, so that both callers round alike."""
+    """The fused multiply-adds are written out, so that both callers round alike."""
     both = tl.maximum(top, next_top)
     old, new = tl.exp2(top - both), tl.exp2(next_top - both)
     old_wide = tl.broadcast_to(old[:, None], weighted.shape)

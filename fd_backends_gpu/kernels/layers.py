@@ -47,7 +47,7 @@ def _pairs(
     pair = tl.arange(0, PAIRS)
     if INTERLEAVED:
         first, second = 2 * pair, 2 * pair + 1
-    elif 2 * ANGLES == DIM and ANGLES == PAIRS:  # Spelt out, so that the loads are vectors.
+    elif 2 * ANGLES == DIM and ANGLES == PAIRS:  # Written out, so that the loads are vectors.
         first, second = pair, pair + ANGLES
     else:
         first = tl.where(pair < ANGLES, pair, 2 * pair)

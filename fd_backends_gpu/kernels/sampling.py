@@ -168,7 +168,7 @@ def score(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each row's own scores, and its top keys in id order. `shifts` [N, 2] is for `spell_keys`."""
+    """Each row's own scores, and its top keys in id order. `shifts` [N, 2] is for `split_keys`."""
     number = tl.program_id(0).to(tl.int64)
     top_k, token = tl.load(top_ks + number), tl.load(tokens + number)
     if (top_k < 0) | (token < 0):
@@ -208,7 +208,7 @@ def score(
 
 
 @triton.jit(do_not_specialize=["width"])
-def spell_keys(
+def split_keys(
     top_keys: tl.tensor,
     shifts: tl.tensor,
     top_ids: tl.tensor,

@@ -15,7 +15,7 @@ import httpx
 import pytest
 
 from fd_backends.cli import serve as serve_command
-from fd_backends.cli.peer_spelling import respell
+from fd_backends.cli.flag_aliases import resolve_aliases
 from fd_backends.guided.routing import Router
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MOST_BODY_BYTES
@@ -203,15 +203,15 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("words", "spelt"),
+    ("words", "resolved"),
     [
         ("--api-key -k_1 a_b --model=m_n", "--api-key -k_1 --api-key a_b --model=m_n"),
         ("--served_model_name a model", "--served-model-name a model"),
         ("--model m --api-key k --port 0 stray", "--model m --api-key k --port 0 stray"),
     ],
 )
-def test_a_list_flag_takes_no_word_that_is_not_its_own(words, spelt):
-    assert respell(words.split()) == spelt.split()
+def test_a_list_flag_takes_no_word_that_is_not_its_own(words, resolved):
+    assert resolve_aliases(words.split()) == resolved.split()
 
 
 @pytest.mark.parametrize("paused", [False, True])

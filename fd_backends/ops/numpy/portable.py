@@ -102,17 +102,17 @@ class NumpyOps(Ops):
 
     def rope(self, qkv: Floats, angles: Floats, options: RopeOptions) -> Tensor:
         heads = qkv.reshape(len(qkv), -1, options.head_dim).copy()
-        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        rotated = heads[:, : options.num_heads + options.num_kv_heads]
         if (norm := options.norm) is not None:
-            queries, keys = np.split(turned, [options.num_heads], axis=1)
+            queries, keys = np.split(rotated, [options.num_heads], axis=1)
             queries[:] = _rms_norm(queries, norm.query, norm.eps)
             keys[:] = _rms_norm(keys, norm.key, norm.eps)
         cos, sin = np.split(angles[:, None], 2, axis=2)
         count = cos.shape[2]
         if options.interleaved:
-            a, b = turned[..., 0 : 2 * count : 2], turned[..., 1 : 2 * count : 2]
+            a, b = rotated[..., 0 : 2 * count : 2], rotated[..., 1 : 2 * count : 2]
         else:
-            a, b = turned[..., :count], turned[..., count : 2 * count]
+            a, b = rotated[..., :count], rotated[..., count : 2 * count]
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.reshape(qkv.shape)
 

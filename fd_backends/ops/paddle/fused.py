@@ -72,7 +72,7 @@ class FusedPaddleOps(PaddleOps):
         return functional.swiglu(gate_up)
 
     @kernel("fused_rotary_position_embedding", op="rope", optional=True)
-    def _turn(
+    def _rotate(
         self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
     ) -> Sequence[Tensor]:
         """The tables hold each angle once for each value of its pair, in the heads' type."""
@@ -81,14 +81,14 @@ class FusedPaddleOps(PaddleOps):
             tables = [paddle.stack([half, half], 2 if interleaved else 1) for half in halves]
             self._tables = angles, interleaved, [t.reshape([1, rows, 1, -1]) for t in tables]
         cos, sin = self._tables[2]
-        turned = incubating.fused_rotary_position_embedding(
+        rotated = incubating.fused_rotary_position_embedding(
             queries.unsqueeze(0),
             keys.unsqueeze(0),
             sin=sin,
             cos=cos,
             use_neox_rotary_style=interleaved,  # To Paddle, that means adjacent pairs.
         )
-        return [heads.squeeze(0) for heads in turned[:2]]
+        return [heads.squeeze(0) for heads in rotated[:2]]
 
     @kernel(ONE_PROMPT_KERNELS[0], _ONE_PROMPT_LIMITS, op="attention", optional=True)
     def _attend_prompt(

@@ -205,14 +205,14 @@ class PaddleOps(Ops):
         return paddle.concat([angles.cos(), angles.sin()], axis=1) * scale
 
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
-        return paddle.concat(self._turned_heads(qkv, angles, options), axis=1).flatten(1)
+        return paddle.concat(self._rotated_heads(qkv, angles, options), axis=1).flatten(1)
 
     def _split_heads(self, qkv: Tensor, options: RopeOptions | AttentionOptions) -> list[Tensor]:
         """The queries, keys and values, each [T, heads, head_dim]."""
         counts = [options.num_heads, options.num_kv_heads, options.num_kv_heads]
         return list(paddle.split(qkv.reshape([qkv.shape[0], -1, options.head_dim]), counts, axis=1))
 
-    def _turned_heads(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> list[Tensor]:
+    def _rotated_heads(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> list[Tensor]:
         width, dim = angles.shape[1], options.head_dim
         *heads, values = self._split_heads(qkv, options)
         if norm := options.norm:
@@ -221,22 +221,22 @@ class PaddleOps(Ops):
                 for x, weight in zip(heads, (norm.query, norm.key), strict=True)
             ]
         queries, keys = heads if width == dim else (x[:, :, :width] for x in heads)
-        turned = self._turn(queries, keys, angles, options.interleaved)
+        rotated = self._rotate(queries, keys, angles, options.interleaved)
         if width < dim:
-            pairs = zip(turned, heads, strict=True)
-            turned = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
-        return [*turned, values]
+            pairs = zip(rotated, heads, strict=True)
+            rotated = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
+        return [*rotated, values]
 
-    def _turn(
+    def _rotate(
         self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
     ) -> Sequence[Tensor]:
-        """Turn the queries and the keys, each [T, heads, 2F]."""
+        """Rotate the queries and the keys, each [T, heads, 2F]."""
         heads = paddle.concat([queries, keys], axis=1).astype("float32")
         cos, sin = paddle.split(angles.unsqueeze(1), 2, axis=2)
         axis, pairs = (3, [0, 0, -1, 2]) if interleaved else (2, [0, 0, 2, -1])
         a, b = paddle.unstack(heads.reshape(pairs), axis)
-        turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
-        return list(paddle.split(turned.astype(keys.dtype), [queries.shape[1], -1], axis=1))
+        rotated = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
+        return list(paddle.split(rotated.astype(keys.dtype), [queries.shape[1], -1], axis=1))
 
     def _working_gather_bytes(self) -> int:
         """The memory that attention's gathers take at once."""

@@ -115,11 +115,11 @@ class SplitCacheOps(FusedPaddleOps):
         plan: Any,
         options: AttentionOptions,
     ) -> Tensor:
-        """It saves joining the turned heads and splitting them again."""
+        """It saves joining the rotated heads and splitting them again."""
         kind = type(self)
         if kind.rope is not SplitCacheOps.rope or kind.attention is not SplitCacheOps.attention:
             return super().rope_attention(qkv, angles, rope, cache, plan, options)
-        heads = Heads(*self._turned_heads(qkv, angles, rope))
+        heads = Heads(*self._rotated_heads(qkv, angles, rope))
         return self._write_and_attend(heads, cache, plan, options)
 
     def _write_and_attend(

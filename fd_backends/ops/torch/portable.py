@@ -215,17 +215,17 @@ class TorchOps(Ops):
 
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
         heads: Tensor = qkv.unflatten(1, (-1, options.head_dim)).clone()
-        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        rotated = heads[:, : options.num_heads + options.num_kv_heads]
         if (norm := options.norm) is not None:
-            queries, keys = turned.tensor_split([options.num_heads], dim=1)
+            queries, keys = rotated.tensor_split([options.num_heads], dim=1)
             queries.copy_(_rms_norm(queries, norm.query, norm.eps))
             keys.copy_(_rms_norm(keys, norm.key, norm.eps))
         cos, sin = angles[:, None].chunk(2, dim=2)
-        turned = turned[..., : angles.shape[1]]
+        rotated = rotated[..., : angles.shape[1]]
         a, b = (
-            (turned[..., 0::2], turned[..., 1::2])
+            (rotated[..., 0::2], rotated[..., 1::2])
             if options.interleaved
-            else turned.chunk(2, dim=2)
+            else rotated.chunk(2, dim=2)
         )
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1)

@@ -20,34 +20,34 @@ from fd_backends.contract import (
 _CHUNK = 256  # Masses are summed within chunks and then over them, so that float32 doesn't drift.
 
 
-def _beside(logits: Tensor, array: NDArray[Any]) -> Tensor:
+def _upload(logits: Tensor, array: NDArray[Any]) -> Tensor:
     return torch.tensor(array, device=logits.device)
 
 
 def edit_logits(logits: Tensor, edits: LogitEdits) -> Tensor:
     out = logits.clone()
     if edits.replacements is not None:
-        out[_beside(out, edits.replacements.rows)] = _beside(out, edits.replacements.logits)
+        out[_upload(out, edits.replacements.rows)] = _upload(out, edits.replacements.logits)
     if (penalties := edits.penalties) is not None:
         rows = penalties.history.row_indices()
-        at = _beside(out, rows), _beside(out, penalties.history.ids)
+        at = _upload(out, rows), _upload(out, penalties.history.ids)
         counts, repetition = (
-            _beside(out, penalties.history.values),
-            _beside(out, penalties.repetition[rows]),
+            _upload(out, penalties.history.values),
+            _upload(out, penalties.repetition[rows]),
         )
         x = out[at]
         x = torch.where(x > 0, x / repetition, x * repetition)
-        cost = _beside(out, penalties.frequency[rows]) * counts + _beside(
+        cost = _upload(out, penalties.frequency[rows]) * counts + _upload(
             out, penalties.presence[rows]
         )
         out[at] = torch.where(counts > 0, x - cost, x)
     if edits.bias is not None:
-        out[_beside(out, edits.bias.row_indices()), _beside(out, edits.bias.ids)] += _beside(
+        out[_upload(out, edits.bias.row_indices()), _upload(out, edits.bias.ids)] += _upload(
             out, edits.bias.values
         )
     if edits.masks is not None:
-        masked = _beside(out, edits.masks.rows)
-        bits = _beside(out, edits.masks.words)[:, :, None] >> torch.arange(
+        masked = _upload(out, edits.masks.rows)
+        bits = _upload(out, edits.masks.words)[:, :, None] >> torch.arange(
             32, device=out.device, dtype=torch.int32
         )
         out[masked] = out[masked].masked_fill(
@@ -78,14 +78,14 @@ def _running_sum(weights: Tensor) -> Tensor:
 def _filter(x: Tensor, top: Tensor, settings: DrawSettings) -> Tensor:
     size = x.shape[1]
     if settings.min_p.any():
-        x = x.masked_fill((x - top).exp() < _beside(x, settings.min_p)[:, None], -torch.inf)
+        x = x.masked_fill((x - top).exp() < _upload(x, settings.min_p)[:, None], -torch.inf)
     top_k = settings.top_k * (settings.top_k < size)
     if top_k.any():
-        k = _beside(x, top_k)[:, None]
+        k = _upload(x, top_k)[:, None]
         kept = _is_top(x, x.topk(int(top_k.max())).values, k.clamp(min=1))
         x = x.masked_fill(~kept & (k > 0), -torch.inf)
     if (settings.top_p < 1).any():
-        p, weights = _beside(x, settings.top_p)[:, None], (x - top).exp()
+        p, weights = _upload(x, settings.top_p)[:, None], (x - top).exp()
         total = weights.sum(1, keepdim=True)
         # Lighter tokens than this hold less than 1 - p together, so none of them is needed.
         needed = (
@@ -102,7 +102,7 @@ def _filter(x: Tensor, top: Tensor, settings: DrawSettings) -> Tensor:
 def draw(
     logits: Tensor, settings: DrawSettings, keep_processed: bool
 ) -> tuple[Tensor, Tensor | None]:
-    temperatures = _beside(logits, settings.temperatures)[:, None]
+    temperatures = _upload(logits, settings.temperatures)[:, None]
     greedy = temperatures == 0
     x = logits[:, : settings.vocab_limit] / temperatures.masked_fill(greedy, 1)
     top, ids = x.amax(1, keepdim=True), x.argmax(1, keepdim=True)
@@ -111,7 +111,7 @@ def draw(
         x = _filter(x, top, settings)
         weights = (x - top).exp()
         mass, alive = _running_sum(weights), weights > 0
-        passed = alive & (mass > _beside(x, settings.uniforms)[:, None] * mass[:, -1:])
+        passed = alive & (mass > _upload(x, settings.uniforms)[:, None] * mass[:, -1:])
         first = torch.where(passed, every_id, x.shape[1]).amin(1, keepdim=True)
         last_alive = torch.where(alive, every_id, 0).amax(1, keepdim=True)
         ids = torch.where(greedy, ids, first.minimum(last_alive))
@@ -131,7 +131,7 @@ def _top_ids(x: Tensor, k: int) -> Tensor:
 
 
 def logprobs(logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
-    x = logits / _beside(logits, query.temperatures)[:, None]
+    x = logits / _upload(logits, query.temperatures)[:, None]
     token = ids.clamp(min=0).long()[:, None]
     # torch's own log_softmax keeps a running sum, which drifts by 1e-5 over 152k ids.
     shifted, own = x - x.amax(1, keepdim=True), x.gather(1, token)
@@ -140,7 +140,7 @@ def logprobs(logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]
     top_ids = _top_ids(x, query.width) if query.width else token[:, :0]
     columns = torch.cat([token, top_ids], dim=1)
     values = torch.where(
-        _beside(x, query.normalize)[:, None], log_softmax.gather(1, columns), x.gather(1, columns)
+        _upload(x, query.normalize)[:, None], log_softmax.gather(1, columns), x.gather(1, columns)
     )
     return Scores(
         logprobs=values[:, 0],

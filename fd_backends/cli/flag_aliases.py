@@ -14,26 +14,26 @@ _ALIASES: Final = {
 _LISTS: Final = ("--served-model-name", "--api-key")
 
 
-def respell(words: list[str]) -> list[str]:
+def resolve_aliases(words: list[str]) -> list[str]:
     """A list takes all the words up to the next flag, unless one of them must be the model."""
     has_model = any(word.partition("=")[0] == "--model" for word in words) or (
         bool(words) and not words[0].startswith("-")
     )
-    spelt: list[str] = []
+    resolved: list[str] = []
     listing = None
     for word in words:
-        if spelt and spelt[-1] in _LISTS:  # Its first value may look like a flag.
-            spelt.append(word)
+        if resolved and resolved[-1] in _LISTS:  # Its first value may look like a flag.
+            resolved.append(word)
         elif word.startswith("-"):
             flag, equals, value = word.partition("=")
             flag = _ALIASES.get(flag := flag.replace("_", "-"), flag)
             listing = flag if has_model and flag in _LISTS and not equals else None
-            spelt.append(flag + equals + value)
+            resolved.append(flag + equals + value)
         else:
-            spelt += [listing, word] if listing else [word]
-    return spelt
+            resolved += [listing, word] if listing else [word]
+    return resolved
 
 
-class PeerSpelling(TyperCommand):
+class AliasedCommand(TyperCommand):
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
-        return super().parse_args(ctx, respell(args))
+        return super().parse_args(ctx, resolve_aliases(args))
