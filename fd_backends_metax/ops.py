@@ -11,7 +11,7 @@ import paddle
 from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor
 from fd_backends.kernels import Limits, kernel
 from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart, physical_index
-from fd_backends_metax.plugin import VISIBLE_DEVICES
+from fd_backends_metax import VISIBLE_DEVICES
 
 logger = logging.getLogger(__name__)
 

@@ -16,9 +16,9 @@ from fd_backends.contract import (
     hookimpl,
 )
 from fd_backends.ops import PaddleBackend
+from fd_backends_metax import VISIBLE_DEVICES
 
 DEVICE_TYPE: Final = "metax_gpu"
-VISIBLE_DEVICES: Final = "MACA_VISIBLE_DEVICES"
 
 
 class MetaxBackend(PaddleBackend):

@@ -14,8 +14,8 @@ import paddle
 from fd_backends.contract import Tensor
 from fd_backends.kernels import kernels_of
 from fd_backends.ops import FlashPaddleOps, physical_index
+from fd_backends_xpu import VISIBLE_DEVICES
 from fd_backends_xpu.cache_writes import CacheWrite, fastest_write
-from fd_backends_xpu.plugin import VISIBLE_DEVICES
 
 # Each declared kernel, and the name under which Paddle 3.3 launches it.
 _LAUNCHED: Final = {

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Final
 
 from fd_backends.contract import (
     Backend,
@@ -15,8 +14,7 @@ from fd_backends.contract import (
     hookimpl,
 )
 from fd_backends.ops import PaddleBackend
-
-VISIBLE_DEVICES: Final = "XPU_VISIBLE_DEVICES"
+from fd_backends_xpu import VISIBLE_DEVICES
 
 
 class XpuBackend(PaddleBackend):

@@ -1,6 +1,6 @@
 """The interfaces between the engine and a device. docs/contract.md is the guide to them."""
 
-from fd_backends.contract.arrays import Bools, Floats, Ints, SparseRows
+from fd_backends.contract.arrays import Bools, Floats, Ints, SparseRows, Tensor
 from fd_backends.contract.backend import (
     Backend,
     Capabilities,
@@ -20,7 +20,6 @@ from fd_backends.contract.ops import (
     LayerCache,
     Ops,
     RopeOptions,
-    Tensor,
     Weight,
 )
 from fd_backends.contract.runner import FreeMemory, ModelInfo, ModelRunner, ModelSpec

@@ -1,10 +1,10 @@
-"""The host arrays that the step types are made of."""
+"""The host arrays that the step types are made of, and the type of an array on the device."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,9 @@ from numpy.typing import NDArray
 Ints: TypeAlias = NDArray[np.int32]
 Floats: TypeAlias = NDArray[np.float32]
 Bools: TypeAlias = NDArray[np.bool_]
+
+Tensor: TypeAlias = Any
+"""An array on the device. Only the `Ops` that made it looks inside."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

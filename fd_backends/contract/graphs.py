@@ -4,13 +4,10 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from fd_backends.contract.arrays import Ints
+from fd_backends.contract.arrays import Ints, Tensor
 from fd_backends.contract.step import BatchLayout
-
-if TYPE_CHECKING:
-    from fd_backends.contract.ops import Tensor
 
 
 class StagedStep(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract.arrays import Ints
+from fd_backends.contract.arrays import Ints, Tensor
 from fd_backends.contract.backend import Rank
 from fd_backends.contract.graphs import Graphs
 from fd_backends.contract.runner import FreeMemory
@@ -20,8 +20,6 @@ from fd_backends.contract.step import BatchLayout
 from fd_backends.contract.weights import WeightSource
 from fd_backends.errors import UnsupportedError
 
-Tensor: TypeAlias = Any
-"""An array on the device. Only the `Ops` that made it looks inside."""
 Weight: TypeAlias = Any
 """What `load_weight` returned."""
 LayerCache: TypeAlias = Any
