@@ -6,9 +6,17 @@ from __future__ import annotations
 class FDBackendsError(Exception):
     """The base of every error that this project raises on purpose."""
 
+    code: str = "error"
+    """A short name for the kind of error, for programs to test in place of the message's text.
+
+    It is a plain attribute, so a subclass or an instance may set a code of its own.
+    """
+
 
 class InvalidRequestError(FDBackendsError, ValueError):
     """A request that cannot be served as written. `field` names the part at fault."""
+
+    code = "invalid_request"
 
     def __init__(self, field: str, problem: str) -> None:
         super().__init__(field, problem)
@@ -22,18 +30,28 @@ class InvalidRequestError(FDBackendsError, ValueError):
 class ConfigError(FDBackendsError, ValueError):
     """An engine option is out of range or contradicts another."""
 
+    code = "invalid_config"
+
 
 class ModelError(FDBackendsError, ValueError):
     """A checkpoint cannot be found, read or run as it is."""
+
+    code = "invalid_model"
 
 
 class UnsupportedError(FDBackendsError, ValueError):
     """A dtype or feature was asked of a backend that does not declare it."""
 
+    code = "unsupported"
+
 
 class BackendUnavailableError(FDBackendsError, RuntimeError):
     """The chosen backend is not installed, or its runtime or device is missing."""
 
+    code = "backend_unavailable"
+
 
 class EngineError(FDBackendsError, RuntimeError):
     """The engine is closed, or its device failed."""
+
+    code = "engine_failed"

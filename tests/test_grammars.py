@@ -15,6 +15,7 @@ from fd_backends import GuidedDecodingParams, InvalidRequestError
 from fd_backends.guided.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.guided.guide import accepts, next_tokens
+from fd_backends.guided.params import constraint_of
 
 WORDS = ['{"', '":', '",', '"}', "true", "null", "  ", "\\u00", "是", "12", "<f", "</f>"]
 VOCABULARY = Vocabulary(
@@ -31,7 +32,7 @@ COMPILERS = {name: GrammarCompiler(VOCABULARY, name) for name in ("auto", "xgram
 
 
 def grammar_of(backend="auto", **constraint):
-    return COMPILERS[backend].compile(GuidedDecodingParams(**constraint)._constraint).result()
+    return COMPILERS[backend].compile(constraint_of(GuidedDecodingParams(**constraint))).result()
 
 
 def finished_walks(grammar, count=40):

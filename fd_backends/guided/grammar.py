@@ -5,15 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Final, Protocol
+from typing import Any, Protocol
 
 from fd_backends.contract import Ints
-
-UNSATISFIABLE: Final = "it is unsatisfiable"
 
 
 class GrammarError(Exception):
     """A constraint cannot be compiled or followed. The message is for the user."""
+
+
+class UnsatisfiableError(GrammarError):
+    """No reply could meet the constraint, so there is no use in trying the other engine."""
+
+    def __init__(self, cause: str = "") -> None:
+        super().__init__(f"it is unsatisfiable: {cause}" if cause else "it is unsatisfiable")
 
 
 def one_line(message: object) -> str:

@@ -12,7 +12,13 @@ import llguidance.numpy
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from fd_backends.contract import Ints
-from fd_backends.guided.grammar import UNSATISFIABLE, Batcher, GrammarError, Matcher, Vocabulary
+from fd_backends.guided.grammar import (
+    Batcher,
+    GrammarError,
+    Matcher,
+    UnsatisfiableError,
+    Vocabulary,
+)
 from fd_backends.guided.patterns import to_rust
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
@@ -144,7 +150,7 @@ def _error(matcher: llguidance.LLMatcher) -> GrammarError:
     """Its message, without the place in our Lark and the quotation of it."""
     message = re.split(r"\n\s*\d+ \||\n<non-verbose", matcher.get_error())[0]
     if message == "NoExtensionBias":
-        return GrammarError(UNSATISFIABLE)
+        return UnsatisfiableError()
     return GrammarError(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message))
 
 

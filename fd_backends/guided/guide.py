@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import math
 import time
-from typing import Final
+from typing import Final, Literal
 
 import numpy as np
 
 from fd_backends.contract import Ints
 from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabulary
+
+GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 
 GRAMMAR_FAILED: Final = "the grammar failed"
 MASK_SECONDS: Final = 1.0
@@ -47,6 +49,9 @@ class Guide:
     def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
         self.vocabulary = vocabulary
         self.error: str | None = None
+        """Why the reply cannot go on, in words for the user. The first failure is kept."""
+        self.error_code: GuideErrorCode | None = None
+        """The kind of that failure, for programs."""
         self.busy = False
         """True while a worker thread owns the matcher."""
         self.matcher: Matcher | None = None
@@ -82,12 +87,20 @@ class Guide:
             slow = time.monotonic() - self._started > _SLOW_SECONDS
             self.solo_masks = _SOLO_MASKS if slow else self.solo_masks - 1
         except BaseException as error:  # A panic in Rust is no Exception.
-            self.error = f"{GRAMMAR_FAILED}: {error}"
+            self._fail("grammar_failed", f"{GRAMMAR_FAILED}: {error}")
         self._started, self.busy = math.inf, False
 
     def check_deadline(self) -> None:
         if time.monotonic() - self._started > MASK_SECONDS:
-            self.error = f"the grammar took more than {MASK_SECONDS:g} s for one token; simplify it"
+            self._fail(
+                "grammar_too_slow",
+                f"the grammar took more than {MASK_SECONDS:g} s for one token; simplify it",
+            )
+
+    def _fail(self, code: GuideErrorCode, message: str) -> None:
+        if self.error_code is None:
+            self.error_code = code  # First, since another thread reads it once it sees `error`.
+            self.error = message
 
     def violation(self, text: str, *, cut: bool) -> str | None:
         """Why a finished reply breaks the constraint. `cut` says that a stop string ended it."""

@@ -68,6 +68,11 @@ class GuidedDecodingParams:
         object.__setattr__(self, "_constraint", Constraint(given[0], source, whitespace))
 
 
+def constraint_of(params: GuidedDecodingParams) -> Constraint:
+    """Return the checked constraint that `params` holds, in the form that the compiler takes."""
+    return params._constraint
+
+
 def _source(kind: Kind, name: str, value: Any) -> str:
     if kind == "json_object":
         return '{"type":"object"}'

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final
 
 from fd_backends.guided.dialects import Node
-from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError
+from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
 from fd_backends.guided.patterns import to_rust
 from fd_backends.guided.schema import Schema
 
@@ -38,10 +38,10 @@ def relax(source: str, try_compile: Callable[[Any], object]) -> tuple[Any, list[
             try_compile(schema.root)
             return schema.root, sorted(dropped)
         except GrammarError as error:
-            if str(error).startswith("Unsatisfiable schema"):
+            if str(error).startswith("Unsatisfiable schema"):  # llguidance has no error codes.
                 if _inline_impossible(schema, str(error)):
                     continue
-                raise GrammarError(f"{UNSATISFIABLE}:{str(error).partition(':')[2]}") from error
+                raise UnsatisfiableError(str(error).partition(":")[2].lstrip()) from error
             if not (
                 keywords := next(filter(None, _remedies(schema, str(error), try_compile)), None)
             ):

@@ -9,7 +9,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final
 
 from fd_backends.guided.exactness import inexact_in_xgrammar
-from fd_backends.guided.grammar import UNSATISFIABLE, Grammar, GrammarError, Vocabulary, one_line
+from fd_backends.guided.grammar import (
+    Grammar,
+    GrammarError,
+    UnsatisfiableError,
+    Vocabulary,
+    one_line,
+)
 from fd_backends.guided.guide import next_tokens
 from fd_backends.guided.params import Constraint
 from fd_backends.guided.relaxing import relax
@@ -75,7 +81,7 @@ class Router:
             grammar = self._json(Schema(source), max_whitespace)
         mask, may_end = next_tokens(grammar.new_matcher(), self._vocabulary)
         if not (may_end or mask.any()):
-            raise GrammarError(f"{UNSATISFIABLE}: no token of this model can start a reply")
+            raise UnsatisfiableError("no token of this model can start a reply")
         return grammar
 
     def _json(self, schema: Schema, max_whitespace: int) -> Grammar:
@@ -85,7 +91,7 @@ class Router:
             try:
                 root, inexact = self._relax(schema, max_whitespace)
             except GrammarError as error:
-                if self._backend != "auto" or str(error).startswith(UNSATISFIABLE):
+                if self._backend != "auto" or isinstance(error, UnsatisfiableError):
                     raise
                 engine = self._xgrammar
         return Grammar(

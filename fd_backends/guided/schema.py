@@ -9,7 +9,7 @@ import jsonschema
 import regex
 
 from fd_backends.guided.dialects import Node, map_children, to_plain
-from fd_backends.guided.grammar import UNSATISFIABLE, GrammarError
+from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
 from fd_backends.guided.params import MAX_ENTRIES
 
 MAX_REF_CHAIN: Final = 128
@@ -162,4 +162,4 @@ class Schema:
                     if self.unresolved
                     else "no finite JSON value fits it"
                 )
-                raise GrammarError(f"{UNSATISFIABLE}: {cause}")
+                raise UnsatisfiableError(cause)

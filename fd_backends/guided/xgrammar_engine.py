@@ -10,7 +10,13 @@ from typing import Any
 import xgrammar
 
 from fd_backends.contract import Ints
-from fd_backends.guided.grammar import UNSATISFIABLE, Batcher, GrammarError, Matcher, Vocabulary
+from fd_backends.guided.grammar import (
+    Batcher,
+    GrammarError,
+    Matcher,
+    UnsatisfiableError,
+    Vocabulary,
+)
 
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
@@ -115,5 +121,5 @@ def _able_to_end(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
             if not rules:
                 ending.append(name)
     if "root" in waiting:
-        raise GrammarError(f"{UNSATISFIABLE}: the rule `root` can never end")
+        raise UnsatisfiableError("the rule `root` can never end")
     return grammar
