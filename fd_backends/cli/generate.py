@@ -18,6 +18,7 @@ from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import report, write_json
+from fd_backends.cli.text_files import read_text
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import LLM, Engine, Request, RequestOutput
 from fd_backends.guided import GuidedDecodingParams
@@ -26,6 +27,7 @@ from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 from fd_backends.support.safe_output import harmless
 
+_CONSTRAINT_LIMIT: Final = MAX_BYTES + 1  # Enough of a file for it to be refused for its size.
 _PER_LINE: Final = ("max_tokens", "temperature", "top_p", "top_k", "stop", "seed")
 
 
@@ -109,11 +111,11 @@ def generate(
     guided = None
     if json_object or any(value is not None for value in (json_schema, regex, choice, grammar)):
         guided = GuidedDecodingParams(
-            json=_read(json_schema),
+            json=read_text(json_schema, _CONSTRAINT_LIMIT) if json_schema else None,
             json_object=json_object,
             regex=regex,
             choice=choice,
-            grammar=_read(grammar),
+            grammar=read_text(grammar, _CONSTRAINT_LIMIT) if grammar else None,
         )
     params = SamplingParams(
         max_tokens=max_tokens,
@@ -141,18 +143,6 @@ def generate(
     if error := result.outputs[0].error:
         report(f"error: {error}")
         raise typer.Exit(1)
-
-
-def _read(path: Path | None) -> str | None:
-    if path is None:
-        return None
-    try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(MAX_BYTES + 1)  # Enough to be refused for its size.
-    except UnicodeDecodeError as error:
-        raise InvalidRequestError(
-            str(path), f"is not UTF-8 text ({error.reason}); save it as UTF-8"
-        ) from None
 
 
 def _follow(llm: LLM, stream: Iterable[RequestOutput], *, shown: bool) -> RequestOutput:

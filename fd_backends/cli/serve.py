@@ -14,6 +14,7 @@ from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import start_logging
+from fd_backends.cli.text_files import read_text
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
 from fd_backends.sampling import LogprobsMode
@@ -119,7 +120,7 @@ def serve(
     model = name or load.model
     if tokenizer and Path(tokenizer) != Path(model):
         raise ConfigError("--tokenizer must be the model; put another's files in its folder")
-    template = _read_template(chat_template) if chat_template else None
+    template = read_text(chat_template) if chat_template else None
     if load.uses_ray and (weights_dir or metrics_port):
         raise ConfigError("--weights-dir and --metrics-port would reach only one of the replicas")
     if load.uses_ray and load.seed is not None:
@@ -173,13 +174,6 @@ def serve(
 
             prometheus_client.start_http_server(metrics_port or 0, host, app.state.metrics)
         _run(app, listener, shutdown_timeout, access_log=access_log)
-
-
-def _read_template(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise ConfigError(f"--chat-template: {path} is not UTF-8") from None
 
 
 def _bind(host: str, port: int) -> socket.socket:

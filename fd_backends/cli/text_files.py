@@ -1,11 +1,22 @@
-"""Files that a command writes when its work is done."""
+"""The text files that a command reads at its start, or writes when its work is done."""
 
 from __future__ import annotations
 
 import os
 from pathlib import Path
 
-from fd_backends.contract import ConfigError
+from fd_backends.contract import ConfigError, InvalidRequestError
+
+
+def read_text(path: Path, limit: int = -1) -> str:
+    """Read up to `limit` characters of a UTF-8 file that the user named; by default, all of it."""
+    try:
+        with path.open(encoding="utf-8-sig") as file:
+            return file.read(limit)
+    except UnicodeDecodeError as error:
+        raise InvalidRequestError(
+            str(path), f"is not UTF-8 text ({error.reason}); save it as UTF-8"
+        ) from None
 
 
 def check_writable(*paths: Path | None) -> None:

@@ -7,8 +7,10 @@ falling value, and equal values by rising id: "top", "rank" and "argmax" all mea
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Final, Generic, TypeVar
+from typing import Any, Final, Generic, TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
 from typing_extensions import NamedTuple  # In Python 3.10, only this one can be generic.
 
 from fd_backends.contract.arrays import Bools, Floats, Ints, SparseRows
@@ -127,6 +129,17 @@ class Scores(NamedTuple, Generic[_Array]):
     """float32 [N, K]"""
     entropy: _Array
     """float32 [N]. In nats, of the softmax of the divided logits. A -inf adds nothing."""
+
+
+def blank_scores(rows: int, width: int) -> Scores[NDArray[Any]]:
+    """Make zeroed host arrays for the scores of `rows` rows, each with `width` top tokens."""
+    return Scores(
+        logprobs=np.zeros(rows, np.float32),
+        ranks=np.zeros(rows, np.int32),
+        top_ids=np.zeros((rows, width), np.int32),
+        top_logprobs=np.zeros((rows, width), np.float32),
+        entropy=np.zeros(rows, np.float32),
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -33,9 +33,19 @@ class GatherPlan(NamedTuple):
     """The rows, positions and slots of each `HostGroup`."""
 
 
+def slots_per_gather(ops: Ops, shape: CacheShape, max_bytes: int) -> int:
+    """Return how many slots of one layer's cache fit into a gather of `max_bytes`."""
+    return max_bytes * shape.block_size // ops.cache_block_bytes(shape)
+
+
+def padded_length(length: int) -> int:
+    """Round a length up by at most an eighth, so that many steps have the same shapes."""
+    return length + -length % (1 << max(0, length.bit_length() - 4))
+
+
 def plan_gathers(ops: Ops, layout: BatchLayout, shape: CacheShape, max_bytes: int) -> GatherPlan:
     """A group's keys and values, and its scores, each take about `max_bytes`, or it is one row."""
-    max_slots = max_bytes * shape.block_size // ops.cache_block_bytes(shape)
+    max_slots = slots_per_gather(ops, shape, max_bytes)
     max_scores = max_bytes // (4 * 32)  # A float32 for each of about 32 heads.
     groups = gather_groups(layout, shape.block_size, max_slots, max_scores)
     written = np.flatnonzero(layout.slot_mapping >= 0).astype(np.int32)
@@ -66,7 +76,7 @@ def gather_groups(
     while len(decoding):
         length = int(layout.seq_lens[decoding[0]])
         if padded:
-            length += -length % (1 << max(0, length.bit_length() - 4))
+            length = padded_length(length)
         batch, decoding = np.split(decoding, [max(1, max_slots // length)])
         yield group(batch, layout.query_starts[batch, None], length)
     for sequence in np.flatnonzero(counts > 1):
@@ -77,3 +87,16 @@ def gather_groups(
                 np.array([sequence], np.int32),
                 np.arange(start, min(start + run, end), dtype=np.int32)[None],
             )
+
+
+def group_arrays(groups: Sequence[HostGroup], cache_rows: Callable[[Ints], Ints]) -> list[Ints]:
+    """Flatten groups into the index arrays that a device needs to attend to them.
+
+    The first array puts the groups' results back into the step's order. Four follow for each
+    group: its rows, their positions, the `cache_rows` of its slots, and its keys' positions.
+    """
+    arrays = [np.argsort(np.concatenate([g.rows.ravel() for g in groups])).astype(np.int32)]
+    for group in groups:
+        columns = np.arange(group.slots.shape[1], dtype=np.int32)
+        arrays += [group.rows.ravel(), group.positions, cache_rows(group.slots.ravel()), columns]
+    return arrays

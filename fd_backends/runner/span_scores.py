@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Download, Scores
+from fd_backends.contract.sampling import blank_scores
 
 
 class SpanScores:
@@ -18,13 +18,7 @@ class SpanScores:
     """
 
     def __init__(self, rows: int, width: int, waiting_bytes: int) -> None:
-        self._scores = Scores[NDArray[Any]](
-            logprobs=np.empty(rows, np.float32),
-            ranks=np.empty(rows, np.int32),
-            top_ids=np.empty((rows, width), np.int32),
-            top_logprobs=np.empty((rows, width), np.float32),
-            entropy=np.empty(rows, np.float32),
-        )
+        self._scores = blank_scores(rows, width)
         self._waiting_rows = waiting_bytes // (12 + 8 * width)
         self._pending: list[tuple[slice, Download]] = []
 

@@ -17,6 +17,7 @@ from fd_backends.contract import (
     LogprobQuery,
     Scores,
 )
+from fd_backends.contract.sampling import blank_scores
 
 
 def edit_logits(logits: Floats, edits: LogitEdits) -> Floats:
@@ -101,14 +102,7 @@ def draw(logits: Floats, settings: DrawSettings) -> tuple[Ints, Floats]:
 
 
 def logprobs(logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[NDArray[Any]]:
-    rows, width = len(logits), query.width
-    scores = Scores[NDArray[Any]](
-        logprobs=np.zeros(rows, np.float32),
-        ranks=np.zeros(rows, np.int32),
-        top_ids=np.zeros((rows, width), np.int32),
-        top_logprobs=np.zeros((rows, width), np.float32),
-        entropy=np.zeros(rows, np.float32),
-    )
+    scores = blank_scores(len(logits), query.width)
     for row in np.flatnonzero((query.top_k >= 0) & (ids >= 0)):
         x, token, k = logits[row] / query.temperatures[row], ids[row], int(query.top_k[row])
         if not np.isfinite(x.max()):

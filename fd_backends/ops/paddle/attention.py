@@ -5,11 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
 
-import numpy as np
 import paddle
 
 from fd_backends.contract import AttentionOptions, BatchLayout, Ints, Tensor
-from fd_backends.ops.gather_plan import HostGroup
+from fd_backends.ops.gather_plan import HostGroup, group_arrays
 
 _UNSEEN: Final = -1e30  # Finite: not every device's softmax is known to take -inf.
 
@@ -37,12 +36,8 @@ class Plan(NamedTuple):
 
 def plan_arrays(layout: BatchLayout, groups: list[HostGroup], block_size: int) -> list[Ints]:
     """A cache starts with one spare block, which takes the rows that write nothing."""
-    order = np.argsort(np.concatenate([group.rows.ravel() for group in groups])).astype(np.int32)
-    arrays = [layout.slot_mapping + block_size, order]
-    for group in groups:
-        columns = np.arange(group.slots.shape[1], dtype=np.int32)
-        arrays += [group.rows.ravel(), group.positions, group.slots.ravel() + block_size, columns]
-    return arrays
+    grouped = group_arrays(groups, lambda slots: slots + block_size)
+    return [layout.slot_mapping + block_size, *grouped]
 
 
 def plan_of(tensors: list[Tensor]) -> Plan:

@@ -13,6 +13,7 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor
 from fd_backends.kernels import StepFacts, kernel, kernels_of
+from fd_backends.ops.gather_plan import slots_per_gather
 from fd_backends.ops.paddle.calls import AttentionCalls
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
 from fd_backends.ops.paddle.fused import FLASH_LIMITS, FUSED_OPS, ONE_PROMPT_KERNELS
@@ -65,7 +66,7 @@ class FlashPaddleOps(SplitCacheOps):
         return min(_MOST_GATHER_BYTES, total // 32) if total else _MOST_GATHER_BYTES
 
     def _flash_slots(self, shape: CacheShape) -> int:
-        return self.flash_gather_bytes * shape.block_size // self.cache_block_bytes(shape)
+        return slots_per_gather(self, shape, self.flash_gather_bytes)
 
     def _working_gather_bytes(self) -> int:
         return max(super()._working_gather_bytes(), self.flash_gather_bytes)

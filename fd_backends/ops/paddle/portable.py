@@ -27,7 +27,7 @@ from fd_backends.contract import (
     Weight,
     WeightSource,
 )
-from fd_backends.ops.gather_plan import gather_groups
+from fd_backends.ops.gather_plan import gather_groups, slots_per_gather
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle import ranks
 from fd_backends.ops.paddle.attention import (
@@ -244,7 +244,7 @@ class PaddleOps(Ops):
 
     def _gather_slots(self, shape: CacheShape) -> int:
         """The slots of one layer that `gather_bytes` holds."""
-        return self.gather_bytes * shape.block_size // self.cache_block_bytes(shape)
+        return slots_per_gather(self, shape, self.gather_bytes)
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         if not self._on_host:

@@ -11,7 +11,13 @@ import numpy as np
 
 from fd_backends.contract import BatchLayout, CacheShape, Ints, Tensor
 from fd_backends.kernels import StepFacts
-from fd_backends.ops.gather_plan import HostGroup, gather_group, gather_groups
+from fd_backends.ops.gather_plan import (
+    HostGroup,
+    gather_group,
+    gather_groups,
+    group_arrays,
+    padded_length,
+)
 
 Kind = Literal["decode", "prompts", "chunks"]
 """Decoding rows; whole prompts; or chunks of prompts, some of which follow a cached prefix."""
@@ -21,7 +27,7 @@ _LEAST_SLOTS: Final = 256
 
 def rounded_up(slots: int) -> int:
     """At most an eighth more, so that a growing context keeps its buffers and graph for a while."""
-    return max(_LEAST_SLOTS, slots + -slots % (1 << max(0, slots.bit_length() - 4)))
+    return max(_LEAST_SLOTS, padded_length(slots))
 
 
 class StepPart:
@@ -199,9 +205,4 @@ def _dense_groups(part: StepPart, max_slots: int) -> Iterator[HostGroup]:
 def dense_arrays(part: StepPart, max_slots: int, heads_first: bool) -> list[Ints]:
     """The order that undoes the groups' own, and then four arrays for each `Group`."""
     groups = [*_dense_groups(part, max_slots)]
-    arrays = [np.argsort(np.concatenate([g.rows.ravel() for g in groups])).astype(np.int32)]
-    for group in groups:
-        rows = cache_rows(group.slots.ravel(), part.facts.shape, heads_first)
-        columns = np.arange(group.slots.shape[1], dtype=np.int32)
-        arrays += [group.rows.ravel(), group.positions, rows, columns]
-    return arrays
+    return group_arrays(groups, lambda slots: cache_rows(slots, part.facts.shape, heads_first))
