@@ -1,4 +1,9 @@
-"""Portable `Ops` to subclass. Each loads its framework when it is first named."""
+"""Portable `Ops` to subclass. Each loads its framework when it is first named.
+
+Each framework has a folder with the same layout: `portable.py` holds its `Ops` class, and
+`attention.py` and `sampling.py` hold the two long algorithms. Where the framework can run on
+several devices, `ranks.py` connects their processes.
+"""
 
 from __future__ import annotations
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,6 +27,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import sampling
+from fd_backends.ops.numpy.attention import attend_densely
 
 
 class _Weight(NamedTuple):
@@ -37,13 +37,6 @@ class _Weight(NamedTuple):
 
 def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight.values
-
-
-def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
-    """Each sequence's rows, a few at a time, so that memory doesn't grow as a prompt's square."""
-    for sequence, (first, end) in enumerate(itertools.pairwise(layout.query_starts)):
-        for start in range(first, end, 256):
-            yield sequence, slice(start, min(start + 256, end))
 
 
 class NumpyOps(Ops):
@@ -124,22 +117,7 @@ class NumpyOps(Ops):
         written = plan.slot_mapping >= 0
         cache.reshape(-1, *cache.shape[2:])[plan.slot_mapping[written]] = keys_values[written]
 
-        block_size, group = cache.shape[1], options.num_heads // options.num_kv_heads
-        out = np.empty_like(queries)
-        for sequence, rows in _runs_of_rows(plan):
-            past = np.arange(length := plan.positions[rows][-1] + 1)
-            context = cache[plan.block_tables[sequence, past // block_size], past % block_size]
-            distance = plan.positions[rows, None] - past
-            seen = (distance >= 0) & (distance < (options.sliding_window or length))
-            for head in range(options.num_heads):
-                keys = context[:, head // group]
-                values = context[:, options.num_kv_heads + head // group]
-                scores = np.where(
-                    seen, queries[rows, head] @ keys.T * np.float32(options.scale), -np.inf
-                )
-                weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-                out[rows, head] = weights @ values / weights.sum(axis=1, keepdims=True)
-        return out.reshape(len(qkv), -1)
+        return attend_densely(queries, cache, plan, options).reshape(len(qkv), -1)
 
     def edit_logits(self, logits: Floats, edits: LogitEdits) -> Tensor:
         return sampling.edit_logits(logits, edits)
@@ -147,8 +125,7 @@ class NumpyOps(Ops):
     def draw(
         self, logits: Floats, settings: DrawSettings, keep_processed: bool
     ) -> tuple[Tensor, Tensor | None]:
-        ids, processed = sampling.draw(logits, settings)
-        return ids, processed if keep_processed else None
+        return sampling.draw(logits, settings, keep_processed)
 
     def logprobs(self, logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[Tensor]:
         return sampling.logprobs(logits, ids, query)

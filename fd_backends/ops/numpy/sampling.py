@@ -80,7 +80,9 @@ def _filter(x: Floats, min_p: float, top_k: int, top_p: float) -> Floats:
     return x
 
 
-def draw(logits: Floats, settings: DrawSettings) -> tuple[Ints, Floats]:
+def draw(
+    logits: Floats, settings: DrawSettings, keep_processed: bool
+) -> tuple[Ints, Floats | None]:
     ids = np.empty(len(logits), np.int32)
     processed = np.full_like(logits, -np.inf)
     for row, temperature in enumerate(settings.temperatures):
@@ -98,7 +100,7 @@ def draw(logits: Floats, settings: DrawSettings) -> tuple[Ints, Floats]:
         mass = np.cumsum(_weights(x), dtype=np.float64)
         ids[row] = np.searchsorted(mass, settings.uniforms[row] * mass[-1], side="right")
         processed[row, : len(x)] = x
-    return ids, processed
+    return ids, processed if keep_processed else None
 
 
 def logprobs(logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[NDArray[Any]]:

@@ -31,7 +31,8 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.torch import sampling
+from fd_backends.ops.torch import ranks, sampling
+from fd_backends.ops.torch.attention import attend_densely
 from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
 
 logger = logging.getLogger(__name__)
@@ -156,15 +157,7 @@ class TorchOps(Ops):
 
     def join_ranks(self, rank: Rank) -> None:
         self._rank = rank
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).set_device(self.device)
-        if not distributed.is_initialized():
-            distributed.init_process_group(
-                distributed.Backend.default_device_backend_map[self.device.type],
-                init_method=f"file://{rank.folder / 'store'}",
-                rank=rank.index,
-                world_size=rank.size,
-            )
+        ranks.join(self.device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         distributed.all_reduce(x)
@@ -243,21 +236,9 @@ class TorchOps(Ops):
         out, dtype = qkv.new_empty(queries.shape), self._product_dtype()
         for rows, positions, slots in plan.groups:
             context = self.read_kv_slots(cache, slots.flatten()).unflatten(0, slots.shape)
-            keys, values = context.to(dtype).transpose(1, 2).chunk(2, dim=1)
-            distance = positions[:, None, :, None] - torch.arange(
-                slots.shape[1], device=self.device, dtype=torch.int32
-            )
-            seen = (distance >= 0) & (distance < (options.sliding_window or slots.shape[1]))
             with without_autocast(self.device):
-                attended = functional.scaled_dot_product_attention(
-                    queries[rows].to(dtype).transpose(1, 2),
-                    keys,
-                    values,
-                    attn_mask=seen,
-                    scale=options.scale,
-                    enable_gqa=True,
-                )
-                out[rows] = attended.transpose(1, 2).to(out.dtype)
+                own = queries[rows].to(dtype)
+                out[rows] = attend_densely(own, context.to(dtype), positions, options).to(out.dtype)
         return out.flatten(1)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:

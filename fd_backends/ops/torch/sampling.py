@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Final
 
 import torch
 from numpy.typing import NDArray
@@ -17,7 +17,7 @@ from fd_backends.contract import (
     Scores,
 )
 
-_CHUNK = 256  # Masses are summed within chunks and then over them, so that float32 doesn't drift.
+_CHUNK: Final = 256  # Masses are summed in chunks and then over them, or float32 would drift.
 
 
 def _upload(logits: Tensor, array: NDArray[Any]) -> Tensor:
