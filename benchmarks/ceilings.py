@@ -20,7 +20,10 @@ def _best_seconds(run: Callable[[], object]) -> float:
 
 
 def bytes_per_second(threads: int, size: int) -> float:
-    """The better of a plain scan and BLAS's matrix-vector product, over `size` bytes."""
+    """Measure the memory bandwidth over `size` bytes.
+
+    It is the better of a plain scan and BLAS's matrix-vector product.
+    """
     matrix, vector = np.ones((size // 4096, 1024), np.float32), np.ones(1024, np.float32)
     parts = np.array_split(matrix.view(np.int32), threads)
     with ThreadPoolExecutor(threads) as pool:
@@ -29,7 +32,7 @@ def bytes_per_second(threads: int, size: int) -> float:
 
 
 def flops_per_second() -> float:
-    """The better of NumPy's and torch's BLAS, on large square matrices."""
+    """Measure the FLOP/s of large square products, with the better of NumPy's and torch's BLAS."""
     array, tensor = np.ones((2048, 2048), np.float32), torch.ones(2048, 2048)
     return (
         2

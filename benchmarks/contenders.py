@@ -18,6 +18,8 @@ from benchmarks.memory import peak_bytes
 
 @dataclass(frozen=True, slots=True)
 class Work:
+    """One workload that every engine is timed on."""
+
     name: str
     prompt: int
     sequences: int = 1
@@ -27,20 +29,25 @@ class Work:
 
 
 class Engine(Protocol):
+    """What the benchmark needs of each engine that it compares."""
+
     def rate(self, work: Work) -> float:
-        """Tokens per second."""
+        """Run a workload, and return its tokens per second."""
 
     def next_token(self, prompt: list[int]) -> int:
-        """The greedy token, to show that all run the same model."""
+        """Return the greedy token after a prompt, to show that all engines run the same model."""
 
 
 class Ours:
+    """Runs the workloads on this project's `cpu` backend."""
+
     def __init__(self, folder: Path) -> None:
         from fd_backends import LLM
 
         self._llm = LLM(folder, backend="cpu")
 
     def rate(self, work: Work) -> float:
+        """Run a workload, and return its tokens per second."""
         from fd_backends.cli.workloads import decode_rate, prefill_rate
 
         if work.new_tokens:
@@ -48,6 +55,7 @@ class Ours:
         return prefill_rate(self._llm, work.prompt, scored=work.scored)
 
     def next_token(self, prompt: list[int]) -> int:
+        """Return the greedy token after a prompt."""
         from fd_backends import SamplingParams
 
         return (
@@ -58,7 +66,10 @@ class Ours:
 
 
 class LlamaCpp:
-    """Through its C API, so that none of its Python wrapper's time counts against it."""
+    """Runs the workloads on llama.cpp.
+
+    It uses the C API, so that none of the Python wrapper's time counts against llama.cpp.
+    """
 
     def __init__(self, path: Path, flash_attention: bool, threads: int) -> None:
         import llama_cpp
@@ -100,6 +111,7 @@ class LlamaCpp:
         ]
 
     def rate(self, work: Work) -> float:
+        """Run a workload, and return its tokens per second."""
         context = self._context(work.sequences, work.prompt + work.new_tokens)
         start = time.perf_counter()
         tokens = [
@@ -118,6 +130,7 @@ class LlamaCpp:
         return count / seconds
 
     def next_token(self, prompt: list[int]) -> int:
+        """Return the greedy token after a prompt."""
         context = self._context(1, len(prompt))
         token = self._prefill(context, prompt, 0)
         self._api.llama_free(context)
@@ -125,7 +138,7 @@ class LlamaCpp:
 
 
 class Transformers:
-    """A bare loop over the model, which is faster than `generate`."""
+    """Runs the workloads on transformers, in a bare loop, which is faster than `generate`."""
 
     def __init__(self, folder: Path, dtype: str, threads: int) -> None:
         import torch
@@ -138,6 +151,7 @@ class Transformers:
         self._model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
 
     def rate(self, work: Work) -> float:
+        """Run a workload, and return its tokens per second."""
         ids = self._torch.tensor(_prompts(work, self._model.config.vocab_size))
         start = time.perf_counter()
         if work.scored:
@@ -153,6 +167,7 @@ class Transformers:
         return work.sequences * work.new_tokens / (time.perf_counter() - start)
 
     def next_token(self, prompt: list[int]) -> int:
+        """Return the greedy token after a prompt."""
         return int(self._model(self._torch.tensor([prompt])).logits[0, -1].argmax())
 
 
@@ -173,6 +188,8 @@ def _call(method: str, argument: Any) -> Any:
 
 
 class Contender:
+    """Hosts one engine in a process of its own, and passes calls on to it."""
+
     def __init__(
         self, peer: str, setting: str, make: Callable[..., Engine], *arguments: Any
     ) -> None:
@@ -181,11 +198,14 @@ class Contender:
         self._process.submit(_host, make, *arguments).result()
 
     def rate(self, work: Work) -> float:
+        """Run a workload, and return its tokens per second."""
         time.sleep(0.2)  # The last contender's threads spin for a while before they sleep.
         return float(self._process.submit(_call, "rate", work).result())
 
     def next_token(self, prompt: list[int]) -> int:
+        """Return the greedy token after a prompt."""
         return int(self._process.submit(_call, "next_token", prompt).result())
 
     def peak_bytes(self) -> int:
+        """Return the most memory that the engine's process has held."""
         return self._process.submit(peak_bytes).result()

@@ -110,6 +110,7 @@ def _start_seconds(*command: str) -> float:
 
 
 def main() -> None:
+    """Measure what each feature costs, and print one line for each."""
     llm, uncached = (
         LLM(MODEL, backend="cpu"),
         LLM(MODEL, backend="cpu", enable_prefix_caching=False),

@@ -14,7 +14,10 @@ from safetensors.numpy import load_file
 
 
 def write_gguf(folder: Path, path: Path, precision: str) -> None:
-    """`precision` is "bf16" or "f16". The file has no vocabulary: it is fed token ids."""
+    """Convert a Llama checkpoint into a GGUF file.
+
+    `precision` is "bf16" or "f16". The file has no vocabulary: it is fed token ids.
+    """
     config = json.loads((folder / "config.json").read_bytes())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     writer = gguf.GGUFWriter(path, "llama")

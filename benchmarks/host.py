@@ -45,7 +45,10 @@ SEQUENCES, STEPS = 256, 400
 
 
 class IdleRunner(ModelRunner[list[StepResult]]):
-    """It draws a word that a JSON string may hold, or the first token of a narrow mask."""
+    """A runner that computes nothing, so that only the host's work is timed.
+
+    It draws a word that a JSON string may hold, or the first token of a narrow mask.
+    """
 
     @property
     def architectures(self) -> Collection[str]:
@@ -84,6 +87,8 @@ class IdleRunner(ModelRunner[list[StepResult]]):
 
 
 class IdleBackend(Backend):
+    """The backend whose runner is `IdleRunner`."""
+
     name = "idle"
     capabilities = Capabilities(
         interface_version=1, dtypes=("float32",), features=frozenset({Feature.OVERLAP})
@@ -98,7 +103,7 @@ class IdleBackend(Backend):
 
 
 def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[tuple[float, float]]:
-    """Each step's time, and the part of it that was spent outside the grammar engine."""
+    """Time decode steps, each as a whole and without the part spent in the grammar engine."""
     engine = llm.engine
     params = SamplingParams(max_tokens=2 * STEPS, temperature=0.6, ignore_eos=True, **sampling)
     requests = [
@@ -127,6 +132,7 @@ def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[tuple[float
 
 
 def idle_llm(folder: Path) -> LLM:
+    """Start an `LLM` with Qwen3-0.6B's vocabulary on the idle backend."""
     workloads.write_model(folder, workloads.QWEN_06B, tokenizer=True)
     plugins = Plugins(
         backends={"idle": IdleBackend()}, sampling_hooks={}, failures=(), entry_points={}
@@ -157,6 +163,7 @@ def timing_xgrammar() -> Iterator[list[float]]:
 
 
 def main() -> None:
+    """Print the host's time for a step with each feature, streamed and not."""
     with tempfile.TemporaryDirectory() as folder, idle_llm(Path(folder)) as llm:
         for name, sampling in VARIANTS.items():
             for stream in (False, True):

@@ -14,7 +14,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def peak_bytes() -> int:
-    """Unlike `getrusage`, this doesn't inherit the parent's peak."""
+    """Return this process's peak memory. Unlike `getrusage`, it leaves out the parent's."""
     return 1024 * int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
 
 

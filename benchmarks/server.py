@@ -35,6 +35,7 @@ _INVALID: Final[list[dict[str, Any]]] = [{"top_p": 7}, {"guided_regex": "("}, {"
 
 @contextlib.contextmanager
 def serving() -> Iterator[tuple[int, psutil.Process]]:
+    """Run a server on the loopback while the `with` block runs, and yield its port and process."""
     command = [sys.executable, "-m", "fd_backends", "serve", MODEL, "--backend=cpu", "--port=0"]
     # Without the prefix cache, a request that runs again is computed again.
     flags = ["--disable-uvicorn-access-log", "--no-enable-prefix-caching"]
@@ -133,6 +134,7 @@ def _stream_share(port: int, llm: LLM) -> float:
 
 
 def main() -> None:
+    """Load the server with mixed requests, and print its correctness, memory and speed."""
     with serving() as (port, process), LLM(MODEL, backend="cpu") as llm:
         memory = [_resting_mebibytes(process)]
         for kind in (*_KINDS, *_INVALID):  # Each grammar engine loads at its first use.

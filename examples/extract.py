@@ -8,6 +8,8 @@ from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 
 
 class Person(BaseModel, extra="forbid"):
+    """The fields to extract. The reply must be JSON that fits this model."""
+
     name: str = Field(max_length=30)
     age: int = Field(ge=0, le=120)
     job: Literal["baker", "pilot", "teacher"]

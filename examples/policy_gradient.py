@@ -18,6 +18,7 @@ NUMBERS, GROUP, LENGTH, TEMPERATURE, STEPS = 8, 16, 8, 0.9, 20
 
 
 def new_policy() -> Any:
+    """Make a tiny Llama with random weights, whose tokens are the numbers."""
     torch.manual_seed(0)
     config = transformers.AutoConfig.for_model(
         "llama",
@@ -33,7 +34,10 @@ def new_policy() -> Any:
 
 
 def roll_out(llm: LLM) -> tuple[torch.Tensor, torch.Tensor]:
-    """A group of replies to each number: the tokens, prompt included, and the replies' logprobs."""
+    """Sample a group of replies to each number.
+
+    Returns their tokens, with the prompt's, and the replies' logprobs.
+    """
     params = SamplingParams(
         n=GROUP,
         max_tokens=LENGTH,
@@ -51,6 +55,7 @@ def roll_out(llm: LLM) -> tuple[torch.Tensor, torch.Tensor]:
 
 
 def train(llm: LLM, policy: Any) -> None:
+    """Alternate between sampling in the engine and a gradient step, printing the rewards."""
     optimizer = torch.optim.Adam(policy.parameters(), lr=3e-3)
     print("version  reward  |ratio - 1|")
     for _ in range(STEPS):

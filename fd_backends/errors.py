@@ -14,7 +14,7 @@ class FDBackendsError(Exception):
 
 
 class InvalidRequestError(FDBackendsError, ValueError):
-    """A request that cannot be served as written. `field` names the part at fault."""
+    """A request cannot be served as written. `field` names the part at fault."""
 
     code = "invalid_request"
 

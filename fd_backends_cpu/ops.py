@@ -33,7 +33,10 @@ from fd_backends.ops import free_host_memory
 
 
 class CpuOps(Ops):
-    """Weights keep their stored precision, and all arithmetic is float32."""
+    """Implements the ops with the native SIMD kernels of the `cpu` backend.
+
+    Weights keep their stored precision, and all arithmetic is float32.
+    """
 
     def __init__(self, variant: str, num_threads: int) -> None:
         self._device = native.Device(variant, num_threads)

@@ -18,6 +18,8 @@ from fd_backends.ops import usable_cpus
 
 
 class CpuBackend(Backend):
+    """The `cpu` backend, which runs native SIMD kernels on the host's processor."""
+
     name = "cpu"
     priority = 50
     capabilities = Capabilities(
@@ -56,4 +58,5 @@ class CpuBackend(Backend):
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
+    """Register the `cpu` backend."""
     return [CpuBackend()]

@@ -33,7 +33,10 @@ _VARIABLE = "FD_BACKENDS_CPU_VARIANT"
 
 
 def choose_variant() -> str:
-    """The widest variant that this processor runs correctly, unless the environment names one."""
+    """Choose the widest instruction set whose kernels this processor runs correctly.
+
+    The environment variable `FD_BACKENDS_CPU_VARIANT` can name another.
+    """
     runnable: list[str] = native.variants()
     if named := os.environ.get(_VARIABLE):
         if named not in runnable:

@@ -43,6 +43,8 @@ class Plan:
 
 
 class _Launch(NamedTuple):
+    """One launch of a kernel, which can be run or only compiled."""
+
     kernel: Any
     grid: tuple[int, ...]
     arguments: tuple[Any, ...]
@@ -50,6 +52,8 @@ class _Launch(NamedTuple):
 
 
 class Attention:
+    """Plans each step's paged attention, and launches its Triton kernels."""
+
     def __init__(self, device: Device, tiles: Tiles) -> None:
         self.device = device
         self.tiles = tiles
@@ -77,6 +81,7 @@ class Attention:
     def attend(
         self, queries: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions
     ) -> Tensor:
+        """Attend over a cache that already holds the step's keys and values."""
         self._layers.add((options, cache.shape[2]))
         out = torch.empty_like(queries)
         for kernel, grid, arguments, constants in self._launches(
@@ -133,7 +138,7 @@ class Attention:
 
 
 class StaticSteps(Graphs):
-    """Decode steps as graphs, with their inputs at fixed addresses.
+    """Runs decode steps as graphs, with their inputs at fixed addresses.
 
     All batch sizes share one buffer, and a step copies only as much of it as it fills. A graph
     cannot leave a launch out, so each batch size has one with `merge_parts` and one without. Both

@@ -22,7 +22,10 @@ _MOST_FIXED_PARTS: Final = 2048  # Rows past this merge their splits themselves,
 
 
 class Jobs(NamedTuple):
-    """The shapes of `decode` and `merges` depend only on the number of decoding sequences."""
+    """A step's attention, as the tables of jobs that the kernels read.
+
+    The shapes of `decode` and `merges` depend only on the number of decoding sequences.
+    """
 
     decode: Ints
     merges: Ints
@@ -31,16 +34,17 @@ class Jobs(NamedTuple):
 
 
 def spare_jobs(tiles: Tiles, kv_heads: int) -> int:
-    """How many more decode jobs than rows there may be: enough for one row to fill the chip."""
+    """Return how many more decode jobs than rows there may be, so one row can fill the chip."""
     return -(-tiles.processors * _PROGRAMS_PER_PROCESSOR // kv_heads)
 
 
 def may_split(length: int) -> bool:
-    """Whether a decoding row with this many keys can ever be cut into parts."""
+    """Tell whether a decoding row with this many keys can ever be cut into parts."""
     return length > _LEAST_KEYS
 
 
 def plan_jobs(layout: BatchLayout, tiles: Tiles, kv_heads: int, head_dim: int) -> Jobs:
+    """Cut a step's attention into jobs, so that every processor of the GPU has work."""
     counts = layout.query_starts[1:] - layout.query_starts[:-1]
     spare = spare_jobs(tiles, kv_heads)
     parts = _MOST_FIXED_PARTS if tiles.split else 2 * spare

@@ -20,6 +20,8 @@ from fd_backends_gpu.ptxas import warn_of_old_ptxas
 
 
 class Device(ABC):
+    """Moves data and launches Triton kernels, on a real GPU or in the interpreter."""
+
     place: torch.device
     processors: int
     shared_bytes: int
@@ -29,7 +31,7 @@ class Device(ABC):
         self._host_arrays: weakref.WeakValueDictionary[int, Ints] = weakref.WeakValueDictionary()
 
     def allocate_host(self, rows: int, columns: int) -> Ints:
-        """Pinned int32 memory, which `upload_directly` sends with no copy on the host."""
+        """Return pinned int32 memory, which `upload_directly` sends with no copy on the host."""
         pinned = self.place.type == "cuda"
         tensor = torch.empty((rows, columns), dtype=torch.int32, device="cpu", pin_memory=pinned)
         array: Ints = tensor.numpy()
@@ -50,7 +52,7 @@ class Device(ABC):
         return rows.to(self.place, non_blocking=True)
 
     def upload(self, arrays: Sequence[NDArray[Any]], into: Tensor | None = None) -> list[Tensor]:
-        """One copy, which doesn't block: to new memory, or to the start of `into`."""
+        """Upload arrays in one non-blocking copy, to new memory or to the start of `into`."""
         packed = pack(arrays, pinned=self.place.type == "cuda")
         if into is None:
             return unpack(packed.to(self.place, non_blocking=True), arrays)
@@ -58,10 +60,11 @@ class Device(ABC):
 
     @abstractmethod
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        """`Ops.download`, for int32 and float32 tensors."""
+        """Start copying int32 and float32 tensors to the host, as `Ops.download` does."""
 
     @abstractmethod
-    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None: ...
+    def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
+        """Launch a Triton kernel on a grid of programs."""
 
     def compile(self, kernel: Any, *args: Any, **options: Any) -> None:
         """Compile and load the variant that these arguments choose. No tensor is touched."""
@@ -69,17 +72,18 @@ class Device(ABC):
 
     @abstractmethod
     def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
-        """`x @ weight.T` in float32, never rounded to the inputs' type."""
+        """Return `x @ weight.T` in float32, never rounded to the inputs' type."""
 
     @abstractmethod
     def capture(self, run: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Record the ops of `run`. Each replay returns the same tensor, with new values."""
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
+        """Measure the memory that `run` adds, as `Ops.peak_memory` does. The default does not."""
         return None
 
     def release_memory(self) -> None:
-        """Called once no graph is left."""
+        """Give cached memory back to the driver. It is called once no graph is left."""
 
 
 _STREAM_OWNERS: Final[weakref.WeakValueDictionary[int, Device]] = weakref.WeakValueDictionary()
@@ -107,6 +111,8 @@ def _no_garbage_collection() -> Iterator[None]:
 
 
 class Cuda(Device):
+    """A real NVIDIA GPU, driven through torch."""
+
     def __init__(self, index: int) -> None:
         super().__init__()
         self.place = torch.device("cuda", index)
@@ -157,7 +163,7 @@ class Cuda(Device):
         return replay
 
     def peak_memory(self, run: Callable[[], object]) -> int:
-        """By what the allocator reserves, which includes the gaps between its tensors."""
+        """Measure what the allocator reserves for `run`, including the gaps between tensors."""
         torch.cuda.empty_cache()
         torch.cuda.reset_peak_memory_stats(self.place)
         before = torch.cuda.memory_reserved(self.place)

@@ -59,7 +59,10 @@ def _interpret(kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -
 
 
 class _Recording(TorchDispatchMode):
-    """Like a CUDA graph, it repeats each call on the same memory and with the same numbers."""
+    """Records torch calls, so that the interpreter can stand in for a CUDA graph.
+
+    Like such a graph, a replay repeats each call on the same memory and with the same numbers.
+    """
 
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -74,6 +77,8 @@ class _Recording(TorchDispatchMode):
 
 
 class Interpreter(Device):
+    """Stands in for a GPU, by running the kernels on the CPU in Triton's interpreter."""
+
     place = torch.device("cpu")
     processors = 2
     shared_bytes = 1 << 18
@@ -94,7 +99,7 @@ class Interpreter(Device):
             call()
 
     def compile(self, kernel: Any, *args: Any, **options: Any) -> None:
-        """The interpreter has nothing to compile."""
+        """Do nothing, since the interpreter has nothing to compile."""
 
     def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
         return x.float() @ weight.float().T

@@ -12,12 +12,19 @@ from torch import Tensor
 
 
 def room(size: int) -> int:
-    """Triton compiles a kernel again for a pointer that is not aligned to 16 bytes."""
+    """Round a number of 4-byte values up, so that the next array is aligned to 16 bytes.
+
+    Triton compiles a kernel again for a pointer that is not aligned so.
+    """
     return -(-size // 4) * 4
 
 
 def pack(arrays: Sequence[NDArray[Any]], *, pinned: bool) -> Tensor:
-    """torch hands pinned memory out again only once the copies that read it have ended."""
+    """Copy the arrays into one new int32 buffer on the host.
+
+    A pinned buffer may be dropped early: torch reuses it only once the copies that read it have
+    ended.
+    """
     size = sum(room(array.size) for array in arrays)
     packed = torch.empty(size, dtype=torch.int32, device="cpu", pin_memory=pinned)
     words, at = packed.numpy(), 0
@@ -28,7 +35,7 @@ def pack(arrays: Sequence[NDArray[Any]], *, pinned: bool) -> Tensor:
 
 
 def unpack(packed: Tensor, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
-    """Views of `packed`, or of a copy of it, in the arrays' shapes and types."""
+    """Return views of `packed`, or of a copy of it, in the arrays' shapes and types."""
     tensors, at = [], 0
     for array in arrays:
         tensor = packed[at : at + array.size]

@@ -35,7 +35,7 @@ def _longest_on_host(part: StepPart) -> list[Tensor]:
 
 
 class CudaPaddleOps(FlashPaddleOps):
-    """It decodes with the paged kernel of Paddle's CUDA build."""
+    """The ops of the `gpu-paddle` backend, which decode with Paddle's paged CUDA kernel."""
 
     heads_first = True
 
@@ -48,7 +48,10 @@ class CudaPaddleOps(FlashPaddleOps):
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """The kernel's own prefill ignores a cached prefix, so it is never used."""
+        """Attend to the decoding rows with Paddle's paged kernel.
+
+        The kernel's own prefill ignores a cached prefix, so it is never used.
+        """
         if cache.keys.size >= 2**31:  # The kernel computes its offsets in int32.
             return NotImplemented
         queries = self.with_scale(heads.queries, options)

@@ -25,6 +25,8 @@ _FEATURES: Final = _SHARED | {Feature.OVERLAP, Feature.DETERMINISTIC}
 
 
 class GpuBackend(Backend):
+    """The `gpu` backend, which runs Triton kernels on NVIDIA GPUs through torch."""
+
     name = "gpu"
     priority = 100
     ray_resource = "GPU"
@@ -47,6 +49,8 @@ class GpuBackend(Backend):
 
 
 class EmulatedGpuBackend(Backend):
+    """The `gpu` backend without a GPU: its kernels run in Triton's interpreter."""
+
     name = GpuBackend.name
     # The interpreter multiplies bfloat16 wrongly.
     capabilities = dataclasses.replace(
@@ -68,6 +72,8 @@ class EmulatedGpuBackend(Backend):
 
 
 class GpuPaddleBackend(PaddleBackend):
+    """The `gpu-paddle` backend, which runs on NVIDIA GPUs through Paddle's CUDA build."""
+
     name = "gpu-paddle"
     priority = 90
     ray_resource = "GPU"
@@ -122,4 +128,5 @@ def _runner(device: Any, options: RunnerOptions) -> ModelRunner[Any]:
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
+    """Register the `gpu` and `gpu-paddle` backends."""
     return [GpuBackend(), GpuPaddleBackend()]

@@ -18,7 +18,7 @@ _BLACKWELL: Final = (10, 0)
 
 
 def has_driver() -> bool:
-    """Loading the driver's library is quick, and initialises nothing."""
+    """Tell whether NVIDIA's driver is installed. This is quick, and initialises nothing."""
     try:
         ctypes.CDLL("libcuda.so.1")
     except OSError:
@@ -27,7 +27,7 @@ def has_driver() -> bool:
 
 
 def newest_capability() -> tuple[int, int]:
-    """The highest compute capability among the cards, known without any framework."""
+    """Return the highest compute capability among the cards, known without any framework."""
     query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
     try:
         said = subprocess.run(query, capture_output=True, text=True, timeout=10).stdout
@@ -38,12 +38,12 @@ def newest_capability() -> tuple[int, int]:
 
 
 def cuda_for(capability: tuple[int, int]) -> tuple[int, int]:
-    """The oldest CUDA whose build of Paddle runs on such a card."""
+    """Return the oldest CUDA whose build of Paddle runs on such a card."""
     return (12, 9) if capability >= _BLACKWELL else (11, 0)
 
 
 def install_paddle(capability: tuple[int, int]) -> str:
-    """The command that installs the build of Paddle for such a card."""
+    """Return the command that installs the build of Paddle for such a card."""
     index = "cu129" if capability >= _BLACKWELL else "cu126"
     return (
         "pip install 'paddlepaddle-gpu>=3.3.0.dev0' "
@@ -52,15 +52,17 @@ def install_paddle(capability: tuple[int, int]) -> str:
 
 
 def is_nvidia(device_name: str) -> bool:
+    """Tell by its name whether a device that answers to `cuda` is really NVIDIA's."""
     return bool(re.match(r"(NVIDIA|Tesla|Quadro|GRID) (?!.*ZLUDA)", device_name))
 
 
 def is_usable(device_name: str, capability: tuple[int, int]) -> bool:
+    """Tell whether a device is an NVIDIA GPU that is new enough for the backends."""
     return is_nvidia(device_name) and capability >= _OLDEST
 
 
 def usable_devices() -> list[int]:
-    """torch's indices of the devices that `probe_torch` lists."""
+    """Return torch's indices of the devices that `probe_torch` lists."""
     import torch
 
     return [
@@ -71,6 +73,7 @@ def usable_devices() -> list[int]:
 
 
 def probe_torch() -> Probe:
+    """List the GPUs that the `gpu` backend can use, or say why there are none."""
     if not has_driver():
         reason = "no NVIDIA driver is installed (libcuda.so.1 does not load)"
         return Probe(reason=reason, remedy=f"install the driver, then: {INSTALL}", no_chip=True)

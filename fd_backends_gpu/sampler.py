@@ -44,6 +44,7 @@ def _row_options(size: int) -> dict[str, int]:
 
 
 def edit_logits(device: Device, logits: Tensor, edits: LogitEdits) -> Tensor:
+    """Launch the kernels that edit the logits, for `Ops.edit_logits`."""
     (rows, size), masks = logits.shape, edits.masks
     groups: dict[str, list[NDArray[Any]]] = {}
     if replaced := edits.replacements:
@@ -86,6 +87,7 @@ def compile_sparse_edits(device: Device, size: int) -> None:
 def draw(
     device: Device, logits: Tensor, settings: DrawSettings, keep_processed: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """Launch the kernels that draw each row's token, for `Ops.draw`."""
     (rows, size), limit = logits.shape, min(settings.vocab_limit, logits.shape[1])
     top_k = settings.top_k * (settings.top_k < limit)
     columns = [settings.temperatures, settings.min_p, settings.top_p, settings.uniforms]
@@ -109,6 +111,7 @@ def draw(
 
 
 def logprobs(device: Device, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+    """Launch the kernels that score one given token in each row, for `Ops.logprobs`."""
     (rows, size), width = logits.shape, query.width
     asked = device.upload([query.temperatures, query.normalize.astype(np.int32), query.top_k])
     scratch, scratch_width = _scratch(logits, needed=width > 0)

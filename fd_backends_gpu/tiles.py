@@ -9,6 +9,8 @@ import triton
 
 
 class AttentionTile(NamedTuple):
+    """The block sizes and launch options of the attention kernel."""
+
     rows: int
     keys: int
     warps: int
@@ -16,6 +18,8 @@ class AttentionTile(NamedTuple):
 
 
 class MatmulTile(NamedTuple):
+    """The block sizes and launch options of the matrix product's kernel."""
+
     rows: int
     columns: int
     depth: int
@@ -24,12 +28,14 @@ class MatmulTile(NamedTuple):
 
 
 def padded(size: int) -> int:
-    """The least side of a tile that holds `size` and that `tl.dot` takes."""
+    """Return the least side of a tile that holds `size` and that `tl.dot` takes."""
     return max(16, int(triton.next_power_of_2(size)))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Tiles:
+    """Chooses the kernels' block sizes for one GPU and one dtype."""
+
     processors: int
     shared_bytes: int
     """The most shared memory that one program may have."""
@@ -48,7 +54,9 @@ class Tiles:
         return self.shared_bytes > 200_000
 
     def attention(self, head_dim: int, *, prefill: bool) -> AttentionTile:
-        """If deterministic, one tile serves prefill and decode, so that both sum in one order.
+        """Return the tile for attention in a prefill or in a decode step.
+
+        If deterministic, one tile serves both, so that both sum in one order.
 
         A key's address is itself loaded, from the block table, so Triton spends two stages on each
         tile that it fetches ahead: 3 or 4 stages fetch one, and 5 fetch two.
@@ -64,7 +72,7 @@ class Tiles:
         return AttentionTile(128, 64, 8, 5 if self._roomy else 2)
 
     def matmul(self, rows: int, outputs: int) -> MatmulTile:
-        """The largest tile that gives every processor work.
+        """Return the largest tile that gives every processor work.
 
         Each uses the same matrix instruction, 16 terms at a time, so the tile changes no bit.
         """
@@ -83,7 +91,7 @@ class Tiles:
         return tile
 
     def every_matmul(self, outputs: int) -> set[MatmulTile]:
-        """The tiles that `matmul` chooses for this many outputs, at any number of rows."""
+        """Return the tiles that `matmul` chooses for this many outputs, at any number of rows."""
         # The choice changes only just past a multiple of 64 rows, and no more once the tiles of
         # 128 rows in one column give every processor work.
         return {self.matmul(rows, outputs) for rows in range(1, 128 * (self.processors + 1), 64)}

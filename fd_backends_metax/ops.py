@@ -26,7 +26,7 @@ def _lengths_and_tables(part: StepPart) -> list[Ints]:
 
 
 class MetaxOps(FlashPaddleOps):
-    """It decodes with the paged kernel of MetaX's own Paddle plugin."""
+    """The ops of the `metax` backend, which decode with the paged kernel of MetaX's plugin."""
 
     flash_ignores_scale = True
 
@@ -66,7 +66,7 @@ class MetaxOps(FlashPaddleOps):
         return out.flatten(1)
 
     def device_memory(self) -> tuple[int, int]:
-        """The plugin doesn't tell Paddle what is free, so this asks MetaX's management library."""
+        """Ask MetaX's management library for the free and total bytes, which Paddle cannot tell."""
         try:
             return _driver_memory(self._index) if self._asks_driver else super().device_memory()
         except ImportError:

@@ -22,6 +22,8 @@ DEVICE_TYPE: Final = "metax_gpu"
 
 
 class MetaxBackend(PaddleBackend):
+    """The `metax` backend, which runs on MetaX C500 and C550 through their Paddle plugin."""
+
     name = "metax"
     priority = 80
     ray_resource = "METAX"
@@ -76,4 +78,5 @@ class MetaxBackend(PaddleBackend):
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
+    """Register the `metax` backend."""
     return [MetaxBackend()]

@@ -16,7 +16,10 @@ from fd_backends.contract import BackendUnavailableError
 
 
 def load_simulated_device() -> None:
-    """Paddle looks for custom devices once, when it is imported."""
+    """Build the simulated device, and import Paddle with it.
+
+    Paddle looks for custom devices only when it is imported, so this must come first.
+    """
     if paddle := sys.modules.get("paddle"):
         if not paddle.is_compiled_with_custom_device("metax_gpu") or (
             "Simulated" not in paddle.device.get_device_properties("metax_gpu:0").name

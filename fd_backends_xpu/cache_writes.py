@@ -34,7 +34,10 @@ _ROUNDS: Final = 3
 
 
 def fastest_write(ops: PaddleOps, has_kernel: Callable[[str], bool], *, small: bool) -> CacheWrite:
-    """The fastest write that the build has and that is right. `small` suits an emulation."""
+    """Time the build's ways to write the cache, and return the fastest that is right.
+
+    `small` times them on a small cache, which suits an emulation.
+    """
     seconds, causes = {}, []
     for name in filter(has_kernel, WRITES):
         try:

@@ -26,7 +26,11 @@ _LAUNCHED: Final = {
 
 
 class XpuOps(FlashPaddleOps):
-    """The stock wheel has no paged kernel for XPU3, so decoding gathers and calls flash."""
+    """The ops of the `xpu` backend.
+
+    The stock wheel has no paged kernel for XPU3, so decoding gathers its keys and calls flash
+    attention.
+    """
 
     flash_lengths_on_host = True
 
@@ -49,7 +53,10 @@ class XpuOps(FlashPaddleOps):
         )
 
     def device_memory(self) -> tuple[int, int]:
-        """Paddle's public calls would pass the visible index on to a library that counts all."""
+        """Return the card's free and total bytes.
+
+        Paddle's public calls would pass the visible index on to a library that counts all.
+        """
         core, card = paddle.base.core, physical_index(VISIBLE_DEVICES, self.place.get_device_id())
         total = core.get_xpu_device_total_memory(card)
         return total - core.get_xpu_device_used_memory(card), total

@@ -18,6 +18,8 @@ from fd_backends_xpu import VISIBLE_DEVICES
 
 
 class XpuBackend(PaddleBackend):
+    """The `xpu` backend, which runs on Kunlunxin P800 through Paddle's XPU build."""
+
     name = "xpu"
     priority = 80
     ray_resource = "XPU"
@@ -58,4 +60,5 @@ class XpuBackend(PaddleBackend):
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
+    """Register the `xpu` backend."""
     return [XpuBackend()]

@@ -97,6 +97,7 @@ def run_stages(
 
 
 def main() -> int:
+    """Run the chosen stages, print their results, and return the exit status."""
     parser, start = _parser(), time.monotonic()
     arguments = parser.parse_args()
     for number in (signal.SIGTERM, signal.SIGHUP):  # As for Ctrl-C, the stage's processes end.

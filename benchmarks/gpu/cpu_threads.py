@@ -30,7 +30,7 @@ def _measures(work: Workload, llm: LLM) -> dict[str, Callable[[], float]]:
 
 
 def scaling(work: Workload, scratch: Path, results: Results) -> None:
-    """Tokens per second at SmolLM2-135M's shape, for each thread count that has the cores."""
+    """Measure tokens per second at SmolLM2-135M's shape, for each thread count that fits."""
     folder, rates = workloads.write_model(scratch, work.on_cpu), {}
     results.add("cpu_cores", cores := usable_cpus())
     for threads in (count for count in _THREADS if count <= cores):

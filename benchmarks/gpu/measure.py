@@ -25,6 +25,7 @@ _FUNCTIONS: Final = {
 
 
 def main(stage: str, folder: str, scratch: str) -> None:
+    """Run one measuring stage, and record its traceback if it fails."""
     results = Results(Path(folder))
     work = REHEARSAL if results.read()["emulated"] else FULL
     try:

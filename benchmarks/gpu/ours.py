@@ -22,7 +22,10 @@ _WARM_UP_TOKENS: Final = 16
 
 
 def ceilings(work: Workload, scratch: Path, results: Results) -> None:
-    """Bandwidth is the better of a sum and a copy, which counts its reads and its writes."""
+    """Measure the GPU's bandwidth and FLOP/s.
+
+    Bandwidth is the better of a sum and a copy, which counts its reads and its writes.
+    """
     side = work.prefill
     source, target = (torch.randn(16 * side**2, device=work.device) for _ in range(2))
     summing, copying = (
@@ -51,7 +54,10 @@ def _median(work: Workload, measure: Callable[[], float]) -> float:
 def run_batch(
     llm: LLM, requests: list[tuple[list[int], int]], **sampling: Any
 ) -> tuple[float, list[RequestOutput]]:
-    """Output tokens per second, from the call to its return."""
+    """Generate for a batch, and return its output tokens per second and its results.
+
+    The time runs from the call to its return.
+    """
     params = [
         SamplingParams(
             max_tokens=length, temperature=workloads.TEMPERATURE, ignore_eos=True, **sampling
@@ -85,7 +91,7 @@ def _measure_batches(
 
 
 def plain(work: Workload, scratch: Path, results: Results) -> None:
-    """One sequence of the large model, and then a batch of the small one."""
+    """Measure one sequence of the large model, and then a batch of the small one."""
     with _engine(work, workloads.write_model(scratch / "large", work.large)) as llm:
         results.add(
             "decode", _median(work, lambda: decode_rate(llm, 1, work.context, work.new_tokens))
@@ -108,7 +114,7 @@ def _is_batch_invariant(work: Workload, llm: LLM) -> bool:
 
 
 def variants(work: Workload, scratch: Path, results: Results) -> None:
-    """What each feature costs in the batch.
+    """Measure what each feature costs in the batch.
 
     This stage may run on another day than `plain`, so it measures its own baseline in its turns.
     """

@@ -95,7 +95,10 @@ def _continuous_batching(work: Workload, model: Any, batch_size: int, graphs: bo
 
 
 def transformers_figures(work: Workload, scratch: Path, results: Results) -> None:
-    """The batch comes first, because compiling the large model's decode step takes minutes."""
+    """Measure transformers on the batch, the prefill and the decode.
+
+    The batch comes first, because compiling the large model's decode step takes minutes.
+    """
     import transformers
 
     results.add("transformers", transformers.__version__)
@@ -152,6 +155,7 @@ def _start_vllm(work: Workload, folder: Path, results: Results) -> GenerateBatch
 
 
 def vllm_one_sequence(work: Workload, scratch: Path, results: Results) -> None:
+    """Measure vLLM's decode and prefill of one sequence of the large model."""
     run = _start_vllm(work, workloads.write_model(scratch, work.large), results)
 
     def generate(prompt: list[int], new_tokens: int) -> object:
@@ -162,6 +166,7 @@ def vllm_one_sequence(work: Workload, scratch: Path, results: Results) -> None:
 
 
 def vllm_batch(work: Workload, scratch: Path, results: Results) -> None:
+    """Measure vLLM on the batch of the small model."""
     run = _start_vllm(work, workloads.write_model(scratch, work.small), results)
     run([(prompt, 16) for prompt, _ in work.batch_requests(1)], workloads.TEMPERATURE)
     requests, start = work.batch_requests(0), time.perf_counter()

@@ -40,11 +40,15 @@ class _Job:
         self._descendants: set[psutil.Process] = set()
 
     def is_running(self) -> bool:
-        """It leaves an ended command unreaped, so that no other process can take its group's id."""
+        """Tell whether the command still runs, and note the processes that it has started.
+
+        An ended command is left unreaped, so that no other process can take its group's id.
+        """
         self._descendants.update(self._root.children(recursive=True))
         return not os.waitid(os.P_PID, self._child.pid, os.WEXITED | os.WNOHANG | os.WNOWAIT)
 
     def ask_to_end(self) -> None:
+        """Send the command SIGTERM, so that it can write its results and end."""
         self._root.terminate()
 
     def kill(self) -> int:

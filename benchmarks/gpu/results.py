@@ -30,13 +30,17 @@ def _without_figures(value: Any) -> Any:
 
 
 class Results:
-    """`speed/gpu.json` and its tables in `speed/gpu.md`. One process at a time writes them."""
+    """Keeps the figures in `speed/gpu.json`, and their tables in `speed/gpu.md`.
+
+    Only one process at a time may write them.
+    """
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self._path = folder / "speed" / "gpu.json"
 
     def read(self) -> dict[str, Any]:
+        """Return all that has been saved so far."""
         try:
             content = json.loads(self._path.read_bytes())
         except FileNotFoundError:
@@ -70,13 +74,14 @@ class Results:
     def set_outcome(
         self, stage: str, outcome: Outcome, note: str = "", seconds: int | None = None
     ) -> None:
+        """Save how a stage ended, with a note on why and the time that it took."""
         content = self.read()
         ending = {"outcome": outcome, "note": note, "seconds": seconds}
         content.setdefault("stages", {})[stage] = ending
         self._write(content)
 
     def outcome(self, stage: str) -> tuple[Outcome, str]:
-        """How a stage ended when it last ran, with the note on why."""
+        """Return how a stage ended when it last ran, with the note on why."""
         ending = self.read().get("stages", {}).get(stage, {"outcome": "not run", "note": ""})
         return ending["outcome"], ending["note"]
 

@@ -20,6 +20,8 @@ from fd_backends.contract import ConfigError
 
 @dataclass(frozen=True, slots=True)
 class Stage:
+    """One part of the run, which can be chosen by name and has a deadline of its own."""
+
     name: str
     seconds: int
     """Its deadline, counted from its own start."""
@@ -45,7 +47,7 @@ STAGES: Final = (
 
 
 def choose(names: Sequence[str]) -> list[Stage]:
-    """The stages and groups with these names, in the usual order. No name chooses them all."""
+    """Return the stages and groups with these names, in the usual order. No name chooses all."""
     known = dict.fromkeys(name for s in STAGES for name in (s.name, s.group) if name)
     if unknown := [name for name in names if name not in known]:
         raise ConfigError(f"there is no stage named {unknown[0]!r}; there are: {', '.join(known)}")
@@ -63,6 +65,7 @@ class StageRunner:
     model: str | None
 
     def run(self, stage: Stage, deadline: float) -> tuple[Outcome, str]:
+        """Run a stage until the deadline at most, and return its outcome with a note on why."""
         if stage.name == "ops":
             dtype = (REHEARSAL if self.emulate else FULL).dtype
             settings = Settings(dtypes=(dtype,), emulate=self.emulate)

@@ -17,7 +17,7 @@ EMULATED_NOTE: Final = (
 
 
 def to_markdown(results: Mapping[str, Any]) -> str:
-    """The figures so far, and then how each stage ended."""
+    """Tabulate the figures so far, and then how each stage ended."""
     if results.get("emulated"):
         parts = [EMULATED_NOTE, _stages(results)]
     else:

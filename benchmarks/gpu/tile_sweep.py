@@ -27,6 +27,8 @@ _BLOCK_SIZE: Final = 16
 
 
 class _Case(NamedTuple):
+    """One attention workload on which every tile is timed."""
+
     name: str
     config: dict[str, Any]
     lengths: Sequence[int]
@@ -60,7 +62,7 @@ def _layout(case: _Case) -> BatchLayout:
 
 
 class _Layer:
-    """The inputs of one case, on the device."""
+    """Holds the inputs of one case on the device, and runs attention on them."""
 
     def __init__(self, work: Workload, device: Device, case: _Case) -> None:
         self._work, self._device, self._layout = work, device, _layout(case)
@@ -92,7 +94,7 @@ class _Layer:
         return ((query @ keys.mT * options.scale).softmax(2) @ values).flatten()
 
     def measure(self, tile: AttentionTile) -> dict[str, Any]:
-        """The tile's time, or else why it has none."""
+        """Check and time attention with a tile. The result holds its time, or why it has none."""
         tiles = dataclasses.replace(self._tiles, attention_override=tile)
         attention = Attention(self._device, tiles)
         plan = attention.upload([], self._layout, self._shape)[1]

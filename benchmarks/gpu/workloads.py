@@ -75,7 +75,10 @@ class Workload:
         return "cpu" if self.emulated else "cuda"
 
     def batch_requests(self, round_: int) -> list[tuple[list[int], int]]:
-        """Prompts with their output lengths. Each round has the same lengths and new tokens."""
+        """Return a round's prompts with their output lengths.
+
+        Every round has the same lengths, but other tokens.
+        """
         lengths, tokens = random.Random(0), random.Random(round_)
         ids = range(min(10_000, self.small["vocab_size"] - 1))
         return [
@@ -96,6 +99,7 @@ REHEARSAL: Final = Workload(
 
 
 def write_model(folder: Path, config: dict[str, Any], *, tokenizer: bool = False) -> Path:
+    """Write a model folder without weights, with a made-up tokenizer if one is asked for."""
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "config.json").write_text(json.dumps(config))
     if tokenizer:
@@ -126,12 +130,12 @@ def _layer_weights(c: dict[str, Any]) -> int:
 
 
 def decode_bytes(c: dict[str, Any], context: int) -> int:
-    """What one step must read: the layers, the head, and the keys and values."""
+    """Return the bytes that a decode step must read: the layers, the head and the cache."""
     cached = 2 * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * context
     return int(2 * (_layer_weights(c) + c["vocab_size"] * c["hidden_size"] + cached))
 
 
 def prefill_flops(c: dict[str, Any], length: int) -> int:
-    """The layers' products, and the causal half of attention."""
+    """Return a prefill's FLOPs: the layers' products, and the causal half of attention."""
     attention = c["num_hidden_layers"] * c["num_attention_heads"] * c["head_dim"] * length
     return int(2 * length * (_layer_weights(c) + attention))

@@ -38,6 +38,7 @@ app.command()(new_backend)
 
 
 def main() -> None:
+    """Run the `fd-backends` command, and report a user's mistake as one line."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     collect_garbage_rarely()

@@ -25,7 +25,10 @@ _DEFAULTS: Final = {"model": DEFAULT_MODEL} | dataclasses.asdict(EngineOptions()
 
 
 class Load:
-    """The flags' values. Keywords are options for which the command has a second spelling."""
+    """Holds the engine's flags of one command, and loads the model with them when it is called.
+
+    Keyword arguments of the call are engine options that the command also takes under an alias.
+    """
 
     def __init__(self, flags: dict[str, Any]) -> None:
         self._replicas = flags.pop("replicas", None)
@@ -48,9 +51,11 @@ class Load:
         return LLM(**self._chosen(aliased))
 
     def options(self) -> EngineOptions:
+        """Return the flags as `EngineOptions`, without loading anything."""
         return EngineOptions(**{name: v for name, v in self._flags.items() if name != "model"})
 
     def on_ray(self, **aliased: Any) -> AbstractContextManager[Workers]:
+        """Return a context that connects to Ray, and describes the engines to start there."""
         from fd_backends.cluster.workers import on_ray
 
         chosen = self._chosen(aliased)

@@ -15,7 +15,11 @@ _LISTS: Final = ("--served-model-name", "--api-key")
 
 
 def resolve_aliases(words: list[str]) -> list[str]:
-    """A list takes all the words up to the next flag, unless one of them must be the model."""
+    """Rewrite a command line in vLLM's or FastDeploy's format into the flags that `serve` has.
+
+    A flag that takes a list gets all the words up to the next flag, unless one of them must be the
+    model.
+    """
     has_model = any(word.partition("=")[0] == "--model" for word in words) or (
         bool(words) and not words[0].startswith("-")
     )
@@ -35,5 +39,8 @@ def resolve_aliases(words: list[str]) -> list[str]:
 
 
 class AliasedCommand(TyperCommand):
+    """A command that also accepts the flags as vLLM and FastDeploy write them."""
+
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        """Resolve the aliases, and then parse the words as usual."""
         return super().parse_args(ctx, resolve_aliases(args))

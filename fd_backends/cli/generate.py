@@ -33,7 +33,10 @@ _PER_LINE: Final = ("max_tokens", "temperature", "top_p", "top_k", "stop", "seed
 
 @dataclasses.dataclass(frozen=True)
 class _Generating(Task):
-    """A line's seed follows from its place, so no result depends on who ran which lines."""
+    """The task of `generate --input`, which writes a reply to each line's prompt.
+
+    A line's seed follows from its place in the file, so no result depends on which replica ran it.
+    """
 
     params: SamplingParams
     seed: int

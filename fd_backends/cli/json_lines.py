@@ -33,6 +33,8 @@ OutputFlag = Annotated[
 
 @dataclass(slots=True)
 class Line:
+    """One line of the input file, with its parsed fields and, once it has run, its result."""
+
     number: int
     place: int
     """How many lines before it are not blank."""
@@ -44,18 +46,21 @@ class Line:
 
 
 class Task(ABC):
-    """What to do with each line."""
+    """Says how a command turns each line into a request, and each output into a result."""
 
     prompt_keys: tuple[str, ...] = ("text", "prompt", "prompt_token_ids")
     result_keys: tuple[str, ...]
 
     @abstractmethod
-    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request: ...
+    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:
+        """Make the request for a line, whose `prompt` is of the kind that `key` names."""
 
     @abstractmethod
-    def summarize(self, result: RequestOutput) -> dict[str, Any]: ...
+    def summarize(self, result: RequestOutput) -> dict[str, Any]:
+        """Return the fields that a finished request adds to its line."""
 
     def answer(self, engine: Engine, lines: Iterable[Line]) -> Iterator[Line]:
+        """Run lines on an engine, several at a time, and yield them in order with their results."""
         window: deque[Line] = deque()
         running: dict[str, Line] = {}
         unread, most = iter(lines), 4 * (engine.options.max_num_seqs or 1)
@@ -88,7 +93,10 @@ class Task(ABC):
 
 
 def answer_file(load: Load, task: Task, source: Path, target: Path | None) -> int:
-    """Write one object per line that isn't blank, and return how many hold an error."""
+    """Run a task over a file of JSON lines, and return how many of them failed.
+
+    One JSON object is written for each line that is not blank.
+    """
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(source.open(encoding="utf-8-sig", errors="surrogateescape"))
         if target and target.exists() and target.samefile(source):

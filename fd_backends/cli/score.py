@@ -21,6 +21,8 @@ _SCORE_ONLY: Final = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
 class _Scoring(Task):
+    """The task of `score --input`, which scores each line's text and generates nothing."""
+
     result_keys = ("token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
 
     def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:

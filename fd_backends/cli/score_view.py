@@ -27,6 +27,7 @@ def _own_scores(result: RequestOutput) -> list[Logprob]:
 
 
 def score_summary(result: RequestOutput) -> dict[str, Any]:
+    """Return a scored prompt's logprobs, ranks, total and perplexity, ready for JSON."""
     scores = _own_scores(result)
     total = math.fsum(score.logprob for score in scores)
     return {
@@ -41,7 +42,7 @@ def score_summary(result: RequestOutput) -> dict[str, Any]:
 
 
 def show_scores(llm: LLM, result: RequestOutput, *, stderr: bool = False) -> None:
-    """Each token on the colour of its probability, followed by its logprob."""
+    """Print each token on the colour of its probability, followed by its logprob."""
     from rich.text import Text
 
     decoder = codecs.getincrementaldecoder("utf-8")("replace")

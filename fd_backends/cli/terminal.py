@@ -15,23 +15,25 @@ if TYPE_CHECKING:
 
 
 def console(*, stderr: bool = False) -> Console:
+    """Make a Rich console that prints text as it is, without reading markup in it."""
     from rich.console import Console
 
     return Console(stderr=stderr, markup=False, emoji=False, highlight=False)
 
 
 def start_logging(level: int = logging.NOTSET) -> None:
+    """Send log messages to standard error, and set the level of the project's own."""
     logging.basicConfig(format="%(levelname)s: %(message)s")
     logging.getLogger("fd_backends").setLevel(level)
 
 
 def report(message: str) -> None:
-    """One line on standard error."""
+    """Print a message as one line on standard error."""
     print(harmless(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
 def write_json(value: Any, file: TextIO | None = None) -> None:
-    """One line of strict JSON, where NaN is null."""
+    """Print a value as one line of strict JSON, in which NaN becomes null."""
     print(
         json.dumps(_finite(value), ensure_ascii=False),
         file=file,

@@ -20,11 +20,12 @@ def read_text(path: Path, limit: int = -1) -> str:
 
 
 def check_writable(*paths: Path | None) -> None:
-    """Find a bad path out now, and not after a long run."""
+    """Refuse a path that cannot be written, so that the user learns of it before a long run."""
     for path in filter(None, paths):
         if path.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
             raise ConfigError(f"cannot write {path}: name a file in a folder that exists")
 
 
 def write_text(path: Path, text: str) -> None:
+    """Write a file as UTF-8, escaping any character that cannot be encoded."""
     path.write_text(text, encoding="utf-8", errors="backslashreplace")

@@ -13,6 +13,7 @@ from fd_backends.sampling import SamplingParams
 
 
 def random_prompts(llm: LLM, count: int, length: int) -> list[list[int]]:
+    """Make prompts of random token ids, which the prefix cache is unlikely to hold."""
     return [random.choices(range(llm.engine.vocab_size), k=length) for _ in range(count)]
 
 
@@ -22,7 +23,7 @@ def _check(result: RequestOutput) -> None:
 
 
 def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampling: Any) -> float:
-    """Tokens per second over `new_tokens` steps in which every sequence decodes."""
+    """Measure tokens per second over `new_tokens` steps in which every sequence decodes."""
     options = llm.engine.options
     assert options.max_num_seqs and options.max_num_batched_tokens
     # The first sequence decodes while the others are prefilled, and must still outlast the clock.
@@ -56,7 +57,7 @@ def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampl
 
 
 def prefill_rate(llm: LLM, length: int, *, scored: bool = False) -> float:
-    """Prompt tokens per second, up to the first new token or, if `scored`, the last score."""
+    """Measure prompt tokens per second, up to the first new token or the last score."""
     params = (
         SamplingParams(max_tokens=0, prompt_logprobs=0)
         if scored

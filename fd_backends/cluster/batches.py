@@ -17,6 +17,8 @@ _RETRIES: Final = 3  # Ray's default would repeat for ever a batch that kills ev
 
 
 class _Worker:
+    """The Ray Data actor, which starts one engine and runs batches of work on it."""
+
     def __init__(self, workers: Workers, work: Callable[[Engine, Any], Iterable[Any]]) -> None:
         self._engine = workers.start_engine()
         self._work = work
@@ -29,7 +31,10 @@ class _Worker:
 def map_batches(
     workers: Workers, work: Callable[[Engine, _In], Iterable[_Out]], batches: Iterable[_In]
 ) -> Iterator[_Out]:
-    """Each batch's results, once and in order, even if a worker dies."""
+    """Run `work` on each batch, spread over the workers, and yield the results.
+
+    Each result comes exactly once and in order, even if a worker dies.
+    """
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # It also raises what it logs.

@@ -14,6 +14,8 @@ _NAME: Final = "fd-backends"
 
 
 class _Replica:
+    """The Ray Serve deployment, which starts one engine and serves its app."""
+
     def __init__(self, workers: Workers, create_app: Callable[[Engine], Any]) -> None:
         self._served = create_app(workers.start_engine())
 
@@ -21,7 +23,7 @@ class _Replica:
         return self._served
 
     def check_health(self) -> None:
-        """If it raises, Ray replaces the replica."""
+        """Raise if the engine has failed. Ray then replaces the replica."""
         self._served.state.check_health()
 
 
@@ -35,7 +37,10 @@ def replicated(
     drain_seconds: float,
     access_log: bool,
 ) -> Iterator[None]:
-    """They serve while the block runs, and drain at its end."""
+    """Serve one replica of the app for each worker while the `with` block runs.
+
+    At the end of the block, the replicas finish their running requests and stop.
+    """
     from ray import serve
 
     deployment = serve.deployment(

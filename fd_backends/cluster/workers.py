@@ -28,6 +28,8 @@ _NUMBERED: Final = "RAY_custom_unit_instance_resources"
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Workers:
+    """Describes the engines to run on Ray: their number, their model and what each needs."""
+
     count: int
     model: str
     options: EngineOptions
@@ -35,14 +37,18 @@ class Workers:
     cpus: int
 
     def request(self) -> dict[str, Any]:
-        """Ray's options for one worker."""
+        """Return the options with which Ray reserves CPUs and devices for one worker."""
         devices = self.options.tensor_parallel_size
         if self.resource in _BUILT_IN:
             return {"num_cpus": self.cpus, "num_gpus": devices * (self.resource == "GPU")}
         return {"num_cpus": self.cpus, "resources": {self.resource: devices}}
 
     def start_engine(self) -> Engine:
-        """In a worker. Ray hides the other chips of a kind that it knows, and numbers the rest."""
+        """Start the engine inside a worker, on the devices that Ray gave it.
+
+        For a kind of chip that Ray knows, it hides the other workers' devices. For any other kind,
+        it only tells the worker its devices' numbers.
+        """
         import ray
 
         if self.resource in {
@@ -147,5 +153,5 @@ def on_ray(
 
 
 def last_line(traceback: str) -> str:
-    """Ray reports a worker's error as its whole traceback."""
+    """Return the last line of a traceback, since Ray reports a worker's error as a whole one."""
     return traceback.strip().rpartition("\n")[2]

@@ -40,5 +40,5 @@ class SparseRows:
         )
 
     def row_indices(self) -> Ints:
-        """[N]. The row of each entry."""
+        """Return the row that each entry belongs to, as [N]."""
         return np.repeat(np.arange(len(self.offsets) - 1, dtype=np.int32), np.diff(self.offsets))

@@ -23,11 +23,16 @@ class StagedStep(NamedTuple):
 
 
 class Graphs(ABC):
-    """Static buffers, and the recording of ops. The runner pads steps and keeps the graphs."""
+    """Records decode steps on a device and replays them, as CUDA graphs do.
+
+    It supplies the static buffers and the recording. The runner pads steps and keeps the graphs.
+    """
 
     @abstractmethod
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
-        """`Ops.upload_step`, for a layout with one row per sequence, into buffers that stay.
+        """Upload a decode step's inputs into buffers whose addresses stay the same.
+
+        This is `Ops.upload_step`, for a layout with one row per sequence.
 
         The copy takes effect after the ops called so far, and need not block. None declines the
         step, which then runs without a graph. A row at position 0 with the slot -1 is padding, and

@@ -30,7 +30,7 @@ Download: TypeAlias = Callable[[], list[NDArray[Any]]]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class CacheShape:
-    """One layer's keys and values."""
+    """The sizes of one layer's cache of keys and values."""
 
     block_size: int
     num_kv_heads: int
@@ -39,7 +39,10 @@ class CacheShape:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class AttentionOptions:
-    """One layer's attention. A `qkv` row holds the query heads, then key, then value heads."""
+    """The settings of one layer's attention.
+
+    A `qkv` row holds the query heads, then the key heads, then the value heads.
+    """
 
     num_heads: int
     num_kv_heads: int
@@ -53,7 +56,7 @@ class AttentionOptions:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class HeadNorm:
-    """RMS norms over each query head and each key head."""
+    """The weights of the RMS norms over each query head and each key head."""
 
     query: Weight
     key: Weight
@@ -62,7 +65,10 @@ class HeadNorm:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class RopeOptions:
-    """One layer's rotation. With F angles, the first 2F values of a head turn; the rest stay."""
+    """The settings of one layer's rotary position embedding (RoPE).
+
+    With F angles, the first 2F values of a head are rotated, and the rest stay as they are.
+    """
 
     num_heads: int
     num_kv_heads: int
@@ -74,7 +80,9 @@ class RopeOptions:
 
 
 class Ops(ABC):
-    """A device's operations. `fd_backends.ops.NumpyOps` defines each result.
+    """The operations that a device implements so that the shared runner can run models on it.
+
+    `fd_backends.ops.NumpyOps` defines each result.
 
     Activations are [rows, width], in the type that the backend computes in; logits are float32.
     Long sums are kept in float32. No op changes its inputs or an earlier result, except `attention`
@@ -106,7 +114,7 @@ class Ops(ABC):
 
     @abstractmethod
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        """The memory that one block of one layer takes."""
+        """Return the memory that one block of one layer takes."""
 
     @abstractmethod
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
@@ -114,7 +122,7 @@ class Ops(ABC):
 
     @abstractmethod
     def free_memory(self) -> FreeMemory:
-        """The device's free memory, now."""
+        """Return how much of the device's memory is free now."""
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         """Call `run`, and return the most memory that it added. It is free again afterwards.
@@ -125,14 +133,20 @@ class Ops(ABC):
         return None
 
     def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
-        """A weight in host memory, or such a one back on the device. The default suits a CPU."""
+        """Move a weight to host memory, or back to the device, and return its new handle.
+
+        The default returns the weight as it is, which suits a CPU.
+        """
         return weight
 
     def release_memory(self) -> None:
         """Give what the allocator keeps of dropped tensors back to the driver."""
 
     def allocate_host(self, rows: int, columns: int) -> Ints:
-        """`ModelRunner.allocate_host`: int32 host memory that the device uploads most quickly."""
+        """Return int32 host memory of the kind that the device uploads most quickly.
+
+        The shared runner uses it for `ModelRunner.allocate_host`.
+        """
         return np.empty((rows, columns), np.int32)
 
     def warm_up(self) -> None:
@@ -145,51 +159,65 @@ class Ops(ABC):
 
     @abstractmethod
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        """`x[rows]`, for a two-dimensional x and int32 rows [N]."""
+        """Select rows: return `x[rows]`, for a two-dimensional x and int32 rows [N]."""
 
     @abstractmethod
     def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
-        """A copy of `ids` with `ids[rows] = max(drawn[sources], 0)`. All are int32 vectors."""
+        """Put the tokens that the previous step drew into this step's input, on the device.
+
+        Returns a copy of `ids` with `ids[rows] = max(drawn[sources], 0)`. All are int32 vectors.
+        """
 
     # Model
 
     @abstractmethod
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
-        """int32 [T] -> [T, hidden]: the rows of the embedding."""
+        """Look up the embedding's row for each token: int32 [T] -> [T, hidden]."""
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
-        """[T, in] -> [T, out]: `x @ weight.T + bias`."""
+        """Apply a linear layer, `x @ weight.T + bias`: [T, in] -> [T, out]."""
 
     def logits(self, x: Tensor, weight: Weight) -> Tensor:
-        """[N, hidden] -> float32 [N, V]. The default suits a backend that computes in float32."""
+        """Apply the model's output head: [N, hidden] -> float32 [N, V].
+
+        The default calls `linear`, which suits a backend that computes in float32.
+        """
         return self.linear(x, weight)
 
     @abstractmethod
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
     ) -> tuple[Tensor, Tensor]:
-        """With `s = x + residual`, or x alone, return `(s / sqrt(mean(s * s) + eps) * weight, s)`.
+        """Add the residual and apply an RMS norm to the sum.
+
+        With `s = x + residual`, or x alone, return `(s / sqrt(mean(s * s) + eps) * weight, s)`.
 
         All are [T, hidden]. The mean is taken in float32.
         """
 
     @abstractmethod
     def gated_silu(self, gate_up: Tensor) -> Tensor:
-        """[T, 2I] -> [T, I]: `gate * sigmoid(gate) * up`, where gate is the first half."""
+        """Apply the activation of a gated MLP (SwiGLU).
+
+        [T, 2I] -> [T, I]: `gate * sigmoid(gate) * up`, where gate is the first half.
+        """
 
     @abstractmethod
     def rope_angles(self, positions: Tensor, frequencies: Tensor, scale: float) -> Tensor:
-        """int32 [T], float32 [F] -> float32 [T, 2F]: `scale * cos(a)`, then `scale * sin(a)`.
+        """Compute the cosines and sines with which `rope` rotates each row.
+
+        int32 [T], float32 [F] -> float32 [T, 2F]: `scale * cos(a)`, then `scale * sin(a)`.
 
         `a` is position x frequency rounded to float32, as in training. Called once per step.
         """
 
     @abstractmethod
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
-        """Return `qkv` with each pair (a, b) of its query and key heads turned.
+        """Apply the rotary position embedding to the query and key heads of `qkv`.
 
-        The pair becomes `(a * cos - b * sin, b * cos + a * sin)`. Value heads stay as they are.
+        In the result, each pair (a, b) has become `(a * cos - b * sin, b * cos + a * sin)`. Value
+        heads stay as they are.
         """
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
@@ -210,7 +238,7 @@ class Ops(ABC):
     def upload_step(
         self, arrays: Sequence[Ints], layout: BatchLayout, shape: CacheShape
     ) -> tuple[list[Tensor], Any]:
-        """`upload` and `plan_attention`: all of a forward pass's inputs."""
+        """Put all of a forward pass's inputs on the device: `upload`, and `plan_attention`."""
         return self.upload(arrays), self.plan_attention(layout, shape)
 
     def rope_attention(
@@ -222,11 +250,14 @@ class Ops(ABC):
         plan: Any,
         options: AttentionOptions,
     ) -> Tensor:
-        """`rope`, then `attention`. The models call only this."""
+        """Run `rope` and then `attention`. The models call only this, so a device may fuse them."""
         return self.attention(self.rope(qkv, angles, rope), cache, plan, options)
 
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
-        """For decode steps with block tables up to [max_rows, max_blocks]. None has no graphs."""
+        """Return the `Graphs` that will replay decode steps, or None if the device has none.
+
+        The steps' block tables are at most [max_rows, max_blocks].
+        """
         return None
 
     # Collectives, for `Feature.TENSOR_PARALLEL`. Every rank gets the same bits.
@@ -236,28 +267,33 @@ class Ops(ABC):
         raise UnsupportedError(f"{type(self).__name__} has no collectives")
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """The sum of the ranks' x. Unlike other ops, it may overwrite x."""
+        """Return the sum of the ranks' x. Unlike other ops, it may overwrite x."""
         raise NotImplementedError
 
     def all_gather(self, x: Tensor) -> Tensor:
-        """[T, W] -> [T, ranks * W]: the ranks' x side by side."""
+        """Join the ranks' x side by side: [T, W] -> [T, ranks * W]."""
         raise NotImplementedError
 
     def own_columns(self, x: Tensor) -> Tensor:
-        """[T, ranks * W] -> [T, W]: this rank's share."""
+        """Return this rank's share of the columns: [T, ranks * W] -> [T, W]."""
         raise NotImplementedError
 
     # Sampling
 
     @abstractmethod
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
-        """[R, V] -> [R, V]. A row that no edit names keeps its bits."""
+        """Apply penalties, biases and masks to logits: [R, V] -> [R, V].
+
+        A row that no edit names keeps its bits.
+        """
 
     @abstractmethod
     def draw(
         self, logits: Tensor, settings: DrawSettings, keep_processed: bool
     ) -> tuple[Tensor, Tensor | None]:
-        """Return the drawn int32 ids [R] and, if asked, the processed logits [R, V].
+        """Draw one token from each row of logits.
+
+        Return the drawn int32 ids [R] and, if asked, the processed logits [R, V].
 
         `keep_processed` has no effect on the ids.
         """

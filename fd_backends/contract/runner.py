@@ -86,7 +86,9 @@ class ModelRunner(ABC, Generic[_Handle]):
     @property
     @abstractmethod
     def architectures(self) -> Collection[str]:
-        """The values of `architectures` in `config.json` that it runs. Read before loading.
+        """The values of `architectures` in `config.json` that this runner can run.
+
+        The engine reads it before loading.
 
         Each includes its biases, tied heads, sliding windows and RoPE scalings.
         """
@@ -102,7 +104,10 @@ class ModelRunner(ABC, Generic[_Handle]):
 
     @abstractmethod
     def free_memory(self) -> FreeMemory:
-        """What is left beside the weights and the working memory of the largest step."""
+        """Return the memory that is left for the cache.
+
+        That is what the weights and the working memory of the largest step do not need.
+        """
 
     @abstractmethod
     def allocate_cache(self, num_blocks: int) -> None:

@@ -25,10 +25,10 @@ _Array = TypeVar("_Array")
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Penalties:
-    """For each token in a row's history, with logit x and count c:
+    """The repetition, presence and frequency penalties of a step's rows.
 
-    x = x / repetition if x > 0 else x * repetition
-    x = x - (frequency * c + presence) if c > 0 else x
+    For each token in a row's history, with logit x and count c, first `x = x / repetition if x > 0
+    else x * repetition`, and then `x = x - (frequency * c + presence) if c > 0 else x`.
     """
 
     history: SparseRows

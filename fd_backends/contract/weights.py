@@ -15,7 +15,7 @@ from fd_backends.contract.arrays import Floats
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WeightSource:
-    """One weight, not yet read."""
+    """Describes one weight of a checkpoint to `Ops.load_weight`, and reads it on demand."""
 
     name: str
     role: Literal["linear", "embedding", "tied_embedding", "norm"]

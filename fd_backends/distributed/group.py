@@ -32,7 +32,10 @@ def _end(processes: list[subprocess.Popen[bytes]], folder: str) -> None:
 
 
 class Group:
-    """Its processes end when it is dropped, and at the first sign that they are out of step."""
+    """Starts one process for each rank, and sends calls to them all.
+
+    The processes end when the group is dropped, and at the first sign that they are out of step.
+    """
 
     def __init__(self, size: int) -> None:
         self.failure: str | None = None
@@ -67,18 +70,23 @@ class Group:
             self._pipes.append(ours)
 
     def death(self) -> str | None:
+        """Return why the group can no longer work, or None while all its processes are alive."""
         for index, process in enumerate(self._processes):
             if not self.failure and (status := process.poll()) is not None:
                 return f"rank {index} died, with status {status}"
         return self.failure
 
     def fail(self, cause: str) -> EngineError:
+        """End every rank's process, and return the error for the caller to raise."""
         self.failure = self.failure or cause
         self._end()
         return EngineError(f"{self.failure}; the engine must be made again")
 
     def call(self, messages: Sequence[Any]) -> list[Any]:
-        """Send one message to all, or one to each. An error that all ranks raise is passed on."""
+        """Send one message to all ranks, or one to each, and return their answers in order.
+
+        An error that all ranks raise is passed on. If only some raise, the group fails.
+        """
         data = [pickle.dumps(message) for message in messages]
         with self._lock:
             if self.failure:

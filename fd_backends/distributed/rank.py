@@ -12,7 +12,7 @@ from fd_backends.contract import FDBackendsError, ModelRunner, StepResult
 
 
 class _Hosted:
-    """A runner, with the handles of its steps in flight under the driver's numbers."""
+    """Holds a rank's runner, and its steps in flight under the driver's numbers for them."""
 
     def __init__(self, runner: ModelRunner[Any], is_first: bool) -> None:
         self._runner = runner
@@ -20,6 +20,10 @@ class _Hosted:
         self._steps: dict[int, Any] = {}
 
     def call(self, method: str, step: int | None, args: tuple[Any, ...], options: Any) -> Any:
+        """Call a method of the runner.
+
+        `step` is the driver's number for the step, if it has one.
+        """
         if method == "architectures":
             return list(self._runner.architectures)
         if step is None:
@@ -34,6 +38,7 @@ class _Hosted:
 
 
 def main(driver: Connection) -> None:
+    """Answer the driver's calls, one at a time, until it closes the connection."""
     hosted: dict[int, _Hosted] = {}
     while True:
         try:

@@ -38,11 +38,15 @@ _NUMBERS: Final = itertools.count()
 
 
 def create_runner(backend: Backend, options: RunnerOptions, ranks: int) -> ModelRunner[Any]:
+    """Make the backend's own runner for one rank, or a `ShardedRunner` for several."""
     return backend.create_runner(options) if ranks == 1 else ShardedRunner(backend, options, ranks)
 
 
 class ShardedRunner(ModelRunner[int]):
-    """Every rank draws from the same summed logits. That they agree is checked at every step."""
+    """Runs a model with tensor parallelism, by making each call on every rank's runner.
+
+    Every rank draws from the same summed logits. That they agree is checked at every step.
+    """
 
     def __init__(self, backend: Backend, options: RunnerOptions, ranks: int) -> None:
         key = pickle.dumps(backend), options.device, ranks

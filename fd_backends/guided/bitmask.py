@@ -9,11 +9,12 @@ from fd_backends.contract import Bools, Ints
 
 
 def words_for(size: int) -> int:
+    """Return how many 32-bit words a mask over `size` ids takes."""
     return (size + 31) // 32
 
 
 def of(ids: Ints, size: int) -> Ints:
-    """A new mask that allows only these ids."""
+    """Return a new mask that allows only these ids."""
     mask = np.zeros((1, words_for(size)), np.int32)
     add(mask, [0], ids)
     return mask.ravel()
@@ -38,7 +39,10 @@ def take(masks: Ints, id_: int) -> Bools:
 
 
 def cut(masks: Ints, size: int) -> Ints:
-    """The masks over the first `size` ids alone. An engine may set bits past its vocabulary."""
+    """Return the masks over the first `size` ids alone.
+
+    A grammar engine may have set bits past its vocabulary, and those are cleared.
+    """
     kept = np.ascontiguousarray(masks[:, : words_for(size)])
     kept[:, -1].view(np.uint32)[:] &= np.uint32(0xFFFFFFFF >> (-size % 32))
     return kept

@@ -22,7 +22,7 @@ _CACHED_CHARACTERS: Final = 4 << 20  # A grammar's memory grows with its source.
 
 
 class GrammarCompiler:
-    """Any thread may use it."""
+    """Compiles constraints into grammars in the background, and caches them. Thread-safe."""
 
     def __init__(self, vocabulary: Vocabulary, backend: str) -> None:
         self.vocabulary = vocabulary
@@ -33,7 +33,10 @@ class GrammarCompiler:
         self._characters = 0
 
     def compile(self, constraint: Constraint) -> Future[Grammar]:
-        """The future raises `InvalidRequestError` if the constraint is refused."""
+        """Start compiling a constraint, unless it is cached, and return its future grammar.
+
+        The future raises `InvalidRequestError` if the constraint is refused.
+        """
         with self._lock:
             if constraint not in self._cache:
                 self._cache[constraint] = self._workers.submit(lambda: self._supervise(constraint))

@@ -44,6 +44,8 @@ _OLD_DRAFTS: Final = {
 
 
 def map_children(node: Node, change: Callable[[Node], Any]) -> Node:
+    """Return a copy of a schema node in which `change` has replaced each direct subschema."""
+
     def one(value: Any) -> Any:
         return change(value) if isinstance(value, dict) else value
 
@@ -79,6 +81,8 @@ def to_plain(root: Node) -> tuple[Node, list[str]]:
 
 
 class _Rewriter:
+    """Copies a schema into the plain form, resolving its references by one draft's rules."""
+
     def __init__(self, draft: Any, *, is_old: bool) -> None:
         self._draft, self._is_old = draft, is_old
         self._names: dict[int, str] = {}
@@ -88,6 +92,7 @@ class _Rewriter:
         self._dynamic = False
 
     def rewrite(self, root: Node) -> tuple[Node, list[str]]:
+        """Return the plain schema, and the `$ref`s in it that lead to other documents."""
         self._names[id(root)] = "#"
         plain = self._copy(
             root,

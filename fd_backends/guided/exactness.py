@@ -22,7 +22,7 @@ _MOST_PROPERTIES: Final = 200
 
 
 def inexact_in_xgrammar(schema: Schema) -> list[str]:
-    """The keywords that xgrammar may let a reply break."""
+    """Return the keywords that xgrammar may let a reply break."""
     keywords: set[str] = set()
     for node in schema.nodes:
         present = node.keys() - {"$defs", UNRESOLVED}

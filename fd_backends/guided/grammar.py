@@ -22,13 +22,19 @@ class UnsatisfiableError(GrammarError):
 
 
 def one_line(message: object) -> str:
-    """Libraries quote whole constraints in their errors. The cause stands at one end."""
+    """Shorten a library's error message to one line of about 400 characters at most.
+
+    Libraries quote whole constraints in their errors. The cause stands at one end, so both ends are
+    kept.
+    """
     text = " ".join(str(message).split())
     return text if len(text) <= 400 else f"{text[:200]} ... {text[-200:]}"
 
 
 class Vocabulary:
-    """The bytes of each id. A special or padding id has none, and no grammar ever allows it.
+    """Gives the grammar engines the bytes of each token id.
+
+    A special or padding id has no bytes, and no grammar ever allows it.
 
     The grammar engines get one such id, `end`, as their only stop token. The request's real stop
     ids follow its bit, so a grammar cannot disagree with the engine about them. An id is added for
@@ -45,7 +51,10 @@ class Vocabulary:
         return {token: id_ for id_, token in reversed(list(enumerate(self.tokens))) if token}
 
     def tokenize(self, text: bytes) -> list[int]:
-        """Tokens that make up `text`, the longest first; fewer if a byte has no token."""
+        """Split `text` into tokens, always taking the longest.
+
+        A byte that has no token is skipped.
+        """
         ids, at = [], 0
         while at < len(text):
             pieces = (text[at : at + size] for size in range(32, 0, -1))
@@ -56,12 +65,13 @@ class Vocabulary:
 
 
 class Matcher(Protocol):
-    """One reply's place in a grammar. Both calls may be slow, and release the GIL."""
+    """Tracks one reply's place in a grammar. Both methods may be slow, and release the GIL."""
 
     new_batcher: Callable[[int], Batcher]
     """Makes the `Batcher` for this engine's matchers, with at most that many threads."""
 
-    def accept(self, token: int) -> bool: ...
+    def accept(self, token: int) -> bool:
+        """Advance past a token, and return whether the grammar allowed it."""
 
     def fill(self, words: Ints) -> None:
         """Write which ids of the vocabulary, `Vocabulary.end` included, may come next."""
@@ -70,7 +80,8 @@ class Matcher(Protocol):
 class Batcher(Protocol):
     """Does for many matchers of one engine, in one native call, what `Matcher` does for one."""
 
-    def accept(self, matchers: Sequence[Any], tokens: list[int]) -> list[bool]: ...
+    def accept(self, matchers: Sequence[Any], tokens: list[int]) -> list[bool]:
+        """Advance each matcher past its token, and return whether each was allowed."""
 
     def fill(self, matchers: Sequence[Any], words: Ints, rows: list[int]) -> None:
         """Write each matcher's mask into its row of `words`. Raises if any of them fails."""

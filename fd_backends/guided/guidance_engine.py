@@ -26,7 +26,10 @@ _HEADER: Final = '%llguidance {"no_forcing": true}\n'
 
 
 class _Tokens:
-    """What `llguidance.TokenizerWrapper` expects. A first byte of 0xFF marks a special token."""
+    """Presents a vocabulary in the form that `llguidance.TokenizerWrapper` expects.
+
+    A first byte of 0xFF marks a special token.
+    """
 
     bos_token_id = None
 
@@ -42,14 +45,18 @@ class _Tokens:
 
 
 class _Batcher:
+    """The `Batcher` for llguidance's matchers."""
+
     def __init__(self, threads: int) -> None:
         self._executor = llguidance.LLExecutor(threads)
 
     def accept(self, matchers: Sequence[_Matcher], tokens: list[int]) -> list[bool]:
+        """Advance each matcher past its token, and return whether each was allowed."""
         natives = [matcher.native for matcher in matchers]
         return self._executor.consume_token_par([*zip(natives, tokens, strict=True)])
 
     def fill(self, matchers: Sequence[_Matcher], words: Ints, rows: list[int]) -> None:
+        """Write each matcher's mask into its row of `words`."""
         natives = [matcher.native for matcher in matchers]
         pairs = [*zip(natives, rows, strict=True)]
         llguidance.numpy.fill_next_token_bitmask_par(self._executor, pairs, words)
@@ -58,21 +65,27 @@ class _Batcher:
 
 
 class _Matcher:
+    """The `Matcher` for a grammar that llguidance has compiled."""
+
     new_batcher: Callable[[int], Batcher] = _Batcher
 
     def __init__(self, matcher: llguidance.LLMatcher) -> None:
         self.native = matcher
 
     def accept(self, token: int) -> bool:
+        """Advance past a token, and return whether the grammar allowed it."""
         return self.native.consume_token(token)
 
     def fill(self, words: Ints) -> None:
+        """Write the mask of the tokens that may come next."""
         llguidance.numpy.fill_next_token_bitmask(self.native, words[None])
         if self.native.is_error():  # Its mask then looks like a normal end.
             raise _error(self.native)
 
 
 class Guidance:
+    """Compiles constraints with llguidance. Each method returns a factory of matchers."""
+
     name = "guidance"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -88,15 +101,19 @@ class Guidance:
         )
 
     def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
+        """Compile a JSON schema, with at most `max_whitespace` whitespace characters in a row."""
         return self._compile(f"start: {_json(schema, max_whitespace)}")
 
     def regex(self, pattern: str) -> Callable[[], Matcher]:
+        """Compile a pattern that the whole reply must match."""
         return self._compile(f"start: /{llguidance.regex_to_lark(to_rust(pattern), '')}/")
 
     def choice(self, choices: list[str]) -> Callable[[], Matcher]:
+        """Compile a list of the replies that are allowed."""
         return self._compile(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}")
 
     def ebnf(self, source: str) -> Callable[[], Matcher]:
+        """Compile an EBNF grammar that starts at the rule `root`."""
         try:
             lark = gbnf_to_lark(source)
         except Exception as error:  # Its parser raises plain exceptions.
@@ -104,7 +121,7 @@ class Guidance:
         return self._compile(lark.removeprefix("%llguidance {}"))
 
     def format(self, format_: Any, max_whitespace: int) -> Callable[[], Matcher]:
-        """The `format` of a structural tag that `is_simple`."""
+        """Compile the `format` of a structural tag that `is_simple`."""
         write = _json_or_tags if format_["type"] == "or" else _triggered_tags
         return self._compile("\n".join(write(format_, max_whitespace)))
 

@@ -27,14 +27,14 @@ def _mask_of(matcher: Matcher, vocabulary: Vocabulary) -> Ints:
 
 
 def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
-    """The mask over the model's ids, and whether the reply may end here."""
+    """Return the mask over the model's ids, and whether the reply may end here."""
     words = _mask_of(matcher, vocabulary)
     [may_end] = bitmask.take(words[None], vocabulary.end)
     return bitmask.cut(words[None], vocabulary.model_size)[0], bool(may_end)
 
 
 def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
-    """Whether the masks would let a reply be exactly this text."""
+    """Tell whether the masks would let a reply be exactly this text."""
     matcher, tokens = grammar.new_matcher(), vocabulary.tokenize(text.encode())
     try:
         whole = b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
@@ -66,6 +66,7 @@ class Guide:
         self._started = math.inf
 
     def advance(self, token: int) -> None:
+        """Note a drawn token. The matcher sees it later, when the next mask is made."""
         self.tokens.append(token)
         self.waiting_mask = None
 
@@ -91,6 +92,7 @@ class Guide:
         self._started, self.busy = math.inf, False
 
     def check_deadline(self) -> None:
+        """Set `error` if the mask that is being made has taken too long."""
         if time.monotonic() - self._started > MASK_SECONDS:
             self._fail(
                 "grammar_too_slow",
@@ -103,7 +105,10 @@ class Guide:
             self.error = message
 
     def violation(self, text: str, *, cut: bool) -> str | None:
-        """Why a finished reply breaks the constraint. `cut` says that a stop string ended it."""
+        """Return why a finished reply breaks the constraint, or None if it meets it.
+
+        `cut` says that a stop string ended the reply.
+        """
         if cut and not accepts(self._grammar, self.vocabulary, text):
             return "a stop string ended the reply before its constraint was met"
         return self._grammar.violation(text)

@@ -43,7 +43,7 @@ class StepMasks(NamedTuple):
 
 @dataclass(eq=False, slots=True)
 class _Batch:
-    """The guides of one grammar engine, and their rows in the step's buffer."""
+    """The guides whose masks one native call fills, and their rows in the step's buffer."""
 
     words: Ints
     guides: list[Guide] = field(default_factory=list)

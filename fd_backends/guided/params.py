@@ -25,15 +25,20 @@ class Constraint(NamedTuple):
 
     @property
     def field(self) -> str:
+        """The name by which an error refers to this constraint."""
         return f"guided_decoding.{self.kind}"
 
     def refuse(self, problem: str) -> InvalidRequestError:
+        """Return the error that rejects this constraint, for the caller to raise."""
         return InvalidRequestError(self.field, problem)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class GuidedDecodingParams:
-    """One constraint on a reply. A reply that ends with "stop" satisfies it."""
+    """Constrains a reply to a JSON schema, a pattern, a list of choices or a grammar.
+
+    Give exactly one constraint. A reply that ends with "stop" satisfies it.
+    """
 
     json: Mapping[str, Any] | str | type | None = None
     """A JSON schema: a dict, its text, or a pydantic model."""

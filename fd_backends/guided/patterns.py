@@ -24,6 +24,7 @@ _INSIDE: Final = regex.compile(rf"(?:\\[dwDW]-)|{_ESCAPE}|\[:\w+:\]|\[|&&|~~", r
 
 
 def to_rust(pattern: str) -> str:
+    """Translate a Python or JavaScript pattern into the Rust dialect that llguidance reads."""
     return _OUTSIDE.sub(_outside_a_class, pattern)
 
 

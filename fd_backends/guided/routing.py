@@ -31,7 +31,10 @@ _MOST_XGRAMMAR_CHOICES: Final = 1000  # With several thousand, one of its masks 
 
 
 class Router:
-    """`backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed."""
+    """Compiles each constraint with the grammar engine that suits it.
+
+    `backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed.
+    """
 
     def __init__(self, vocabulary: Vocabulary, backend: str) -> None:
         self._vocabulary = vocabulary
@@ -56,6 +59,7 @@ class Router:
         return self._xgrammar if prefers_xgrammar else self._guidance
 
     def compile(self, constraint: Constraint) -> Grammar:
+        """Compile a constraint, or raise `GrammarError` if it is malformed or unsatisfiable."""
         kind, source, max_whitespace = constraint
         if kind == "regex":
             engine = self._engine(suits_xgrammar=False)

@@ -22,7 +22,10 @@ def _children(node: Node) -> list[Node]:
 
 
 class Schema:
-    """Raises `GrammarError` if it is malformed, unsatisfiable or past a limit."""
+    """Parses a JSON schema into its plain form, and checks it before an engine sees it.
+
+    The constructor raises `GrammarError` if the schema is malformed, unsatisfiable or past a limit.
+    """
 
     def __init__(self, source: str) -> None:
         self.source = source
@@ -42,7 +45,7 @@ class Schema:
                 node["anyOf"] = node.pop("oneOf")
 
     def target(self, node: Node) -> Any:
-        """What the node's `$ref` points to; True if it has none."""
+        """Return what the node's `$ref` points to, or True if it has none."""
         if (reference := node.get("$ref")) is None:
             return True
         return self.root if reference == "#" else self.root["$defs"][reference.rpartition("/")[2]]

@@ -31,6 +31,8 @@ class JsonPart:
 
 
 class StructuralTag:
+    """Parses and checks a structural tag, and validates the JSON parts of its replies."""
+
     def __init__(self, source: str, max_whitespace: int) -> None:
         self.format = _format_of(json.loads(source))
         self.parts = list(_json_parts(self.format, None))
@@ -111,6 +113,7 @@ class StructuralTag:
         return None
 
     def violation(self, text: str) -> str | None:
+        """Return why a JSON part of a finished reply breaks its schema, or None if none does."""
         if self._whole_validator and not text.startswith("<"):
             return self._whole_validator.text_violation(text)
         at = 0

@@ -84,6 +84,8 @@ _Dialect: Final = jsonschema.validators.extend(jsonschema.Draft202012Validator, 
 
 
 class Validator:
+    """Checks finished replies against a JSON schema, without relying on a grammar engine."""
+
     def __init__(self, schema: Schema) -> None:
         self._validator = _Dialect(
             schema.root,
@@ -92,12 +94,14 @@ class Validator:
         )
 
     def text_violation(self, text: str) -> str | None:
+        """Return why a text is not JSON that fits the schema, or None if it is."""
         try:
             return self.violation(DECODER.decode(text))
         except (ValueError, RecursionError) as error:
             return f"the reply cannot be read as JSON: {one_line(error)}"
 
     def violation(self, value: Any) -> str | None:
+        """Return why a parsed value breaks the schema, or None if it fits."""
         _DEADLINE.set(time.monotonic() + _SECONDS)
         try:
             error = next(self._validator.iter_errors(value), None)

@@ -19,6 +19,7 @@ _STARTING: Final = threading.Lock()
 
 
 def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread:
+    """Run `work` in a new daemon thread, whose stack is large enough for deep schemas."""
     thread = threading.Thread(target=work, name=name, daemon=True)
     with _STARTING:  # The stack size is a setting of the whole process.
         usual = threading.stack_size(_STACK_BYTES)
@@ -30,6 +31,7 @@ def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread:
 
 
 def run_into(future: Future[_T], job: Callable[[], _T]) -> None:
+    """Run a job, and put its result or its exception into the future."""
     try:
         future.set_result(job())
     except BaseException as error:  # A panic in Rust is no Exception.
@@ -48,6 +50,7 @@ class Workers:
         self._unfinished = 0
 
     def submit(self, job: Callable[[], _T]) -> Future[_T]:
+        """Queue a job, start another thread if one is needed, and return the job's future."""
         future: Future[_T] = Future()
         with self._lock:
             self._jobs.put((job, future))

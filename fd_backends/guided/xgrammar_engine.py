@@ -23,31 +23,41 @@ _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
 
 
 class _Batcher:
+    """The `Batcher` for xgrammar's matchers."""
+
     def __init__(self, threads: int) -> None:
         self._native = xgrammar.BatchGrammarMatcher(threads)
 
     def accept(self, matchers: Sequence[_Matcher], tokens: list[int]) -> list[bool]:
+        """Advance each matcher past its token, and return whether each was allowed."""
         return self._native.batch_accept_token([matcher.native for matcher in matchers], tokens)
 
     def fill(self, matchers: Sequence[_Matcher], words: Ints, rows: list[int]) -> None:
+        """Write each matcher's mask into its row of `words`."""
         natives = [matcher.native for matcher in matchers]
         self._native.batch_fill_next_token_bitmask(natives, words, rows)
 
 
 class _Matcher:
+    """The `Matcher` for a grammar that xgrammar has compiled."""
+
     new_batcher: Callable[[int], Batcher] = _Batcher
 
     def __init__(self, compiled: xgrammar.CompiledGrammar) -> None:
         self.native = xgrammar.GrammarMatcher(compiled)
 
     def accept(self, token: int) -> bool:
+        """Advance past a token, and return whether the grammar allowed it."""
         return bool(self.native.accept_token(token))
 
     def fill(self, words: Ints) -> None:
+        """Write the mask of the tokens that may come next."""
         self.native.fill_next_token_bitmask(words[None])
 
 
 class Xgrammar:
+    """Compiles constraints with xgrammar. Each method returns a factory of matchers."""
+
     name = "xgrammar"
 
     def __init__(self, vocabulary: Vocabulary) -> None:
@@ -58,15 +68,18 @@ class Xgrammar:
         )
 
     def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
+        """Compile a JSON schema, with at most `max_whitespace` whitespace characters in a row."""
         source = json.dumps(schema, ensure_ascii=False)
         return self._compile(
             lambda c: c.compile_json_schema(source, max_whitespace_cnt=max_whitespace)
         )
 
     def regex(self, pattern: str) -> Callable[[], Matcher]:
+        """Compile a pattern that the whole reply must match."""
         return self._compile(lambda c: c.compile_regex(pattern))
 
     def choice(self, choices: list[str]) -> Callable[[], Matcher]:
+        """Compile a list of the replies that are allowed."""
         return self.format(
             {
                 "type": "or",
@@ -75,12 +88,13 @@ class Xgrammar:
         )
 
     def ebnf(self, source: str) -> Callable[[], Matcher]:
+        """Compile an EBNF grammar that starts at the rule `root`."""
         return self._compile(
             lambda c: c.compile_grammar(_able_to_end(xgrammar.Grammar.from_ebnf(source)))
         )
 
     def format(self, format_: Any) -> Callable[[], Matcher]:
-        """The `format` of a structural tag."""
+        """Compile the `format` of a structural tag."""
         source = json.dumps({"type": "structural_tag", "format": format_}, ensure_ascii=False)
         return self._compile(lambda c: c.compile_structural_tag(source))
 

@@ -59,10 +59,12 @@ class _Plans:
 
     @functools.cached_property
     def own(self) -> Any:
+        """The plan for the kernel, from its own class's `plan_attention`."""
         return self._make_own()
 
     @functools.cached_property
     def inherited(self) -> Any:
+        """The plan for the inherited op, on which the kernel falls back."""
         return self._make_inherited()
 
 
@@ -96,7 +98,7 @@ def _plan_for_both(owner: type) -> None:
 
 
 class _KernelMethod(Declaration):
-    """Stands in a class for a declared kernel's method."""
+    """The descriptor that sends each call to a declared kernel, or else to its fallback."""
 
     def __init__(
         self, method: Callable[..., Any], name: str, limits: Limits, op: str | None, optional: bool

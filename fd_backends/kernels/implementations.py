@@ -7,12 +7,12 @@ from fd_backends.kernels.table import Declaration, kernels_of
 
 
 def is_default(ops: Ops, name: str) -> bool:
-    """Whether a call of the op goes straight to the default in `Ops`."""
+    """Tell whether a call of the op goes straight to the default in `Ops`."""
     return getattr(getattr(ops, name), "__func__", None) is getattr(Ops, name)
 
 
 def class_behind(ops: Ops, name: str, *, skipping_kernels: bool = False) -> str:
-    """The full name of the class whose code runs an op, or that declares its kernel in use.
+    """Return the full name of the class whose code runs an op, or that declares its kernel in use.
 
     With `skipping_kernels`, it is the class that takes the calls outside every kernel's limits.
     """

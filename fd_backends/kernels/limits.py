@@ -25,7 +25,7 @@ LIMITS_BY_OP: Final = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class StepFacts:
-    """What decides whether an attention kernel takes a step."""
+    """The facts about a step that decide whether an attention kernel can take it."""
 
     shape: CacheShape
     longest: int
@@ -35,7 +35,7 @@ class StepFacts:
 
     @classmethod
     def of(cls, layout: BatchLayout, shape: CacheShape) -> StepFacts:
-        """The facts of a whole step."""
+        """Collect the facts of a whole step."""
         return cls(
             shape=shape,
             longest=int(layout.seq_lens.max()),
@@ -45,7 +45,7 @@ class StepFacts:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """The inputs that a kernel takes. The defaults set no limit."""
+    """States which inputs a kernel can take. The defaults set no limit."""
 
     dtypes: Collection[str] | None = None
     """The types that it computes in. They are compared with the `dtype` attribute of the ops."""
@@ -74,7 +74,7 @@ class Limits:
                 raise ValueError(f"Limits.{name} must be at least 1, not {value!r}")
 
     def stated(self) -> dict[str, object]:
-        """The limits that differ from their defaults, by name."""
+        """Return the limits that differ from their defaults, by name."""
         return {
             field.name: value
             for field in dataclasses.fields(self)
@@ -85,7 +85,7 @@ class Limits:
         return ", ".join(f"{name}={value}" for name, value in self.stated().items())
 
     def take_step(self, facts: StepFacts) -> bool:
-        """Whether a step lies within the limits, whatever its layer's options."""
+        """Tell whether a step lies within the limits, whatever its layer's options."""
         return (
             _among(facts.shape.block_size, self.block_sizes)
             and _among(facts.shape.head_dim, self.head_dims)
@@ -94,7 +94,10 @@ class Limits:
         )
 
     def take_heads(self, options: AttentionOptions | RopeOptions, longest: int | None) -> bool:
-        """Whether a layer lies within the limits. `longest` is the step's, if that is known."""
+        """Tell whether a layer lies within the limits.
+
+        `longest` is the step's, if that is known.
+        """
         window = options.sliding_window if isinstance(options, AttentionOptions) else None
         return (
             _among(options.head_dim, self.head_dims)
@@ -103,7 +106,7 @@ class Limits:
         )
 
     def take_tensor(self, shape: tuple[int, ...]) -> bool:
-        """Whether the op's first tensor lies within the limits."""
+        """Tell whether the op's first tensor lies within the limits."""
         return shape[0] <= (self.max_rows or shape[0]) and not shape[-1] % (
             self.width_multiple or 1
         )
@@ -114,5 +117,5 @@ def _among(value: int, allowed: Collection[int] | None) -> bool:
 
 
 def nearest(value: int, allowed: Collection[int] | None) -> int:
-    """The allowed value that is closest to a usual one, for aiming a test inside some limits."""
+    """Return the allowed value closest to a usual one, to aim a test inside some limits."""
     return value if allowed is None else min(allowed, key=lambda one: (abs(one - value), -one))

@@ -33,12 +33,15 @@ _VOCABULARY: Final = 320
 
 
 def dtype_of(ops: Ops) -> str:
-    """The name of the type that the ops compute in. Without a `dtype` attribute, it is float32."""
+    """Return the name of the type that the ops compute in.
+
+    Without a `dtype` attribute, it is float32.
+    """
     return str(getattr(ops, "dtype", "float32")).rpartition(".")[2]
 
 
 def tolerance(ops: Ops, op: str) -> float:
-    """How far a kernel may lie from its fallback, as a share of the largest value."""
+    """Return how far a kernel may lie from its fallback, as a share of the largest value."""
     dtype = "float32" if op in _FLOAT32_OPS else dtype_of(ops)
     return max(2e-5, 4 * float(ml_dtypes.finfo(dtype).eps))  # type: ignore[no-untyped-call]
 
@@ -46,7 +49,7 @@ def tolerance(ops: Ops, op: str) -> float:
 def difference(
     actual: Sequence[NDArray[Any]], expected: Sequence[NDArray[Any]], limit: float
 ) -> str:
-    """Why a kernel's results cannot stand in for its fallback's; empty if they can."""
+    """Return why a kernel's results cannot stand in for its fallback's, or "" if they can."""
     for got, wanted in zip(actual, expected, strict=True):
         if got.shape != wanted.shape:
             return f"it gave the shape {got.shape} in place of {wanted.shape}"
@@ -63,7 +66,10 @@ def difference(
 def run(
     ops: Ops, op: str, limits: Limits, attention_limits: Sequence[Limits], ranks: int
 ) -> list[NDArray[Any]]:
-    """The op's results on its cases. A graph is tried with each attention kernel inside it."""
+    """Run an op on its self-test cases, and return the results on the host.
+
+    A graph is tried with each attention kernel inside it.
+    """
     if op == "make_graphs":
         shapes = dict.fromkeys(next(_heads(one)) for one in attention_limits or [Limits()])
         return [array for shape in shapes for array in _decode_steps(ops, *shape, ranks)]

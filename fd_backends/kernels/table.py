@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Declaration:
-    """What `kernel` has said about one method. The table finds these in the ops' classes."""
+    """Holds what `kernel` was told about one method. The table finds these in the classes."""
 
     owner: type
 
@@ -50,7 +50,10 @@ class KernelUsage:
 
 @dataclass(slots=True)
 class _State:
-    """It is kept on the ops. If it pointed back at them, they would outlive their runner."""
+    """The data of a `KernelTable`, which is stored on the ops.
+
+    It must not point back at them, or they would outlive their runner.
+    """
 
     kernels: dict[str, KernelUsage]
     tested: bool = False
@@ -77,12 +80,12 @@ def _declared(ops: Ops) -> dict[str, KernelUsage]:
 
 
 def kernels_of(ops: Ops) -> KernelTable:
-    """The table of the kernels that the classes of `ops` declare. It may be empty."""
+    """Return the table of the kernels that the classes of `ops` declare. It may be empty."""
     return KernelTable(ops)
 
 
 class KernelTable:
-    """The declared kernels of one `Ops` object.
+    """Tracks which declared kernels of one `Ops` object are in use, and how often each ran.
 
     A constructor may call `leave_out`, `give_up` and `allow_any_dtype`. The self-tests run when
     `OpsRunner` gets the ops, or else when a kernel is first needed.
@@ -110,7 +113,7 @@ class KernelTable:
         self._state.any_dtype = True
 
     def uses(self, name: str, facts: StepFacts | None = None) -> bool:
-        """Whether the kernel is in use and, if a step's facts are given, takes that step."""
+        """Tell whether the kernel is in use and, if a step's facts are given, takes that step."""
         if not self._state.tested:
             self.self_test()
         found = self._state.kernels.get(name)
@@ -122,7 +125,7 @@ class KernelTable:
         self._state.kernels[name].fallbacks += not ran
 
     def usage(self) -> list[KernelUsage]:
-        """A copy of each kernel's state, after the self-tests."""
+        """Return a copy of each kernel's state, after the self-tests."""
         self.self_test()
         return [dataclasses.replace(one) for one in self._state.kernels.values()]
 

@@ -14,7 +14,10 @@ from fd_backends.contract import BatchLayout, CacheShape, Ints, Ops, Tensor
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class HostGroup:
-    """B sequences with Q rows each, and the L slots that hold their positions 0 to L - 1."""
+    """The index arrays for some sequences that attention handles as one dense batch.
+
+    B sequences with Q rows each, and the L slots that hold their positions 0 to L - 1.
+    """
 
     rows: Ints
     """[B, Q]"""
@@ -25,7 +28,7 @@ class HostGroup:
 
 
 class GatherPlan(NamedTuple):
-    """All on the device."""
+    """A step's plan for attention by gathering, with all its arrays on the device."""
 
     written_rows: Tensor
     written_slots: Tensor
@@ -44,7 +47,11 @@ def padded_length(length: int) -> int:
 
 
 def plan_gathers(ops: Ops, layout: BatchLayout, shape: CacheShape, max_bytes: int) -> GatherPlan:
-    """A group's keys and values, and its scores, each take about `max_bytes`, or it is one row."""
+    """Cut a step into groups for dense attention, and upload their index arrays.
+
+    A group's keys and values take about `max_bytes`, and so do its scores, unless it is only one
+    row.
+    """
     max_slots = slots_per_gather(ops, shape, max_bytes)
     max_scores = max_bytes // (4 * 32)  # A float32 for each of about 32 heads.
     groups = gather_groups(layout, shape.block_size, max_slots, max_scores)
@@ -56,6 +63,10 @@ def plan_gathers(ops: Ops, layout: BatchLayout, shape: CacheShape, max_bytes: in
 def gather_group(
     layout: BatchLayout, block_size: int, sequences: Ints, rows: Ints, length: int | None = None
 ) -> HostGroup:
+    """Make the group for some sequences and their rows [B, Q].
+
+    It covers `length` positions; by default, as many as its longest sequence needs.
+    """
     positions = layout.positions[rows]
     past = np.minimum(np.arange(length or positions.max() + 1, dtype=np.int32), positions[:, -1:])
     blocks = layout.block_tables[sequences[:, None], past // block_size]

@@ -7,6 +7,6 @@ from fd_backends.support.host import host_memory
 
 
 def free_host_memory() -> FreeMemory:
-    """The RAM that is available, capped by what the control group's limit leaves this process."""
+    """Return the RAM that is available, within the limit of this process's control group."""
     free, total = host_memory()
     return FreeMemory(num_bytes=free, shared_with_host=True, total_bytes=total)

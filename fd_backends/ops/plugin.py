@@ -17,6 +17,8 @@ from fd_backends.contract import (
 
 
 class NumpyBackend(Backend):
+    """The `numpy` backend, which runs the ops' definitions on any CPU, slowly."""
+
     name = "numpy"
     priority = 10
     capabilities = Capabilities(
@@ -34,6 +36,8 @@ class NumpyBackend(Backend):
 
 
 class TorchCpuBackend(Backend):
+    """The `torch-cpu` backend, which runs the portable torch ops on the CPU."""
+
     name = "torch-cpu"
     priority = 20
     capabilities = Capabilities(
@@ -55,4 +59,5 @@ class TorchCpuBackend(Backend):
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
+    """Register the `numpy` and `torch-cpu` backends."""
     return [NumpyBackend(), TorchCpuBackend()]

@@ -15,7 +15,10 @@ MOST_ROWS: Final = 512
 
 
 def buckets(most_rows: int) -> list[int]:
-    """The batch sizes that have a graph. From 8 rows on, padding is under 8 rows or a quarter."""
+    """Return the batch sizes that have a graph.
+
+    From 8 rows on, padding is under 8 rows or a quarter.
+    """
     sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most_rows, 32)]
     return [size for size in sizes if size < most_rows] + [most_rows]
 
@@ -38,7 +41,10 @@ def _padded_layout(layout: BatchLayout, rows: int) -> BatchLayout:
 
 
 class DecodeGraphs:
-    """A graph is captured at its first use, so a step takes one path with or without warm-up."""
+    """Pads decode steps to a few batch sizes, and keeps a captured graph for each size.
+
+    A graph is captured at its first use, so a step takes the same path with or without warm-up.
+    """
 
     def __init__(self, graphs: Graphs, most_rows: int) -> None:
         self._graphs = graphs
@@ -46,7 +52,10 @@ class DecodeGraphs:
         self._replays: dict[Hashable, Callable[[Tensor], Tensor]] = {}
 
     def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
-        """Its tensors are the padded ids, then the others. None if no graph runs such a step."""
+        """Pad a step and upload its inputs, or return None if no graph runs such a step.
+
+        The result's tensors are the padded ids, and then the others.
+        """
         if len(layout.positions) > min(len(layout.seq_lens), self._buckets[-1]):
             return None
         if ((layout.slot_mapping < 0) & (layout.positions == 0)).any():
@@ -57,7 +66,10 @@ class DecodeGraphs:
     def run(
         self, forward: Callable[[Tensor, Tensor, Any], Tensor], ids: Tensor, step: StagedStep
     ) -> Tensor:
-        """`forward(ids, positions, plan)`. Its result is valid until the next run."""
+        """Replay `forward(ids, positions, plan)`, capturing it first if its graph is new.
+
+        The result is valid until the next run.
+        """
         if (replay := self._replays.get(step.key)) is None:
             replay = self._replays[step.key] = self._graphs.capture(
                 lambda ids: forward(ids, step.positions, step.plan), ids
@@ -65,6 +77,7 @@ class DecodeGraphs:
         return replay(ids)
 
     def warm_up(self, forward: Callable[[Tensor, Tensor, Any], Tensor]) -> None:
+        """Capture the graph of every batch size, so that no request has to wait for one."""
         none = np.empty(0, np.int32)
         empty = BatchLayout(
             positions=none,
@@ -78,5 +91,6 @@ class DecodeGraphs:
                 self.run(forward, step.tensors[0], step)
 
     def close(self) -> None:
+        """Drop the graphs, and release their buffers."""
         self._replays.clear()
         self._graphs.close()

@@ -26,7 +26,9 @@ _TOP_K: Final = 20
 def largest_step(
     spec: ModelSpec, info: ModelInfo, scored_rows: int
 ) -> tuple[StepBatch, SamplingPlan]:
-    """Every row and sequence is used, and prompt logprobs and all of sampling are asked for.
+    """Build the step that needs the most memory, so that the runner can measure that need.
+
+    It uses every row and sequence, and asks for prompt logprobs and all of sampling.
 
     It writes no slot and reads only block 0, so its results mean nothing.
     """

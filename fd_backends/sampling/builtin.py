@@ -30,7 +30,7 @@ class ThinkingBudget(Processor):
 
 
 class EntropySummary(Observer):
-    """The count, mean, least and greatest of a reply's per-token entropies."""
+    """Reports the count, mean, least and greatest of a reply's per-token entropies."""
 
     name = "entropy_summary"
 
@@ -52,4 +52,5 @@ class EntropySummary(Observer):
 
 @hookimpl
 def fd_backends_get_sampling_hooks() -> dict[str, Callable[..., object]]:
+    """Register the built-in hooks under the names by which requests ask for them."""
     return {"thinking_budget": ThinkingBudget, "entropy_summary": EntropySummary}

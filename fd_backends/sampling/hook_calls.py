@@ -26,6 +26,7 @@ class HookError(Exception):
 
 @contextmanager
 def calling(hook: object) -> Iterator[None]:
+    """Turn any exception inside the `with` block into a `HookError` that names the hook."""
     try:
         yield
     except Exception as error:
@@ -39,6 +40,7 @@ def make_hooks(
     kinds: tuple[type, ...],
     installed: Mapping[str, Callable[..., object]],
 ) -> tuple[Any, ...]:
+    """Turn a request's hook objects and names into hooks, and check that each is of `kinds`."""
     hooks = tuple(_make(field, spec, installed) for spec in specs)
     for hook in hooks:
         if not isinstance(hook, kinds):
@@ -68,12 +70,15 @@ def _make(field: str, spec: object, installed: Mapping[str, Callable[..., object
 
 
 class SparseEdits(NamedTuple):
+    """A processor's `Edits`, checked and converted to arrays."""
+
     ids: Ints
     values: Floats
     """-inf for a ban. An id may occur twice."""
     allowed: Ints | None
 
     def apply(self, logits: Floats) -> None:
+        """Apply the edits to one row of logits on the host, in place."""
         np.add.at(logits, self.ids, self.values)
         if self.allowed is not None:
             kept = logits[self.allowed]
@@ -91,6 +96,7 @@ def _ids(name: str, tokens: Collection[int], vocab_size: int) -> Ints:
 
 
 def call_sparse(hook: Processor, view: SequenceView) -> SparseEdits | None:
+    """Ask a processor for its edits to the next token's logits, and check them."""
     with calling(hook):
         edits: object = hook.edits(view)
         if edits is None:
@@ -109,6 +115,7 @@ def call_sparse(hook: Processor, view: SequenceView) -> SparseEdits | None:
 
 
 def call_row(hook: RowProcessor, view: SequenceView, logits: Floats) -> Floats:
+    """Have a row processor rewrite a row of logits, and check what it returns."""
     with calling(hook):
         row = np.array(hook.process(view, logits), np.float32)
         if row.shape != (view.vocab_size,):

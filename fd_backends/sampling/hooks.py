@@ -18,7 +18,8 @@ class SequenceView(Protocol):
     """One sample of one request, as a hook sees it."""
 
     @property
-    def prompt_token_ids(self) -> Sequence[int]: ...
+    def prompt_token_ids(self) -> Sequence[int]:
+        """The tokens of the prompt."""
 
     @property
     def output_token_ids(self) -> Sequence[int]:
@@ -34,7 +35,7 @@ class SequenceView(Protocol):
 
     @property
     def end_of_thinking_id(self) -> int | None:
-        """None if the model has no such token."""
+        """The token that ends the model's thinking, or None if it has no such token."""
 
     @property
     def thinking_tokens(self) -> int | None:
@@ -70,8 +71,10 @@ class SampledToken:
 
 
 class _Hook(ABC):  # noqa: B024  Each subclass has its own abstract method.
+    """The base of processors and observers, which gives them all a `start` method."""
+
     def start(self, sequence: SequenceView) -> None:
-        """Called once per sequence, before it is queued. Raising refuses the request."""
+        """Prepare for a sequence, once and before it is queued. Raising refuses the request."""
 
 
 class Processor(_Hook):
@@ -100,10 +103,13 @@ class Observer(_Hook):
 
     @abstractmethod
     def observe(self, sequence: SequenceView, token: SampledToken) -> None:
-        """Called once for each drawn token, which `sequence` already holds."""
+        """Take note of a drawn token, which `sequence` already holds.
+
+        It is called once for each.
+        """
 
     def result(self, sequence: SequenceView) -> Any:
-        """Called when the sequence ends."""
+        """Return what to report in `CompletionOutput.observations` when the sequence ends."""
         return None
 
 

@@ -25,7 +25,7 @@ _MOST_STOP_CHARACTERS: Final = 4096
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
-    """How to continue one prompt. docs/sampling.md defines each step.
+    """The settings for continuing one prompt. docs/sampling.md defines each step.
 
     Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the model's
     `generation_config.json` supplies it; if that is silent too, the step changes nothing.

@@ -17,7 +17,7 @@ def _mix(x: NDArray[np.uint64]) -> NDArray[np.uint64]:
 
 
 def uniforms(seeds: ArrayLike, indices: ArrayLike, positions: ArrayLike) -> Floats:
-    """The number in [0, 1) for each (seed, sample index, output position)."""
+    """Return the random number in [0, 1) for each (seed, sample index, output position)."""
     seed, index, position = (np.array(part, np.uint64) for part in (seeds, indices, positions))
     bits = _mix(_mix(_mix(seed) ^ index) ^ position)
     return (bits >> np.uint64(40)).astype(np.float32) * np.float32(2**-24)

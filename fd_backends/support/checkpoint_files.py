@@ -9,7 +9,7 @@ from fd_backends.errors import ModelError
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """A checkpoint's safetensors file, or the shards that its index names."""
+    """Return a checkpoint's safetensors file, or the shards that its index names."""
     if (single := folder / "model.safetensors").exists():
         return [single]
     index = folder / "model.safetensors.index.json"

@@ -16,6 +16,7 @@ MAX_NESTING: Final = 100
 
 
 def refuse(field: str, wanted: str, value: object) -> InvalidRequestError:
+    """Return the error which says that `field` must be what is `wanted`, and is not."""
     huge = isinstance(value, int) and value.bit_length() > 256  # Python won't print every integer.
     return InvalidRequestError(
         field, f"must be {wanted}, not {'a huge number' if huge else reprlib.repr(value)}"
@@ -23,6 +24,7 @@ def refuse(field: str, wanted: str, value: object) -> InvalidRequestError:
 
 
 def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
+    """Check that a value is an integer from `low` to `high`, and not a bool."""
     if (
         isinstance(value, bool)
         or not isinstance(value, numbers.Integral)
@@ -39,6 +41,7 @@ def integer(field: str, value: Any, low: int, high: float = math.inf) -> int:
 
 
 def number(field: str, value: Any, low: float, high: float) -> float:
+    """Check that a value is a real number from `low` to `high`, and not a bool."""
     real: bool = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and low <= value <= high):
         raise refuse(field, f"a number from {low:g} to {high:g}", value)
@@ -46,18 +49,21 @@ def number(field: str, value: Any, low: float, high: float) -> float:
 
 
 def boolean(field: str, value: Any) -> bool:
+    """Check that a value is True or False."""
     if not isinstance(value, bool | np.bool_):
         raise refuse(field, "True or False", value)
     return bool(value)
 
 
 def one_of(field: str, value: Any, choices: Collection[str]) -> str:
+    """Check that a value is one of some strings."""
     if not isinstance(value, str) or value not in choices:
         raise refuse(field, f"one of {', '.join(choices)}", value)
     return value
 
 
 def text(field: str, value: Any, *, may_be_empty: bool = False) -> str:
+    """Check that a value is a string of valid Unicode and, unless allowed, not empty."""
     if not isinstance(value, str) or not (value or may_be_empty):
         raise refuse(field, "a string" if may_be_empty else "a string that is not empty", value)
     try:
@@ -70,7 +76,7 @@ def text(field: str, value: Any, *, may_be_empty: bool = False) -> str:
 
 
 def items(field: str, value: Any, most: int) -> tuple[Any, ...]:
-    """A list or the like, where None means an empty one."""
+    """Check that a value is a list or the like, of at most `most` items. None counts as empty."""
     if value is None:
         return ()
     if isinstance(value, str | bytes | Mapping) or not isinstance(value, Iterable):
@@ -81,6 +87,7 @@ def items(field: str, value: Any, most: int) -> tuple[Any, ...]:
 
 
 def token_ids(field: str, ids: Iterable[Any], limit: int) -> tuple[int, ...]:
+    """Check that every id is an integer from 0 to `limit - 1`."""
     tokens = tuple(ids)
     if set(map(type, tokens)) <= {int} and (not tokens or 0 <= min(tokens) <= max(tokens) < limit):
         return tokens
@@ -91,6 +98,7 @@ def token_ids(field: str, ids: Iterable[Any], limit: int) -> tuple[int, ...]:
 
 
 def nesting(field: str, value: Any) -> None:
+    """Check that lists and dicts are nested no deeper than `MAX_NESTING` levels."""
     level = [value]
     for _ in range(MAX_NESTING + 1):
         if not (level := [item for item in level if isinstance(item, dict | list | tuple)]):

@@ -23,7 +23,7 @@ def _numbers(*files: str) -> list[int]:
 
 
 def usable_cpus() -> int:
-    """The CPUs in this process's affinity mask, capped by its control group's quota."""
+    """Return the CPUs in this process's affinity mask, capped by its control group's quota."""
     process = psutil.Process()
     count = (
         len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else psutil.cpu_count() or 1
@@ -34,12 +34,15 @@ def usable_cpus() -> int:
 
 
 def collect_garbage_rarely() -> None:
-    """For a process of our own. At Python's default, that is a quarter of importing torch."""
+    """Make Python's garbage collector run less often. Call it only in a process of our own.
+
+    At Python's default, collecting takes a quarter of the time of importing torch.
+    """
     gc.set_threshold(50_000)
 
 
 def python_command(module: str) -> list[str]:
-    """The command that runs a module as a child process of ours, as `python -m` would.
+    """Return the command that runs a module as a child process of ours, as `python -m` would.
 
     Unlike `python -m`, it keeps files in the working directory from hiding installed modules.
     """
@@ -52,13 +55,16 @@ def python_command(module: str) -> list[str]:
 
 
 def physical_index(variable: str, index: int) -> int:
-    """A device's number among all cards, hidden ones included, as management libraries count."""
+    """Return a device's number among all cards, including those that `variable` hides.
+
+    Vendors' management libraries count devices in that way.
+    """
     visible = os.environ.get(variable)
     return int(visible.split(",")[index]) if visible else index
 
 
 def host_memory() -> tuple[int, int]:
-    """The free and the total bytes of RAM, within the limit of this process's control group."""
+    """Return the free and total bytes of RAM, within this process's control group's limit."""
     total, free = psutil.virtual_memory()[:2]
     if limit := _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes"):
         total, free = min(total, limit[0]), min(free, limit[0] - psutil.Process().memory_info().rss)

@@ -10,7 +10,11 @@ from contextlib import contextmanager
 def progress_bar(
     description: str, *, shown: bool = True
 ) -> Iterator[Callable[[int, int | None], None]]:
-    """Yields a function of the units done and their total. The bar appears at its first call."""
+    """Show a progress bar while the `with` block runs.
+
+    It yields a function that takes the units done and their total. The bar appears at that
+    function's first call.
+    """
     from rich.console import Console
     from rich.progress import Progress
 

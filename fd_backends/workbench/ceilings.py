@@ -22,7 +22,10 @@ _REPEATS: Final = 5
 
 
 def measure_ceilings(ops: Ops, dtype: str, wait: Callable[[], None]) -> Ceilings:
-    """One row by a very large weight gives the bandwidth, and square matrices the FLOP/s."""
+    """Measure the best bandwidth and FLOP/s that the device reaches in `linear`.
+
+    One row by a very large weight gives the bandwidth, and square matrices the FLOP/s.
+    """
     room, value_bytes = ops.free_memory().num_bytes // 4, np.dtype(dtype).itemsize
     bandwidth = flops = 0.0
     for num_bytes in (_MOST_STREAMED_BYTES >> shift for shift in (8, 6, 4, 2, 0)):

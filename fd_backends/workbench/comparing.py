@@ -34,6 +34,7 @@ class _Runners:
         self._fused_rope = False
 
     def own(self, backend: Backend, options: RunnerOptions) -> ModelRunner[Any]:
+        """Make the backend's runner with its ops recorded, and choose the portable ops to match."""
         runner = backend.create_runner(options)
         ops: Any = runner.ops if isinstance(runner, OpsRunner) else None
         bases, dtype = {kind.__name__ for kind in type(ops).__mro__}, options.dtype
@@ -59,6 +60,7 @@ class _Runners:
         return runner
 
     def portable(self, backend: Backend, options: RunnerOptions) -> ModelRunner[Any]:
+        """Make a runner on the portable ops that `own` chose, with its ops recorded."""
         runner = OpsRunner(self._make_portable(), options)
         recorder: Any = RecordingOps(runner.ops, options.dtype, fused_rope=self._fused_rope)
         runner.ops = recorder
@@ -73,7 +75,10 @@ def profile_ops(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     plugins: Plugins | None = None,
 ) -> tuple[Profile, dict[str, list[Span]]]:
-    """Return the profile, and for a trace each step's calls. One model is loaded at a time."""
+    """Time each op of a backend beside the portable op, with one model loaded at a time.
+
+    Returns the profile and, for a trace, each step's calls.
+    """
     plugins, runners, done = plugins or discover(), _Runners(), itertools.count(1)
     options, measured = _sized_for(workload, options, plugins), []
     for make_runner in (runners.own, runners.portable):

@@ -28,7 +28,7 @@ OpKey = tuple[str, str]
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class MeasuredOp:
-    """All of a step's calls that have one `OpKey`."""
+    """The time and work of all of a step's calls that have one `OpKey`."""
 
     shape: str
     calls: int
@@ -39,6 +39,8 @@ class MeasuredOp:
 
 @dataclass(frozen=True, slots=True)
 class MeasuredStep:
+    """The time of one step and, if the runner is built on `Ops`, that of each op in it."""
+
     seconds: float
     ops: dict[OpKey, MeasuredOp] = field(default_factory=dict)
     spans: list[Span] = field(default_factory=list)
@@ -47,7 +49,7 @@ class MeasuredStep:
 def measure_runner(
     started: Started, workload: Workload, rounds: int, on_step: Callable[[], None]
 ) -> tuple[dict[str, MeasuredStep], Ceilings | None]:
-    """The runner's steps by name, and its device's ceilings if its ops can measure them."""
+    """Time a runner's steps, and measure its device's ceilings if it is built on `Ops`."""
     runner, options = started.runner, started.options
     assert options.max_num_batched_tokens
     recorder = getattr(runner, "ops", None)

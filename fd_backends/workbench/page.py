@@ -20,7 +20,7 @@ _BOTTOM: Final = 330
 
 @dataclass(frozen=True, slots=True)
 class _LogAxis:
-    """Whole powers of ten, from the coordinate `start` to `end`."""
+    """A plot's logarithmic axis over whole powers of ten, from the coordinate `start` to `end`."""
 
     low: int
     high: int
@@ -29,20 +29,25 @@ class _LogAxis:
 
     @classmethod
     def around(cls, values: list[float], start: float, end: float) -> _LogAxis:
+        """Make the shortest axis that holds all the values with a small margin."""
         low, high = math.log10(min(values)) - 0.1, math.log10(max(values)) + 0.1
         return cls(math.floor(low), math.ceil(high), start, end)
 
     def at(self, value: float) -> float:
+        """Return the coordinate of a value."""
         share = (math.log10(value) - self.low) / (self.high - self.low)
         return round(self.start + share * (self.end - self.start), 1)
 
     def ticks(self) -> list[tuple[float, str]]:
+        """Return the coordinate and the label of each power of ten."""
         powers = range(self.low, self.high + 1)
         return [(self.at(10.0**power), f"{10.0**power:,.{max(0, -power)}f}") for power in powers]
 
 
 @dataclass(frozen=True, slots=True)
 class _Dot:
+    """One op's mark on a roofline plot."""
+
     number: int
     """Of its row in the table."""
     timing: OpTiming
@@ -53,7 +58,10 @@ class _Dot:
 
 
 class _Roofline:
-    """GFLOP/s over FLOPs per byte. All steps share its axes, so that they can be compared."""
+    """Lays out the roofline plot, which shows GFLOP/s over FLOPs per byte.
+
+    All steps share its axes, so that they can be compared.
+    """
 
     def __init__(self, profile: Profile, ceilings: Ceilings) -> None:
         timings = [timing for step in profile.steps for timing in step.ops if timing.flops]
@@ -67,7 +75,7 @@ class _Roofline:
         self.roof = [(self.x.at(x), self.y.at(y)) for x, y in corners]
 
     def dots(self, timings: list[OpTiming]) -> list[_Dot]:
-        """An op that does no arithmetic has no place on the plot."""
+        """Place a step's ops on the plot, leaving out those that do no arithmetic."""
         return [
             _Dot(
                 number,
@@ -83,6 +91,7 @@ class _Roofline:
 
 
 def to_html(profile: Profile) -> str:
+    """Render a profile as one HTML page."""
     source = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     environment = jinja2.Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
     return environment.from_string(source).render(

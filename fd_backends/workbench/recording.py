@@ -39,7 +39,7 @@ class Call:
 
 
 class RecordingOps:
-    """Passes every call on to `ops`. It gives the runner no graphs, which would hide the calls."""
+    """Wraps an `Ops` object, and records a step's calls so that each can be timed by itself."""
 
     def __init__(self, ops: Ops, dtype: str, *, fused_rope: bool | None = None) -> None:
         """`fused_rope` says whether `rope_attention` counts as one op. By default, if it is one."""
@@ -61,9 +61,10 @@ class RecordingOps:
         return getattr(self.ops, name)
 
     def make_graphs(self, *args: Any) -> None:
-        return None
+        """Give the runner no graphs, since they would hide the calls."""
 
     def load_weight(self, source: WeightSource) -> Weight:
+        """Load a weight, and remember its source so that calls can be labelled with it."""
         weight = self.ops.load_weight(source)
         self._sources[id(weight)] = source
         return weight

@@ -12,7 +12,10 @@ FORMAT_VERSION: Final = 1
 
 @dataclass(frozen=True, slots=True)
 class Work:
-    """The least that any kernel must do: each input read once, and each result written once."""
+    """The bytes and the arithmetic that an op needs at the least.
+
+    It counts each input as read once, and each result as written once.
+    """
 
     num_bytes: int = 0
     flops: int = 0
@@ -29,18 +32,21 @@ class Ceilings:
     flops_per_second: float
 
     def least_seconds(self, work: Work) -> float:
-        """The roofline's bound on the time that some work takes."""
+        """Return the roofline's bound on the time that some work takes."""
         return max(work.num_bytes / self.bytes_per_second, work.flops / self.flops_per_second)
 
     def bound(self, work: Work) -> Literal["bandwidth", "FLOP/s"]:
-        """Which of the two ceilings sets that bound."""
+        """Return which of the two ceilings sets that bound."""
         moving = work.num_bytes / self.bytes_per_second
         return "bandwidth" if moving >= work.flops / self.flops_per_second else "FLOP/s"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class OpTiming:
-    """All of one step's calls of an op. `linear` has one for each of a layer's weights."""
+    """The figures for all of one step's calls of an op.
+
+    `linear` has one for each of a layer's weights.
+    """
 
     op: str
     weight: str
@@ -62,10 +68,11 @@ class OpTiming:
 
     @property
     def label(self) -> str:
+        """The op's name, with that of its weight if it has one."""
         return f"{self.op} ({self.weight})" if self.weight else self.op
 
     def cells(self) -> list[str]:
-        """Its row under `COLUMNS`."""
+        """Return the op's row of the table whose headings are `COLUMNS`."""
         reached = self.share_of_ceiling
         return [
             self.label,
@@ -83,7 +90,7 @@ COLUMNS: Final = ("Op", "Shape", "ms", "Of the step", "Over portable", "Of the c
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class StepTiming:
-    """One kind of step, with its slowest op first."""
+    """The figures for one kind of step, with its slowest op first."""
 
     name: str
     seconds: float
@@ -92,6 +99,7 @@ class StepTiming:
     ops: list[OpTiming]
 
     def summary(self) -> str:
+        """Describe the step's time in a sentence or two."""
         return (
             f"The step takes {1000 * self.seconds:.2f} ms, and {1000 * self.portable_seconds:.2f} "
             "ms on the portable ops. Timed one by one, its parts add up to "
@@ -110,7 +118,7 @@ class Gain:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Profile:
-    """One run of the workbench."""
+    """The results of one run of the workbench."""
 
     backend: str
     device: str
@@ -126,10 +134,14 @@ class Profile:
 
     @property
     def title(self) -> str:
+        """A heading that names the model, the backend, the device and the dtype."""
         return f"{self.model} on {self.backend} ({self.device}), {self.dtype}"
 
     def most_to_gain(self) -> Gain:
-        """One kernel serves all of an op's weights, so their gains count together."""
+        """Find the op and the step in which a better kernel would save the largest share.
+
+        One kernel serves all of an op's weights, so their gains count together.
+        """
         gains: Counter[tuple[str, str]] = Counter()
         for step in self.steps:
             for timing in step.ops:
@@ -138,7 +150,7 @@ class Profile:
         return Gain(op=op, step=step_name, share_of_step=share)
 
     def notes(self) -> list[str]:
-        """What a reader must know to understand the figures."""
+        """Return what a reader must know to understand the figures."""
         notes = [f"The portable ops are {self.portable}."]
         if ceilings := self.ceilings:
             notes.append(
@@ -153,6 +165,7 @@ class Profile:
         return notes
 
     def advice(self) -> str:
+        """Say which op is most worth speeding up, and how much that could gain."""
         gain = self.most_to_gain()
         return (
             f"Most to gain: {gain.op}. At the device's ceiling, or at the portable ops' speed if "
@@ -160,6 +173,7 @@ class Profile:
         )
 
     def as_json(self) -> dict[str, Any]:
+        """Return the profile as plain values, in the format of `bench --ops --report`."""
         return {
             "format_version": FORMAT_VERSION,
             **dataclasses.asdict(self),

@@ -32,9 +32,11 @@ class Workload:
 
     @property
     def longest(self) -> int:
+        """The most positions that a sequence has in any of the steps."""
         return max(self.context + 1, self.prefill)
 
     def num_blocks(self, block_size: int) -> int:
+        """Return how many cache blocks the largest of the steps needs."""
         decoding = self.sequences * -(-(self.context + 1) // block_size)
         return max(decoding, -(-self.prefill // block_size))
 

@@ -14,6 +14,8 @@ _FIGURES = ("ms", "Of the step", "Over portable", "Of the ceiling")
 
 
 def show(profile: Profile, console: Console) -> None:
+    """Print a profile as one table for each step, followed by its notes and its advice."""
+
     def say(text: str, style: str = "") -> None:
         console.print(harmless(text), style=style, soft_wrap=True)
 

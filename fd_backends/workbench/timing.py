@@ -13,7 +13,7 @@ _LEAST_SECONDS: Final = 0.002  # Shorter work is repeated, so that waiting for i
 
 
 def seconds_of(run: Callable[[], object], wait: Callable[[], None], repeats: int = 1) -> float:
-    """The mean time of `run`, until the device has finished."""
+    """Measure the mean time of `run`, until the device has finished."""
     start = time.perf_counter()
     for _ in range(repeats):
         run()
@@ -24,7 +24,10 @@ def seconds_of(run: Callable[[], object], wait: Callable[[], None], repeats: int
 def median_seconds(
     runs: Mapping[_Key, Callable[[], object]], wait: Callable[[], None], rounds: int
 ) -> dict[_Key, float]:
-    """The runs take turns, so that none finds its weights in the processor's caches."""
+    """Measure the median time of each run.
+
+    The runs take turns, so that none finds its weights in the processor's caches.
+    """
     repeats = {key: math.ceil(_LEAST_SECONDS / seconds_of(run, wait)) for key, run in runs.items()}
     times = [
         {key: seconds_of(run, wait, repeats[key]) for key, run in runs.items()}

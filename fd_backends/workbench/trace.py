@@ -20,7 +20,10 @@ class Span:
 
 
 def to_trace(title: str, steps: Mapping[str, Sequence[Span]]) -> str:
-    """Each step gets a track of its own, and all start at time 0."""
+    """Return the steps' calls as the JSON text of a trace.
+
+    Each step gets a track of its own, and all start at time 0.
+    """
     events: list[dict[str, Any]] = [
         {"ph": "M", "pid": 1, "name": "process_name", "args": {"name": title}}
     ]

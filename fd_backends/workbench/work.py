@@ -13,7 +13,10 @@ from fd_backends.workbench.results import Work
 
 
 class WorkCounter:
-    """Follows a step's calls. Tensors are opaque, so their sizes come from weights and layouts."""
+    """Works out the bytes and the arithmetic of each call, as it follows a step's calls.
+
+    Tensors are opaque, so their sizes come from the weights and the layouts.
+    """
 
     def __init__(self, dtype: str) -> None:
         self._value_bytes = np.dtype(dtype).itemsize
@@ -27,7 +30,7 @@ class WorkCounter:
     def count(
         self, op: str, args: tuple[Any, ...], weight: WeightSource | None
     ) -> tuple[Work, str]:
-        """The call's work, and its shape in words."""
+        """Return the call's work, and its shape in words."""
         size, rows = self._value_bytes, self._rows
         if op == "upload_step":
             arrays, self._layout = args[0], args[1]

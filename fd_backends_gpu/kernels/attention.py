@@ -126,7 +126,9 @@ def attend(
     KEYS: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """One program per job and group of `packed` query heads, which share a key head.
+    """Compute paged attention for a table of jobs.
+
+    There is one program for each job and group of `packed` query heads, which share a key head.
 
     With `SPLIT`, each run of that many positions gets a softmax of its own, and these are merged
     in order: here, or by `merge_parts`. A row then has the same bits in every kind of job.
@@ -191,7 +193,7 @@ def merge_parts(
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
-    """The grid is (merges, heads)."""
+    """Finish the softmax of each row that was cut into parts. The grid is (merges, heads)."""
     merge = merges + tl.program_id(0) * 3
     row, first, count = tl.load(merge), tl.load(merge + 1), tl.load(merge + 2)
     if count == 0:

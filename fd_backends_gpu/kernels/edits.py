@@ -14,7 +14,10 @@ def edit_sparse(
     size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """In place, one program per row. With `penalties` [R, 3] the values are counts, else a bias."""
+    """Apply a bias or penalties to some tokens' logits, in place, with one program per row.
+
+    With `penalties` [R, 3], the values are counts. Without, they are the bias.
+    """
     row = tl.program_id(0)
     end = tl.load(offsets + row + 1)
     for start in range(tl.load(offsets + row), end, BLOCK):
@@ -40,7 +43,10 @@ def apply_masks(
     size: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The grid is (rows, blocks). `places` gives each row's row of `words`, or -1."""
+    """Set the logits of the tokens that a mask forbids to -inf.
+
+    The grid is (rows, blocks). `places` gives each row's row of `words`, or -1.
+    """
     place = tl.full([1], tl.load(places + tl.program_id(0)), tl.int64)
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at = tl.program_id(0).to(tl.int64) * size + ids

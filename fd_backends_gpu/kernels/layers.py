@@ -15,7 +15,10 @@ def add_rms_norm(
     eps: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """One program per row. Without `residual`, `total` is not written."""
+    """Add the residual and apply an RMS norm, with one program per row.
+
+    Without `residual`, `total` is not written.
+    """
     columns = tl.arange(0, BLOCK)
     inside = columns < width
     at = tl.program_id(0).to(tl.int64) * width + columns
@@ -30,7 +33,7 @@ def add_rms_norm(
 
 @triton.jit
 def gated_silu(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
-    """The grid is (rows, blocks of columns)."""
+    """Compute `silu(gate) * up`. The grid is (rows, blocks of columns)."""
     start = tl.program_id(0).to(tl.int64) * width
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = columns < width
@@ -86,7 +89,7 @@ def rope_and_write(
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
-    """Norm and turn a row's heads; its queries go to `queries`, and the rest to its cache slot.
+    """Norm and rotate a row's heads, and store its queries in `queries` and the rest in the cache.
 
     The grid is (rows, groups of `HEADS` heads).
     """

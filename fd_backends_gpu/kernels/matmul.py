@@ -19,7 +19,10 @@ def matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """`x @ weight.T + bias`. One program makes one tile, and walks the whole sum in order."""
+    """Compute `x @ weight.T + bias`.
+
+    One program makes one tile, and walks the whole sum in order.
+    """
     per_band = _BAND * tl.cdiv(outputs, COLUMNS)
     first_tile = tl.program_id(0) // per_band * _BAND
     height = tl.minimum(tl.cdiv(rows, ROWS) - first_tile, _BAND)

@@ -98,7 +98,10 @@ def draw(
     BLOCK: tl.constexpr,
     CHUNKS: tl.constexpr,
 ) -> None:
-    """`settings` is [R, 4]: temperature, min_p, top_p and u. `floors` [R, 2] is for `processed`."""
+    """Filter each row of logits and draw its token, with one program per row.
+
+    `settings` is [R, 4]: temperature, min_p, top_p and u. `floors` [R, 2] is for `processed`.
+    """
     number = tl.program_id(0).to(tl.int64)
     row, setting = logits + number * size, settings + 4 * number
     greedy = tl.load(setting) == 0
@@ -140,7 +143,7 @@ def processed(
     limit: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """The logits that `draw` saw. The grid is (rows, blocks)."""
+    """Write out the logits that `draw` saw, after its filters. The grid is (rows, blocks)."""
     number = tl.program_id(0).to(tl.int64)
     ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     temperature, min_p = tl.load(settings + 4 * number), tl.load(settings + 4 * number + 1)
@@ -168,7 +171,10 @@ def score(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Each row's own scores, and its top keys in id order. `shifts` [N, 2] is for `split_keys`."""
+    """Score each row's given token, and collect the keys of its top tokens in id order.
+
+    `shifts` [N, 2] is for `split_keys`.
+    """
     number = tl.program_id(0).to(tl.int64)
     top_k, token = tl.load(top_ks + number), tl.load(tokens + number)
     if (top_k < 0) | (token < 0):
@@ -216,7 +222,7 @@ def split_keys(
     width: tl.tensor,
     BLOCK: tl.constexpr,
 ) -> None:
-    """Sorted keys, as ids and values. The grid is (rows, blocks)."""
+    """Split sorted keys into token ids and logprobs. The grid is (rows, blocks)."""
     number = tl.program_id(0).to(tl.int64)
     columns = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     at, inside = number * width + columns, columns < width

@@ -20,17 +20,20 @@ def _flipped(bits: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def key_of(x: tl.tensor, ids: tl.tensor) -> tl.tensor:
+    """Pack each logit and its token id into an int64 key that sorts as tokens rank."""
     bits = tl.where(x == 0, 0, x.to(tl.int32, bitcast=True))  # -0 equals 0.
     return (_flipped(bits).to(tl.int64) << 32) | (0x7FFFFFFF - ids).to(tl.int64)
 
 
 @triton.jit
 def value_of(key: tl.tensor) -> tl.tensor:
+    """Return the logit that a key holds."""
     return _flipped((key >> 32).to(tl.int32)).to(tl.float32, bitcast=True)
 
 
 @triton.jit
 def id_of(key: tl.tensor) -> tl.tensor:
+    """Return the token id that a key holds."""
     return 0x7FFFFFFF - key.to(tl.int32)
 
 
@@ -38,7 +41,10 @@ def id_of(key: tl.tensor) -> tl.tensor:
 def read(
     row: tl.tensor, ids: tl.tensor, size: tl.tensor, limit: tl.tensor, temperature: tl.tensor
 ) -> tl.tensor:
-    """Divided logits, and -inf from `limit` on. NaN becomes +inf, which fails the row as well."""
+    """Load logits divided by the temperature, with -inf for the ids from `limit` on.
+
+    NaN becomes +inf, which fails the row as well.
+    """
     x = tl.load(row + ids, ids < size, 0.0)  # Masked by the round size, the loads are vectors.
     x = tl.where(ids < limit, x, float("-inf"))
     if temperature != 1:
@@ -50,7 +56,7 @@ def read(
 def best_by_lane(
     row: tl.tensor, size: tl.tensor, limit: tl.tensor, temperature: tl.tensor, BLOCK: tl.constexpr
 ) -> tl.tensor:
-    """For each lane, the highest key among the ids that equal it modulo `BLOCK`."""
+    """Return each lane's highest key, among the ids that equal the lane modulo `BLOCK`."""
     lanes = tl.arange(0, BLOCK)
     best, found = tl.full([BLOCK], float("-inf"), tl.float32), tl.zeros([BLOCK], tl.int32)
     for start in range(0, limit, BLOCK):
@@ -82,6 +88,7 @@ def gather(
 
 @triton.jit
 def append(keys: tl.tensor, key: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Store the wanted keys side by side at `keys`, and return their number."""
     count = tl.sum(wanted.to(tl.int32))
     if count > 0:
         tl.store(keys + tl.cumsum(wanted.to(tl.int32), 0) - 1, key, wanted)
@@ -123,7 +130,10 @@ def edge(
     BY_MASS: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """The highest key, from `low` to the top key `high`, at which `_weigh` reaches the target."""
+    """Find the key at which the top tokens reach a target count or mass, by bisection.
+
+    It is the highest such key from `low` to `high`, which is the row's top key.
+    """
     top = value_of(high)
     while low < high:
         pivot = tl.maximum((low >> 1) + (high >> 1), low + 1)
@@ -135,7 +145,7 @@ def edge(
 
 @triton.jit
 def floor_of_top(best: tl.tensor, k: tl.tensor, keys: tl.tensor) -> tl.tensor:
-    """A key that at least k tokens reach, from `best_by_lane`. `keys` is scratch space."""
+    """Return a key that at least k tokens reach, from `best_by_lane`. `keys` is scratch space."""
     floor = tl.full([], LOWEST_KEY, tl.int64)
     if k <= best.shape[0] // 2:
         tl.store(keys + tl.arange(0, best.shape[0]), best)

@@ -109,6 +109,7 @@ def _describe(folder: Path, selection: Selection, installed: Installed) -> Seque
 
 
 def make_kit(arguments: argparse.Namespace, scratch: Path) -> None:
+    """Build the source, download the wheels that the target lacks, and write the kit."""
     target = Target(
         python=Version(arguments.python), machine=arguments.machine, glibc=Version(arguments.glibc)
     )

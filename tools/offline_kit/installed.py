@@ -71,7 +71,7 @@ def _parse(line: str) -> tuple[str, Version | None]:
 
 
 def read_installed(path: Path) -> Installed:
-    """The packages in a file that `pip list`, in any format, or `pip freeze` has written."""
+    """Read the packages from a file that `pip list`, in any format, or `pip freeze` has written."""
     installed: Installed = {}
     for number, line in enumerate(map(str.strip, _lines(path)), 1):
         if not line or _REMARK.match(line):

@@ -21,14 +21,17 @@ from tools.offline_kit.target import Target
 
 @dataclass(frozen=True, slots=True)
 class Project:
-    """It travels as source: its compiled extension must match the other machine's libraries."""
+    """The project's source distribution, with what it needs to be built and run.
+
+    It travels as source, because its compiled extension must match the other machine's libraries.
+    """
 
     sdist: Path
     metadata: Metadata
     build_requirements: tuple[Requirement, ...]
 
     def requirements(self, target: Target, extras: Sequence[str]) -> list[Requirement]:
-        """All that is needed to build, install and run the project there, with these extras."""
+        """Return what the project needs to build and run on the target, with these extras."""
         if (pythons := self.metadata.requires_python) and target.python not in pythons:
             raise KitError(f"the project needs Python {pythons}, and not {target.python}")
         offered = self.metadata.provides_extra or []

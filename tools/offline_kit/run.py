@@ -60,7 +60,7 @@ def check_packages(expected: dict[str, str], site: Path) -> None:
 
 
 def search_paths(site: Path) -> dict[str, str]:
-    """The environment variables under which the installed packages and commands are found."""
+    """Return the environment variables that lead to the installed packages and commands."""
     return {
         name: os.pathsep.join(filter(None, [str(folder), os.environ.get(name)]))
         for name, folder in (("PYTHONPATH", site), ("PATH", site / "bin"))
@@ -68,6 +68,7 @@ def search_paths(site: Path) -> dict[str, str]:
 
 
 def pip_install(site: Path, into: Path, *sources: Path) -> None:
+    """Install wheels or source folders into the folder `into`, with no network."""
     # The machine's own settings for pip, such as its indexes and constraints, do not apply.
     environment = {name: value for name, value in os.environ.items() if not name.startswith("PIP_")}
     environment.update(
@@ -119,7 +120,7 @@ def install(manifest: dict[str, Any], folder: Path) -> Path:
 
 
 def checks(backend: str, results: Path) -> list[str]:
-    """The command that checks a backend, and leaves its reports in the folder `results`."""
+    """Return the command that checks a backend, and leaves its reports in the folder `results`."""
     if backend == "gpu":
         return [sys.executable, "-m", "benchmarks.gpu", str(results)]
     flags = f"--backend={backend}", f"--report={results / backend}.json"
@@ -127,6 +128,7 @@ def checks(backend: str, results: Path) -> list[str]:
 
 
 def main() -> None:
+    """Install the kit, and then start the checks or print the variables to set."""
     parser = argparse.ArgumentParser(
         usage="%(prog)s (RESULTS [options of the checks] | --install-only) [--into FOLDER]",
         description=__doc__,

@@ -27,6 +27,8 @@ _MOST_PASSES: Final = 50
 
 @dataclass(slots=True)
 class Selection:
+    """The wheels that a kit carries, and the packages that it leaves out."""
+
     carried: dict[str, Wheel] = field(default_factory=dict)
     expected: dict[str, SpecifierSet] = field(default_factory=dict)
     """The packages that the machine is trusted to have, with the versions that would do."""
@@ -38,6 +40,8 @@ def _fits(version: Version | None, versions: SpecifierSet) -> bool:
 
 
 class Selector:
+    """Works out which wheels a kit must carry, given the packages that the machine has."""
+
     def __init__(
         self, target: Target, installed: Installed, fetch: Callable[[str, SpecifierSet], Wheel]
     ) -> None:

@@ -14,7 +14,7 @@ _OLDER_NAMES: Final = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Target:
-    """A Linux machine with CPython."""
+    """Describes the machine that a kit is for, which runs Linux and CPython."""
 
     python: Version
     machine: str
@@ -23,10 +23,14 @@ class Target:
 
     @property
     def python_series(self) -> str:
+        """Python's major and minor version, such as "3.12", without the patch level."""
         return f"{self.python.major}.{self.python.minor}"
 
     def needs(self, requirement: Requirement, extra: str = "") -> bool:
-        """Whether the requirement's marker holds there. pip would test it on this machine."""
+        """Tell whether a requirement's marker holds on the target.
+
+        pip would test it on this machine instead.
+        """
         full_version = f"{self.python_series}.{self.python.micro}"
         return requirement.marker is None or requirement.marker.evaluate(
             {
@@ -44,7 +48,7 @@ class Target:
         )
 
     def pip_flags(self) -> list[str]:
-        """The flags with which `pip download` chooses wheels that run there."""
+        """Return the flags with which `pip download` chooses wheels that run there."""
         systems: list[str] = []
         for minor in range(self.glibc.minor, _OLDEST_GLIBC - 1, -1):
             systems += filter(None, [f"manylinux_2_{minor}", _OLDER_NAMES.get(minor)])

@@ -22,6 +22,8 @@ from tools.offline_kit.target import Target
 
 @dataclass(frozen=True, slots=True)
 class Wheel:
+    """A downloaded wheel, with its version and the packages that it requires."""
+
     path: Path
     version: Version
     requirements: tuple[Requirement, ...]
@@ -40,7 +42,7 @@ def _read_wheel(path: Path) -> Wheel:
 
 
 def tested_versions(constraints: Path, target: Target) -> dict[str, Version]:
-    """The versions that a constraints file pins for the target."""
+    """Return the versions that a constraints file pins for the target."""
     lines = (line.partition("#")[0].strip() for line in constraints.read_text().splitlines())
     return {
         canonicalize_name(pin.name): Version(specifier.version)
@@ -57,6 +59,7 @@ class Downloader:
         self._target, self._scratch, self._tested = target, scratch, tested
 
     def fetch(self, name: str, versions: SpecifierSet) -> Wheel:
+        """Download a package's wheel in one of `versions`, and in the tested one if possible."""
         if (tested := self._tested.get(name)) and tested in versions:
             try:
                 return self._download(f"{name}=={tested}")

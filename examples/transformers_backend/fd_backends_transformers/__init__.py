@@ -6,6 +6,8 @@ from fd_backends import contract
 
 
 class TransformersBackend(contract.Backend):
+    """The `transformers` backend, which runs that library's own models on the CPU."""
+
     name = "transformers"
     capabilities = contract.Capabilities(interface_version=1, dtypes=("float32",))
 
@@ -20,4 +22,5 @@ class TransformersBackend(contract.Backend):
 
 @contract.hookimpl
 def fd_backends_get_backends() -> list[contract.Backend]:
+    """Register the backend."""
     return [TransformersBackend()]

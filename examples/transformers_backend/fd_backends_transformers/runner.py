@@ -27,7 +27,10 @@ def paged_attention(
     sliding_window: int | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
-    """Inputs are [1, heads, rows, dim]. A layer's pages are [blocks, slots, 2, heads, dim]."""
+    """Write a step's keys and values into the paged cache, and attend over it.
+
+    Inputs are [1, heads, rows, dim]. A layer's pages are [blocks, slots, 2, heads, dim].
+    """
     cache, written = pages[module.layer_idx], layout.slot_mapping >= 0
     fresh = torch.stack([key[0], value[0]]).permute(2, 0, 1, 3)
     cache.flatten(0, 1)[layout.slot_mapping[written]] = fresh[torch.tensor(written)]
@@ -51,11 +54,15 @@ transformers.AttentionInterface.register("fd_backends_example", paged_attention)
 
 @dataclass
 class Step:
+    """The handle of a step in flight: its logits, and its results so far."""
+
     logits: contract.Floats
     result: contract.StepResult
 
 
 class TransformersRunner(contract.ModelRunner[Step]):
+    """Runs the engine's steps on a transformers model."""
+
     architectures = (
         "LlamaForCausalLM",
         "MistralForCausalLM",

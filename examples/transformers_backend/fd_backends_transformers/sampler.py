@@ -9,11 +9,13 @@ from fd_backends import contract
 
 
 def entries(sparse: contract.SparseRows, row: int) -> tuple[contract.Ints, contract.Floats]:
+    """Return the token ids and the values of one row."""
     own = slice(sparse.offsets[row], sparse.offsets[row + 1])
     return sparse.ids[own], sparse.values[own]
 
 
 def edit(raw: contract.Floats, edits: contract.LogitEdits) -> contract.Floats:
+    """Return a copy of the logits with the edits applied."""
     logits = raw.copy()
     if edits.replacements:
         logits[edits.replacements.rows] = edits.replacements.logits
@@ -35,7 +37,7 @@ def edit(raw: contract.Floats, edits: contract.LogitEdits) -> contract.Floats:
 
 
 def draw(row: contract.Floats, settings: contract.DrawSettings, r: int) -> int:
-    """It leaves the processed logits in `row`."""
+    """Draw the token of row `r`, and leave the processed logits in `row`."""
     row[settings.vocab_limit :] = -np.inf
     row /= settings.temperatures[r] or 1
     if not np.isfinite(row.max()):
@@ -57,6 +59,7 @@ def draw(row: contract.Floats, settings: contract.DrawSettings, r: int) -> int:
 def score(
     rows: Iterable[contract.Floats], ids: contract.Ints, query: contract.LogprobQuery
 ) -> contract.Scores[Any]:
+    """Answer a logprob query about one given token in each row of logits."""
     kinds, count = (np.float32, np.int32, np.int32, np.float32, np.float32), len(ids)
     shapes = (count, count, (count, query.width), (count, query.width), count)
     out = contract.Scores[Any](*(np.zeros(s, kind) for s, kind in zip(shapes, kinds, strict=True)))

@@ -31,6 +31,8 @@ from fd_backends.ops.numpy.attention import attend_densely
 
 
 class _Weight(NamedTuple):
+    """A loaded weight and its bias, in float32."""
+
     values: Floats
     bias: Floats | None
 
@@ -40,7 +42,10 @@ def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
 
 
 class NumpyOps(Ops):
-    """Tensors are NumPy arrays, and all arithmetic is float32."""
+    """Implements every op in plain NumPy, and so defines the result that a device must match.
+
+    Tensors are NumPy arrays, and all arithmetic is float32.
+    """
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         return [array.copy() for array in arrays]

@@ -21,6 +21,7 @@ from fd_backends.contract.sampling import blank_scores
 
 
 def edit_logits(logits: Floats, edits: LogitEdits) -> Floats:
+    """Return a copy of the logits with the edits applied, as `Ops.edit_logits` does."""
     out = logits.copy()
     if edits.replacements is not None:
         out[edits.replacements.rows] = edits.replacements.logits
@@ -83,6 +84,7 @@ def _filter(x: Floats, min_p: float, top_k: int, top_p: float) -> Floats:
 def draw(
     logits: Floats, settings: DrawSettings, keep_processed: bool
 ) -> tuple[Ints, Floats | None]:
+    """Filter each row of logits and draw its token, as `Ops.draw` does."""
     ids = np.empty(len(logits), np.int32)
     processed = np.full_like(logits, -np.inf)
     for row, temperature in enumerate(settings.temperatures):
@@ -104,6 +106,7 @@ def draw(
 
 
 def logprobs(logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[NDArray[Any]]:
+    """Score one given token in each row of logits, as `Ops.logprobs` does."""
     scores = blank_scores(len(logits), query.width)
     for row in np.flatnonzero((query.top_k >= 0) & (ids >= 0)):
         x, token, k = logits[row] / query.temperatures[row], ids[row], int(query.top_k[row])

@@ -28,6 +28,8 @@ class Group:
 
 
 class Plan(NamedTuple):
+    """A step's plan for attention by gathering, with all its arrays on the device."""
+
     written_slots: Tensor
     places: Tensor
     """Where each row stands when the groups' rows are laid end to end."""
@@ -35,13 +37,16 @@ class Plan(NamedTuple):
 
 
 def plan_arrays(layout: BatchLayout, groups: list[HostGroup], block_size: int) -> list[Ints]:
-    """A cache starts with one spare block, which takes the rows that write nothing."""
+    """Return the host arrays of a step's `Plan`, ready to be uploaded.
+
+    A cache starts with one spare block, which takes the rows that write nothing.
+    """
     grouped = group_arrays(groups, lambda slots: slots + block_size)
     return [layout.slot_mapping + block_size, *grouped]
 
 
 def plan_of(tensors: list[Tensor]) -> Plan:
-    """From the uploaded `plan_arrays`."""
+    """Assemble a `Plan` from the uploaded `plan_arrays`."""
     starts = range(2, len(tensors), 4)
     return Plan(tensors[0], tensors[1], [Group(*tensors[at : at + 4]) for at in starts])
 
@@ -54,7 +59,9 @@ def attend_densely(
     options: AttentionOptions,
     max_scores: int,
 ) -> Tensor:
-    """A key head's G query heads count as more rows, since not every matmul broadcasts.
+    """Attend one group's queries over its gathered keys and values.
+
+    The G query heads that share a key head count as more rows, since not every matmul broadcasts.
 
     A prefill goes in runs of rows, each with about `max_scores` scores. The last run sees the most
     keys and goes first, so that the others fit into its buffers.

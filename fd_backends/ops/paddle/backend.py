@@ -19,6 +19,12 @@ from fd_backends.contract import (
 
 
 class PaddleBackend(Backend):
+    """The base class for a backend whose device is driven by a vendor's build of Paddle.
+
+    It supplies the probe, the emulation on the CPU and the runner. A subclass names its wheel,
+    finds its devices and makes its ops.
+    """
+
     distribution: str
     """The vendor's wheel."""
     install: str
@@ -31,23 +37,31 @@ class PaddleBackend(Backend):
 
     @abstractmethod
     def sees_chip(self) -> bool:
-        """Whether the chip's driver is there. It must be quick."""
+        """Tell whether the chip's driver is there. It must be quick."""
 
     @abstractmethod
     def devices(self) -> tuple[str, ...]:
-        """Ask Paddle. Raises `BackendUnavailableError` if it is the wrong build."""
+        """Ask Paddle for the names of the devices.
+
+        Raises `BackendUnavailableError` if the wrong build of Paddle is installed.
+        """
 
     @abstractmethod
-    def create_ops(self, options: RunnerOptions) -> Ops: ...
+    def create_ops(self, options: RunnerOptions) -> Ops:
+        """Make the ops for the device that `options` names, or for the emulated one."""
 
     def wrong_build_error(self) -> BackendUnavailableError:
-        """Every build installs the one package `paddle`, and the last to be installed wins."""
+        """Return the error that says that another build of Paddle has replaced this backend's.
+
+        Every build installs the one package `paddle`, and the last to be installed wins.
+        """
         return BackendUnavailableError(
             f"another build of Paddle has overwritten {self.distribution}; uninstall both, then "
             f"run: {self.install}"
         )
 
     def emulated_devices(self) -> tuple[str, ...]:
+        """Load Paddle, and return the names of the devices that stand in for the chip."""
         import paddle  # noqa: F401
 
         return ("Paddle's CPU",)

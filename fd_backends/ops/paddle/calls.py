@@ -10,16 +10,19 @@ from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
 
 class AttentionCalls:
-    """Each method has the arguments of the Paddle function of its name."""
+    """Calls Paddle's attention kernels, through methods that an emulation can override.
+
+    Each method has the arguments of the Paddle function of its name.
+    """
 
     def flash_attn_unpadded(self, *args: Any, **options: Any) -> Any:
-        """Flash attention over sequences that lie end to end."""
+        """Run flash attention over sequences that lie end to end."""
         return flash_attn_unpadded(*args, **options)
 
     def block_multihead_attention(self, *args: Any, **options: Any) -> Any:
-        """NVIDIA's paged attention."""
+        """Run NVIDIA's paged attention."""
         return incubating.block_multihead_attention(*args, **options)
 
     def flash_attn_kvcache(self, *args: Any) -> Any:
-        """MetaX's paged attention, a custom op of its plugin."""
+        """Run MetaX's paged attention, which is a custom op of its plugin."""
         return paddle._C_ops._run_custom_op("flash_attn_kvcache", *args)

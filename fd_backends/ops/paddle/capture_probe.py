@@ -21,7 +21,10 @@ _SECONDS: Final = 120
 
 @functools.cache
 def why_no_capture(device: str) -> str:
-    """Why a capture fails on the device; empty if it works. It takes a few seconds."""
+    """Return why capturing a graph fails on the device, or "" if it works.
+
+    The first call takes a few seconds.
+    """
     command = [*python_command(__name__), device]
     try:
         run = subprocess.run(command, capture_output=True, errors="replace", timeout=_SECONDS)

@@ -29,7 +29,10 @@ def _require(holds: object, rule: str) -> None:
 
 
 def to_host(tensor: Tensor) -> NDArray[Any]:
-    """A tensor's values. On the CPU they are its own memory, which a kernel may also write."""
+    """Return a tensor's values.
+
+    On the CPU they are its own memory, which a kernel may also write.
+    """
     dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
     if not (tensor.place.is_cpu_place() and tensor.is_contiguous() and tensor.size):
         return np.asarray(tensor.numpy()).view(dtype)  # Paddle hands bfloat16 over as integers.
@@ -39,7 +42,7 @@ def to_host(tensor: Tensor) -> NDArray[Any]:
 
 
 def like(tensor: Tensor, array: NDArray[Any]) -> Tensor:
-    """The array, rounded to the tensor's type and put on its device."""
+    """Return the array, rounded to the tensor's type and put on its device."""
     rounded = array.astype(str(tensor.dtype).removeprefix("paddle."))
     made = paddle_host_tensor(
         rounded.view(np.uint16) if rounded.dtype == ml_dtypes.bfloat16 else rounded
@@ -83,7 +86,10 @@ def _blocks(cache: NDArray[Any], table: NDArray[Any], length: int, block_size: i
 
 
 class EmulatedCalls(AttentionCalls):
-    """`ignores_scale` and `aligns_at_end` are the ways in which flash attention's builds differ."""
+    """Computes the attention kernels' results in NumPy, and checks their arguments.
+
+    `ignores_scale` and `aligns_at_end` are the ways in which flash attention's builds differ.
+    """
 
     def __init__(self, *, ignores_scale: bool = False, aligns_at_end: bool = True) -> None:
         self.ignores_scale = ignores_scale
@@ -177,7 +183,10 @@ class EmulatedCalls(AttentionCalls):
         max_seq_len: int,
         block_size: int,
     ) -> Any:
-        """It writes each row's key and value itself, and skips a row that has no earlier key."""
+        """Emulate NVIDIA's paged attention.
+
+        It writes each row's key and value itself, and skips a row that has no earlier key.
+        """
         (rows, width), (_, kv_heads, size, dim) = qkv.shape, key_cache.shape
         positions, tables = (
             _integers(seq_lens_decoder, "a length"),

@@ -92,7 +92,7 @@ class FlashPaddleOps(SplitCacheOps):
         return [*declared - {_DECODE, _PROMPTS, _CHUNKS}]
 
     def with_scale(self, queries: Tensor, options: AttentionOptions) -> Tensor:
-        """The queries for a kernel that always divides by the root of the head's size."""
+        """Return the queries for a kernel that always divides by the root of the head's size."""
         factor = options.scale * math.sqrt(options.head_dim)
         return queries if math.isclose(factor, 1) else queries * factor
 
@@ -105,7 +105,10 @@ class FlashPaddleOps(SplitCacheOps):
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """A window needs no mask here, since only the keys inside it are gathered."""
+        """Attend to the decoding rows with one flash call over their gathered keys.
+
+        A window needs no mask here, since only the keys inside it are gathered.
+        """
         return self._flash(heads.queries, cache, part, options, causal=False)
 
     @kernel(_PROMPTS, FLASH_LIMITS, op="attention", optional=True)
@@ -118,7 +121,9 @@ class FlashPaddleOps(SplitCacheOps):
     def attend_chunks(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """With fewer queries than keys, some builds align the causal mask at the first key.
+        """Attend to prefill chunks with flash attention, behind their cached prefixes.
+
+        With fewer queries than keys, some builds align the causal mask at the first key.
 
         The self-test then gives this kernel up, and whole prompts keep theirs.
         """

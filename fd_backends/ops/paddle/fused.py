@@ -55,7 +55,11 @@ class FusedPaddleOps(PaddleOps):
 
     @cached_property
     def replaced(self) -> Mapping[str, str]:  # type: ignore[override]
-        """The self-tests wait until a subclass's constructor has ended, or until this is read."""
+        """By op, the kernel that was given up at start-up and why.
+
+        Reading it runs the self-tests, which otherwise wait until a subclass's constructor has
+        ended.
+        """
         vars(self)["replaced"] = {}
         kernels_of(self).self_test()
         return dict(vars(self)["replaced"])
@@ -115,13 +119,13 @@ class FusedPaddleOps(PaddleOps):
         return self.flash(queries, keys, values, group.bounds, options.scale).flatten(1)
 
     def flash_bounds(self, bounds: Sequence[Ints]) -> list[Tensor]:
-        """The `cu_seqlens` of the queries and of the keys, where the kernel reads them."""
+        """Return the `cu_seqlens` of the queries and of the keys, where the kernel reads them."""
         return self.upload(bounds)
 
     def flash(
         self, queries: Tensor, keys: Tensor, values: Tensor, bounds: list[Tensor], scale: float
     ) -> Tensor:
-        """Causal attention over one sequence."""
+        """Run causal flash attention over one sequence."""
         lengths = queries.shape[0], keys.shape[0]
         return flash_attn_unpadded(
             queries, keys, values, *bounds, *lengths, scale, causal=True, training=False

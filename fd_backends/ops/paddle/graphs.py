@@ -26,12 +26,12 @@ _LEAST_CONTEXT: Final = 128
 
 
 def context_of(layout: BatchLayout) -> int:
-    """The power of two of positions that a step's graph is made for."""
+    """Return the power of two of positions that a step's graph is made for."""
     return max(_LEAST_CONTEXT, 1 << int(layout.positions.max()).bit_length())
 
 
 class PaddleGraphs(Graphs):
-    """Capturing and replaying. A subclass stages the steps for its layout of the cache."""
+    """Captures and replays Paddle graphs. A subclass stages the steps for its cache layout."""
 
     def __init__(self, ops: PaddleOps, shape: CacheShape) -> None:
         if not graphs.is_cuda_graph_supported():
@@ -86,7 +86,11 @@ class PaddleGraphs(Graphs):
 
 
 class FusedCacheGraphs(PaddleGraphs):
-    """It declines a step that needs more than one gather, whose launches no longer set its pace."""
+    """Stages decode steps for a cache that holds keys and values in one tensor.
+
+    It declines a step that needs more than one gather, because launching kernels is then not what
+    limits the step's speed.
+    """
 
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
         key = rows, context = len(layout.positions), context_of(layout)

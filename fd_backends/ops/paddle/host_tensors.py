@@ -11,7 +11,7 @@ from fd_backends.contract import Tensor
 
 
 def paddle_host_tensor(array: NDArray[Any]) -> Tensor:
-    """A copy of the array. Paddle takes uint16 for bfloat16.
+    """Copy an array into a new Paddle tensor on the host. Paddle takes uint16 for bfloat16.
 
     In Paddle 3.3, `to_tensor` leaks about 100 bytes a call, which is gigabytes in a server's day.
     """

@@ -43,12 +43,14 @@ _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are aliv
 
 
 class _Weight(NamedTuple):
+    """A loaded weight and its bias, on the device."""
+
     values: Tensor
     bias: Tensor | None
 
 
 class PaddleOps(Ops):
-    """Subclass it and override what is hot.
+    """Implements every op in plain Paddle. Subclass it, and override the ops that take most time.
 
     Paddle runs ops on the process's current device, so each `upload` makes this one current. A
     weight handle has `values` and `bias`. Unlike in Paddle's own layers, a linear weight is
@@ -127,7 +129,10 @@ class PaddleOps(Ops):
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
     def device_memory(self) -> tuple[int, int]:
-        """The free and the total bytes. Ask the driver: this default sees no other process."""
+        """Return the device's free and total bytes.
+
+        Override it to ask the driver, because this default does not see other processes.
+        """
         total = paddle.device.get_device_properties(self.place).total_memory
         return total - paddle.device.memory_reserved(self.place), total
 
@@ -160,7 +165,10 @@ class PaddleOps(Ops):
         ranks.join(self._device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """On the side stream, a device without event queries would block the host every time."""
+        """Sum x over the ranks, in place and on the calculation stream.
+
+        On the side stream, a device without event queries would block the host every time.
+        """
         paddle.distributed.stream.all_reduce(x, use_calc_stream=not self._on_host)
         return x
 
@@ -262,7 +270,10 @@ class PaddleOps(Ops):
             self._usual_reserved = sys.maxsize  # What the coming step leaves is the new measure.
 
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-        """`cache[slots] = rows`, in place. Unlike `index_put_`, it can be captured in a graph."""
+        """Write rows into the cache in place, as `cache[slots] = rows` would.
+
+        Unlike `index_put_`, this can be captured in a graph.
+        """
         paddle.scatter_(cache, slots, rows)
 
     def _attend_densely(

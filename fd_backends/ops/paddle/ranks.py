@@ -13,6 +13,7 @@ _COLLECTIVES = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
 
 
 def join(device: str, rank: Rank) -> None:
+    """Connect this process to the other ranks, unless it is connected already."""
     if paddle.distributed.is_initialized():
         return
     kind, _, index = device.partition(":")

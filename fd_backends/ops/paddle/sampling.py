@@ -85,6 +85,8 @@ def _is_top(x: Tensor, top_values: Tensor, counts: Tensor) -> Tensor:
 
 
 class Sampler:
+    """Implements the three sampling ops in Paddle, and keeps their constants on the device."""
+
     def __init__(self, upload: Callable[[Sequence[NDArray[Any]]], list[Tensor]]) -> None:
         self._upload = upload
         self._constants: dict[object, Tensor] = {}
@@ -105,6 +107,7 @@ class Sampler:
         return _keep(self._ids(flags), flags, flags.shape[1]).min(1, keepdim=True)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
+        """Return a copy of the logits with the edits applied, as `Ops.edit_logits` does."""
         out, width = logits.clone(), logits.shape[1]
         if replaced := edits.replacements:
             rows, values = self._upload([replaced.rows, replaced.logits])
@@ -155,6 +158,7 @@ class Sampler:
     def draw(
         self, logits: Tensor, settings: DrawSettings, keep_processed: bool
     ) -> tuple[Tensor, Tensor | None]:
+        """Filter each row of logits and draw its token, as `Ops.draw` does."""
         is_greedy = settings.temperatures == 0
         x = logits[:, : settings.vocab_limit] / self._column(settings.temperatures + is_greedy)
         broken = _count(x < math.inf) < x.shape[1]
@@ -186,6 +190,7 @@ class Sampler:
         return _take(by_id, paddle.argsort(-_take(x, by_id), axis=1, stable=True))
 
     def logprobs(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+        """Score one given token in each row of logits, as `Ops.logprobs` does."""
         plain, width = (query.temperatures == 1).all(), query.width
         x = logits if plain else logits / self._column(query.temperatures)
         token, top = ids.astype("float32").clip(min=0).unsqueeze(1), x.max(1, keepdim=True)

@@ -32,7 +32,9 @@ class Heads(NamedTuple):
 
 
 class SplitCache(NamedTuple):
-    """One layer's cache. Both tensors are flat, so that one gather or scatter reaches any slot.
+    """One layer's cache, with its keys and its values in separate tensors.
+
+    Both tensors are flat, so that one gather or scatter reaches any slot.
 
     Block 0 is a spare, which takes the rows that write nothing.
     """
@@ -42,12 +44,15 @@ class SplitCache(NamedTuple):
     paged_shape: list[int]
 
     def paged(self) -> list[Tensor]:
-        """The keys and the values as views of four dimensions, for a paged kernel."""
+        """Return the keys and the values as views of four dimensions, for a paged kernel."""
         return [self.keys.reshape(self.paged_shape), self.values.reshape(self.paged_shape)]
 
 
 class SplitPlan(NamedTuple):
-    """A step's parts. If there are several, each has its rows, and `places` restores the order."""
+    """A step's plan for attention, with one part for each kind of row.
+
+    If there are several parts, each has its `rows`, and `places` restores the step's order.
+    """
 
     written_rows: Tensor
     parts: dict[Kind, StepPart]
@@ -56,13 +61,18 @@ class SplitPlan(NamedTuple):
 
 
 def behind_spare_block(layout: BatchLayout, block_size: int) -> BatchLayout:
-    """The layout with each block one further on. The slot -1 then lies in the spare block."""
+    """Return the layout with each block one further on.
+
+    The slot -1 then lies in the spare block.
+    """
     slots = layout.slot_mapping + block_size
     return dataclasses.replace(layout, slot_mapping=slots, block_tables=layout.block_tables + 1)
 
 
 class SplitCacheOps(FusedPaddleOps):
-    """It writes a step's keys and values, and hands each kind of row to a method of its own.
+    """Paddle ops whose attention keeps keys and values in separate caches.
+
+    It writes a step's keys and values, and hands each kind of row to a method of its own.
 
     Here all three methods use dense products. `FlashPaddleOps` declares kernels for them.
     """
@@ -115,7 +125,7 @@ class SplitCacheOps(FusedPaddleOps):
         plan: Any,
         options: AttentionOptions,
     ) -> Tensor:
-        """It saves joining the rotated heads and splitting them again."""
+        """Rotate and attend, without joining the rotated heads only to split them again."""
         kind = type(self)
         if kind.rope is not SplitCacheOps.rope or kind.attention is not SplitCacheOps.attention:
             return super().rope_attention(qkv, angles, rope, cache, plan, options)
@@ -150,7 +160,9 @@ class SplitCacheOps(FusedPaddleOps):
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """[rows, heads * head_dim], for sequences that bring one row. Declare a paged kernel here.
+        """Attend for the sequences that bring one row. Declare a paged kernel on this method.
+
+        Returns [rows, heads * head_dim].
 
         The rows' keys and values are in the cache already, and may be written again. A row at
         position 0 only pads a graph's step: its result may be anything.
@@ -160,13 +172,19 @@ class SplitCacheOps(FusedPaddleOps):
     def attend_prompts(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """[rows, heads * head_dim], for sequences whose rows start at position 0."""
+        """Attend for the sequences whose rows start at position 0.
+
+        Returns [rows, heads * head_dim].
+        """
         return self._attend_gathered(queries, cache, part, options)
 
     def attend_chunks(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """[rows, heads * head_dim], for sequences whose rows may follow a cached prefix."""
+        """Attend for the sequences whose rows may follow a cached prefix.
+
+        Returns [rows, heads * head_dim].
+        """
         return self._attend_gathered(queries, cache, part, options)
 
     def _gather(self, cache: SplitCache, rows: Tensor, options: AttentionOptions) -> list[Tensor]:

@@ -12,7 +12,11 @@ from fd_backends.ops.paddle.step_parts import StepPart, cache_rows, rounded_up
 
 
 class SplitCacheGraphs(PaddleGraphs):
-    """`most_slots` takes a step's facts, its rows and its slots, and may decline it with None."""
+    """Stages decode steps for a cache that holds keys and values in separate tensors.
+
+    `most_slots` takes a step's facts, its rows and its slots. It returns the slots that the step's
+    graph must have room for, or None to run the step without a graph.
+    """
 
     def __init__(
         self,

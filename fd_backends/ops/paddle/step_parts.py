@@ -26,7 +26,7 @@ _LEAST_SLOTS: Final = 256
 
 
 def rounded_up(slots: int) -> int:
-    """At most an eighth more, so that a growing context keeps its buffers and graph for a while."""
+    """Round a number of slots up, so that a growing context keeps its buffers and graph a while."""
     return max(_LEAST_SLOTS, padded_length(slots))
 
 
@@ -54,7 +54,7 @@ class StepPart:
         self._kept: dict[Hashable, Any] = {}
 
     def uploaded(self, make: Callable[..., Sequence[Ints]], *args: Hashable) -> list[Tensor]:
-        """The arrays of `make(self, *args)` on the device, made once for all layers.
+        """Return the arrays of `make(self, *args)` on the device, made once for all layers.
 
         `make` must be a plain function. In a graph it is called again for each step.
         """
@@ -63,7 +63,7 @@ class StepPart:
         return self._uploaded[key]
 
     def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
-        """A value on the host, made once for all layers. A graph freezes it."""
+        """Return a value on the host, made once for all layers. A graph freezes it."""
         if key not in self._kept:
             self._kept[key] = make()
         return self._kept[key]
@@ -77,7 +77,7 @@ class StepPart:
             overwrite(tensors, make(self, *args))
 
     def block_tables(self) -> Ints:
-        """The tables, exactly as wide as `facts.longest` needs."""
+        """Return the block tables, exactly as wide as `facts.longest` needs."""
         given = self.layout.block_tables
         tables = np.zeros(
             (len(given), -(-self.facts.longest // self.facts.shape.block_size)), np.int32
@@ -87,7 +87,9 @@ class StepPart:
 
 
 def kinds_of(layout: BatchLayout, *, join_prefills: bool) -> dict[Kind, Ints]:
-    """The sequences of each kind that a step has. `join_prefills` makes one part of all prefills.
+    """Sort a step's sequences by the kind of kernel that they need.
+
+    `join_prefills` makes one part of all prefills.
 
     A single row counts as a prefill if it is its sequence's first or writes nothing, since a paged
     kernel may skip the first kind and write the second.
@@ -114,7 +116,7 @@ def _starts(counts: Ints) -> Ints:
 
 
 def layout_of(layout: BatchLayout, sequences: Ints) -> tuple[BatchLayout, Ints]:
-    """The layout of some sequences alone, and their rows in the whole step."""
+    """Return the layout of some sequences alone, and their rows in the whole step."""
     counts = np.diff(layout.query_starts)[sequences]
     rows = _ranges(layout.query_starts[sequences], counts)
     return BatchLayout(
@@ -127,7 +129,10 @@ def layout_of(layout: BatchLayout, sequences: Ints) -> tuple[BatchLayout, Ints]:
 
 
 def cache_rows(slots: Ints, shape: CacheShape, heads_first: bool) -> Ints:
-    """The rows of a flat cache that hold some slots: one for each, or one for each of its heads."""
+    """Return the rows of a flat cache that hold some slots.
+
+    Each slot has one row or, with `heads_first`, one for each of its heads.
+    """
     if not heads_first:
         return slots
     size, heads = shape.block_size, shape.num_kv_heads
@@ -146,7 +151,7 @@ class FlashCall(NamedTuple):
 
 
 def flash_calls(part: StepPart, window: int | None, max_slots: int) -> list[FlashCall]:
-    """One call for the whole part, unless its gather would exceed `max_slots`."""
+    """Cut a part into flash calls: just one, unless its gather would exceed `max_slots`."""
     longest = min(part.facts.longest, window or sys.maxsize)
     lengths = np.minimum(part.layout.seq_lens, longest)
     if part.most_slots is None:
@@ -172,7 +177,7 @@ def flash_calls(part: StepPart, window: int | None, max_slots: int) -> list[Flas
 def flash_gathers(
     part: StepPart, window: int | None, max_slots: int, heads_first: bool
 ) -> list[Ints]:
-    """For each flash call, the rows of the cache that it gathers."""
+    """Return the rows of the cache that each flash call gathers."""
     layout, size, gathers = part.layout, part.facts.shape.block_size, []
     for sequences, lengths, gathered in flash_calls(part, window, max_slots):
         positions = _ranges(layout.seq_lens[sequences] - lengths, lengths)
@@ -186,7 +191,7 @@ def flash_gathers(
 
 
 def flash_lengths(part: StepPart, window: int | None, max_slots: int) -> list[Ints]:
-    """For each flash call, the cumulative lengths of its queries and then those of its keys."""
+    """Return the cumulative lengths of each flash call's queries, and then of its keys."""
     counts, calls = np.diff(part.layout.query_starts), flash_calls(part, window, max_slots)
     return [_starts(own) for call in calls for own in (counts[call.sequences], call.lengths)]
 
@@ -203,6 +208,6 @@ def _dense_groups(part: StepPart, max_slots: int) -> Iterator[HostGroup]:
 
 
 def dense_arrays(part: StepPart, max_slots: int, heads_first: bool) -> list[Ints]:
-    """The order that undoes the groups' own, and then four arrays for each `Group`."""
+    """Return the `group_arrays` with which a part is attended to by dense products."""
     groups = [*_dense_groups(part, max_slots)]
     return group_arrays(groups, lambda slots: cache_rows(slots, part.facts.shape, heads_first))

@@ -41,6 +41,8 @@ _WIDENED_AT_ONCE: Final = 4 << 20  # The most weights that are held in a wider t
 
 
 class _Weight(NamedTuple):
+    """A loaded weight and its bias, on the device."""
+
     values: Tensor
     bias: Tensor | None
 
@@ -53,7 +55,7 @@ def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
 
 
 class TorchOps(Ops):
-    """Subclass it and override what is hot.
+    """Implements every op in plain torch. Subclass it, and override the ops that take most time.
 
     A weight handle has `values` ([out, in] for a linear one) and `bias`. A layer's cache is
     [slots, 2 * kv_heads, head_dim], with the key heads first.
@@ -73,7 +75,10 @@ class TorchOps(Ops):
             self.logits_slice_bytes = 6 << 20
 
     def matmul_is_lossy(self) -> bool:
-        """Whether a setting such as TF32 now degrades torch's matrix products. It warns once."""
+        """Tell whether a setting such as TF32 now degrades torch's matrix products.
+
+        It warns once.
+        """
         setting = lossy_matmul_setting(self.device, self.dtype)
         if setting and not self._warned_of_lossy_matmul:
             self._warned_of_lossy_matmul = True
@@ -137,7 +142,10 @@ class TorchOps(Ops):
         cache[slots] = keys_values
 
     def read_kv_slots(self, cache: LayerCache, slots: Tensor) -> Tensor:
-        """What `write_kv_slots` stored in the int32 slots [N], as [N, 2 * kv_heads, head_dim]."""
+        """Return what `write_kv_slots` stored in the int32 slots [N].
+
+        The result is [N, 2 * kv_heads, head_dim].
+        """
         keys_values: Tensor = cache.index_select(0, slots)
         return keys_values
 
@@ -148,7 +156,7 @@ class TorchOps(Ops):
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
     def move_weight(self, weight: Any, *, to_host: bool) -> Any:
-        """It finds the tensors in tuples, lists and dicts too."""
+        """Move a weight's tensors to the host or back, even those in tuples, lists and dicts."""
         return tree_map_only(Tensor, lambda t: t.to("cpu" if to_host else self.device), weight)
 
     def release_memory(self) -> None:

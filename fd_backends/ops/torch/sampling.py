@@ -25,6 +25,7 @@ def _upload(logits: Tensor, array: NDArray[Any]) -> Tensor:
 
 
 def edit_logits(logits: Tensor, edits: LogitEdits) -> Tensor:
+    """Return a copy of the logits with the edits applied, as `Ops.edit_logits` does."""
     out = logits.clone()
     if edits.replacements is not None:
         out[_upload(out, edits.replacements.rows)] = _upload(out, edits.replacements.logits)
@@ -102,6 +103,7 @@ def _filter(x: Tensor, top: Tensor, settings: DrawSettings) -> Tensor:
 def draw(
     logits: Tensor, settings: DrawSettings, keep_processed: bool
 ) -> tuple[Tensor, Tensor | None]:
+    """Filter each row of logits and draw its token, as `Ops.draw` does."""
     temperatures = _upload(logits, settings.temperatures)[:, None]
     greedy = temperatures == 0
     x = logits[:, : settings.vocab_limit] / temperatures.masked_fill(greedy, 1)
@@ -131,6 +133,7 @@ def _top_ids(x: Tensor, k: int) -> Tensor:
 
 
 def logprobs(logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+    """Score one given token in each row of logits, as `Ops.logprobs` does."""
     x = logits / _upload(logits, query.temperatures)[:, None]
     token = ids.clamp(min=0).long()[:, None]
     # torch's own log_softmax keeps a running sum, which drifts by 1e-5 over 152k ids.

@@ -13,14 +13,14 @@ import torch
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[Any]:
-    """A context in which torch computes in the types of the tensors that it is given."""
+    """Return a context in which torch computes in the types of the tensors that it is given."""
     if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
 
 def lossy_matmul_setting(device: torch.device, dtype: torch.dtype) -> str | None:
-    """The setting that lets torch's matrix products lose precision in this dtype, if one is on."""
+    """Return the torch setting, if one is on, that makes products in this dtype less precise."""
     on_cuda = device.type == "cuda"
     if dtype == torch.float16 and on_cuda:
         is_on = getattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", False)
