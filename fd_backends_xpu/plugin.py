@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from pathlib import Path
-from typing import Final
 
 from fd_backends.contract import (
     Backend,
@@ -15,11 +14,12 @@ from fd_backends.contract import (
     hookimpl,
 )
 from fd_backends.ops import PaddleBackend
-
-VISIBLE_DEVICES: Final = "XPU_VISIBLE_DEVICES"
+from fd_backends_xpu import VISIBLE_DEVICES
 
 
 class XpuBackend(PaddleBackend):
+    """The `xpu` backend, which runs on Kunlunxin P800 through Paddle's XPU build."""
+
     name = "xpu"
     priority = 80
     ray_resource = "XPU"
@@ -60,4 +60,5 @@ class XpuBackend(PaddleBackend):
 
 @hookimpl
 def fd_backends_get_backends() -> list[Backend]:
+    """Register the `xpu` backend."""
     return [XpuBackend()]

@@ -23,7 +23,7 @@ from fd_backends.support import checks
 from fd_backends.support.progress import progress_bar
 
 _LONGEST_LINE: Final = 16 << 20
-_LINES_PER_SHARE: Final = 256
+_LINES_PER_BATCH: Final = 256
 
 OutputFlag = Annotated[
     Path | None,
@@ -33,6 +33,8 @@ OutputFlag = Annotated[
 
 @dataclass(slots=True)
 class Line:
+    """One line of the input file, with its parsed fields and, once it has run, its result."""
+
     number: int
     place: int
     """How many lines before it are not blank."""
@@ -44,18 +46,21 @@ class Line:
 
 
 class Task(ABC):
-    """What to do with each line."""
+    """Says how a command turns each line into a request, and each output into a result."""
 
     prompt_keys: tuple[str, ...] = ("text", "prompt", "prompt_token_ids")
     result_keys: tuple[str, ...]
 
     @abstractmethod
-    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request: ...
+    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:
+        """Make the request for a line, whose `prompt` is of the kind that `key` names."""
 
     @abstractmethod
-    def summarize(self, result: RequestOutput) -> dict[str, Any]: ...
+    def summarize(self, result: RequestOutput) -> dict[str, Any]:
+        """Return the fields that a finished request adds to its line."""
 
     def answer(self, engine: Engine, lines: Iterable[Line]) -> Iterator[Line]:
+        """Run lines on an engine, several at a time, and yield them in order with their results."""
         window: deque[Line] = deque()
         running: dict[str, Line] = {}
         unread, most = iter(lines), 4 * (engine.options.max_num_seqs or 1)
@@ -65,10 +70,10 @@ class Task(ABC):
                 self._submit(engine, running, line)
             if not window:
                 return
-            for news in engine.step():
-                error = news.outputs[0].error
-                line = running.pop(news.request_id)
-                line.result = {"error": error} if error else self.summarize(news)
+            for output in engine.step():
+                error = output.outputs[0].error
+                line = running.pop(output.request_id)
+                line.result = {"error": error} if error else self.summarize(output)
             while window and window[0].result is not None:
                 yield window.popleft()
 
@@ -88,18 +93,21 @@ class Task(ABC):
 
 
 def answer_file(load: Load, task: Task, source: Path, target: Path | None) -> int:
-    """Write one object per line that isn't blank, and return how many hold an error."""
+    """Run a task over a file of JSON lines, and return how many of them failed.
+
+    One JSON object is written for each line that is not blank.
+    """
     with contextlib.ExitStack() as stack:
         file = stack.enter_context(source.open(encoding="utf-8-sig", errors="surrogateescape"))
         if target and target.exists() and target.samefile(source):
             raise InvalidRequestError("--output", "is the input file")
         lines, out = _lines(file), sys.stdout
         if load.uses_ray:
-            from fd_backends.cluster.batches import map_shares
+            from fd_backends.cluster.batches import map_batches
 
             workers = stack.enter_context(load.on_ray())
-            shares = iter(lambda: [*itertools.islice(lines, _LINES_PER_SHARE)], [])
-            answered = map_shares(workers, task.answer, shares)
+            batches = iter(lambda: [*itertools.islice(lines, _LINES_PER_BATCH)], [])
+            answered = map_batches(workers, task.answer, batches)
         else:
             answered = task.answer(stack.enter_context(load()).engine, lines)
         first = [*itertools.islice(answered, 1)]  # A wrong model must cost no earlier results.

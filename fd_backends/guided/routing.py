@@ -9,7 +9,13 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any, Final
 
 from fd_backends.guided.exactness import inexact_in_xgrammar
-from fd_backends.guided.grammar import UNSATISFIABLE, Grammar, GrammarError, Vocabulary, one_line
+from fd_backends.guided.grammar import (
+    Grammar,
+    GrammarError,
+    UnsatisfiableError,
+    Vocabulary,
+    one_line,
+)
 from fd_backends.guided.guide import next_tokens
 from fd_backends.guided.params import Constraint
 from fd_backends.guided.relaxing import relax
@@ -25,7 +31,10 @@ _MOST_XGRAMMAR_CHOICES: Final = 1000  # With several thousand, one of its masks 
 
 
 class Router:
-    """`backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed."""
+    """Compiles each constraint with the grammar engine that suits it.
+
+    `backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed.
+    """
 
     def __init__(self, vocabulary: Vocabulary, backend: str) -> None:
         self._vocabulary = vocabulary
@@ -50,6 +59,7 @@ class Router:
         return self._xgrammar if prefers_xgrammar else self._guidance
 
     def compile(self, constraint: Constraint) -> Grammar:
+        """Compile a constraint, or raise `GrammarError` if it is malformed or unsatisfiable."""
         kind, source, max_whitespace = constraint
         if kind == "regex":
             engine = self._engine(suits_xgrammar=False)
@@ -75,7 +85,7 @@ class Router:
             grammar = self._json(Schema(source), max_whitespace)
         mask, may_end = next_tokens(grammar.new_matcher(), self._vocabulary)
         if not (may_end or mask.any()):
-            raise GrammarError(f"{UNSATISFIABLE}: no token of this model can start a reply")
+            raise UnsatisfiableError("no token of this model can start a reply")
         return grammar
 
     def _json(self, schema: Schema, max_whitespace: int) -> Grammar:
@@ -85,7 +95,7 @@ class Router:
             try:
                 root, inexact = self._relax(schema, max_whitespace)
             except GrammarError as error:
-                if self._backend != "auto" or str(error).startswith(UNSATISFIABLE):
+                if self._backend != "auto" or isinstance(error, UnsatisfiableError):
                     raise
                 engine = self._xgrammar
         return Grammar(

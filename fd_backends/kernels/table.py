@@ -17,7 +17,7 @@ logger = logging.getLogger(__name__)
 
 
 class Declaration:
-    """What `kernel` has said about one method. The table finds these in the ops' classes."""
+    """Holds what `kernel` was told about one method. The table finds these in the classes."""
 
     owner: type
 
@@ -50,7 +50,10 @@ class KernelUsage:
 
 @dataclass(slots=True)
 class _State:
-    """It is kept on the ops. If it pointed back at them, they would outlive their runner."""
+    """The data of a `KernelTable`, which is stored on the ops.
+
+    It must not point back at them, or they would outlive their runner.
+    """
 
     kernels: dict[str, KernelUsage]
     tested: bool = False
@@ -77,12 +80,12 @@ def _declared(ops: Ops) -> dict[str, KernelUsage]:
 
 
 def kernels_of(ops: Ops) -> KernelTable:
-    """The table of the kernels that the classes of `ops` declare. It may be empty."""
+    """Return the table of the kernels that the classes of `ops` declare. It may be empty."""
     return KernelTable(ops)
 
 
 class KernelTable:
-    """The declared kernels of one `Ops` object.
+    """Tracks which declared kernels of one `Ops` object are in use, and how often each ran.
 
     A constructor may call `leave_out`, `give_up` and `allow_any_dtype`. The self-tests run when
     `OpsRunner` gets the ops, or else when a kernel is first needed.
@@ -110,7 +113,7 @@ class KernelTable:
         self._state.any_dtype = True
 
     def uses(self, name: str, facts: StepFacts | None = None) -> bool:
-        """Whether the kernel is in use and, if a step's facts are given, takes that step."""
+        """Tell whether the kernel is in use and, if a step's facts are given, takes that step."""
         if not self._state.tested:
             self.self_test()
         found = self._state.kernels.get(name)
@@ -122,7 +125,7 @@ class KernelTable:
         self._state.kernels[name].fallbacks += not ran
 
     def usage(self) -> list[KernelUsage]:
-        """A copy of each kernel's state, after the self-tests."""
+        """Return a copy of each kernel's state, after the self-tests."""
         self.self_test()
         return [dataclasses.replace(one) for one in self._state.kernels.values()]
 
@@ -140,17 +143,17 @@ class KernelTable:
             self._state.tested, dtype = True, self_tests.dtype_of(ops)
             for one in kernels:
                 if self._state.any_dtype or dtype in (one.limits.dtypes or [dtype]):
-                    self._settle(ops, one, one.given_up or self._objection(ops, one, ranks=1))
+                    self._settle(ops, one, one.given_up or self._failure_of(ops, one, ranks=1))
                 else:
                     one.given_up = ""
         for one in kernels:
             if ranks > 1 and one.op == "make_graphs" and self._all_ranks_use(ops, one):
-                self._settle(ops, one, self._objection(ops, one, ranks))
+                self._settle(ops, one, self._failure_of(ops, one, ranks))
                 self._all_ranks_use(ops, one)
         for one in kernels:
             one.calls = one.fallbacks = 0
 
-    def _objection(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
+    def _failure_of(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
         """The two runs differ only in this kernel. Those that have passed serve in both."""
         aims = [other.limits for other in self._state.kernels.values() if "attention" in other.op]
         run = partial(self_tests.run, ops, one.op, one.limits, aims, ranks)
@@ -178,14 +181,14 @@ class KernelTable:
 
     def _all_ranks_use(self, ops: Ops, one: KernelUsage) -> bool:
         """A graph pads its step, so ranks that disagreed would sum tensors of different shapes."""
-        [objections] = ops.upload([np.array([[not one.in_use]], np.float32)])
-        if ops.download([ops.all_reduce(objections)])()[0].any() and one.in_use:
+        [failures] = ops.upload([np.array([[not one.in_use]], np.float32)])
+        if ops.download([ops.all_reduce(failures)])()[0].any() and one.in_use:
             self._settle(ops, one, "another rank had to give it up")
         return one.in_use
 
-    def _settle(self, ops: Ops, one: KernelUsage, objection: str) -> None:
-        one.in_use, one.given_up = not objection, objection
-        if objection:
-            logger.warning("the portable %s replaces %s: %s", one.op, one.name, objection)
-            causes = filter(None, [ops.replaced.get(one.op), f"{one.name}: {objection}"])
+    def _settle(self, ops: Ops, one: KernelUsage, failure: str) -> None:
+        one.in_use, one.given_up = not failure, failure
+        if failure:
+            logger.warning("the portable %s replaces %s: %s", one.op, one.name, failure)
+            causes = filter(None, [ops.replaced.get(one.op), f"{one.name}: {failure}"])
             ops.replaced = {**ops.replaced, one.op: "; ".join(causes)}

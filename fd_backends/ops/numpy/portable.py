@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -28,9 +27,12 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import sampling
+from fd_backends.ops.numpy.attention import attend_densely
 
 
 class _Weight(NamedTuple):
+    """A loaded weight and its bias, in float32."""
+
     values: Floats
     bias: Floats | None
 
@@ -39,15 +41,11 @@ def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight.values
 
 
-def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
-    """Each sequence's rows, a few at a time, so that memory doesn't grow as a prompt's square."""
-    for sequence, (first, end) in enumerate(itertools.pairwise(layout.query_starts)):
-        for start in range(first, end, 256):
-            yield sequence, slice(start, min(start + 256, end))
-
-
 class NumpyOps(Ops):
-    """Tensors are NumPy arrays, and all arithmetic is float32."""
+    """Implements every op in plain NumPy, and so defines the result that a device must match.
+
+    Tensors are NumPy arrays, and all arithmetic is float32.
+    """
 
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         return [array.copy() for array in arrays]
@@ -102,17 +100,17 @@ class NumpyOps(Ops):
 
     def rope(self, qkv: Floats, angles: Floats, options: RopeOptions) -> Tensor:
         heads = qkv.reshape(len(qkv), -1, options.head_dim).copy()
-        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        rotated = heads[:, : options.num_heads + options.num_kv_heads]
         if (norm := options.norm) is not None:
-            queries, keys = np.split(turned, [options.num_heads], axis=1)
+            queries, keys = np.split(rotated, [options.num_heads], axis=1)
             queries[:] = _rms_norm(queries, norm.query, norm.eps)
             keys[:] = _rms_norm(keys, norm.key, norm.eps)
         cos, sin = np.split(angles[:, None], 2, axis=2)
         count = cos.shape[2]
         if options.interleaved:
-            a, b = turned[..., 0 : 2 * count : 2], turned[..., 1 : 2 * count : 2]
+            a, b = rotated[..., 0 : 2 * count : 2], rotated[..., 1 : 2 * count : 2]
         else:
-            a, b = turned[..., :count], turned[..., count : 2 * count]
+            a, b = rotated[..., :count], rotated[..., count : 2 * count]
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.reshape(qkv.shape)
 
@@ -124,22 +122,7 @@ class NumpyOps(Ops):
         written = plan.slot_mapping >= 0
         cache.reshape(-1, *cache.shape[2:])[plan.slot_mapping[written]] = keys_values[written]
 
-        block_size, group = cache.shape[1], options.num_heads // options.num_kv_heads
-        out = np.empty_like(queries)
-        for sequence, rows in _runs_of_rows(plan):
-            past = np.arange(length := plan.positions[rows][-1] + 1)
-            context = cache[plan.block_tables[sequence, past // block_size], past % block_size]
-            distance = plan.positions[rows, None] - past
-            seen = (distance >= 0) & (distance < (options.sliding_window or length))
-            for head in range(options.num_heads):
-                keys = context[:, head // group]
-                values = context[:, options.num_kv_heads + head // group]
-                scores = np.where(
-                    seen, queries[rows, head] @ keys.T * np.float32(options.scale), -np.inf
-                )
-                weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-                out[rows, head] = weights @ values / weights.sum(axis=1, keepdims=True)
-        return out.reshape(len(qkv), -1)
+        return attend_densely(queries, cache, plan, options).reshape(len(qkv), -1)
 
     def edit_logits(self, logits: Floats, edits: LogitEdits) -> Tensor:
         return sampling.edit_logits(logits, edits)
@@ -147,8 +130,7 @@ class NumpyOps(Ops):
     def draw(
         self, logits: Floats, settings: DrawSettings, keep_processed: bool
     ) -> tuple[Tensor, Tensor | None]:
-        ids, processed = sampling.draw(logits, settings)
-        return ids, processed if keep_processed else None
+        return sampling.draw(logits, settings, keep_processed)
 
     def logprobs(self, logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[Tensor]:
         return sampling.logprobs(logits, ids, query)

@@ -17,9 +17,11 @@ from fd_backends.contract import (
     LogprobQuery,
     Scores,
 )
+from fd_backends.contract.sampling import blank_scores
 
 
 def edit_logits(logits: Floats, edits: LogitEdits) -> Floats:
+    """Return a copy of the logits with the edits applied, as `Ops.edit_logits` does."""
     out = logits.copy()
     if edits.replacements is not None:
         out[edits.replacements.rows] = edits.replacements.logits
@@ -79,7 +81,10 @@ def _filter(x: Floats, min_p: float, top_k: int, top_p: float) -> Floats:
     return x
 
 
-def draw(logits: Floats, settings: DrawSettings) -> tuple[Ints, Floats]:
+def draw(
+    logits: Floats, settings: DrawSettings, keep_processed: bool
+) -> tuple[Ints, Floats | None]:
+    """Filter each row of logits and draw its token, as `Ops.draw` does."""
     ids = np.empty(len(logits), np.int32)
     processed = np.full_like(logits, -np.inf)
     for row, temperature in enumerate(settings.temperatures):
@@ -97,18 +102,12 @@ def draw(logits: Floats, settings: DrawSettings) -> tuple[Ints, Floats]:
         mass = np.cumsum(_weights(x), dtype=np.float64)
         ids[row] = np.searchsorted(mass, settings.uniforms[row] * mass[-1], side="right")
         processed[row, : len(x)] = x
-    return ids, processed
+    return ids, processed if keep_processed else None
 
 
 def logprobs(logits: Floats, ids: Ints, query: LogprobQuery) -> Scores[NDArray[Any]]:
-    rows, width = len(logits), query.width
-    scores = Scores[NDArray[Any]](
-        logprobs=np.zeros(rows, np.float32),
-        ranks=np.zeros(rows, np.int32),
-        top_ids=np.zeros((rows, width), np.int32),
-        top_logprobs=np.zeros((rows, width), np.float32),
-        entropy=np.zeros(rows, np.float32),
-    )
+    """Score one given token in each row of logits, as `Ops.logprobs` does."""
+    scores = blank_scores(len(logits), query.width)
     for row in np.flatnonzero((query.top_k >= 0) & (ids >= 0)):
         x, token, k = logits[row] / query.temperatures[row], ids[row], int(query.top_k[row])
         if not np.isfinite(x.max()):

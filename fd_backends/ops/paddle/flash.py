@@ -13,6 +13,7 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor
 from fd_backends.kernels import StepFacts, kernel, kernels_of
+from fd_backends.ops.gather_plan import slots_per_gather
 from fd_backends.ops.paddle.calls import AttentionCalls
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
 from fd_backends.ops.paddle.fused import FLASH_LIMITS, FUSED_OPS, ONE_PROMPT_KERNELS
@@ -65,7 +66,7 @@ class FlashPaddleOps(SplitCacheOps):
         return min(_MOST_GATHER_BYTES, total // 32) if total else _MOST_GATHER_BYTES
 
     def _flash_slots(self, shape: CacheShape) -> int:
-        return self.flash_gather_bytes * shape.block_size // self.cache_block_bytes(shape)
+        return slots_per_gather(self, shape, self.flash_gather_bytes)
 
     def _working_gather_bytes(self) -> int:
         return max(super()._working_gather_bytes(), self.flash_gather_bytes)
@@ -91,7 +92,7 @@ class FlashPaddleOps(SplitCacheOps):
         return [*declared - {_DECODE, _PROMPTS, _CHUNKS}]
 
     def with_scale(self, queries: Tensor, options: AttentionOptions) -> Tensor:
-        """The queries for a kernel that always divides by the root of the head's size."""
+        """Return the queries for a kernel that always divides by the root of the head's size."""
         factor = options.scale * math.sqrt(options.head_dim)
         return queries if math.isclose(factor, 1) else queries * factor
 
@@ -104,7 +105,10 @@ class FlashPaddleOps(SplitCacheOps):
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """A window needs no mask here, since only the keys inside it are gathered."""
+        """Attend to the decoding rows with one flash call over their gathered keys.
+
+        A window needs no mask here, since only the keys inside it are gathered.
+        """
         return self._flash(heads.queries, cache, part, options, causal=False)
 
     @kernel(_PROMPTS, FLASH_LIMITS, op="attention", optional=True)
@@ -117,7 +121,9 @@ class FlashPaddleOps(SplitCacheOps):
     def attend_chunks(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """With fewer queries than keys, some builds align the causal mask at the first key.
+        """Attend to prefill chunks with flash attention, behind their cached prefixes.
+
+        With fewer queries than keys, some builds align the causal mask at the first key.
 
         The self-test then gives this kernel up, and whole prompts keep theirs.
         """

@@ -55,7 +55,11 @@ class FusedPaddleOps(PaddleOps):
 
     @cached_property
     def replaced(self) -> Mapping[str, str]:  # type: ignore[override]
-        """The self-tests wait until a subclass's constructor has ended, or until this is read."""
+        """By op, the kernel that was given up at start-up and why.
+
+        Reading it runs the self-tests, which otherwise wait until a subclass's constructor has
+        ended.
+        """
         vars(self)["replaced"] = {}
         kernels_of(self).self_test()
         return dict(vars(self)["replaced"])
@@ -72,7 +76,7 @@ class FusedPaddleOps(PaddleOps):
         return functional.swiglu(gate_up)
 
     @kernel("fused_rotary_position_embedding", op="rope", optional=True)
-    def _turn(
+    def _rotate(
         self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
     ) -> Sequence[Tensor]:
         """The tables hold each angle once for each value of its pair, in the heads' type."""
@@ -81,14 +85,14 @@ class FusedPaddleOps(PaddleOps):
             tables = [paddle.stack([half, half], 2 if interleaved else 1) for half in halves]
             self._tables = angles, interleaved, [t.reshape([1, rows, 1, -1]) for t in tables]
         cos, sin = self._tables[2]
-        turned = incubating.fused_rotary_position_embedding(
+        rotated = incubating.fused_rotary_position_embedding(
             queries.unsqueeze(0),
             keys.unsqueeze(0),
             sin=sin,
             cos=cos,
             use_neox_rotary_style=interleaved,  # To Paddle, that means adjacent pairs.
         )
-        return [heads.squeeze(0) for heads in turned[:2]]
+        return [heads.squeeze(0) for heads in rotated[:2]]
 
     @kernel(ONE_PROMPT_KERNELS[0], _ONE_PROMPT_LIMITS, op="attention", optional=True)
     def _attend_prompt(
@@ -115,13 +119,13 @@ class FusedPaddleOps(PaddleOps):
         return self.flash(queries, keys, values, group.bounds, options.scale).flatten(1)
 
     def flash_bounds(self, bounds: Sequence[Ints]) -> list[Tensor]:
-        """The `cu_seqlens` of the queries and of the keys, where the kernel reads them."""
+        """Return the `cu_seqlens` of the queries and of the keys, where the kernel reads them."""
         return self.upload(bounds)
 
     def flash(
         self, queries: Tensor, keys: Tensor, values: Tensor, bounds: list[Tensor], scale: float
     ) -> Tensor:
-        """Causal attention over one sequence."""
+        """Run causal flash attention over one sequence."""
         lengths = queries.shape[0], keys.shape[0]
         return flash_attn_unpadded(
             queries, keys, values, *bounds, *lengths, scale, causal=True, training=False

@@ -27,7 +27,7 @@ from fd_backends.contract import (
     Weight,
     WeightSource,
 )
-from fd_backends.ops.gather_plan import gather_groups
+from fd_backends.ops.gather_plan import gather_groups, slots_per_gather
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle import ranks
 from fd_backends.ops.paddle.attention import (
@@ -43,12 +43,14 @@ _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are aliv
 
 
 class _Weight(NamedTuple):
+    """A loaded weight and its bias, on the device."""
+
     values: Tensor
     bias: Tensor | None
 
 
 class PaddleOps(Ops):
-    """Subclass it and override what is hot.
+    """Implements every op in plain Paddle. Subclass it, and override the ops that take most time.
 
     Paddle runs ops on the process's current device, so each `upload` makes this one current. A
     weight handle has `values` and `bias`. Unlike in Paddle's own layers, a linear weight is
@@ -127,7 +129,10 @@ class PaddleOps(Ops):
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
     def device_memory(self) -> tuple[int, int]:
-        """The free and the total bytes. Ask the driver: this default sees no other process."""
+        """Return the device's free and total bytes.
+
+        Override it to ask the driver, because this default does not see other processes.
+        """
         total = paddle.device.get_device_properties(self.place).total_memory
         return total - paddle.device.memory_reserved(self.place), total
 
@@ -160,7 +165,10 @@ class PaddleOps(Ops):
         ranks.join(self._device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
-        """On the side stream, a device without event queries would block the host every time."""
+        """Sum x over the ranks, in place and on the calculation stream.
+
+        On the side stream, a device without event queries would block the host every time.
+        """
         paddle.distributed.stream.all_reduce(x, use_calc_stream=not self._on_host)
         return x
 
@@ -205,14 +213,14 @@ class PaddleOps(Ops):
         return paddle.concat([angles.cos(), angles.sin()], axis=1) * scale
 
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
-        return paddle.concat(self._turned_heads(qkv, angles, options), axis=1).flatten(1)
+        return paddle.concat(self._rotated_heads(qkv, angles, options), axis=1).flatten(1)
 
     def _split_heads(self, qkv: Tensor, options: RopeOptions | AttentionOptions) -> list[Tensor]:
         """The queries, keys and values, each [T, heads, head_dim]."""
         counts = [options.num_heads, options.num_kv_heads, options.num_kv_heads]
         return list(paddle.split(qkv.reshape([qkv.shape[0], -1, options.head_dim]), counts, axis=1))
 
-    def _turned_heads(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> list[Tensor]:
+    def _rotated_heads(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> list[Tensor]:
         width, dim = angles.shape[1], options.head_dim
         *heads, values = self._split_heads(qkv, options)
         if norm := options.norm:
@@ -221,22 +229,22 @@ class PaddleOps(Ops):
                 for x, weight in zip(heads, (norm.query, norm.key), strict=True)
             ]
         queries, keys = heads if width == dim else (x[:, :, :width] for x in heads)
-        turned = self._turn(queries, keys, angles, options.interleaved)
+        rotated = self._rotate(queries, keys, angles, options.interleaved)
         if width < dim:
-            pairs = zip(turned, heads, strict=True)
-            turned = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
-        return [*turned, values]
+            pairs = zip(rotated, heads, strict=True)
+            rotated = [paddle.concat([part, x[:, :, width:]], axis=2) for part, x in pairs]
+        return [*rotated, values]
 
-    def _turn(
+    def _rotate(
         self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
     ) -> Sequence[Tensor]:
-        """Turn the queries and the keys, each [T, heads, 2F]."""
+        """Rotate the queries and the keys, each [T, heads, 2F]."""
         heads = paddle.concat([queries, keys], axis=1).astype("float32")
         cos, sin = paddle.split(angles.unsqueeze(1), 2, axis=2)
         axis, pairs = (3, [0, 0, -1, 2]) if interleaved else (2, [0, 0, 2, -1])
         a, b = paddle.unstack(heads.reshape(pairs), axis)
-        turned = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
-        return list(paddle.split(turned.astype(keys.dtype), [queries.shape[1], -1], axis=1))
+        rotated = paddle.stack([a * cos - b * sin, b * cos + a * sin], axis).flatten(2)
+        return list(paddle.split(rotated.astype(keys.dtype), [queries.shape[1], -1], axis=1))
 
     def _working_gather_bytes(self) -> int:
         """The memory that attention's gathers take at once."""
@@ -244,7 +252,7 @@ class PaddleOps(Ops):
 
     def _gather_slots(self, shape: CacheShape) -> int:
         """The slots of one layer that `gather_bytes` holds."""
-        return self.gather_bytes * shape.block_size // self.cache_block_bytes(shape)
+        return slots_per_gather(self, shape, self.gather_bytes)
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         if not self._on_host:
@@ -262,7 +270,10 @@ class PaddleOps(Ops):
             self._usual_reserved = sys.maxsize  # What the coming step leaves is the new measure.
 
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-        """`cache[slots] = rows`, in place. Unlike `index_put_`, it can be captured in a graph."""
+        """Write rows into the cache in place, as `cache[slots] = rows` would.
+
+        Unlike `index_put_`, this can be captured in a graph.
+        """
         paddle.scatter_(cache, slots, rows)
 
     def _attend_densely(

@@ -31,7 +31,8 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.torch import sampling
+from fd_backends.ops.torch import ranks, sampling
+from fd_backends.ops.torch.attention import attend_densely
 from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
 
 logger = logging.getLogger(__name__)
@@ -40,6 +41,8 @@ _WIDENED_AT_ONCE: Final = 4 << 20  # The most weights that are held in a wider t
 
 
 class _Weight(NamedTuple):
+    """A loaded weight and its bias, on the device."""
+
     values: Tensor
     bias: Tensor | None
 
@@ -52,7 +55,7 @@ def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
 
 
 class TorchOps(Ops):
-    """Subclass it and override what is hot.
+    """Implements every op in plain torch. Subclass it, and override the ops that take most time.
 
     A weight handle has `values` ([out, in] for a linear one) and `bias`. A layer's cache is
     [slots, 2 * kv_heads, head_dim], with the key heads first.
@@ -72,7 +75,10 @@ class TorchOps(Ops):
             self.logits_slice_bytes = 6 << 20
 
     def matmul_is_lossy(self) -> bool:
-        """Whether a setting such as TF32 now degrades torch's matrix products. It warns once."""
+        """Tell whether a setting such as TF32 now degrades torch's matrix products.
+
+        It warns once.
+        """
         setting = lossy_matmul_setting(self.device, self.dtype)
         if setting and not self._warned_of_lossy_matmul:
             self._warned_of_lossy_matmul = True
@@ -136,7 +142,10 @@ class TorchOps(Ops):
         cache[slots] = keys_values
 
     def read_kv_slots(self, cache: LayerCache, slots: Tensor) -> Tensor:
-        """What `write_kv_slots` stored in the int32 slots [N], as [N, 2 * kv_heads, head_dim]."""
+        """Return what `write_kv_slots` stored in the int32 slots [N].
+
+        The result is [N, 2 * kv_heads, head_dim].
+        """
         keys_values: Tensor = cache.index_select(0, slots)
         return keys_values
 
@@ -147,7 +156,7 @@ class TorchOps(Ops):
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
 
     def move_weight(self, weight: Any, *, to_host: bool) -> Any:
-        """It finds the tensors in tuples, lists and dicts too."""
+        """Move a weight's tensors to the host or back, even those in tuples, lists and dicts."""
         return tree_map_only(Tensor, lambda t: t.to("cpu" if to_host else self.device), weight)
 
     def release_memory(self) -> None:
@@ -156,15 +165,7 @@ class TorchOps(Ops):
 
     def join_ranks(self, rank: Rank) -> None:
         self._rank = rank
-        if self.device.type != "cpu":
-            torch.get_device_module(self.device).set_device(self.device)
-        if not distributed.is_initialized():
-            distributed.init_process_group(
-                distributed.Backend.default_device_backend_map[self.device.type],
-                init_method=f"file://{rank.folder / 'store'}",
-                rank=rank.index,
-                world_size=rank.size,
-            )
+        ranks.join(self.device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         distributed.all_reduce(x)
@@ -215,17 +216,17 @@ class TorchOps(Ops):
 
     def rope(self, qkv: Tensor, angles: Tensor, options: RopeOptions) -> Tensor:
         heads: Tensor = qkv.unflatten(1, (-1, options.head_dim)).clone()
-        turned = heads[:, : options.num_heads + options.num_kv_heads]
+        rotated = heads[:, : options.num_heads + options.num_kv_heads]
         if (norm := options.norm) is not None:
-            queries, keys = turned.tensor_split([options.num_heads], dim=1)
+            queries, keys = rotated.tensor_split([options.num_heads], dim=1)
             queries.copy_(_rms_norm(queries, norm.query, norm.eps))
             keys.copy_(_rms_norm(keys, norm.key, norm.eps))
         cos, sin = angles[:, None].chunk(2, dim=2)
-        turned = turned[..., : angles.shape[1]]
+        rotated = rotated[..., : angles.shape[1]]
         a, b = (
-            (turned[..., 0::2], turned[..., 1::2])
+            (rotated[..., 0::2], rotated[..., 1::2])
             if options.interleaved
-            else turned.chunk(2, dim=2)
+            else rotated.chunk(2, dim=2)
         )
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1)
@@ -243,21 +244,9 @@ class TorchOps(Ops):
         out, dtype = qkv.new_empty(queries.shape), self._product_dtype()
         for rows, positions, slots in plan.groups:
             context = self.read_kv_slots(cache, slots.flatten()).unflatten(0, slots.shape)
-            keys, values = context.to(dtype).transpose(1, 2).chunk(2, dim=1)
-            distance = positions[:, None, :, None] - torch.arange(
-                slots.shape[1], device=self.device, dtype=torch.int32
-            )
-            seen = (distance >= 0) & (distance < (options.sliding_window or slots.shape[1]))
             with without_autocast(self.device):
-                attended = functional.scaled_dot_product_attention(
-                    queries[rows].to(dtype).transpose(1, 2),
-                    keys,
-                    values,
-                    attn_mask=seen,
-                    scale=options.scale,
-                    enable_gqa=True,
-                )
-                out[rows] = attended.transpose(1, 2).to(out.dtype)
+                own = queries[rows].to(dtype)
+                out[rows] = attend_densely(own, context.to(dtype), positions, options).to(out.dtype)
         return out.flatten(1)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
