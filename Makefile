@@ -2,12 +2,14 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Few of the installed modules are ever imported, so each is compiled at its first use, and kept.
-INSTALL := $(BIN)/pip install --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+PIP_OPTIONS := --quiet --disable-pip-version-check --no-compile --constraint constraints.txt
+INSTALL := $(BIN)/pip install $(PIP_OPTIONS)
 unexport PYTHONDONTWRITEBYTECODE
+DOCS_VENV ?= .venv-docs
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
-.PHONY: run test test-slow lint wheel-check bench reports table offline-kit
+.PHONY: run test test-slow lint docs wheel-check bench chart reports table offline-kit
 
 run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
@@ -29,17 +31,26 @@ lint: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Builds the pages and the API reference into site/. A broken link or anchor fails the build.
+docs: $(DOCS_VENV)/.installed
+	$(DOCS_VENV)/bin/mkdocs build --strict
+
 wheel-check:
 	PYTHON=$(PYTHON) .ci/check-wheel
 
 # llama-cpp-python compiles for this machine, which takes minutes.
 bench: $(VENV)/.installed
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python -m benchmarks.peers
+	$(BIN)/python -m benchmarks.peers --output reports/speed/cpu.json
+	$(MAKE) chart
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.server
+
+# Redraws the README's chart, and rewrites the figures that come from reports/speed/cpu.json.
+chart: $(VENV)/.installed
+	$(BIN)/python -m benchmarks.chart
 
 # Checks again each backend that needs no chip. A report from a real chip is never overwritten.
 reports: $(VENV)/.dev
@@ -80,6 +91,12 @@ $(BIN)/pip:
 
 $(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
 	$(INSTALL) --editable .
+	touch $@
+
+# The docs are built from the source's text, so this environment needs neither torch nor the project.
+$(DOCS_VENV)/.installed: constraints.txt
+	$(PYTHON) -m venv $(DOCS_VENV)
+	$(DOCS_VENV)/bin/pip install $(PIP_OPTIONS) mkdocs mkdocs-material mkdocstrings-python
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
