@@ -42,6 +42,7 @@ _FILE_ORDER: Final = (
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
+    """Add the suite's options to pytest's command line."""
     add = parser.getgroup("fd-backends conformance").addoption
     add("--backend", action="append", default=[], help="the backend to check; may be repeated")
     add("--dtype", action="append", default=[], help="by default, each that it declares")
@@ -64,10 +65,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
+    """Register the suite's marker."""
     config.addinivalue_line("markers", "thorough: a check that runs only with --thorough")
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
+    """Find the backends and dtypes to check, and start recording results."""
     config, option = session.config, session.config.option
     if not option.backend:
         raise pytest.UsageError("name the backend to check with --backend")
@@ -121,6 +124,7 @@ def _dtypes(backend: Backend, settings: Settings) -> list[str]:
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
+    """Run each check once for each backend and dtype."""
     if "subject" in metafunc.fixturenames:
         pairs = [
             (name, dtype)
@@ -133,6 +137,7 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
 
 
 def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """Keep the checks that were asked for, and put them in the order in which they run."""
     settings = config.stash[_SETTINGS]
     names = {item: check_name(item) for item in items}
 
@@ -201,17 +206,20 @@ def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
+    """The tiny checkpoints, each of which is built once in a run."""
     return Models(tmp_path_factory.mktemp("models"))
 
 
 @pytest.fixture(scope="session")
 def real_model(pytestconfig: pytest.Config) -> Model:
+    """The published checkpoint that `--model` names."""
     with pytestconfig.stash[_RECORDER].unwatched():  # A slow download is not the backend's hang.
         return load_real_model(pytestconfig.option.model)
 
 
 @pytest.fixture
 def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]:
+    """The backend under test, in one dtype. What it has opened is closed after each check."""
     made = _subject(request.config, *request.param, models)
     with made.cleanup:
         yield made
@@ -239,9 +247,11 @@ def _subject(config: pytest.Config, name: str, dtype: str, models: Models) -> Su
 
 @pytest.fixture
 def judge(subject: Subject) -> Judge:
+    """What a check makes its comparisons through."""
     return subject.judge
 
 
 @pytest.fixture
 def shadow(subject: Subject) -> Shadow:
+    """The backend's ops beside their NumPy definition."""
     return subject.shadow()

@@ -39,6 +39,8 @@ def check_name(item: Any) -> str:
 
 
 class Recorder:
+    """A pytest plugin that records each check's outcome as it ends, and watches for hangs."""
+
     def __init__(self, settings: Settings, events: Path | None, *, resume: bool) -> None:
         if events and not resume:
             events.write_text("")
@@ -64,6 +66,7 @@ class Recorder:
 
     @contextlib.contextmanager
     def unwatched(self) -> Generator[None, None, None]:
+        """Turn the watchdog off during a block whose time is not the backend's."""
         faulthandler.cancel_dump_traceback_later()
         try:
             yield
@@ -72,6 +75,7 @@ class Recorder:
 
     @pytest.hookimpl(tryfirst=True)
     def pytest_runtest_teardown(self) -> None:
+        """Watch a check's teardown too."""
         self._arm()  # pytest cancels the watchdog at a failure.
 
     def _emit(self, kind: str, **content: Any) -> None:
@@ -80,10 +84,12 @@ class Recorder:
                 print(json.dumps({"event": kind, **content}), file=file)
 
     def give_up(self, problem: str) -> NoReturn:
+        """End the run, for a problem that belongs to no check."""
         self._emit("problem", problem=problem)
         pytest.exit(problem, pytest.ExitCode.TESTS_FAILED)
 
     def has_failed(self, item: pytest.Item) -> bool:
+        """Whether a check has run and failed."""
         return item in self._checks and self._checks[item].outcome == "failed"
 
     def follows_a_fault(self) -> bool:
@@ -138,6 +144,7 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
+        """Record which checks are planned, so that a run which is cut short can say what it missed."""
         for item in items:
             if subject := getattr(item, "callspec", None) and item.callspec.params.get("subject"):
                 rule = " ".join((inspect.getdoc(item.function) or "").split())
@@ -165,6 +172,7 @@ class Recorder:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_protocol(self, item: Any) -> Generator[None, Any, Any]:
+        """Record a check's start and its result, with the watchdog running."""
         self._arm()
         if item not in self._checks:
             return (yield)
@@ -180,6 +188,7 @@ class Recorder:
     def pytest_runtest_makereport(
         self, item: Any, call: pytest.CallInfo[None]
     ) -> Generator[None, Any, Any]:
+        """Turn a check's exception or skip into its outcome."""
         report = yield
         check = self._checks.get(item)
         if check is None or check.outcome == "failed":
@@ -208,6 +217,10 @@ class Recorder:
         return report
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        """Record the end of the run.
+
+        A run in which no check passed or failed is itself a failure.
+        """
         self._emit("end")
         ran = any(check.outcome in ("passed", "failed") for check in self._checks.values())
         if (
@@ -218,6 +231,7 @@ class Recorder:
             session.exitstatus = pytest.ExitCode.NO_TESTS_COLLECTED
 
     def pytest_unconfigure(self) -> None:
+        """Leave the watchdog running only in a child of `conform`."""
         if self._events:
             self._arm()  # A backend's thread may keep the process from ending.
         else:

@@ -17,6 +17,8 @@ def selects(pattern: str, check: str) -> bool:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Settings:
+    """The options of one conformance run."""
+
     dtypes: tuple[str, ...] = ()
     emulate: bool = False
     device: int = 0
@@ -47,6 +49,7 @@ class Settings:
         return [f"--{name}={value}" for name, value in pairs] + [f"--{name}" for name in switches]
 
     def rerun(self, backend: str, dtype: str, check: str) -> str:
+        """The command that runs one check again with these settings."""
         model = self.model if check == "runner.real_model" else None
         one = dataclasses.replace(
             self, dtypes=(dtype,), checks=(check,), model=model, exitfirst=False

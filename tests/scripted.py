@@ -28,10 +28,10 @@ def drain(engine, earlier=()):
     stream, results = list(earlier), {}
     while engine.has_unfinished_requests():
         stream += engine.step()
-    for news in stream:
-        if news.request_id in results:
-            assert news.prompt_logprobs is None and not results[news.request_id].finished
-            results[news.request_id].add(news)
+    for delta in stream:
+        if delta.request_id in results:
+            assert delta.prompt_logprobs is None and not results[delta.request_id].finished
+            results[delta.request_id].add(delta)
         else:
-            results[news.request_id] = news
+            results[delta.request_id] = delta
     return results

@@ -26,7 +26,7 @@ LONG = SamplingParams(max_tokens=40, seed=1, ignore_eos=True)
 
 def test_stream_never_splits_a_character(llm):
     params = say("a😀是b")
-    chunks = [news.outputs[0].text for news in llm.stream("x", params)]
+    chunks = [delta.outputs[0].text for delta in llm.stream("x", params)]
     assert chunks == ["a", "", "😀", "是", "b", ""]
 
 
@@ -48,7 +48,7 @@ def test_unfinished_character_is_flushed_at_the_end(llm):
     ],
 )
 def test_stop_string_is_cut_and_never_streamed(llm, params, text, reason):
-    outputs = [news.outputs[0] for news in llm.stream("x", say("a bx abcd the", **params))]
+    outputs = [delta.outputs[0] for delta in llm.stream("x", say("a bx abcd the", **params))]
     assert "".join(output.text for output in outputs) == text
     assert (outputs[-1].finish_reason, outputs[-1].stop_reason) == ("stop", reason)
 
@@ -124,7 +124,7 @@ def test_abort_in_any_state_returns_every_block(make_llm, steps, guided):
     if steps:
         request.wait()
     engine.add(request)
-    early = [news for _ in range(steps) for news in engine.step()]
+    early = [delta for _ in range(steps) for delta in engine.step()]
     engine.abort("doomed")
     engine.abort("never added")
     [result] = drain(engine, early).values()
@@ -148,7 +148,7 @@ def test_decode_goes_on_beside_a_chunked_prefill(make_llm):
     engine.add(engine.prepare([1, 2], LONG, request_id="short"))
     engine.step()
     engine.add(engine.prepare(list(range(21)), LONG, request_id="long"))
-    assert [[news.request_id for news in engine.step()] for _ in range(3)] == [
+    assert [[delta.request_id for delta in engine.step()] for _ in range(3)] == [
         ["short"],
         ["short"],
         ["short", "long"],

@@ -93,7 +93,7 @@ def test_any_schedule_gives_the_same_bits_and_returns_every_block(
         engine, added, aborted, early = llm.engine, {}, set(), []
         for event in events:
             if isinstance(event, int):
-                early += [news for _ in range(event) for news in engine.step()]
+                early += [delta for _ in range(event) for delta in engine.step()]
             elif event[0] == "abort":
                 engine.abort(str(event[1]))
                 aborted |= {str(event[1])} & added.keys()

@@ -176,7 +176,7 @@ def test_slow_grammar_stalls_nobody_and_then_gives_the_same_reply(
     engine.add(request)
     engine.add(engine.prepare(OFF, quick, request_id="quick"))
     early = []
-    while not any(news.finished for news in early):
+    while not any(delta.finished for delta in early):
         early += engine.step()
     assert early[-1].request_id == "quick"
     gate.set()

@@ -31,8 +31,8 @@ def other(models):
 
 
 def whole(first, stream):
-    for news in stream:
-        first.add(news)
+    for delta in stream:
+        first.add(delta)
     return first
 
 

@@ -25,9 +25,11 @@ class _SourcePage(File):  # type: ignore[misc]
     """A page that shows a file or folder of the repository, whatever its name ends with."""
 
     def is_documentation_page(self) -> bool:
+        """Have MkDocs render this file as a page."""
         return True
 
     def is_static_page(self) -> bool:
+        """Keep MkDocs from copying this file as it is."""
         return False
 
 

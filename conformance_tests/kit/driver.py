@@ -113,6 +113,7 @@ class Driver:
         )
 
     def greedy_plan(self, batch: StepBatch) -> SamplingPlan | None:
+        """A plan that takes the likeliest token of each sampled row. None if no row is sampled."""
         if not (rows := len(batch.sample_rows)):
             return None
         return SamplingPlan(
@@ -120,6 +121,7 @@ class Driver:
         )
 
     def step(self, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
+        """Run one step from `forward` to `collect`, and check that its inputs stay unchanged."""
         self.watch("the batch", batch)
         self.watch("the plan", plan)
         handle = self.runner.forward(batch)
@@ -132,6 +134,7 @@ class Driver:
         self._watched += [(path, a, a.tobytes(), hint) for path, a in plans.arrays_in(value, name)]
 
     def collect(self, handle: Any, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
+        """Collect a step, and check that its result is well formed and that no input has changed."""
         judge, result = self._judge, self.runner.collect(handle)
         for path, array, before, hint in self._watched:
             if array.tobytes() != before:

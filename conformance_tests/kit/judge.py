@@ -56,10 +56,12 @@ class Judge:
         self.on_progress()
 
     def fail(self, subject: str, expected: object, actual: object, hint: str = "") -> NoReturn:
+        """Fail the check, with what was compared and the two values."""
         __tracebackhide__ = True
         raise Violation(subject, f"{expected!s:.400}", f"{actual!s:.400}", self.scenario, hint=hint)
 
     def require(self, holds: object, subject: str, expected: object, actual: object) -> None:
+        """Fail the check unless a condition holds."""
         if not holds:
             self.fail(subject, expected, actual)
 
@@ -74,12 +76,14 @@ class Judge:
             self.fail(subject, f"it to raise {kind.__name__}", "no error")
 
     def equal(self, subject: str, actual: Any, expected: Any) -> None:
+        """Fail the check unless two values or arrays are equal."""
         if isinstance(expected, np.ndarray):
             self._compare(subject, actual, expected, 0, "")
         elif actual != expected:
             self.fail(subject, repr(expected), repr(actual))
 
     def same_bits(self, subject: str, actual: ArrayLike, expected: ArrayLike) -> None:
+        """Fail the check unless two arrays agree exactly, and report a limit of zero."""
         self._compare(subject, actual, expected, 0, ", bit for bit")
         self._note(0, 0)
 

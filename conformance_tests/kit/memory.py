@@ -45,6 +45,7 @@ def own_processes() -> list[psutil.Process]:
 
 
 def resident_bytes(processes: list[psutil.Process]) -> int:
+    """The memory that some processes hold in RAM, in all."""
     return sum(process.memory_info().rss for process in processes)
 
 

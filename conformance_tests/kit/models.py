@@ -65,6 +65,7 @@ class Model:
 
 
 def load_real_model(name: str) -> Model:
+    """Fetch a published checkpoint, and load its reference."""
     files = ModelFiles(name, None)
     files.fetch_weights()
     model = Model(name, files.folder, real=True)
@@ -93,6 +94,7 @@ class Models:
 
 
 def write_checkpoint(recipe: Recipe, folder: Path) -> None:
+    """Write a recipe's config, tokenizer and seeded weights into a new folder."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
     write_tokenizer(folder)

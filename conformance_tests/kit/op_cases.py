@@ -116,6 +116,8 @@ def _make_whole(heads: NDArray[Any]) -> None:
 
 
 class _AttentionCase(NamedTuple):
+    """One kind of attention to check: its heads, options and rotation, and a change to its inputs."""
+
     about: str
     shape: CacheShape
     options: AttentionOptions
@@ -123,6 +125,7 @@ class _AttentionCase(NamedTuple):
     edit: Callable[[NDArray[Any]], None]
 
     def play(self, shadow: Shadow, script: Script, num_blocks: int, *, poisoned: bool) -> None:
+        """Run a script's steps through the backend's attention and through the definition."""
         judge, shape, options = shadow.judge, self.shape, self.options
         size, heads = shape.block_size, options.num_heads + 2 * options.num_kv_heads
         cache = shadow.allocate_cache(shape, num_blocks)

@@ -20,11 +20,13 @@ _VALUES_AT_ONCE: Final = 1 << 18
 
 
 def log_softmax(x: NDArray[Any]) -> Doubles:
+    """The logprobs of each row, in float64."""
     shifted = x.astype(np.float64) - x.max(axis=-1, keepdims=True)
     return np.asarray(shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True)))
 
 
 def entropy(x: NDArray[Any]) -> Doubles:
+    """The entropy in nats of each row's softmax."""
     return _entropy_of(log_softmax(x))
 
 
@@ -33,6 +35,7 @@ def _entropy_of(logs: Doubles) -> Doubles:
 
 
 def order(x: NDArray[Any]) -> NDArray[np.intp]:
+    """Token ids from the likeliest to the least likely. Ties go to the lowest id."""
     return np.argsort(-x, kind="stable")
 
 
@@ -117,6 +120,7 @@ def check_scores(
 
 
 def some_rows(query: LogprobQuery, rows: Any) -> LogprobQuery:
+    """The part of a query that is about the given rows."""
     return LogprobQuery(
         temperatures=query.temperatures[rows],
         normalize=query.normalize[rows],
@@ -155,6 +159,7 @@ class _RowsCheck:
         self._judge.close(about, actual, expected, self._limit, self._scale)
 
     def run(self, scores: Scores[NDArray[Any]], ids: NDArray[Any], k: int, *, exact: bool) -> None:
+        """Compare a backend's scores for these tokens, and its top `k`, with the oracle's."""
         values, top = self._values, scores.top_ids[:, :k]
         own = np.take_along_axis(values, ids[:, None], axis=1)
         self._close(lambda r, _: f"the logprob of token {ids[r]}", scores.logprobs[:, None], own)

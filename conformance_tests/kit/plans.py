@@ -27,6 +27,7 @@ def draw_settings(
     top_p: ArrayLike = 1,
     uniform: ArrayLike = 0.5,
 ) -> DrawSettings:
+    """Build `DrawSettings` from values that are given once for all rows, or by row."""
     return DrawSettings(
         vocab_limit=vocab_limit,
         temperatures=_column(temperature, rows),
@@ -45,6 +46,7 @@ def query(
     normalize: ArrayLike = True,
     entropy: bool = True,
 ) -> LogprobQuery:
+    """Build a `LogprobQuery` from values that are given once for all rows, or by row."""
     return LogprobQuery(
         temperatures=_column(temperature, rows),
         normalize=_column(normalize, rows, bool),
@@ -54,12 +56,14 @@ def query(
 
 
 def sparse(rows: Sequence[Mapping[int, float]]) -> SparseRows:
+    """Build `SparseRows` from a dict of values by token id for each row."""
     return SparseRows.from_rows(
         [(ints([*row]), np.array([*row.values()], np.float32)) for row in rows]
     )
 
 
 def presence(history: Sequence[Mapping[int, float]], penalty: float) -> Penalties:
+    """Build `Penalties` that apply only a presence penalty."""
     rows = len(history)
     return Penalties(
         history=sparse(history),
@@ -70,6 +74,7 @@ def presence(history: Sequence[Mapping[int, float]], penalty: float) -> Penaltie
 
 
 def masks(allowed: Mapping[int, Collection[int]], vocab_size: int) -> TokenMasks:
+    """Build `TokenMasks` from the allowed ids of each masked row."""
     bits = np.zeros((len(allowed), -(-vocab_size // 32) * 32), bool)
     for row, ids in zip(bits, allowed.values(), strict=True):
         row[[*ids]] = True

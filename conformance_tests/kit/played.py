@@ -46,6 +46,7 @@ class Played:
         self.results: list[StepResult] = []
 
     def run(self) -> None:
+        """Load the model, run the script, and compare each step with the reference."""
         judge = self._subject.judge
         judge.scenario = f"loading the model {self._model.name}"
         driver = Driver(self._subject, self._model, self._script, **self._options)

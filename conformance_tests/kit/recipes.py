@@ -22,6 +22,7 @@ _SIZES: Final = {
 
 
 def head_dim_of(config: Mapping[str, Any]) -> int:
+    """The size of one attention head in a model's config."""
     return int(config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"])
 
 
@@ -40,12 +41,15 @@ class Recipe:
 
     @property
     def architecture(self) -> str:
+        """The name of the model's class in transformers."""
         return str(self.config["architectures"][0])
 
     def with_poison(self) -> Recipe:
+        """This model with one token whose embedding is NaN."""
         return replace(self.but("poisoned", tie_word_embeddings=False), poisoned=True)
 
     def retrained(self) -> Recipe:
+        """This model with other weights, as after a step of training."""
         return replace(self.but("retrained", tie_word_embeddings=False), seed="retrained")
 
     @property
@@ -65,6 +69,7 @@ class Recipe:
         )
 
     def but(self, name: str, **changes: Any) -> Recipe:
+        """This model under a longer name, with some keys of its config changed."""
         return replace(self, name=f"{self.name}-{name}", config={**self.config, **changes})
 
     def one_layer(self, name: str, **changes: Any) -> Recipe:
@@ -73,6 +78,7 @@ class Recipe:
         return replace(self.but(name, **usual | changes), stored="bfloat16", shards=1)
 
     def with_plain_rope(self, theta: float, positions: int) -> Recipe:
+        """This model without RoPE scaling, and with another base and context length."""
         config = {key: value for key, value in self.config.items() if not key.startswith("rope_")}
         return replace(self, config=config).but(
             f"{positions}-positions", rope_theta=theta, max_position_embeddings=positions

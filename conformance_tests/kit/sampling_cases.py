@@ -20,6 +20,8 @@ PADDING: Final = 37
 
 @dataclass(kw_only=True)
 class Row:
+    """One row of a sampling case: its logits, and every setting that acts on them."""
+
     about: str
     logits: Floats
     temperature: float = 1
@@ -43,6 +45,7 @@ class Row:
         return f"{self.about} ({', '.join([f'{len(self.logits)} logits', *settings])})"
 
     def edited(self) -> NDArray[np.float64]:
+        """The logits that the row should have after its penalties, bias, bans and mask."""
         x, (repetition, presence, frequency) = self.logits.astype(np.float64), self.penalties
         for token, count in self.history.items():
             x[token] = x[token] / repetition if x[token] > 0 else x[token] * repetition
@@ -53,15 +56,18 @@ class Row:
         return x
 
     def drawable(self) -> NDArray[np.float64]:
+        """The edited logits, with the padding beyond the tokenizer banned."""
         return np.concatenate([self.edited()[:-PADDING], np.full(PADDING, -np.inf)])
 
     def processed(self) -> NDArray[np.float64]:
+        """What is left to draw from after the temperature, `min_p`, `top_k` and `top_p`."""
         return oracle.processed(
             self.drawable(), self.temperature, self.min_p, self.top_k, self.top_p
         )
 
 
 def edits_of(rows: Sequence[Row], *, replace: bool) -> LogitEdits:
+    """The `LogitEdits` that a step made of these rows would carry."""
     repetition, presence, frequency = np.array([row.penalties for row in rows], np.float32).T.copy()
     history = plans.sparse([row.history for row in rows])
     allowed = {number: row.allowed for number, row in enumerate(rows) if row.allowed is not None}
@@ -82,6 +88,7 @@ def edits_of(rows: Sequence[Row], *, replace: bool) -> LogitEdits:
 
 
 def settings_of(rows: Sequence[Row]) -> DrawSettings:
+    """The `DrawSettings` that a step made of these rows would carry."""
     columns = {
         key: [getattr(row, key) for row in rows]
         for key in ("temperature", "min_p", "top_k", "top_p", "uniform")
@@ -387,4 +394,5 @@ CASES: Final[Mapping[str, Callable[[int], Iterator[Row]]]] = {
 
 
 def describe(rows: Sequence[Any], number: int) -> str:
+    """Name one row of a case, for a failure's report."""
     return f"row {number} of {len(rows)}: {rows[number]}"

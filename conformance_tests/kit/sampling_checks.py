@@ -21,6 +21,7 @@ _TOP_K = 6
 
 
 def one_row_each(driver: Driver, count: int) -> tuple[list[Seq], StepBatch]:
+    """Make so many short sequences, and a batch that samples one row of each."""
     seqs = [Seq(f"S{number}", 2) for number in range(count)]
     return seqs, driver.batch([seq[:].only(draws=1) for seq in seqs])
 

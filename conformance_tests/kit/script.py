@@ -14,6 +14,7 @@ from fd_backends.contract import BatchLayout, Ints
 
 
 def ints(values: Sequence[int] | Sequence[Sequence[int]]) -> Ints:
+    """An int32 array, the type of every index in the contract."""
     return np.array(values, np.int32)
 
 
@@ -49,6 +50,8 @@ class Seq:
 
 @dataclass(frozen=True, slots=True)
 class Part:
+    """The rows that one sequence has in one step of a script."""
+
     seq: Seq
     start: int
     end: int
@@ -60,12 +63,15 @@ class Part:
 
     @property
     def span(self) -> range:
+        """The positions that are scored."""
         return range(self.start + self.margin, self.end - self.margin)
 
     def inset(self) -> Part:
+        """This part, with its first and last rows left unscored."""
         return Part(self.seq, self.start, self.end, margin=1)
 
     def only(self, *, scored: bool = False, draws: int = 0) -> Part:
+        """This part, with nothing scored or sampled except what is named."""
         return Part(self.seq, self.start, self.end, scored, draws)
 
     def __str__(self) -> str:
@@ -80,6 +86,7 @@ Script = Sequence[Sequence[Part]]
 
 
 def describe(script: Script) -> str:
+    """A script in a few words, for a failure's report."""
     steps = [
         f"step {number}: {' + '.join(map(str, step[:6]))}{' + ...' * (len(step) > 6)}"
         for number, step in enumerate(script, 1)
@@ -145,6 +152,7 @@ class Blocks:
         return self._tables[seq]
 
     def layout(self, parts: Sequence[Part]) -> BatchLayout:
+        """The layout of a step that is made of these parts."""
         size = self._size
         used = [self._table(part.seq)[: -(-part.end // size)] for part in parts]
         tables = np.resize(self._padding, (len(parts), min(max(map(len, used)) + 1, self._widest)))

@@ -42,6 +42,8 @@ _MOST_VALUES_WATCHED: Final = 1 << 20
 
 
 class _Both(NamedTuple):
+    """One tensor twice: as the backend has it, and as the definition has it."""
+
     actual: Any
     defined: Any
     name: str
@@ -67,6 +69,7 @@ class Shadow:
         self._last_results: dict[str, list[tuple[Any, NDArray[Any]]]] = {}
 
     def fuses(self, name: str) -> bool:
+        """Whether the backend has its own version of an op that has a default."""
         return not is_default(self.ops, name)
 
     def __getattr__(self, name: str) -> Any:
@@ -87,9 +90,11 @@ class Shadow:
         )
 
     def host(self, tensor: Any) -> NDArray[Any]:
+        """Download one of the backend's tensors."""
         return self.ops.download([tensor])()[0]
 
     def weight(self, role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> Any:
+        """Load a weight from an array, for the backend and for the definition."""
         return self.load_weight(_source(role, values, bias))
 
     def activations(self, values: NDArray[Any]) -> Any:

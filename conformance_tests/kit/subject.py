@@ -29,6 +29,11 @@ from fd_backends.runner import OpsRunner
 
 @dataclass(kw_only=True)
 class Subject:
+    """The backend under test, in one dtype.
+
+    It makes the runners, engines and models that checks use.
+    """
+
     name: str
     backend: Backend
     dtype: str
@@ -50,9 +55,11 @@ class Subject:
 
     @property
     def tolerance(self) -> Tolerance:
+        """The errors that are allowed in this dtype."""
         return TOLERANCES[self.dtype]
 
     def limit(self, model: Model) -> float:
+        """How far a model's logprobs may be from the reference's, in nats."""
         return self.tolerance.real_logprob if model.real else self.tolerance.logprob
 
     @property
@@ -68,6 +75,7 @@ class Subject:
 
     @property
     def sizes(self) -> Sizes:
+        """The sizes for this run, which are larger with `--thorough`."""
         return THOROUGH if self.thorough else USUAL
 
     @property
@@ -116,6 +124,7 @@ class Subject:
         )
 
     def declares(self, feature: str) -> bool:
+        """Whether the backend declares a feature."""
         return feature in self.backend.capabilities.features
 
     def ask_for_invariance(self) -> bool:
@@ -229,15 +238,18 @@ class Subject:
 
     @property
     def poisoned_model(self) -> Model:
+        """A tiny model in which one token's embedding is NaN."""
         return self.models[self.recipe.with_poison()]
 
     @property
     def wide_model(self) -> Model:
+        """A model of one layer with a vocabulary as large as a real one."""
         size = self.capped("max_vocab_size", WIDE_VOCAB_SIZE)
         changes = {"vocab_size": size, "num_hidden_layers": 1, "tie_word_embeddings": True}
         return self.models[self.recipe.but(f"{size}-ids", **changes)]
 
     def llm(self, model: Model | None = None, **options: Any) -> LLM:
+        """Start an engine on this backend, which is closed when the check ends."""
         usual: dict[str, Any] = {
             "dtype": self.dtype,
             "deterministic": self.deterministic,

@@ -22,6 +22,7 @@ _TEMPLATE: Final = (
 
 
 def make_tokenizer() -> tokenizers.Tokenizer:
+    """Build the tiny models' byte-level tokenizer."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     vocabulary = {letter: id_ for id_, letter in enumerate(sorted(byte_level.alphabet()))}
     merges = []
@@ -45,6 +46,7 @@ EOS_IDS: Final[tuple[int, ...]] = tuple(TOKENIZER.get_vocab()[token] for token i
 
 
 def write_tokenizer(folder: Path) -> None:
+    """Save the tiny models' tokenizer into a checkpoint's folder."""
     TOKENIZER.save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": SPECIAL[0], "chat_template": _TEMPLATE})

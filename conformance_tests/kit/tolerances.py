@@ -6,6 +6,8 @@ from typing import Final, NamedTuple
 
 
 class Tolerance(NamedTuple):
+    """The errors that are allowed in one dtype."""
+
     op: float
     """On one op's result, as a share of its row's largest value: a few roundings of the type."""
     logprob: float

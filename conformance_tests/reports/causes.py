@@ -22,6 +22,7 @@ class Cause:
 
     @property
     def title(self) -> str:
+        """A heading that names what these failures share."""
         check, failure = self.example, self.example.failure
         assert failure is not None
         if failure.op:

@@ -30,6 +30,8 @@ class ReportError(FDBackendsError, ValueError):
 
 @dataclass(kw_only=True)
 class Failure:
+    """What a failed check found, and how to find it again."""
+
     scenario: str
     subject: str
     expected: str
@@ -45,6 +47,8 @@ class Failure:
 
 @dataclass(kw_only=True)
 class Check:
+    """The result of one check in one dtype."""
+
     name: str
     dtype: str
     rule: str
@@ -60,17 +64,21 @@ class Check:
 
     @classmethod
     def from_fields(cls, fields: dict[str, Any]) -> Check:
+        """Read a check from its fields in a report's JSON."""
         return cls(**{**fields, "failure": fields["failure"] and Failure(**fields["failure"])})
 
     @property
     def tier(self) -> str:
+        """The first part of the check's name, such as `ops` or `runner`."""
         return self.name.partition(".")[0]
 
     @property
     def ok(self) -> bool:
+        """Whether this outcome lets the run pass."""
         return self.outcome in ("passed", "skipped", "unsupported")
 
     def error_text(self) -> str:
+        """The worst error beside its limit, or nothing if that would say nothing about the outcome."""
         within = self.worst_error is not None and self.worst_error <= (self.limit or 0)
         if self.limit is None or (self.failure and within):
             return ""  # An error within its limit is not why a check failed.
@@ -98,6 +106,7 @@ class Check:
         return [(label, text) for label, text in rows if text]
 
     def explain(self) -> str:
+        """The failure as lines of text, or else the check's note."""
         lines = (f"{label + ':':<10}{text}" for label, text in self.explanation())
         return "\n".join(lines) or self.note
 
@@ -117,6 +126,7 @@ class Kernel:
     """The calls that lay outside its limits."""
 
     def use_text(self) -> str:
+        """How often the kernel ran and fell back, or why it was given up."""
         if self.given_up:
             return f"given up at start-up: {self.given_up}"
         ran = f"ran {self.calls:,} times" if self.calls else "never ran"
@@ -125,6 +135,8 @@ class Kernel:
 
 @dataclass(kw_only=True)
 class Report:
+    """The results of one conformance run, for one backend or server."""
+
     backend: str
     device: str = ""
     emulated: bool
@@ -157,6 +169,7 @@ class Report:
 
     @property
     def passed(self) -> bool:
+        """Whether the run ended properly, with some check passed and none failed."""
         return (
             not (self.problem or self.cut_short)
             and all(check.ok for check in self.checks)
@@ -165,13 +178,16 @@ class Report:
 
     @property
     def title(self) -> str:
+        """The backend's name, marked if its device was emulated."""
         return self.backend + " (emulated)" * self.emulated
 
     @property
     def checked_features(self) -> list[str]:
+        """The declared features that were not given up at start-up."""
         return [feature for feature in self.features if feature not in self.given_up]
 
     def limits_text(self) -> str:
+        """The runner's limits on one line."""
         return ", ".join(f"{name}={value}" for name, value in self.limits.items())
 
     def left_out(self) -> list[str]:
@@ -188,6 +204,7 @@ class Report:
         return reasons
 
     def verdict(self) -> str:
+        """One line that says whether the run passed, and how many checks had each outcome."""
         counts = ", ".join(
             f"{count} {outcome}"
             for outcome, count in Counter(check.outcome for check in self.checks).most_common()
@@ -198,6 +215,7 @@ class Report:
         return f"{word} ({counts or 'no checks'})"
 
     def to_json(self) -> str:
+        """The report as it is stored, with one line for each check."""
         content = {
             "format_version": FORMAT_VERSION,
             "passed": self.passed,
@@ -211,6 +229,7 @@ class Report:
 
 
 def read_report(path: Path) -> Report:
+    """Read a stored report of any released format version, or raise `ReportError`."""
     if path.stat().st_size > _MOST_BYTES:
         raise ReportError(f"{path} is larger than any report: the limit is 64 MiB")
     try:

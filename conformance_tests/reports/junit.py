@@ -20,6 +20,8 @@ _TAGS = {
 
 
 def to_junit(report: Report) -> str:
+    """A report as JUnit XML, for CI systems."""
+
     def add(parent: ElementTree.Element, tag: str, **attributes: object) -> ElementTree.Element:
         # XML cannot hold control characters, even escaped.
         return ElementTree.SubElement(

@@ -13,6 +13,7 @@ def _text(cell: str) -> str:
 
 
 def to_markdown(reports: Sequence[Report]) -> str:
+    """The README's support table, with a row for each report."""
     rows = [("Backend", "Checked on", "Types", "Features", "Conformance"), ("---",) * 5]
     for report in reports:
         how = "emulated; not yet run on the chip" if report.emulated else "real"

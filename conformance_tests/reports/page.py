@@ -19,6 +19,7 @@ def _with_code_spans(text: str) -> Markup:
 
 
 def to_html(reports: Sequence[Report]) -> str:
+    """One self-contained page that shows reports side by side."""
     dtypes = [
         [*dict.fromkeys(check.dtype for check in report.checks)] or [""] for report in reports
     ]

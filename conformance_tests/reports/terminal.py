@@ -26,6 +26,8 @@ def _cell(check: Check | None) -> Text:
 
 
 def show(report: Report, console: Console) -> None:
+    """Print a report's outcomes, its failures and its verdict."""
+
     def say(text: str, style: str = "") -> None:
         console.print(Text(harmless(text), style), soft_wrap=True)
 

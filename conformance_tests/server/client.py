@@ -18,6 +18,8 @@ _GREEDY: Final = {"temperature": 0, "top_p": 1e-5, "seed": 1}
 
 @dataclass(eq=False)
 class FindingError(Exception):
+    """Ends a check of a server with an outcome other than passed."""
+
     outcome: Literal["unsupported", "ignored", "wrong", "skipped"]
     subject: str
     expected: str = ""
@@ -41,6 +43,8 @@ def _blames_a_field(reply: bytearray) -> bool:
 
 
 class Client:
+    """Sends the checks' requests to an OpenAI-compatible server, and limits their number."""
+
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.model = ""
         self.max_model_len: int | None = None
@@ -54,9 +58,11 @@ class Client:
         )
 
     def close(self) -> None:
+        """Close the connections."""
         self._http.close()
 
     def choose_model(self, wanted: str | None) -> None:
+        """Choose the served model to ask, and learn its context length if the server states it."""
         try:
             cards = {card["id"]: card for card in json.loads(self._send("GET", "models"))["data"]}
             self.model = wanted if wanted in cards and wanted else next(iter(cards))

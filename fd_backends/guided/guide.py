@@ -14,7 +14,6 @@ from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabular
 
 GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 
-GRAMMAR_FAILED: Final = "the grammar failed"
 MASK_SECONDS: Final = 1.0
 _SLOW_SECONDS: Final = 0.02  # A guide whose mask takes longer would hold up a batch.
 _SOLO_MASKS: Final = 16  # So many quick masks in a row clear it of that suspicion.
@@ -88,7 +87,7 @@ class Guide:
             slow = time.monotonic() - self._started > _SLOW_SECONDS
             self.solo_masks = _SOLO_MASKS if slow else self.solo_masks - 1
         except BaseException as error:  # A panic in Rust is no Exception.
-            self._fail("grammar_failed", f"{GRAMMAR_FAILED}: {error}")
+            self._fail("grammar_failed", f"the grammar failed: {error}")
         self._started, self.busy = math.inf, False
 
     def check_deadline(self) -> None:

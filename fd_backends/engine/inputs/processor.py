@@ -19,6 +19,7 @@ from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.guided.grammar import Vocabulary
+from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks
 from fd_backends.sampling.settings import RowQuery, Settings
@@ -115,7 +116,7 @@ class InputProcessor:
         state = RequestState(
             request_id=request_id, prompt=text, prompt_token_ids=list(ids), sequences=sequences
         )
-        return Request(state, self.grammars.compile(guided._constraint) if guided else None)
+        return Request(state, self.grammars.compile(constraint_of(guided)) if guided else None)
 
     def _read_prompt(
         self, prompt: Any, add_special_tokens: bool
