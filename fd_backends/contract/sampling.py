@@ -27,8 +27,10 @@ _Array = TypeVar("_Array")
 class Penalties:
     """The repetition, presence and frequency penalties of a step's rows.
 
-    For each token in a row's history, with logit x and count c, first `x = x / repetition if x > 0
-    else x * repetition`, and then `x = x - (frequency * c + presence) if c > 0 else x`.
+    For each token in a row's history, with logit x and count c:
+
+        x = x / repetition if x > 0 else x * repetition
+        x = x - (frequency * c + presence) if c > 0 else x
     """
 
     history: SparseRows
