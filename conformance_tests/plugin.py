@@ -179,7 +179,8 @@ def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
 
     def device_works() -> bool:
         with tempfile.TemporaryDirectory() as folder:
-            return _subject(config, *item.callspec.params["subject"], Models(Path(folder))).works()
+            name, dtype = item.callspec.params["subject"]
+            return _subject(config, name, dtype, Models(Path(folder))).works()
 
     if recorder.follows_a_fault():  # If even a new process fails the test, it tells nothing.
         recorder.notices_faults = device_works()
@@ -220,7 +221,8 @@ def real_model(pytestconfig: pytest.Config) -> Model:
 @pytest.fixture
 def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]:
     """The backend under test, in one dtype. What it has opened is closed after each check."""
-    made = _subject(request.config, *request.param, models)
+    name, dtype = request.param
+    made = _subject(request.config, name, dtype, models)
     with made.cleanup:
         yield made
 

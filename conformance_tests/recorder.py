@@ -144,7 +144,7 @@ class Recorder:
 
     @pytest.hookimpl(trylast=True)
     def pytest_collection_modifyitems(self, items: list[Any]) -> None:
-        """Record which checks are planned, so that a run which is cut short can say what it missed."""
+        """Record the planned checks, so that a run that is cut short can say what it missed."""
         for item in items:
             if subject := getattr(item, "callspec", None) and item.callspec.params.get("subject"):
                 rule = " ".join((inspect.getdoc(item.function) or "").split())

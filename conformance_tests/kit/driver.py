@@ -134,7 +134,7 @@ class Driver:
         self._watched += [(path, a, a.tobytes(), hint) for path, a in plans.arrays_in(value, name)]
 
     def collect(self, handle: Any, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
-        """Collect a step, and check that its result is well formed and that no input has changed."""
+        """Collect a step, and check that its result is well formed and its inputs unchanged."""
         judge, result = self._judge, self.runner.collect(handle)
         for path, array, before, hint in self._watched:
             if array.tobytes() != before:

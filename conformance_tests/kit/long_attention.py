@@ -144,4 +144,4 @@ def _needles(position: int, row: int, heads: int, window: int | None) -> NDArray
     pairs = places.reshape(2, -1).T[(row * heads + np.arange(heads)) % (_NEEDLES // 2)]
     if first:
         pairs[0] = first - 1, first  # One is just outside the window, and must be left out.
-    return pairs
+    return np.asarray(pairs)

@@ -116,7 +116,7 @@ def _make_whole(heads: NDArray[Any]) -> None:
 
 
 class _AttentionCase(NamedTuple):
-    """One kind of attention to check: its heads, options and rotation, and a change to its inputs."""
+    """One kind of attention to check: its heads, options, rotation and unusual inputs."""
 
     about: str
     shape: CacheShape

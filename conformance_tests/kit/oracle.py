@@ -166,7 +166,7 @@ class _RowsCheck:
         self._check_ranks(scores.ranks, ids, exact=exact)
         ordered = np.sort(top, axis=1)
         invalid = ((top < 0) | (top >= values.shape[1])).any(1) | (np.diff(ordered) == 0).any(1)
-        for row in np.flatnonzero(invalid):
+        for row in np.flatnonzero(invalid).tolist():
             self._judge.fail(self._about(row, "top_ids"), f"{k} different ids", top[row])
         if exact:
             for row, x in enumerate(self._x):
@@ -191,7 +191,7 @@ class _RowsCheck:
         else:
             slack = 2 * self._limit * self._scale
             best, worst = 1 + (x > own + slack).sum(axis=1), (x >= own - slack).sum(axis=1)
-        for row in np.flatnonzero((ranks < best) | (ranks > worst)):
+        for row in np.flatnonzero((ranks < best) | (ranks > worst)).tolist():
             wanted = " to ".join(map(str, sorted({best[row], worst[row]})))
             self._judge.fail(self._about(row, f"the rank of token {ids[row]}"), wanted, ranks[row])
 

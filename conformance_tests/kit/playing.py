@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Iterator
-from functools import partial
 from typing import Any, Final
 
 import pytest
@@ -37,7 +36,10 @@ def play(
     __tracebackhide__ = True
     model, limits = model or subject.model, subject.backend.capabilities.limits
     script = cut_to_fit(script, limits.max_num_batched_tokens, limits.max_num_seqs)
-    attempt = partial(_attempt, subject, asked=asked or {}, **options)
+
+    def attempt(model: Model, script: Script) -> tuple[Played, Violation | None]:
+        return _attempt(subject, model, script, asked=asked or {}, **options)
+
     played, violation = attempt(model, script)
     if violation is None:
         return played

@@ -60,7 +60,7 @@ def _attention(
     **_: Any,
 ) -> tuple[Tensor, None]:
     """transformers' eager attention, for the rows `attending`. Inputs are [1, heads, rows, dim]."""
-    _, heads, length, dim = query.shape
+    heads, length, dim = query.shape[1:]
     queries = rounded(query[0, :, attending]).reshape(key.shape[1], -1, dim)
     scores = rounded(queries @ rounded(key[0]).mT * scaling).view(heads, -1, length)
     back = attending[:, None] - torch.arange(length)

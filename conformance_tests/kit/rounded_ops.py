@@ -29,7 +29,7 @@ def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
 
 def error_of_one_rounding(dtype: str) -> float:
     """What `relative_error` gives for normal values that are rounded to the type."""
-    return 0.11 * float(ml_dtypes.finfo(dtype).eps)
+    return 0.11 * float(ml_dtypes.finfo(dtype).eps)  # type: ignore[no-untyped-call]
 
 
 class RoundedOps(NumpyOps):

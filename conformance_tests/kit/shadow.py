@@ -220,7 +220,7 @@ class Shadow:
 def _results(ops: Ops, op: str, args: tuple[Any, ...]) -> Sequence[NDArray[Any]]:
     with np.errstate(all="ignore"):
         result = getattr(ops, op)(*args)
-    return result if op == "add_rms_norm" else [result]  # type: ignore[no-any-return]
+    return result if op == "add_rms_norm" else [result]
 
 
 def _source(role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> WeightSource:

@@ -146,7 +146,7 @@ class Subject:
         """The usual bounds, within the backend's stated limits."""
         own = model.config["max_position_embeddings"]
         spec = ModelSpec(folder=model.folder, config=model.config, block_size=self.block_size)
-        usual = {
+        usual: dict[str, Any] = {
             "max_model_len": limit if (limit := self.capped("max_model_len", own)) < own else None,
             "max_num_seqs": self.capped("max_num_seqs", spec.max_num_seqs),
             "max_num_batched_tokens": self.capped(

@@ -78,7 +78,7 @@ class Check:
         return self.outcome in ("passed", "skipped", "unsupported")
 
     def error_text(self) -> str:
-        """The worst error beside its limit, or nothing if that would say nothing about the outcome."""
+        """The worst error beside its limit. Empty if the check failed for another reason."""
         within = self.worst_error is not None and self.worst_error <= (self.limit or 0)
         if self.limit is None or (self.failure and within):
             return ""  # An error within its limit is not why a check failed.

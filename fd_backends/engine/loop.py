@@ -89,7 +89,12 @@ class EngineLoop:
     def abort(self, outputs: OutputQueue, *, wait: bool = False) -> None:
         """Abort whichever of a queue's requests are unfinished, and deliver nothing more to it."""
         done: queue.SimpleQueue[object] = queue.SimpleQueue()
-        self._submit(_Command(lambda: done.put(self._abort(outputs)), done.put))
+
+        def run() -> None:
+            self._abort(outputs)
+            done.put(None)
+
+        self._submit(_Command(run, done.put))
         if wait and threading.current_thread() is not self._thread:
             with contextlib.suppress(queue.Empty):
                 done.get(timeout=_ABORT_SECONDS)

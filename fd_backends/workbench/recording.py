@@ -6,7 +6,7 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Final
+from typing import Any, Final, cast
 
 import numpy as np
 
@@ -55,7 +55,7 @@ class RecordingOps:
 
     def __getattr__(self, name: str) -> Any:
         if name == "rope_attention" and not self.fused_rope:
-            return functools.partial(Ops.rope_attention, self)
+            return functools.partial(Ops.rope_attention, cast(Ops, self))
         if name in _ACTIVATIONS and self._calls is not None:
             return functools.partial(self._record, name)
         return getattr(self.ops, name)

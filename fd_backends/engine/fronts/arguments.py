@@ -85,7 +85,7 @@ def prepare_prompts(
 ) -> list[Request]:
     """Check all of a call's requests, and wait for their grammars, before any is queued."""
     shared = params is None or isinstance(params, SamplingParams)
-    each = [params or SamplingParams()] * len(prompts) if shared else params
+    each: Any = [params or SamplingParams()] * len(prompts) if shared else params
     if not isinstance(each, list | tuple) or len(each) != len(prompts):
         raise checks.refuse(
             "sampling_params",

@@ -40,7 +40,7 @@ def to_host(tensor: Tensor) -> NDArray[Any]:
         return np.asarray(tensor.numpy()).view(dtype)  # Paddle hands bfloat16 over as integers.
     memory = (ctypes.c_byte * (size * dtype.itemsize)).from_address(tensor.data_ptr())
     vars(memory)["owner"] = tensor  # The array must keep the tensor alive.
-    return np.frombuffer(memory, dtype).reshape(shape)
+    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
 
 def like(tensor: Tensor, array: NDArray[Any]) -> Tensor:

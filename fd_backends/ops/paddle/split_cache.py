@@ -108,7 +108,7 @@ class SplitCacheOps(FusedPaddleOps):
             rows.append(own_rows)
         written = cache_rows(layout.slot_mapping, shape, self.heads_first)
         if len(parts) == 1:
-            return SplitPlan(*self.upload([written]), parts)
+            return SplitPlan(self.upload([written])[0], parts)
         order = np.argsort(np.concatenate(rows)).astype(np.int32)
         written_rows, places, *uploaded = self.upload([written, order, *rows])
         return SplitPlan(written_rows, parts, uploaded, places)
