@@ -93,10 +93,11 @@ $(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(
 	$(INSTALL) --editable .
 	touch $@
 
-# The docs are built from the source's text, so this environment needs neither torch nor the project.
+# The API reference reads the source without importing it, so this environment needs neither torch
+# nor the project. ruff formats its signatures.
 $(DOCS_VENV)/.installed: constraints.txt
 	$(PYTHON) -m venv $(DOCS_VENV)
-	$(DOCS_VENV)/bin/pip install $(PIP_OPTIONS) mkdocs mkdocs-material mkdocstrings-python
+	$(DOCS_VENV)/bin/pip install $(PIP_OPTIONS) mkdocs mkdocs-material mkdocstrings-python ruff
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip

@@ -18,7 +18,7 @@ ROOT: Final = Path(__file__).parent.parent
 RESULTS: Final = ROOT / "reports" / "speed" / "cpu.json"
 CHART: Final = ROOT / "docs" / "images" / "cpu-speed.svg"
 
-_TARGETS: Final = {
+_TARGETS: Final[dict[str, dict[str, float]]] = {
     "Decode, 1 sequence": {"llama.cpp": 1.2, "transformers": 5},
     "Decode, 16 sequences": {"llama.cpp": 1.7, "transformers": 5},
     "Prefill, 512 tokens": {"llama.cpp": 1.5, "transformers": 1.1},

@@ -23,7 +23,6 @@ from rich.console import Console
 from rich.table import Table
 
 from benchmarks.contenders import Contender, LlamaCpp, Ours, Transformers, Work
-from benchmarks.gguf_file import write_gguf
 from benchmarks.memory import MODEL
 from benchmarks.peer_results import PEERS, PeerRate, PeerResults, WorkResult
 from fd_backends.ops import usable_cpus
@@ -40,6 +39,8 @@ _SAMPLE = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282, 7158, 314]  # En
 
 
 def _contenders(folder: Path, scratch: Path, threads: int) -> list[Contender]:
+    from benchmarks.gguf_file import write_gguf  # Not above: tests lack the `bench` extra.
+
     found = [Contender("ours", "cpu", Ours, folder)]
     for precision in ("bf16", "f16"):
         write_gguf(folder, path := scratch / f"{precision}.gguf", precision)
