@@ -41,7 +41,9 @@ class Vocabulary:
     `end` only if every id has bytes, so that an engine's masks are usually as wide as the model's.
     """
 
-    def __init__(self, tokens: Sequence[bytes]) -> None:
+    def __init__(self, tokens: Sequence[bytes], *, drops_first_space: bool = False) -> None:
+        self.drops_first_space = drops_first_space
+        """Whether a space that starts an answer is left out of its text, as in SentencePiece."""
         self.model_size = len(tokens)
         self.end = next((id_ for id_, token in enumerate(tokens) if not token), len(tokens))
         self.tokens = tokens if self.end < len(tokens) else [*tokens, b""]
