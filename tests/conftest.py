@@ -10,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 from conformance_tests.kit.models import Model, Models
 from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.tokenizer import TOKENIZERS
 from fd_backends import LLM, ModelError
 from fd_backends.cli import main
 from fd_backends.engine.lifecycle.model_files import ModelFiles
@@ -38,6 +39,13 @@ def models(tmp_path_factory):
 @pytest.fixture(scope="session")
 def model(models):
     return models[RECIPES["llama"]]
+
+
+@pytest.fixture(scope="session", params=TOKENIZERS)
+def either_model(request, models):
+    """The tiny model with each kind of tokenizer. A module's `model` fixture may return it."""
+    llama = RECIPES["llama"]
+    return models[llama if request.param == "byte-level" else llama.with_sentencepiece()]
 
 
 @pytest.fixture(scope="session")

@@ -4,7 +4,7 @@ import re
 import jsonschema
 
 from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE
+from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE, TOKENIZERS
 from fd_backends import GuidedDecodingParams, SamplingParams
 from fd_backends.sampling import Edits, Processor
 
@@ -62,6 +62,25 @@ KINDS = {
 
 def test_six_kinds_beside_plain_rows(subject, judge):
     """Every kind of guided reply ends validly, and the plain rows between them stay unmasked."""
+    check_six_kinds(subject, judge, subject.model)
+
+
+def test_sentencepiece_tokenizer(subject, judge):
+    """With SentencePiece, guided replies are valid, and a chat's text is the tokenizer's own."""
+    model = subject.models[subject.recipe.with_sentencepiece()]
+    llm, tokenizer = check_six_kinds(subject, judge, model), TOKENIZERS["sentencepiece"]
+    judge.scenario = "a chat whose model prefers the word `yes` with a space in front"
+    spaced = tokenizer.token_to_id("▁yes")
+    for guided in (None, GuidedDecodingParams(choice=["no", "yes"])):
+        params = SamplingParams(
+            max_tokens=2, temperature=0, logit_bias={spaced: 100}, guided_decoding=guided
+        )
+        output = llm.chat([{"role": "user", "content": "是"}], params)[0].outputs[0]
+        judge.equal("the reply's first token", output.token_ids[0], spaced)
+        judge.equal("the reply's text", output.text, tokenizer.decode(output.token_ids))
+
+
+def check_six_kinds(subject, judge, model):
     # Both stop ids are biased far up: only the mask keeps them from ending a reply early.
     guided = [
         SamplingParams(
@@ -77,9 +96,8 @@ def test_six_kinds_beside_plain_rows(subject, judge):
     plain = SamplingParams(max_tokens=20, temperature=0, ignore_eos=True)
     tokens = Seq("A", 8).tokens
     judge.scenario = f"one batch of {', '.join(KINDS)}, each followed by a plain greedy request"
-    results = subject.llm().generate(
-        [tokens] * 12, [params for one in guided for params in (one, plain)]
-    )
+    llm = subject.llm(model)
+    results = llm.generate([tokens] * 12, [params for one in guided for params in (one, plain)])
     for (kind, (_, fits, _)), result in zip(KINDS.items(), results[::2], strict=True):
         output = result.outputs[0]
         judge.equal(
@@ -100,3 +118,4 @@ def test_six_kinds_beside_plain_rows(subject, judge):
             logits.max(axis=1),
             2 * subject.limit(subject.model),
         )
+    return llm

@@ -97,7 +97,7 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     """Write a recipe's config, tokenizer and seeded weights into a new folder."""
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
-    write_tokenizer(folder)
+    write_tokenizer(folder, recipe.tokenizer)
     weights = {name: _weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()}
     if recipe.craft:
         recipe.craft(weights, recipe.config)

@@ -38,6 +38,7 @@ class Recipe:
     seed: str = ""
     craft: Callable[[dict[str, Any], Mapping[str, Any]], None] | None = None
     """Changes the random weights in place. It gets them by name, and the config."""
+    tokenizer: str = "byte-level"
 
     @property
     def architecture(self) -> str:
@@ -47,6 +48,10 @@ class Recipe:
     def with_poison(self) -> Recipe:
         """This model with one token whose embedding is NaN."""
         return replace(self.but("poisoned", tie_word_embeddings=False), poisoned=True)
+
+    def with_sentencepiece(self) -> Recipe:
+        """This model with a SentencePiece tokenizer."""
+        return replace(self.but("sentencepiece"), tokenizer="sentencepiece")
 
     def retrained(self) -> Recipe:
         """This model with other weights, as after a step of training."""

@@ -1,4 +1,4 @@
-"""A tiny byte-level tokenizer, with the awkward tokens that real ones have."""
+"""Two tiny tokenizers, byte-level and SentencePiece, with the awkward tokens of real ones."""
 
 from __future__ import annotations
 
@@ -8,11 +8,14 @@ from typing import Final
 
 import tokenizers
 
+from fd_backends.tokenizer.token_table import TokenTable
+
 # A merge of two bytes of a Chinese character or an emoji is a fragment: no text on its own.
 _WORDS: Final = (
     "the", " the", "and", " and", "yes", " no", "true", "null", '{"', '":', '",', '"}', "  ",
     "\n\n", "12", "是", "否", "😀",
 )  # fmt: skip
+_SPACED_WORDS: Final = ("▁y", "▁ye", "▁yes", "▁是")
 SPECIAL: Final = ("<|end|>", "<|eot|>", "<|turn|>")
 THINKING: Final = ("<think>", "</think>")
 _TEMPLATE: Final = (
@@ -40,14 +43,53 @@ def make_tokenizer() -> tokenizers.Tokenizer:
     return tokenizer
 
 
+def make_sentencepiece_tokenizer(twin: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Build a tokenizer in Llama 2's style, whose ids stand for the same bytes as its twin's.
+
+    It puts a space before a text and drops it in decoding, and falls back to bytes. It cannot have
+    fragments of several bytes, so words that start with a space take those ids.
+    """
+    table = TokenTable.of(twin, size := twin.get_vocab_size(with_added_tokens=False))
+    words, vocabulary = iter(_SPACED_WORDS), {}
+    for id_, piece in enumerate(table.pieces[:size]):
+        text = piece.decode(errors="ignore")
+        if len(piece) == 1 and not (text and text.isprintable()):
+            text = f"<0x{piece[0]:02X}>"
+        vocabulary[text.replace(" ", "▁") or next(words)] = id_
+    # A newline is a fallback byte, which merges with nothing.
+    merges = [
+        (word[:-1], word[-1])
+        for word in sorted(vocabulary, key=lambda word: word[0] != "▁")
+        if word[:-1] in vocabulary and word[-1] in vocabulary
+    ]
+    model = tokenizers.models.BPE(vocabulary, merges, byte_fallback=True)
+    tokenizer, decoders = tokenizers.Tokenizer(model), tokenizers.decoders
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace("▁", "first", split=False)
+    tokenizer.decoder = decoders.Sequence(
+        [
+            decoders.Replace("▁", " "),
+            decoders.ByteFallback(),
+            decoders.Fuse(),
+            decoders.Strip(" ", 1),
+        ]
+    )
+    tokenizer.add_special_tokens(list(SPECIAL))
+    tokenizer.add_tokens([tokenizers.AddedToken(mark, normalized=False) for mark in THINKING])
+    return tokenizer
+
+
 TOKENIZER: Final = make_tokenizer()
+TOKENIZERS: Final = {
+    "byte-level": TOKENIZER,
+    "sentencepiece": make_sentencepiece_tokenizer(TOKENIZER),
+}
 TOKENIZER_SIZE: Final[int] = TOKENIZER.get_vocab_size()
 EOS_IDS: Final[tuple[int, ...]] = tuple(TOKENIZER.get_vocab()[token] for token in SPECIAL[:2])
 
 
-def write_tokenizer(folder: Path) -> None:
-    """Save the tiny models' tokenizer into a checkpoint's folder."""
-    TOKENIZER.save(str(folder / "tokenizer.json"))
+def write_tokenizer(folder: Path, kind: str = "byte-level") -> None:
+    """Save one of the tiny tokenizers into a checkpoint's folder."""
+    TOKENIZERS[kind].save(str(folder / "tokenizer.json"))
     (folder / "tokenizer_config.json").write_text(
         json.dumps({"eos_token": SPECIAL[0], "chat_template": _TEMPLATE})
     )

@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Final, Literal
 
@@ -108,7 +109,7 @@ class Engine:
         """The texts that open and end the model's thinking. Empty if it has no mark for the end."""
         start, end = self._inputs.thinking.start, self._inputs.thinking.end
         marks = [] if end is None else [end] if start is None else [start, end]
-        return [self.tokenizer.table.texts[mark] for mark in marks]
+        return [mark.text.decode(errors="replace") for mark in marks]
 
     @property
     def weight_version(self) -> str:
@@ -154,13 +155,18 @@ class Engine:
         request_id: str | None = None,
         add_special_tokens: bool = True,
         stream: bool = True,
+        starts_text: bool | None = None,
     ) -> Request:
         """Tokenize and check a request, and start compiling its grammar.
 
-        Without `stream` it has one output, at its end, and steps cost less. Raises
+        Without `stream` it has one output, at its end, and steps cost less. `starts_text` says
+        that the reply is a text of its own, whose first space a SentencePiece tokenizer drops. By
+        default that holds for a chat that `tokenizer.render_chat` returned. Raises
         `InvalidRequestError`.
         """
-        return self._inputs.prepare(prompt, params, request_id, add_special_tokens, stream)
+        return self._inputs.prepare(
+            prompt, params, request_id, add_special_tokens, stream, starts_text
+        )
 
     def add(self, request: Request) -> None:
         """Queue a request. If its grammar is then refused, it ends with `finish_reason="error"`."""
@@ -239,11 +245,11 @@ class Engine:
         if unfinished and self.hold_reason:
             self._held[request.request_id] = request, compiling
             return None
-        request.warnings = grammar.warnings if grammar else ()
+        request.warnings += grammar.warnings if grammar else ()
         request.weight_version = self.weight_version
         for sequence in unfinished:
             if grammar:
-                sequence.sampling.guide = Guide(grammar, self._inputs.grammars.vocabulary)
+                sequence.sampling.follow(partial(Guide, grammar, self._inputs.grammars.vocabulary))
             self._scheduler.add(sequence)
         return None
 

@@ -16,6 +16,7 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from fd_backends.contract import EngineError
 from fd_backends.engine.engine import Engine, Step
+from fd_backends.engine.inputs.request import leave_prompt_logprobs_unbuilt
 from fd_backends.engine.output_queues import BlockingOutputQueue, OutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
 
@@ -254,6 +255,7 @@ class EngineLoop:
         added = self._unfinished[outputs] = set()
         try:
             for request in outputs.requests:
+                leave_prompt_logprobs_unbuilt(request)
                 self._engine.add(request)
                 self._queues[request.request_id] = outputs
                 added.add(request.request_id)

@@ -74,10 +74,14 @@ class EngineOptions:
         "auto", "The grammar engine; auto takes the one that is exact."
     )
     reasoning_start: str | None = _option(
-        None, "The token that opens thinking; by default <think>, if the model has it."
+        None, "The mark that opens thinking; by default <think>, if the model uses it."
     )
     reasoning_end: str | None = _option(
-        None, "The token that ends thinking; by default </think>, if the model has it."
+        None, "The mark that ends thinking; by default </think>, if the model uses it."
+    )
+    trust_control_tokens: bool = _option(
+        False,
+        "Let a user's or a tool's text in a chat become control tokens, as transformers does.",
     )
 
     def __post_init__(self) -> None:

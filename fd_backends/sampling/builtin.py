@@ -19,7 +19,7 @@ class ThinkingBudget(Processor):
     def start(self, sequence: SequenceView) -> None:
         if sequence.end_of_thinking_id is None:
             raise ValueError(
-                "the model has no </think> token; name its own with the option reasoning_end"
+                "the model has no </think> mark; name its own with the option reasoning_end"
             )
 
     def edits(self, sequence: SequenceView) -> Edits | None:

@@ -25,8 +25,16 @@ def apply_stop_rules(words: Ints, may_end: Bools, states: Sequence[SamplingState
             _allow_stopping(words, ending, states, stop_ids)
     undecided = Phase.UNDECIDED
     for row in [row for row, state in enumerate(states) if state.phase is undecided]:
-        start = states[row].settings.thinking_tokens.start  # The model may still begin to think.
-        bitmask.add(words, [row], np.array([start], np.int32))
+        _allow_thinking(words, row, states[row])
+
+
+def _allow_thinking(words: Ints, row: int, state: SamplingState) -> None:
+    """The model may still open its thinking, whatever the grammar says."""
+    assert state.settings.thinking_marks.start
+    token = state.thinking.next_token(state.settings.thinking_marks.start)
+    [allowed] = bitmask.take(words[row : row + 1], token)
+    state.token_beside_grammar = None if allowed else token
+    bitmask.add(words, [row], np.array([token], np.int32))
 
 
 def _allow_stopping(

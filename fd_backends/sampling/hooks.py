@@ -35,7 +35,10 @@ class SequenceView(Protocol):
 
     @property
     def end_of_thinking_id(self) -> int | None:
-        """The token that ends the model's thinking, or None if it has no such token."""
+        """The token that ends the model's thinking, or None if it has no mark for that.
+
+        If the mark takes several tokens, this is the one that must come next.
+        """
 
     @property
     def thinking_tokens(self) -> int | None:

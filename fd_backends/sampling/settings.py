@@ -9,7 +9,7 @@ from typing import NamedTuple
 from fd_backends.contract import Floats, Ints
 from fd_backends.sampling.hooks import Observer, Processor, RowProcessor
 from fd_backends.sampling.params import LogprobsMode
-from fd_backends.sampling.thinking import Phase, ThinkingTokens
+from fd_backends.sampling.thinking import Phase, ThinkingMarks
 
 
 class RowQuery(NamedTuple):
@@ -53,7 +53,7 @@ class Settings:
     """Under a grammar, `ignore_eos` holds these stop ids back until nothing else is allowed."""
     query: RowQuery | None
     asks_processed: bool
-    thinking_tokens: ThinkingTokens
+    thinking_marks: ThinkingMarks
     first_phase: Phase
     processors: tuple[Processor | RowProcessor, ...]
     observers: tuple[Observer, ...]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, overload
 
@@ -15,7 +15,7 @@ from fd_backends.sampling.history import History
 from fd_backends.sampling.hook_calls import call_row, call_sparse, calling
 from fd_backends.sampling.hooks import RowProcessor, SampledToken
 from fd_backends.sampling.settings import Settings
-from fd_backends.sampling.thinking import Phase
+from fd_backends.sampling.thinking import Phase, ThinkingTracker, Thought
 
 # Looking a member up in its enum takes as long as a call, and these are needed for every token.
 _THINKING, _ANSWERING = Phase.THINKING, Phase.ANSWERING
@@ -74,7 +74,13 @@ class SamplingState:
         self.output = output
         self.phase = settings.first_phase
         self.num_thinking_tokens = 0
+        self.thinking = ThinkingTracker(settings.thinking_marks, self.phase)
         self.guide: Guide | None = None
+        self.token_beside_grammar: int | None = None
+        """The opening mark's next token, if the present mask allows it and the grammar does not."""
+        self.distrusts_logits = False
+        """Whether NaN in its logits could be another's fault, and so must not reach its hooks."""
+        self._new_guide: Callable[[], Guide] | None = None
         self.needs_row = any(isinstance(hook, RowProcessor) for hook in settings.processors)
         self.may_edit = bool(
             settings.min_tokens
@@ -91,16 +97,22 @@ class SamplingState:
             asked = *settings.query, settings.asks_processed
             self.query_row = np.array(asked, QUERY_ROW).tobytes()
         self._history: History | None = None
+        self._has_left_grammar = False
+        """Set while the reply writes an opening mark that its grammar does not allow."""
         self._processors = [(hook, _View(self)) for hook in settings.processors]
         self._observers = [(hook, _View(self)) for hook in settings.observers]
         for hook, view in (*self._processors, *self._observers):
             with calling(hook):
                 hook.start(view)
 
+    def follow(self, new_guide: Callable[[], Guide]) -> None:
+        """Put the answer under a grammar."""
+        self.guide, self._new_guide = new_guide(), new_guide
+
     @property
     def active_guide(self) -> Guide | None:
         """The guide, if it has a say in the next token."""
-        return None if self.phase is _THINKING else self.guide
+        return None if self.phase is _THINKING or self._has_left_grammar else self.guide
 
     def history(self) -> tuple[Ints, Floats]:
         """The tokens that penalties apply to, and how often the output has each."""
@@ -123,7 +135,9 @@ class SamplingState:
         edits = RowEdits()
         if row is None and settings.logit_bias:
             edits.biases.append(settings.logit_bias)
-        if self._processors:
+        if self._processors and not (
+            self.distrusts_logits and row is not None and np.isnan(row).any()
+        ):
             self._run_processors(edits, row)
         for length, endings in settings.bad_words.items():
             if (banned := endings.get(tuple(self.output[-length:]) if length else ())) is not None:
@@ -131,6 +145,11 @@ class SamplingState:
         # A guided reply cannot end while the model still thinks. After that, its mask decides.
         if (too_early or self.guide) and not self.active_guide:
             edits.ban(settings.stop_array)
+        if self.guide and self.phase is _THINKING:
+            edits.ban(self.thinking.overrunning_tokens)
+        elif self.guide and self._has_left_grammar and (start := settings.thinking_marks.start):
+            ids = np.array([self.thinking.next_token(start)], np.int32)
+            edits.restrict(bitmask.of(ids, settings.vocab_size))
         return edits
 
     def _run_processors(self, edits: RowEdits, row: Floats | None) -> None:
@@ -148,18 +167,28 @@ class SamplingState:
                     edits.restrict(bitmask.of(sparse.allowed, self.settings.vocab_size))
         edits.replacement = row
 
-    def advance(self, token: int) -> bool:
-        """Follow the sequence's newest token. Return whether it is thinking, or a mark of it."""
+    def advance(self, token: int) -> Thought | None:
+        """Follow the sequence's newest token. Return None unless it is thinking or a mark."""
         if self._history is not None:
             self._history.add(token)
-        if (before := self.phase) is not _ANSWERING:
-            self.phase = self.settings.thinking_tokens.next_phase(before, token)
-            self.num_thinking_tokens += before is _THINKING
-            if _THINKING in (before, self.phase):
-                return True
-        if self.guide:
+        if self.phase is not _ANSWERING and (thought := self._follow_thinking(token)):
+            return thought
+        if self.guide and not self._has_left_grammar:
             self.guide.advance(token)
-        return False
+        return None
+
+    def _follow_thinking(self, token: int) -> Thought | None:
+        self.num_thinking_tokens += self.phase is _THINKING
+        thought = self.thinking.advance(token)
+        if self.phase is Phase.UNDECIDED:
+            if token == self.token_beside_grammar:
+                self._has_left_grammar = self.may_edit = True
+            if thought:  # What came before the mark was no part of the answer after all.
+                self._has_left_grammar = False
+                self.guide = self._new_guide() if self._new_guide else None
+        self.phase = self.thinking.phase
+        # Under a grammar, only white space can follow the last mark within its token.
+        return Thought(thought.is_last) if thought and self.guide else thought
 
     def observe(self, token: SampledToken) -> None:
         """Show the newest token to the request's observers."""
@@ -205,8 +234,13 @@ class _View:
         self.output_token_ids = _ReadOnly(state.output)
         self.index = state.index
         self.vocab_size = state.settings.vocab_size
-        self.end_of_thinking_id = state.settings.thinking_tokens.end
         self.state: dict[str, Any] = {}
+
+    @property
+    def end_of_thinking_id(self) -> int | None:
+        """The token that ends the thinking, or the next of several that do."""
+        end = self._sampling.settings.thinking_marks.end
+        return end and self._sampling.thinking.next_token(end)
 
     @property
     def thinking_tokens(self) -> int | None:

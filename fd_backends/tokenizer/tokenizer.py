@@ -1,59 +1,19 @@
-"""The model's tokenizer and chat template, if it has them."""
+"""`Tokenizer`: the model's tokenizer and chat template, if it has them."""
 
 from __future__ import annotations
 
-import codecs
-import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from fd_backends.contract import ConfigError, InvalidRequestError, ModelError
+from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
-from fd_backends.tokenizer.messages import checked_message
+from fd_backends.tokenizer.chat_template import ChatPrompt, render_chat
+from fd_backends.tokenizer.codec import Codec, JsonCodec
+from fd_backends.tokenizer.loading import sentencepiece_model
 from fd_backends.tokenizer.token_table import TokenTable
 
-_FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json")
 _CHARACTERS_AT_ONCE: Final = 1 << 16
-_TEMPLATE_ARGUMENTS: Final = (
-    "tokenize", "conversation", "return_tensors", "return_dict", "add_generation_prompt",
-    "continue_final_message",
-)  # fmt: skip
-
-
-def load_tokenizer(folder: Path) -> Any:
-    """Load the transformers tokenizer in a model's folder. Returns None if there is none."""
-    if not any((folder / name).exists() for name in _FILES):
-        return None
-    import transformers
-
-    try:
-        # `tokenizer.json` is whole in itself. A model-specific class may rebuild parts of it.
-        loader: Any = (
-            transformers.TokenizersBackend
-            if (folder / _FILES[0]).exists()
-            else transformers.AutoTokenizer
-        )
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
-        tokenizer.backend_tokenizer.no_truncation()
-        tokenizer.backend_tokenizer.no_padding()
-    except Exception as error:  # tokenizers raises plain exceptions.
-        marked = [
-            path.name
-            for path in folder.glob("*token*.json")
-            if path.read_bytes().startswith(codecs.BOM_UTF8)
-        ]
-        cause = (
-            f"save {', '.join(marked)} without a byte order mark"
-            if marked
-            else " ".join(str(error).split())
-        )
-        raise ModelError(f"cannot read the tokenizer files in {folder}: {cause}") from error
-    if (template := folder / "chat_template.jinja").exists() and isinstance(
-        tokenizer.chat_template, str
-    ):
-        tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
-    return tokenizer
 
 
 class Tokenizer:
@@ -63,16 +23,15 @@ class Tokenizer:
     decode to no text, and a prompt or a chat in text is refused.
     """
 
-    def __init__(self, loaded: Any, vocab_size: int) -> None:
+    def __init__(self, loaded: Any, vocab_size: int, *, trust_control_tokens: bool = False) -> None:
         self.loaded = loaded
         """The transformers tokenizer, or None if the model has none."""
-        self.table = (
-            TokenTable.without_tokenizer(vocab_size)
-            if loaded is None
-            else TokenTable.of(loaded.backend_tokenizer, vocab_size)
-        )
+        self.table = TokenTable.without_tokenizer(vocab_size)
         """The bytes that each token id stands for."""
-        self._template_lock = threading.Lock()
+        self._trust_control_tokens = trust_control_tokens
+        if loaded is not None:
+            self._codec = _codec_of(loaded, vocab_size)
+            self.table = self._codec.table
 
     def require(self, field: str) -> None:
         """Refuse the request's `field`, which needs a tokenizer, if the model has none."""
@@ -82,16 +41,24 @@ class Tokenizer:
             )
 
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
-        """Return the token ids of a text. The model must have a tokenizer; see `require`."""
-        # Unlike `encode`, the batch call releases the GIL.
-        ids: list[int] = self.loaded.backend_tokenizer.encode_batch_fast(
-            [text], add_special_tokens=add_special_tokens
-        )[0].ids
-        return ids
+        """Return the token ids of a text, or of a conversation that `render_chat` returned."""
+        self.require("text")
+        guard = text.guard if isinstance(text, ChatPrompt) else None
+        return self._codec.encode(str(text), add_special_tokens, guard)
 
-    def decode(self, ids: Sequence[int]) -> str:
-        """Return the text of token ids, with special tokens included."""
-        return b"".join([self.table.pieces[id_] for id_ in ids]).decode(errors="replace")
+    def offsets(self, text: str, *, add_special_tokens: bool) -> list[int]:
+        """Return the character of a text at which each of its tokens starts."""
+        self.require("text")
+        return self._codec.offsets(text, add_special_tokens)
+
+    def decode(self, ids: Sequence[int], *, starts_text: bool = True) -> str:
+        """Return the text of token ids, with special tokens included.
+
+        A SentencePiece tokenizer drops the space with which a text starts. Ids that continue
+        another text keep it, with `starts_text=False`.
+        """
+        table = self.table
+        return b"".join(table.pieces_of(ids, starts_text)).decode(errors=table.decode_errors)
 
     def encode_prompt(
         self, field: str, text: str, limit: int, *, add_special_tokens: bool
@@ -115,23 +82,6 @@ class Tokenizer:
                     )
         return self.encode(text, add_special_tokens=add_special_tokens)
 
-    def single_token(self, option: str, text: str | None, usual: str) -> int | None:
-        """Look up the token that an engine option names in `text`, or else the `usual` token.
-
-        Raises `ConfigError` if the model lacks a token that the option names. Returns None if it
-        lacks the usual one.
-        """
-        id_ = (
-            None
-            if self.loaded is None
-            else self.loaded.backend_tokenizer.token_to_id(text or usual)
-        )
-        if id_ is not None and id_ < self.table.size:
-            return int(id_)
-        if text is not None:
-            raise ConfigError(f"{option}={text!r} is not a token of this model")
-        return None
-
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -139,40 +89,27 @@ class Tokenizer:
         add_generation_prompt: bool,
         continue_final_message: bool,
         options: Mapping[str, Any],
-    ) -> str:
+    ) -> ChatPrompt:
         """Render a conversation with the chat template, and return the prompt's text.
 
-        `options` holds the template's variables, and may hold another `chat_template`. Raises
-        `InvalidRequestError` if a message is malformed or the template refuses it.
+        Pass the result on unchanged, since it also records which control tokens are only a user's
+        text. `options` holds the template's variables, and may hold another `chat_template`.
+        Raises `InvalidRequestError` if a message is malformed or the template refuses it.
         """
         self.require("messages")
-        if not self.loaded.chat_template and not options.get("chat_template"):
-            raise InvalidRequestError(
-                "messages",
-                "this model has no chat template; give it a plain prompt (--raw, or `generate`)",
-            )
-        if taken := options.keys() & _TEMPLATE_ARGUMENTS:
-            raise InvalidRequestError(
-                "chat_template_kwargs", f"may not hold {', '.join(sorted(taken))}"
-            )
-        if not (
-            turns := [
-                checked_message(message) for message in checks.items("messages", messages, 100_000)
-            ]
-        ):
-            raise InvalidRequestError("messages", "is empty")
-        try:
-            with self._template_lock:
-                return str(
-                    self.loaded.apply_chat_template(
-                        turns,
-                        tokenize=False,
-                        add_generation_prompt=add_generation_prompt,
-                        continue_final_message=continue_final_message,
-                        **options,
-                    )
-                )
-        except Exception as error:  # A template may raise anything.
-            raise InvalidRequestError(
-                "messages", f"the chat template refused them: {error}"
-            ) from error
+        return render_chat(
+            self.loaded,
+            messages,
+            add_generation_prompt=add_generation_prompt,
+            continue_final_message=continue_final_message,
+            options=options,
+            guards_control_tokens=not self._trust_control_tokens,
+        )
+
+
+def _codec_of(loaded: Any, vocab_size: int) -> Codec:
+    if (model := sentencepiece_model(Path(loaded.name_or_path))) is None:
+        return JsonCodec(loaded.backend_tokenizer, vocab_size)
+    from fd_backends.tokenizer.sentencepiece_codec import SentencePieceCodec
+
+    return SentencePieceCodec(model, loaded.backend_tokenizer, vocab_size)

@@ -49,8 +49,8 @@ class _StepInFlight:
     chunks: list[Chunk]
     sampled: list[Sequence | None]
     """By sampled row. None once the row's token is known to be unwanted."""
-    scored: list[tuple[Sequence, int]]
-    """By span, with the first token that it scores."""
+    scored: list[tuple[Sequence | None, int]]
+    """By span, with the first token that it scores. None once the scores are unwanted."""
     handle: Any = None
     plan: SamplingPlan | None = None
     guided_rows: list[int] | None = None
@@ -126,13 +126,18 @@ class Executor:
 
     def _collect(self) -> None:
         step = self._in_flight.pop(0)
-        self._scheduler.update(self._output_of(step, self._runner.collect(step.handle)))
+        output = self._output_of(step, self._runner.collect(step.handle))
+        if restarted := self._scheduler.update(output):
+            for later in self._in_flight:
+                later.sampled = [None if one in restarted else one for one in later.sampled]
+                later.scored = [(None if one in restarted else one, at) for one, at in later.scored]
 
     def _output_of(self, step: _StepInFlight, result: StepResult) -> StepOutput:
         output = StepOutput(step.chunks, step.sampled)
         for (sequence, first_token), scores in zip(step.scored, result.span_scores, strict=True):
             found = _FAILED_DRAWS[NOT_FINITE] if np.isnan(scores.logprobs).any() else scores
-            output.prompt_scores.append((sequence, first_token, found))
+            if sequence:
+                output.prompt_scores.append((sequence, first_token, found))
         if step.plan is None:
             return output
         tokens = result.token_ids

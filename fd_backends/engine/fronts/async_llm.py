@@ -27,6 +27,7 @@ from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.output_queues import AsyncOutputQueue
+from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.plugins import Plugins
 
@@ -144,6 +145,8 @@ class AsyncLLM:
         try:
             while not outputs.exhausted:
                 for _, output in sorted((await outputs.take()).items()):
+                    if output.prompt_logprobs:
+                        await asyncio.to_thread(build_prompt_logprobs, output)
                     yield output
         finally:
             if not outputs.exhausted:

@@ -27,6 +27,7 @@ from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.output_queues import BlockingOutputQueue
+from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.plugins import Plugins
 from fd_backends.support.interrupts import run_uninterrupted
@@ -190,7 +191,7 @@ class LLM:
                     self._loop.ask(outputs, self._refusal_to_wait())
                 for output in outputs.take():
                     unfinished -= output.finished
-                    yield output
+                    yield build_prompt_logprobs(output)
         finally:
             if unfinished:
                 self._loop.abort(outputs, wait=True)

@@ -14,6 +14,7 @@ import numpy as np
 from fd_backends.contract import Ints, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
 from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
@@ -23,8 +24,8 @@ from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks
 from fd_backends.sampling.settings import RowQuery, Settings
-from fd_backends.sampling.thinking import ThinkingTokens
 from fd_backends.support import checks
+from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tokenizer.tokenizer import Tokenizer
 
 if TYPE_CHECKING:
@@ -53,23 +54,16 @@ class InputProcessor:
         self._bad_words = lru_cache(8)(partial(_spell_bad_words, self.tokenizer))
         self._numbers = itertools.count()
         self._seeds = random.Random(self.options.seed)
-        self.thinking = ThinkingTokens(
-            start=self.tokenizer.single_token(
-                "reasoning_start", self.options.reasoning_start, "<think>"
-            ),
-            end=self.tokenizer.single_token(
-                "reasoning_end", self.options.reasoning_end, "</think>"
-            ),
-        )
+        self.thinking = find_thinking_marks(self.tokenizer, self.options)
 
     @cached_property
     def grammars(self) -> GrammarCompiler:
         """The compiler of constraints, which is made when the first one comes."""
         from fd_backends.guided.compiler import GrammarCompiler  # It loads jsonschema.
 
-        return GrammarCompiler(
-            Vocabulary(self.tokenizer.table.text_pieces()), self.options.guided_decoding_backend
-        )
+        table = self.tokenizer.table
+        vocabulary = Vocabulary(table.text_pieces(), drops_first_space=table.drops_first_space)
+        return GrammarCompiler(vocabulary, self.options.guided_decoding_backend)
 
     def prepare(
         self,
@@ -78,6 +72,7 @@ class InputProcessor:
         request_id: str | None,
         add_special_tokens: bool,
         stream: bool,
+        starts_text: bool | None,
     ) -> Request:
         """Do the work of `Engine.prepare`."""
         if not isinstance(params, SamplingParams):
@@ -86,6 +81,9 @@ class InputProcessor:
             if getattr(params, field):
                 self.tokenizer.require(field)
         text, ids = self._read_prompt(prompt, add_special_tokens)
+        chat = text if isinstance(text, ChatPrompt) else None
+        if starts_text is None:
+            starts_text = chat.opens_reply if chat else self.tokenizer.table.has_no_text(ids)
         max_tokens = self._max_tokens(len(ids), params)
         settings = self._settings(ids, params, max_tokens)
         scores = None
@@ -106,6 +104,7 @@ class InputProcessor:
                     max_tokens=max_tokens,
                     prompt_scores=None if index else scores,
                     streams=stream,
+                    starts_text=starts_text,
                 )
                 for index in range(params.n)
             ]
@@ -114,7 +113,11 @@ class InputProcessor:
             raise InvalidRequestError(field, str(error)) from error
         guided = params.guided_decoding
         state = RequestState(
-            request_id=request_id, prompt=text, prompt_token_ids=list(ids), sequences=sequences
+            request_id=request_id,
+            prompt=text and str(text),
+            prompt_token_ids=list(ids),
+            sequences=sequences,
+            warnings=chat.warnings if chat else (),
         )
         return Request(state, self.grammars.compile(constraint_of(guided)) if guided else None)
 
@@ -206,7 +209,7 @@ class InputProcessor:
         if params.enable_thinking and self.thinking.end is None:
             raise InvalidRequestError(
                 "enable_thinking",
-                "the model has no </think> token; name its own with the option reasoning_end",
+                "the model has no </think> mark; name its own with the option reasoning_end",
             )
         observers = make_hooks("observers", params.observers or (), (Observer,), self.hooks)
         if len({observer.name for observer in observers}) < len(observers):
@@ -235,7 +238,7 @@ class InputProcessor:
             ignored_eos=_array(eos if params.ignore_eos else ()),
             query=query,
             asks_processed=params.logprobs_mode.startswith("processed"),
-            thinking_tokens=self.thinking,
+            thinking_marks=self.thinking,
             first_phase=self.thinking.first_phase(prompt, table.special, params.enable_thinking),
             processors=make_hooks(
                 "logits_processors",

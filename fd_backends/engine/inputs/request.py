@@ -41,3 +41,9 @@ def take_over(request: Request) -> tuple[RequestState, Future[Grammar] | None]:
     if state is None:
         raise added_already(request)
     return state, request._grammar
+
+
+def leave_prompt_logprobs_unbuilt(request: Request) -> None:
+    """Have the request's result hold `UnbuiltLogprobs`, for a front of the engine loop to build."""
+    if request._state:
+        request._state.has_front = True

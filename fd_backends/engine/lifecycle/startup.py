@@ -37,7 +37,8 @@ from fd_backends.plugins.selection import (
     choose_block_size,
     require_feature,
 )
-from fd_backends.tokenizer.tokenizer import Tokenizer, load_tokenizer
+from fd_backends.tokenizer import Tokenizer
+from fd_backends.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +104,9 @@ def start(
         num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
         inputs = InputProcessor(
             options=options,
-            tokenizer=Tokenizer(loaded, info.vocab_size),
+            tokenizer=Tokenizer(
+                loaded, info.vocab_size, trust_control_tokens=options.trust_control_tokens
+            ),
             defaults=defaults,
             hooks=plugins.sampling_hooks,
             max_model_len=info.max_model_len,

@@ -8,6 +8,7 @@ from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.engine.outputs.results import CompletionOutput, FinishReason, SampleError
 from fd_backends.sampling import SamplingParams
+from fd_backends.sampling.thinking import Thought
 from fd_backends.tokenizer.token_table import TokenTable
 
 TokenLogprobs = tuple[Entries, float]
@@ -17,10 +18,22 @@ TokenLogprobs = tuple[Entries, float]
 class CompletionBuilder:
     """Collects the text and the logprobs that a sample has gained since its last delta."""
 
-    def __init__(self, index: int, params: SamplingParams, table: TokenTable) -> None:
+    def __init__(
+        self, index: int, params: SamplingParams, table: TokenTable, *, starts_text: bool
+    ) -> None:
+        self.holds_text = False
+        """While this is set, deltas have no text, because it may end in part of a thinking mark."""
+        self._table = table
         self._pieces = table.pieces
         self._hidden = table.special if params.skip_special_tokens else frozenset()
-        self._detokenizer = Detokenizer(tuple(params.stop or ()), params.include_stop_str_in_output)
+        self._detokenizer = Detokenizer(
+            tuple(params.stop or ()), params.include_stop_str_in_output, table.decode_errors
+        )
+        # A SentencePiece tokenizer drops the space that starts a text. A guided answer always
+        # counts as a text of its own, since it must meet its constraint as it stands.
+        self._opens_text = starts_text and table.drops_first_space
+        self._opens_answer = bool(params.guided_decoding) and table.drops_first_space
+        self._blank_token: int | None = None
         self._delta = CompletionOutput(
             index=index,
             logprobs=None if params.logprobs is None else [],
@@ -40,9 +53,9 @@ class CompletionBuilder:
 
     def take_delta(self) -> CompletionOutput:
         """Return what is new, and start on the next delta."""
-        delta, parts = self._delta, self._text
+        delta, parts = self._delta, [] if self.holds_text else self._text
         delta.text = delta.answer = "".join(parts)
-        if self._thinking_parts:
+        if self._thinking_parts and parts:
             delta.answer = "".join(parts[self._thinking_parts :])
             self._thinking_parts = 0
         if self._earlier_answers is not None:
@@ -57,7 +70,12 @@ class CompletionBuilder:
         return delta
 
     def add_token(
-        self, token: int, logprobs: TokenLogprobs | None, hidden: bool, may_stop: bool
+        self,
+        token: int,
+        logprobs: TokenLogprobs | None,
+        hidden: bool,
+        may_stop: bool,
+        thought: Thought | None = None,
     ) -> str | None:
         """Add a token, with no text if it is `hidden`. Return the stop string that it completes."""
         delta = self._delta
@@ -72,18 +90,39 @@ class CompletionBuilder:
             if delta.entropy is not None:
                 delta.entropy.append(entropy)
         piece = b"" if hidden or token in self._hidden else self._pieces[token]
+        if (self._opens_text or self._opens_answer) and piece:
+            piece = self._without_first_space(token, is_answer=thought is None)
+        if thought:
+            return self._add_thought(piece, thought, may_stop)
         text, stop_string = self._detokenizer.push(piece, may_stop)
         self._text.append(text)
         return stop_string
 
-    def mark_as_thinking(self, *, ends: bool) -> None:
-        """Count all text so far as thinking. If that `ends` here, no text is held back any more."""
-        if ends:
-            self._text.append(self._detokenizer.flush())
+    def _without_first_space(self, token: int, *, is_answer: bool) -> bytes:
+        piece = self._pieces[token]
+        if self._opens_answer and is_answer:
+            self._opens_text = self._opens_answer = False
+            return piece.removeprefix(b" ")
+        if self._opens_text:
+            piece = self._table.opening_piece(token, self._blank_token)
+            self._opens_text, self._blank_token = not piece, token
+        return piece
+
+    def _add_thought(self, piece: bytes, thought: Thought, may_stop: bool) -> str | None:
+        """Count all text so far as thinking. The token that ends it may also start the answer."""
+        cut = max(0, len(piece) - thought.answer_bytes)
+        text, stop_string = self._detokenizer.push(piece[:cut], may_stop)
+        self._text.append(text + self._detokenizer.flush() if thought.is_last else text)
         self._thinking_parts = len(self._text)
+        self._opens_answer = self._earlier_answers is not None and self._table.drops_first_space
+        if piece[cut:] and stop_string is None:
+            text, stop_string = self._detokenizer.push(piece[cut:], may_stop)
+            self._text.append(text)
+        return stop_string
 
     def flush_text(self, *, is_thinking: bool) -> None:
         """Release the text that was held back, since no more tokens will come."""
+        self.holds_text = False
         self._text.append(self._detokenizer.flush())
         if is_thinking:
             self._thinking_parts = len(self._text)

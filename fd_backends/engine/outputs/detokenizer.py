@@ -12,7 +12,8 @@ class Detokenizer:
     Text is released only once it is final: never half a character, or the start of a stop string.
     """
 
-    def __init__(self, stops: Sequence[str], include_stop: bool) -> None:
+    def __init__(self, stops: Sequence[str], include_stop: bool, errors: str = "replace") -> None:
+        self._errors = errors
         self._undecoded = b""
         self._stops = stops
         self._include_stop = include_stop
@@ -21,7 +22,7 @@ class Detokenizer:
     def push(self, piece: bytes, may_stop: bool) -> tuple[str, str | None]:
         """Return the text that is now final, and the stop string that has ended it, if any."""
         data = self._undecoded + piece
-        text, used = codecs.utf_8_decode(data, "replace")
+        text, used = codecs.utf_8_decode(data, self._errors)
         self._undecoded = data[used:]
         if not self._stops:
             return text, None
@@ -41,7 +42,7 @@ class Detokenizer:
 
     def flush(self) -> str:
         """Return the text that is being held back."""
-        text = self._held + self._undecoded.decode(errors="replace")
+        text = self._held + self._undecoded.decode(errors=self._errors)
         self._held, self._undecoded = "", b""
         return text
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any, Final
@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Ints, LogprobQuery, Scores
-from fd_backends.engine.outputs.results import Logprob
+from fd_backends.engine.outputs.results import Logprob, RequestOutput
 from fd_backends.sampling.settings import RowQuery
 from fd_backends.tokenizer.token_table import TokenTable
 
@@ -19,6 +19,7 @@ HostScores = Scores[NDArray[Any]]
 Entries = dict[int, Logprob]
 """One position's logprobs: the token itself, then the top ones in order."""
 
+_LOGPROBS_AT_ONCE: Final = 4096
 _MOST_CACHED_TOP_K: Final = 128  # Wider scores would rival a block's keys and values in size.
 
 
@@ -105,13 +106,40 @@ class PromptScores:
             return None
         return BlockScores(self.query, Scores(*(array[start:end].copy() for array in self._arrays)))
 
-    def entries(self, prompt: Sequence[int], table: TokenTable) -> list[Entries]:
-        """The logprobs that a caller gets, for each token but the first."""
+    def entries(self, prompt: Sequence[int], table: TokenTable) -> Iterator[Entries | None]:
+        """The logprobs that a caller gets for each token, of which the first has None.
+
+        They are built as they are read, a few thousand at a time.
+        """
+        yield None
         if self._arrays is None:
-            return []
-        tokens = np.array(prompt, np.int32)
-        return to_entries(tokens, self._arrays, slice(1, None), self.query.top_k, table)
+            return
+        tokens, top_k = np.array(prompt, np.int32), self.query.top_k
+        rows = max(1, _LOGPROBS_AT_ONCE // (top_k + 1))
+        for start in range(1, len(tokens), rows):
+            yield from to_entries(tokens, self._arrays, slice(start, start + rows), top_k, table)
 
     def entropy(self) -> list[float]:
         """The entropy at each token but the first."""
         return [] if self._arrays is None else self._arrays.entropy[1:].tolist()
+
+
+@dataclass(frozen=True, slots=True)
+class UnbuiltLogprobs:
+    """Stands in a result for its `prompt_logprobs`, which take too long to build between steps.
+
+    The engine loop hands these out. A front builds the list in its caller's thread, and the server
+    writes its reply straight from the iterator, so that it never holds them all.
+    """
+
+    entries: Callable[[], Iterator[Entries | None]]
+
+    def __iter__(self) -> Iterator[Entries | None]:
+        return self.entries()
+
+
+def build_prompt_logprobs(output: RequestOutput) -> RequestOutput:
+    """Replace a result's `UnbuiltLogprobs` by the list that users get."""
+    if output.prompt_logprobs:
+        output.prompt_logprobs = list(output.prompt_logprobs)
+    return output

@@ -4,7 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
+from fd_backends.engine.outputs.logprobs import UnbuiltLogprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.tokenizer.token_table import TokenTable
@@ -26,6 +29,8 @@ class RequestState:
     updated: set[int] = field(default_factory=set)
     """The indices of the samples that have a delta, if the request has several."""
     has_output: bool = False
+    has_front: bool = False
+    """Whether its outputs go to a front of the engine loop, which builds its prompt logprobs."""
 
 
 class OutputProcessor:
@@ -80,7 +85,8 @@ class OutputProcessor:
             weight_version=request.weight_version,
         )
         if not request.has_output and scores and scores.complete:
-            output.prompt_logprobs = [None, *scores.entries(first.prompt, self._table)]
+            unbuilt: Any = UnbuiltLogprobs(partial(scores.entries, first.prompt, self._table))
+            output.prompt_logprobs = unbuilt if request.has_front else list(unbuilt)
             if scores.query.entropy:
                 output.prompt_entropy = [None, *scores.entropy()]
         request.has_output = True

@@ -74,6 +74,15 @@ class BlockPool:
         """The prompt scores that were cached with a block."""
         return self._scores.get(block)
 
+    def forget(self, block: int) -> None:
+        """Take a block out of the prefix cache. Those who hold it keep it."""
+        if block in self._hashes:
+            del self._by_hash[self._hashes.pop(block)]
+            self._scores.pop(block, None)
+            if block in self._evictable:
+                del self._evictable[block]
+                self._empty.append(block)
+
     def remember(self, block: int, prefix_hash: bytes, scores: BlockScores | None) -> None:
         """Offer a full block to later sequences. If another has that prefix, it gets the scores."""
         block = self._by_hash.setdefault(prefix_hash, block)

@@ -23,7 +23,7 @@ class PrefixCache:
         """
         blocks: list[int] = []
         scores = sequence.prompt_scores
-        for index in range(sequence.length // self._size):
+        for index in range(0 if sequence.suspects else sequence.length // self._size):
             if (block := self._pool.find(sequence.prefix_hash(index, self._size))) is None:
                 break
             blocks.append(block)
@@ -38,6 +38,7 @@ class PrefixCache:
         return {
             sequence.prefix_hash(index, self._size): sequence
             for sequence in running
+            if not sequence.suspects
             for index in range(
                 sequence.num_published_blocks,
                 min(len(sequence.prompt), sequence.num_needed) // self._size,
@@ -54,7 +55,7 @@ class PrefixCache:
             else None
         )
         index = min(len(matched), scores.filled // self._size) if scores else len(matched)
-        if not coming or index >= sequence.length // self._size:
+        if not coming or sequence.suspects or index >= sequence.length // self._size:
             return False
         leader = coming.get(sequence.prefix_hash(index, self._size))
         if leader is None or scores is None:
@@ -73,3 +74,21 @@ class PrefixCache:
                 prompt_scores.for_block(index * size, (index + 1) * size) if prompt_scores else None
             )
             self._pool.remember(sequence.blocks[index], sequence.prefix_hash(index, size), scores)
+
+    # Attention multiplies a masked value by zero, and zero times NaN is NaN. So a token that
+    # overflows also spoils the positions before it, which other sequences may share.
+
+    def withdraw(self, sequence: Sequence) -> None:
+        """Take the blocks that a sequence wrote out of the cache, since its logits were NaN."""
+        for block in sequence.blocks[sequence.num_borrowed_blocks :]:
+            self._pool.forget(block)
+
+    def borrowed_keys(self, sequence: Sequence) -> list[bytes]:
+        """The keys of the blocks that a sequence took from the cache."""
+        return [sequence.prefix_hash(at, self._size) for at in range(sequence.num_borrowed_blocks)]
+
+    def evict(self, keys: Iterable[bytes]) -> None:
+        """Take the blocks with these keys out of the cache."""
+        for key in keys:
+            if (block := self._pool.find(key)) is not None:
+                self._pool.forget(block)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from array import array
 from collections import OrderedDict
+from collections.abc import Collection
 
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import FinishReason, SampleError
@@ -81,14 +82,18 @@ class Scheduler:
                 sequence.blocks.append(self.pool.allocate())
                 continue
             newest = next(reversed(self.running))
-            self._release(newest)
-            newest.status = "waiting"
-            self.add(newest)
-            self.waiting.move_to_end(newest, last=False)
+            self._put_back(newest)
             self.num_preemptions += 1
             if newest is sequence:
                 return False
         return True
+
+    def _put_back(self, sequence: Sequence) -> None:
+        """Free a sequence's blocks, and make it the first to be admitted again."""
+        self._release(sequence)
+        sequence.status = "waiting"
+        self.add(sequence)
+        self.waiting.move_to_end(sequence, last=False)
 
     def _admit(self, chunks: list[Chunk], budget: int) -> None:
         """Start waiting sequences, as far as the step's budget of rows and the cache allow."""
@@ -132,6 +137,8 @@ class Scheduler:
         sequence.blocks = array("i", shared + [self.pool.allocate() for _ in range(missing)])
         sequence.num_written = len(shared) * self._block_size
         sequence.num_published_blocks = start // self._block_size
+        sequence.num_borrowed_blocks = len(shared)
+        sequence.sampling.distrusts_logits = bool(shared)
         sequence.num_admissions += 1
         if sequence.num_admissions == 1:
             sequence.num_cached_tokens = start
@@ -147,25 +154,25 @@ class Scheduler:
 
     # After a step
 
-    def update(self, output: StepOutput) -> None:
-        """Apply a step's output to its sequences. Tokens and scores reach them nowhere else."""
-        for sequence, first_token, scores in output.prompt_scores:
+    def update(self, output: StepOutput) -> Collection[Sequence]:
+        """Apply a step's output to its sequences. Tokens and scores reach them nowhere else.
+
+        Return the sequences that start again. Later steps in flight must ignore their rows.
+        """
+        restarted = self._handle_failures(output)
+        scored = [entry for entry in output.prompt_scores if entry[0] not in restarted]
+        for sequence, first_token, scores in scored:
             assert sequence.prompt_scores is not None
-            if isinstance(scores, SampleError):
-                self.finish(sequence, "error", scores)
-            else:
+            if not isinstance(scores, SampleError):
                 sequence.prompt_scores.write(first_token, scores)
         self._publish_blocks(output.chunks)
-        for sequence, _, _ in output.prompt_scores:
+        for sequence, _, _ in scored:
             if sequence.max_tokens == 0 and not sequence.lacks_prompt_scores:
                 self.finish(sequence, "length")
-        for row, error in output.failed_rows.items():
-            if failed := output.sampled[row]:
-                self.finish(failed, "error", error)
 
         logprobs, updated = output.logprobs, self.updated
         for row, (owner, token) in enumerate(zip(output.sampled, output.token_ids, strict=True)):
-            if owner is None or owner.status == "finished":
+            if owner is None or owner.status == "finished" or owner in restarted:
                 continue
             owner.num_pending -= 1
             owner.append_token(token, logprobs.get(row))
@@ -174,6 +181,31 @@ class Scheduler:
                 updated[owner] = None
             elif owner.streams:
                 updated[owner] = None
+        return restarted
+
+    def _handle_failures(self, output: StepOutput) -> set[Sequence]:
+        """End the sequences whose rows have failed, and return those that get another try.
+
+        NaN may have come from a cached block that another sequence spoiled. So a sequence that had
+        borrowed blocks runs again without any, and fails only if it gets NaN by itself.
+        """
+        failures = {output.sampled[row]: error for row, error in output.failed_rows.items()}
+        failures |= {one: e for one, _, e in output.prompt_scores if isinstance(e, SampleError)}
+        restarted = set()
+        for sequence, error in failures.items():
+            if sequence is None or sequence.status == "finished":
+                continue
+            if self._prefixes and error.code == "logits_not_finite":
+                self._prefixes.withdraw(sequence)
+                if sequence.num_borrowed_blocks:
+                    sequence.suspects = self._prefixes.borrowed_keys(sequence)
+                    sequence.num_borrowed_blocks = sequence.num_pending = 0
+                    sequence.num_cached_tokens *= bool(sequence.output)
+                    self._put_back(sequence)
+                    restarted.add(sequence)
+                    continue
+            self.finish(sequence, "error", error)
+        return restarted
 
     def finish(
         self, sequence: Sequence, reason: FinishReason, error: SampleError | None = None
@@ -207,6 +239,11 @@ class Scheduler:
         for chunk in [c for c in chunks if c.end // size > c.sequence.num_published_blocks]:
             sequence = chunk.sequence
             if sequence.status == "running" and sequence.num_admissions == chunk.admission:
+                if sequence.suspects:
+                    if chunk.end < min(sequence.length, sequence.max_computed):
+                        continue
+                    self._prefixes.evict(sequence.suspects)  # Without them, it has met no NaN.
+                    sequence.suspects = None
                 full = chunk.end // size
                 self._prefixes.publish(sequence, range(sequence.num_published_blocks, full))
                 sequence.num_published_blocks = full

@@ -36,6 +36,7 @@ class Sequence:
         max_tokens: int,
         prompt_scores: PromptScores | None,
         streams: bool,
+        starts_text: bool,
     ) -> None:
         self.request_id = request_id
         self.index = index
@@ -49,7 +50,7 @@ class Sequence:
         """Whether each token is reported, or only the end."""
         self.prompt_scores = prompt_scores
         self.sampling = SamplingState(settings, prompt, self.output, index)
-        self.completion = CompletionBuilder(index, params, table)
+        self.completion = CompletionBuilder(index, params, table, starts_text=starts_text)
 
         self.blocks = array("i")
         self.max_computed = len(prompt) + max_tokens - 1
@@ -62,6 +63,13 @@ class Sequence:
         """How many of its blocks have been offered to the prefix cache."""
         self.num_cached_tokens = 0
         """The prompt tokens that the prefix cache spared it when it first ran."""
+        self.num_borrowed_blocks = 0
+        """How many of its first blocks it took from the prefix cache, and did not write."""
+        self.suspects: list[bytes] | None = None
+        """The keys of the cached blocks that it had borrowed when its logits came out as NaN.
+
+        It then runs again without the prefix cache, which shows whether they were the cause.
+        """
         self.num_admissions = 0
         """How often it has started to run. Each preemption adds one."""
         self.num_pending = 0
@@ -105,7 +113,7 @@ class Sequence:
         sampling, params = self.sampling, self._params
         self.output.append(token)
         self.length += 1
-        is_thought = sampling.advance(token)
+        thought = sampling.advance(token)
         if logprobs and self._is_observed:
             try:
                 sampling.observe(_as_observed(token, logprobs, sampling.settings))
@@ -116,9 +124,10 @@ class Sequence:
         is_stop, count = token in self._stop_ids, len(self.output)
         hidden = is_stop and (sampling.guide is not None or not params.include_stop_str_in_output)
         may_match_stop_string = count >= params.min_tokens and not is_stop
-        stop_string = self.completion.add_token(token, logprobs, hidden, may_match_stop_string)
-        if is_thought:
-            self.completion.mark_as_thinking(ends=sampling.phase is Phase.ANSWERING)
+        stop_string = self.completion.add_token(
+            token, logprobs, hidden, may_match_stop_string, thought
+        )
+        self.completion.holds_text = sampling.thinking.is_unsure
 
         if is_stop:
             is_the_requests_own = token in (params.stop_token_ids or ())

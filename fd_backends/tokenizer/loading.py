@@ -1,0 +1,63 @@
+"""Reads the tokenizer files in a model's folder."""
+
+from __future__ import annotations
+
+import codecs
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import ModelError
+
+_FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+
+def load_tokenizer(folder: Path) -> Any:
+    """Load the transformers tokenizer in a model's folder. Returns None if there is none."""
+    if not any((folder / name).exists() for name in _FILES):
+        return None
+    import transformers
+
+    try:
+        # `tokenizer.json` describes the whole tokenizer. A model's class may rebuild parts of it,
+        # and leave out a stage that the model was trained with.
+        loader: Any = (
+            transformers.TokenizersBackend
+            if (folder / "tokenizer.json").exists()
+            else transformers.AutoTokenizer
+        )
+        tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
+        tokenizer.backend_tokenizer.no_truncation()
+        tokenizer.backend_tokenizer.no_padding()
+    except Exception as error:  # tokenizers raises plain exceptions.
+        cause = _cause(folder) or " ".join(str(error).split())
+        raise ModelError(f"cannot read the tokenizer files in {folder}: {cause}") from error
+    template = folder / "chat_template.jinja"
+    if template.exists() and isinstance(tokenizer.chat_template, str):
+        tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
+    return tokenizer
+
+
+def sentencepiece_model(folder: Path) -> Any:
+    """The parsed `tokenizer.model`, if that is the folder's tokenizer and is SentencePiece's."""
+    path = folder / "tokenizer.model"
+    if (folder / "tokenizer.json").exists() or not path.exists():
+        return None
+    from google.protobuf.message import DecodeError
+    from sentencepiece import sentencepiece_model_pb2
+
+    try:
+        model = sentencepiece_model_pb2.ModelProto.FromString(path.read_bytes())
+    except DecodeError:  # tiktoken's files have the same name.
+        return None
+    return model if model.pieces else None
+
+
+def _cause(folder: Path) -> str | None:
+    """Explain the failures for which transformers gives a misleading message."""
+    files = folder.glob("*token*.json")
+    if marked := [path.name for path in files if path.read_bytes().startswith(codecs.BOM_UTF8)]:
+        return f"save {', '.join(marked)} without a byte order mark"
+    names = [name for name in _FILES if (folder / name).exists()]
+    if names == ["tokenizer.model"] and sentencepiece_model(folder) is None:
+        return "tokenizer.model is not a SentencePiece model; add the model's tokenizer.json"
+    return None
