@@ -16,6 +16,11 @@ PLAIN = SamplingParams(max_tokens=30, seed=1, ignore_eos=True, logprobs=0)
 OFF = "q<think></think>"
 
 
+@pytest.fixture
+def model(either_model):
+    return either_model
+
+
 def reply(llm, params, prompt=OFF):
     return llm.generate(prompt, params)[0].outputs[0]
 
