@@ -20,6 +20,11 @@ def of(ids: Ints, size: int) -> Ints:
     return mask.ravel()
 
 
+def ids(mask: Ints) -> Ints:
+    """Return the ids that one mask allows."""
+    return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).astype(np.int32)
+
+
 def add(masks: Ints, rows: ArrayLike, ids: Ints) -> None:
     """Allow the ids in each of these rows."""
     np.bitwise_or.at(masks, (np.asarray(rows, np.intp)[:, None], ids >> 5), 1 << (ids & 31))

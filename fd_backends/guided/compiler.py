@@ -1,36 +1,59 @@
-"""Compiling constraints in the background, within a time limit, with a bounded cache."""
+"""Compiling constraints in the background, within limits, with a bounded cache.
+
+A worker process checks a constraint and compiles it as a trial, and is killed if that takes too
+much. Neither engine's grammar can be moved between processes, so a thread of this process then
+compiles the source that has passed the trial.
+"""
 
 from __future__ import annotations
 
+import dataclasses
 import logging
+import math
+import re
 import threading
 from collections import OrderedDict
+from collections.abc import Callable
 from concurrent import futures
 from concurrent.futures import Future
+from functools import partial
 from typing import Final
 
+from fd_backends.guided import jobs
+from fd_backends.guided.checking import ReplyChecker
 from fd_backends.guided.grammar import Grammar, GrammarError, Vocabulary, one_line
+from fd_backends.guided.isolation.pool import Failure, Job, ProcessPool
 from fd_backends.guided.params import Constraint
+from fd_backends.guided.recipe import Recipe
 from fd_backends.guided.routing import Router
 from fd_backends.guided.workers import Workers, run_into, start_daemon
 
 logger = logging.getLogger(__name__)
 
 COMPILE_SECONDS: Final = 10.0
+COMPILE_MEMORY: Final = 1 << 30
 _CACHED_GRAMMARS: Final = 256
-_CACHED_CHARACTERS: Final = 4 << 20  # A grammar's memory grows with its source.
+_CACHED_BYTES: Final = 1 << 30
+_BYTES_PER_CHARACTER: Final = 256  # What a grammar is charged at least, for the size of its source.
+_QUICK_SECONDS: Final = 0.02  # Slower sources are compiled on threads of their own.
 
 
 class GrammarCompiler:
-    """Compiles constraints into grammars in the background, and caches them. Thread-safe."""
+    """Compiles constraints into grammars in the background, and caches them. Thread-safe.
+
+    Its child processes end with `close`, or once it and its grammars are garbage collected.
+    """
 
     def __init__(self, vocabulary: Vocabulary, backend: str) -> None:
         self.vocabulary = vocabulary
+        self._backend = backend
         self._router = Router(vocabulary, backend)
-        self._workers = Workers("fd-backends-compile", limit=8)
+        self._processes = ProcessPool(COMPILE_MEMORY)
+        self._checker = ReplyChecker()
+        self._threads: dict[str, Workers] = {}
         self._lock = threading.Lock()
         self._cache: OrderedDict[Constraint, Future[Grammar]] = OrderedDict()
-        self._characters = 0
+        self._charges: dict[Constraint, int] = {}
 
     def compile(self, constraint: Constraint) -> Future[Grammar]:
         """Start compiling a constraint, unless it is cached, and return its future grammar.
@@ -38,23 +61,73 @@ class GrammarCompiler:
         The future raises `InvalidRequestError` if the constraint is refused.
         """
         with self._lock:
-            if constraint not in self._cache:
-                self._cache[constraint] = self._workers.submit(lambda: self._supervise(constraint))
-                self._characters += len(constraint.source)
-            self._cache.move_to_end(constraint)
-            while len(self._cache) > _CACHED_GRAMMARS or self._characters > _CACHED_CHARACTERS:
-                self._forget(next(iter(self._cache)))
-            return self._cache[constraint]
+            if future := self._cache.get(constraint):
+                self._cache.move_to_end(constraint)
+                return future
+            future = self._cache[constraint] = Future()
+            future.set_running_or_notify_cancel()  # Requests share it, so none may cancel it.
+            self._charge(constraint, 0)
+        if _is_trivial(constraint):
+            plan = partial(jobs.plan, constraint, self._backend)
+            self._compile_on(constraint.kind, constraint, plan, future)
+        else:
+            job = Job(
+                function=jobs.plan,
+                arguments=(constraint, self._backend),
+                size=len(constraint.source),
+                group=constraint,
+                seconds=COMPILE_SECONDS,
+                subject="compiling it",
+            )
+            self._processes.submit(job).add_done_callback(
+                lambda planned: self._after_trial(constraint, planned.result(), future)
+            )
+        return future
+
+    def close(self) -> None:
+        """Kill the worker processes. Unfinished compilations and validations end with an error."""
+        self._processes.close()
+        self._checker.close()
+
+    def _charge(self, constraint: Constraint, memory: int) -> None:
+        """Record a cached grammar's size, and evict the least recently used to make room."""
+        if constraint in self._cache:
+            self._charges[constraint] = max(memory, len(constraint.source) * _BYTES_PER_CHARACTER)
+        while len(self._cache) > _CACHED_GRAMMARS or sum(self._charges.values()) > _CACHED_BYTES:
+            self._forget(next(iter(self._cache)))
 
     def _forget(self, constraint: Constraint) -> None:
-        if self._cache.pop(constraint, None):
-            self._characters -= len(constraint.source)
+        self._cache.pop(constraint, None)
+        self._charges.pop(constraint, None)
 
-    def _supervise(self, constraint: Constraint) -> Grammar:
+    def _after_trial(
+        self, constraint: Constraint, outcome: Recipe | str, future: Future[Grammar]
+    ) -> None:
+        if isinstance(outcome, Recipe):
+            queue = f"{outcome.engine}-{'slow' if outcome.seconds > _QUICK_SECONDS else 'quick'}"
+            self._compile_on(queue, constraint, lambda: outcome, future)
+            return
+        if isinstance(outcome, Failure):  # The machine may just have been busy.
+            with self._lock:
+                self._forget(constraint)
+        future.set_exception(constraint.refuse(str(outcome)))
+
+    def _compile_on(
+        self,
+        queue: str,
+        constraint: Constraint,
+        plan: Callable[[], Recipe | str],
+        future: Future[Grammar],
+    ) -> None:
+        """Each queue has its own threads, so that loading one engine delays only its grammars."""
+        threads = self._threads.setdefault(queue, Workers("fd-backends-compile", limit=2))
+        threads.submit(lambda: run_into(future, lambda: self._supervise(constraint, plan)))
+
+    def _supervise(self, constraint: Constraint, plan: Callable[[], Recipe | str]) -> Grammar:
         outcome: Future[Grammar] = Future()
         start_daemon(
             "fd-backends-compile",
-            lambda: run_into(outcome, lambda: self._router.compile(constraint)),
+            lambda: run_into(outcome, lambda: self._build(constraint, plan())),
         )
         try:
             grammar = outcome.result(COMPILE_SECONDS)
@@ -71,3 +144,20 @@ class GrammarCompiler:
         for warning in grammar.warnings:
             logger.warning("%s: %s", constraint.field, warning)
         return grammar
+
+    def _build(self, constraint: Constraint, recipe: Recipe | str) -> Grammar:
+        if isinstance(recipe, str):
+            raise GrammarError(recipe)
+        grammar = self._router.compile(recipe)
+        with self._lock:
+            self._charge(constraint, 0 if _is_trivial(constraint) else recipe.memory)
+        return dataclasses.replace(grammar, check=self._checker.for_grammar(constraint, recipe))
+
+
+def _is_trivial(constraint: Constraint) -> bool:
+    """Whether a constraint is sure to compile in a moment, so that it needs no worker process."""
+    kind, source, _ = constraint
+    if kind == "regex" and len(source) <= 256:  # Only counted repeats make a short pattern large.
+        counts = re.findall(r"(\d+)[\s,]*\}", source)
+        return math.prod(max(int(count), 1) for count in counts) <= 256
+    return kind == "json_object" or (kind == "choice" and len(source) <= 2048)

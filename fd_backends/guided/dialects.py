@@ -59,6 +59,14 @@ def map_children(node: Node, change: Callable[[Node], Any]) -> Node:
     return {key: field(key, value) for key, value in node.items()}
 
 
+def map_subschemas(node: Node, change: Callable[[Node], Node]) -> Node:
+    """Return a copy of a plain schema in which `change` has replaced each node, children first."""
+    copy = map_children(node, lambda child: map_subschemas(child, change))
+    if "$defs" in node:
+        copy["$defs"] = {name: map_subschemas(one, change) for name, one in node["$defs"].items()}
+    return change(copy)
+
+
 def to_plain(root: Node) -> tuple[Node, list[str]]:
     """Return the plain schema, and the `$ref`s in it that lead to other documents.
 

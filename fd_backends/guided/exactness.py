@@ -1,4 +1,4 @@
-"""Which schemas xgrammar enforces exactly. It is a list of what is known to be right."""
+"""Which schemas the engines enforce exactly. For xgrammar, it lists what is known to be right."""
 
 from __future__ import annotations
 
@@ -28,6 +28,16 @@ def inexact_in_xgrammar(schema: Schema) -> list[str]:
         present = node.keys() - {"$defs", UNRESOLVED}
         keywords |= present - _exact_keywords(node, present)
     return sorted(keywords)
+
+
+def inexact_in_guidance(schema: Schema) -> list[str]:
+    """Return the keywords that llguidance takes, and may still let a reply break."""
+    # It counts the keys that are written, and an open object may repeat one.
+    repeats = any(
+        node.get("minProperties", 0) > max(len(node.get("required", ())), 1)
+        for node in schema.nodes
+    )
+    return ["minProperties"] if repeats else []
 
 
 def _small_integer(value: Any, most: int = 2**31) -> bool:

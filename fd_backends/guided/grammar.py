@@ -3,11 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol
 
+import numpy as np
+
 from fd_backends.contract import Ints
+from fd_backends.guided import bitmask
 
 
 class GrammarError(Exception):
@@ -47,6 +51,19 @@ class Vocabulary:
         self.model_size = len(tokens)
         self.end = next((id_ for id_, token in enumerate(tokens) if not token), len(tokens))
         self.tokens = tokens if self.end < len(tokens) else [*tokens, b""]
+        if drops_first_space and b" " not in self.tokens:  # Only the engines see this id.
+            self.tokens = [*self.tokens, b" "]
+
+    @cached_property
+    def space(self) -> int:
+        """The id of a lone space. There is always one if `drops_first_space` is set."""
+        return self.tokens.index(b" ")
+
+    @cached_property
+    def starting_with_space(self) -> Ints:
+        """The mask of the tokens whose first byte is a space."""
+        spaced = np.array(self.tokens, "S1") == b" "
+        return bitmask.of(np.flatnonzero(spaced).astype(np.int32), len(self.tokens))
 
     @cached_property
     def _ids(self) -> dict[bytes, int]:
@@ -69,6 +86,8 @@ class Vocabulary:
 class Matcher(Protocol):
     """Tracks one reply's place in a grammar. Both methods may be slow, and release the GIL."""
 
+    native: Any
+    """The engine's own matcher, which is what its `Batcher` works on."""
     new_batcher: Callable[[int], Batcher]
     """Makes the `Batcher` for this engine's matchers, with at most that many threads."""
 
@@ -89,6 +108,17 @@ class Batcher(Protocol):
         """Write each matcher's mask into its row of `words`. Raises if any of them fails."""
 
 
+Check = Callable[[str, bool], Future[str | None]]
+"""Starts validating a reply, given its text and whether a stop string has cut it."""
+
+
+def finished(violation: str | None) -> Future[str | None]:
+    """Return the future of a check whose result is known already."""
+    future: Future[str | None] = Future()
+    future.set_result(violation)
+    return future
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Grammar:
     """A compiled constraint, which any number of replies may share."""
@@ -97,4 +127,6 @@ class Grammar:
     new_matcher: Callable[[], Matcher]
     violation: Callable[[str], str | None] = lambda text: None
     """Why a finished reply breaks the constraint, by a check that doesn't rely on the engine."""
+    check: Check = lambda text, cut: finished(None)
+    """Does the same in the background. `Guide.check` describes it."""
     warnings: tuple[str, ...] = ()

@@ -20,6 +20,7 @@ from fd_backends.guided.grammar import (
     Vocabulary,
 )
 from fd_backends.guided.patterns import to_rust
+from fd_backends.guided.recipe import Source
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
@@ -84,7 +85,7 @@ class _Matcher:
 
 
 class Guidance:
-    """Compiles constraints with llguidance. Each method returns a factory of matchers."""
+    """Writes each kind of constraint as a source for llguidance, and compiles those sources."""
 
     name = "guidance"
 
@@ -100,38 +101,45 @@ class Guidance:
             max_lexer_states=1_000_000,
         )
 
-    def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
-        """Compile a JSON schema, with at most `max_whitespace` whitespace characters in a row."""
-        return self._compile(f"start: {_json(schema, max_whitespace)}")
+    def json(self, schema: Any, max_whitespace: int) -> Source:
+        """Write the source for a JSON schema, with runs of whitespace up to `max_whitespace`."""
+        return _source(f"start: {_json(schema, max_whitespace)}")
 
-    def regex(self, pattern: str) -> Callable[[], Matcher]:
-        """Compile a pattern that the whole reply must match."""
-        return self._compile(f"start: /{llguidance.regex_to_lark(to_rust(pattern), '')}/")
+    def regex(self, pattern: str) -> Source:
+        """Write the source for a pattern that the whole reply must match."""
+        return _source(f"start: /{llguidance.regex_to_lark(to_rust(pattern), '')}/")
 
-    def choice(self, choices: list[str]) -> Callable[[], Matcher]:
-        """Compile a list of the replies that are allowed."""
-        return self._compile(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}")
+    def choice(self, choices: list[str]) -> Source:
+        """Write the source for a list of the replies that are allowed."""
+        return _source(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}")
 
-    def ebnf(self, source: str) -> Callable[[], Matcher]:
-        """Compile an EBNF grammar that starts at the rule `root`."""
+    def ebnf(self, source: str) -> Source:
+        """Write the source for an EBNF grammar that starts at the rule `root`."""
         try:
             lark = gbnf_to_lark(source)
         except Exception as error:  # Its parser raises plain exceptions.
             raise GrammarError(str(error)) from error
-        return self._compile(lark.removeprefix("%llguidance {}"))
+        return _source(lark.removeprefix("%llguidance {}"))
 
-    def format(self, format_: Any, max_whitespace: int) -> Callable[[], Matcher]:
-        """Compile the `format` of a structural tag that `is_simple`."""
+    def format(self, format_: Any, max_whitespace: int) -> Source:
+        """Write the source for the `format` of a structural tag that `is_simple`."""
         write = _json_or_tags if format_["type"] == "or" else _triggered_tags
-        return self._compile("\n".join(write(format_, max_whitespace)))
+        return _source("\n".join(write(format_, max_whitespace)))
 
-    def _compile(self, lark: str) -> Callable[[], Matcher]:
-        first = llguidance.LLMatcher(
-            self._tokenizer, _HEADER + lark, log_level=0, limits=self._limits
-        )
+    def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
+        """Compile a source into a factory of matchers. `after_space` puts one space before it."""
+        grammar = _HEADER + source.text
+        if after_space:
+            outer = {"lark_grammar": _HEADER + 'start: " " @answer'}
+            grammar = json.dumps({"grammars": [outer, {"name": "answer", "lark_grammar": grammar}]})
+        first = llguidance.LLMatcher(self._tokenizer, grammar, log_level=0, limits=self._limits)
         if first.is_error():
             raise _error(first)
         return lambda: _Matcher(first.deep_copy())
+
+
+def _source(lark: str) -> Source:
+    return Source("lark", lark)
 
 
 def _triggered_tags(format_: Any, max_whitespace: int) -> list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from concurrent.futures import Future
 from typing import Final, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabular
 
 GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 
+CUT_SHORT: Final = "a stop string ended the reply before its constraint was met"
 MASK_SECONDS: Final = 1.0
 _SLOW_SECONDS: Final = 0.02  # A guide whose mask takes longer would hold up a batch.
 _SOLO_MASKS: Final = 16  # So many quick masks in a row clear it of that suspicion.
@@ -34,9 +36,10 @@ def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
 
 def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
     """Tell whether the masks would let a reply be exactly this text."""
-    matcher, tokens = grammar.new_matcher(), vocabulary.tokenize(text.encode())
+    data = b" " * vocabulary.drops_first_space + text.encode()
+    matcher, tokens = grammar.new_matcher(), vocabulary.tokenize(data)
     try:
-        whole = b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
+        whole = b"".join(vocabulary.tokens[token] for token in tokens) == data
         return whole and all(map(matcher.accept, tokens)) and next_tokens(matcher, vocabulary)[1]
     except GrammarError:
         return False
@@ -86,6 +89,8 @@ class Guide:
             self.waiting_mask = _mask_of(self.matcher, self.vocabulary)
             slow = time.monotonic() - self._started > _SLOW_SECONDS
             self.solo_masks = _SOLO_MASKS if slow else self.solo_masks - 1
+            if self.vocabulary.drops_first_space and not self.accepted:
+                self.solo_masks = max(self.solo_masks, 1)  # A batch cannot take the first token.
         except BaseException as error:  # A panic in Rust is no Exception.
             self._fail("grammar_failed", f"the grammar failed: {error}")
         self._started, self.busy = math.inf, False
@@ -103,11 +108,20 @@ class Guide:
             self.error_code = code  # First, since another thread reads it once it sees `error`.
             self.error = message
 
+    def check(self, text: str, *, cut: bool) -> Future[str | None]:
+        """Start validating a finished reply, and return at once. `cut` is as for `violation`.
+
+        The future gives why the reply breaks the constraint, or None. It never raises, and is done
+        within `checking.CHECK_SECONDS`: a reply that cannot be checked by then counts as a
+        violation. Cancelling the future stops the work. Its callbacks may run in another thread.
+        """
+        return self._grammar.check(text, cut)
+
     def violation(self, text: str, *, cut: bool) -> str | None:
         """Return why a finished reply breaks the constraint, or None if it meets it.
 
-        `cut` says that a stop string ended the reply.
+        `cut` says that a stop string ended the reply. The work is done in the calling thread.
         """
         if cut and not accepts(self._grammar, self.vocabulary, text):
-            return "a stop string ended the reply before its constraint was met"
+            return CUT_SHORT
         return self._grammar.violation(text)

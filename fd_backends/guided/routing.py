@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import json
+import pickle
 import re
 from collections.abc import Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Final
 
-from fd_backends.guided.exactness import inexact_in_xgrammar
+from fd_backends.guided.exactness import inexact_in_guidance, inexact_in_xgrammar
+from fd_backends.guided.first_space import FirstSpaceMatcher
 from fd_backends.guided.grammar import (
     Grammar,
     GrammarError,
@@ -18,6 +20,7 @@ from fd_backends.guided.grammar import (
 )
 from fd_backends.guided.guide import next_tokens
 from fd_backends.guided.params import Constraint
+from fd_backends.guided.recipe import Recipe, load_validator
 from fd_backends.guided.relaxing import relax
 from fd_backends.guided.schema import Schema
 from fd_backends.guided.tags import StructuralTag
@@ -27,11 +30,12 @@ if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
     from fd_backends.guided.xgrammar_engine import Xgrammar
 
-_MOST_XGRAMMAR_CHOICES: Final = 1000  # With several thousand, one of its masks takes a second.
+NO_CHOICE: Final = "the reply is none of the choices"
+_MOST_XGRAMMAR_VALUES: Final = 1000  # llguidance is quicker with longer lists of values.
 
 
 class Router:
-    """Compiles each constraint with the grammar engine that suits it.
+    """Plans each constraint for the grammar engine that suits it, and compiles the plan.
 
     `backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed.
     """
@@ -52,45 +56,64 @@ class Router:
 
         return Guidance(self._vocabulary)
 
-    def _engine(self, *, suits_xgrammar: bool) -> Xgrammar | Guidance:
-        prefers_xgrammar = (
-            suits_xgrammar if self._backend == "auto" else self._backend == "xgrammar"
-        )
-        return self._xgrammar if prefers_xgrammar else self._guidance
+    def engine(self, name: str) -> Xgrammar | Guidance:
+        """Return the grammar engine of this name."""
+        return self._xgrammar if name == "xgrammar" else self._guidance
 
-    def compile(self, constraint: Constraint) -> Grammar:
-        """Compile a constraint, or raise `GrammarError` if it is malformed or unsatisfiable."""
-        kind, source, max_whitespace = constraint
+    def _engine(self, *, suits_xgrammar: bool) -> Xgrammar | Guidance:
+        suited = "xgrammar" if suits_xgrammar else "guidance"
+        return self.engine(suited if self._backend == "auto" else self._backend)
+
+    def plan(self, constraint: Constraint) -> Recipe:
+        """Choose a constraint's engine, and write its source. This may take any time and memory.
+
+        Raises `GrammarError` if the constraint is malformed or unsatisfiable.
+        """
+        kind, text, max_whitespace = constraint
         if kind == "regex":
             engine = self._engine(suits_xgrammar=False)
-            grammar = Grammar(
-                engine=engine.name, new_matcher=engine.regex(_without_end_anchor(source))
-            )
-        elif kind == "choice":
-            choices = json.loads(source)
-            engine = self._engine(suits_xgrammar=len(choices) <= _MOST_XGRAMMAR_CHOICES)
-            grammar = Grammar(
+            return Recipe(engine=engine.name, source=engine.regex(_without_end_anchor(text)))
+        if kind == "choice":
+            choices = json.loads(text)
+            engine = self._engine(suits_xgrammar=len(choices) <= _MOST_XGRAMMAR_VALUES)
+            return Recipe(
                 engine=engine.name,
-                new_matcher=engine.choice(choices),
-                violation=lambda text: (
-                    None if text in choices else "the reply is none of the choices"
-                ),
+                source=engine.choice(choices),
+                validator=pickle.dumps(partial(_choice_violation, choices)),
             )
-        elif kind == "grammar":
+        if kind == "grammar":
             engine = self._engine(suits_xgrammar=True)
-            grammar = Grammar(engine=engine.name, new_matcher=engine.ebnf(source))
-        elif kind == "structural_tag":
-            grammar = self._tag(StructuralTag(source, max_whitespace), max_whitespace)
-        else:
-            grammar = self._json(Schema(source), max_whitespace)
-        mask, may_end = next_tokens(grammar.new_matcher(), self._vocabulary)
-        if not (may_end or mask.any()):
-            raise UnsatisfiableError("no token of this model can start a reply")
-        return grammar
+            return Recipe(engine=engine.name, source=engine.ebnf(text))
+        if kind == "structural_tag":
+            return self._tag(StructuralTag(text, max_whitespace), max_whitespace)
+        return self._json(Schema(text), max_whitespace)
 
-    def _json(self, schema: Schema, max_whitespace: int) -> Grammar:
-        inexact = inexact_in_xgrammar(schema)
-        engine, root = self._engine(suits_xgrammar=not inexact), schema.root
+    def compile(self, recipe: Recipe) -> Grammar:
+        """Compile a recipe for this vocabulary, or raise `GrammarError` if no reply can start."""
+        vocabulary, spaced = self._vocabulary, self._vocabulary.drops_first_space
+        new_matcher = self.engine(recipe.engine).compile(recipe.source, after_space=spaced)
+        # A mask over the whole vocabulary may be slow, so it is made only if there is a doubt.
+        if not any(bytes([byte]) in vocabulary.tokens for byte in recipe.first_bytes):
+            matcher = new_matcher()
+            if spaced:
+                matcher.accept(vocabulary.space)
+            mask, may_end = next_tokens(matcher, vocabulary)
+            if not (may_end or mask.any()):
+                raise UnsatisfiableError("no token of this model can start a reply")
+        return Grammar(
+            engine=recipe.engine,
+            new_matcher=partial(FirstSpaceMatcher, new_matcher, vocabulary)
+            if spaced
+            else new_matcher,
+            violation=lambda text: (
+                load_validator(recipe.validator)(text) if recipe.validator else None
+            ),
+            warnings=recipe.warnings,
+        )
+
+    def _json(self, schema: Schema, max_whitespace: int) -> Recipe:
+        inexact, root = inexact_in_xgrammar(schema), schema.root
+        engine = self._engine(suits_xgrammar=not (inexact or _has_long_list(schema)))
         if engine.name == "guidance":
             try:
                 root, inexact = self._relax(schema, max_whitespace)
@@ -98,40 +121,56 @@ class Router:
                 if self._backend != "auto" or isinstance(error, UnsatisfiableError):
                     raise
                 engine = self._xgrammar
-        return Grammar(
+        return Recipe(
             engine=engine.name,
-            new_matcher=engine.json(root, max_whitespace),
-            violation=Validator(schema).text_violation,
+            source=engine.json(root, max_whitespace),
+            validator=pickle.dumps(Validator(schema).text_violation),
             warnings=_warnings(engine.name, inexact, [schema]),
         )
 
     def _relax(self, schema: Schema, max_whitespace: int) -> tuple[Any, list[str]]:
-        return relax(schema.source, lambda root: self._guidance.json(root, max_whitespace))
+        guidance = self._guidance
+        root, dropped = relax(
+            schema.source, lambda root: guidance.compile(guidance.json(root, max_whitespace))
+        )
+        return root, [*dropped, *inexact_in_guidance(schema)]
 
-    def _tag(self, tag: StructuralTag, max_whitespace: int) -> Grammar:
+    def _tag(self, tag: StructuralTag, max_whitespace: int) -> Recipe:
         engine, inexact = (
             self._engine(suits_xgrammar=not (tag.inexact and tag.is_simple)),
             tag.inexact,
         )
         if engine.name == "xgrammar":
-            new_matcher = self._xgrammar.format(tag.format)
+            source = self._xgrammar.format(tag.format)
         elif tag.is_simple:
             inexact = []
             for part in tag.parts:
                 part.format["json_schema"], dropped = self._relax(part.schema, max_whitespace)
                 inexact += dropped
-            new_matcher = self._guidance.format(tag.format, max_whitespace)
+            source = self._guidance.format(tag.format, max_whitespace)
         else:
             raise GrammarError(
                 "guidance takes only JSON tags that each start with one trigger; "
                 "set guided_decoding_backend to auto or xgrammar"
             )
-        return Grammar(
+        return Recipe(
             engine=engine.name,
-            new_matcher=new_matcher,
-            violation=tag.violation,
+            source=source,
+            validator=pickle.dumps(tag.violation),
             warnings=_warnings(engine.name, inexact, [part.schema for part in tag.parts]),
         )
+
+
+def _choice_violation(choices: list[str], text: str) -> str | None:
+    return None if text in choices else NO_CHOICE
+
+
+def _has_long_list(schema: Schema) -> bool:
+    return any(
+        len(node.get(key, ())) > _MOST_XGRAMMAR_VALUES
+        for node in schema.nodes
+        for key in ("enum", "anyOf")
+    )
 
 
 def _without_end_anchor(pattern: str) -> str:
@@ -151,10 +190,5 @@ def _warnings(engine: str, keywords: Sequence[str], schemas: Sequence[Schema]) -
         warnings.append(
             "a `$ref` to another document is never fetched, so replies leave out what needs one: "
             f"{one_line(', '.join(remote))}"
-        )
-    if any(node.get("multipleOf", 0) % 1 for schema in schemas for node in schema.nodes):
-        warnings.append(
-            "jsonschema checks a fractional `multipleOf` in floating point, "
-            "and may end a right reply with an error"
         )
     return tuple(warnings)

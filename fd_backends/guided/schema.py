@@ -11,6 +11,7 @@ import regex
 from fd_backends.guided.dialects import Node, map_children, to_plain
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
 from fd_backends.guided.params import MAX_ENTRIES
+from fd_backends.guided.simplifying import simplify
 
 MAX_REF_CHAIN: Final = 128
 
@@ -40,6 +41,13 @@ class Schema:
         self._walk()
         self._check_nodes()
         self._check_satisfiable()
+        for node in self.nodes:
+            simplify(node, self.target)
+        self.nodes = []
+        self._walk()  # Some nodes are no longer part of the schema.
+        if "$defs" in self.root:
+            used = {id(node) for node in self.nodes}
+            self.root["$defs"] = {k: v for k, v in self.root["$defs"].items() if id(v) in used}
         for node in self.nodes:  # Engines can enforce `anyOf`, which here means the same.
             if "oneOf" in node and "anyOf" not in node and self._is_tagged_union(node["oneOf"]):
                 node["anyOf"] = node.pop("oneOf")

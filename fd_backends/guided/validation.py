@@ -6,6 +6,8 @@ import json
 import time
 from collections.abc import Iterator
 from contextvars import ContextVar
+from decimal import Decimal
+from fractions import Fraction
 from typing import Any, Final, NoReturn
 
 import jsonschema
@@ -16,7 +18,8 @@ from fd_backends.guided.dialects import UNRESOLVED
 from fd_backends.guided.grammar import one_line
 from fd_backends.guided.schema import Schema
 
-_SECONDS: Final = 1.0
+VALIDATION_SECONDS: Final = 1.0
+_LARGEST_EXPONENT: Final = 10_000  # An exact fraction takes a digit for each power of ten.
 _DEADLINE: Final = ContextVar[float]("deadline")
 
 
@@ -24,7 +27,16 @@ def _not_json(name: str) -> NoReturn:
     raise ValueError(f"{name} is not JSON")
 
 
-DECODER: Final = json.JSONDecoder(parse_constant=_not_json)
+class _Number(float):
+    """A number from a reply, which remembers the decimal digits that a float only comes near."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+
+DECODER: Final = json.JSONDecoder(parse_constant=_not_json, parse_float=_Number)
 
 
 def _time_left() -> float:
@@ -62,6 +74,25 @@ def _additional_properties(validator: Any, child: Any, value: Any, node: Any) ->
             yield from validator.descend(value[key], child, path=key)
 
 
+def _multiple_of(validator: Any, step: float, value: Any, node: Any) -> Iterator[Any]:
+    """jsonschema divides floats, and so finds that 19.99 is no multiple of 0.01."""
+    if not validator.is_type(value, "number"):
+        return
+    digits = Decimal(value.text if isinstance(value, _Number) else repr(value))
+    if digits and abs(digits.adjusted()) > _LARGEST_EXPONENT:
+        raise OverflowError(f"the exponent of {digits:.3e} is too large")
+    if Fraction(digits) % Fraction(repr(step)):
+        yield jsonschema.ValidationError(f"{digits} is not a multiple of {step}")
+
+
+def _enum(validator: Any, values: list[Any], value: Any, node: Any) -> Any:
+    """jsonschema compares each entry in Python, which a long enum in a long array makes slow."""
+    is_plain = type(value) is str or (type(value) is int and value not in (0, 1))  # 1 == True.
+    if is_plain and value in values:
+        return ()
+    return jsonschema.Draft202012Validator.VALIDATORS["enum"](validator, values, value, node)
+
+
 def _ref(validator: Any, reference: str, value: Any, node: Any) -> Any:
     _time_left()  # Shared references are the one way for a small schema to take exponential time.
     return jsonschema.Draft7Validator.VALIDATORS["$ref"](validator, reference, value, node)
@@ -76,6 +107,8 @@ _KEYWORDS: Final = {
     "pattern": _pattern,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
+    "multipleOf": _multiple_of,
+    "enum": _enum,
     "$ref": _ref,
     # Draft 2019-09 split it in two, but real schemas still use it.
     "dependencies": jsonschema.Draft7Validator.VALIDATORS["dependencies"],
@@ -87,11 +120,7 @@ class Validator:
     """Checks finished replies against a JSON schema, without relying on a grammar engine."""
 
     def __init__(self, schema: Schema) -> None:
-        self._validator = _Dialect(
-            schema.root,
-            registry=referencing.Registry(),
-            format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER,
-        )
+        self._root = schema.root  # It holds nothing else, so that it can be pickled.
 
     def text_violation(self, text: str) -> str | None:
         """Return why a text is not JSON that fits the schema, or None if it is."""
@@ -102,11 +131,16 @@ class Validator:
 
     def violation(self, value: Any) -> str | None:
         """Return why a parsed value breaks the schema, or None if it fits."""
-        _DEADLINE.set(time.monotonic() + _SECONDS)
+        _DEADLINE.set(time.monotonic() + VALIDATION_SECONDS)
+        validator = _Dialect(
+            self._root,
+            registry=referencing.Registry(),
+            format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER,
+        )
         try:
-            error = next(self._validator.iter_errors(value), None)
+            error = next(validator.iter_errors(value), None)
         except TimeoutError:
-            return f"checking the reply against its schema took more than {_SECONDS:g} s"
+            return f"checking the reply against its schema took more than {VALIDATION_SECONDS:g} s"
         except Exception as problem:  # Such as endless recursion, or a number past a float's range.
             return f"the reply cannot be checked against its schema: {one_line(repr(problem))}"
         return error and (

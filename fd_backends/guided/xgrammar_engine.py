@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import xgrammar
@@ -17,6 +18,9 @@ from fd_backends.guided.grammar import (
     UnsatisfiableError,
     Vocabulary,
 )
+from fd_backends.guided.literals import LongEnums, trie
+from fd_backends.guided.recipe import Source
+from fd_backends.guided.tightening import tightened_for_xgrammar
 
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')
@@ -56,7 +60,7 @@ class _Matcher:
 
 
 class Xgrammar:
-    """Compiles constraints with xgrammar. Each method returns a factory of matchers."""
+    """Writes each kind of constraint as a source for xgrammar, and compiles those sources."""
 
     name = "xgrammar"
 
@@ -67,52 +71,104 @@ class Xgrammar:
             stop_token_ids=[vocabulary.end],
         )
 
-    def json(self, schema: Any, max_whitespace: int) -> Callable[[], Matcher]:
-        """Compile a JSON schema, with at most `max_whitespace` whitespace characters in a row."""
-        source = json.dumps(schema, ensure_ascii=False)
-        return self._compile(
-            lambda c: c.compile_json_schema(source, max_whitespace_cnt=max_whitespace)
+    def json(self, schema: Any, max_whitespace: int) -> Source:
+        """Write the source for a JSON schema, with runs of whitespace up to `max_whitespace`."""
+        return _with_tries(
+            lambda change: Source("json_schema", _dumps(change(schema)), max_whitespace)
         )
 
-    def regex(self, pattern: str) -> Callable[[], Matcher]:
-        """Compile a pattern that the whole reply must match."""
-        return self._compile(lambda c: c.compile_regex(pattern))
+    def regex(self, pattern: str) -> Source:
+        """Write the source for a pattern that the whole reply must match."""
+        return Source("regex", pattern)
 
-    def choice(self, choices: list[str]) -> Callable[[], Matcher]:
-        """Compile a list of the replies that are allowed."""
-        return self.format(
-            {
-                "type": "or",
-                "elements": [{"type": "const_string", "value": text} for text in choices],
-            }
+    def choice(self, choices: list[str]) -> Source:
+        """Write the source for a list of the replies that are allowed."""
+        return Source("ebnf", trie("root", choices))
+
+    def ebnf(self, text: str) -> Source:
+        """Write the source for an EBNF grammar that starts at the rule `root`."""
+        with _as_grammar_errors():
+            _require_an_end(xgrammar.Grammar.from_ebnf(text))
+        return Source("ebnf", text)
+
+    def format(self, format_: Any) -> Source:
+        """Write the source for the `format` of a structural tag."""
+        return _with_tries(
+            lambda change: Source("structural_tag", _dumps(_map_schemas(format_, change)))
         )
 
-    def ebnf(self, source: str) -> Callable[[], Matcher]:
-        """Compile an EBNF grammar that starts at the rule `root`."""
-        return self._compile(
-            lambda c: c.compile_grammar(_able_to_end(xgrammar.Grammar.from_ebnf(source)))
-        )
-
-    def format(self, format_: Any) -> Callable[[], Matcher]:
-        """Compile the `format` of a structural tag."""
-        source = json.dumps({"type": "structural_tag", "format": format_}, ensure_ascii=False)
-        return self._compile(lambda c: c.compile_structural_tag(source))
-
-    def _compile(
-        self, how: Callable[[xgrammar.GrammarCompiler], xgrammar.CompiledGrammar]
-    ) -> Callable[[], Matcher]:
+    def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
+        """Compile a source into a factory of matchers. `after_space` puts one space before it."""
         # Dynamic compilation leaves each state's token table until a reply first reaches it.
         compiler = xgrammar.GrammarCompiler(
             self._tokens, max_threads=1, cache_enabled=False, enable_dynamic_compilation=True
         )
-        try:
-            compiled = how(compiler)
-        except (RuntimeError, ValueError, TypeError) as error:
-            raise GrammarError(_SOURCE_LOCATION.sub("", str(error))) from error
+        with _as_grammar_errors():
+            if source.form == "structural_tag":  # The compiler looks up the tokens that it names.
+                compiled = compiler.compile_structural_tag(_tag(source.text, after_space))
+            elif after_space:
+                space = xgrammar.Grammar.from_ebnf('root ::= " "')
+                compiled = compiler.compile_grammar(xgrammar.Grammar.concat(space, _parse(source)))
+            else:
+                compiled = compiler.compile_grammar(_parse(source))
         return lambda: _Matcher(compiled)
 
 
-def _able_to_end(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
+@contextlib.contextmanager
+def _as_grammar_errors() -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, ValueError, TypeError) as error:
+        raise GrammarError(_SOURCE_LOCATION.sub("", str(error))) from error
+
+
+def _dumps(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def _tag(format_: str, after_space: bool = False) -> str:
+    if after_space:
+        space = _dumps({"type": "const_string", "value": " "})
+        format_ = f'{{"type": "sequence", "elements": [{space}, {format_}]}}'
+    return f'{{"type": "structural_tag", "format": {format_}}}'
+
+
+def _parse(source: Source) -> xgrammar.Grammar:
+    if source.form == "json_schema":
+        return xgrammar.Grammar.from_json_schema(
+            source.text, max_whitespace_cnt=source.max_whitespace
+        )
+    if source.form == "regex":
+        return xgrammar.Grammar.from_regex(source.text)
+    if source.form == "structural_tag":
+        return xgrammar.Grammar.from_structural_tag(_tag(source.text))
+    return xgrammar.Grammar.from_ebnf(source.text)
+
+
+def _map_schemas(node: Any, change: Callable[[Any], Any]) -> Any:
+    """Copy a structural tag's format, with `change` applied to each JSON schema in it."""
+    if isinstance(node, list):
+        return [_map_schemas(child, change) for child in node]
+    if not isinstance(node, dict):
+        return node
+    return {
+        key: change(child) if key == "json_schema" else _map_schemas(child, change)
+        for key, child in node.items()
+    }
+
+
+def _with_tries(write: Callable[[Callable[[Any], Any]], Source]) -> Source:
+    """Return the source that `write` makes of tightened schemas, with a trie for each long enum."""
+    enums = LongEnums()
+    source = write(lambda schema: enums.take_out(tightened_for_xgrammar(schema)))
+    if not enums.values:
+        return source
+    with _as_grammar_errors():
+        ebnf = enums.put_back(str(_parse(source)))
+    return Source("ebnf", ebnf) if ebnf else write(tightened_for_xgrammar)
+
+
+def _require_an_end(grammar: xgrammar.Grammar) -> None:
     """Refuse a grammar such as `root ::= "a" root`, which compiles and which no text satisfies.
 
     xgrammar prints each rule as a flat choice of sequences. A rule can end once all the rules that
@@ -136,4 +192,3 @@ def _able_to_end(grammar: xgrammar.Grammar) -> xgrammar.Grammar:
                 ending.append(name)
     if "root" in waiting:
         raise UnsatisfiableError("the rule `root` can never end")
-    return grammar

@@ -1,0 +1,67 @@
+"""Validating finished replies in worker processes, away from the thread that steps the engine."""
+
+from __future__ import annotations
+
+import json
+import math
+from concurrent.futures import Future
+from typing import Final
+
+from fd_backends.guided import jobs
+from fd_backends.guided.grammar import Check, finished
+from fd_backends.guided.guide import CUT_SHORT
+from fd_backends.guided.isolation.pool import Job, ProcessPool
+from fd_backends.guided.params import Constraint
+from fd_backends.guided.recipe import Recipe, load_validator
+from fd_backends.guided.routing import NO_CHOICE
+from fd_backends.guided.validation import VALIDATION_SECONDS
+
+CHECK_SECONDS: Final = 10.0
+"""How long a reply's check may take in all, waiting for a worker included."""
+CHECK_MEMORY: Final = 512 << 20
+_MOST_INLINE_CHARACTERS: Final = 1 << 16  # Python parses so much JSON in about a millisecond.
+
+
+class ReplyChecker:
+    """Gives each grammar the function that checks its replies in the background. Thread-safe."""
+
+    def __init__(self) -> None:
+        self._processes = ProcessPool(CHECK_MEMORY)
+
+    def for_grammar(self, constraint: Constraint, recipe: Recipe) -> Check:
+        """Return the `Grammar.check` of a compiled constraint."""
+        if constraint.kind == "choice":
+            choices = frozenset(json.loads(constraint.source))
+            return lambda text, cut: finished(
+                None if text in choices else CUT_SHORT if cut else NO_CHOICE
+            )
+
+        def check(text: str, cut: bool) -> Future[str | None]:
+            if cut:
+                return self._submit(recipe, text, cut=True)
+            if not recipe.validator:
+                return finished(None)
+            if constraint.kind == "json_object" and len(text) <= _MOST_INLINE_CHARACTERS:
+                return finished(load_validator(recipe.validator)(text))
+            return self._submit(recipe, text, cut=False)
+
+        return check
+
+    def close(self) -> None:
+        """Kill the worker processes. Each unfinished check gives a violation that says so."""
+        self._processes.close()
+
+    def _submit(self, recipe: Recipe, text: str, *, cut: bool) -> Future[str | None]:
+        # The validator stops by itself where it can. The margin lets it, and saves the worker.
+        seconds = VALIDATION_SECONDS + 0.5
+        return self._processes.submit(
+            Job(
+                function=jobs.validate_cut if cut else jobs.validate,
+                arguments=(recipe if cut else recipe.validator, text),
+                size=len(text) + len(recipe.validator or b""),
+                group=recipe,
+                seconds=seconds + math.ceil(4 * recipe.seconds) if cut else seconds,
+                total_seconds=CHECK_SECONDS,
+                subject="checking the reply against its constraint",
+            )
+        )

@@ -1,0 +1,48 @@
+"""Saying the same with fewer keywords, so that an engine can enforce it.
+
+Schema generators write keywords that no engine takes, in forms that mean something simple. zod
+writes an optional field as `anyOf: [{"not": {}}, X]`, which means just `X`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from fd_backends.guided.dialects import UNRESOLVED, Node
+
+
+def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
+    """Simplify one node of a plain schema in place, after its children. Its meaning stays.
+
+    `target_of` gives what a node's `$ref` points to.
+    """
+
+    def resolved(child: Any) -> Any:
+        return target_of(child) if isinstance(child, dict) and child.keys() == {"$ref"} else child
+
+    def allows_all(child: Any) -> bool:
+        return resolved(child) in (True, {})
+
+    def allows_none(child: Any) -> bool:
+        return resolved(child) in (False, {"enum": []})
+
+    if "not" in node and allows_none(node["not"]):
+        del node["not"]
+    if "propertyNames" in node and resolved(node["propertyNames"]) in (
+        True,
+        {},
+        {"type": "string"},
+    ):
+        del node["propertyNames"]
+    for key in ("anyOf", "oneOf"):
+        if key in node:
+            node[key] = [option for option in node[key] if not allows_none(option)]
+    if UNRESOLVED not in node and (
+        ("not" in node and allows_all(node["not"]))
+        or [] in (node.get("anyOf"), node.get("oneOf"), node.get("enum"))
+        or any(map(allows_none, node.get("allOf", ())))
+    ):
+        for key in node.keys() - {"$defs"}:
+            del node[key]
+        node["enum"] = []

@@ -1,0 +1,80 @@
+"""Rewriting the keywords that the engines read more loosely than validation does.
+
+The result is for an engine alone. Replies are validated against the schema as it was given.
+"""
+
+from __future__ import annotations
+
+import decimal
+import math
+from decimal import Decimal
+from typing import Final
+
+from fd_backends.guided.dialects import Node, map_subschemas
+
+_YEAR: Final = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
+_FOURTH: Final = "(0[48]|[2468][048]|[13579][26])"  # Two digits that four divides, except 00.
+_DAY: Final = (
+    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+)
+_DATE: Final = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
+_CLOCK: Final = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME: Final = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([Zz]|[+-]{_CLOCK})"
+# The engines' own patterns allow second 60, the year 0, and 29 February in every year.
+_FORMATS: Final = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[Tt]{_TIME}$"}
+
+# A float tells apart any two decimals of 15 digits.
+_DIGITS: Final = decimal.Context(prec=15)
+_NEXT_TO_ZERO: Final = Decimal("1e-30")
+
+
+def tighten_for_guidance(node: Node) -> None:
+    """Change one node of a plain schema, so that llguidance allows no value that breaks it."""
+    if pattern := _FORMATS.get(node.get("format", "")):
+        del node["format"]
+        node["allOf"] = [*node.get("allOf", ()), {"pattern": pattern}]
+    if node.get("type") != "integer":
+        _close_bounds(node)
+        _add_shortened_bounds(node)
+
+
+def tightened_for_xgrammar(schema: Node) -> Node:
+    """Return a copy of a plain schema with exact patterns in place of the formats of time."""
+
+    def tighten(node: Node) -> Node:
+        if node.get("format") not in _FORMATS:
+            return node
+        rest = {key: value for key, value in node.items() if key != "format"}
+        return {"pattern": _FORMATS[node["format"]]} | rest  # xgrammar takes only one pattern.
+
+    return map_subschemas(schema, tighten)
+
+
+def _close_bounds(node: Node) -> None:
+    """Replace each exclusive bound with an inclusive one just inside it.
+
+    llguidance lets some exclusive bounds themselves through. It also allows decimals such as
+    0.99999999999999999, which become the bound when they are read as a float.
+    """
+    for exclusive, inclusive, sign, tighter in (
+        ("exclusiveMinimum", "minimum", 1, max),
+        ("exclusiveMaximum", "maximum", -1, min),
+    ):
+        if exclusive in node and abs(node[exclusive]) < 1e14:  # Past that, a step skips integers.
+            bound = sign * Decimal(repr(node.pop(exclusive)))
+            inside = sign * float(_DIGITS.next_plus(bound) if bound else _NEXT_TO_ZERO)
+            node[inclusive] = tighter(inside, node.get(inclusive, inside))
+
+
+def _add_shortened_bounds(node: Node) -> None:
+    """Under a maximum of 0.999, llguidance forbids 0.9 and 0.99. Allow those by name."""
+    low, high = node.get("minimum", -math.inf), node.get("maximum", math.inf)
+    values = []
+    for bound in (min(low, 0), max(high, 0)):  # Only an end that points away from zero does that.
+        digits = f"{Decimal(repr(bound)):f}"
+        ends = range(digits.find(".") + 2, len(digits)) if "." in digits else ()
+        values += [float(digits[:end]) for end in ends]
+    values = [value for value in dict.fromkeys(values) if value and low <= value <= high]
+    if values and not node.keys() & {"anyOf", "oneOf", "$ref", "enum", "const", "multipleOf"}:
+        bounds = {key: node.pop(key) for key in ("minimum", "maximum") if key in node}
+        node["anyOf"] = [bounds, {"enum": values}]
