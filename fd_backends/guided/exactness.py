@@ -16,6 +16,7 @@ _TYPE_NAMES: Final = {
     bool: ("boolean",),
     type(None): ("null",),
 }
+_LARGEST_INT64: Final = 2**63 - 1
 # With more than these, one of xgrammar's masks can take seconds.
 _MOST_ITEMS: Final = 100
 _MOST_PROPERTIES: Final = 200
@@ -32,12 +33,25 @@ def inexact_in_xgrammar(schema: Schema) -> list[str]:
 
 def inexact_in_guidance(schema: Schema) -> list[str]:
     """Return the keywords that llguidance takes, and may still let a reply break."""
-    # It counts the keys that are written, and an open object may repeat one.
-    repeats = any(
-        node.get("minProperties", 0) > max(len(node.get("required", ())), 1)
-        for node in schema.nodes
-    )
-    return ["minProperties"] if repeats else []
+    keywords = set()
+    for node in schema.nodes:
+        # It counts the keys that are written, and an open object may repeat one.
+        if node.get("minProperties", 0) > max(len(node.get("required", ())), 1):
+            keywords.add("minProperties")
+        # It reads each number as a float. A bound past 64 bits is out of its reach anyway.
+        for key in node.keys() & {*_BOUNDS[0], *_BOUNDS[1]}:
+            is_rounded = key.startswith("exclusive") or _is_rounded(node[key])
+            if is_rounded and 2**53 <= abs(node[key]) < _LARGEST_INT64:
+                keywords.add(key)
+        keywords |= {key for key in ("enum", "const") if _is_rounded(node.get(key))}
+    return sorted(keywords)
+
+
+def _is_rounded(value: Any) -> bool:
+    """Whether a JSON value holds an integer that a float cannot."""
+    if isinstance(value, dict | list):
+        return any(map(_is_rounded, value.values() if isinstance(value, dict) else value))
+    return type(value) is int and (abs(value) > _LARGEST_INT64 or float(value) != value)
 
 
 def _small_integer(value: Any, most: int = 2**31) -> bool:
@@ -75,7 +89,8 @@ def _exact_range(node: Node, ends: tuple[dict[str, int], ...], most: int) -> set
 def _exact_values(node: Node) -> set[str]:
     key, values = ("const", [node["const"]]) if "const" in node else ("enum", node["enum"])
     if not values or not all(
-        type(value) in _TYPE_NAMES and (type(value) is not int or _small_integer(value))
+        type(value) in _TYPE_NAMES
+        and (type(value) is not int or _small_integer(value, _LARGEST_INT64))
         for value in values
     ):
         return {"type"}

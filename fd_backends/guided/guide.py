@@ -64,7 +64,7 @@ class Guide:
         """How many masks it must still make by itself before it may join a batch."""
         self.waiting_mask: Ints | None = None
         """The next mask, if it was made outside the step's buffer."""
-        self._grammar = grammar
+        self.grammar = grammar
         self._started = math.inf
 
     def advance(self, token: int) -> None:
@@ -80,8 +80,10 @@ class Guide:
         """Catch up with the tokens and make the next mask, in the calling worker thread."""
         try:
             self._started = time.monotonic()
-            self.matcher = self.matcher or self._grammar.new_matcher()
+            self.matcher = self.matcher or self.grammar.new_matcher()
             for token in self.tokens[self.accepted :]:
+                if self.error:  # It has run out of time, and nobody waits for the mask.
+                    raise GrammarError(self.error)
                 self._started = time.monotonic()  # The time limit is for each token.
                 if not self.matcher.accept(token):
                     raise GrammarError(f"it refused token {token}, which its mask had allowed")
@@ -115,13 +117,13 @@ class Guide:
         within `checking.CHECK_SECONDS`: a reply that cannot be checked by then counts as a
         violation. Cancelling the future stops the work. Its callbacks may run in another thread.
         """
-        return self._grammar.check(text, cut)
+        return self.grammar.check(text, cut)
 
     def violation(self, text: str, *, cut: bool) -> str | None:
         """Return why a finished reply breaks the constraint, or None if it meets it.
 
         `cut` says that a stop string ended the reply. The work is done in the calling thread.
         """
-        if cut and not accepts(self._grammar, self.vocabulary, text):
+        if cut and not accepts(self.grammar, self.vocabulary, text):
             return CUT_SHORT
-        return self._grammar.violation(text)
+        return self.grammar.violation(text)

@@ -10,7 +10,6 @@ from __future__ import annotations
 
 import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Final, NamedTuple
@@ -19,6 +18,7 @@ from fd_backends.contract import Bools, Ints
 from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Batcher
 from fd_backends.guided.guide import Guide
+from fd_backends.guided.solo_masks import SoloMasks
 from fd_backends.guided.workers import Workers
 from fd_backends.support.host import usable_cpus
 
@@ -27,6 +27,7 @@ _STUCK_SECONDS: Final = 0.25  # How long a batch may take before its guides leav
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
 _MASKS_PER_THREAD: Final = 32  # Fewer would not pay for starting the thread.
 _MOST_THREADS: Final = 8
+_MOST_WORKERS: Final = 1024  # Masks that have run away keep their threads, and must not use up all.
 
 NewBatcher = Callable[[int], Batcher]
 
@@ -63,14 +64,14 @@ class MaskFiller:
         self._allocate = allocate
         self._buffer: Ints | None = None
         self._most_threads = min(_MOST_THREADS, usable_cpus())
-        self._workers = Workers("fd-backends-mask", limit=64)
+        self._workers = Workers("fd-backends-mask", limit=_MOST_WORKERS)
         self._batchers: dict[tuple[NewBatcher, int], Batcher] = {}
         self._guides: list[Guide] = []
         self._batches: list[_Batch] = []
         self._late_batches: list[_Batch] = []
         self._unbatched: list[int] = []
-        self._queue: deque[Guide] = deque()
         self._progress = threading.Event()
+        self._solo = SoloMasks(self._workers, self._progress, max(self._most_threads // 2, 2))
 
     def start(self, guides: list[Guide]) -> None:
         """Start on a step's masks. The last step's masks must have been used by now."""
@@ -98,8 +99,8 @@ class MaskFiller:
         """Return the masks once all are made, or after a short while those that are."""
         guides, deadline = self._guides, time.monotonic() + _PATIENCE_SECONDS
         while self._is_working() and time.monotonic() < deadline:
-            if not self._progress.wait(_HEAD_START_SECONDS) and self._queue:
-                self._workers.submit(self._drain)
+            if not self._progress.wait(_HEAD_START_SECONDS):
+                self._solo.add_thread()
             self._progress.clear()
         words, missing = self._settle_batches()
         for row in self._unbatched:
@@ -113,7 +114,8 @@ class MaskFiller:
         return StepMasks(bitmask.cut(words, vocabulary.model_size), may_end, missing)
 
     def check_late_batches(self) -> None:
-        """Free the guides of batches that earlier steps went on without. Call it at each step."""
+        """Look after the masks that earlier steps went on without. Call it at each step."""
+        self._solo.check_runaways()
         for batch in [*self._late_batches]:
             if batch.succeeded:
                 for guide, row in zip(batch.guides, batch.rows, strict=True):
@@ -171,16 +173,7 @@ class MaskFiller:
         self._workers.submit(fill)
 
     def _work_singly(self, guides: list[Guide]) -> None:
-        for guide in guides:
-            if not (guide.busy or guide.error or guide.waiting_mask is not None):
-                guide.busy = True
-                self._queue.append(guide)
-        for _ in range(min(-(-len(self._queue) // _MASKS_PER_THREAD), self._most_threads)):
-            self._workers.submit(self._drain)
-
-    def _drain(self) -> None:
-        try:
-            while True:
-                self._queue.popleft().make_mask()
-        except IndexError:
-            self._progress.set()
+        ready = [g for g in guides if not (g.busy or g.error or g.waiting_mask is not None)]
+        self._solo.add(ready)
+        for _ in range(min(-(-len(ready) // _MASKS_PER_THREAD), self._most_threads)):
+            self._solo.add_thread()

@@ -16,6 +16,11 @@ _ESCAPES: Final = {
     r"\>": ">",
     r"\Z": "$",
 }
+# A negated class must leave out whatever either reading puts into these.
+_IN_A_NEGATED_CLASS: Final = _ESCAPES | {
+    r"\d": r"\p{Nd}",
+    r"\w": r"\p{Alphabetic}\p{M}\p{N}\p{Pc}\p{Join_Control}",
+}
 _ESCAPE: Final = r"\\[pPux]\{[^}]*\}|\\."
 _OUTSIDE: Final = regex.compile(
     rf"{_ESCAPE}|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\{{(?:\d+,?\d*|,\d+)\}}|[{{}}]", regex.DOTALL
@@ -33,12 +38,15 @@ def _outside_a_class(found: regex.Match[str]) -> str:
     if text in ("{", "}"):
         return "\\" + text
     if text.startswith("["):
-        return "[" + _INSIDE.sub(_inside_a_class, text[1:])
+        is_negated = text.startswith("[^")
+        return "[" + _INSIDE.sub(lambda part: _inside_a_class(part[0], is_negated), text[1:])
     return "{0" + text[1:] if text.startswith("{,") else _ESCAPES.get(text, text)
 
 
-def _inside_a_class(found: regex.Match[str]) -> str:
-    text = found[0]
+def _inside_a_class(text: str, is_negated: bool) -> str:
+    if is_negated and text.startswith("[:"):  # Only in Rust are these classes ASCII alone.
+        return text + r"[^\x00-\x7F]"
+    escapes = _IN_A_NEGATED_CLASS if is_negated else _ESCAPES
     if text in ("[", "&&", "~~"):  # Rust nests classes, and has operators on them.
         return "\\" + text[0]
-    return _ESCAPES[text[:2]] + r"\-" if text[2:] == "-" else _ESCAPES.get(text, text)
+    return escapes[text[:2]] + r"\-" if text[2:] == "-" else escapes.get(text, text)

@@ -16,7 +16,7 @@ from fd_backends.guided.dialects import Node
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
 from fd_backends.guided.patterns import to_rust
 from fd_backends.guided.schema import Schema
-from fd_backends.guided.tightening import tighten_for_guidance
+from fd_backends.guided.tightening import name_keys_by_pattern, tighten_for_guidance
 
 # What to give up, in this order, after an error that names no keyword.
 _LAST_RESORTS: Final = (
@@ -55,6 +55,8 @@ class _Relaxer:
         for node in schema.nodes:
             if "pattern" in node:
                 node["pattern"] = to_rust(node["pattern"])
+        for node in schema.nodes:
+            name_keys_by_pattern(node, schema.target)
         self._originals = [dict(node) for node in schema.nodes]
         self._needed: list[_Edit] = []
         self._tries_left = max(_MOST_TRIED_CHARACTERS // len(schema.source), 4)

@@ -113,7 +113,8 @@ class Router:
 
     def _json(self, schema: Schema, max_whitespace: int) -> Recipe:
         inexact, root = inexact_in_xgrammar(schema), schema.root
-        engine = self._engine(suits_xgrammar=not (inexact or _has_long_list(schema)))
+        is_too_long = _has_long_list(schema) and not inexact_in_guidance(schema)
+        engine = self._engine(suits_xgrammar=not (inexact or is_too_long))
         if engine.name == "guidance":
             try:
                 root, inexact = self._relax(schema, max_whitespace)

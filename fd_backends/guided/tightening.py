@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import decimal
 import math
+from collections.abc import Callable
 from decimal import Decimal
-from typing import Final
+from typing import Any, Final
 
 from fd_backends.guided.dialects import Node, map_subschemas
 
@@ -19,9 +20,12 @@ _DAY: Final = (
 )
 _DATE: Final = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
 _CLOCK: Final = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_TIME: Final = rf"{_CLOCK}:[0-5][0-9](\.[0-9]+)?([Zz]|[+-]{_CLOCK})"
+_ZONE: Final = f"([Zz]|[+-]{_CLOCK})"
+# xgrammar would read an optional fraction, `(\.[0-9]+)?`, as if its dot were optional too.
+_TIME: Final = rf"{_CLOCK}:[0-5][0-9]({_ZONE}|\.[0-9]+{_ZONE})"
 # The engines' own patterns allow second 60, the year 0, and 29 February in every year.
 _FORMATS: Final = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[Tt]{_TIME}$"}
+_KEY_FORMATS: Final = _FORMATS | {"uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"}
 
 # A float tells apart any two decimals of 15 digits.
 _DIGITS: Final = decimal.Context(prec=15)
@@ -33,21 +37,73 @@ def tighten_for_guidance(node: Node) -> None:
     if pattern := _FORMATS.get(node.get("format", "")):
         del node["format"]
         node["allOf"] = [*node.get("allOf", ()), {"pattern": pattern}]
+    if node.get("multipleOf", 0) % 1:
+        node["multipleOf"] = _readable_step(node["multipleOf"])
     if node.get("type") != "integer":
         _close_bounds(node)
         _add_shortened_bounds(node)
 
 
+def name_keys_by_pattern(node: Node, target_of: Callable[[Node], Any]) -> None:
+    """Turn a map's `propertyNames`, which no engine takes, into `patternProperties` if it can be.
+
+    `target_of` gives what a node's `$ref` points to.
+    """
+    names = node.get("propertyNames")
+    if not isinstance(names, dict) or node.keys() & {"properties", "patternProperties"}:
+        return
+    names = target_of(names) if names.keys() == {"$ref"} else names
+    rules = {key: value for key, value in names.items() if (key, value) != ("type", "string")}
+    if rules.keys() in ({"enum"}, {"const"}):
+        keys = [key for key in rules.get("enum", [rules.get("const")]) if isinstance(key, str)]
+        escaped = ("".join(rf"\x{{{ord(letter):x}}}" for letter in key) for key in keys)
+        pattern = f"^({'|'.join(escaped)})$" if keys else None
+    elif rules.keys() <= {"minLength", "maxLength"}:
+        pattern = rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
+    elif rules.keys() == {"format"}:
+        pattern = _KEY_FORMATS.get(rules["format"])
+    else:
+        pattern = rules["pattern"] if rules.keys() == {"pattern"} else None
+    if pattern is not None:
+        del node["propertyNames"]
+        node["patternProperties"] = {pattern: node.get("additionalProperties", {})}
+        node["additionalProperties"] = False
+
+
 def tightened_for_xgrammar(schema: Node) -> Node:
-    """Return a copy of a plain schema with exact patterns in place of the formats of time."""
+    """Return a copy of a plain schema in the form that xgrammar enforces best."""
 
     def tighten(node: Node) -> Node:
+        if node == {"enum": []}:  # xgrammar refuses this way to say "nothing".
+            return {"not": {}}
+        if "properties" in node:
+            node["properties"] = {
+                name: child
+                for name, child in node["properties"].items()
+                if child != {"not": {}} or name in node.get("required", ())
+            }
         if node.get("format") not in _FORMATS:
             return node
         rest = {key: value for key, value in node.items() if key != "format"}
-        return {"pattern": _FORMATS[node["format"]]} | rest  # xgrammar takes only one pattern.
+        return rest | {"pattern": _FORMATS[node["format"]]}  # xgrammar takes only one pattern.
 
     return map_subschemas(schema, tighten)
+
+
+def _readable_step(step: float) -> float:
+    """Return the float that llguidance will read as this decimal `multipleOf`, if there is one.
+
+    It multiplies a step by ten until that is whole. Rounding makes it miss for steps such as 0.07,
+    but not for one of the floats next to them.
+    """
+    decimals = -int(Decimal(repr(step)).as_tuple().exponent)
+    for distance in sorted(range(-4, 5), key=abs):
+        scaled = nearby = step + distance * math.ulp(step)
+        for _ in range(decimals):
+            scaled *= 10
+        if scaled == Decimal(repr(step)).scaleb(decimals):
+            return nearby
+    return step
 
 
 def _close_bounds(node: Node) -> None:

@@ -5,7 +5,10 @@ They are daemons, unlike a `ThreadPoolExecutor`'s, so a runaway grammar never ke
 
 from __future__ import annotations
 
+import contextlib
+import os
 import queue
+import sys
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
@@ -15,6 +18,7 @@ _T = TypeVar("_T")
 _IDLE_SECONDS: Final = 5
 # Both engines recurse through a schema, at up to 8 KB a level. Untouched stack costs no memory.
 _STACK_BYTES: Final = 256 << 20
+_DEMOTED: Final = "fd-backends-runaway"
 _STARTING: Final = threading.Lock()
 
 
@@ -28,6 +32,22 @@ def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread:
         finally:
             threading.stack_size(usual)
     return thread
+
+
+def demote(thread: threading.Thread) -> None:
+    """Leave a thread of `Workers` that runs away only the CPU time that nothing else wants.
+
+    It ends after its job, because a priority cannot be raised again. Only Linux can do this.
+    """
+    thread.name = _DEMOTED
+    if sys.platform == "linux" and thread.native_id:
+        with contextlib.suppress(OSError):  # It may just have ended.
+            os.sched_setscheduler(thread.native_id, os.SCHED_IDLE, os.sched_param(0))
+
+
+def is_demoted() -> bool:
+    """Tell whether the calling thread has been demoted, and so should take no more work."""
+    return threading.current_thread().name == _DEMOTED
 
 
 def run_into(future: Future[_T], job: Callable[[], _T]) -> None:
@@ -61,7 +81,7 @@ class Workers:
         return future
 
     def _work(self) -> None:
-        while True:
+        while not is_demoted():
             try:
                 self._run(*self._jobs.get(timeout=_IDLE_SECONDS))
             except queue.Empty:
@@ -69,6 +89,10 @@ class Workers:
                     if self._jobs.empty():
                         self._threads.remove(threading.current_thread())
                         return
+        with self._lock:
+            self._threads.remove(threading.current_thread())
+            if not self._jobs.empty():
+                self._threads.append(start_daemon(self._name, self._work))
 
     def _run(self, job: Callable[[], Any], future: Future[Any]) -> None:
         run_into(future, job)
