@@ -8,6 +8,7 @@ from decimal import Decimal
 import pytest
 
 from fd_backends.guided.guide import accepts
+from fd_backends.guided.schema import Schema
 from tests.test_grammars import VOCABULARY, finished_walks, grammar_of
 
 BOTH = pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
@@ -173,3 +174,11 @@ def test_long_enum_in_a_structural_tag_allows_its_values_and_no_other():
     grammar = grammar_of(structural_tag={"structures": [structure], "triggers": ["<f"]})
     good = ['say <f>"v299"</f>.', '<f>"v2"</f>']
     assert allowed(grammar, [*good, '<f>"v300"</f>', "<f>v2</f>"]) == good
+
+
+@pytest.mark.parametrize("union", ["anyOf", "oneOf"])
+def test_long_union_of_constants_is_compiled_as_an_enum(union):
+    options = [{"type": "string", "const": f"v{n}", "title": f"Value {n}"} for n in range(200)]
+    assert Schema(json.dumps({union: options})).root == {"enum": [f"v{n}" for n in range(200)]}
+    options[0]["type"] = "null"  # No value fits this option, so the enum would allow too much.
+    assert union in Schema(json.dumps({union: options})).root

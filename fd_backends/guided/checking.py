@@ -16,7 +16,7 @@ from fd_backends.guided.recipe import Recipe, load_validator
 from fd_backends.guided.routing import NO_CHOICE
 from fd_backends.guided.validation import VALIDATION_SECONDS
 
-CHECK_SECONDS: Final = 10.0
+CHECK_SECONDS: Final = 30.0
 """How long a reply's check may take in all, waiting for a worker included."""
 CHECK_MEMORY: Final = 512 << 20
 _MOST_INLINE_CHARACTERS: Final = 1 << 16  # Python parses so much JSON in about a millisecond.

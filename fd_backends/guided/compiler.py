@@ -67,7 +67,7 @@ class GrammarCompiler:
             future = self._cache[constraint] = Future()
             future.set_running_or_notify_cancel()  # Requests share it, so none may cancel it.
             self._charge(constraint, 0)
-        if _is_trivial(constraint):
+        if _is_trivial(constraint, self._backend):
             plan = partial(jobs.plan, constraint, self._backend)
             self._compile_on(constraint.kind, constraint, plan, future)
         else:
@@ -150,14 +150,15 @@ class GrammarCompiler:
             raise GrammarError(recipe)
         grammar = self._router.compile(recipe)
         with self._lock:
-            self._charge(constraint, 0 if _is_trivial(constraint) else recipe.memory)
+            self._charge(constraint, 0 if _is_trivial(constraint, self._backend) else recipe.memory)
         return dataclasses.replace(grammar, check=self._checker.for_grammar(constraint, recipe))
 
 
-def _is_trivial(constraint: Constraint) -> bool:
+def _is_trivial(constraint: Constraint, backend: str) -> bool:
     """Whether a constraint is sure to compile in a moment, so that it needs no worker process."""
     kind, source, _ = constraint
-    if kind == "regex" and len(source) <= 256:  # Only counted repeats make a short pattern large.
+    if kind == "regex" and backend != "xgrammar" and len(source) <= 256:
+        # llguidance builds a pattern's automaton on demand. Only counted repeats can make it large.
         counts = re.findall(r"(\d+)[\s,]*\}", source)
         return math.prod(max(int(count), 1) for count in counts) <= 256
     return kind == "json_object" or (kind == "choice" and len(source) <= 2048)

@@ -57,7 +57,7 @@ class LongEnums:
 
     def put_back(self, ebnf: str) -> str | None:
         """Return the grammar with a trie for each marker, or None if one cannot be replaced."""
-        rules = []
+        rules: list[str] = []
         for marker, values in self.values.items():
             as_json = [json.dumps(v, ensure_ascii=False, separators=(",", ":")) for v in values]
             # In the XML styles of a structural tag, a string is written without quotes.

@@ -113,8 +113,7 @@ class Router:
 
     def _json(self, schema: Schema, max_whitespace: int) -> Recipe:
         inexact, root = inexact_in_xgrammar(schema), schema.root
-        is_too_long = _has_long_list(schema) and not inexact_in_guidance(schema)
-        engine = self._engine(suits_xgrammar=not (inexact or is_too_long))
+        engine = self._engine(suits_xgrammar=not (inexact or _is_long_for_xgrammar(schema)))
         if engine.name == "guidance":
             try:
                 root, inexact = self._relax(schema, max_whitespace)
@@ -137,10 +136,9 @@ class Router:
         return root, [*dropped, *inexact_in_guidance(schema)]
 
     def _tag(self, tag: StructuralTag, max_whitespace: int) -> Recipe:
-        engine, inexact = (
-            self._engine(suits_xgrammar=not (tag.inexact and tag.is_simple)),
-            tag.inexact,
-        )
+        inexact = tag.inexact
+        is_hard = inexact or any(_is_long_for_xgrammar(part.schema) for part in tag.parts)
+        engine = self._engine(suits_xgrammar=not (is_hard and tag.is_simple))
         if engine.name == "xgrammar":
             source = self._xgrammar.format(tag.format)
         elif tag.is_simple:
@@ -166,8 +164,8 @@ def _choice_violation(choices: list[str], text: str) -> str | None:
     return None if text in choices else NO_CHOICE
 
 
-def _has_long_list(schema: Schema) -> bool:
-    return any(
+def _is_long_for_xgrammar(schema: Schema) -> bool:
+    return not inexact_in_guidance(schema) and any(
         len(node.get(key, ())) > _MOST_XGRAMMAR_VALUES
         for node in schema.nodes
         for key in ("enum", "anyOf")

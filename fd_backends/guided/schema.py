@@ -22,6 +22,15 @@ def _children(node: Node) -> list[Node]:
     return found
 
 
+def _without_subschemas(held: Any) -> Any:
+    """Keep only the entries that may be malformed. The metaschema is slow even over `{}`."""
+    if isinstance(held, dict):
+        return {name: child for name, child in held.items() if child != {}}
+    if isinstance(held, list) and all(child == {} for child in held):
+        return held[:1]
+    return held
+
+
 class Schema:
     """Parses a JSON schema into its plain form, and checks it before an engine sees it.
 
@@ -116,6 +125,8 @@ class Schema:
             shallow = map_children(node, lambda _: {})
             for key in ("$defs", "$ref", "const"):
                 shallow.pop(key, None)
+            for key in shallow.keys() & {"anyOf", "oneOf", "properties"}:
+                shallow[key] = _without_subschemas(shallow[key])
             if isinstance(values := shallow.get("enum"), list):
                 if len(values) > MAX_ENTRIES:
                     raise GrammarError(

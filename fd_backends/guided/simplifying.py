@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fd_backends.guided.dialects import UNRESOLVED, Node
+from fd_backends.guided.literals import MOST_ALTERNATIVES
 
 
 def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
@@ -38,6 +39,9 @@ def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
     for key in ("anyOf", "oneOf"):
         if key in node:
             node[key] = [option for option in node[key] if not allows_none(option)]
+            if not node.keys() & {"enum", "const"} and (values := _long_union(node[key])):
+                del node[key]
+                node["enum"] = values
     if UNRESOLVED not in node and (
         ("not" in node and allows_all(node["not"]))
         or [] in (node.get("anyOf"), node.get("oneOf"), node.get("enum"))
@@ -46,3 +50,16 @@ def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
         for key in node.keys() - {"$defs"}:
             del node[key]
         node["enum"] = []
+
+
+def _long_union(options: list[Any]) -> list[str | int]:
+    """The values of a long union of different constants, which is quicker as an `enum`."""
+    values = []
+    for option in options if len(options) > MOST_ALTERNATIVES else ():
+        if not isinstance(option, dict) or option.keys() - {"type"} != {"const"}:
+            return []
+        kinds = {str: ("string",), int: ("integer", "number")}.get(type(option["const"]), ())
+        if not kinds or option.get("type", kinds[0]) not in kinds:
+            return []
+        values.append(option["const"])
+    return values if len(set(values)) == len(values) else []

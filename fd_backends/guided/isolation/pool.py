@@ -39,7 +39,7 @@ class Job:
     total_seconds: float = math.inf
     """How long it may take, waiting included."""
     subject: str
-    """Starts the sentence that is its result if it fails, as in "compiling it"."""
+    """Starts the sentence that is its result if it fails, such as "compiling it"."""
     future: Future[Any] = field(default_factory=Future)
     """Gives the function's value, or a `Failure`. Cancelling it stops the job, even as it runs."""
     submitted: float = field(default_factory=time.monotonic)
@@ -212,14 +212,19 @@ class ProcessPool:
     def _is_over(self, job: Job, lane: _Lane) -> bool:
         """Fail the job if it should not wait any longer, and tell whether it has ended.
 
-        A job may wait for long behind jobs that succeed. But once a job has timed out, the slow
-        jobs that have waited for as long are refused, or each would take its full time in turn.
+        A job with no `total_seconds` may wait for long behind jobs that succeed. But once one has
+        timed out, the slow jobs that have waited for as long are refused, or each would take its
+        full time in turn.
         """
         if not self._server:
             job.fail(_CLOSED)
         elif time.monotonic() - job.submitted > job.total_seconds:
             job.fail(f"took more than {job.total_seconds:g} s, waiting included")
-        elif lane is not self._first and job.submitted < self._shed_before:
+        elif (
+            job.total_seconds == math.inf
+            and lane is not self._first
+            and job.submitted < self._shed_before
+        ):
             job.fail(
                 f"took more than {job.seconds:g} s, waiting for other slow work included; "
                 "simplify it, or try again"
