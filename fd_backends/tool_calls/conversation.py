@@ -1,0 +1,174 @@
+"""Brings tools, earlier calls and their results into the shape that a chat template wants."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from fd_backends.contract import InvalidRequestError
+from fd_backends.tool_calls import formats
+from fd_backends.tool_calls.detection import choose_format
+from fd_backends.tool_calls.formats import GAP, CallFormat, Pieces, with_name
+from fd_backends.tool_calls.template import TemplateTraits
+from fd_backends.tool_calls.tools import Tools
+
+Message = dict[str, Any]
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ToolConversation:
+    """A conversation that is ready for its chat template, and the format of the reply's calls."""
+
+    messages: list[Message]
+    template_variables: dict[str, Any]
+    format: CallFormat
+
+
+def prepare_conversation(
+    messages: Sequence[Message], tools: Tools | None, template: str, parser: str
+) -> ToolConversation:
+    """Adapt messages and tools in OpenAI's format to a template. The messages are not changed.
+
+    `parser` is the value of `--tool-call-parser`. Raises `InvalidRequestError` if the model is free
+    to write calls in a format that nothing here could find.
+    """
+    known = choose_format(template, parser)
+    format_ = known or formats.HERMES
+    traits = TemplateTraits.of(template)
+    turns = [turn for message in messages for turn in _adapt(message, traits, format_)]
+    if not tools:
+        return ToolConversation(messages=turns, template_variables={}, format=format_)
+    variables = {}
+    if traits.shows_tools:
+        if not known and tools.choice == "auto":
+            raise InvalidRequestError(
+                "tool_choice",
+                "auto needs to know the format of the model's calls, and this chat template "
+                "teaches none that is known; name a function, give required or none, or name the "
+                "format with --tool-call-parser",
+            )
+        variables["tools"] = tools.definitions
+        if traits.tools_in_message:
+            listed = tools.definitions
+            _system_turn(turns).setdefault(
+                "tools", _to_json(listed) if traits.tools_as_text else listed
+            )
+    else:
+        _describe_tools(turns, tools, known or (format_ if tools.choice == "auto" else None))
+    return ToolConversation(
+        messages=turns, template_variables=variables, format=reply_format(tools, known)
+    )
+
+
+def reply_format(tools: Tools | None, known: CallFormat | None) -> CallFormat:
+    """Return the format of a reply's calls. If the model's own is not known, it is a plain one."""
+    forced = {"named": formats.PLAIN_ARGUMENTS, "required": formats.PLAIN_ARRAY}
+    return known or forced.get(tools.choice if tools else "none", formats.HERMES)
+
+
+def _system_turn(turns: list[Message]) -> Message:
+    if turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": ""})
+    return turns[0]
+
+
+def _describe_tools(turns: list[Message], tools: Tools, format_: CallFormat | None) -> None:
+    """List the tools in a system message, for a template that has no place for them."""
+    lines = ["You can call these functions:"]
+    lines += [_to_json(definition["function"]) for definition in tools.definitions]
+    if format_ and tools.choice != "none":
+        example = {"name": "FUNCTION", "arguments": {"KEY": "VALUE"}}
+        lines += ["To call one, write:", write_calls([example], format_)]
+    system = _system_turn(turns)
+    system["content"] = "\n\n".join(filter(None, [system["content"], "\n".join(lines)]))
+
+
+def _adapt(message: Message, traits: TemplateTraits, format_: CallFormat) -> list[Message]:
+    """Return the turns that stand for one message."""
+    turn = dict(message)
+    if turn["role"] == "tool":
+        turn["role"] = traits.result_role or ("observation" if format_ is formats.GLM_4 else "tool")
+        if traits.demands_short_ids:
+            turn["tool_call_id"] = _short_id(turn.get("tool_call_id"))
+    if not (calls := turn.pop("tool_calls", None)):
+        return [turn]
+    if traits.shows_calls:
+        if not turn["content"] and traits.tests_for_null_content:
+            turn["content"] = None
+        return [turn | {"tool_calls": [_adapt_call(call, traits, format_) for call in calls]}]
+    functions = [call["function"] for call in calls]
+    if format_ is formats.GLM_4:
+        return [turn] * bool(turn["content"]) + [
+            {"role": turn["role"], "metadata": one["name"], "content": _arguments_text(one)}
+            for one in functions
+        ]
+    return [turn | {"content": turn["content"] + write_calls(functions, format_)}]
+
+
+def _short_id(id_: Any) -> str:
+    """Turn any id into nine letters or digits. A call and its result get the same."""
+    if isinstance(id_, str) and len(id_) == 9:
+        return id_
+    return hashlib.sha256(ascii(id_).encode()).hexdigest()[:9]
+
+
+def _adapt_call(call: Message, traits: TemplateTraits, format_: CallFormat) -> Message:
+    function = call["function"]
+    if traits.arguments == "either" and function.get("arguments") and not format_.xml:
+        arguments = function["arguments"]  # The model then sees its own text again.
+    elif traits.arguments == "text":
+        arguments = _arguments_text(function)
+    else:
+        arguments = _arguments_object(function)
+    id_ = {"id": _short_id(call.get("id"))} if traits.demands_short_ids else {}
+    return {**call, **id_, "function": {**function, "arguments": arguments}}
+
+
+def _arguments_object(function: Message) -> Any:
+    """The arguments of a call that was cut short are no JSON, and stay text."""
+    arguments = function.get("arguments") or {}
+    with contextlib.suppress(TypeError, ValueError, RecursionError):
+        return json.loads(arguments)
+    return arguments
+
+
+def _arguments_text(function: Message) -> str:
+    arguments = function.get("arguments") or {}
+    return arguments if isinstance(arguments, str) else _to_json(arguments)
+
+
+def _to_json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)
+
+
+def write_calls(functions: Sequence[Message], format_: CallFormat) -> str:
+    """Write calls as the model itself would, for a template that cannot do it."""
+
+    def fixed(pieces: Pieces) -> str:
+        return "".join(format_.gap if piece is GAP else str(piece) for piece in pieces)
+
+    calls = [
+        fixed(with_name(format_.heads[0], function["name"]))
+        + _write_arguments(_arguments_object(function), format_)
+        + fixed(format_.tails[0])
+        for function in functions
+    ]
+    if format_.in_array:
+        return f"{format_.opening}[{', '.join(calls)}]"
+    text = format_.gap.join(format_.opening + format_.gap + call for call in calls)
+    return text.removeprefix(format_.opening) if format_.bare_starts else text
+
+
+def _write_arguments(arguments: Any, format_: CallFormat) -> str:
+    if not (style := format_.xml) or not isinstance(arguments, dict):
+        return _to_json(arguments)
+    return "".join(
+        f"{style.before_key}{key}{style.after_key}{style.before_value}{style.padding}"
+        f"{value if isinstance(value, str) else _to_json(value)}"
+        f"{style.padding}{style.after_value}{format_.gap}"
+        for key, value in arguments.items()
+    )

@@ -1,0 +1,57 @@
+"""Chooses the format of a model's tool calls, from its chat template or by a parser's name."""
+
+from __future__ import annotations
+
+import re
+from typing import Final
+
+from fd_backends.contract import ConfigError
+from fd_backends.tool_calls import formats
+from fd_backends.tool_calls.formats import CallFormat
+
+_SIGNS: Final = (
+    (formats.GLM_45, ("<tool_call>", "<arg_key>")),
+    (formats.QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
+    (formats.ERNIE, ("<tool_call>", "<response>")),
+    (formats.HERMES, ("<tool_call>",)),
+    (formats.MISTRAL_ARGS, (r"\[TOOL_CALLS\]", r"\[ARGS\]")),
+    (formats.MISTRAL_ARRAY, (r"\[TOOL_CALLS\]",)),
+    (formats.GRANITE, (r"<\|tool_call\|>",)),
+    (formats.LLAMA, (r'"name\\?":', r'"parameters\\?":', "ipython|python_tag|start_header_id")),
+    (formats.GLM_4, (r"<\|assistant\|>", r"observation|\bmetadata\b")),
+)
+"""For each format, the patterns that its templates all hold. The first that fits is chosen."""
+
+_PARSERS: Final[dict[str, tuple[CallFormat, ...]]] = {
+    "auto": (),
+    **dict.fromkeys(("hermes", "qwen25", "granite4"), (formats.HERMES,)),
+    **dict.fromkeys(("qwen3_xml", "qwen3_coder"), (formats.QWEN_XML,)),
+    **dict.fromkeys(("llama3_json", "llama4_json"), (formats.LLAMA,)),
+    "mistral": (formats.MISTRAL_ARRAY, formats.MISTRAL_ARGS),
+    "mistral_array": (formats.MISTRAL_ARRAY,),
+    "mistral_args": (formats.MISTRAL_ARGS,),
+    "glm4": (formats.GLM_4,),
+    **dict.fromkeys(("glm45", "glm47"), (formats.GLM_45,)),
+    **dict.fromkeys(("ernie45", "ernie-x1", "ernie_x1", "ernie-45-vl-thinking"), (formats.ERNIE,)),
+    "granite": (formats.GRANITE,),
+}
+"""The formats that each parser's name stands for. The template decides between several."""
+
+
+def check_parser_name(name: str) -> None:
+    """Raise `ConfigError` unless `--tool-call-parser` knows this name."""
+    if name not in _PARSERS:
+        raise ConfigError(
+            f"--tool-call-parser: {name!r:.80} is not known; give one of {', '.join(_PARSERS)}"
+        )
+
+
+def choose_format(template: str, parser: str = "auto") -> CallFormat | None:
+    """Return the format that `parser` names, or else the one that the template teaches, if any."""
+    check_parser_name(parser)
+    taught = next(
+        (format_ for format_, signs in _SIGNS if all(re.search(sign, template) for sign in signs)),
+        None,
+    )
+    named = _PARSERS[parser]
+    return named[0] if named and taught not in named else taught

@@ -1,0 +1,186 @@
+"""The ways in which model families write a tool call, as data."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from typing import Final
+
+
+class Slot(Enum):
+    """Stands for a part of a call's text that is not fixed."""
+
+    NAME = auto()
+    """The function's name, as it is."""
+    QUOTED_NAME = auto()
+    """The function's name, as a JSON string."""
+    GAP = auto()
+    """A few spaces or line breaks, or none."""
+    CALL_ID = auto()
+    """An id of nine letters or digits, which the model makes up."""
+
+
+NAME, QUOTED_NAME, GAP, CALL_ID = Slot
+SLOT_PATTERNS: Final = {GAP: r"[ \n]{0,4}", CALL_ID: "[a-zA-Z0-9]{9}"}
+Pieces = tuple[str | Slot, ...]
+"""A stretch of a call's text, as fixed strings and slots."""
+
+
+def with_name(pieces: Pieces, name: str) -> Pieces:
+    """Put a function's name into the slots that stand for it."""
+    names: dict[str | Slot, str] = {NAME: name, QUOTED_NAME: json.dumps(name, ensure_ascii=False)}
+    return tuple(names.get(piece, piece) for piece in pieces)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class XmlStyle:
+    """Describes arguments that are written as one element each, with strings unquoted."""
+
+    xgrammar_name: str
+    before_key: str
+    after_key: str
+    before_value: str
+    after_value: str
+    padding: str
+    """What stands on both sides of each value without being part of it."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CallFormat:
+    """Describes how one family of models writes its tool calls.
+
+    A call is the `opening`, one of the `heads`, the arguments, and one of the `tails`. A gap may
+    stand before the opening and before the head. The first head and the first tail are the usual
+    ones.
+    """
+
+    name: str
+    opening: str
+    """The marker that ends free text and starts a call."""
+    heads: tuple[Pieces, ...]
+    tails: tuple[Pieces, ...] = ((),)
+    in_array: bool = False
+    """Whether one opening is followed by a JSON array that holds all the calls."""
+    xml: XmlStyle | None = None
+    """How the arguments are written, if they are not JSON."""
+    bare_starts: tuple[Pieces, ...] = ()
+    """The beginnings by which a reply is a call even though it has no opening."""
+    allows_parallel: bool = True
+    markers: tuple[str, ...] = ()
+    """The strings of this format that a tokenizer may hold as special tokens."""
+    answer_tags: tuple[str, str] | None = None
+    """The tags around an answer in words. They and the whitespace beside them are not content."""
+    short_ids: bool = False
+    """Whether the id of a call is nine letters or digits."""
+    gap: str = ""
+    """What the family usually writes in a gap, and between two calls."""
+
+
+_JSON_HEAD: Final = ('{"name": ', QUOTED_NAME, ', "arguments": ')
+_TAGS: Final = ("<tool_call>", "</tool_call>")
+
+HERMES: Final = CallFormat(
+    name="hermes",
+    opening="<tool_call>",
+    heads=(_JSON_HEAD,),
+    tails=(("}", GAP, "</tool_call>"),),
+    markers=_TAGS,
+    gap="\n",
+)
+ERNIE: Final = replace(
+    HERMES,
+    name="ernie45",
+    markers=(*_TAGS, "<response>", "</response>"),
+    answer_tags=("<response>", "</response>"),
+)
+QWEN_XML: Final = CallFormat(
+    name="qwen3_xml",
+    opening="<tool_call>",
+    heads=(("<function=", NAME, ">\n"),),
+    tails=(("</function>", GAP, "</tool_call>"),),
+    xml=XmlStyle(
+        xgrammar_name="qwen_xml",
+        before_key="<parameter=",
+        after_key=">",
+        before_value="",
+        after_value="</parameter>",
+        padding="\n",
+    ),
+    markers=(*_TAGS, "<function=", "</function>", "<parameter=", "</parameter>"),
+    gap="\n",
+)
+GLM_45: Final = CallFormat(
+    name="glm45",
+    opening="<tool_call>",
+    heads=((NAME,),),
+    tails=(("</tool_call>",),),
+    xml=XmlStyle(
+        xgrammar_name="glm_xml",
+        before_key="<arg_key>",
+        after_key="</arg_key>",
+        before_value="<arg_value>",
+        after_value="</arg_value>",
+        padding="",
+    ),
+    markers=(*_TAGS, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>"),
+)
+# Each call is an assistant's turn whose first line is the function's name. The first line of an
+# answer in words is empty.
+GLM_4: Final = CallFormat(
+    name="glm4",
+    opening="<|assistant|>",
+    heads=((NAME, "\n"),),
+    bare_starts=((NAME, "\n{"),),
+    markers=("<|assistant|>",),
+    answer_tags=("", ""),
+)
+LLAMA: Final = CallFormat(
+    name="llama3_json",
+    opening="<|python_tag|>",
+    heads=(
+        ('{"name": ', QUOTED_NAME, ', "parameters": '),
+        ('{"type": "function", "name": ', QUOTED_NAME, ', "parameters": '),
+    ),
+    tails=(("}",),),
+    bare_starts=(('{"name": ', QUOTED_NAME), ('{"type": "function", "name": ', QUOTED_NAME)),
+    allows_parallel=False,  # Its templates refuse to replay a turn that has several calls.
+    markers=("<|python_tag|>",),
+)
+MISTRAL_ARRAY: Final = CallFormat(
+    name="mistral_array",
+    opening="[TOOL_CALLS]",
+    heads=(_JSON_HEAD,),
+    tails=(("}",), (', "id": "', CALL_ID, '"}')),
+    in_array=True,
+    markers=("[TOOL_CALLS]",),
+    short_ids=True,
+)
+MISTRAL_ARGS: Final = CallFormat(
+    name="mistral_args",
+    opening="[TOOL_CALLS]",
+    heads=((NAME, "[ARGS]", GAP), (NAME, "[CALL_ID]", GAP, CALL_ID, "[ARGS]", GAP)),
+    markers=("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"),
+    short_ids=True,
+)
+GRANITE: Final = CallFormat(
+    name="granite",
+    opening="<|tool_call|>",
+    heads=(_JSON_HEAD,),
+    tails=(("}",),),
+    in_array=True,
+    markers=("<|tool_call|>",),
+)
+# These two belong to no family. They serve forced calls where a template teaches no known format.
+PLAIN_ARRAY: Final = replace(GRANITE, name="plain_array", opening="", markers=())
+PLAIN_ARGUMENTS: Final = CallFormat(name="plain_arguments", opening="", heads=((),))
+
+FORMATS: Final = {
+    format_.name: format_
+    for format_ in (
+        HERMES, ERNIE, QWEN_XML, GLM_45, GLM_4, LLAMA, MISTRAL_ARRAY, MISTRAL_ARGS, GRANITE,
+        PLAIN_ARRAY, PLAIN_ARGUMENTS,
+    )
+}  # fmt: skip
+MARKERS: Final = frozenset(marker for format_ in FORMATS.values() for marker in format_.markers)
+"""Every string that some format needs, and that may be a special token."""
