@@ -20,6 +20,8 @@ from fd_backends.guided.grammar import (
     Vocabulary,
 )
 from fd_backends.guided.patterns import to_rust
+from fd_backends.tool_calls.lark_rules import write_lark
+from fd_backends.tool_calls.tools import CallRules
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
@@ -124,6 +126,11 @@ class Guidance:
         """Compile the `format` of a structural tag that `is_simple`."""
         write = _json_or_tags if format_["type"] == "or" else _triggered_tags
         return self._compile("\n".join(write(format_, max_whitespace)))
+
+    def tool_calls(self, rules: CallRules, max_whitespace: int) -> Callable[[], Matcher]:
+        """Compile the rules for a reply's tool calls, if they pass `fits_lark`."""
+        lines = write_lark(rules, lambda schema: _json(schema, max_whitespace))
+        return self._compile("\n".join(lines))
 
     def _compile(self, lark: str) -> Callable[[], Matcher]:
         first = llguidance.LLMatcher(

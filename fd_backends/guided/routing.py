@@ -21,7 +21,11 @@ from fd_backends.guided.params import Constraint
 from fd_backends.guided.relaxing import relax
 from fd_backends.guided.schema import Schema
 from fd_backends.guided.tags import StructuralTag
+from fd_backends.guided.tool_call_tag import ToolCallTag
 from fd_backends.guided.validation import Validator
+from fd_backends.tool_calls.lark_rules import fits_lark
+from fd_backends.tool_calls.tools import CallRules
+from fd_backends.tool_calls.xgrammar_format import write_format
 
 if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
@@ -79,6 +83,10 @@ class Router:
         elif kind == "grammar":
             engine = self._engine(suits_xgrammar=True)
             grammar = Grammar(engine=engine.name, new_matcher=engine.ebnf(source))
+        elif kind == "structural_tag" and (
+            rules := CallRules.from_structural_tag(json.loads(source))
+        ):
+            grammar = self._tool_calls(rules, max_whitespace)
         elif kind == "structural_tag":
             grammar = self._tag(StructuralTag(source, max_whitespace), max_whitespace)
         else:
@@ -131,6 +139,31 @@ class Router:
             new_matcher=new_matcher,
             violation=tag.violation,
             warnings=_warnings(engine.name, inexact, [part.schema for part in tag.parts]),
+        )
+
+    def _tool_calls(self, rules: CallRules, max_whitespace: int) -> Grammar:
+        tag, dropped, new_matcher = ToolCallTag(rules), list[str](), None
+
+        def relaxed(schema: Schema) -> Any:
+            root, keywords = self._relax(schema, max_whitespace)
+            dropped.extend(keywords)
+            return root
+
+        if fits_lark(rules) and self._engine(suits_xgrammar=not tag.inexact).name == "guidance":
+            try:
+                new_matcher = self._guidance.tool_calls(tag.rules_with(relaxed), max_whitespace)
+            except GrammarError as error:
+                if self._backend != "auto" or isinstance(error, UnsatisfiableError):
+                    raise
+        engine, inexact = ("guidance", dropped) if new_matcher else ("xgrammar", tag.inexact)
+        warnings = _warnings(engine, inexact, tag.schemas)
+        if not new_matcher:
+            plain = tag.rules_with(lambda schema: schema.root)
+            new_matcher = self._xgrammar.format(write_format(plain, max_whitespace))
+            if self._backend == "guidance":
+                warnings += ("guidance cannot express these tool calls, so xgrammar enforces them",)
+        return Grammar(
+            engine=engine, new_matcher=new_matcher, violation=tag.violation, warnings=warnings
         )
 
 

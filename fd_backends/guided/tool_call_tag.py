@@ -1,0 +1,57 @@
+"""The structural tag of a request's tools, which `fd_backends.tool_calls` writes and parses."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+from fd_backends.guided.exactness import inexact_in_xgrammar
+from fd_backends.guided.schema import Schema
+from fd_backends.guided.validation import Validator
+from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
+from fd_backends.tool_calls.tools import CallRules
+
+
+class ToolCallTag:
+    """Checks the schemas of a request's tools, and validates the calls of its replies.
+
+    A reply is read by the same parser that hands its calls to the client.
+    """
+
+    def __init__(self, rules: CallRules) -> None:
+        self._rules = rules
+        self._patterns = CallPatterns(rules)
+        self._arguments = {name: _checked(schema) for name, schema in rules.schemas.items()}
+        self._content = None if rules.content_schema is None else _checked(rules.content_schema)
+        self.schemas = [*self._arguments.values(), *filter(None, [self._content])]
+        self.inexact = sorted({word for one in self.schemas for word in inexact_in_xgrammar(one)})
+        """The keywords that xgrammar may let a reply break."""
+        self._validators = {name: Validator(one) for name, one in self._arguments.items()}
+        self._content_validator = Validator(self._content) if self._content else None
+
+    def rules_with(self, convert: Callable[[Schema], Any]) -> CallRules:
+        """Return the rules with each schema in the form that a grammar engine needs."""
+        return replace(
+            self._rules,
+            schemas={name: convert(schema) for name, schema in self._arguments.items()},
+            content_schema=convert(self._content) if self._content else None,
+        )
+
+    def violation(self, text: str) -> str | None:
+        """Return why a finished reply breaks one of the schemas, or None if it breaks none."""
+        parser = ToolCallParser(self._patterns)
+        content, calls = parser.read(text, last=True)
+        if self._content_validator and not calls:
+            return self._content_validator.text_violation(content)
+        if parser.is_unfinished:
+            return "the reply holds a tool call that cannot be read"
+        for call in calls:
+            if problem := self._validators[call.name].text_violation(call.arguments):
+                return f"in the call to {call.name!r:.80}, {problem}"
+        return None
+
+
+def _checked(schema: Any) -> Schema:
+    return Schema(schema if isinstance(schema, str) else json.dumps(schema))
