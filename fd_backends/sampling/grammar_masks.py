@@ -15,6 +15,7 @@ from fd_backends.sampling.thinking import Phase
 
 def apply_stop_rules(words: Ints, may_end: Bools, states: Sequence[SamplingState]) -> None:
     """Allow each row's stop ids exactly where its reply may end. `words` is changed in place."""
+    _mask_markers(words, states)
     by_stop_ids: defaultdict[frozenset[int], list[int]] = defaultdict(list)
     for row, state in enumerate(states):
         by_stop_ids[state.settings.stop_ids].append(row)
@@ -27,6 +28,16 @@ def apply_stop_rules(words: Ints, may_end: Bools, states: Sequence[SamplingState
     for row in [row for row, state in enumerate(states) if state.phase is undecided]:
         start = states[row].settings.thinking_tokens.start  # The model may still begin to think.
         bitmask.add(words, [row], np.array([start], np.int32))
+
+
+def _mask_markers(words: Ints, states: Sequence[SamplingState]) -> None:
+    """Ban the special tokens that mark tool calls, in the rows that have no use for them."""
+    by_ids: defaultdict[frozenset[int], list[int]] = defaultdict(list)
+    for row, state in enumerate(states):
+        if ids := state.settings.masked_markers:
+            by_ids[ids].append(row)
+    for ids, rows in by_ids.items():
+        bitmask.clear(words, rows, np.array([*ids], np.int32))
 
 
 def _allow_stopping(

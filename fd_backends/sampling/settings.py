@@ -57,3 +57,7 @@ class Settings:
     first_phase: Phase
     processors: tuple[Processor | RowProcessor, ...]
     observers: tuple[Observer, ...]
+    text_markers: frozenset[int] = frozenset()
+    """The special tokens that its tool calls are written with. They count as text."""
+    masked_markers: frozenset[int] = frozenset()
+    """The other special tokens that have bytes in the grammars' vocabulary. No mask allows them."""

@@ -18,6 +18,7 @@ from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
@@ -26,6 +27,8 @@ from fd_backends.sampling.settings import RowQuery, Settings
 from fd_backends.sampling.thinking import ThinkingTokens
 from fd_backends.support import checks
 from fd_backends.tokenizer.tokenizer import Tokenizer
+from fd_backends.tool_calls.formats import MARKERS
+from fd_backends.tool_calls.tools import CallRules
 
 if TYPE_CHECKING:
     from fd_backends.guided.compiler import GrammarCompiler
@@ -67,9 +70,23 @@ class InputProcessor:
         """The compiler of constraints, which is made when the first one comes."""
         from fd_backends.guided.compiler import GrammarCompiler  # It loads jsonschema.
 
-        return GrammarCompiler(
-            Vocabulary(self.tokenizer.table.text_pieces()), self.options.guided_decoding_backend
-        )
+        pieces = self.tokenizer.table.text_pieces()
+        for marker, id_ in self._marker_ids.items():  # `Settings.masked_markers` bans them again.
+            pieces[id_] = marker.encode()
+        return GrammarCompiler(Vocabulary(pieces), self.options.guided_decoding_backend)
+
+    @cached_property
+    def _marker_ids(self) -> dict[str, int]:
+        """The special tokens that some format of tool calls is written with, by their text."""
+        pieces, special = self.tokenizer.table.pieces, self.tokenizer.table.special
+        texts = {pieces[id_].decode(errors="replace"): id_ for id_ in special if id_ < len(pieces)}
+        return {text: id_ for text, id_ in texts.items() if text in MARKERS}
+
+    def _markers_of(self, guided: GuidedDecodingParams | None) -> frozenset[int]:
+        """The special tokens that a constraint on tool calls is written with."""
+        rules = CallRules.from_structural_tag(guided.structural_tag) if guided else None
+        needed = rules.format.markers if rules else ()
+        return frozenset(self._marker_ids[text] for text in needed if text in self._marker_ids)
 
     def prepare(
         self,
@@ -219,6 +236,7 @@ class InputProcessor:
             query = RowQuery.in_mode(
                 params.logprobs_mode, value["temperature"], top_k, params.entropy or bool(observers)
             )
+        markers = self._markers_of(params.guided_decoding)
         return Settings(
             vocab_size=self._vocab_size,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
@@ -244,6 +262,8 @@ class InputProcessor:
                 self.hooks,
             ),
             observers=observers,
+            text_markers=markers,
+            masked_markers=frozenset(self._marker_ids.values()) - markers,
         )
 
 

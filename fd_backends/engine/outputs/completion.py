@@ -17,9 +17,13 @@ TokenLogprobs = tuple[Entries, float]
 class CompletionBuilder:
     """Collects the text and the logprobs that a sample has gained since its last delta."""
 
-    def __init__(self, index: int, params: SamplingParams, table: TokenTable) -> None:
+    def __init__(
+        self, index: int, params: SamplingParams, table: TokenTable, text_markers: frozenset[int]
+    ) -> None:
         self._pieces = table.pieces
         self._hidden = table.special if params.skip_special_tokens else frozenset()
+        if text_markers:
+            self._hidden -= text_markers
         self._detokenizer = Detokenizer(tuple(params.stop or ()), params.include_stop_str_in_output)
         self._delta = CompletionOutput(
             index=index,

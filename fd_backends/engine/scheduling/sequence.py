@@ -49,7 +49,7 @@ class Sequence:
         """Whether each token is reported, or only the end."""
         self.prompt_scores = prompt_scores
         self.sampling = SamplingState(settings, prompt, self.output, index)
-        self.completion = CompletionBuilder(index, params, table)
+        self.completion = CompletionBuilder(index, params, table, settings.text_markers)
 
         self.blocks = array("i")
         self.max_computed = len(prompt) + max_tokens - 1
