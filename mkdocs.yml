@@ -49,6 +49,7 @@ nav:
       - docs/sampling.md
       - docs/guided-decoding.md
       - docs/server.md
+      - docs/tools.md
       - docs/rl.md
       - docs/scaling.md
   - Hardware:

@@ -10,7 +10,7 @@ import threading
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Option
+from typer import Argument, Context, Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import start_logging
@@ -18,11 +18,19 @@ from fd_backends.cli.text_files import read_text
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
 from fd_backends.sampling import LogprobsMode
+from fd_backends.tool_calls.detection import check_parser_name
 
 logger = logging.getLogger(__name__)
 
 _Unneeded = Annotated[float | None, Option(help="This engine has no use for it, and says so.")]
 _OnlyOne = Annotated[int, Option(min=1, max=1, help="Only 1.")]
+
+
+def _tool_call_parser(context: Context, name: str) -> str:
+    """Check the flag's value. Its released default, hermes, counts only if it is really given."""
+    check_parser_name(name)
+    source = context.get_parameter_source("tool_call_parser")
+    return "auto" if source and source.name == "DEFAULT" else name
 
 
 def serve(
@@ -58,7 +66,12 @@ def serve(
         str | None, Option(help="Any name. Thinking is split off by the model's </think> token.")
     ] = None,
     tool_call_parser: Annotated[
-        Literal["hermes"], Option(help="Calls are found in <tool_call> tags.")
+        str,
+        Option(
+            callback=_tool_call_parser,
+            show_default="chosen from the chat template",
+            help="The format of tool calls, such as hermes, qwen3_xml, llama3_json or mistral.",
+        ),
     ] = "hermes",
     weights_dir: Annotated[
         Path | None,
@@ -153,6 +166,7 @@ def serve(
             max_whitespace=1 if guided_decoding_disable_any_whitespace else 16,
             log_requests=enable_log_requests,
             weights_dir=weights_dir,
+            tool_call_parser=tool_call_parser,
         )
         return create_app(engine, options)
 

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-import contextlib
-import json
 from typing import Any, NamedTuple
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.options import ServerOptions
-from fd_backends.server.protocol.base import MISSING
+from fd_backends.server.protocol.base import MISSING, UNSUPPORTED
 from fd_backends.server.protocol.chat import ChatFields, ChatMessage, ToolCall
-from fd_backends.server.tools import CLOSING, OPENING, Tools
 from fd_backends.support import checks
 from fd_backends.tokenizer import Tokenizer
 from fd_backends.tokenizer.messages import content_text
+from fd_backends.tool_calls.conversation import (
+    prepare_conversation,
+    reply_format,
+)
+from fd_backends.tool_calls.detection import choose_format
+from fd_backends.tool_calls.formats import CallFormat
+from fd_backends.tool_calls.template import keys_read_by, template_source
+from fd_backends.tool_calls.tools import Tools
 
 
 class Chat(NamedTuple):
@@ -23,6 +28,8 @@ class Chat(NamedTuple):
     thinking_off: bool
     continued: str
     """The final message's content, if it has the reply's role. `echo` repeats it."""
+    call_format: CallFormat
+    """The format in which the reply writes its tool calls."""
 
 
 def _content(message: ChatMessage) -> str:
@@ -32,34 +39,32 @@ def _content(message: ChatMessage) -> str:
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
-    """Templates expect the arguments as an object. A call that was cut short keeps its text."""
-    arguments = call.function.arguments or "{}"
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        arguments = json.loads(arguments)
-    function = {"name": call.function.name, "arguments": arguments}
-    return {"id": call.id, "type": "function", "function": function}
+    function = {"name": call.function.name, "arguments": call.function.arguments}
+    return ({} if call.id is None else {"id": call.id}) | {"type": "function", "function": function}
 
 
-def _turn(message: ChatMessage, template: str) -> dict[str, Any]:
+def _turn(
+    number: int, message: ChatMessage, keys: frozenset[str], knows_developer: bool
+) -> dict[str, Any]:
     role = message.role
     turn: dict[str, Any] = {
-        "role": "system" if role == "developer" and role not in template else role,
+        "role": "system" if role == "developer" and not knows_developer else role,
         "content": _content(message),
     }
-    if message.name is not None:
-        turn["name"] = message.name
-    if message.tool_call_id is not None:
-        turn["tool_call_id"] = message.tool_call_id
-    thinking = message.reasoning if message.reasoning_content is None else message.reasoning_content
-    if thinking:
-        turn["reasoning_content"] = thinking
-    calls = [_call(call) for call in message.tool_calls or ()]
-    if calls and "tool_calls" in template:
-        turn["tool_calls"] = calls
-    else:
-        for call in calls:
-            turn["content"] += (
-                f"{OPENING}\n{json.dumps(call['function'], ensure_ascii=False)}\n{CLOSING}"
+    for key in ("name", "tool_call_id", "reasoning_content", "reasoning"):
+        if (value := getattr(message, key)) is not None:
+            turn[key] = value
+    if message.reasoning:
+        turn.setdefault("reasoning_content", message.reasoning)
+    if message.tool_calls:
+        turn["tool_calls"] = [_call(call) for call in message.tool_calls]
+    for key, value in (message.model_extra or {}).items():
+        if key in keys:
+            turn[key] = value
+        elif value != {}:
+            raise InvalidRequestError(
+                f"messages[{number}].{key[:100]}",
+                f"{UNSUPPORTED}, and the chat template does not read it",
             )
     return turn
 
@@ -74,14 +79,28 @@ def _template_options(body: ChatFields, options: ServerOptions) -> dict[str, Any
     return given | documents | ({"chat_template": template} if template else {})
 
 
+def format_without_template(
+    tools: Tools | None, tokenizer: Tokenizer, options: ServerOptions
+) -> CallFormat:
+    """Return the format of the reply's calls, for a prompt that the client has rendered itself."""
+    own = None if tokenizer.loaded is None else tokenizer.loaded.chat_template
+    template = template_source(options.chat_template or own, has_tools=True) if tools else ""
+    return reply_format(tools, choose_format(template, options.tool_call_parser))
+
+
 def read_chat(
     body: ChatFields, tools: Tools | None, tokenizer: Tokenizer, options: ServerOptions
 ) -> Chat:
     """Render the request's messages and tools with the chat template."""
     tokenizer.require("messages")
     kwargs = _template_options(body, options)
-    template = str(kwargs.get("chat_template") or tokenizer.loaded.chat_template)
-    turns = [_turn(message, template) for message in body.messages or ()]
+    template = template_source(
+        kwargs.get("chat_template") or tokenizer.loaded.chat_template, has_tools=bool(tools)
+    )
+    keys, knows_developer = keys_read_by(template), "developer" in template
+    turns = [
+        _turn(number, one, keys, knows_developer) for number, one in enumerate(body.messages or ())
+    ]
     if not turns:
         raise InvalidRequestError("messages", MISSING)
     if "documents" in kwargs and "documents" not in template:
@@ -92,24 +111,15 @@ def read_chat(
     )
     thinking_off = kwargs.get("enable_thinking") is False
     if body.disable_chat_template:
-        return Chat("".join(turn["content"] for turn in turns), thinking_off, "")
-    if tools and "tools" in template:
-        if tools.choice == "auto" and OPENING not in template:
-            raise InvalidRequestError(
-                "tool_choice",
-                f"auto finds only calls written in {OPENING} tags, which this model's chat "
-                "template does not use; name a function, or give required or none",
-            )
-        kwargs["tools"] = tools.definitions
-    elif tools and turns[0]["role"] == "system":
-        turns[0]["content"] += f"\n\n{tools.description()}"
-    elif tools:
-        turns.insert(0, {"role": "system", "content": tools.description()})
+        plain = prepare_conversation(turns, None, "", options.tool_call_parser).messages
+        call_format = format_without_template(tools, tokenizer, options)
+        return Chat("".join(turn["content"] for turn in plain), thinking_off, "", call_format)
+    conversation = prepare_conversation(turns, tools, template, options.tool_call_parser)
     text = tokenizer.render_chat(
-        turns, add_generation_prompt=opens_reply, continue_final_message=continues, options=kwargs
+        conversation.messages,
+        add_generation_prompt=opens_reply,
+        continue_final_message=continues,
+        options=kwargs | conversation.template_variables,
     )
-    return Chat(
-        text,
-        thinking_off,
-        turns[-1]["content"] * (turns[-1]["role"] == "assistant" or not opens_reply),
-    )
+    is_continued = turns[-1]["role"] == "assistant" or not opens_reply
+    return Chat(text, thinking_off, turns[-1]["content"] * is_continued, conversation.format)

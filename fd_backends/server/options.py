@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from fd_backends.sampling import LogprobsMode
+from fd_backends.tool_calls.detection import check_parser_name
 
 MOST_BODY_BYTES: Final = 32 << 20
 MOST_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
@@ -46,3 +47,8 @@ class ServerOptions:
     """Turns on the routes for weight updates, which read only under it. It needs `api_keys`."""
     client_timeout: float = 60.0
     """The seconds for which a body or a reply may stall before its client is dropped."""
+    tool_call_parser: str = "auto"
+    """Names the format of the model's tool calls. "auto" chooses it from the chat template."""
+
+    def __post_init__(self) -> None:
+        check_parser_name(self.tool_call_parser)

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
-from fd_backends.server.messages import read_chat
+from fd_backends.server.messages import format_without_template, read_chat
 from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
 from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.generation import (
@@ -20,8 +20,9 @@ from fd_backends.server.protocol.generation import (
     GenerationRequest,
 )
 from fd_backends.server.sampling_fields import read_sampling, token_ids
-from fd_backends.server.tools import Tools, read_tools
+from fd_backends.server.tools import constrain_calls, read_tools
 from fd_backends.support import checks
+from fd_backends.tool_calls.parser import CallPatterns
 
 
 @dataclass(kw_only=True, slots=True)
@@ -40,7 +41,10 @@ class ParsedRequest:
     logprobs: int | None = None
     """How many top tokens to list beside each one; None lists nothing."""
     prompt_logprobs: int | None = None
-    tools: Tools | None = None
+    call_patterns: CallPatterns | None = None
+    """Finds the tool calls of a reply that may make some."""
+    answer_tags: tuple[str, str] | None = None
+    """The tags to remove from around the answer of a reply that makes no tool calls."""
     requests: list[Request] = field(default_factory=list)
     echoes: list[str] = field(default_factory=list)
     """For each prompt, the text that `echo` puts before its replies."""
@@ -77,15 +81,21 @@ class RequestParser:
         parsed.aliases |= {"logprobs": "top_logprobs", "prompt": "messages"}
         if body.logprobs:
             parsed.logprobs = self._top("top_logprobs", body.top_logprobs)
-        tools = read_tools(body)
-        parsed.tools = tools if tools and tools.choice != "none" else None
+        tools, constraints = read_tools(body), read_constraints(body)
         text, echo = "", ""
         if body.messages or not body.prompt_token_ids:
             chat = read_chat(body, tools, self._engine.tokenizer, self._options)
             sampling["enable_thinking"] = False if chat.thinking_off else None
-            text, echo = chat.text, chat.continued
-        constraints = read_constraints(body)
-        constraints = tools.constraints(constraints) if tools else constraints
+            text, echo, call_format = chat.text, chat.continued, chat.call_format
+        else:
+            call_format = format_without_template(tools, self._engine.tokenizer, self._options)
+        if body.continue_final_message:
+            call_format = replace(call_format, answer_tags=None)
+        if tools and tools.choice != "none":
+            rules, constraints = constrain_calls(tools, call_format, constraints)
+            parsed.call_patterns = CallPatterns(rules)
+        elif not constraints and all(call_format.answer_tags or ()):
+            parsed.answer_tags = call_format.answer_tags
         with parsed.errors_under_aliases():
             ids = self._ids(body.prompt_token_ids or text, body.add_special_tokens)
         ids += token_ids("completion_token_ids", body.completion_token_ids, self._engine.vocab_size)

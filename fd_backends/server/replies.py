@@ -11,7 +11,9 @@ from typing import Any
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server import logprobs
 from fd_backends.server.parsed_request import ParsedRequest
-from fd_backends.server.tools import ToolCallParser
+from fd_backends.server.tools import write_call
+from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
+from fd_backends.tool_calls.parser import ToolCallParser
 
 
 class ReplyWriter(ABC):
@@ -144,9 +146,9 @@ class ChatWriter(ReplyWriter):
 
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         super().__init__(parsed, engine, model)
-        self._call_parsers = [
-            ToolCallParser(parsed.tools) for _ in range(parsed.samples) if parsed.tools
-        ]
+        patterns, tags, samples = parsed.call_patterns, parsed.answer_tags, range(parsed.samples)
+        self._call_parsers = [ToolCallParser(patterns) for _ in samples if patterns]
+        self._unwrappers = [AnswerUnwrapper(*tags) for _ in samples if tags]
 
     def _with_openings(
         self, number: int, outputs: list[CompletionOutput]
@@ -174,17 +176,18 @@ class ChatWriter(ReplyWriter):
             for mark in self._engine.thinking_marks:
                 thinking = thinking.replace(mark, "")
             message["reasoning_content"] = message["reasoning"] = thinking
-        if parsed.tools:
+        if self._unwrappers:
+            content = self._unwrappers[index].read(content, last=bool(output.finish_reason))
+        if self._call_parsers:
             call_parser = self._call_parsers[index]
             content, calls = call_parser.read(content, last=bool(output.finish_reason))
-            for call in () if parsed.stream else calls:
-                del call["index"]
-            message |= {"tool_calls": calls} if calls else {}
+            if calls:
+                message["tool_calls"] = [write_call(call, stream=parsed.stream) for call in calls]
             if call_parser.count and output.finish_reason == "stop":
                 body["finish_reason"] = "tool_calls"
         if first and parsed.echo:
             content = parsed.echoes[0] + content
-        message["content"] = content or (None if parsed.tools else "")
+        message["content"] = content or (None if self._call_parsers else "")
         message |= self._token_ids(output, first)
         if parsed.logprobs is not None:
             entries = output.logprobs or ()

@@ -80,7 +80,6 @@ def test_a_replayed_tool_call_may_hold_unknown_fields():
         (ChatCompletionRequest, {"messages": [1]}, "messages[0]: must be a JSON object, not 1"),
         (ChatCompletionRequest, user(content=1), "messages[0].content: must be a string, not 1"),
         (ChatCompletionRequest, user(role=None), "messages[0].role: is missing or empty"),
-        (ChatCompletionRequest, user(x=1), "messages[0].x: is not supported by this server"),
         (
             ChatCompletionRequest,
             user(content=[{"type": "text"}]),

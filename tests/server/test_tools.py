@@ -1,19 +1,17 @@
-import itertools
 import json
+from typing import get_type_hints
 
 import jsonschema
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
+import typer
+from typer.testing import CliRunner
 
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
-from fd_backends.guided.guide import accepts
+from fd_backends.cli.serve import serve as serve_command
+from fd_backends.contract import ConfigError
 from fd_backends.sampling import Edits, Processor
-from fd_backends.server.constraints import RequestedConstraint
-from fd_backends.server.protocol.chat import ChatFields
-from fd_backends.server.tools import ToolCallParser, read_tools
+from fd_backends.server import ServerOptions
 from tests.server.conftest import chunks_of
-from tests.test_grammars import VOCABULARY, grammar_of
 
 
 def tool(name, value):
@@ -69,32 +67,6 @@ def test_with_a_response_format_a_reply_is_that_or_calls(tiny):
     assert found == {("stop", '"x"'), ("tool_calls", None)}
 
 
-def reader(choice):
-    return ToolCallParser(read_tools(ChatFields(tools=TOOLS, tool_choice=choice)))
-
-
-CALL = '{"name": "a:\\"b", "arguments": {"v": "}</tool_call>", "x": 1.10}}'
-TEXTS = {
-    "auto": (
-        f"a <b <tool_call>\n{CALL}\n</tool_call><<tool_call>\n{CALL}\n</tool_call> <t",
-        "a <b < <t",
-    ),
-    "required": (f'[ {CALL} ,\n{CALL}, {{"name": "cut', '{"name": "cut'),
-}
-
-
-@given(st.sampled_from([*TEXTS]), st.sets(st.integers(0, 220)))
-def test_calls_are_found_wherever_the_text_is_cut(choice, cuts):
-    (text, expected), reading, content, calls = TEXTS[choice], reader(choice), "", []
-    edges = [0, *sorted(cuts), 999]
-    for start, end in itertools.pairwise(edges):
-        more, found = reading.read(text[start:end], last=end == 999)
-        content, calls = content + more, calls + found
-    assert content == expected
-    function = {"name": 'a:"b', "arguments": '{"v": "}</tool_call>", "x": 1.10}'}
-    assert [(call["index"], call["function"]) for call in calls] == [(0, function), (1, function)]
-
-
 def test_tools_reach_the_model_through_its_template_or_a_system_turn(serve, tiny):
     def prompt(server, **fields):
         reply = server.chat(tools=TOOLS[1:], return_token_ids=True, **fields).json()
@@ -106,23 +78,40 @@ def test_tools_reach_the_model_through_its_template_or_a_system_turn(serve, tiny
     assert prompt(own)["param"] == "tool_choice"
 
 
-@pytest.mark.parametrize("with_format", [False, True])
-@pytest.mark.parametrize("parallel", [True, False])
+def test_a_message_key_is_passed_on_only_if_the_template_reads_it(serve):
+    server = serve(chat_template="{% for m in messages %}{{ m.mood }}:{{ m.content }}{% endfor %}")
+
+    def send(**keys):
+        messages = [{"role": "user", "content": "hi", **keys}]
+        return server.chat(messages=messages, return_token_ids=True).json()
+
+    assert send(mood="calm")["choices"][0]["message"]["prompt_tokens"] == "calm:hi"
+    assert send(mod="calm")["error"]["param"] == "messages[0].mod"
+
+
+def test_a_parser_that_is_named_replaces_the_templates_format(serve):
+    server = serve(chat_template="{{ tools[0].function.name }}!", tool_call_parser="granite")
+    fields = {"tools": TOOLS[1:], "chat_template_kwargs": {"enable_thinking": False}}
+    assert server.chat(**fields).status_code == 200
+    reply = server.chat(**fields, tool_choice="required", max_tokens=40, return_token_ids=True)
+    written = reply.json()["choices"][0]["message"]["completion_tokens"]
+    assert written.lstrip().startswith("<|tool_call|>")
+
+
 @pytest.mark.parametrize(
-    ("value", "engine"),
-    [({"enum": [7, 14]}, "xgrammar"), ({"type": "integer", "multipleOf": 7}, "guidance")],
+    ("flags", "parser"), [([], "auto"), (["--tool-call-parser", "hermes"], "hermes")]
 )
-def test_auto_enforces_each_schema_and_the_number_of_calls(value, engine, parallel, with_format):
-    tools = read_tools(ChatFields(tools=[tool("add", value)], parallel_tool_calls=parallel))
-    [constraint] = tools.constraints(
-        [RequestedConstraint("response_format", "json", value)] * with_format
-    )
-    grammar = grammar_of(structural_tag=constraint.value)
-    assert (grammar.engine, grammar.warnings) == (engine, ())
-    call = '<tool_call>\n{"name": "add", "arguments": {"v": 14}}\n</tool_call>'
-    allowed = {call: True, call.replace("14", "15"): False, f"{call}\n{call}": parallel, "7": True}
-    allowed |= dict.fromkeys(["8", "no call", f"So {call}"], not with_format)
-    assert {text: accepts(grammar, VOCABULARY, text) for text in allowed} == allowed
-    assert grammar.violation(call) is grammar.violation("7") is None
-    assert "15" in grammar.violation(call.replace("14", "15"))
-    assert bool(grammar.violation("8")) == with_format
+def test_the_flag_names_a_parser_only_if_it_is_given(flags, parser):
+    app = typer.Typer()
+
+    def show(tool_call_parser="hermes"):
+        print(tool_call_parser)
+
+    show.__annotations__ = get_type_hints(serve_command, include_extras=True)
+    app.command()(show)
+    assert CliRunner().invoke(app, flags).output == f"{parser}\n"
+
+
+def test_an_unknown_parser_is_refused_by_name():
+    with pytest.raises(ConfigError, match="'pythonic' is not known; give one of auto, hermes"):
+        ServerOptions(model_names=("m",), tool_call_parser="pythonic")

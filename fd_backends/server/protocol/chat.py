@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Annotated, Any, Final, Literal
 
 from pydantic import (
@@ -9,8 +10,10 @@ from pydantic import (
     ConfigDict,
     Discriminator,
     Field,
+    PrivateAttr,
     Tag,
     WithJsonSchema,
+    model_validator,
 )
 
 from fd_backends.contract import InvalidRequestError
@@ -75,10 +78,19 @@ class ToolCall(RequestModel):
 
 
 class ChatMessage(RequestModel):
-    """One turn of a conversation. A reply may be replayed with all that an SDK added to it."""
+    """One turn of a conversation. A reply may be replayed with all that an SDK added to it.
 
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    """Who speaks. `developer` becomes `system`, unless the chat template knows that role."""
+    Any other field is passed to the chat template, and is refused if the template does not read it.
+    """
+
+    model_config = ConfigDict(extra="allow")
+
+    role: Literal[
+        "system", "developer", "user", "assistant", "tool",
+        "observation", "ipython", "tool_results", "tool_response",
+    ]  # fmt: skip
+    """Who speaks. `developer` becomes `system`, unless the chat template knows that role. The last
+    four are some templates' own names for `tool`."""
     content: Annotated[
         Annotated[str, Tag(AS_TEXT)]
         | Annotated[list[ContentPart], Field(fail_fast=True), Tag(AS_LIST)],
@@ -131,7 +143,9 @@ class FunctionDefinition(RequestModel):
     ] = None
     """The JSON schema of its arguments. Without one, the function takes no arguments."""
     strict: Any = None
-    """It has no effect, because every schema is enforced."""
+    """It is shown to the model, and has no other effect, because every schema is enforced."""
+    return_: Any = Field(None, alias="return")
+    """The schema of its result, for the model to read. transformers writes it from type hints."""
 
 
 class ToolDefinition(RequestModel):
@@ -141,6 +155,23 @@ class ToolDefinition(RequestModel):
     """Functions are the only kind of tool."""
     function: FunctionDefinition
     """The function."""
+    _given: dict[str, Any] = PrivateAttr(default_factory=dict)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _remember_order(cls, value: Any, handler: Callable[[Any], ToolDefinition]) -> Any:
+        tool = handler(value)
+        if isinstance(value, dict):
+            tool._given = value
+        return tool
+
+    def as_given(self) -> dict[str, Any]:
+        """Return the fields that are set, in the client's order, in which templates print them."""
+        known = {key.removesuffix("_") for key in self.function.model_fields_set}
+        function = {key: value for key, value in self._given["function"].items() if key in known}
+        tool = {"type": self.type, "function": function}
+        is_reversed = [key for key in self._given if key in tool] == ["function", "type"]
+        return dict(reversed(tool.items())) if is_reversed else tool
 
 
 class FunctionName(RequestModel):
