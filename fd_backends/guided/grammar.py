@@ -34,7 +34,8 @@ def one_line(message: object) -> str:
 class Vocabulary:
     """Gives the grammar engines the bytes of each token id.
 
-    A special or padding id has no bytes, and no grammar ever allows it.
+    A special or padding id has no bytes, and no grammar ever allows it. The exceptions are the
+    markers of tool calls, such as `[TOOL_CALLS]`, which the engine bans wherever they have no use.
 
     The grammar engines get one such id, `end`, as their only stop token. The request's real stop
     ids follow its bit, so a grammar cannot disagree with the engine about them. An id is added for

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, NamedTuple
 
 from fd_backends.contract import InvalidRequestError
@@ -114,7 +115,15 @@ def read_chat(
         plain = prepare_conversation(turns, None, "", options.tool_call_parser).messages
         call_format = format_without_template(tools, tokenizer, options)
         return Chat("".join(turn["content"] for turn in plain), thinking_off, "", call_format)
-    conversation = prepare_conversation(turns, tools, template, options.tool_call_parser)
+    try_template = partial(
+        tokenizer.render_chat,
+        add_generation_prompt=True,
+        continue_final_message=False,
+        options=kwargs,
+    )
+    conversation = prepare_conversation(
+        turns, tools, template, options.tool_call_parser, try_template
+    )
     text = tokenizer.render_chat(
         conversation.messages,
         add_generation_prompt=opens_reply,

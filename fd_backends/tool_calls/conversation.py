@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -29,17 +30,25 @@ class ToolConversation:
 
 
 def prepare_conversation(
-    messages: Sequence[Message], tools: Tools | None, template: str, parser: str
+    messages: Sequence[Message],
+    tools: Tools | None,
+    template: str,
+    parser: str,
+    render: Callable[[list[Message]], str] | None = None,
 ) -> ToolConversation:
     """Adapt messages and tools in OpenAI's format to a template. The messages are not changed.
 
-    `parser` is the value of `--tool-call-parser`. Raises `InvalidRequestError` if the model is free
-    to write calls in a format that nothing here could find.
+    `parser` is the value of `--tool-call-parser`. `render` applies the template, and is used to try
+    whether one that names no role for a tool's result would show it. Raises `InvalidRequestError`
+    if the model is free to write calls in a format that nothing here could find.
     """
     known = choose_format(template, parser)
     format_ = known or formats.HERMES
     traits = TemplateTraits.of(template)
     turns = [turn for message in messages for turn in _adapt(message, traits, format_)]
+    has_unknown_role = not traits.result_role and any(turn["role"] == "tool" for turn in turns)
+    if has_unknown_role and render and not _shows_results(render):
+        turns = _with_results_from_user(turns)
     if not tools:
         return ToolConversation(messages=turns, template_variables={}, format=format_)
     variables = {}
@@ -68,6 +77,28 @@ def reply_format(tools: Tools | None, known: CallFormat | None) -> CallFormat:
     """Return the format of a reply's calls. If the model's own is not known, it is a plain one."""
     forced = {"named": formats.PLAIN_ARGUMENTS, "required": formats.PLAIN_ARRAY}
     return known or forced.get(tools.choice if tools else "none", formats.HERMES)
+
+
+def _shows_results(render: Callable[[list[Message]], str]) -> bool:
+    """Try the template on a small conversation that ends with a tool's result."""
+    roles = ("user", "assistant", "tool")
+    try:
+        text = render([{"role": role, "content": f"(Said by the {role}.)"} for role in roles])
+    except InvalidRequestError:
+        return False
+    return "(Said by the tool.)" in text
+
+
+def _with_results_from_user(turns: list[Message]) -> list[Message]:
+    """Make one user turn of each run of results, for a template that has no turn for tools."""
+    adapted = []
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+        if are_results:
+            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+            adapted.append({"role": "user", "content": "\n".join(results)})
+        else:
+            adapted.extend(run)
+    return adapted
 
 
 def _system_turn(turns: list[Message]) -> Message:

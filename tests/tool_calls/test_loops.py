@@ -195,3 +195,18 @@ def test_foreign_call_ids_are_shortened_and_still_match_their_results(scripted, 
     first, second = (part[:9] for part in prompt.split("[CALL_ID]")[1:])
     assert first != second and (first + second).isalnum()
     assert [part[:10] for part in prompt.split("tool:\n")[1:]] == [f"{second}!", f"{first}!"]
+
+
+def test_a_template_without_a_tool_turn_gets_results_from_the_user(scripted, say):
+    template = (
+        "{% for m in messages if m.role in ['user', 'assistant'] %}<|turn|>{{ m.content }}"
+        "{% endfor %}"
+    )
+    call = {"id": "1", "function": {"name": "f", "arguments": "{}"}}
+    results = [{"role": "tool", "tool_call_id": "1", "content": text} for text in "ab"]
+    messages = [*ASK, {"role": "assistant", "tool_calls": [call]}, *results]
+    *_, ids = say("a", messages=messages, chat_template=template)
+    assert scripted[1].decode(ids).split("<|turn|>")[2:] == [
+        '<tool_call>\n{"name": "f", "arguments": {}}\n</tool_call>',
+        "<tool_response>\na\n</tool_response>\n<tool_response>\nb\n</tool_response>",
+    ]
