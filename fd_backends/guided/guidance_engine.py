@@ -21,6 +21,8 @@ from fd_backends.guided.grammar import (
 )
 from fd_backends.guided.patterns import to_rust
 from fd_backends.guided.recipe import Source
+from fd_backends.tool_calls.lark_rules import write_lark
+from fd_backends.tool_calls.tools import CallRules
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
@@ -125,6 +127,10 @@ class Guidance:
         """Write the source for the `format` of a structural tag that `is_simple`."""
         write = _json_or_tags if format_["type"] == "or" else _triggered_tags
         return _source("\n".join(write(format_, max_whitespace)))
+
+    def tool_calls(self, rules: CallRules, max_whitespace: int) -> Source:
+        """Write the source for the rules of a reply's tool calls, if they pass `fits_lark`."""
+        return _source("\n".join(write_lark(rules, lambda schema: _json(schema, max_whitespace))))
 
     def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
         """Compile a source into a factory of matchers. `after_space` puts one space before it."""

@@ -24,7 +24,11 @@ from fd_backends.guided.recipe import Recipe, load_validator
 from fd_backends.guided.relaxing import relax
 from fd_backends.guided.schema import Schema
 from fd_backends.guided.tags import StructuralTag
+from fd_backends.guided.tool_call_tag import ToolCallTag
 from fd_backends.guided.validation import Validator
+from fd_backends.tool_calls.lark_rules import fits_lark
+from fd_backends.tool_calls.tools import CallRules
+from fd_backends.tool_calls.xgrammar_format import write_format
 
 if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
@@ -85,6 +89,8 @@ class Router:
             engine = self._engine(suits_xgrammar=True)
             return Recipe(engine=engine.name, source=engine.ebnf(text))
         if kind == "structural_tag":
+            if rules := CallRules.from_structural_tag(json.loads(text)):
+                return self._tool_calls(rules, max_whitespace)
             return self._tag(StructuralTag(text, max_whitespace), max_whitespace)
         return self._json(Schema(text), max_whitespace)
 
@@ -157,6 +163,34 @@ class Router:
             source=source,
             validator=pickle.dumps(tag.violation),
             warnings=_warnings(engine.name, inexact, [part.schema for part in tag.parts]),
+        )
+
+    def _tool_calls(self, rules: CallRules, max_whitespace: int) -> Recipe:
+        tag, dropped, source = ToolCallTag(rules), list[str](), None
+
+        def relaxed(schema: Schema) -> Any:
+            root, keywords = self._relax(schema, max_whitespace)
+            dropped.extend(keywords)
+            return root
+
+        is_hard = tag.inexact or any(map(_is_long_for_xgrammar, tag.schemas))
+        if fits_lark(rules) and self._engine(suits_xgrammar=not is_hard).name == "guidance":
+            try:
+                source = self._guidance.tool_calls(tag.rules_with(relaxed), max_whitespace)
+                self._guidance.compile(source)
+            except GrammarError as error:
+                source = None
+                if self._backend != "auto" or isinstance(error, UnsatisfiableError):
+                    raise
+        engine, inexact = ("guidance", dropped) if source else ("xgrammar", tag.inexact)
+        warnings = _warnings(engine, inexact, tag.schemas)
+        if not source:
+            plain = tag.rules_with(lambda schema: schema.root)
+            source = self._xgrammar.format(write_format(plain, max_whitespace))
+            if self._backend == "guidance":
+                warnings += ("guidance cannot express these tool calls, so xgrammar enforces them",)
+        return Recipe(
+            engine=engine, source=source, validator=pickle.dumps(tag.violation), warnings=warnings
         )
 
 
