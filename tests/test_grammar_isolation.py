@@ -68,7 +68,7 @@ def start(grammars, **constraint):
 
 def slow_schema(number):
     """Each of its thousands of different nodes is checked against the metaschema, in Python."""
-    return {"anyOf": [{"minimum": number, "maximum": 100 + n} for n in range(9000)]}
+    return {"anyOf": [{"minimum": number, "maximum": 100 + n} for n in range(20_000)]}
 
 
 @pytest.mark.parametrize("end", ["timeout", "cancel", "close"])
@@ -103,7 +103,7 @@ def test_small_grammars_overtake_slow_ones_which_are_then_refused(grammars, monk
     start(grammars, json={"type": "null"}).result()
     start(grammars, regex="warm").result()
     monkeypatch.setattr(compiler, "COMPILE_SECONDS", 1.0)
-    constraints = [constraint_of(GuidedDecodingParams(json=slow_schema(n))) for n in range(10)]
+    constraints = [constraint_of(GuidedDecodingParams(json=slow_schema(n))) for n in range(6)]
     slow = [grammars.compile(constraint) for constraint in constraints]
     monkeypatch.undo()
     for small in start(grammars, regex="yes|no"), start(grammars, json={"type": "boolean"}):
@@ -133,14 +133,18 @@ def test_check_gives_the_violation(constraint, text, cut, problem, at_once):
     assert problem in future.result() if problem else future.result() is None
 
 
-def test_quick_check_overtakes_many_slow_ones_which_all_end(grammars, monkeypatch):
+def test_quick_check_overtakes_many_slow_ones(grammars):
     one = Guide(start(grammars, json=BACKTRACKS).result(), VOCABULARY)
-    monkeypatch.setattr(checking, "CHECK_SECONDS", 0.7)
     slow = [one.check(ENDLESS, cut=False) for _ in range(64)]
-    monkeypatch.undo()
     assert one.check('"aa"', cut=False).result() is None
-    assert not all(future.done() for future in slow)
-    assert all("took more than 0.7 s" in future.result() for future in slow)
+    assert sum(future.cancel() for future in slow) > 32
+
+
+def test_checks_that_only_wait_end_at_their_limit_too(grammars, monkeypatch):
+    one = Guide(start(grammars, json=BACKTRACKS).result(), VOCABULARY)
+    monkeypatch.setattr(checking, "CHECK_SECONDS", 0.2)
+    slow = [one.check(ENDLESS, cut=False) for _ in range(64)]
+    assert all("took more than 0.2 s, waiting included" in future.result() for future in slow)
 
 
 def test_collected_compiler_lets_go_of_the_fork_server(monkeypatch):
