@@ -208,6 +208,7 @@ class Engine:
         if not self._closed:
             self._closed = True
             self._executor.abandon()
+            self._inputs.close()
             self.runner.close()
 
     def _check_open(self) -> None:
@@ -225,6 +226,7 @@ class Engine:
                 self._enqueue(*self._compiled.get())
             if not self._executor.step() and self._outputs.requests and not updated:
                 time.sleep(_IDLE_SECONDS)
+            self._scheduler.conclude_validated()
             outputs = self._outputs.process(updated)
             updated.clear()
         except BaseException as error:
@@ -284,7 +286,7 @@ class Engine:
             if request.weight_version:
                 self._finish(request, "abort")
         step()  # At least one, so that every request that has ended is also reported.
-        while self._scheduler.running or self._scheduler.waiting:
+        while self._scheduler.running or self._scheduler.waiting or self._scheduler.validating:
             step()
 
     def resume(self) -> None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import time
+from concurrent.futures import Future
 from typing import Final, Literal
 
 import numpy as np
@@ -14,6 +15,7 @@ from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabular
 
 GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 
+CUT_SHORT: Final = "a stop string ended the reply before its constraint was met"
 MASK_SECONDS: Final = 1.0
 _SLOW_SECONDS: Final = 0.02  # A guide whose mask takes longer would hold up a batch.
 _SOLO_MASKS: Final = 16  # So many quick masks in a row clear it of that suspicion.
@@ -34,9 +36,10 @@ def next_tokens(matcher: Matcher, vocabulary: Vocabulary) -> tuple[Ints, bool]:
 
 def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
     """Tell whether the masks would let a reply be exactly this text."""
-    matcher, tokens = grammar.new_matcher(), vocabulary.tokenize(text.encode())
+    data = b" " * vocabulary.drops_first_space + text.encode()
+    matcher, tokens = grammar.new_matcher(), vocabulary.tokenize(data)
     try:
-        whole = b"".join(vocabulary.tokens[token] for token in tokens) == text.encode()
+        whole = b"".join(vocabulary.tokens[token] for token in tokens) == data
         return whole and all(map(matcher.accept, tokens)) and next_tokens(matcher, vocabulary)[1]
     except GrammarError:
         return False
@@ -61,7 +64,7 @@ class Guide:
         """How many masks it must still make by itself before it may join a batch."""
         self.waiting_mask: Ints | None = None
         """The next mask, if it was made outside the step's buffer."""
-        self._grammar = grammar
+        self.grammar = grammar
         self._started = math.inf
 
     def advance(self, token: int) -> None:
@@ -77,8 +80,10 @@ class Guide:
         """Catch up with the tokens and make the next mask, in the calling worker thread."""
         try:
             self._started = time.monotonic()
-            self.matcher = self.matcher or self._grammar.new_matcher()
+            self.matcher = self.matcher or self.grammar.new_matcher()
             for token in self.tokens[self.accepted :]:
+                if self.error:  # It has run out of time, and nobody waits for the mask.
+                    raise GrammarError(self.error)
                 self._started = time.monotonic()  # The time limit is for each token.
                 if not self.matcher.accept(token):
                     raise GrammarError(f"it refused token {token}, which its mask had allowed")
@@ -86,6 +91,8 @@ class Guide:
             self.waiting_mask = _mask_of(self.matcher, self.vocabulary)
             slow = time.monotonic() - self._started > _SLOW_SECONDS
             self.solo_masks = _SOLO_MASKS if slow else self.solo_masks - 1
+            if self.vocabulary.drops_first_space and not self.accepted:
+                self.solo_masks = max(self.solo_masks, 1)  # A batch cannot take the first token.
         except BaseException as error:  # A panic in Rust is no Exception.
             self._fail("grammar_failed", f"the grammar failed: {error}")
         self._started, self.busy = math.inf, False
@@ -103,11 +110,11 @@ class Guide:
             self.error_code = code  # First, since another thread reads it once it sees `error`.
             self.error = message
 
-    def violation(self, text: str, *, cut: bool) -> str | None:
-        """Return why a finished reply breaks the constraint, or None if it meets it.
+    def check(self, text: str, *, cut: bool) -> Future[str | None]:
+        """Start validating a finished reply, and return at once. `cut` says that a stop string ended it.
 
-        `cut` says that a stop string ended the reply.
+        The future gives why the reply breaks the constraint, or None. It never raises, and is done
+        within `checking.CHECK_SECONDS`: a reply that cannot be checked by then counts as a
+        violation. Cancelling the future stops the work. Its callbacks may run in another thread.
         """
-        if cut and not accepts(self._grammar, self.vocabulary, text):
-            return "a stop string ended the reply before its constraint was met"
-        return self._grammar.violation(text)
+        return self.grammar.check(text, cut)

@@ -11,6 +11,7 @@ import regex
 from fd_backends.guided.dialects import Node, map_children, to_plain
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
 from fd_backends.guided.params import MAX_ENTRIES
+from fd_backends.guided.simplifying import simplify
 
 MAX_REF_CHAIN: Final = 128
 
@@ -19,6 +20,15 @@ def _children(node: Node) -> list[Node]:
     found: list[Node] = []
     map_children(node, found.append)
     return found
+
+
+def _without_subschemas(held: Any) -> Any:
+    """Keep only the entries that may be malformed. The metaschema is slow even over `{}`."""
+    if isinstance(held, dict):
+        return {name: child for name, child in held.items() if child != {}}
+    if isinstance(held, list) and all(child == {} for child in held):
+        return held[:1]
+    return held
 
 
 class Schema:
@@ -40,6 +50,13 @@ class Schema:
         self._walk()
         self._check_nodes()
         self._check_satisfiable()
+        for node in self.nodes:
+            simplify(node, self.target)
+        self.nodes = []
+        self._walk()  # Some nodes are no longer part of the schema.
+        if "$defs" in self.root:
+            used = {id(node) for node in self.nodes}
+            self.root["$defs"] = {k: v for k, v in self.root["$defs"].items() if id(v) in used}
         for node in self.nodes:  # Engines can enforce `anyOf`, which here means the same.
             if "oneOf" in node and "anyOf" not in node and self._is_tagged_union(node["oneOf"]):
                 node["anyOf"] = node.pop("oneOf")
@@ -108,6 +125,8 @@ class Schema:
             shallow = map_children(node, lambda _: {})
             for key in ("$defs", "$ref", "const"):
                 shallow.pop(key, None)
+            for key in shallow.keys() & {"anyOf", "oneOf", "properties"}:
+                shallow[key] = _without_subschemas(shallow[key])
             if isinstance(values := shallow.get("enum"), list):
                 if len(values) > MAX_ENTRIES:
                     raise GrammarError(

@@ -19,13 +19,21 @@ class CompletionBuilder:
     """Collects the text and the logprobs that a sample has gained since its last delta."""
 
     def __init__(
-        self, index: int, params: SamplingParams, table: TokenTable, *, starts_text: bool
+        self,
+        index: int,
+        params: SamplingParams,
+        table: TokenTable,
+        text_markers: frozenset[int],
+        *,
+        starts_text: bool,
     ) -> None:
         self.holds_text = False
         """While this is set, deltas have no text, because it may end in part of a thinking mark."""
         self._table = table
         self._pieces = table.pieces
         self._hidden = table.special if params.skip_special_tokens else frozenset()
+        if text_markers:
+            self._hidden -= text_markers
         self._detokenizer = Detokenizer(
             tuple(params.stop or ()), params.include_stop_str_in_output, table.decode_errors
         )

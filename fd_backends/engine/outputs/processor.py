@@ -52,7 +52,7 @@ class OutputProcessor:
             request = self.requests[sequence.request_id]
             if len(request.sequences) > 1:
                 request.updated.add(sequence.index)
-            if sequence.status == "finished":
+            if sequence.is_concluded:
                 request.unfinished.discard(sequence.index)
             if sequence.streams or not request.unfinished:
                 due[request] = None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import queue
 from array import array
 from collections import OrderedDict
 from collections.abc import Collection
@@ -26,6 +27,9 @@ class Scheduler:
         self.num_preemptions = 0
         self.updated: dict[Sequence, None] = {}
         """The sequences that have something to report. The engine empties it after each step."""
+        self.validating: set[Sequence] = set()
+        """The finished sequences whose answers are being validated."""
+        self._validated: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
         self._options = options
         self._max_seqs, self._max_rows = options.max_num_seqs, options.max_num_batched_tokens
         self._block_size = options.block_size
@@ -178,6 +182,7 @@ class Scheduler:
             owner.append_token(token, logprobs.get(row))
             if owner.status == "finished":  # type: ignore[comparison-overlap]
                 self._release(owner)
+                self._await_validation(owner)
                 updated[owner] = None
             elif owner.streams:
                 updated[owner] = None
@@ -215,6 +220,24 @@ class Scheduler:
             sequence.finish(reason, error=error)
             self._release(sequence)
             self.updated[sequence] = None
+        elif sequence.validation:
+            sequence.conclude(instead=(reason, error))
+            self.validating.discard(sequence)
+            self.updated[sequence] = None
+
+    def _await_validation(self, sequence: Sequence) -> None:
+        if sequence.validation:
+            self.validating.add(sequence)
+            validated = self._validated  # The callback must not keep the scheduler alive.
+            sequence.validation.add_done_callback(lambda _: validated.put(sequence))
+
+    def conclude_validated(self) -> None:
+        """Report the end of each sequence whose validation is done."""
+        while not self._validated.empty():
+            if (sequence := self._validated.get()) in self.validating:
+                self.validating.remove(sequence)
+                sequence.conclude()
+                self.updated[sequence] = None
 
     def fail_all(self, sequences: list[Sequence], error: SampleError) -> None:
         """After a step that may have stopped anywhere: end these sequences, and trust no block."""

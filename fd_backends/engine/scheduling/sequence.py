@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import hashlib
 from array import array
-from typing import Literal
+from concurrent.futures import Future
+from typing import Any, Literal
 
 from fd_backends.engine.outputs.completion import CompletionBuilder, TokenLogprobs
 from fd_backends.engine.outputs.logprobs import PromptScores
@@ -45,12 +46,16 @@ class Sequence:
         self.length = len(prompt)
         """The number of tokens, of the prompt and of the output, that the host knows."""
         self.status: Literal["waiting", "running", "finished"] = "waiting"
+        self.validation: Future[str | None] | None = None
+        """The check of a finished answer against its constraint, while another process makes it."""
         self.max_tokens = max_tokens
         self.streams = streams
         """Whether each token is reported, or only the end."""
         self.prompt_scores = prompt_scores
         self.sampling = SamplingState(settings, prompt, self.output, index)
-        self.completion = CompletionBuilder(index, params, table, starts_text=starts_text)
+        self.completion = CompletionBuilder(
+            index, params, table, settings.text_markers, starts_text=starts_text
+        )
 
         self.blocks = array("i")
         self.max_computed = len(prompt) + max_tokens - 1
@@ -81,6 +86,12 @@ class Sequence:
         self._stop_ids = settings.stop_ids
         self._is_observed = bool(settings.observers)
         self._hashes: list[bytes] = []
+        self._end: tuple[FinishReason, int | str | None, SampleError | None, dict[str, Any]]
+
+    @property
+    def is_concluded(self) -> bool:
+        """Whether it has finished, and its output says how."""
+        return self.status == "finished" and self.validation is None
 
     @property
     def num_needed(self) -> int:
@@ -145,18 +156,33 @@ class Sequence:
         stop_reason: int | str | None = None,
         error: SampleError | None = None,
     ) -> None:
-        """End the sample. A broken constraint or a failed observer turns the end into an error."""
+        """End the sample. A guided one that has stopped is reported only after `validation`."""
         self.status = "finished"
         sampling, observations = self.sampling, {}
         self.completion.flush_text(is_thinking=sampling.phase is Phase.THINKING)
-        if reason == "stop" and sampling.guide:
-            answer, cut = self.completion.whole_answer(), isinstance(stop_reason, str)
-            if violation := sampling.guide.violation(answer, cut=cut):
-                error = SampleError("constraint_not_met", violation)
         try:
             observations = sampling.observations()
         except HookError as failure:
             error = error or SampleError("hook_failed", str(failure))
+        self._end = reason, stop_reason, error, observations
+        if reason == "stop" and sampling.guide and not error:
+            answer, cut = self.completion.whole_answer(), isinstance(stop_reason, str)
+            self.validation = sampling.guide.check(answer, cut=cut)
+        if self.validation is None or self.validation.done():
+            self.conclude()
+
+    def conclude(self, instead: tuple[FinishReason, SampleError | None] | None = None) -> None:
+        """Write the sample's end into its output, once its validation is done.
+
+        With `instead`, the validation is given up, and the sample ends for that reason.
+        """
+        reason, stop_reason, error, observations = self._end
+        validation, self.validation = self.validation, None
+        if validation and instead:
+            validation.cancel()
+            (reason, error), stop_reason = instead, None
+        elif validation and (violation := validation.result()):
+            error = SampleError("constraint_not_met", violation)
         self.completion.finish("error" if error else reason, stop_reason, error, observations)
 
 
