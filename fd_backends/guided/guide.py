@@ -111,7 +111,7 @@ class Guide:
             self.error = message
 
     def check(self, text: str, *, cut: bool) -> Future[str | None]:
-        """Start validating a finished reply, and return at once. `cut` says that a stop string ended it.
+        """Start validating a finished reply. `cut` says that a stop string ended it.
 
         The future gives why the reply breaks the constraint, or None. It never raises, and is done
         within `checking.CHECK_SECONDS`: a reply that cannot be checked by then counts as a
