@@ -27,6 +27,25 @@ class InvalidRequestError(FDBackendsError, ValueError):
         return f"{self.field}: {self.problem}"
 
 
+class ContextLengthError(InvalidRequestError):
+    """A prompt, or a prompt and the reply that it asks for, does not fit the model's context."""
+
+    code = "context_length_exceeded"
+
+    @classmethod
+    def of(cls, field: str, problem: str, limit: int, setting: str = "") -> ContextLengthError:
+        """Make the error for a context of `limit` tokens. `setting` says what has set that limit.
+
+        Clients such as LiteLLM recognize the error by OpenAI's sentence, and some read the limit
+        from it, so neither its words nor the number's format may change.
+        """
+        return cls(
+            field,
+            f"{problem}. This model's maximum context length is {limit} tokens "
+            f"({setting or f'max_model_len={limit}'}). Shorten the prompt or the reply",
+        )
+
+
 class ConfigError(FDBackendsError, ValueError):
     """An engine option is out of range or contradicts another."""
 

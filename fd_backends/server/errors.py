@@ -8,6 +8,7 @@ from typing import Any, Final, Literal
 from pydantic import BaseModel, ConfigDict
 
 from fd_backends.contract import InvalidRequestError, ModelError, UnsupportedError
+from fd_backends.errors import ContextLengthError
 
 logger = logging.getLogger(__name__)
 
@@ -62,7 +63,8 @@ class ApiError(Exception):
         if isinstance(error, ApiError):
             return error
         if isinstance(error, InvalidRequestError):
-            return cls(400, str(error), error.field)
+            code = error.code if isinstance(error, ContextLengthError) else None
+            return cls(400, str(error), error.field, code)
         if isinstance(error, ModelError | UnsupportedError):
             return cls(400, str(error))
         logger.error("a request failed unexpectedly", exc_info=error)
