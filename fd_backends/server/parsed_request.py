@@ -9,6 +9,7 @@ from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
+from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
 from fd_backends.server.messages import read_chat
@@ -54,7 +55,7 @@ class ParsedRequest:
             yield
         except InvalidRequestError as error:
             name = self.aliases.get(error.field.partition(".")[0], error.field)
-            raise InvalidRequestError(name, error.problem) from None
+            raise type(error)(name, error.problem) from None
 
 
 class RequestParser:
@@ -151,8 +152,9 @@ class RequestParser:
 
     def _ids(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
-            ids = checks.items("prompt", prompt, self._engine.max_sequence_length)
-            return [*checks.token_ids("prompt", ids, self._engine.vocab_size)]
+            if len(prompt) > (limit := self._engine.max_sequence_length):
+                raise ContextLengthError.of("prompt", f"has {len(prompt):,} tokens", limit)
+            return [*checks.token_ids("prompt", prompt, self._engine.vocab_size)]
         return self._engine.tokenizer.encode_prompt(
             "prompt",
             prompt,
@@ -191,7 +193,8 @@ class RequestParser:
         length, volumes = self._engine.max_sequence_length, {"logprobs": 0, "prompt_logprobs": 0}
         for prompt in prompts:
             new_tokens = min(params.max_tokens or 0, max(0, length - len(prompt)))
-            for name, count in (("logprobs", new_tokens), ("prompt_logprobs", len(prompt))):
+            scored = len(prompt) if len(prompt) <= length else 0  # The engine refuses the others.
+            for name, count in (("logprobs", new_tokens), ("prompt_logprobs", scored)):
                 if (top := getattr(params, name)) is not None:
                     volumes["logprobs" if echo else name] += params.n * count * (top + 1)
         if (volume := sum(volumes.values())) > MOST_LOGPROBS:

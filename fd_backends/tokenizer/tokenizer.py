@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ConfigError, InvalidRequestError, ModelError
+from fd_backends.errors import ContextLengthError
 from fd_backends.support import checks
 from fd_backends.tokenizer.messages import checked_message
 from fd_backends.tokenizer.token_table import TokenTable
@@ -110,9 +111,7 @@ class Tokenizer:
                     self.encode(text[start : start + _CHARACTERS_AT_ONCE], add_special_tokens=False)
                 )
                 if count > 2 * limit + 64:  # A cut between pieces adds only a token or two.
-                    raise InvalidRequestError(
-                        field, f"has far more tokens than max_model_len={limit}"
-                    )
+                    raise ContextLengthError.of(field, "has far more tokens than fit", limit)
         return self.encode(text, add_special_tokens=add_special_tokens)
 
     def single_token(self, option: str, text: str | None, usual: str) -> int | None:

@@ -107,5 +107,5 @@ def prepare_prompts(
             requests[number].wait()
     except InvalidRequestError as error:
         place = f" (in request {number}, counted from 0)" if len(prompts) > 1 else ""
-        raise InvalidRequestError(error.field, error.problem + place) from error.__cause__
+        raise type(error)(error.field, error.problem + place) from error.__cause__
     return requests

@@ -18,6 +18,7 @@ from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.errors import ContextLengthError
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
@@ -137,7 +138,9 @@ class InputProcessor:
             )
         elif isinstance(prompt, bytes | abc.Mapping | abc.Set) or not isinstance(prompt, abc.Sized):
             raise checks.refuse("prompt", "text or a list of token ids", prompt)
-        if not 0 < len(ids) <= self.max_model_len:
+        if len(ids) > self.max_model_len:
+            raise ContextLengthError.of("prompt", f"has {len(ids):,} tokens", self.max_model_len)
+        if len(ids) == 0:
             raise InvalidRequestError(
                 "prompt",
                 f"has {len(ids):,} tokens; it needs from 1 to max_model_len={self.max_model_len}",
@@ -149,9 +152,8 @@ class InputProcessor:
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         room, wanted = self.max_model_len - prompt_length, params.max_tokens
         if room == 0 and wanted != 0:
-            raise InvalidRequestError(
-                "prompt",
-                f"fills max_model_len={self.max_model_len}, and leaves no room for a reply",
+            raise ContextLengthError.of(
+                "prompt", "fills the context, and leaves no room for a reply", self.max_model_len
             )
         cache_room = self.cache_slots + 1 - prompt_length  # The last token never enters the cache.
         if wanted is None:
@@ -159,15 +161,18 @@ class InputProcessor:
                 1, params.min_tokens, min(self.defaults.max_new_tokens or room, cache_room)
             )
         if (count := min(wanted, room)) > cache_room:
-            raise InvalidRequestError(
+            raise ContextLengthError.of(
                 "prompt" if cache_room < min(count, 1) else "max_tokens",
                 f"{prompt_length:,} prompt tokens and {count:,} new ones do not fit a cache of "
-                f"{self.cache_slots:,}; ask for fewer, or raise num_blocks",
+                f"{self.cache_slots:,}",
+                self.cache_slots + 1,
+                "raise num_blocks for more",
             )
         if params.min_tokens > count:
-            raise InvalidRequestError(
+            raise ContextLengthError.of(
                 "min_tokens",
                 f"is {params.min_tokens}, but max_model_len leaves room for {count} tokens",
+                self.max_model_len,
             )
         return count
 
