@@ -92,6 +92,9 @@ class Ops(ABC):
 
     logits_slice_bytes: int = 16 << 20
     """The runner scores a prompt in slices whose logits take at most this much."""
+    weight_value_bytes: int | None = None
+    """The bytes that one value of a loaded weight takes. The runner uses it to refuse a model that
+    cannot fit. None stands for the narrower of the stored format and the dtype."""
     replaced: Mapping[str, str] = MappingProxyType({})
     """By op, the kernel that was given up at start-up and why. Conformance reports show it."""
 

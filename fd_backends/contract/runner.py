@@ -93,6 +93,12 @@ class ModelRunner(ABC, Generic[_Handle]):
         Each includes its biases, tied heads, sliding windows and RoPE scalings.
         """
 
+    def check_before_download(self, spec: ModelSpec) -> None:
+        """Raise `ModelError` if `spec.config` alone shows that the weights cannot fit in memory.
+
+        The engine calls it before it fetches a hub model's weights, which the folder then lacks.
+        """
+
     @abstractmethod
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         """Put the weights on the device. Blocks.

@@ -47,6 +47,8 @@ class NumpyOps(Ops):
     Tensors are NumPy arrays, and all arithmetic is float32.
     """
 
+    weight_value_bytes: int | None = 4
+
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
         return [array.copy() for array in arrays]
 

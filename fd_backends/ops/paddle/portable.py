@@ -63,6 +63,7 @@ class PaddleOps(Ops):
     def __init__(self, device: str, dtype: str) -> None:
         self.place: Any = paddle.set_device(device)
         self.dtype: Any = dtype
+        self.weight_value_bytes = 4 if dtype == "float32" else 2
         self._device = paddle.get_device()
         self._in_transit: list[Tensor] = []
         self._usual_reserved = sys.maxsize

@@ -71,6 +71,7 @@ class TorchOps(Ops):
     def __init__(self, device: str | torch.device, dtype: str) -> None:
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
+        self.weight_value_bytes = self.dtype.itemsize
         if self.device.type == "cpu":  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20
 
