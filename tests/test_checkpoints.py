@@ -199,3 +199,32 @@ def test_model_without_a_tokenizer_takes_only_ids(make_llm, model, tmp_path):
 def test_bad_option_is_named(make_llm, options):
     with pytest.raises(ConfigError, match=next(iter(options))):
         make_llm(**options)
+
+
+LEFTOVERS = {
+    "model.layers.0.self_attn.rotary_emb.cos_cached": np.full((4, 8), np.inf, np.float32),
+    "model.layers.0.self_attn.rotary_emb.sin_cached": np.zeros((4, 8), np.float16),
+    "model.rotary_emb.inv_freq": np.zeros(8, np.float64),
+    "model.position_ids": np.arange(8),
+}
+
+
+@pytest.mark.parametrize("as_update", [None, "folder", "tensors"])
+def test_leftovers_and_a_tied_head_alone_load(models, make_llm, edited, as_update):
+    tied = models[RECIPES["qwen2"]]
+    tensors = load_file(path := edited(tied) / "model.safetensors") | LEFTOVERS
+    tensors["lm_head.weight"] = tensors.pop("model.embed_tokens.weight")
+    save_file(tensors, path)
+    llm = make_llm(path.parent, load_format="dummy" if as_update else "safetensors")
+    if as_update:
+        llm.update_weights(path.parent if as_update == "folder" else tensors)
+    expected = oracle.log_softmax(tied.logits(PROMPT))[range(39), PROMPT[1:]]
+    np.testing.assert_allclose(scores(llm), expected, atol=1e-4)
+
+
+def test_an_untied_head_does_not_stand_in_for_the_embedding(make_llm, edited):
+    tensors = load_file(path := edited() / "model.safetensors")
+    del tensors["model.embed_tokens.weight"]
+    save_file(tensors, path)
+    with pytest.raises(ModelError, match=r"lacks the weights model\.embed_tokens"):
+        make_llm(path.parent)

@@ -11,7 +11,7 @@ import numpy as np
 import paddle
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from conformance_tests.engine.test_updates import results
 from conformance_tests.kit.recipes import RECIPES
@@ -157,6 +157,33 @@ def test_a_bad_update_is_named_and_disturbs_nothing(llm, other, change, cause):
         llm.update_weights(change(load_file(other.folder / "model.safetensors")))
     assert llm.engine.stats().num_running == 1 and llm.weight_version == "0"
     assert whole(first, stream).outputs == llm.generate("a", LONG)[0].outputs
+
+
+@pytest.mark.parametrize("from_folder", [False, True])
+@pytest.mark.parametrize(
+    ("value", "stored", "found"),
+    [
+        (np.nan, torch.bfloat16, "NaN"),
+        (-np.inf, torch.float16, "infinity"),
+        (
+            -3.4e38,
+            torch.float32,
+            "a value of size 3.4e.38, which overflows to infinity in bfloat16",
+        ),
+    ],
+)
+def test_an_update_that_is_not_finite_is_refused(
+    make_llm, other, tmp_path, monkeypatch, from_folder, value, stored, found
+):
+    monkeypatch.setattr("fd_backends.engine.lifecycle.finite_weights._CHUNK_VALUES", 3000)
+    llm, name = make_llm(backend="torch-cpu", dtype="bfloat16"), "lm_head.weight"
+    before, weights = results(llm), load_file(other.folder / "model.safetensors")
+    weights[name] = weights[name].to(stored)
+    weights[name][-1, -1] = value
+    save_file(weights, tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=f"{name} holds {found}"):
+        llm.update_weights(tmp_path if from_folder else weights)
+    assert (results(llm), llm.weight_version) == (before, "0")
 
 
 def test_a_folder_of_another_model_is_refused(llm, other, edited):

@@ -76,6 +76,9 @@ class ShardedRunner(ModelRunner[int]):
     def architectures(self) -> Collection[str]:
         return list(self._all("architectures")[0])
 
+    def check_before_download(self, spec: ModelSpec) -> None:
+        self._all("check_before_download", dataclasses.replace(spec, on_progress=None))
+
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         infos: list[ModelInfo] = self._all(
             "load_model", dataclasses.replace(spec, on_progress=None)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,7 @@ from fd_backends.contract import (
     LayerCache,
     LogitEdits,
     LogprobQuery,
+    ModelError,
     ModelInfo,
     ModelRunner,
     ModelSpec,
@@ -34,7 +35,7 @@ from fd_backends.contract import (
     WeightUpdate,
 )
 from fd_backends.kernels import kernels_of
-from fd_backends.models import Device
+from fd_backends.models import Decoder, Device
 from fd_backends.models.checkpoints.config import (
     ModelConfig,
     check_divisible,
@@ -47,6 +48,10 @@ from fd_backends.models.families import fd_backends_get_models
 from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
+from fd_backends.runner.weight_memory import require_room, weight_bytes
+
+_LOAD_ADVICE: Final = "free some memory, or use a smaller model, a 16-bit dtype or more devices"
+_UPDATE_ADVICE: Final = "call sleep(level=2) first, which discards the old weights"
 
 
 class _BoundModel(NamedTuple):
@@ -88,6 +93,7 @@ class OpsRunner(ModelRunner[_Step]):
         """How many steps have been replayed from a graph."""
         self._enforce_eager = options.enforce_eager
         self._rank = options.rank
+        self._dtype = options.dtype
         self._families: Mapping[str, Any] = {**fd_backends_get_models(), **options.models}
         if self._rank.size > 1:
             ops.join_ranks(self._rank)
@@ -101,6 +107,18 @@ class OpsRunner(ModelRunner[_Step]):
     def architectures(self) -> Collection[str]:
         return self._families.keys()
 
+    def check_before_download(self, spec: ModelSpec) -> None:
+        try:
+            decoder = read_config(spec.config, self._families).decoder
+        except (ModelError, KeyError):
+            return  # The config is for `load_model` to judge, which a subclass may override.
+        check_divisible(decoder, self._rank.size)
+        self._require_room(decoder, None, _LOAD_ADVICE)
+
+    def _require_room(self, decoder: Decoder, checkpoint: Checkpoint | None, advice: str) -> None:
+        needed = weight_bytes(self.ops, self._dtype, decoder, checkpoint, self._rank)
+        require_room(self.ops, needed, self._rank.size, advice)
+
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         config = read_config(spec.config, self._families)
         decoder = config.decoder
@@ -112,6 +130,7 @@ class OpsRunner(ModelRunner[_Step]):
             )
         check_divisible(decoder, self._rank.size)
         checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
+        self._require_room(decoder, checkpoint, _LOAD_ADVICE)
         self._spec, self._config = spec, config
         self._cache_shape = decoder.cache_shape(spec.block_size, self._rank.size)
         self._install(load_weights(self.ops, decoder, checkpoint, self._rank, spec.on_progress))
@@ -268,9 +287,11 @@ class OpsRunner(ModelRunner[_Step]):
 
     def update_weights(self, update: WeightUpdate) -> None:
         try:
-            self._install(
-                load_weights(self.ops, self._config.decoder, self._open(update), self._rank)
+            decoder, checkpoint = self._config.decoder, self._open(update)
+            self._require_room(
+                decoder, checkpoint, _UPDATE_ADVICE if self._weights else "free some memory"
             )
+            self._install(load_weights(self.ops, decoder, checkpoint, self._rank))
         finally:
             self.ops.release_memory()
 

@@ -6,14 +6,16 @@ import gc
 import math
 import os
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_MEMBERSHIP = Path("/proc/self/cgroup")
 
 
-def _numbers(*files: str) -> list[int]:
+def _numbers(*files: str | Path) -> list[int]:
     """The numbers in some control-group files; none if a file is absent or sets no limit."""
     try:
         numbers = [int(word) for file in files for word in (_CGROUP / file).read_text().split()]
@@ -64,8 +66,40 @@ def physical_index(variable: str, index: int) -> int:
 
 
 def host_memory() -> tuple[int, int]:
-    """Return the free and total bytes of RAM, within this process's control group's limit."""
+    """Return the free and total bytes of RAM, within the limits of the process's control groups."""
     total, free = psutil.virtual_memory()[:2]
-    if limit := _numbers("memory.max") or _numbers("memory/memory.limit_in_bytes"):
-        total, free = min(total, limit[0]), min(free, limit[0] - psutil.Process().memory_info().rss)
+    for group in _memory_groups():
+        if limit := _numbers(group / "memory.max") or _numbers(group / "memory.limit_in_bytes"):
+            total, free = min(total, limit[0]), min(free, limit[0] - _memory_in_use(group))
     return max(free, 0), total
+
+
+def _memory_groups() -> Iterator[Path]:
+    """The folders of this process's control group and of those above it, in versions 2 and 1.
+
+    A container sees its own group as the root. A job of Slurm or systemd is further down.
+    """
+    paths = {"": "/", "memory": "/"}
+    for line in _lines(_MEMBERSHIP):
+        _, controllers, path = line.split(":", 2)
+        paths.update({name: path for name in controllers.split(",") if name in paths})
+    for controller, path in paths.items():
+        own = Path(path.lstrip("/"))
+        yield from (Path(controller, group) for group in (own, *own.parents))
+
+
+def _memory_in_use(group: Path) -> int:
+    """What all of a group's processes hold, without the cached files that the kernel can drop."""
+    used = _numbers(group / "memory.current") or _numbers(group / "memory.usage_in_bytes")
+    counts = dict(line.split()[:2] for line in _lines(_CGROUP / group / "memory.stat"))
+    if not used:
+        return int(psutil.Process().memory_info().rss)
+    kinds = ("active_file", "inactive_file")
+    return used[0] - sum(int(counts.get(f"total_{kind}", counts.get(kind, 0))) for kind in kinds)
+
+
+def _lines(path: Path) -> list[str]:
+    try:
+        return path.read_text().splitlines()
+    except OSError:
+        return []

@@ -2,18 +2,31 @@
 
 from __future__ import annotations
 
+import contextlib
+import glob
 import json
+import logging
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ConfigError, ModelError, weight_files
 
+logger = logging.getLogger(__name__)
+
+_SINGLE_FILE: Final = "model.safetensors"
+_INDEX_FILE: Final = "model.safetensors.index.json"
 _SMALL_FILES: Final = (
-    "config.json", "generation_config.json", "model.safetensors.index.json", "tokenizer*",
-    "special_tokens_map.json",
-    "added_tokens.json", "vocab.json", "merges.txt", "chat_template.jinja",
+    "config.json", "generation_config.json", _INDEX_FILE,
+    "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt",
+    "*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja",
 )  # fmt: skip
+"""Patterns for all that the engine, or transformers' tokenizers, may read beside the weights."""
+
+
+class _NotFetchedError(ModelError):
+    """The hub did not hand over some files, so the local cache is all that there is."""
 
 
 class ModelFiles:
@@ -36,7 +49,7 @@ class ModelFiles:
             raise ModelError(
                 f"{model} is not a folder; name the folder that holds config.json, or a hub model"
             )
-        self.folder = path if self._local else self._download(_SMALL_FILES, quiet=True)
+        self.folder = path if self._local else self._fetch_small_files()
 
     def config(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
         """`config.json`, with the user's overrides. An override of None removes its key."""
@@ -61,15 +74,46 @@ class ModelFiles:
             raise ModelError(f"{path} must hold a JSON object")
         return content
 
+    @property
+    def lacks_weights(self) -> bool:
+        """Whether it is a hub model whose weights have yet to be downloaded."""
+        return not self._local and bool(self._missing_weights())
+
     def fetch_weights(self) -> None:
-        """Download the weights, unless they are here already."""
-        if not self._local:
-            self._revision = self.folder.name  # The commit, in case the branch has moved since.
-            names = ["model.safetensors"]
-            if (self.folder / "model.safetensors.index.json").exists():
-                names = [str(path.relative_to(self.folder)) for path in weight_files(self.folder)]
-            if missing := [name for name in names if not (self.folder / name).exists()]:
-                self._download(missing, quiet=False)
+        """Download the weights that would be read from a folder: the single file, or the shards."""
+        if self._local or (self.folder / _SINGLE_FILE).exists():
+            return
+        self._revision = self.folder.name  # The commit, in case the branch has moved since.
+        if (self.folder / _INDEX_FILE).exists():
+            # A repository may hold a single file beside an index, and the single file then wins.
+            # The hub warns if no pattern matches, so the index is named too.
+            with contextlib.suppress(_NotFetchedError):  # Offline, the cached shards will do.
+                self._download([_SINGLE_FILE, _INDEX_FILE], quiet=not self.lacks_weights)
+        if missing := self._missing_weights():
+            self._download([glob.escape(name) for name in missing], quiet=False)
+
+    def _missing_weights(self) -> list[str]:
+        if not any((self.folder / name).exists() for name in (_SINGLE_FILE, _INDEX_FILE)):
+            return [_SINGLE_FILE]
+        paths = weight_files(self.folder)
+        return [os.path.relpath(path, self.folder) for path in paths if not path.exists()]
+
+    def _fetch_small_files(self) -> Path:
+        """Without the hub, use whichever files are cached, as transformers does."""
+        from huggingface_hub import try_to_load_from_cache
+
+        try:
+            return self._download(_SMALL_FILES, quiet=True)
+        except _NotFetchedError as error:
+            config = try_to_load_from_cache(self._name, "config.json", revision=self._revision)
+            if not isinstance(config, str):
+                raise
+            logger.warning(
+                "using the cached files of %s, because the hub cannot supply the others (%s)",
+                self._name,
+                _first_line(error.__cause__ or error),
+            )
+            return Path(config).parent
 
     def _download(self, patterns: Sequence[str], *, quiet: bool) -> Path:
         from huggingface_hub import errors, snapshot_download
@@ -89,7 +133,7 @@ class ModelFiles:
                 )
             )
         except errors.GatedRepoError as error:
-            raise ModelError(
+            raise _NotFetchedError(
                 f"{self._name} is gated; accept its terms on the hub, then run `hf auth login`"
             ) from error
         except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
@@ -99,8 +143,12 @@ class ModelFiles:
         except errors.RevisionNotFoundError as error:
             raise ModelError(f"{self._name} has no revision {self._revision!r}") from error
         except Exception as error:  # Its HTTP client's errors share no base with its own.
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            raise ModelError(
+            cause = _first_line(error.__cause__ or error)
+            raise _NotFetchedError(
                 f"{self._name!r} is not a folder, is not downloaded, "
                 f"and cannot be fetched from the hub; check its name and the network ({cause})"
             ) from error
+
+
+def _first_line(error: BaseException) -> str:
+    return str(error).strip().partition("\n")[0]

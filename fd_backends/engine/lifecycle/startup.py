@@ -45,7 +45,8 @@ logger = logging.getLogger(__name__)
 _DEVICE_SHARE: Final = 0.9
 _HOST_SHARE: Final = 0.5
 _EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
-_SPARE_HOST_BYTES: Final = 96 << 20  # What finished requests' prefixes may add to a process.
+_SPARE_HOST_BYTES: Final = 96 << 20  # What short prefixes that nobody reuses may add to a process.
+_CACHED_CONTEXTS: Final = 64  # Even if few sequences run at once, this many chats may take turns.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -96,9 +97,12 @@ def start(
             defaults = dataclasses.replace(
                 defaults, eos_ids=defaults.eos_ids | {loaded.eos_token_id}
             )
+        spec = _spec(files.folder, config, options, on_progress)
         if options.load_format != "dummy":
+            if files.lacks_weights:
+                runner.check_before_download(spec)
             files.fetch_weights()
-        info = runner.load_model(_spec(files.folder, config, options, on_progress))
+        info = runner.load_model(spec)
         info = runner_limits.with_context_limit(info, backend)
         num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
         inputs = InputProcessor(
@@ -264,6 +268,5 @@ def _size_cache(
         return num_blocks, None
     assert options.max_num_seqs
     spare = _SPARE_HOST_BYTES // info.block_bytes
-    return min(
-        num_blocks, options.max_num_seqs * -(-info.max_model_len // options.block_size) + spare
-    ), spare
+    contexts = max(options.max_num_seqs, _CACHED_CONTEXTS if options.enable_prefix_caching else 0)
+    return min(num_blocks, contexts * -(-info.max_model_len // options.block_size) + spare), spare

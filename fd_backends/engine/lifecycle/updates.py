@@ -15,8 +15,10 @@ from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from fd_backends.contract import ModelError, WeightUpdate
+from fd_backends.engine.lifecycle.finite_weights import require_finite
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.options import EngineOptions
+from fd_backends.support.checkpoint_files import is_leftover
 
 Weights: TypeAlias = str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]]
 """A checkpoint's folder, or torch, Paddle or NumPy tensors under a checkpoint's names."""
@@ -29,17 +31,21 @@ def on_the_host(weights: Weights) -> Weights:
 
 @contextlib.contextmanager
 def open_update(weights: Weights, options: EngineOptions) -> Iterator[WeightUpdate]:
-    """The update that a runner gets. It is valid only inside the block."""
+    """The update that a runner gets, with finite values. It is valid only inside the block."""
     if isinstance(weights, str | Path):
         files = ModelFiles(Path(weights), None)
         has_config = files.read("config.json") is not None
         config = files.config(options.hf_overrides) if has_config else None
+        require_finite(files.folder, options.dtype)
         yield WeightUpdate(weights=files.folder, config=config)
-    elif options.tensor_parallel_size == 1:
-        yield WeightUpdate(weights=_arrays(weights))
+        return
+    require_finite(arrays := _arrays(weights), options.dtype)
+    if options.tensor_parallel_size == 1:
+        yield WeightUpdate(weights=arrays)
     else:  # From a file, each rank reads only its shard.
         with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
-            _save(_arrays(weights), Path(folder, "model.safetensors"))
+            _save(arrays, Path(folder, "model.safetensors"))
+            del arrays  # They may be copies, which the ranks' loading should not sit beside.
             yield WeightUpdate(weights=Path(folder))
 
 
@@ -61,6 +67,8 @@ def _arrays(weights: Any) -> dict[str, NDArray[Any]]:
     for pair in pairs:
         if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
             raise ModelError(f"weights must be pairs of a name and a tensor, not {pair!r:.60}")
+        if is_leftover(pair[0]):
+            continue
         if pair[0] in arrays:
             raise ModelError(f"the weight {pair[0]} is given twice")
         # A generator may fill one buffer again for each tensor.

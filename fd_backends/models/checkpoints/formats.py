@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any, Final
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
@@ -15,6 +17,7 @@ from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 
 from fd_backends.contract import ModelError, weight_files
+from fd_backends.support.checkpoint_files import is_leftover
 
 Shapes = Mapping[str, tuple[int, ...]]
 
@@ -46,20 +49,29 @@ class Checkpoint(ABC):
 
     _dtypes: dict[str, str]
     _shapes: Shapes
+    _stored_as: Mapping[str, str] = MappingProxyType({})
+    """For a tied weight that is stored only under its other name, that name."""
 
     def format(self, name: str) -> str:
         """The type in which a tensor is stored."""
-        return self._dtypes[name]
+        return self._dtypes[self._stored_as.get(name, name)]
 
     def chunks(self, name: str, part: Part) -> Iterator[NDArray[Any]]:
         """Read a part of a tensor, in pieces of whole rows."""
-        return (np.ascontiguousarray(self._read(name, at)) for at in _pieces(part))
+        stored = self._stored_as.get(name, name)
+        return (np.ascontiguousarray(self._read(stored, at)) for at in _pieces(part))
 
     @abstractmethod
     def _read(self, name: str, at: tuple[slice, ...]) -> NDArray[Any]: ...
 
     def _check(self, expected: Shapes, tied: Mapping[str, str]) -> None:
-        """`tied` names the tensors that may be there as exact copies of others."""
+        """`tied` names the tensors that may be there as exact copies of others, or for them."""
+        self._stored_as = {
+            original: copy
+            for copy, original in tied.items()
+            if copy in self._shapes and copy not in expected and original not in self._shapes
+        }
+        expected = {self._stored_as.get(name, name): shape for name, shape in expected.items()}
         for name, dtype in self._dtypes.items():
             if dtype not in _FORMATS.values():
                 raise ModelError(
@@ -88,11 +100,12 @@ class Checkpoint(ABC):
             )
 
     def _is_redundant(self, name: str, tied: Mapping[str, str]) -> bool:
-        """Older checkpoints store their rotary frequencies, and some store a tied head twice."""
+        """Whether a tensor is a tied head with the embedding's values, in whichever type."""
         if (embedding := tied.get(name)) is None:
-            return name.endswith(".rotary_emb.inv_freq")
+            return False
         return self._shapes[name] == self._shapes[embedding] and all(
-            self._read(name, at).tobytes() == self._read(embedding, at).tobytes()
+            self._read(name, at).astype(np.float32).tobytes()
+            == self._read(embedding, at).astype(np.float32).tobytes()
             for at in _pieces(whole(self._shapes[name]))
         )
 
@@ -103,7 +116,7 @@ class ArrayCheckpoint(Checkpoint):
     def __init__(
         self, arrays: Mapping[str, NDArray[Any]], expected: Shapes, tied: Mapping[str, str]
     ) -> None:
-        self._arrays = arrays
+        self._arrays = arrays = {name: one for name, one in arrays.items() if not is_leftover(name)}
         self._dtypes = {name: array.dtype.name for name, array in arrays.items()}
         self._shapes = {name: array.shape for name, array in arrays.items()}
         self._check(expected, tied)
@@ -133,7 +146,7 @@ class SafetensorsCheckpoint(Checkpoint):
     def _index(self, path: Path) -> None:
         try:
             with safe_open(path, "numpy") as file:
-                for name in file.keys():  # noqa: SIM118  Not a dict.
+                for name in itertools.filterfalse(is_leftover, file.keys()):
                     if name in self._files:
                         raise ModelError(
                             f"the weight {name} is in both {self._files[name].name} and {path.name}"
