@@ -240,14 +240,14 @@ def test_step_touches_no_more_sequences_for_a_longer_queue(make_llm, monkeypatch
 
 
 def test_pool_evicts_old_prefixes_before_it_touches_more_memory():
-    pool, touched = BlockPool(1000, spare_blocks=3), set()
+    pool, touched = BlockPool(1000, spare_blocks=7), set()
     for round_ in range(50):
         blocks = [pool.allocate(), pool.allocate()]
         for block in blocks:
             pool.remember(block, b"%d-%d" % (round_, block), None)
         pool.release(blocks)
         touched.update(blocks)
-    assert touched == set(range(5))
+    assert touched == set(range(9))
     assert pool.find(b"49-%d" % blocks[0]) == blocks[0]
     assert pool.find(b"0-0") is None
 
