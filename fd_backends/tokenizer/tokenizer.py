@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import threading
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -92,7 +93,9 @@ class Tokenizer:
 
     def decode(self, ids: Sequence[int]) -> str:
         """Return the text of token ids, with special tokens included."""
-        return b"".join([self.table.pieces[id_] for id_ in ids]).decode(errors="replace")
+        text = io.BytesIO()  # For many pieces, `bytes.join` would hold the GIL throughout.
+        text.writelines(self.table.pieces[id_] for id_ in ids)
+        return text.getvalue().decode(errors="replace")
 
     def encode_prompt(
         self, field: str, text: str, limit: int, *, add_special_tokens: bool
