@@ -261,3 +261,39 @@ def test_a_line_that_cannot_take_the_system_message_says_so(cli, model, tmp_path
     status, out, _ = cli(*usual, "--system", "Be brief.")
     bad, good = map(json.loads, out.split("\n")[:-1])
     assert status == 1 and bad.get("error", "").startswith("--system") and "output" in good
+
+
+STEERING = "\x1b]0;title\x07\x9b2J"
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [[f"--{STEERING}"], ["list", STEERING], ["serve", f"--{STEERING}"], ["report", STEERING]],
+)
+def test_a_usage_error_quotes_no_control_character(cli, arguments):
+    status, output, errors = cli(*arguments)
+    assert status and "title" in errors and (output + errors).replace("\n", "").isprintable()
+
+
+def test_logs_warnings_tracebacks_and_json_hold_no_control_character():
+    code = f"""
+import logging, sys, threading, warnings
+from fd_backends.cli import app, terminal
+
+@app.app.command()
+def fail():
+    logging.getLogger("a").error("%s\\nINFO: forged", text := {STEERING!r}, exc_info=OSError(text))
+    warnings.warn(text)
+    terminal.write_json(text)
+    def crash():
+        raise RuntimeError(text)
+    (thread := threading.Thread(target=crash)).start()
+    thread.join()
+    crash()
+
+app.main()
+"""
+    ended = subprocess.run([sys.executable, "-c", code, "fail"], capture_output=True, text=True)
+    assert json.loads(ended.stdout) == STEERING
+    assert ended.stderr.count(r"\x1b]0;title\x07\x9b2J") == 5 and "\nINFO" not in ended.stderr
+    assert (ended.stdout + ended.stderr).replace("\n", "").isprintable()

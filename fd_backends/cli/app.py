@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import os
 import sys
+from collections.abc import Iterator
+from typing import Any
 
 import typer
+from typer.core import TyperGroup
 
 from fd_backends.cli import conform
 from fd_backends.cli.bench import bench
@@ -17,11 +21,39 @@ from fd_backends.cli.listing import list_backends
 from fd_backends.cli.new_backend import new_backend
 from fd_backends.cli.score import score
 from fd_backends.cli.serve import serve
-from fd_backends.cli.terminal import report, start_logging
+from fd_backends.cli.terminal import escape_python_messages, report, start_logging
 from fd_backends.contract import FDBackendsError
 from fd_backends.support.host import collect_garbage_rarely
+from fd_backends.support.safe_output import harmless
+
+
+@contextlib.contextmanager
+def _escaped_usage_errors() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        # Typer takes these errors from Click or from its own copy of it, by its version.
+        if format_message := getattr(error, "format_message", None):
+            vars(error)["format_message"] = lambda: harmless(format_message())
+        raise
+
+
+class _Commands(TyperGroup):
+    """The group of all commands. Its usage errors quote arguments without control characters."""
+
+    def make_context(self, *args: Any, **kwargs: Any) -> Any:
+        """Parse the arguments that come before the command's name."""
+        with _escaped_usage_errors():
+            return super().make_context(*args, **kwargs)
+
+    def invoke(self, ctx: Any) -> Any:
+        """Parse the command's own arguments, and run it."""
+        with _escaped_usage_errors():
+            return super().invoke(ctx)
+
 
 app = typer.Typer(
+    cls=_Commands,
     help="Hardware backends for LLM inference.",
     no_args_is_help=True,
     add_completion=False,
@@ -43,11 +75,13 @@ def main() -> None:
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     collect_garbage_rarely()
     start_logging()
+    escape_python_messages()
     # These libraries' warnings would bury the one line that says what is wrong.
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     try:
-        app(prog_name="fd-backends")
+        # Calling `app` itself would replace the hook that escapes tracebacks.
+        typer.main.get_command(app)(prog_name="fd-backends")
     except (FDBackendsError, OSError) as error:
         report(f"error: {error}")
         sys.exit(1)

@@ -15,6 +15,7 @@ from fd_backends.cli.terminal import console
 from fd_backends.cli.text_files import check_writable, write_text
 from fd_backends.contract import ConfigError
 from fd_backends.support.progress import progress_bar
+from fd_backends.support.safe_output import harmless
 
 
 def conform(
@@ -107,7 +108,7 @@ def report(
     if html:
         write_text(html, page.to_html(reports))
     if markdown:
-        print(to_markdown(reports), end="")
+        print(harmless(to_markdown(reports)), end="")
     if not (html or markdown):
         for one in reports:
             terminal.show(one, console())

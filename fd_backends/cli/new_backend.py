@@ -12,6 +12,7 @@ from typer import Argument, Option
 
 from fd_backends.contract import ConfigError
 from fd_backends.plugins import discover
+from fd_backends.support.safe_output import harmless
 
 
 def new_backend(
@@ -58,7 +59,5 @@ def new_backend(
             template.render(name=name, title=title, package=package, framework=ops),
             encoding="utf-8",
         )
-    print(
-        f"Wrote {folder}. Next:\n  pip install -e {shlex.quote(str(folder.absolute()))}\n  "
-        f"fd-backends conform --backend {name}"
-    )
+    install = f"pip install -e {shlex.quote(str(folder.absolute()))}"
+    print(harmless(f"Wrote {folder}. Next:\n  {install}\n  fd-backends conform --backend {name}"))

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import logging
 import signal
 import socket
@@ -13,7 +14,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.terminal import start_logging
+from fd_backends.cli.terminal import escape_logs, start_logging
 from fd_backends.cli.text_files import read_text
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
@@ -173,6 +174,7 @@ def serve(
             import prometheus_client
 
             prometheus_client.start_http_server(metrics_port or 0, host, app.state.metrics)
+        gc.freeze()  # Or each full collection would hold the GIL while it walks all of torch.
         _run(app, listener, shutdown_timeout, access_log=access_log)
 
 
@@ -207,20 +209,12 @@ def _wait_for_sigterm(address: tuple[str, int]) -> None:
 
 
 def _run(app: Any, listener: socket.socket, drain_seconds: int, *, access_log: bool) -> None:
-    import asyncio
+    from fd_backends.server.http_server import HttpServer
 
-    import uvicorn
-
-    class Server(uvicorn.Server):
-        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
-            draining = asyncio.create_task(app.state.drain(drain_seconds))
-            await super().shutdown(sockets)
-            draining.cancel()
-
-    # The extra time lets the errors of the requests that were cut off go out.
-    config = uvicorn.Config(app, access_log=access_log, timeout_graceful_shutdown=drain_seconds + 2)
+    server = HttpServer(app, drain_seconds, access_log=access_log, use_colors=False)
+    escape_logs()  # uvicorn has just added handlers of its own.
     listener.listen()
     _announce(*listener.getsockname()[:2])
     # Once it has drained, uvicorn raises the signal again. That is a clean end.
     signal.signal(signal.SIGTERM, lambda *_: None)
-    Server(config).run([listener])
+    server.run([listener])

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import codecs
 import contextlib
 import time
 from collections.abc import Awaitable, Callable, Iterable, Mapping
@@ -15,32 +16,38 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.server.errors import ApiError
-from fd_backends.server.options import MOST_BODY_BYTES, MOST_BRACKETS
+from fd_backends.server.errors import SHUTTING_DOWN, ApiError
+from fd_backends.server.gil import rest_after
+from fd_backends.server.json_limits import check_json_size
+from fd_backends.server.options import MOST_BODY_BYTES
 from fd_backends.server.protocol.base import Body, validate
-from fd_backends.support import checks
 
 _PIECE_BYTES: Final = 1 << 18
+_SLOWEST_BYTES_PER_SECOND: Final = 8 << 10
+_LAST_WORDS_SECONDS: Final = 0.5
 
 
 class ClientLeftError(Exception):
     """Raised when the client has hung up, or has read nothing for too long."""
 
 
-def parse(model: type[Body], body: bytes, query: Mapping[str, str] | None = None) -> Body:
+def parse(
+    model: type[Body], body: bytes | bytearray, query: Mapping[str, str] | None = None
+) -> Body:
     """Decode a JSON body within the server's limits, and validate it as `model`.
 
     Fields of `query` are used where the body lacks them. A large body takes long, so call this off
     the event loop.
     """
-    if body.count(b"[") + body.count(b"{") > MOST_BRACKETS:
-        raise ApiError(413, f"the body has more than {MOST_BRACKETS:,} opening brackets")
+    check_json_size(body)
     try:
-        value = msgspec.json.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        with rest_after():
+            start = len(codecs.BOM_UTF8) if body.startswith(codecs.BOM_UTF8) else 0
+            value = msgspec.json.decode(memoryview(body)[start:])
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise InvalidRequestError("the body", f"is not valid JSON: {error}") from None
-    checks.nesting("the body", value)
-    return validate(model, {**query, **value} if query and isinstance(value, dict) else value)
+    with rest_after():
+        return validate(model, {**query, **value} if query and isinstance(value, dict) else value)
 
 
 def events(payloads: Iterable[Any]) -> bytes:
@@ -65,6 +72,8 @@ class Connection(Response):
         self.arrival = time.monotonic()
         self._handle, self._timeout, self._on_error = handle, timeout, on_error
         self._started = False
+        self._between_events = False
+        """Whether the reply is a stream to which another event could be added now."""
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._scope, self._receive, self._send_message = scope, receive, send
@@ -74,30 +83,56 @@ class Connection(Response):
             except ClientLeftError:
                 raise
             except Exception as error:
-                self._on_error(refusal := ApiError.of(error))
-                if self._started:
-                    await self.end_stream(refusal.body())
-                else:
-                    await self.send_json(msgspec.json.encode(refusal.body()), refusal.status)
+                await self._refuse(ApiError.of(error))
+            except asyncio.CancelledError:  # The ASGI server will wait for its requests no longer.
+                self._timeout = _LAST_WORDS_SECONDS
+                if self._between_events or not self._started:
+                    with contextlib.suppress(ClientLeftError):
+                        await self._refuse(ApiError(503, SHUTTING_DOWN))
+                raise
 
-    async def read_body(self) -> bytes:
-        """Read the whole body. Raises a 413 if it is too large, and a 408 if it stalls."""
+    async def _refuse(self, refusal: ApiError) -> None:
+        self._on_error(refusal)
+        if self._started:
+            await self.end_stream(refusal.body())
+        else:
+            await self.send_json(msgspec.json.encode(refusal.body()), refusal.status)
+
+    @property
+    def announced_size(self) -> int | None:
+        """The body's size according to the headers. None if the body comes in chunks."""
+        headers = Headers(scope=self._scope)
+        if "transfer-encoding" in headers or "content-length" not in headers:
+            return None
+        return int(headers["content-length"])
+
+    async def read_body(self, make_room: Callable[[int], Awaitable[None]]) -> bytearray:
+        """Read the whole body, and await `make_room` with the size of each piece.
+
+        Raises a 413 if the body is too large, and a 408 if it stalls or only trickles in.
+        """
         too_large = ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
-        if int(Headers(scope=self._scope).get("content-length", 0)) > MOST_BODY_BYTES:
+        if (self.announced_size or 0) > MOST_BODY_BYTES:
             raise too_large
-        body, more = bytearray(), True
+        body, more, patience = bytearray(), True, self._timeout
         while more:
+            asked = time.monotonic()
             try:
-                message = await asyncio.wait_for(self._receive(), self._timeout)
+                async with async_timeout.timeout(patience):
+                    message = await self._receive()
             except asyncio.TimeoutError:
                 raise ApiError(408, f"the body stalled for {self._timeout:g} s") from None
             if message["type"] == "http.disconnect":
                 raise ClientLeftError
-            body += message.get("body", b"")
-            if len(body) > MOST_BODY_BYTES:
+            piece, more = message.get("body", b""), message.get("more_body", False)
+            if len(body) + len(piece) > MOST_BODY_BYTES:
                 raise too_large
-            more = message.get("more_body", False)
-        return bytes(body)
+            # Waiting uses up the time limit and bytes earn it back, so a trickle is a stall too.
+            earned = len(piece) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - asked)
+            patience = min(self._timeout, patience + earned)
+            await make_room(len(piece))
+            body += piece
+        return body
 
     async def unless_client_leaves(self, work: Awaitable[None]) -> None:
         """Await `work`, but cancel it and raise `ClientLeftError` if the client hangs up.
@@ -128,11 +163,13 @@ class Connection(Response):
 
     async def write(self, data: bytes, *, last: bool = False) -> None:
         """Send part of the reply. It goes in pieces, so the time limit applies to each piece."""
+        self._between_events = False
         for start in range(0, len(data), _PIECE_BYTES):
             piece, more = data[start : start + _PIECE_BYTES], start + _PIECE_BYTES < len(data)
             await self._send(
                 {"type": "http.response.body", "body": piece, "more_body": more or not last}
             )
+        self._between_events = not last
 
     async def send_json(self, data: bytes, status: int = 200) -> None:
         """Send a whole reply, which is already encoded as JSON."""
@@ -144,6 +181,7 @@ class Connection(Response):
         """Send the headers of a stream of server-sent events."""
         kind = "text/event-stream; charset=utf-8"
         await self._start(200, {"content-type": kind, "cache-control": "no-cache"})
+        self._between_events = True
 
     async def end_stream(self, *payloads: Any) -> None:
         """Send any last events, and then the `[DONE]` event that ends a stream."""

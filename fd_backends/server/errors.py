@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import logging
+import traceback
 from typing import Any, Final, Literal
 
 from pydantic import BaseModel, ConfigDict
 
 from fd_backends.contract import InvalidRequestError, ModelError, UnsupportedError
 from fd_backends.errors import ContextLengthError
+from fd_backends.support.safe_output import harmless
 
 logger = logging.getLogger(__name__)
 
+SHUTTING_DOWN: Final = "the server is shutting down"
 _CODES: Final = {
     401: "invalid_api_key",
     404: "not_found",
@@ -67,7 +70,9 @@ class ApiError(Exception):
             return cls(400, str(error), error.field, code)
         if isinstance(error, ModelError | UnsupportedError):
             return cls(400, str(error))
-        logger.error("a request failed unexpectedly", exc_info=error)
+        # The error may quote the request, and the app's owner may have set up the log's format.
+        trace = harmless("".join(traceback.format_exception(error)).rstrip())
+        logger.error("a request failed unexpectedly\n%s", trace)
         return cls(500, f"the server failed with {type(error).__name__}; its log has the cause")
 
     def body(self) -> dict[str, Any]:

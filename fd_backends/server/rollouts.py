@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -76,8 +75,10 @@ def add_rollout_routes(
         def register(read: Callable[[Body], _Action]) -> None:
             async def endpoint(request: Request) -> Response:
                 async def handle(connection: Connection) -> None:
-                    body, query = await connection.read_body() or b"{}", request.query_params
-                    action = await asyncio.to_thread(lambda: read(parse(model, body, query)))
+                    query = request.query_params
+                    action = await service.prepare(
+                        connection, lambda body: read(parse(model, body or b"{}", query))
+                    )
                     await service.stepping.between_steps(action)
                     await connection.send_json(bytes(JSONResponse(state()).body))
 

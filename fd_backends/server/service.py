@@ -5,16 +5,20 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
+import traceback
 from collections.abc import Awaitable, Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from functools import partial
+from typing import Any, Final, TypeVar
 
 import msgspec
 
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.engine.outputs.results import ENGINE_FAULTS
 from fd_backends.server.connection import Connection, events, parse
 from fd_backends.server.errors import ApiError
+from fd_backends.server.gil import ThreadSwitching
+from fd_backends.server.lanes import Lanes
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import ParsedRequest
 from fd_backends.server.protocol.base import Body
@@ -23,6 +27,9 @@ from fd_backends.server.stepping import Mailbox, Stepping
 
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
+
+_SMALL_REPLY_BYTES: Final = 256 << 10
+_MOST_UNSENT_BYTES: Final = 256 << 20
 
 
 class Service:
@@ -33,23 +40,41 @@ class Service:
         self._engine = engine
         self._options = options
         self._num_reserved = 0
-        self._readers = ThreadPoolExecutor(32, "fd-backends-prepare")
+        self._unsent_bytes = 0
+        self._lanes = Lanes()
+        self._switching = ThreadSwitching()
 
-    async def _prepare(self, work: Callable[[bytes], _T], body: bytes) -> _T:
-        """Run `work` in a separate pool, so that finished replies never queue behind it."""
-        return await asyncio.wrap_future(self._readers.submit(work, body))
+    async def prepare(self, connection: Connection, work: Callable[[bytearray], _T]) -> _T:
+        """Read a request's body, and run `work` on it in a thread of the lane for its size."""
+
+        async def read_and_work() -> _T:
+            with self._lanes.of(connection.announced_size).admit() as make_room:
+                body = await connection.read_body(make_room)
+                with self._switching.frequent():
+                    return await self._lanes.of(len(body)).run(partial(work, body))
+
+        try:
+            return await self.stepping.unless_ended(read_and_work())
+        except (ApiError, InvalidRequestError) as refusal:
+            _forget_locals(refusal)
+            raise
 
     def answer(self, model: type[Body], compute: Callable[[Body], Any]) -> Connection:
         """Serve a request that needs no engine step. `compute` turns its body into its reply."""
 
         async def handle(connection: Connection) -> None:
             with self._reserve(1):
-                body = await connection.read_body()
-                await connection.send_json(
-                    await self._prepare(
-                        lambda b: msgspec.json.encode(compute(parse(model, b))), body
-                    )
+                reply = await self.prepare(
+                    connection, lambda body: msgspec.json.encode(compute(parse(model, body)))
                 )
+                if len(reply) > _SMALL_REPLY_BYTES and self._unsent_bytes > _MOST_UNSENT_BYTES:
+                    del reply
+                    raise ApiError(429, "too many large replies are unread; try again later")
+                self._unsent_bytes += len(reply)
+                try:
+                    await connection.send_json(reply)
+                finally:
+                    self._unsent_bytes -= len(reply)
 
         return self.connection(handle)
 
@@ -58,7 +83,7 @@ class Service:
     ) -> Connection:
         """Serve a request for generation: `read` prepares it, and `writer` formats its outputs."""
 
-        def parse_request(body: bytes) -> ParsedRequest:
+        def parse_request(body: bytearray) -> ParsedRequest:
             if self._options.log_requests:
                 logger.info("request: %r", body.decode(errors="replace"))
             return read(parse(model, body))
@@ -66,7 +91,7 @@ class Service:
         async def handle(connection: Connection) -> None:
             self.stepping.check_health()
             with self._reserve(1):
-                parsed = await self._prepare(parse_request, await connection.read_body())
+                parsed = await self.prepare(connection, parse_request)
                 with self._reserve(len(parsed.requests) * parsed.samples - 1):
                     await connection.unless_client_leaves(self._run(connection, parsed, writer))
 
@@ -93,9 +118,7 @@ class Service:
     async def _run(
         self, connection: Connection, parsed: ParsedRequest, kind: type[ReplyWriter]
     ) -> None:
-        with parsed.errors_under_aliases():
-            for request in parsed.requests:
-                await request.wait_async()
+        await self.stepping.unless_ended(_wait_for_grammars(parsed))
         writer = kind(parsed, self._engine, self._options.model_names[0])
         mailbox = Mailbox(parsed.requests, connection.arrival, stream=parsed.stream)
         self.stepping.submit(parsed.requests, mailbox)
@@ -103,6 +126,22 @@ class Service:
             await (_stream if parsed.stream else _send_whole)(connection, parsed, mailbox, writer)
         finally:
             self.stepping.withdraw(mailbox)
+
+
+def _forget_locals(error: BaseException | None) -> None:
+    """Drop an error's traceback, whose frames hold the body and all that was made from it.
+
+    They are in a reference cycle with the error, so they would stay until a garbage collection.
+    """
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error.__traceback__, error = None, error.__context__
+
+
+async def _wait_for_grammars(parsed: ParsedRequest) -> None:
+    with parsed.errors_under_aliases():
+        for request in parsed.requests:
+            await request.wait_async()
 
 
 def _raise_if_all_failed(parsed: ParsedRequest, writer: ReplyWriter) -> None:

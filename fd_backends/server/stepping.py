@@ -5,8 +5,8 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import time
-from collections.abc import Callable, Sequence
-from typing import Final
+from collections.abc import Callable, Coroutine, Sequence
+from typing import Any, Final, TypeVar
 
 import async_timeout
 
@@ -15,9 +15,10 @@ from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
 from fd_backends.engine.engine import Step
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.output_queues import AsyncOutputQueue
-from fd_backends.server.errors import ApiError
+from fd_backends.server.errors import SHUTTING_DOWN, ApiError
 from fd_backends.server.metrics import Metrics
 
+_T = TypeVar("_T")
 _FAILED: Final = "the engine has failed"
 
 
@@ -44,6 +45,8 @@ class Stepping:
         self._end_reason: str | None = None
         self._controls: set[asyncio.Future[object]] = set()
         """The control commands that have not ended."""
+        self._preparing: set[asyncio.Task[Any]] = set()
+        """The work on requests that have yet to reach the engine."""
 
     def start(self) -> None:
         """Start the engine loop. A failed step ends it, and fails the server's health check."""
@@ -75,7 +78,24 @@ class Stepping:
             async with async_timeout.timeout(seconds):
                 while self._controls or not self._engine.hold_reason:
                     await asyncio.sleep(0.05)
-        self._end("the server is shutting down")
+        self._end(SHUTTING_DOWN)
+
+    async def unless_ended(self, work: Coroutine[Any, Any, _T]) -> _T:
+        """Await the reading, parsing or compiling of a request. A shutdown makes that a 503."""
+        self._preparing.add(task := asyncio.create_task(work))
+        try:
+            if self._end_reason == SHUTTING_DOWN:
+                task.cancel()
+            await asyncio.wait([task])
+        finally:
+            self._preparing.discard(task)
+            task.cancel()
+        if task.cancelled():
+            raise ApiError(503, self._end_reason or SHUTTING_DOWN)
+        try:
+            return task.result()
+        finally:
+            del task  # With its error it would form a cycle, and keep a large body in memory.
 
     def submit(self, requests: Sequence[Request], mailbox: Mailbox) -> None:
         """Start the requests, whose outputs then arrive in the mailbox."""
@@ -119,7 +139,7 @@ class Stepping:
 
     def _end(self, reason: str) -> None:
         self._end_reason = reason
-        for control in self._controls:
-            control.cancel()
+        for waiting in (*self._controls, *self._preparing):
+            waiting.cancel()
         for mailbox in {*self._mailboxes.values()}:
             mailbox.fail(ApiError(503, reason))
