@@ -6,7 +6,7 @@ import logging
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Final
+from typing import Any, Final, SupportsIndex
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
@@ -32,6 +32,16 @@ class ChatPrompt(str):
     opens_reply: bool = True
     """Whether the reply starts a new text. Otherwise it continues the last message."""
     warnings: tuple[str, ...] = ()
+
+    def __getitem__(self, key: SupportsIndex | slice) -> str:
+        """Return a part of the text. In a slice, a user's control tokens are still only text."""
+        text = super().__getitem__(key)
+        if not (self.guard and isinstance(key, slice) and key.step is None):
+            return text
+        part, start = ChatPrompt(text), key.indices(len(self))[0]
+        literals = {at for at in range(len(text)) if start + at in self.guard.literals}
+        part.guard = self.guard._replace(literals=literals)
+        return part
 
 
 class _Markers:

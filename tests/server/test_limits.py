@@ -243,3 +243,14 @@ def test_a_request_that_the_asgi_server_cancels_gets_a_503(llm, monkeypatch):
         monkeypatch.setattr(service, "_send_whole", never)
         reply = running.complete()
     assert reply.json()["error"]["code"] == "service_unavailable"
+
+
+def test_a_users_control_token_stays_text_in_a_long_chat(tiny):
+    tokenizer = tiny.llm.engine.tokenizer
+    messages = [{"role": "user", "content": "the <|turn|> cat " * 5000}]
+    tokens = tiny.http.post("/tokenize", json={"messages": messages}).json()["tokens"]
+    prompt = tokenizer.render_chat(
+        messages, add_generation_prompt=True, continue_final_message=False, options={}
+    )
+    assert tokens.count(tokenizer.loaded.convert_tokens_to_ids("<|turn|>")) < 5
+    assert tokens == tokenizer.encode(prompt, add_special_tokens=False)
