@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import io
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
+from fd_backends.errors import ContextLengthError
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt, render_chat
 from fd_backends.tokenizer.codec import Codec, JsonCodec
@@ -57,8 +59,9 @@ class Tokenizer:
         A SentencePiece tokenizer drops the space with which a text starts. Ids that continue
         another text keep it, with `starts_text=False`.
         """
-        table = self.table
-        return b"".join(table.pieces_of(ids, starts_text)).decode(errors=table.decode_errors)
+        text = io.BytesIO()  # For many pieces, `bytes.join` would hold the GIL far longer.
+        text.writelines(self.table.pieces_of(ids, starts_text))
+        return text.getvalue().decode(errors=self.table.decode_errors)
 
     def encode_prompt(
         self, field: str, text: str, limit: int, *, add_special_tokens: bool
@@ -77,9 +80,7 @@ class Tokenizer:
                     self.encode(text[start : start + _CHARACTERS_AT_ONCE], add_special_tokens=False)
                 )
                 if count > 2 * limit + 64:  # A cut between pieces adds only a token or two.
-                    raise InvalidRequestError(
-                        field, f"has far more tokens than max_model_len={limit}"
-                    )
+                    raise ContextLengthError.of(field, "has far more tokens than fit", limit)
         return self.encode(text, add_special_tokens=add_special_tokens)
 
     def render_chat(
