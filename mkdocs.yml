@@ -48,6 +48,7 @@ nav:
       - docs/async.md
       - docs/sampling.md
       - docs/guided-decoding.md
+      - docs/tokenizers.md
       - docs/server.md
       - docs/tools.md
       - docs/rl.md

@@ -69,6 +69,10 @@ class EngineLoop:
         self._unfinished: dict[OutputQueue, set[str]] = {}
         self._demand: dict[OutputQueue, Callable[[], str | None]] = {}
         """The queues whose readers are waiting, the longest first, each with its objection."""
+        self._is_stepping = False
+        self._start_thread()
+
+    def _start_thread(self) -> None:
         self._thread = threading.Thread(target=self._run, name="fd-backends-steps", daemon=True)
         self._thread.start()
 
@@ -154,15 +158,26 @@ class EngineLoop:
         self._submit(_Command(run, partial(settle, None), is_control=True))
 
     def _submit(self, command: _Command) -> None:
+        if os.getpid() != self._process:
+            self._go_on_after_fork()
         self._commands.put(command)
-        if self._has_ended or os.getpid() != self._process:
+        if self._has_ended:
             self._refuse_commands()
 
+    def _go_on_after_fork(self) -> None:
+        """A forked process has the engine, but not the loop's thread, so it starts its own."""
+        self._process, self._commands, self._demand = os.getpid(), queue.SimpleQueue(), {}
+        if self._is_stepping:
+            self._stop_reason = "this process was forked during a step; make a new engine in it"
+        if self._stop_reason:
+            self._has_ended = True
+        else:
+            self._start_thread()
+
     def _refuse_commands(self) -> None:
-        reason = self._stop_reason or "an engine cannot be used after a fork; make a new one"
         with contextlib.suppress(queue.Empty):
             while True:
-                self._commands.get_nowait().refuse(EngineError(reason))
+                self._commands.get_nowait().refuse(EngineError(self._stop_reason))
 
     # In the loop's thread
 
@@ -226,7 +241,11 @@ class EngineLoop:
         engine = self._engine
         if engine.hold_reason and (cause := engine.failure):
             raise EngineError(cause)  # Held requests never reach the device, which would say so.
-        outputs = engine.step()
+        self._is_stepping = True
+        try:
+            outputs = engine.step()
+        finally:
+            self._is_stepping = False
         self._on_step(outputs)
         if outputs:
             self._hand_out(outputs)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from typing import Final
@@ -13,8 +14,8 @@ _LONG_CALL_SECONDS: Final = 0.02
 _LONGEST_REST_SECONDS: Final = 0.2
 
 
-class ThreadSwitching:
-    """Makes Python code give up the GIL sooner while any request is being prepared.
+class _ThreadSwitching:
+    """Makes Python code give up the GIL sooner while any request or reply is being prepared.
 
     A step gives up the GIL for each op, and the event loop for each read and write. Beside a busy
     thread, they would wait Python's usual 5 ms to get it back every time.
@@ -22,20 +23,27 @@ class ThreadSwitching:
 
     def __init__(self) -> None:
         self._blocks = 0
+        self._lock = threading.Lock()
         self._usual = sys.getswitchinterval()
 
     @contextlib.contextmanager
     def frequent(self) -> Iterator[None]:
-        """Switch often during a block. Blocks may overlap, but only on the event loop."""
-        if self._blocks == 0:
-            sys.setswitchinterval(min(self._usual, _SWITCH_SECONDS))
-        self._blocks += 1
+        """Switch often during a block. Blocks may overlap."""
+        with self._lock:
+            if self._blocks == 0:
+                self._usual = sys.getswitchinterval()
+                sys.setswitchinterval(min(self._usual, _SWITCH_SECONDS))
+            self._blocks += 1
         try:
             yield
         finally:
-            self._blocks -= 1
-            if self._blocks == 0:
-                sys.setswitchinterval(self._usual)
+            with self._lock:
+                self._blocks -= 1
+                if self._blocks == 0:
+                    sys.setswitchinterval(self._usual)
+
+
+SWITCHING: Final = _ThreadSwitching()  # There is one, because the setting is the process's.
 
 
 @contextlib.contextmanager

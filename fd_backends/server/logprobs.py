@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import codecs
-from collections.abc import Container, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from fd_backends.engine import Logprob
+from fd_backends.server.lazy_json import list_of
 from fd_backends.support.safe_output import MINUS_INFINITY
+from fd_backends.tokenizer.token_table import TokenTable
 
 Entry = dict[int, Logprob]
 """The logprobs at one position: its own token first, and then the top tokens in order."""
@@ -33,11 +34,11 @@ def _by_rank(entry: Entry, top: int) -> list[tuple[int, Logprob]]:
     return sorted(_up_to(entry, top), key=lambda pair: pair[1].rank)
 
 
-def for_prompt(entries: Sequence[Entry | None], top: int, decodes: bool) -> list[Any]:
-    """Format a prompt's logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
-    return [
-        entry
-        and {
+def for_prompt(entries: Iterable[Entry | None], count: int, top: int, decodes: bool) -> Any:
+    """Format `count` tokens' logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
+
+    def item(entry: Entry | None) -> dict[int, Any] | None:
+        return entry and {
             id_: {
                 "logprob": _value(one),
                 "rank": one.rank,
@@ -45,66 +46,52 @@ def for_prompt(entries: Sequence[Entry | None], top: int, decodes: bool) -> list
             }
             for id_, one in _up_to(entry, top)
         }
-        for entry in entries
-    ]
+
+    return list_of(lambda: map(item, entries), count * (top + 1))
 
 
 def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]:
     """Format the logprobs of drawn tokens for a choice of a chat completion."""
 
-    def item(id_: int, one: Logprob) -> dict[str, Any]:
+    def token(id_: int, one: Logprob) -> dict[str, Any]:
         return {
             "token": _text(id_, one, as_ids),
             "logprob": _value(one),
             "bytes": [*one.token_bytes],
         }
 
+    def item(entry: Entry) -> dict[str, Any]:
+        best = [token(*pair) for pair in _by_rank(entry, top)[:top]]
+        return token(*next(iter(entry.items()))) | {"top_logprobs": best}
+
+    return {"content": list_of(lambda: map(item, entries), len(entries) * (top + 1))}
+
+
+def for_completion(
+    table: TokenTable,
+    ids: Sequence[int],
+    entries: Callable[[], Iterable[Entry | None]],
+    offsets: list[int],
+    top: int,
+    as_ids: bool,
+) -> dict[str, Any]:
+    """Format the logprobs of some tokens for a choice of `/v1/completions`."""
+
+    def own_values() -> Iterator[float | None]:
+        for id_, entry in zip(ids, entries(), strict=True):
+            yield _value(entry[id_]) if entry else None
+
+    def best(entry: Entry | None) -> dict[str, float] | None:
+        values: dict[str, float] = {}
+        for id_, one in _by_rank(entry or {}, top):
+            values.setdefault(_text(id_, one, as_ids), _value(one))
+        return values if entry else None
+
+    own = (Logprob(0, 0, table.texts[id_], table.pieces[id_]) for id_ in ids)
+    volume = len(ids) * (top + 1)
     return {
-        "content": [
-            item(*next(iter(entry.items())))
-            | {"top_logprobs": [item(*pair) for pair in _by_rank(entry, top)[:top]]}
-            for entry in entries
-        ]
+        "tokens": [_text(id_, one, as_ids) for id_, one in zip(ids, own, strict=True)],
+        "token_logprobs": list_of(own_values, volume),
+        "top_logprobs": list_of(lambda: map(best, entries()), volume),
+        "text_offset": offsets,
     }
-
-
-class CompletionLogprobs:
-    """Collects the logprobs of one choice, in the format of `/v1/completions`.
-
-    Its `text_offset` counts the characters of the choice's text, and carries on from chunk to
-    chunk.
-    """
-
-    def __init__(self, pieces: list[bytes], top: int, as_ids: bool) -> None:
-        self._pieces, self._top, self._as_ids = pieces, top, as_ids
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._offset = 0
-        self._lists: dict[str, list[Any]] = {}
-
-    def add(
-        self, ids: Sequence[int], entries: Sequence[Entry | None], hidden: Container[int]
-    ) -> None:
-        """Append tokens. Those in `hidden` are not in the text, so they do not move the offset."""
-        for id_, entry in zip(ids, entries, strict=True):
-            piece, best = self._pieces[id_], dict[str, float]()
-            own = entry[id_] if entry else Logprob(0, 0, piece.decode(errors="replace"), piece)
-            for other, one in _by_rank(entry or {}, self._top):
-                best.setdefault(_text(other, one, self._as_ids), _value(one))
-            for key, value in (
-                ("tokens", _text(id_, own, self._as_ids)),
-                ("token_logprobs", entry and _value(own)),
-                ("top_logprobs", entry and best),
-                ("text_offset", self._offset),
-            ):
-                self._lists.setdefault(key, []).append(value)
-            self._offset += 0 if id_ in hidden else len(self._decoder.decode(piece))
-
-    def restart_at(self, offset: int) -> None:
-        """Set the text offset of the next token, such as the first after an echoed prompt."""
-        self._decoder.reset()
-        self._offset = offset
-
-    def take(self) -> dict[str, list[Any]]:
-        """Return, and forget, what has been added since the last call."""
-        keys = "tokens", "token_logprobs", "top_logprobs", "text_offset"
-        return {key: self._lists.pop(key, []) for key in keys}

@@ -36,7 +36,9 @@ class Chat(NamedTuple):
 def _content(message: ChatMessage) -> str:
     if isinstance(message.content, str):
         return message.content
-    return content_text([{"text": part.text or part.refusal} for part in message.content])
+    return content_text(
+        [{"type": "text", "text": part.text or part.refusal} for part in message.content]
+    )
 
 
 def _call(call: ToolCall) -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 from fd_backends.contract import InvalidRequestError
@@ -12,6 +13,11 @@ from fd_backends.engine import Engine, Request
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
+from fd_backends.server.logprob_memory import (
+    PROMPT_LOGPROB_BYTES,
+    SAMPLED_LOGPROB_BYTES,
+    USUAL_TOP_LOGPROBS,
+)
 from fd_backends.server.messages import format_without_template, read_chat
 from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
 from fd_backends.server.protocol.base import MISSING
@@ -23,6 +29,7 @@ from fd_backends.server.protocol.generation import (
 from fd_backends.server.sampling_fields import read_sampling, token_ids
 from fd_backends.server.tools import constrain_calls, read_tools
 from fd_backends.support import checks
+from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tool_calls.parser import CallPatterns
 
 
@@ -49,6 +56,14 @@ class ParsedRequest:
     requests: list[Request] = field(default_factory=list)
     echoes: list[str] = field(default_factory=list)
     """For each prompt, the text that `echo` puts before its replies."""
+    echo_offsets: list[list[int] | None] = field(default_factory=list)
+    """For each prompt that was given as text, where its tokens start in that text."""
+    starts_text: bool | None = None
+    """Whether the reply is a text of its own. None leaves that to the engine."""
+    is_guided: bool = False
+    warnings: tuple[str, ...] = ()
+    logprob_bytes: int = 0
+    """What its logprobs may take in memory, if it asks for more top tokens than is usual."""
     aliases: dict[str, str] = field(default_factory=dict)
     """The request's own names for fields of `SamplingParams`."""
 
@@ -101,6 +116,8 @@ class RequestParser:
             ids = self._ids(body.prompt_token_ids or text, body.add_special_tokens)
         ids += token_ids("completion_token_ids", body.completion_token_ids, self._engine.vocab_size)
         parsed.echoes = [echo]
+        parsed.starts_text = not (body.continue_final_message or body.completion_token_ids)
+        parsed.warnings = text.warnings if isinstance(text, ChatPrompt) else ()
         return self._finish(parsed, sampling, constraints, [ids])
 
     def completion(self, body: CompletionRequest) -> ParsedRequest:
@@ -121,6 +138,12 @@ class RequestParser:
         ]
         if parsed.echo and parsed.logprobs is not None:
             sampling["prompt_logprobs"] = parsed.logprobs
+            offsets = partial(
+                self._engine.tokenizer.offsets, add_special_tokens=body.add_special_tokens
+            )
+            parsed.echo_offsets = [
+                offsets(one) if isinstance(one, str) else None for one in prompts
+            ]
         return self._finish(parsed, sampling, read_constraints(body), ids)
 
     def _start(self, body: GenerationRequest) -> tuple[ParsedRequest, dict[str, Any]]:
@@ -190,11 +213,17 @@ class RequestParser:
             )
             guided = one_constraint(constraints, self._options)
             params = SamplingParams(**sampling, logprobs=parsed.logprobs, guided_decoding=guided)
-            self._check_volume(params, prompts, parsed.echo)
-            parsed.requests = [self._engine.prepare(prompt, params) for prompt in prompts]
+            parsed.is_guided = guided is not None
+            parsed.logprob_bytes = self._check_volume(params, prompts, parsed.echo)
+            parsed.requests = [
+                self._engine.prepare(prompt, params, starts_text=parsed.starts_text)
+                for prompt in prompts
+            ]
         return parsed
 
-    def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:
+    def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> int:
+        """Refuse a request that is too large, and return its `logprob_bytes`."""
+        size = 0
         edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
         if edits * len(prompts) > MOST_EDITS:
             raise InvalidRequestError(
@@ -207,9 +236,16 @@ class RequestParser:
             for name, count in (("logprobs", new_tokens), ("prompt_logprobs", scored)):
                 if (top := getattr(params, name)) is not None:
                     volumes["logprobs" if echo else name] += params.n * count * (top + 1)
+                    each = (
+                        SAMPLED_LOGPROB_BYTES * params.n
+                        if name == "logprobs"
+                        else PROMPT_LOGPROB_BYTES
+                    )
+                    size += count * (top + 1) * each if top > USUAL_TOP_LOGPROBS else 0
         if (volume := sum(volumes.values())) > MOST_LOGPROBS:
             raise InvalidRequestError(
                 max(volumes, key=volumes.__getitem__),
                 f"the reply could hold {volume:,} logprobs, and the limit is {MOST_LOGPROBS:,}; "
                 "ask for fewer top tokens, prompts, samples or max_tokens",
             )
+        return size

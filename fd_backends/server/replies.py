@@ -5,13 +5,16 @@ from __future__ import annotations
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from itertools import chain
 from typing import Any
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server import logprobs
 from fd_backends.server.parsed_request import ParsedRequest
+from fd_backends.server.text_offsets import TextOffsets
 from fd_backends.server.tools import write_call
+from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import ToolCallParser
 
@@ -48,7 +51,8 @@ class ReplyWriter(ABC):
 
     def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
         """Return the fields that only the first chunk has at its top level."""
-        return {"warnings": first.warnings} if first.warnings else {}
+        warnings = self._parsed.warnings + first.warnings
+        return {"warnings": warnings} if warnings else {}
 
     def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
         """Make a chunk for each choice that has a delta. The keys are the prompts' numbers."""
@@ -118,7 +122,10 @@ class ReplyWriter(ABC):
             choice["prompt_logprobs"] = None
         if first and first.prompt_logprobs and parsed.prompt_logprobs is not None:
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                first.prompt_logprobs, parsed.prompt_logprobs, parsed.decodes_tokens
+                first.prompt_logprobs,
+                len(first.prompt_token_ids),
+                parsed.prompt_logprobs,
+                parsed.decodes_tokens,
             )
         if first and first.prompt_entropy:
             choice["prompt_entropy"] = first.prompt_entropy
@@ -131,7 +138,9 @@ class ReplyWriter(ABC):
         decode = self._engine.tokenizer.decode
         ids = {
             "completion_token_ids": output.token_ids,
-            "completion_tokens": decode(output.token_ids),
+            "completion_tokens": decode(
+                output.token_ids, starts_text=bool(first and self._parsed.starts_text)
+            ),
         }
         if first:
             prompt = first.prompt_token_ids
@@ -202,7 +211,7 @@ class CompletionWriter(ReplyWriter):
 
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         super().__init__(parsed, engine, model)
-        self._logprobs: dict[int, logprobs.CompletionLogprobs] = {}
+        self._offsets: dict[int, TextOffsets] = {}
 
     def _body(
         self, index: int, output: CompletionOutput, first: RequestOutput | None
@@ -212,18 +221,31 @@ class CompletionWriter(ReplyWriter):
         body = {"text": echo + output.text, **self._token_ids(output, first)}
         if parsed.logprobs is None:
             return body
+        ids, entries, offsets = output.token_ids, output.logprobs or (), []
+        echoed: Iterable[logprobs.Entry | None] = ()
         if first:
-            lists = logprobs.CompletionLogprobs(table.pieces, parsed.logprobs, parsed.tokens_as_ids)
-            self._logprobs[index] = lists
+            prompt = first.prompt_token_ids
+            space = FirstSpace(
+                table, starts_text=table.has_no_text(prompt), is_guided=parsed.is_guided
+            )
+            hidden = table.special if parsed.hides_special else ()
+            self._offsets[index] = TextOffsets(table, space, hidden, start=len(echo))
             if parsed.echo and first.prompt_logprobs:
-                ids = first.prompt_token_ids
-                added = {
-                    id_ for id_ in table.special.intersection(ids) if table.texts[id_] not in echo
-                }
-                lists.add(ids, first.prompt_logprobs, added)
-                lists.restart_at(len(echo))
-        lists = self._logprobs[index]
-        lists.add(
-            output.token_ids, output.logprobs or (), table.special if parsed.hides_special else ()
+                ids, echoed = prompt + ids, first.prompt_logprobs
+                offsets = self._echo_offsets(index // parsed.samples, prompt)
+        offsets = offsets + self._offsets[index].of(output.token_ids)
+        lists = logprobs.for_completion(
+            table,
+            ids,
+            lambda: chain(echoed, entries),
+            offsets,
+            parsed.logprobs,
+            parsed.tokens_as_ids,
         )
-        return body | {"logprobs": lists.take()}
+        return body | {"logprobs": lists}
+
+    def _echo_offsets(self, number: int, prompt: list[int]) -> list[int]:
+        """A text has its tokenizer's offsets. Token ids have those of their decoding."""
+        table = self._engine.tokenizer.table
+        space = FirstSpace(table, starts_text=True, is_guided=False)
+        return self._parsed.echo_offsets[number] or TextOffsets(table, space, ()).of(prompt)

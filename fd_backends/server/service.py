@@ -6,19 +6,22 @@ import asyncio
 import contextlib
 import logging
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, Final, TypeVar
 
 import msgspec
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.engine import Engine
+from fd_backends.engine import Engine, RequestOutput
 from fd_backends.engine.outputs.results import ENGINE_FAULTS
 from fd_backends.server.connection import Connection, events, parse
 from fd_backends.server.errors import ApiError
-from fd_backends.server.gil import ThreadSwitching
+from fd_backends.server.gil import SWITCHING
 from fd_backends.server.lanes import Lanes
+from fd_backends.server.lazy_json import json_pieces
+from fd_backends.server.logprob_memory import LogprobMemory
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import ParsedRequest
 from fd_backends.server.protocol.base import Body
@@ -28,6 +31,7 @@ from fd_backends.server.stepping import Mailbox, Stepping
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
+_MOST_LOGPROBS_ON_THE_LOOP: Final = 1024
 _SMALL_REPLY_BYTES: Final = 256 << 10
 _MOST_UNSENT_BYTES: Final = 256 << 20
 
@@ -42,7 +46,7 @@ class Service:
         self._num_reserved = 0
         self._unsent_bytes = 0
         self._lanes = Lanes()
-        self._switching = ThreadSwitching()
+        self._logprob_memory = LogprobMemory()
 
     async def prepare(self, connection: Connection, work: Callable[[bytearray], _T]) -> _T:
         """Read a request's body, and run `work` on it in a thread of the lane for its size."""
@@ -50,7 +54,7 @@ class Service:
         async def read_and_work() -> _T:
             with self._lanes.of(connection.announced_size).admit() as make_room:
                 body = await connection.read_body(make_room)
-                with self._switching.frequent():
+                with SWITCHING.frequent():
                     return await self._lanes.of(len(body)).run(partial(work, body))
 
         try:
@@ -121,11 +125,14 @@ class Service:
         await self.stepping.unless_ended(_wait_for_grammars(parsed))
         writer = kind(parsed, self._engine, self._options.model_names[0])
         mailbox = Mailbox(parsed.requests, connection.arrival, stream=parsed.stream)
-        self.stepping.submit(parsed.requests, mailbox)
+        if parsed.logprob_bytes:
+            await self.stepping.unless_ended(self._logprob_memory.take(parsed.logprob_bytes))
         try:
+            self.stepping.submit(parsed.requests, mailbox)
             await (_stream if parsed.stream else _send_whole)(connection, parsed, mailbox, writer)
         finally:
             self.stepping.withdraw(mailbox)
+            self._logprob_memory.give_back(parsed.logprob_bytes)
 
 
 def _forget_locals(error: BaseException | None) -> None:
@@ -156,24 +163,57 @@ async def _send_whole(
     connection: Connection, parsed: ParsedRequest, mailbox: Mailbox, writer: ReplyWriter
 ) -> None:
     results = await mailbox.take()
-    data = await asyncio.to_thread(lambda: msgspec.json.encode(writer.whole(results)))
-    _raise_if_all_failed(parsed, writer)
-    await connection.send_json(data)
+
+    def pieces() -> Iterator[bytes]:
+        reply = writer.whole(results)
+        _raise_if_all_failed(parsed, writer)
+        yield from json_pieces(reply)
+        _free_logprobs(results)
+
+    await connection.send_json_in_pieces(_built_off_the_loop(pieces()))
 
 
 async def _stream(
     connection: Connection, parsed: ParsedRequest, mailbox: Mailbox, writer: ReplyWriter
 ) -> None:
+    def pieces(deltas: dict[int, RequestOutput]) -> Iterator[bytes]:
+        for chunk in writer.chunks(deltas):
+            yield from json_pieces(chunk, b"data: ", b"\n\n")
+        _free_logprobs(deltas)
+
     await connection.start_stream()
     while not mailbox.exhausted:
         deltas = await mailbox.take()
-        if (
-            any(result.prompt_logprobs for result in deltas.values())
-            or (parsed.logprobs or 0) > 100
-        ):
-            data = await asyncio.to_thread(lambda: events(writer.chunks(deltas)))  # noqa: B023
+        if _is_quick_to_write(parsed, deltas):
+            await connection.write(events(writer.chunks(deltas)))
         else:
-            data = events(writer.chunks(deltas))
-        await connection.write(data)
+            await connection.write_pieces(_built_off_the_loop(pieces(deltas)))
     _raise_if_all_failed(parsed, writer)
     await connection.end_stream(*[writer.usage_chunk()] * parsed.include_usage)
+
+
+def _is_quick_to_write(parsed: ParsedRequest, deltas: dict[int, RequestOutput]) -> bool:
+    if any(result.prompt_logprobs for result in deltas.values()):
+        return False
+    if parsed.logprobs is None:
+        return True
+    tokens = sum(len(one.token_ids) for result in deltas.values() for one in result.outputs)
+    return tokens * (parsed.logprobs + 1) <= _MOST_LOGPROBS_ON_THE_LOOP
+
+
+async def _built_off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[list[bytes]]:
+    """Build a reply in another thread, two pieces at a time. Fewer than two are its last."""
+    while True:
+        with SWITCHING.frequent():
+            some = await asyncio.to_thread(lambda: [*islice(pieces, 2)])
+        yield some
+        if len(some) < 2:
+            return
+
+
+def _free_logprobs(results: dict[int, RequestOutput]) -> None:
+    """Free them one token at a time, since freeing millions in one go would hold the GIL."""
+    for result in results.values():
+        for output in result.outputs:
+            while output.logprobs:
+                output.logprobs.pop()

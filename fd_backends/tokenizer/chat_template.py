@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import logging
 import re
 import secrets
 from collections.abc import Callable, Mapping, Sequence
@@ -11,9 +10,8 @@ from typing import Any, Final, SupportsIndex
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.tokenizer.codec import Guard, any_of
-from fd_backends.tokenizer.messages import checked_message
+from fd_backends.tokenizer.messages import as_given, checked_message
 
-logger = logging.getLogger(__name__)
 Turn = dict[str, Any]
 
 _MOST_MESSAGES: Final = 100_000
@@ -109,7 +107,6 @@ def render_chat(
         names = ", ".join(f"messages[{at}] ({turns[at]['role']!r:.40})" for at in dropped[:5])
         more = f" and {len(dropped) - 5:,} more" if len(dropped) > 5 else ""
         prompt.warnings = (f"the model's chat template leaves out {names}{more}",)
-        logger.warning("%s", *prompt.warnings)
     return prompt
 
 
@@ -138,16 +135,17 @@ def _choose_turns(
         return None if extra_key in shown else (text, missing)
 
     as_strings = trial(plain)
-    if any(not isinstance(message.get("content"), str) for message in given):
-        as_given = trial(turns := [dict(message) for message in given])
-        if as_given and not (
+    turns = [as_given(message) for message in given]
+    if any(not isinstance(turn.get("content"), str) for turn in turns):
+        unchanged = trial(turns)
+        if unchanged and not (
             as_strings
             and (
-                len(as_given[1]) > len(as_strings[1])
-                or as_given[0].count("None") > as_strings[0].count("None")
+                len(unchanged[1]) > len(as_strings[1])
+                or unchanged[0].count("None") > as_strings[0].count("None")
             )
         ):
-            return turns, as_given[1]
+            return turns, unchanged[1]
     return plain, as_strings[1] if as_strings else []
 
 

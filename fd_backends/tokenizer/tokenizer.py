@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
@@ -14,6 +15,8 @@ from fd_backends.tokenizer.chat_template import ChatPrompt, render_chat
 from fd_backends.tokenizer.codec import Codec, JsonCodec
 from fd_backends.tokenizer.loading import sentencepiece_model
 from fd_backends.tokenizer.token_table import TokenTable
+
+logger = logging.getLogger(__name__)
 
 _CHARACTERS_AT_ONCE: Final = 1 << 16
 
@@ -73,6 +76,8 @@ class Tokenizer:
         """
         self.require(field)
         checks.text(field, text)
+        for warning in text.warnings if isinstance(text, ChatPrompt) else ():
+            logger.warning("%s", warning)
         if len(text) > max(limit, _CHARACTERS_AT_ONCE):
             count = 0
             for start in range(0, len(text), _CHARACTERS_AT_ONCE):

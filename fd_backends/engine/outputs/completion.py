@@ -9,6 +9,7 @@ from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.engine.outputs.results import CompletionOutput, FinishReason, SampleError
 from fd_backends.sampling import SamplingParams
 from fd_backends.sampling.thinking import Thought
+from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tokenizer.token_table import TokenTable
 
 TokenLogprobs = tuple[Entries, float]
@@ -29,7 +30,6 @@ class CompletionBuilder:
     ) -> None:
         self.holds_text = False
         """While this is set, deltas have no text, because it may end in part of a thinking mark."""
-        self._table = table
         self._pieces = table.pieces
         self._hidden = table.special if params.skip_special_tokens else frozenset()
         if text_markers:
@@ -37,11 +37,9 @@ class CompletionBuilder:
         self._detokenizer = Detokenizer(
             tuple(params.stop or ()), params.include_stop_str_in_output, table.decode_errors
         )
-        # A SentencePiece tokenizer drops the space that starts a text. A guided answer always
-        # counts as a text of its own, since it must meet its constraint as it stands.
-        self._opens_text = starts_text and table.drops_first_space
-        self._opens_answer = bool(params.guided_decoding) and table.drops_first_space
-        self._blank_token: int | None = None
+        self._first_space = FirstSpace(
+            table, starts_text=starts_text, is_guided=bool(params.guided_decoding)
+        )
         self._delta = CompletionOutput(
             index=index,
             logprobs=None if params.logprobs is None else [],
@@ -98,23 +96,13 @@ class CompletionBuilder:
             if delta.entropy is not None:
                 delta.entropy.append(entropy)
         piece = b"" if hidden or token in self._hidden else self._pieces[token]
-        if (self._opens_text or self._opens_answer) and piece:
-            piece = self._without_first_space(token, is_answer=thought is None)
+        if self._first_space.is_pending and piece:
+            piece = self._first_space.piece(token, is_answer=thought is None)
         if thought:
             return self._add_thought(piece, thought, may_stop)
         text, stop_string = self._detokenizer.push(piece, may_stop)
         self._text.append(text)
         return stop_string
-
-    def _without_first_space(self, token: int, *, is_answer: bool) -> bytes:
-        piece = self._pieces[token]
-        if self._opens_answer and is_answer:
-            self._opens_text = self._opens_answer = False
-            return piece.removeprefix(b" ")
-        if self._opens_text:
-            piece = self._table.opening_piece(token, self._blank_token)
-            self._opens_text, self._blank_token = not piece, token
-        return piece
 
     def _add_thought(self, piece: bytes, thought: Thought, may_stop: bool) -> str | None:
         """Count all text so far as thinking. The token that ends it may also start the answer."""
@@ -122,7 +110,7 @@ class CompletionBuilder:
         text, stop_string = self._detokenizer.push(piece[:cut], may_stop)
         self._text.append(text + self._detokenizer.flush() if thought.is_last else text)
         self._thinking_parts = len(self._text)
-        self._opens_answer = self._earlier_answers is not None and self._table.drops_first_space
+        self._first_space.await_answer()
         if piece[cut:] and stop_string is None:
             text, stop_string = self._detokenizer.push(piece[cut:], may_stop)
             self._text.append(text)
