@@ -33,10 +33,12 @@ class Chat(NamedTuple):
     """The format in which the reply writes its tool calls."""
 
 
-def _content(message: ChatMessage) -> str:
-    if isinstance(message.content, str):
-        return message.content
-    return content_text([{"text": part.text or part.refusal} for part in message.content])
+def _content(message: ChatMessage) -> str | list[dict[str, str]] | None:
+    """The content keeps its form, since some templates treat parts and null in their own way."""
+    if not isinstance(message.content, str):
+        return [{"type": "text", "text": part.text or part.refusal} for part in message.content]
+    is_null = message.tool_calls and "content" not in message.model_fields_set
+    return None if is_null else message.content
 
 
 def _call(call: ToolCall) -> dict[str, Any]:
@@ -114,7 +116,9 @@ def read_chat(
     if body.disable_chat_template:
         plain = prepare_conversation(turns, None, "", options.tool_call_parser).messages
         call_format = format_without_template(tools, tokenizer, options)
-        return Chat("".join(turn["content"] for turn in plain), thinking_off, "", call_format)
+        return Chat(
+            "".join(content_text(turn["content"]) for turn in plain), thinking_off, "", call_format
+        )
     try_template = partial(
         tokenizer.render_chat,
         add_generation_prompt=True,
@@ -131,4 +135,5 @@ def read_chat(
         options=kwargs | conversation.template_variables,
     )
     is_continued = turns[-1]["role"] == "assistant" or not opens_reply
-    return Chat(text, thinking_off, turns[-1]["content"] * is_continued, conversation.format)
+    continued = content_text(turns[-1]["content"]) * is_continued
+    return Chat(text, thinking_off, continued, conversation.format)

@@ -94,11 +94,17 @@ def _with_results_from_user(turns: list[Message]) -> list[Message]:
     adapted = []
     for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
         if are_results:
-            results = (f"<tool_response>\n{turn['content']}\n</tool_response>" for turn in run)
+            results = (f"<tool_response>\n{_text_of(turn)}\n</tool_response>" for turn in run)
             adapted.append({"role": "user", "content": "\n".join(results)})
         else:
             adapted.extend(run)
     return adapted
+
+
+def _text_of(turn: Message) -> str:
+    """A turn's content may be text, None or a list of text parts."""
+    content = turn.get("content") or ""
+    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _system_turn(turns: list[Message]) -> Message:
@@ -115,7 +121,7 @@ def _describe_tools(turns: list[Message], tools: Tools, format_: CallFormat | No
         example = {"name": "FUNCTION", "arguments": {"KEY": "VALUE"}}
         lines += ["To call one, write:", write_calls([example], format_)]
     system = _system_turn(turns)
-    system["content"] = "\n\n".join(filter(None, [system["content"], "\n".join(lines)]))
+    system["content"] = "\n\n".join(filter(None, [_text_of(system), "\n".join(lines)]))
 
 
 def _adapt(message: Message, traits: TemplateTraits, format_: CallFormat) -> list[Message]:
@@ -128,16 +134,16 @@ def _adapt(message: Message, traits: TemplateTraits, format_: CallFormat) -> lis
     if not (calls := turn.pop("tool_calls", None)):
         return [turn]
     if traits.shows_calls:
-        if not turn["content"] and traits.tests_for_null_content:
+        if not turn.get("content") and traits.tests_for_null_content:
             turn["content"] = None
         return [turn | {"tool_calls": [_adapt_call(call, traits, format_) for call in calls]}]
     functions = [call["function"] for call in calls]
     if format_ is formats.GLM_4:
-        return [turn] * bool(turn["content"]) + [
+        return [turn] * bool(_text_of(turn)) + [
             {"role": turn["role"], "metadata": one["name"], "content": _arguments_text(one)}
             for one in functions
         ]
-    return [turn | {"content": turn["content"] + write_calls(functions, format_)}]
+    return [turn | {"content": _text_of(turn) + write_calls(functions, format_)}]
 
 
 def _short_id(id_: Any) -> str:
@@ -161,7 +167,7 @@ def _adapt_call(call: Message, traits: TemplateTraits, format_: CallFormat) -> M
 
 def _arguments_object(function: Message) -> Any:
     """The arguments of a call that was cut short are no JSON, and stay text."""
-    arguments = function.get("arguments") or {}
+    arguments: Any = function.get("arguments") or {}
     with contextlib.suppress(TypeError, ValueError, RecursionError):
         return json.loads(arguments)
     return arguments

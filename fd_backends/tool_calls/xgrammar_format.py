@@ -20,8 +20,8 @@ def write_format(rules: CallRules, max_whitespace: int) -> Format:
         if not rules.format.bare_starts:
             return anywhere
         text = {"type": "grammar", "grammar": _first_text(rules.bare_starts(), opening)}
-        lead = {"type": "optional", "content": _sequence(text, opening)}
-        return _any_of([text, _sequence(lead, ending, *[anywhere] * rules.parallel)])
+        before = {"type": "optional", "content": _sequence(text, opening)}
+        return _any_of([text, _sequence(before, ending, *[anywhere] * rules.parallel)])
     lead = _sequence(GAP, opening) if opening else None
     first = {"type": "optional", "content": lead} if rules.format.bare_starts else lead
     more = [{"type": "star", "content": _sequence(lead, calls)}] * _repeats(rules)

@@ -96,7 +96,7 @@ class ChatMessage(RequestModel):
         | Annotated[list[ContentPart], Field(fail_fast=True), Tag(AS_LIST)],
         Discriminator(lambda value: AS_LIST if isinstance(value, list) else AS_TEXT),
     ] = ""
-    """The text, or a list of parts that are joined with newlines."""
+    """The text, or a list of parts. Newlines join them, unless the chat template does."""
     name: Any = None
     """The speaker's name, which is passed to the chat template."""
     tool_call_id: Any = None
