@@ -22,6 +22,7 @@ from fd_backends.server.protocol.generation import (
 from fd_backends.server.sampling_fields import read_sampling, token_ids
 from fd_backends.server.tools import constrain_calls, read_tools
 from fd_backends.support import checks
+from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tool_calls.parser import CallPatterns
 
 
@@ -45,6 +46,10 @@ class ParsedRequest:
     """Finds the tool calls of a reply that may make some."""
     answer_tags: tuple[str, str] | None = None
     """The tags to remove from around the answer of a reply that makes no tool calls."""
+    starts_text: bool | None = None
+    """Whether a chat's reply is a text of its own. None leaves that to the engine."""
+    warnings: tuple[str, ...] = ()
+    """What the client should know of how its chat was rendered."""
     requests: list[Request] = field(default_factory=list)
     echoes: list[str] = field(default_factory=list)
     """For each prompt, the text that `echo` puts before its replies."""
@@ -87,6 +92,9 @@ class RequestParser:
             chat = read_chat(body, tools, self._engine.tokenizer, self._options)
             sampling["enable_thinking"] = False if chat.thinking_off else None
             text, echo, call_format = chat.text, chat.continued, chat.call_format
+            if isinstance(text, ChatPrompt) and not body.prompt_token_ids:
+                parsed.starts_text = text.opens_reply and not body.completion_token_ids
+                parsed.warnings = text.warnings
         else:
             call_format = format_without_template(tools, self._engine.tokenizer, self._options)
         if body.continue_final_message:
@@ -189,7 +197,10 @@ class RequestParser:
             guided = one_constraint(constraints, self._options)
             params = SamplingParams(**sampling, logprobs=parsed.logprobs, guided_decoding=guided)
             self._check_volume(params, prompts, parsed.echo)
-            parsed.requests = [self._engine.prepare(prompt, params) for prompt in prompts]
+            parsed.requests = [
+                self._engine.prepare(prompt, params, starts_text=parsed.starts_text)
+                for prompt in prompts
+            ]
         return parsed
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:

@@ -48,7 +48,8 @@ class ReplyWriter(ABC):
 
     def _extras(self, first: RequestOutput, choice: dict[str, Any]) -> dict[str, Any]:
         """Return the fields that only the first chunk has at its top level."""
-        return {"warnings": first.warnings} if first.warnings else {}
+        warnings = (*self._parsed.warnings, *first.warnings)
+        return {"warnings": warnings} if warnings else {}
 
     def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
         """Make a chunk for each choice that has a delta. The keys are the prompts' numbers."""

@@ -115,3 +115,9 @@ def test_the_flag_names_a_parser_only_if_it_is_given(flags, parser):
 def test_an_unknown_parser_is_refused_by_name():
     with pytest.raises(ConfigError, match="'pythonic' is not known; give one of auto, hermes"):
         ServerOptions(model_names=("m",), tool_call_parser="pythonic")
+
+
+def test_a_reply_names_the_turns_that_its_template_leaves_out(serve):
+    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+    reply = serve(chat_template="{{ messages[-1].content }}").chat(messages=messages).json()
+    assert reply["warnings"] == ["the model's chat template leaves out messages[0] ('system')"]
