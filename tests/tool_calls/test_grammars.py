@@ -118,13 +118,14 @@ TYPED_VALUES = [
     ({"type": "string", "maxLength": 4}, [" ab", "1234"]),
     ({"type": "string", "format": "date"}, ["2020-02-03"]),
     ({"type": "number"}, [1.5, -3]),
+    ({"enum": [f"c{number}" for number in range(3000)]}, ["c0", "c2999"]),
     ({"type": "array", "items": {"type": "string"}}, [["</parameter>", "</arg_value>"], []]),
     ({}, [1, "a", {"b": None}, False]),
 ]
 
 
 @pytest.mark.parametrize("family", XML)
-@pytest.mark.parametrize(("schema", "values"), TYPED_VALUES, ids=str)
+@pytest.mark.parametrize(("schema", "values"), TYPED_VALUES, ids=lambda given: str(given)[:50])
 def test_xml_values_are_typed_by_their_schema(family, schema, values):
     rules = rules_of(family, {"add": holding(schema)})
     grammar = compiled(rules)
