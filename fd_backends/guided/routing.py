@@ -28,7 +28,7 @@ from fd_backends.guided.tool_call_tag import ToolCallTag
 from fd_backends.guided.validation import Validator
 from fd_backends.tool_calls.lark_rules import fits_lark
 from fd_backends.tool_calls.tools import CallRules
-from fd_backends.tool_calls.xgrammar_format import write_format
+from fd_backends.tool_calls.xgrammar_format import is_slow_in_xgrammar, write_format
 
 if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
@@ -167,7 +167,11 @@ class Router:
 
     def _tool_calls(self, rules: CallRules, max_whitespace: int) -> Recipe:
         tag, dropped, source = ToolCallTag(rules), list[str](), None
-        is_hard = tag.inexact or any(map(_is_long_for_xgrammar, tag.schemas))
+        is_hard = (
+            tag.inexact
+            or any(map(_is_long_for_xgrammar, tag.schemas))
+            or is_slow_in_xgrammar(rules)
+        )
 
         def relaxed(schema: Schema) -> Any:
             root, keywords = self._relax(schema, max_whitespace)

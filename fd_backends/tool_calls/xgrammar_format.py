@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.tool_calls.formats import GAP, SLOT_PATTERNS, Slot, with_name
 from fd_backends.tool_calls.tools import CallRules
 
 Format = dict[str, Any]
+
+_MOST_BARE_CHARACTERS: Final = 1000
+
+
+def is_slow_in_xgrammar(rules: CallRules) -> bool:
+    """Tell whether compiling could take seconds, as each character of a bare start needs a rule."""
+    return rules.allows_text and sum(map(len, rules.bare_starts())) > _MOST_BARE_CHARACTERS
 
 
 def write_format(rules: CallRules, max_whitespace: int) -> Format:

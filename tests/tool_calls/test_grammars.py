@@ -185,3 +185,11 @@ def test_replayed_arguments_take_the_shape_that_the_template_uses(use, arguments
     template = f"{{% for c in messages[0].tool_calls %}}{use}{{% endfor %}}"
     [turn] = prepare_conversation(messages, None, template, "auto").messages
     assert turn["tool_calls"][0]["function"]["arguments"] == arguments
+
+
+def test_many_bare_calls_are_left_to_guidance():
+    schemas = {f"tool_{number}": holding({"enum": [7]}) for number in range(100)}
+    grammar = compiled(rules_of("llama3_json", schemas, parallel=False))
+    texts = [written("llama3_json", value, name="tool_99") for value in (7, 8)]
+    assert [accepts(grammar, VOCABULARY, text) for text in texts] == [True, False]
+    assert grammar.engine == "guidance"
