@@ -1,6 +1,7 @@
 import dataclasses
 import itertools
 import threading
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -267,3 +268,29 @@ def test_a_grammar_that_sticks_in_a_batch_fails_alone(llm, monkeypatch, gate):
     bad, good = (result.outputs[0] for result in llm.generate([OFF] * 2, [stuck, healthy]))
     assert (bad.text, good) == ("xxxxx7", expected)
     assert "more than 1 s for one token" in bad.error
+
+
+@pytest.mark.parametrize("end", ["valid", "invalid", "abort"])
+def test_others_step_on_while_a_reply_is_validated(llm, monkeypatch, end):
+    engine, verdict = llm.engine, Future()
+    monkeypatch.setattr(guide.Guide, "check", lambda self, text, cut: verdict)
+    guided = engine.prepare(
+        OFF, SamplingParams(guided_decoding=Guided(choice=["no"])), request_id="g"
+    )
+    guided.wait()
+    engine.add(guided)
+    engine.add(engine.prepare(OFF, PLAIN, request_id="plain"))
+    early = []
+    while not any(delta.finished for delta in early):
+        early += engine.step()
+    assert [delta.request_id for delta in early if delta.finished] == ["plain"]
+    if end == "abort":
+        engine.abort("g")
+    else:
+        verdict.set_result(None if end == "valid" else "it is wrong")
+    [output] = drain(engine, early)["g"].outputs
+    assert (output.text, output.finish_reason, output.error, verdict.cancelled()) == {
+        "valid": ("no", "stop", None, False),
+        "invalid": ("no", "error", "it is wrong", False),
+        "abort": ("no", "abort", None, True),
+    }[end]

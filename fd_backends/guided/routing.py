@@ -28,7 +28,7 @@ from fd_backends.guided.tool_call_tag import ToolCallTag
 from fd_backends.guided.validation import Validator
 from fd_backends.tool_calls.lark_rules import fits_lark
 from fd_backends.tool_calls.tools import CallRules
-from fd_backends.tool_calls.xgrammar_format import write_format
+from fd_backends.tool_calls.xgrammar_format import is_slow_in_xgrammar, write_format
 
 if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
@@ -173,7 +173,11 @@ class Router:
             dropped.extend(keywords)
             return root
 
-        is_hard = tag.inexact or any(map(_is_long_for_xgrammar, tag.schemas))
+        is_hard = (
+            tag.inexact
+            or any(map(_is_long_for_xgrammar, tag.schemas))
+            or is_slow_in_xgrammar(rules)
+        )
         if fits_lark(rules) and self._engine(suits_xgrammar=not is_hard).name == "guidance":
             try:
                 source = self._guidance.tool_calls(tag.rules_with(relaxed), max_whitespace)

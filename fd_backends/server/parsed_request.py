@@ -53,15 +53,16 @@ class ParsedRequest:
     """Finds the tool calls of a reply that may make some."""
     answer_tags: tuple[str, str] | None = None
     """The tags to remove from around the answer of a reply that makes no tool calls."""
+    starts_text: bool | None = None
+    """Whether a chat's reply is a text of its own. None leaves that to the engine."""
+    warnings: tuple[str, ...] = ()
+    """What the client should know of how its chat was rendered."""
     requests: list[Request] = field(default_factory=list)
     echoes: list[str] = field(default_factory=list)
     """For each prompt, the text that `echo` puts before its replies."""
     echo_offsets: list[list[int] | None] = field(default_factory=list)
     """For each prompt that was given as text, where its tokens start in that text."""
-    starts_text: bool | None = None
-    """Whether the reply is a text of its own. None leaves that to the engine."""
     is_guided: bool = False
-    warnings: tuple[str, ...] = ()
     logprob_bytes: int = 0
     """What its logprobs may take in memory, if it asks for more top tokens than is usual."""
     aliases: dict[str, str] = field(default_factory=dict)
@@ -103,6 +104,8 @@ class RequestParser:
             chat = read_chat(body, tools, self._engine.tokenizer, self._options)
             sampling["enable_thinking"] = False if chat.thinking_off else None
             text, echo, call_format = chat.text, chat.continued, chat.call_format
+            if isinstance(text, ChatPrompt) and not body.prompt_token_ids:
+                parsed.warnings = text.warnings
         else:
             call_format = format_without_template(tools, self._engine.tokenizer, self._options)
         if body.continue_final_message:
@@ -117,7 +120,6 @@ class RequestParser:
         ids += token_ids("completion_token_ids", body.completion_token_ids, self._engine.vocab_size)
         parsed.echoes = [echo]
         parsed.starts_text = not (body.continue_final_message or body.completion_token_ids)
-        parsed.warnings = text.warnings if isinstance(text, ChatPrompt) else ()
         return self._finish(parsed, sampling, constraints, [ids])
 
     def completion(self, body: CompletionRequest) -> ParsedRequest:

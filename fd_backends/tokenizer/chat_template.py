@@ -10,7 +10,7 @@ from typing import Any, Final, SupportsIndex
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.tokenizer.codec import Guard, any_of
-from fd_backends.tokenizer.messages import as_given, checked_message
+from fd_backends.tokenizer.messages import checked_message
 
 Turn = dict[str, Any]
 
@@ -135,7 +135,7 @@ def _choose_turns(
         return None if extra_key in shown else (text, missing)
 
     as_strings = trial(plain)
-    turns = [as_given(message) for message in given]
+    turns = [dict(message) for message in given]
     if any(not isinstance(turn.get("content"), str) for turn in turns):
         unchanged = trial(turns)
         if unchanged and not (

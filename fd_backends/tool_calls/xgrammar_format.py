@@ -3,12 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.tool_calls.formats import GAP, SLOT_PATTERNS, Slot, with_name
 from fd_backends.tool_calls.tools import CallRules
 
 Format = dict[str, Any]
+
+_MOST_BARE_CHARACTERS: Final = 1000
+
+
+def is_slow_in_xgrammar(rules: CallRules) -> bool:
+    """Tell whether compiling could take seconds, as each character of a bare start needs a rule."""
+    return rules.allows_text and sum(map(len, rules.bare_starts())) > _MOST_BARE_CHARACTERS
 
 
 def write_format(rules: CallRules, max_whitespace: int) -> Format:
@@ -20,8 +27,8 @@ def write_format(rules: CallRules, max_whitespace: int) -> Format:
         if not rules.format.bare_starts:
             return anywhere
         text = {"type": "grammar", "grammar": _first_text(rules.bare_starts(), opening)}
-        lead = {"type": "optional", "content": _sequence(text, opening)}
-        return _any_of([text, _sequence(lead, ending, *[anywhere] * rules.parallel)])
+        before = {"type": "optional", "content": _sequence(text, opening)}
+        return _any_of([text, _sequence(before, ending, *[anywhere] * rules.parallel)])
     lead = _sequence(GAP, opening) if opening else None
     first = {"type": "optional", "content": lead} if rules.format.bare_starts else lead
     more = [{"type": "star", "content": _sequence(lead, calls)}] * _repeats(rules)

@@ -22,6 +22,7 @@ from fd_backends.server import (
     http_server,
     json_limits,
     lanes,
+    logprob_memory,
     service,
     text_windows,
     tokenizing,
@@ -254,3 +255,16 @@ def test_a_users_control_token_stays_text_in_a_long_chat(tiny):
     )
     assert tokens.count(tokenizer.loaded.convert_tokens_to_ids("<|turn|>")) < 5
     assert tokens == tokenizer.encode(prompt, add_special_tokens=False)
+
+
+def test_requests_for_many_top_logprobs_take_turns(serve, monkeypatch):
+    monkeypatch.setattr(logprob_memory, "_MOST_BYTES", 1 << 20)
+    server = serve()
+    wide = {"logprobs": 100, "ignore_eos": True, "stream": True}
+    with server.open_raw(max_tokens=2000, n=8, **wide) as first, ThreadPoolExecutor(1) as pool:
+        until(lambda: server.metric("generation_tokens_total"))
+        second = pool.submit(server.complete, max_tokens=50, **wide)
+        assert server.complete(max_tokens=50, logprobs=20).status_code == 200
+        assert not second.done()
+        first.close()
+        assert second.result().status_code == 200

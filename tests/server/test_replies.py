@@ -6,11 +6,22 @@ import pytest
 from conformance_tests.kit import oracle
 from conformance_tests.kit.recipes import POISON, RECIPES
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
-from fd_backends import SamplingParams
-from tests.server.conftest import chunks_of
+from fd_backends import LLM, SamplingParams
+from tests.server.conftest import chunks_of, running
 
 PROMPT = TOKENIZER.encode("the 是 and yes").ids
 USER = [{"role": "user", "content": "the"}]
+
+
+@pytest.fixture(scope="module")
+def model(either_model):
+    return either_model
+
+
+@pytest.fixture(scope="module")
+def tiny(model, plugins):
+    with LLM(model.folder, backend="cpu", plugins=plugins) as llm, running(llm) as server:
+        yield server
 
 
 def token(text):
@@ -287,3 +298,44 @@ def test_the_key_guards_all_but_health_and_metrics(serve):
             "/v1/completions", json={"prompt": "a"}, headers={"authorization": key}
         )
         assert response.status_code == status
+
+
+def test_a_chat_starts_a_text_and_a_completion_continues_one(tiny):
+    tokenizer = tiny.llm.get_tokenizer()
+    [spaced] = TOKENIZER.encode(" and").ids
+    fields = {"logit_bias": {spaced: 100}, "max_tokens": 2}
+    assert tiny.chat(**fields).json()["choices"][0]["message"]["content"] == tokenizer.decode(
+        [spaced] * 2
+    )
+    chunks = chunks_of(tiny.chat(stream=True, **fields))
+    assert "".join(one["choices"][0]["delta"]["content"] for one in chunks) == tokenizer.decode(
+        [spaced] * 2
+    )
+    for prompt in ("the yes", tokenizer.encode("the yes")):
+        [choice] = tiny.complete(prompt, echo=True, logprobs=0, **fields).json()["choices"]
+        assert choice["text"] == "the yes and and"
+        starts = [
+            start for start, _ in tokenizer("the yes", return_offsets_mapping=True).offset_mapping
+        ]
+        assert choice["logprobs"]["text_offset"] == [*starts, 7, 11]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_a_reply_that_is_written_in_pieces_has_the_librarys_logprobs(tiny, llm, stream):
+    prompt, top = PROMPT * 40, 300
+    asked = {"max_tokens": 60, "ignore_eos": True, "logprobs": top, "prompt_logprobs": top}
+    [expected] = llm.generate([prompt], SamplingParams(seed=1, **asked))
+    reply = tiny.complete(
+        prompt, stream=stream, echo=True, return_tokens_as_token_ids=True, **asked
+    )
+    assert "content-length" not in reply.headers
+    choices = [one["choices"][0] for one in (chunks_of(reply) if stream else [reply.json()])]
+    entries = expected.prompt_logprobs[1:] + expected.outputs[0].logprobs
+    listed = [one for choice in choices for one in choice["logprobs"]["top_logprobs"]]
+    assert listed == [None] + [
+        {f"token_id:{i}": one.logprob for i, one in e.items()} for e in entries
+    ]
+    scored = choices[0]["prompt_logprobs"][1:]
+    assert [{int(i): one["logprob"] for i, one in e.items()} for e in scored] == [
+        {i: one.logprob for i, one in e.items()} for e in expected.prompt_logprobs[1:]
+    ]

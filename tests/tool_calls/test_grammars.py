@@ -118,13 +118,14 @@ TYPED_VALUES = [
     ({"type": "string", "maxLength": 4}, [" ab", "1234"]),
     ({"type": "string", "format": "date"}, ["2020-02-03"]),
     ({"type": "number"}, [1.5, -3]),
+    ({"enum": [f"c{number}" for number in range(3000)]}, ["c0", "c2999"]),
     ({"type": "array", "items": {"type": "string"}}, [["</parameter>", "</arg_value>"], []]),
     ({}, [1, "a", {"b": None}, False]),
 ]
 
 
 @pytest.mark.parametrize("family", XML)
-@pytest.mark.parametrize(("schema", "values"), TYPED_VALUES, ids=str)
+@pytest.mark.parametrize(("schema", "values"), TYPED_VALUES, ids=lambda given: str(given)[:50])
 def test_xml_values_are_typed_by_their_schema(family, schema, values):
     rules = rules_of(family, {"add": holding(schema)})
     grammar = compiled(rules)
@@ -184,3 +185,11 @@ def test_replayed_arguments_take_the_shape_that_the_template_uses(use, arguments
     template = f"{{% for c in messages[0].tool_calls %}}{use}{{% endfor %}}"
     [turn] = prepare_conversation(messages, None, template, "auto").messages
     assert turn["tool_calls"][0]["function"]["arguments"] == arguments
+
+
+def test_many_bare_calls_are_left_to_guidance():
+    schemas = {f"tool_{number}": holding({"enum": [7]}) for number in range(100)}
+    grammar = compiled(rules_of("llama3_json", schemas, parallel=False))
+    texts = [written("llama3_json", value, name="tool_99") for value in (7, 8)]
+    assert [accepts(grammar, VOCABULARY, text) for text in texts] == [True, False]
+    assert grammar.engine == "guidance"
