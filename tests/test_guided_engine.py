@@ -227,10 +227,12 @@ def test_a_steps_masks_come_from_one_call_into_the_runners_own_memory(llm, monke
     monkeypatch.setattr(ops, "edit_logits", lambda x, e: uploaded.append(e.masks) or edit(x, e))
     results = llm.generate([OFF] * 4, [params[0], PLAIN, *params[1:]])
     assert [results[number].outputs[0] for number in (0, 2, 3)] == expected
-    (words, rows), given = filled[0], uploaded[1]  # Each guide makes its first mask by itself.
+    # Each guide makes its first mask by itself, and with SentencePiece its second too.
+    solo = 1 + llm.engine.tokenizer.table.drops_first_space
+    (words, rows), given = filled[0], uploaded[solo]
     assert (rows, given.rows.tolist()) == ([0, 1, 2], [0, 2, 3])
     assert np.shares_memory(given.words, words)
-    assert len(filled) == len(uploaded) - 1
+    assert len(filled) == len(uploaded) - solo
 
 
 @pytest.mark.parametrize("overlap", [False, True])

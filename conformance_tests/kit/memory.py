@@ -54,13 +54,16 @@ def memory_in_use(runner: ModelRunner[Any]) -> dict[str, int]:
     gc.collect()
     # The interpreter's cache of attributes keeps thousands of names that C code has looked up.
     (getattr(sys, "_clear_internal_caches", None) or sys._clear_type_cache)()
+    libc = ctypes.CDLL(None)
+    if trim := getattr(libc, "malloc_trim", None):
+        trim(0)  # Free pages that glibc keeps would look like growth in resident memory.
     process, free = psutil.Process(), runner.free_memory()
     found = {
         "live Python objects": sys.getallocatedblocks(),
         "bytes of resident memory": resident_bytes(own_processes()),
         "threads and open files": process.num_threads() + process.num_fds(),
     }
-    if ask := getattr(ctypes.CDLL(None), "mallinfo2", None):  # It came with glibc 2.33.
+    if ask := getattr(libc, "mallinfo2", None):  # It came with glibc 2.33.
         ask.restype = _HeapInfo
         found["bytes on the C heap"] = (heap := ask()).uordblks + heap.hblkhd
     if not free.shared_with_host:

@@ -58,7 +58,8 @@ def test_sampling_fields_give_the_librarys_result_streamed_or_not(tiny, llm, fie
 
 def test_prompts_may_be_texts_ids_or_lists_of_either(tiny):
     texts = [tiny.complete(prompt, n=2).json()["choices"] for prompt in ("the 是 and yes", [5, 6])]
-    reply = tiny.complete([PROMPT, [5, 6]], n=2).json()
+    ids = tiny.llm.get_tokenizer().encode("the 是 and yes")
+    reply = tiny.complete([ids, [5, 6]], n=2).json()
     assert [c["text"] for c in reply["choices"]] == [c["text"] for pair in texts for c in pair]
     assert [c["index"] for c in reply["choices"]] == [0, 1, 2, 3]
     assert reply["usage"]["prompt_tokens"] == len(PROMPT) + 2
@@ -276,8 +277,9 @@ def test_chat_echoes_a_final_assistant_turn(tiny):
 def test_tokenizer_routes(tiny):
     post = tiny.http.post
     reply = post("/tokenize", json={"prompt": "the 是 and yes", "model": "x"}).json()
-    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (PROMPT, len(PROMPT), 2048)
-    assert post("/detokenize", json={"tokens": PROMPT}).json() == {"prompt": "the 是 and yes"}
+    ids = tiny.llm.get_tokenizer().encode("the 是 and yes")
+    assert (reply["tokens"], reply["count"], reply["max_model_len"]) == (ids, len(ids), 2048)
+    assert post("/detokenize", json={"tokens": ids}).json() == {"prompt": "the 是 and yes"}
     chat = post("/tokenize", json={"messages": USER}).json()["tokens"]
     assert chat == tiny.chat(return_token_ids=True).json()["prompt_token_ids"]
     assert tiny.http.get("/tokenizer_info").json()["eos_token"] == "<|end|>"
@@ -302,7 +304,7 @@ def test_the_key_guards_all_but_health_and_metrics(serve):
 
 def test_a_chat_starts_a_text_and_a_completion_continues_one(tiny):
     tokenizer = tiny.llm.get_tokenizer()
-    [spaced] = TOKENIZER.encode(" and").ids
+    spaced = token("Ġand")
     fields = {"logit_bias": {spaced: 100}, "max_tokens": 2}
     assert tiny.chat(**fields).json()["choices"][0]["message"]["content"] == tokenizer.decode(
         [spaced] * 2

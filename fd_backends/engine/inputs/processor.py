@@ -289,8 +289,7 @@ def _spell_bad_words(
     endings: dict[int, dict[tuple[int, ...], set[int]]] = {}
     pieces = tokenizer.table.pieces
     for word in words:
-        for text in (word.removeprefix(" ") or word, f" {word.removeprefix(' ')}"):
-            ids = tuple(tokenizer.encode(text, add_special_tokens=False))
+        for ids in _spellings(tokenizer, word):
             if not ids or max(ids) >= len(pieces):
                 raise InvalidRequestError("bad_words", f"{word!r} has no tokens in the model")
             if len(ids) > 1 and pieces[ids[0]] == b" ":
@@ -300,6 +299,19 @@ def _spell_bad_words(
         length: {start: _array(last) for start, last in group.items()}
         for length, group in endings.items()
     }
+
+
+def _spellings(tokenizer: Tokenizer, word: str) -> abc.Iterator[tuple[int, ...]]:
+    def encode(text: str) -> tuple[int, ...]:
+        return tuple(tokenizer.encode(text, add_special_tokens=False))
+
+    bare = word.removeprefix(" ") or word
+    yield encode(bare)
+    yield encode(f" {word.removeprefix(' ')}")
+    if tokenizer.table.drops_first_space:  # It puts a space before any text, but not mid-text.
+        line, ids = encode("a\n"), encode(f"a\n{bare}")
+        if ids[: len(line)] == line and ids != line:
+            yield ids[len(line) :]
 
 
 def _array(ids: abc.Iterable[int]) -> Ints:
