@@ -75,7 +75,10 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
 
 @pytest.mark.parametrize(
     ("backend", "dtypes"),
-    [("numpy", {"float32"}), ("torch-cpu", {"float32", "bfloat16", "float16"})],
+    [
+        ("numpy", {"float32"}),
+        pytest.param("torch-cpu", {"float32", "bfloat16", "float16"}, marks=pytest.mark.slow),
+    ],
 )
 def test_portable_backend_passes_in_each_dtype(backend, dtypes):
     report = run_suite(backend, Settings())

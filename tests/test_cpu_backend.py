@@ -19,6 +19,7 @@ from fd_backends_cpu.ops import CpuOps
 from fd_backends_cpu.plugin import CpuBackend
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("variant", native.variants()[1:])
 def test_narrower_variant_conforms(monkeypatch, variant):
     monkeypatch.setenv("FD_BACKENDS_CPU_VARIANT", variant)

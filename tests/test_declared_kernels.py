@@ -151,6 +151,7 @@ def conform(install):
     return lambda backend, *checks, **more: run_suite(backend, Settings(checks=checks, **more))
 
 
+@pytest.mark.slow
 def test_the_whole_suite_runs_through_a_kernel_for_blocks_of_64(conform):
     report = conform("paged")
     assert_passed(report)

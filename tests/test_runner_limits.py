@@ -78,6 +78,7 @@ def test_a_malformed_limit_names_itself(limit):
         RunnerLimits(**limit)
 
 
+@pytest.mark.slow
 def test_the_suite_stays_within_the_limits_and_the_report_shows_them(install):
     install("limited", module="tests.limited_vendor")
     report = run_suite("limited", Settings())

@@ -20,6 +20,7 @@ from tests.test_conformance_runs import assert_passed
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("backend", "emulate"), [("torch-cpu", False), ("xpu", True)])
 def test_two_ranks_over_gloo_pass_the_suite(backend, emulate):
     report = run_suite(backend, Settings(ranks=2, emulate=emulate, dtypes=("float32",)))

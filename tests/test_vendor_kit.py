@@ -137,6 +137,7 @@ def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_whole_suite(acm
     ]
 
 
+@pytest.mark.slow
 def test_runner_written_from_the_contract_alone_passes(tmp_path, pip_install):
     folder = shutil.copytree(ROOT / "examples" / "transformers_backend", tmp_path / "example")
     imports = {

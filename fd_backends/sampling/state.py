@@ -240,7 +240,7 @@ class _View:
     def end_of_thinking_id(self) -> int | None:
         """The token that ends the thinking, or the next of several that do."""
         end = self._sampling.settings.thinking_marks.end
-        return end and self._sampling.thinking.next_token(end)
+        return self._sampling.thinking.next_token(end) if end else None
 
     @property
     def thinking_tokens(self) -> int | None:

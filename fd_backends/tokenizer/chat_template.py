@@ -164,7 +164,7 @@ def _marked(turn: Turn, marker: str, extra_key: str) -> Turn | None:
     if isinstance(content, list) and content:
         content[-1]["text"] += marker
         return turn | {"content": content}
-    return turn | {"content": content + marker} if content else None
+    return turn | {"content": f"{content}{marker}"} if content else None
 
 
 # Keeping users' text as text

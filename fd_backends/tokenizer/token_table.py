@@ -13,7 +13,7 @@ from typing import Any, Final
 _REPLACE_EACH_BYTE: Final = "fd_backends.replace_each_byte"
 codecs.register_error(
     _REPLACE_EACH_BYTE,
-    lambda error: ("\ufffd" * (error.end - error.start), error.end),  # type: ignore[attr-defined]
+    lambda error: ("\ufffd" * (error.end - error.start), error.end),
 )
 
 

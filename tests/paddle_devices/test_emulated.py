@@ -48,8 +48,8 @@ def python(source, *arguments):
     ("backend", "device", "name"),
     [
         ("xpu", 0, "Paddle's CPU"),
-        ("gpu-paddle", 0, "Paddle's CPU"),
-        ("metax", 1, "Simulated MetaX device"),
+        pytest.param("gpu-paddle", 0, "Paddle's CPU", marks=pytest.mark.slow),
+        pytest.param("metax", 1, "Simulated MetaX device", marks=pytest.mark.slow),
     ],
 )
 def test_the_whole_suite_passes(backend, device, name):
@@ -80,6 +80,7 @@ def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(instal
     assert {kernel.name for kernel in report.kernels} >= ATTENTION_KERNELS[backend]
 
 
+@pytest.mark.slow
 def test_metax_passes_on_its_first_device_too():
     assert_passed(run_suite("metax", Settings(emulate=True, checks=("ops", "runner.pause"))))
 
