@@ -8,17 +8,16 @@ import json
 import random
 import re
 import statistics
-import subprocess
-import sys
 import time
-from collections.abc import Iterator
 from typing import Any, Final
 
 import httpx
 import psutil
 
+from benchmarks import isolation
 from benchmarks.features import ROUNDS, SCHEMA
 from benchmarks.memory import MODEL
+from benchmarks.serving import serving
 from fd_backends import LLM, SamplingParams
 
 REQUESTS, STREAMS, NEW_TOKENS = 200, 16, 128
@@ -31,20 +30,6 @@ _KINDS: Final[list[dict[str, Any]]] = [
     {"echo": True, "logprobs": 1, "prompt_logprobs": 2},
 ]
 _INVALID: Final[list[dict[str, Any]]] = [{"top_p": 7}, {"guided_regex": "("}, {"typical_p": 0.5}]
-
-
-@contextlib.contextmanager
-def serving() -> Iterator[tuple[int, psutil.Process]]:
-    """Run a server on the loopback while the `with` block runs, and yield its port and process."""
-    command = [sys.executable, "-m", "fd_backends", "serve", MODEL, "--backend=cpu", "--port=0"]
-    # Without the prefix cache, a request that runs again is computed again.
-    flags = ["--disable-uvicorn-access-log", "--no-enable-prefix-caching"]
-    with subprocess.Popen([*command, *flags], stderr=subprocess.PIPE, text=True) as process:
-        try:
-            found = (re.search(r"serving on .*:(\d+)", line) for line in process.stderr or ())
-            yield int(next(filter(None, found))[1]), psutil.Process(process.pid)
-        finally:
-            process.terminate()
 
 
 def _prompt(seeded: random.Random, length: int) -> list[int]:
@@ -135,7 +120,8 @@ def _stream_share(port: int, llm: LLM) -> float:
 
 def main() -> None:
     """Load the server with mixed requests, and print its correctness, memory and speed."""
-    with serving() as (port, process), LLM(MODEL, backend="cpu") as llm:
+    # Without the prefix cache, a request that runs again is computed again.
+    with serving("--no-enable-prefix-caching") as (port, process), LLM(MODEL, backend="cpu") as llm:
         memory = [_resting_mebibytes(process)]
         for kind in (*_KINDS, *_INVALID):  # Each grammar engine loads at its first use.
             asyncio.run(_read(port, {"prompt": "Hello", **kind}))
@@ -146,6 +132,7 @@ def main() -> None:
         print(f"{REQUESTS} at once: {outcome}; {_held_blocks(port):g} blocks are still held")
         print(f"MiB when new, after one request of each kind, and after each storm: {memory}")
         print(f"{STREAMS} streams over HTTP: {_stream_share(port, llm):.1%} of the library's rate")
+    isolation.main()
 
 
 if __name__ == "__main__":
