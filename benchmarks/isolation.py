@@ -68,6 +68,11 @@ def _loads() -> Iterator[Load]:
         _COMPLETIONS,
         [{"prompt": [*range(100, 8100)], "max_tokens": 1, "prompt_logprobs": 520}],
     )
+    yield Load(
+        "2 requests for 256 copies of 16,000 prompt logprobs",
+        _COMPLETIONS,
+        [{"prompt": [*range(100, 870)], "n": 256, "max_tokens": 1, "prompt_logprobs": 20}] * 2,
+    )
     wide = {"max_tokens": 4000, "ignore_eos": True, "logprobs": True, "top_logprobs": 1000}
     yield Load(
         "4 million logprobs of a chat's reply",

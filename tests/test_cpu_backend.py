@@ -116,18 +116,18 @@ def test_threads_and_memory_follow_the_control_group(monkeypatch, tmp_path):
 
 
 def test_forked_child_gives_the_same_result(llm):
-    def reply(regex):
-        params = SamplingParams(
-            seed=1, logprobs=0, guided_decoding=GuidedDecodingParams(regex=regex)
-        )
+    def reply(title):
+        guided = GuidedDecodingParams(json={"type": "string", "maxLength": 3, "title": title})
+        params = SamplingParams(seed=1, logprobs=0, guided_decoding=guided)
         return llm.generate("a", params)[0].outputs
 
-    expected = reply("[a-z]+")
+    expected = reply("first")
+    assert reply("second") == expected
     if (child := os.fork()) == 0:
         try:
             signal.signal(signal.SIGALRM, signal.SIG_DFL)
             signal.alarm(30)  # The parent's threads are gone, and waiting for one would never end.
-            os._exit(int(reply("([a-z])+") != expected))
+            os._exit(int(reply("third") != expected))
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0

@@ -262,3 +262,20 @@ def test_cache_fills_the_device_up_to_the_utilization(make_llm, monkeypatch, sha
             make_llm(backend="numpy", gpu_memory_utilization=share).engine.stats().num_blocks
             == blocks
         )
+
+
+def test_a_long_prefix_raises_the_allowance_only_once():
+    pool = BlockPool(1000, spare_blocks=6)
+    blocks = [pool.allocate() for _ in range(4)]
+    for block in blocks:
+        pool.remember(block, b"%d" % block, None)
+    for _ in range(50):
+        pool.release(blocks)
+        for block in blocks:
+            pool.hold(block)
+    touched = set()
+    for number in range(100):
+        touched.add(block := pool.allocate())
+        pool.remember(block, b"short %d" % number, None)
+        pool.release([block])
+    assert len(touched) == 1 + 6 + 4

@@ -99,3 +99,9 @@ def test_the_usual_marks_are_found_in_the_template(make_llm, edited, model):
 def test_an_empty_mark_is_refused(make_llm):
     with pytest.raises(ConfigError, match="reasoning_end=' ' cannot be written"):
         make_llm(reasoning_end=" ")
+
+
+def test_one_token_may_end_the_opening_mark_and_start_the_closing_one(make_llm):
+    llm = make_llm(reasoning_start="[t", reasoning_end="he]")
+    [output] = llm.generate("q", saying("[the]yes"))[0].outputs
+    assert (output.text, output.answer) == ("[the]yes", "yes")

@@ -178,3 +178,13 @@ def test_a_damaged_sentencepiece_file_is_named(make_llm, model, tmp_path):
     (tmp_path / "tokenizer.model").write_text("version https://git-lfs.github.com/spec/v1\n")
     with pytest.raises(ModelError, match=r"tokenizer\.model is not a SentencePiece model"):
         make_llm(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("pattern", "chat"), [(" (no|and)", False), (" (no|and)", True), (" ?and", False)]
+)
+def test_a_constraint_that_starts_with_a_space_takes_the_tokens_own(kind, pattern, chat):
+    ids = kind.encode("the and")[len(kind.encode("the")) :]
+    params = saying(ids, guided_decoding=Guided(regex=pattern), temperature=0)
+    [result] = kind.llm.chat(USER, params) if chat else kind.llm.generate("a", params)
+    assert (result.outputs[0].token_ids, result.outputs[0].text) == (ids, " and")

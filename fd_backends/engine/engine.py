@@ -251,7 +251,8 @@ class Engine:
         request.weight_version = self.weight_version
         for sequence in unfinished:
             if grammar:
-                sequence.sampling.follow(partial(Guide, grammar, self._inputs.grammars.vocabulary))
+                new_guide = partial(Guide, grammar, self._inputs.grammars.vocabulary)
+                sequence.sampling.follow(new_guide, starts_text=sequence.starts_text)
             self._scheduler.add(sequence)
         return None
 

@@ -48,8 +48,13 @@ def accepts(grammar: Grammar, vocabulary: Vocabulary, text: str) -> bool:
 class Guide:
     """Follows one reply's tokens through its grammar. `MaskFiller` has it make its masks."""
 
-    def __init__(self, grammar: Grammar, vocabulary: Vocabulary) -> None:
+    def __init__(
+        self, grammar: Grammar, vocabulary: Vocabulary, continues_text: bool = False
+    ) -> None:
         self.vocabulary = vocabulary
+        self.keeps_first_space = False
+        """Whether a space that starts the answer is part of it. It is known with the first mask."""
+        self._continues_text = continues_text
         self.error: str | None = None
         """Why the reply cannot go on, in words for the user. The first failure is kept."""
         self.error_code: GuideErrorCode | None = None
@@ -80,7 +85,7 @@ class Guide:
         """Catch up with the tokens and make the next mask, in the calling worker thread."""
         try:
             self._started = time.monotonic()
-            self.matcher = self.matcher or self.grammar.new_matcher()
+            self.matcher = self.matcher or self._new_matcher()
             for token in self.tokens[self.accepted :]:
                 if self.error:  # It has run out of time, and nobody waits for the mask.
                     raise GrammarError(self.error)
@@ -96,6 +101,20 @@ class Guide:
         except BaseException as error:  # A panic in Rust is no Exception.
             self._fail("grammar_failed", f"the grammar failed: {error}")
         self._started, self.busy = math.inf, False
+
+    def _new_matcher(self) -> Matcher:
+        """Decide whether a tokenizer that drops a text's first space does so for this answer.
+
+        The space stays if the constraint demands one, or if it allows one after earlier text.
+        """
+        matcher, vocabulary = self.grammar.new_matcher(), self.vocabulary
+        if not vocabulary.drops_first_space:
+            return matcher
+        matcher.accept(vocabulary.space)  # It now stands at the constraint's own start.
+        first, spaced = _mask_of(matcher, vocabulary), vocabulary.starting_with_space
+        allows, demands = (first & spaced).any(), not (first & ~spaced).any()
+        self.keeps_first_space = bool(allows and (demands or self._continues_text))
+        return matcher if self.keeps_first_space else self.grammar.new_matcher()
 
     def check_deadline(self) -> None:
         """Set `error` if the mask that is being made has taken too long."""

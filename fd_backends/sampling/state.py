@@ -80,7 +80,7 @@ class SamplingState:
         """The opening mark's next token, if the present mask allows it and the grammar does not."""
         self.distrusts_logits = False
         """Whether NaN in its logits could be another's fault, and so must not reach its hooks."""
-        self._new_guide: Callable[[], Guide] | None = None
+        self._new_guide: Callable[[bool], Guide] | None = None
         self.needs_row = any(isinstance(hook, RowProcessor) for hook in settings.processors)
         self.may_edit = bool(
             settings.min_tokens
@@ -105,9 +105,14 @@ class SamplingState:
             with calling(hook):
                 hook.start(view)
 
-    def follow(self, new_guide: Callable[[], Guide]) -> None:
-        """Put the answer under a grammar."""
-        self.guide, self._new_guide = new_guide(), new_guide
+    def follow(self, new_guide: Callable[[bool], Guide], *, starts_text: bool) -> None:
+        """Put the answer under a grammar. `new_guide` is told whether text comes before it."""
+        self.guide = new_guide(self.phase is _THINKING or not starts_text)
+        self._new_guide = new_guide
+
+    def keeps_first_space(self) -> bool:
+        """Whether its grammar counts a space that starts the answer as a part of it."""
+        return bool(self.guide and self.guide.keeps_first_space)
 
     @property
     def active_guide(self) -> Guide | None:
@@ -185,7 +190,7 @@ class SamplingState:
                 self._has_left_grammar = self.may_edit = True
             if thought:  # What came before the mark was no part of the answer after all.
                 self._has_left_grammar = False
-                self.guide = self._new_guide() if self._new_guide else None
+                self.guide = self._new_guide(True) if self._new_guide else None
         self.phase = self.thinking.phase
         # Under a grammar, only white space can follow the last mark within its token.
         return Thought(thought.is_last) if thought and self.guide else thought

@@ -140,6 +140,9 @@ class ThinkingTracker:
         text = mark.text[: self.written] + self._marks.pieces[token]
         if self.phase is Phase.UNDECIDED:
             return self._decide(mark, token, text.lstrip())
+        return self._think(mark, token, text)
+
+    def _think(self, mark: Mark, token: int, text: bytes) -> Thought:
         if mark.token is None:
             _, found, rest = text.partition(mark.text)
             self.written = 0 if found else mark.written_in(text)
@@ -155,7 +158,8 @@ class ThinkingTracker:
         self.written, self.is_unsure = 0, False
         if text.startswith(start.text) if start.token is None else token == start.token:
             self.phase = Phase.THINKING
-            return Thought()
+            assert self._marks.end  # The opening mark's last token may go on into that one.
+            return self._think(self._marks.end, token, text[len(start.text) :])
         if not text or (start.token is None and start.text.startswith(text)):
             self.written, self.is_unsure = len(text), True
         else:

@@ -8,14 +8,12 @@ from typing import Any, Final
 
 import msgspec
 
-MOST_EAGER_VALUES: Final = 1 << 14
-"""A list with more logprobs than this is built only as it is sent."""
 _PIECE_BYTES: Final = 1 << 20
 
 
-def list_of(items: Callable[[], Iterable[Any]], values: int) -> Any:
-    """Return a list of the items, or if they hold many logprobs, a stand-in for `json_pieces`."""
-    return [*items()] if values <= MOST_EAGER_VALUES else _Lazy(items)
+def list_of(items: Callable[[], Iterable[Any]], lazy: bool) -> Any:
+    """Return a list of the items, or with `lazy`, a stand-in that only `json_pieces` can encode."""
+    return _Lazy(items) if lazy else [*items()]
 
 
 class _Lazy:

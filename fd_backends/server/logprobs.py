@@ -34,8 +34,8 @@ def _by_rank(entry: Entry, top: int) -> list[tuple[int, Logprob]]:
     return sorted(_up_to(entry, top), key=lambda pair: pair[1].rank)
 
 
-def for_prompt(entries: Iterable[Entry | None], count: int, top: int, decodes: bool) -> Any:
-    """Format `count` tokens' logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
+def for_prompt(entries: Iterable[Entry | None], top: int, decodes: bool, lazy: bool) -> Any:
+    """Format a prompt's logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
 
     def item(entry: Entry | None) -> dict[int, Any] | None:
         return entry and {
@@ -47,10 +47,10 @@ def for_prompt(entries: Iterable[Entry | None], count: int, top: int, decodes: b
             for id_, one in _up_to(entry, top)
         }
 
-    return list_of(lambda: map(item, entries), count * (top + 1))
+    return list_of(lambda: map(item, entries), lazy)
 
 
-def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]:
+def for_chat(entries: Sequence[Entry], top: int, as_ids: bool, lazy: bool) -> dict[str, Any]:
     """Format the logprobs of drawn tokens for a choice of a chat completion."""
 
     def token(id_: int, one: Logprob) -> dict[str, Any]:
@@ -64,7 +64,7 @@ def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]
         best = [token(*pair) for pair in _by_rank(entry, top)[:top]]
         return token(*next(iter(entry.items()))) | {"top_logprobs": best}
 
-    return {"content": list_of(lambda: map(item, entries), len(entries) * (top + 1))}
+    return {"content": list_of(lambda: map(item, entries), lazy)}
 
 
 def for_completion(
@@ -74,6 +74,7 @@ def for_completion(
     offsets: list[int],
     top: int,
     as_ids: bool,
+    lazy: bool,
 ) -> dict[str, Any]:
     """Format the logprobs of some tokens for a choice of `/v1/completions`."""
 
@@ -88,10 +89,9 @@ def for_completion(
         return values if entry else None
 
     own = (Logprob(0, 0, table.texts[id_], table.pieces[id_]) for id_ in ids)
-    volume = len(ids) * (top + 1)
     return {
         "tokens": [_text(id_, one, as_ids) for id_, one in zip(ids, own, strict=True)],
-        "token_logprobs": list_of(own_values, volume),
-        "top_logprobs": list_of(lambda: map(best, entries()), volume),
+        "token_logprobs": list_of(own_values, lazy),
+        "top_logprobs": list_of(lambda: map(best, entries()), lazy),
         "text_offset": offsets,
     }

@@ -29,6 +29,8 @@ class ReplyWriter(ABC):
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         self.failed: list[CompletionOutput] = []
         """The last output of each sample that ended with an error."""
+        self.is_lazy = False
+        """Whether logprobs are left for `json_pieces` to build as the reply is sent."""
         self._parsed = parsed
         self._engine = engine
         self._head = {
@@ -122,10 +124,7 @@ class ReplyWriter(ABC):
             choice["prompt_logprobs"] = None
         if first and first.prompt_logprobs and parsed.prompt_logprobs is not None:
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                first.prompt_logprobs,
-                len(first.prompt_token_ids),
-                parsed.prompt_logprobs,
-                parsed.decodes_tokens,
+                first.prompt_logprobs, parsed.prompt_logprobs, parsed.decodes_tokens, self.is_lazy
             )
         if first and first.prompt_entropy:
             choice["prompt_entropy"] = first.prompt_entropy
@@ -200,7 +199,9 @@ class ChatWriter(ReplyWriter):
         message |= self._token_ids(output, first)
         if parsed.logprobs is not None:
             entries = output.logprobs or ()
-            body["logprobs"] = logprobs.for_chat(entries, parsed.logprobs, parsed.tokens_as_ids)
+            body["logprobs"] = logprobs.for_chat(
+                entries, parsed.logprobs, parsed.tokens_as_ids, self.is_lazy
+            )
         return body
 
 
@@ -226,7 +227,9 @@ class CompletionWriter(ReplyWriter):
         if first:
             prompt = first.prompt_token_ids
             space = FirstSpace(
-                table, starts_text=table.has_no_text(prompt), is_guided=parsed.is_guided
+                table,
+                starts_text=table.has_no_text(prompt),
+                is_guided=parsed.is_guided and not output.text.startswith(" "),
             )
             hidden = table.special if parsed.hides_special else ()
             self._offsets[index] = TextOffsets(table, space, hidden, start=len(echo))
@@ -241,6 +244,7 @@ class CompletionWriter(ReplyWriter):
             offsets,
             parsed.logprobs,
             parsed.tokens_as_ids,
+            self.is_lazy,
         )
         return body | {"logprobs": lists}
 

@@ -31,7 +31,7 @@ from fd_backends.server.stepping import Mailbox, Stepping
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_MOST_LOGPROBS_ON_THE_LOOP: Final = 1024
+_MOST_VALUES_ON_THE_LOOP: Final = 1024
 _SMALL_REPLY_BYTES: Final = 256 << 10
 _MOST_UNSENT_BYTES: Final = 256 << 20
 
@@ -170,7 +170,11 @@ async def _send_whole(
         yield from json_pieces(reply)
         _free_logprobs(results)
 
-    await connection.send_json_in_pieces(_built_off_the_loop(pieces()))
+    writer.is_lazy = not _is_quick_to_write(parsed, results)
+    if writer.is_lazy:
+        await connection.send_json_in_pieces(_built_off_the_loop(pieces()))
+    else:
+        await connection.send_json(b"".join(pieces()))
 
 
 async def _stream(
@@ -184,21 +188,24 @@ async def _stream(
     await connection.start_stream()
     while not mailbox.exhausted:
         deltas = await mailbox.take()
-        if _is_quick_to_write(parsed, deltas):
-            await connection.write(events(writer.chunks(deltas)))
-        else:
+        writer.is_lazy = not _is_quick_to_write(parsed, deltas)
+        if writer.is_lazy:
             await connection.write_pieces(_built_off_the_loop(pieces(deltas)))
+        else:
+            await connection.write(events(writer.chunks(deltas)))
     _raise_if_all_failed(parsed, writer)
     await connection.end_stream(*[writer.usage_chunk()] * parsed.include_usage)
 
 
-def _is_quick_to_write(parsed: ParsedRequest, deltas: dict[int, RequestOutput]) -> bool:
-    if any(result.prompt_logprobs for result in deltas.values()):
-        return False
-    if parsed.logprobs is None:
-        return True
-    tokens = sum(len(one.token_ids) for result in deltas.values() for one in result.outputs)
-    return tokens * (parsed.logprobs + 1) <= _MOST_LOGPROBS_ON_THE_LOOP
+def _is_quick_to_write(parsed: ParsedRequest, outputs: dict[int, RequestOutput]) -> bool:
+    """Whether these are few enough tokens and logprobs to be written on the event loop."""
+    values = 0
+    for result in outputs.values():
+        values += sum(len(one.token_ids) for one in result.outputs) * (1 + (parsed.logprobs or 0))
+        if result.prompt_logprobs or (parsed.return_token_ids and not parsed.stream):
+            top = max(parsed.prompt_logprobs or 0, parsed.logprobs or 0)
+            values += parsed.samples * len(result.prompt_token_ids) * (1 + top)
+    return values <= _MOST_VALUES_ON_THE_LOOP
 
 
 async def _built_off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[list[bytes]]:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+import itertools
 import re
 import secrets
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Final, SupportsIndex
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.tokenizer.codec import Guard, any_of
-from fd_backends.tokenizer.messages import checked_message
+from fd_backends.tokenizer.messages import checked_message, is_text_parts
 
 Turn = dict[str, Any]
 
 _MOST_MESSAGES: Final = 100_000
+_MOST_SPELLED_TOKENS: Final = 1 << 17
 _TRUSTED_ROLES: Final = ("system", "developer", "assistant")
 _TEMPLATE_ARGUMENTS: Final = (
     "tokenize", "conversation", "return_tensors", "return_dict", "add_generation_prompt",
@@ -56,9 +60,9 @@ class _Markers:
     def __getitem__(self, number: int) -> str:
         return f"{self._prefix}{number:07}"
 
-    def found_in(self, text: str) -> set[int]:
-        """The numbers of the markers in a text."""
-        return {*map(int, self.pattern.findall(text))}
+    def found_in(self, text: str) -> Counter[int]:
+        """How often each number's marker stands in a text."""
+        return Counter(map(int, self.pattern.findall(text)))
 
 
 def render_chat(
@@ -106,7 +110,7 @@ def render_chat(
     if dropped:
         names = ", ".join(f"messages[{at}] ({turns[at]['role']!r:.40})" for at in dropped[:5])
         more = f" and {len(dropped) - 5:,} more" if len(dropped) > 5 else ""
-        prompt.warnings = (f"the model's chat template leaves out {names}{more}",)
+        prompt.warnings = (f"the model's chat template leaves out all or part of {names}{more}",)
     return prompt
 
 
@@ -127,11 +131,11 @@ def _choose_turns(
     def trial(turns: list[Turn]) -> tuple[str, list[int]] | None:
         marked = [_marked(turn, markers[at], markers[extra_key]) for at, turn in enumerate(turns)]
         try:
-            text = render([new or turn for new, turn in zip(marked, turns, strict=True)])
+            text = render([turn for turn, _ in marked])
         except InvalidRequestError:
             return None
         shown = markers.found_in(text)
-        missing = [at for at, new in enumerate(marked) if new and at not in shown]
+        missing = [at for at, (_, count) in enumerate(marked) if shown[at] < count]
         return None if extra_key in shown else (text, missing)
 
     as_strings = trial(plain)
@@ -149,22 +153,25 @@ def _choose_turns(
     return plain, as_strings[1] if as_strings else []
 
 
-def _marked(turn: Turn, marker: str, extra_key: str) -> Turn | None:
-    """A copy of a turn with a marker in what the prompt must show of it. None if it is empty."""
-    calls, content = turn.get("tool_calls"), turn.get("content")
-    if isinstance(content, list) and content:
-        content = [*content[:-1], {**content[-1], extra_key: ""}]
-    if isinstance(calls, list) and calls and isinstance(call := calls[0], Mapping):
-        function = call.get("function")
-        if isinstance(function, Mapping):
-            call = {**call, "function": {**function, "name": f"{function.get('name')}{marker}"}}
-        else:
-            call = {**call, "name": f"{call.get('name')}{marker}"}
-        return turn | {"tool_calls": [call, *calls[1:]]} | ({"content": content} if content else {})
-    if isinstance(content, list) and content:
-        content[-1]["text"] += marker
-        return turn | {"content": content}
-    return turn | {"content": f"{content}{marker}"} if content else None
+def _marked(turn: Turn, marker: str, extra_key: str) -> tuple[Turn, int]:
+    """A copy of a turn with a marker in its content and in each call, and how many that makes."""
+    calls, content, turn = turn.get("tool_calls"), turn.get("content"), dict(turn)
+    if is_text_parts(content) and content:
+        last = {**content[-1], "text": content[-1]["text"] + marker, extra_key: ""}
+        turn["content"] = [*content[:-1], last]
+    elif isinstance(content, Mapping) and content:
+        turn["content"] = {**content, marker: ""}
+    elif content:
+        turn["content"] = [*content, marker] if isinstance(content, list) else f"{content}{marker}"
+    if not (isinstance(calls, list) and all(isinstance(call, Mapping) for call in calls)):
+        return turn, int(bool(content))
+
+    def named(call: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(function := call.get("function"), Mapping):
+            return {**call, "function": named(function)}
+        return {**call, "name": f"{call.get('name')}{marker}"}
+
+    return turn | {"tool_calls": [*map(named, calls)]}, bool(content) + len(calls)
 
 
 # Keeping users' text as text
@@ -183,24 +190,54 @@ def _control_tokens(loaded: Any, template: str) -> frozenset[str]:
 def _render_guarded(
     turns: list[Turn], tokens: frozenset[str], render: Callable[[list[Turn]], str]
 ) -> ChatPrompt:
-    """Render with a marker in place of each control token that a user or a tool spelled out."""
+    """Render with a marker for the first character of each control token in untrusted text."""
     markers, pattern = _Markers(), any_of(tokens)
     numbers: dict[str, int] = {}
+    count = itertools.count(1)
 
     def hide(value: Any) -> Any:
-        if isinstance(value, str):
-            return pattern.sub(lambda one: markers[numbers.setdefault(one[0], len(numbers))], value)
         if isinstance(value, Mapping):
             return {hide(key): hide(item) for key, item in value.items()}
-        return [*map(hide, value)] if isinstance(value, list | tuple) else value
+        if not isinstance(value, str):
+            return [*map(hide, value)] if isinstance(value, list | tuple) else value
+        parts, done = [], 0
+        for at in _control_token_starts(value, tokens):
+            if next(count) > _MOST_SPELLED_TOKENS:
+                problem = f"spell out more than {_MOST_SPELLED_TOKENS:,} control tokens"
+                raise InvalidRequestError("messages", problem)
+            parts += value[done:at], markers[numbers.setdefault(value[at], len(numbers))]
+            done = at + 1
+        return "".join([*parts, value[done:]])
 
     text = render([turn if turn["role"] in _TRUSTED_ROLES else hide(turn) for turn in turns])
-    spellings, parts = [*numbers], markers.pattern.split(text)
-    literals, length = set(), 0
+    characters, parts = [*numbers], markers.pattern.split(text) if numbers else [text]
+    places, length = [], 0
     for at in range(1, len(parts), 2):
-        parts[at] = spellings[int(parts[at])]
-        literals.add(length := length + len(parts[at - 1]))
-        length += len(parts[at])
+        parts[at] = characters[int(parts[at])]
+        places.append(length + len(parts[at - 1]))
+        length = places[-1] + 1
     prompt = ChatPrompt("".join(parts))
-    prompt.guard = Guard(tokens, literals)
+    prompt.guard = Guard(tokens, {at for at in places if pattern.match(prompt, at)})
     return prompt
+
+
+def _control_token_starts(text: str, tokens: frozenset[str]) -> Iterator[int]:
+    """Where a control token starts in a text, in order.
+
+    One that is cut off by the text's end counts too, since the next content part may complete it.
+    """
+    end = 0
+    for found in any_of(tokens).finditer(text):
+        yield found.start()
+        end = found.end()
+    (beginnings, longest), text = _beginnings(tokens), text.rstrip()
+    yield from (
+        at for at in range(max(end, len(text) - longest), len(text)) if text[at:] in beginnings
+    )
+
+
+@functools.lru_cache(maxsize=8)
+def _beginnings(tokens: frozenset[str]) -> tuple[frozenset[str], int]:
+    """Every unfinished control token, and the length of the longest whole one."""
+    beginnings = {token[:end].rstrip() for token in tokens for end in range(1, len(token))}
+    return frozenset(beginnings), max(map(len, tokens), default=0)

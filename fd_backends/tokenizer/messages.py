@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.support import checks
+
+_PART_TYPES: Final = ("text", "image", "image_url", "audio", "input_audio", "video", "file")
+
+
+def is_text_parts(content: Any) -> bool:
+    """Whether a message's content is a list of text parts."""
+    return isinstance(content, list) and all(
+        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
+    )
 
 
 def content_text(content: Any) -> str:
     """Return a message's content as one string. Text parts are joined with newlines."""
-    if isinstance(content, list) and all(
-        isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in content
-    ):
+    if is_text_parts(content):
         return "\n".join(part["text"] for part in content)
     if content is not None and not isinstance(content, str):
         raise checks.refuse("messages", "text, or a list of text parts, in each `content`", content)
@@ -27,4 +35,16 @@ def checked_message(message: Any) -> dict[str, Any]:
         or not ("content" in message or "tool_calls" in message)
     ):
         raise checks.refuse("messages", "a list of dicts with `role` and `content`", message)
-    return {**message, "content": content_text(message.get("content"))}
+    content = message.get("content")
+    if message["role"] in ("tool", "ipython") and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+    return {**message, "content": content_text(content)}
+
+
+def _is_data(content: Any) -> bool:
+    """Whether a tool's result is a JSON value, and not content parts such as images."""
+    if isinstance(content, list):
+        return not is_text_parts(content) and not any(
+            isinstance(item, Mapping) and item.get("type") in _PART_TYPES for item in content
+        )
+    return isinstance(content, Mapping)

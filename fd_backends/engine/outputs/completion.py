@@ -25,8 +25,7 @@ class CompletionBuilder:
         params: SamplingParams,
         table: TokenTable,
         text_markers: frozenset[int],
-        *,
-        starts_text: bool,
+        first_space: FirstSpace,
     ) -> None:
         self.holds_text = False
         """While this is set, deltas have no text, because it may end in part of a thinking mark."""
@@ -37,9 +36,7 @@ class CompletionBuilder:
         self._detokenizer = Detokenizer(
             tuple(params.stop or ()), params.include_stop_str_in_output, table.decode_errors
         )
-        self._first_space = FirstSpace(
-            table, starts_text=starts_text, is_guided=bool(params.guided_decoding)
-        )
+        self._first_space = first_space
         self._delta = CompletionOutput(
             index=index,
             logprobs=None if params.logprobs is None else [],

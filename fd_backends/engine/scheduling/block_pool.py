@@ -27,6 +27,8 @@ class BlockPool:
         """From this many blocks on, a prefix is long: a few of them would use up the allowance."""
         self._evicted: OrderedDict[bytes, None] = OrderedDict()
         """The hashes of the blocks that were evicted most recently to spare memory."""
+        self._counted: set[int] = set()
+        """The blocks of long prefixes by which the allowance has grown, each only once."""
         self._holders: dict[int, int] = {}
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -57,6 +59,7 @@ class BlockPool:
             del self._by_hash[prefix_hash := self._hashes.pop(block)]
             self._scores.pop(block, None)
             self._note_eviction(prefix_hash)
+            self._counted.discard(block)
         self._holders[block] = 1
         return block
 
@@ -80,7 +83,9 @@ class BlockPool:
                 del self._holders[block]
                 if block in self._hashes:
                     self._evictable[block] = None
-                    self._spare += is_long
+                    if is_long and block not in self._counted:
+                        self._counted.add(block)
+                        self._spare += 1
                 else:
                     self._empty.append(block)
 

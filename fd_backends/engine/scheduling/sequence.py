@@ -15,6 +15,7 @@ from fd_backends.sampling.hook_calls import HookError
 from fd_backends.sampling.settings import Settings
 from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import Phase
+from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tokenizer.token_table import TokenTable
 
 
@@ -53,8 +54,16 @@ class Sequence:
         """Whether each token is reported, or only the end."""
         self.prompt_scores = prompt_scores
         self.sampling = SamplingState(settings, prompt, self.output, index)
+        self.starts_text = starts_text
+        """Whether its reply is a text of its own, and does not continue the prompt."""
+        first_space = FirstSpace(
+            table,
+            starts_text=starts_text,
+            is_guided=bool(params.guided_decoding),
+            keeps_space=self.sampling.keeps_first_space,
+        )
         self.completion = CompletionBuilder(
-            index, params, table, settings.text_markers, starts_text=starts_text
+            index, params, table, settings.text_markers, first_space
         )
 
         self.blocks = array("i")

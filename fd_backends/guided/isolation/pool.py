@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import os
 import threading
 import time
 from collections.abc import Callable, Hashable
@@ -104,6 +105,10 @@ class ProcessPool:
 
     def __init__(self, memory: int) -> None:
         self._memory = memory
+        self._open()
+
+    def _open(self) -> None:
+        self._process = os.getpid()
         self._server: ForkServer | None = ForkServer.shared()
         self._changed = threading.Condition()
         self._threads: list[threading.Thread] = []
@@ -114,6 +119,8 @@ class ProcessPool:
 
     def submit(self, job: Job) -> Future[Any]:
         """Queue a job, and return its future at once."""
+        if self._server and self._process != os.getpid():
+            self._open()  # A forked process has none of the threads, and needs its own workers.
         # `concurrent.futures.wait` sees a cancellation only once it has been acknowledged.
         job.future.add_done_callback(lambda f: f.cancelled() and f.set_running_or_notify_cancel())
         self._enqueue(job, self._first)
