@@ -200,7 +200,8 @@ def _render_guarded(
             return {hide(key): hide(item) for key, item in value.items()}
         if not isinstance(value, str):
             return [*map(hide, value)] if isinstance(value, list | tuple) else value
-        parts, done = [], 0
+        parts: list[str] = []
+        done = 0
         for at in _control_token_starts(value, tokens):
             if next(count) > _MOST_SPELLED_TOKENS:
                 problem = f"spell out more than {_MOST_SPELLED_TOKENS:,} control tokens"

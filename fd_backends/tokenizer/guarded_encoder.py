@@ -41,7 +41,8 @@ class GuardedEncoder:
     def encode(self, text: str, add_special_tokens: bool, literals: Collection[int]) -> list[int]:
         """Return a text's ids. `literals` are the offsets of the control tokens that are text."""
         [found] = self._tokenizer.encode_batch([text], add_special_tokens=add_special_tokens)
-        parts, done, is_forged = [], 0, False
+        parts: list[str] = []
+        done, is_forged = 0, False
         for id_, (start, end), is_around in _tokens_of(found):
             if is_around or (token := self._controls.get(id_)) is None:
                 continue
