@@ -192,7 +192,7 @@ def test_model_without_a_tokenizer_takes_only_ids(make_llm, model, tmp_path):
         {"device": 1},
         {"revision": "main"},
         {"tensor_parallel": 2},
-        {"reasoning_end": "no such token"},
+        {"reasoning_end": " "},
     ],
     ids=lambda options: next(iter(options)),
 )

@@ -61,12 +61,12 @@ void Device::trim() {
 void Device::release_memory() {
   stream_.wait(stream_.mark());
   pool_->trim(0);
+  arena_ = Arena();  // Later weights get pages of their own, so that these can go with their users.
 }
 
 void Device::close() {
   release_memory();
   stream_.stop();
-  arena_ = Arena();
 }
 
 // Indices that live on the device cannot be checked when an op is queued. They are clamped, so
