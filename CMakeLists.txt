@@ -31,7 +31,8 @@ set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
 nanobind_add_module(_fd_backends_cpu NOMINSIZE
   ${native}/module.cpp ${native}/device.cpp ${native}/stream.cpp
-  ${native}/layer_ops.cpp ${native}/attention_ops.cpp ${native}/sampling_ops.cpp)
+  ${native}/layer_ops.cpp ${native}/attention_ops.cpp ${native}/expert_ops.cpp
+  ${native}/sampling_ops.cpp)
 target_compile_options(_fd_backends_cpu PRIVATE ${flags})
 target_link_libraries(_fd_backends_cpu PRIVATE Threads::Threads)
 

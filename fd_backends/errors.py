@@ -58,6 +58,12 @@ class ModelError(FDBackendsError, ValueError):
     code = "invalid_model"
 
 
+class MissingOpsError(ModelError):
+    """A model needs ops that the backend does not implement. The message names them."""
+
+    code = "missing_ops"
+
+
 class UnsupportedError(FDBackendsError, ValueError):
     """A dtype or feature was asked of a backend that does not declare it."""
 

@@ -5,8 +5,9 @@ Each call only queues work. The caller's thread joins the workers when it waits 
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import _fd_backends_cpu as native
 import numpy as np
@@ -24,12 +25,20 @@ from fd_backends.contract import (
     LogprobQuery,
     Ops,
     RopeOptions,
+    RouterOptions,
     Scores,
     Tensor,
     Weight,
     WeightSource,
 )
 from fd_backends.ops import free_host_memory
+
+
+class _Router(NamedTuple):
+    """A router's matrix, and its correction bias if it has one."""
+
+    weight: Weight
+    bias: Tensor | None
 
 
 class CpuOps(Ops):
@@ -57,12 +66,18 @@ class CpuOps(Ops):
     def load_weight(self, source: WeightSource) -> Weight:
         if source.role == "norm":
             return self._device.upload(source.read().astype(np.float32))
-        weight = self._device.new_weight(*source.shape, native.Format[source.format], source.bias)
-        row = 0
+        return self._load_matrices(source)[0]
+
+    def _load_matrices(self, source: WeightSource) -> list[Weight]:
+        """Load a source's one matrix, or that of each expert."""
+        *_, outputs, inputs = source.shape
+        stored, matrices, row = native.Format[source.format], [], 0
         for chunk in source.chunks():
-            self._device.fill_weight(weight, row, chunk.view(np.uint8))
+            if row % outputs == 0:
+                matrices.append(self._device.new_weight(outputs, inputs, stored, source.bias))
+            self._device.fill_weight(matrices[-1], row % outputs, chunk.view(np.uint8))
             row += len(chunk)
-        return weight
+        return matrices
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return int(
@@ -139,6 +154,43 @@ class CpuOps(Ops):
         return self._device.attention(
             qkv, cache, plan, options.num_heads, options.scale, options.sliding_window
         )
+
+    def scale_activations(self, x: Tensor, factor: float) -> Tensor:
+        return self._device.scale(x, factor)
+
+    def load_router(self, source: WeightSource) -> _Router:
+        [weight] = self._load_matrices(dataclasses.replace(source, bias=None))
+        return _Router(weight, None if source.bias is None else self._device.upload(source.bias))
+
+    def load_experts(self, source: WeightSource) -> Weight:
+        return native.Experts(self._load_matrices(source))
+
+    def select_experts(
+        self, x: Tensor, router: _Router, options: RouterOptions
+    ) -> tuple[Tensor, Tensor]:
+        routing = native.Routing(
+            options.scoring == "sigmoid",
+            options.num_groups,
+            options.top_groups,
+            options.top_k,
+            options.renormalize,
+            options.least_sum,
+            options.scale,
+        )
+        logits = self._device.linear(x, router.weight)
+        ids, weights = self._device.select_experts(logits, router.bias, routing)
+        return ids, weights
+
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        return self._device.apply_experts(x, ids, weights, gate_up, down)
+
+    def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        return self._device.add_weighted(x, y, weights)
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._device.join_columns(parts)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         packed = native.LogitEdits()

@@ -73,6 +73,7 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
 
     results = _exercise_weights(ops, random)
     results["gated_silu"] = ops.gated_silu(noise(3, 74))
+    results["add_weighted"] = ops.add_weighted(noise(3, 37), noise(3, 37), noise(3, 1))
     results["add_rms_norm"] = ops.add_rms_norm(noise(3, 37), noise(3, 37), noise(37), 1e-5)[0]
     options = RopeOptions(num_heads=2, num_kv_heads=1, head_dim=20, interleaved=False)
     results["rope"] = ops.rope(noise(3, 80), noise(3, 20), options)

@@ -21,6 +21,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     RopeOptions,
+    RouterOptions,
     Scores,
     Weight,
 )
@@ -28,8 +29,9 @@ from fd_backends.ops import TorchOps
 from fd_backends_gpu import sampler
 from fd_backends_gpu.attention import Attention, Plan, StaticSteps
 from fd_backends_gpu.device import Device
+from fd_backends_gpu.experts import Experts
 from fd_backends_gpu.kernels import layers, matmul
-from fd_backends_gpu.tiles import MatmulTile, Tiles
+from fd_backends_gpu.tiles import Tiles
 
 _HEADS_AT_ONCE: Final = 16
 _COLUMNS_AT_ONCE: Final = 1024
@@ -44,11 +46,6 @@ class _Product(NamedTuple):
     dtype: torch.dtype
 
 
-def _tile_options(tile: MatmulTile) -> dict[str, int]:
-    sizes = {"ROWS": tile.rows, "COLUMNS": tile.columns, "DEPTH": tile.depth}
-    return sizes | {"num_warps": tile.warps, "num_stages": tile.stages}
-
-
 class TritonOps(TorchOps):
     """The ops of the `gpu` backend.
 
@@ -57,6 +54,7 @@ class TritonOps(TorchOps):
     """
 
     logits_slice_bytes = 64 << 20
+    graphs_refresh_kept_tensors = True
 
     def __init__(self, device: Device, dtype: str, *, deterministic: bool = False) -> None:
         super().__init__(device.place, dtype)
@@ -68,6 +66,7 @@ class TritonOps(TorchOps):
             deterministic=deterministic,
         )
         self._attention = Attention(device, self._tiles)
+        self._experts = Experts(device, self._tiles)
         self._products: set[_Product] = set()
         self._vocab_sizes: set[int] = set()
 
@@ -77,13 +76,14 @@ class TritonOps(TorchOps):
         That step has no penalties, may neither decode nor merge, and takes only the largest tiles.
         """
         self._attention.warm_up(self.dtype)
+        self._experts.warm_up(self.dtype)
         for size in self._vocab_sizes:
             sampler.compile_sparse_edits(self._device, size)
         x = torch.empty(1, dtype=self.dtype, device=self.device)
         for outputs, inputs, biased, dtype in self._products:
             arguments = x, x, x if biased else None, x.new_empty(1, dtype=dtype), 1, outputs, inputs
             for tile in self._tiles.every_matmul(outputs):
-                self._device.compile(matmul.matmul, *arguments, **_tile_options(tile))
+                self._device.compile(matmul.matmul, *arguments, **tile.options())
 
     def allocate_host(self, rows: int, columns: int) -> Ints:
         return self._device.allocate_host(rows, columns)
@@ -125,7 +125,7 @@ class TritonOps(TorchOps):
             matmul.matmul,
             (-(-rows // tile.rows) * -(-outputs // tile.columns),),
             *(x, weight.values, weight.bias, out, rows, outputs, inputs),
-            **_tile_options(tile),
+            **tile.options(),
         )
         return out
 
@@ -148,6 +148,16 @@ class TritonOps(TorchOps):
         out, grid = gate_up.new_empty((rows, width)), (rows, -(-width // _COLUMNS_AT_ONCE))
         self._device.launch(layers.gated_silu, grid, gate_up, out, width, _COLUMNS_AT_ONCE)
         return out
+
+    def select_experts(
+        self, x: Tensor, router: Weight, options: RouterOptions
+    ) -> tuple[Tensor, Tensor]:
+        return self._experts.select(x, router, options)
+
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        return self._experts.apply(x, ids, weights, gate_up, down)
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         return self._attention.upload([], layout, shape)[1]

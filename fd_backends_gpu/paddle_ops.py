@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 import paddle
 
-from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor
+from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor, Weight
 from fd_backends.kernels import Limits, kernel
 from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart, paddle_host_tensor
 
@@ -65,6 +65,10 @@ class CudaPaddleOps(FlashPaddleOps):
             max_seq_len=part.facts.longest,
             block_size=part.facts.shape.block_size,
         )[0]
+
+    @kernel("batched_gemm", Limits(dtypes=("bfloat16",)), op="apply_experts", optional=True)
+    def _run_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+        return self.run_grouped_experts(x, ids, gate_up, down)
 
     def device_memory(self) -> tuple[int, int]:
         free, total = paddle.cuda.mem_get_info(self.place.get_device_id())

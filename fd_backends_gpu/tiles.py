@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Final, NamedTuple
 
 import triton
 
@@ -25,6 +25,15 @@ class MatmulTile(NamedTuple):
     depth: int
     warps: int
     stages: int
+
+    def options(self) -> dict[str, int]:
+        """Return the tile as the keyword arguments of a launch."""
+        sizes = {"ROWS": self.rows, "COLUMNS": self.columns, "DEPTH": self.depth}
+        return sizes | {"num_warps": self.warps, "num_stages": self.stages}
+
+
+ROUTER_TILE: Final = MatmulTile(16, 16, 64, 4, 4)
+"""A router has few outputs, so its tiles are small enough to spread one row over many programs."""
 
 
 def padded(size: int) -> int:
@@ -95,3 +104,15 @@ class Tiles:
         # The choice changes only just past a multiple of 64 rows, and no more once the tiles of
         # 128 rows in one column give every processor work.
         return {self.matmul(rows, outputs) for rows in range(1, 128 * (self.processors + 1), 64)}
+
+    def experts(self, pairs: int, experts: int) -> MatmulTile:
+        """Return the tile of the grouped product, for so many pairs of a row and an expert.
+
+        Where experts have few rows each, reading their weights takes all the time, so the tile is
+        low and narrow. That uses another matrix instruction, which `deterministic` rules out.
+        """
+        if self.item_bytes == 4:
+            return MatmulTile(16, 64, 32, 4, 2)
+        if pairs <= 16 * experts and not self.deterministic:
+            return MatmulTile(16, 32, 128, 4, 4)
+        return MatmulTile(64, 64, 64, 4, 3)

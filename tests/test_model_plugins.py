@@ -92,11 +92,11 @@ def test_the_example_is_short_and_is_needed(smollm3, cli, make_llm, models):
         make_llm(models[SMOLLM3].folder, plugins=without)
 
 
-def test_the_guides_family_passes_its_check_and_shards_its_fused_tensors(install, make_llm, models):
+def test_the_guides_family_passes_its_check_and_is_sharded(install, make_llm, models):
     install("my_models", FAMILY)
     exec(CHECK, {})
     recipe = RECIPES["llama"].but(
-        "phi3", architectures=["Phi3ForCausalLM"], model_type="phi3", sliding_window=9
+        "seed", architectures=["SeedOssForCausalLM"], model_type="seed_oss", head_dim=16
     )
     model = models[recipe]
     sharded = make_llm(

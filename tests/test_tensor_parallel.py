@@ -1,17 +1,18 @@
 import os
+import re
 import signal
 import threading
 
 import numpy as np
 import pytest
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParams
 from fd_backends.contract import Rank, StepResult
 from fd_backends.models.checkpoints.config import check_divisible, read_config
-from fd_backends.models.checkpoints.formats import SafetensorsCheckpoint
+from fd_backends.models.checkpoints.formats import SafetensorsFiles
 from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
@@ -27,26 +28,29 @@ def test_two_ranks_over_gloo_pass_the_suite(backend, emulate):
     assert_passed(report)
     passed = {check.name for check in report.checks if check.outcome == "passed"}
     assert report.device.endswith(", 2 ranks")
-    assert {"runner.family[glm4]", "engine.weight_update"} <= passed
+    assert {"runner.family[glm4]", "runner.moe_family[glm4.5]", "engine.weight_update"} <= passed
 
 
-@pytest.mark.parametrize("name", ["llama", "glm4"])
+@pytest.mark.parametrize("name", ["llama", "glm4", "phi3", "granite-moe", "mixtral"])
 def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
-    model, read = models[RECIPES[name]], SafetensorsCheckpoint._read
+    model, read = models[(RECIPES | MOE_RECIPES)[name]], SafetensorsFiles.read
     config = read_config(model.config, fd_backends_get_models())
     checkpoint = open_checkpoint(config, model.folder)
-    reads = {name: np.zeros(shape) for name, shape in checkpoint._shapes.items()}
+    reads = {name: np.zeros(shape) for name, shape in SafetensorsFiles(model.folder).shapes.items()}
+    shared = [
+        counts for name, counts in reads.items() if not re.search(r"norm|router|gate\.", name)
+    ]
 
     def counted(self, name, at):
         reads[name][at] += 1
         return read(self, name, at)
 
-    monkeypatch.setattr(SafetensorsCheckpoint, "_read", counted)
+    monkeypatch.setattr(SafetensorsFiles, "read", counted)
     for index in range(2):
         load_weights(NumpyOps(), config.decoder, checkpoint, Rank(index=index, size=2))
-        means = {counts.mean() for counts in reads.values() if counts.ndim == 2}
+        means = {counts.mean() for counts in shared}
         assert means == {(index + 1) / 2}
-    assert all((counts == 1).all() for counts in reads.values() if counts.ndim == 2)
+    assert all((counts == 1).all() for counts in shared)
 
 
 @pytest.fixture

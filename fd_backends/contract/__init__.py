@@ -20,9 +20,10 @@ from fd_backends.contract.ops import (
     LayerCache,
     Ops,
     RopeOptions,
+    RouterOptions,
     Weight,
 )
-from fd_backends.contract.runner import FreeMemory, ModelInfo, ModelRunner, ModelSpec
+from fd_backends.contract.runner import ExpertLayers, FreeMemory, ModelInfo, ModelRunner, ModelSpec
 from fd_backends.contract.sampling import (
     ALL_BANNED,
     NOT_FINITE,
@@ -43,6 +44,7 @@ from fd_backends.errors import (
     EngineError,
     FDBackendsError,
     InvalidRequestError,
+    MissingOpsError,
     ModelError,
     UnsupportedError,
 )
@@ -63,6 +65,7 @@ __all__ = [
     "Download",
     "DrawSettings",
     "EngineError",
+    "ExpertLayers",
     "FDBackendsError",
     "Feature",
     "Floats",
@@ -74,6 +77,7 @@ __all__ = [
     "LayerCache",
     "LogitEdits",
     "LogprobQuery",
+    "MissingOpsError",
     "ModelError",
     "ModelInfo",
     "ModelRunner",
@@ -84,6 +88,7 @@ __all__ = [
     "Rank",
     "Replacements",
     "RopeOptions",
+    "RouterOptions",
     "RunnerLimits",
     "RunnerOptions",
     "SamplingPlan",

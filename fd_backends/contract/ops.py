@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,10 +18,10 @@ from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
 from fd_backends.contract.step import BatchLayout
 from fd_backends.contract.weights import WeightSource
-from fd_backends.errors import UnsupportedError
+from fd_backends.errors import MissingOpsError, UnsupportedError
 
 Weight: TypeAlias = Any
-"""What `load_weight` returned."""
+"""What `load_weight`, `load_router` or `load_experts` returned."""
 LayerCache: TypeAlias = Any
 """What `allocate_cache` returned."""
 Download: TypeAlias = Callable[[], list[NDArray[Any]]]
@@ -79,6 +79,30 @@ class RopeOptions:
     """Applied before the rotation."""
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class RouterOptions:
+    """How a router chooses each row's experts and weighs them, in the order of these fields."""
+
+    scoring: Literal["softmax", "sigmoid"] = "softmax"
+    """Turns the router's logits into scores. Experts are ranked by score plus correction bias."""
+    num_groups: int = 1
+    """The experts form this many equal groups of consecutive ids."""
+    top_groups: int = 1
+    """Only the experts of this many groups can be chosen. A group is ranked by the sum of its two
+    best experts' biased scores."""
+    top_k: int
+    """How many experts are chosen. Each one's weight is its score, without the bias."""
+    renormalize: bool = False
+    """Whether the weights are divided by their sum, or by `least_sum` if that is larger."""
+    least_sum: float = 1e-20
+    scale: float = 1.0
+    """Multiplies the weights."""
+
+
+def _lacks(ops: Ops, op: str) -> MissingOpsError:
+    return MissingOpsError(f"{type(ops).__name__} lacks the op {op}")
+
+
 class Ops(ABC):
     """The operations that a device implements so that the shared runner can run models on it.
 
@@ -97,6 +121,9 @@ class Ops(ABC):
     cannot fit. None stands for the narrower of the stored format and the dtype."""
     replaced: Mapping[str, str] = MappingProxyType({})
     """By op, the kernel that was given up at start-up and why. Conformance reports show it."""
+    graphs_refresh_kept_tensors: bool = False
+    """True if a replay also writes every tensor that the last call of the captured function made
+    and kept, as a CUDA graph does. Only then can a step from a graph report its routed experts."""
 
     # Memory
 
@@ -235,6 +262,58 @@ class Ops(ABC):
 
         Returns [T, num_heads * head_dim]. `BatchLayout` says which slots a row may read.
         """
+
+    # Ops that only some models need. A backend that lacks one refuses those models.
+
+    def scale_activations(self, x: Tensor, factor: float) -> Tensor:
+        """Return `x * factor`. The factor is not rounded to a 16-bit type first."""
+        raise _lacks(self, "scale_activations")
+
+    def load_router(self, source: WeightSource) -> Weight:
+        """Read a router's weight [E, hidden] and its correction bias, and round neither."""
+        raise _lacks(self, "load_router")
+
+    def load_experts(self, source: WeightSource) -> Weight:
+        """Read one projection of all E experts, [E, out, in], and keep it in any layout."""
+        raise _lacks(self, "load_experts")
+
+    def move_expert_weight(self, weight: Weight, *, to_host: bool) -> Weight:
+        """Do what `move_weight` does, for a handle from `load_router` or `load_experts`.
+
+        The default calls it, which suits a class whose own `move_weight` knows those handles.
+        """
+        return self.move_weight(weight, to_host=to_host)
+
+    def select_experts(
+        self, x: Tensor, router: Weight, options: RouterOptions
+    ) -> tuple[Tensor, Tensor]:
+        """Route each row: [T, hidden] -> int32 expert ids [T, K], and float32 weights [T, K].
+
+        The logits are `x @ router.T`, and all arithmetic is float32. The best expert comes first,
+        and of equal experts or groups the one with the lower id. A row that is not finite gets any
+        K different experts.
+        """
+        raise _lacks(self, "select_experts")
+
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        """Pass each row through its chosen experts, and sum their results: [T, hidden] again.
+
+        Expert e gives `gated_silu(x @ gate_up[e].T) @ down[e].T`. Row t sums `weights[t, k]` times
+        that of expert `ids[t, k]`, in float32. No row names an expert twice, and an expert may get
+        no row or all rows. Neither this op nor `select_experts` may wait for the device in a decode
+        step, which may be part of a graph.
+        """
+        raise _lacks(self, "apply_experts")
+
+    def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        """Add a shared expert's result: `x + weights * y` for float32 [T, 1], or else `x + y`."""
+        raise _lacks(self, "add_weighted")
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        """Put N int32 tensors [T, K] side by side in a new one, [T, N * K], for one download."""
+        raise _lacks(self, "join_columns")
 
     # Fusions, which default to the ops above
 

@@ -41,6 +41,16 @@ class ModelSpec:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class ExpertLayers:
+    """Where a mixture-of-experts model has its routers, and what they choose from."""
+
+    is_sparse: tuple[bool, ...]
+    """For each of the model's layers, whether it has experts."""
+    num_experts: int
+    top_k: int
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class ModelInfo:
     """What the engine needs to know of a loaded model."""
 
@@ -50,6 +60,8 @@ class ModelInfo:
     """`ModelSpec.max_model_len`, or the model's own limit where that was None."""
     block_bytes: int
     """The memory that one cache block takes, over all layers."""
+    experts: ExpertLayers | None = None
+    """Set by a runner that reports `StepResult.routed_experts` in every step."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -90,7 +102,8 @@ class ModelRunner(ABC, Generic[_Handle]):
 
         The engine reads it before loading.
 
-        Each includes its biases, tied heads, sliding windows and RoPE scalings.
+        Each includes its biases, tied heads, sliding windows and RoPE scalings. `OpsRunner` lists
+        every family, and its `load_model` raises `MissingOpsError` if the ops cannot run one.
         """
 
     def check_before_download(self, spec: ModelSpec) -> None:

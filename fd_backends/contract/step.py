@@ -89,3 +89,5 @@ class StepResult:
     """The answer to `SamplingPlan.processed_query`."""
     span_scores: tuple[Scores[NDArray[Any]], ...] = ()
     """One per `StepBatch.score_spans`."""
+    routed_experts: Ints | None = None
+    """[T, sparse layers * top_k]. The experts that each row was sent to, layer after layer."""

@@ -11,7 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Final, Literal
 
-from fd_backends.contract import EngineError, InvalidRequestError, ModelRunner
+from fd_backends.contract import EngineError, ExpertLayers, InvalidRequestError, ModelRunner
 from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.execution.executor import Executor
 from fd_backends.engine.inputs.processor import Prompt
@@ -72,7 +72,9 @@ class Engine:
         self.tokenizer = started.inputs.tokenizer
         """Encodes, decodes and renders chats as the engine does."""
         self._inputs = started.inputs
-        self._scheduler = Scheduler(self.options, started.num_blocks, started.spare_blocks)
+        self._scheduler = Scheduler(
+            self.options, started.num_blocks, started.spare_blocks, started.inputs.experts
+        )
         self._executor = self._new_executor()
         self._outputs = OutputProcessor(self.tokenizer.table)
         self._residency = Residency(started)
@@ -98,6 +100,11 @@ class Engine:
     def vocab_size(self) -> int:
         """The width of the model's logits."""
         return self._started.vocab_size
+
+    @property
+    def expert_layers(self) -> ExpertLayers | None:
+        """The model's layers with experts, if requests can ask which ones their tokens went to."""
+        return self._inputs.experts
 
     @property
     def max_sequence_length(self) -> int:

@@ -17,6 +17,7 @@ LIMITS_BY_OP: Final = {
     **dict.fromkeys(("attention", "rope_attention"), (*_ATTENTION_LIMITS, "max_rows")),
     "rope": ("head_dims", "group_sizes", "max_rows"),
     **dict.fromkeys(("linear", "logits", "add_rms_norm", "gated_silu"), _MATRIX_LIMITS),
+    **dict.fromkeys(("select_experts", "apply_experts"), _MATRIX_LIMITS),
     **dict.fromkeys(("embed", "rope_angles", "edit_logits", "draw", "logprobs"), ("max_rows",)),
     "make_graphs": (),
 }

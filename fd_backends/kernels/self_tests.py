@@ -20,6 +20,7 @@ from fd_backends.contract import (
     LogprobQuery,
     Ops,
     RopeOptions,
+    RouterOptions,
     SparseRows,
     Tensor,
     TokenMasks,
@@ -27,7 +28,7 @@ from fd_backends.contract import (
 )
 from fd_backends.kernels.limits import Limits, nearest
 
-_FLOAT32_OPS: Final = ("rope_angles", "edit_logits", "draw", "logprobs")
+_FLOAT32_OPS: Final = ("rope_angles", "select_experts", "edit_logits", "draw", "logprobs")
 _KV_HEADS: Final = 2
 _VOCABULARY: Final = 320
 
@@ -95,10 +96,10 @@ def _weight(ops: Ops, role: Any, *shape: int, biased: bool = False) -> Any:
         role=role,
         shape=shape,
         format="float32",
-        chunks=lambda: iter([_noise(*shape)]),
+        chunks=lambda: iter(_noise(*shape) if role == "experts" else [_noise(*shape)]),
         bias=_noise(shape[0]) if biased else None,
     )
-    return ops.load_weight(source)
+    return getattr(ops, source.loader)(source)
 
 
 def _rows(ops: Ops, ids: Sequence[int], width: int) -> Tensor:
@@ -219,6 +220,26 @@ def _logits(ops: Ops, limits: Limits) -> Iterator[Tensor]:
         yield ops.logits(_matrix(ops, limits), _weight(ops, role, _VOCABULARY, _width(limits)))
 
 
+def _select_experts(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    router = _weight(ops, "router", 16, _width(limits), biased=True)
+    x = ops.scale_activations(_matrix(ops, limits), _width(limits) ** -0.5)
+    yield from ops.select_experts(x, router, RouterOptions(top_k=2))
+    grouped = RouterOptions(
+        scoring="sigmoid", num_groups=4, top_groups=2, top_k=4, renormalize=True, scale=2.5
+    )
+    yield from ops.select_experts(x, router, grouped)
+
+
+def _apply_experts(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    """A decode step and a prefill. Of four experts, one gets all rows and one gets none."""
+    width = _width(limits)
+    gate_up, down = _weight(ops, "experts", 4, 128, width), _weight(ops, "experts", 4, width, 64)
+    for rows in (_count(limits), min(520, limits.max_rows or 520)):
+        ids, weights = ops.upload([np.resize(_ints([3, 0, 2, 3]), (rows, 2)), _noise(rows, 2)])
+        x = ops.scale_activations(_rows(ops, range(rows), width), width**-0.5)
+        yield ops.apply_experts(x, ids, weights, gate_up, down)
+
+
 def _given_logits(ops: Ops, limits: Limits) -> tuple[Tensor, Callable[..., NDArray[Any]]]:
     """Logits, and a function that makes a column of settings for their rows."""
     rows = _count(limits)
@@ -302,6 +323,8 @@ _CASES: Final[dict[str, Callable[[Ops, Limits], Iterator[Tensor]]]] = {
     "gated_silu": lambda ops, limits: iter([ops.gated_silu(_matrix(ops, limits))]),
     "rope_angles": lambda ops, limits: iter([_angles(ops, [70_000, 0, 9][: _count(limits)], 64)]),
     "rope": _rope,
+    "select_experts": _select_experts,
+    "apply_experts": _apply_experts,
     "attention": _attention,
     "rope_attention": lambda ops, limits: _attention(ops, limits, rotated=True),
     "edit_logits": _edit_logits,

@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
+from collections.abc import Hashable, Iterator
+from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
+from typing import Final
 
 import numpy as np
 
@@ -14,6 +18,20 @@ from fd_backends.kernels import self_tests
 from fd_backends.kernels.limits import Limits, StepFacts
 
 logger = logging.getLogger(__name__)
+_PASSED: Final[ContextVar[set[Hashable] | None]] = ContextVar("passed self-tests", default=None)
+
+
+@contextlib.contextmanager
+def trusting_self_tests(passed: set[Hashable]) -> Iterator[None]:
+    """Within the block, skip the self-tests that `passed` holds, and add those that pass.
+
+    It is for a caller that starts hundreds of runners on one device, as the conformance suite does.
+    """
+    token = _PASSED.set(passed)
+    try:
+        yield
+    finally:
+        _PASSED.reset(token)
 
 
 class Declaration:
@@ -154,6 +172,16 @@ class KernelTable:
             one.calls = one.fallbacks = 0
 
     def _failure_of(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
+        in_use = frozenset(name for name, other in self._state.kernels.items() if other.in_use)
+        passed, key = _PASSED.get(), (type(ops), self_tests.dtype_of(ops), one.name, in_use, ranks)
+        if passed is not None and key in passed:
+            return ""
+        failure = self._compare(ops, one, ranks)
+        if passed is not None and not failure and one.name in self._state.kernels:
+            passed.add(key)
+        return failure
+
+    def _compare(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
         """The two runs differ only in this kernel. Those that have passed serve in both."""
         aims = [other.limits for other in self._state.kernels.values() if "attention" in other.op]
         run = partial(self_tests.run, ops, one.op, one.limits, aims, ranks)

@@ -8,11 +8,13 @@ from fd_backends.models.layers.attention import Attention
 from fd_backends.models.layers.base import Device, Layer, Step
 from fd_backends.models.layers.decoder import Decoder, DecoderLayer
 from fd_backends.models.layers.embedding import Embedding
+from fd_backends.models.layers.experts import MixtureOfExperts
 from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.mlp import GatedMLP
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
-from fd_backends.models.weights import Section, TensorSpec, WeightSpec
+from fd_backends.models.layers.router import Router
+from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
 
 __all__ = [
     "Attention",
@@ -23,9 +25,12 @@ __all__ = [
     "GatedMLP",
     "Layer",
     "Linear",
+    "Location",
+    "MixtureOfExperts",
     "ModelFamily",
     "RMSNorm",
     "Rotary",
+    "Router",
     "Section",
     "Step",
     "TensorSpec",

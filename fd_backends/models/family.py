@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from fd_backends.models.layers.decoder import Decoder, DecoderLayer
+from fd_backends.models.weights import WeightSpec
 
 
 class ModelFamily(ABC):
@@ -23,6 +26,8 @@ class ModelFamily(ABC):
     """
     unused_options: tuple[str, ...] = ()
     """Such options that its published checkpoints have, and that its model does not read."""
+    option_defaults: Mapping[str, Any] = MappingProxyType({})
+    """What its checkpoints mean by leaving an option out, where transformers assumes otherwise."""
 
     @abstractmethod
     def layer(self, config: Any, index: int) -> DecoderLayer:
@@ -32,3 +37,16 @@ class ModelFamily(ABC):
         """Build the whole model. Override it if the embedding, last norm or head is not Llama's."""
         layers = (self.layer(config, index) for index in range(config.num_hidden_layers))
         return Decoder.from_config(config, layers)
+
+    def skipped_prefixes(self, config: Any) -> tuple[str, ...]:
+        """Return the name prefixes of multi-token-prediction weights, which are skipped."""
+        return ()
+
+    def relocate(
+        self, weights: Iterable[WeightSpec], names: Collection[str]
+    ) -> Iterable[WeightSpec]:
+        """Say where a checkpoint with these tensor names keeps the declared weights.
+
+        Override it for a family whose checkpoints come in a second format.
+        """
+        return weights

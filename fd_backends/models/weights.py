@@ -8,7 +8,7 @@ from typing import Literal
 
 from fd_backends.contract import Rank
 
-Role = Literal["linear", "embedding", "tied_embedding", "norm"]
+Role = Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -47,6 +47,26 @@ class Section:
 
 
 @dataclass(frozen=True, slots=True)
+class Location:
+    """A place where a checkpoint may keep a declared tensor, such as within a fused one."""
+
+    name: str
+    """The stored tensor's name, within the layer that declares it."""
+    shape: tuple[int, ...]
+    """The stored tensor's shape."""
+    index: int | None = None
+    """Its place along the first axis, if the stored tensor is a stack, as of all experts."""
+    first_row: int = 0
+    """Where its rows begin, if other tensors' rows come before them."""
+    transposed: bool = False
+    """Whether the matrix is stored as [in, out], as Paddle does. Its rows are then columns."""
+
+    def within(self, module: str) -> Location:
+        """The same place, named from outside the module that holds it."""
+        return dataclasses.replace(self, name=f"{module}.{self.name}")
+
+
+@dataclass(frozen=True, slots=True)
 class TensorSpec:
     """One module of a checkpoint: its tensor `weight` and, if it has one, its `bias`."""
 
@@ -57,11 +77,34 @@ class TensorSpec:
     """The axis along which ranks share it. With None, every rank holds all of it."""
     sections: tuple[Section, ...] = ()
     """What lies along that axis, in order."""
+    stored_at: tuple[Location, ...] = ()
+    """The places where checkpoints keep it, if that is not only under the name `module.weight`."""
+    bias_at: tuple[Location, ...] = ()
+    """The same for its bias."""
 
     def __post_init__(self) -> None:
         length = 0 if self.shard_axis is None else self.shape[self.shard_axis]
         if sum(section.size for section in self.sections) != length:
             raise ValueError(f"the sections of {self.module} must add up to its sharded axis")
+
+    @property
+    def locations(self) -> tuple[Location, ...]:
+        """Where a checkpoint may keep the weight. It must use exactly one of these."""
+        return self.stored_at or (Location(f"{self.module}.weight", self.shape),)
+
+    @property
+    def bias_locations(self) -> tuple[Location, ...]:
+        """Where a checkpoint may keep the bias."""
+        return self.bias_at or (Location(f"{self.module}.bias", self.shape[:1]),)
+
+    def within(self, module: str) -> TensorSpec:
+        """The same tensor, named from outside the module that holds it."""
+        return dataclasses.replace(
+            self,
+            module=f"{module}.{self.module}",
+            stored_at=tuple(one.within(module) for one in self.stored_at),
+            bias_at=tuple(one.within(module) for one in self.bias_at),
+        )
 
     def parts(self, rank: Rank) -> list[tuple[range, ...]]:
         """What one rank holds of the tensor: for each section, its indices along every axis."""
@@ -80,13 +123,15 @@ class TensorSpec:
 
 @dataclass(frozen=True, slots=True)
 class WeightSpec:
-    """One weight that `Ops.load_weight` gets: a rank's parts of some tensors, stacked row-wise."""
+    """One weight that the ops load: a rank's parts of some tensors, stacked row-wise."""
 
     name: str
     """What its layer calls it, such as "qkv". The ops see it as `WeightSource.name`."""
     role: Role
     tensors: tuple[TensorSpec, ...]
     bias: bool = False
+    num_experts: int = 0
+    """For the role "experts", how many there are. `tensors` holds each one's in turn."""
 
     def __post_init__(self) -> None:
         if any(tensor.shard_axis and len(tensor.sections) > 1 for tensor in self.tensors):
@@ -99,7 +144,5 @@ class WeightSpec:
 
     def within(self, name: str, module: str) -> WeightSpec:
         """The same weight as a part of a larger layer, which has this name and this module."""
-        tensors = (
-            dataclasses.replace(one, module=f"{module}.{one.module}") for one in self.tensors
-        )
-        return dataclasses.replace(self, name=f"{name}.{self.name}", tensors=tuple(tensors))
+        tensors = tuple(one.within(module) for one in self.tensors)
+        return dataclasses.replace(self, name=f"{name}.{self.name}", tensors=tensors)

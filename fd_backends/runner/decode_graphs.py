@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import bisect
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 
@@ -12,6 +12,18 @@ from fd_backends.contract import BatchLayout, Graphs, Ints, StagedStep, Tensor
 
 # A larger step keeps the device busy for longer than its launches take.
 MOST_ROWS: Final = 512
+
+
+class ModelOutput(NamedTuple):
+    """What a forward pass leaves on the device."""
+
+    hidden: Tensor
+    routed: list[Tensor]
+    """The expert ids that each layer with experts has chosen."""
+
+
+Forward = Callable[[Tensor, Tensor, Any], ModelOutput]
+"""A model's forward pass, from token ids, positions and the attention plan."""
 
 
 def buckets(most_rows: int) -> list[int]:
@@ -49,7 +61,7 @@ class DecodeGraphs:
     def __init__(self, graphs: Graphs, most_rows: int) -> None:
         self._graphs = graphs
         self._buckets = buckets(most_rows)
-        self._replays: dict[Hashable, Callable[[Tensor], Tensor]] = {}
+        self._replays: dict[Hashable, Callable[[Tensor], ModelOutput]] = {}
 
     def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
         """Pad a step and upload its inputs, or return None if no graph runs such a step.
@@ -63,20 +75,32 @@ class DecodeGraphs:
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
         return self._graphs.stage([_padded(ids, rows, 0), *others], _padded_layout(layout, rows))
 
-    def run(
-        self, forward: Callable[[Tensor, Tensor, Any], Tensor], ids: Tensor, step: StagedStep
-    ) -> Tensor:
+    def run(self, forward: Forward, ids: Tensor, step: StagedStep) -> ModelOutput:
         """Replay `forward(ids, positions, plan)`, capturing it first if its graph is new.
 
         The result is valid until the next run.
         """
         if (replay := self._replays.get(step.key)) is None:
-            replay = self._replays[step.key] = self._graphs.capture(
-                lambda ids: forward(ids, step.positions, step.plan), ids
-            )
+            replay = self._replays[step.key] = self._capture(forward, ids, step)
         return replay(ids)
 
-    def warm_up(self, forward: Callable[[Tensor, Tensor, Any], Tensor]) -> None:
+    def _capture(
+        self, forward: Forward, ids: Tensor, step: StagedStep
+    ) -> Callable[[Tensor], ModelOutput]:
+        """A replay returns only the hidden states, so the tensors of expert ids are kept here.
+
+        With `Ops.graphs_refresh_kept_tensors`, each replay writes its own ids into them.
+        """
+        routed: list[Tensor] = []
+
+        def recorded(ids: Tensor) -> Tensor:
+            hidden, routed[:] = forward(ids, step.positions, step.plan)
+            return hidden
+
+        replay = self._graphs.capture(recorded, ids)
+        return lambda ids: ModelOutput(replay(ids), routed)
+
+    def warm_up(self, forward: Forward) -> None:
         """Capture the graph of every batch size, so that no request has to wait for one."""
         none = np.empty(0, np.int32)
         empty = BatchLayout(

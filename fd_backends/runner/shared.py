@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -19,6 +20,7 @@ from fd_backends.contract import (
     LayerCache,
     LogitEdits,
     LogprobQuery,
+    MissingOpsError,
     ModelError,
     ModelInfo,
     ModelRunner,
@@ -35,20 +37,23 @@ from fd_backends.contract import (
     WeightUpdate,
 )
 from fd_backends.kernels import kernels_of
+from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.models import Decoder, Device
+from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import (
     ModelConfig,
     check_divisible,
     check_same_model,
     read_config,
 )
-from fd_backends.models.checkpoints.formats import Checkpoint
-from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
+from fd_backends.models.checkpoints.loading import load_weights, move_weights, open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
-from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs
+from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs, ModelOutput
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
-from fd_backends.runner.weight_memory import require_room, weight_bytes
+from fd_backends.runner.weight_memory import require_room, weight_bytes, working_bytes
+
+logger = logging.getLogger(__name__)
 
 _LOAD_ADVICE: Final = "free some memory, or use a smaller model, a 16-bit dtype or more devices"
 _UPDATE_ADVICE: Final = "call sleep(level=2) first, which discards the old weights"
@@ -59,6 +64,8 @@ class _BoundModel(NamedTuple):
 
     forward: Callable[[Tensor, Tensor, Sequence[LayerCache], Any], Tensor]
     head: Callable[[Tensor], Tensor]
+    routed: list[Tensor]
+    """Where `forward` leaves the expert ids that it has chosen."""
 
 
 @dataclass(slots=True)
@@ -70,6 +77,7 @@ class _Step:
     raw_scores: Download | None = None
     processed_scores: Download | None = None
     spans: list[SpanScores] = field(default_factory=list)
+    routed: Callable[[], Ints] | None = None
 
 
 class OpsRunner(ModelRunner[_Step]):
@@ -112,8 +120,16 @@ class OpsRunner(ModelRunner[_Step]):
             decoder = read_config(spec.config, self._families).decoder
         except (ModelError, KeyError):
             return  # The config is for `load_model` to judge, which a subclass may override.
-        check_divisible(decoder, self._rank.size)
+        self._check_runnable(decoder)
         self._require_room(decoder, None, _LOAD_ADVICE)
+
+    def _check_runnable(self, decoder: Decoder) -> None:
+        if missing := [op for op in decoder.needed_ops() if lacks(self.ops, op)]:
+            raise MissingOpsError(
+                f"this model needs ops that {type(self.ops).__name__} lacks: {', '.join(missing)}. "
+                "NumpyOps, TorchOps and PaddleOps have them, and so do their subclasses"
+            )
+        check_divisible(decoder, self._rank.size)
 
     def _require_room(self, decoder: Decoder, checkpoint: Checkpoint | None, advice: str) -> None:
         needed = weight_bytes(self.ops, self._dtype, decoder, checkpoint, self._rank)
@@ -128,9 +144,10 @@ class OpsRunner(ModelRunner[_Step]):
                 f"max_model_len={spec.max_model_len} exceeds the model's {rotary.max_positions} "
                 f"positions ({rotary.limit_reason})"
             )
-        check_divisible(decoder, self._rank.size)
+        self._check_runnable(decoder)
         checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
         self._require_room(decoder, checkpoint, _LOAD_ADVICE)
+        self._log_skipped(checkpoint)
         self._spec, self._config = spec, config
         self._cache_shape = decoder.cache_shape(spec.block_size, self._rank.size)
         self._install(load_weights(self.ops, decoder, checkpoint, self._rank, spec.on_progress))
@@ -138,6 +155,7 @@ class OpsRunner(ModelRunner[_Step]):
             vocab_size=decoder.embedding.vocab_size,
             max_model_len=spec.max_model_len or rotary.max_positions,
             block_bytes=len(decoder.layers) * self.ops.cache_block_bytes(self._cache_shape),
+            experts=decoder.expert_layers if self._sees_routing() else None,
         )
         on_host = self.ops.free_memory().shared_with_host
         self._waiting_bytes = 0 if on_host else self.ops.logits_slice_bytes // 4
@@ -148,13 +166,30 @@ class OpsRunner(ModelRunner[_Step]):
                 "the largest step does not fit beside the weights; "
                 "lower max_num_batched_tokens or max_num_seqs"
             ) from error
-        self._working_bytes = self._estimate_working_bytes() if measured is None else measured
+        self._working_bytes = (
+            working_bytes(self.ops, decoder, spec) if measured is None else measured
+        )
         return self._info
+
+    def _sees_routing(self) -> bool:
+        """Whether the expert ids of every step can be read, those of replayed steps included."""
+        has_graphs = not self._enforce_eager and not is_default(self.ops, "make_graphs")
+        return self.ops.graphs_refresh_kept_tensors or not has_graphs
+
+    def _log_skipped(self, checkpoint: Checkpoint) -> None:
+        if checkpoint.skipped and self._rank.index == 0:
+            logger.warning(
+                "skipping %d multi-token-prediction weights, such as %s, which decoding never uses",
+                len(checkpoint.skipped),
+                checkpoint.skipped[0],
+            )
 
     def _install(self, weights: dict[str, Weight]) -> None:
         self._weights = weights
         decoder, device = self._config.decoder, Device(self.ops, self._rank, weights)
-        self._model = _BoundModel(decoder.bind(device), decoder.embedding.bind_head(device))
+        self._model = _BoundModel(
+            decoder.bind(device), decoder.embedding.bind_head(device), device.routed
+        )
 
     def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return self._model.head(self.ops.take_rows(hidden, rows))
@@ -166,17 +201,6 @@ class OpsRunner(ModelRunner[_Step]):
         self.sample(step, plan)
         self.collect(step)
         self._caches, self._last_drawn = [], None
-
-    def _estimate_working_bytes(self) -> int:
-        """A few float32 copies of the widest activations and of the logits."""
-        decoder, spec = self._config.decoder, self._spec
-        in_layers = (weight for layer in decoder.layers for weight in layer.weights())
-        widest = max(sum(tensor.shape[0] for tensor in weight.tensors) for weight in in_layers)
-        row_floats = 2 * widest + 8 * decoder.embedding.hidden_size
-        logit_bytes = max(
-            4 * spec.max_num_seqs * self._info.vocab_size, self.ops.logits_slice_bytes
-        )
-        return 4 * spec.max_num_batched_tokens * row_floats + 8 * logit_bytes
 
     def free_memory(self) -> FreeMemory:
         free = self.ops.free_memory()
@@ -202,8 +226,12 @@ class OpsRunner(ModelRunner[_Step]):
         if self._graphs:
             self._graphs.warm_up(self._run_model)
 
-    def _run_model(self, ids: Tensor, positions: Tensor, plan: Any) -> Tensor:
-        return self._model.forward(ids, positions, self._caches, plan)
+    def _run_model(self, ids: Tensor, positions: Tensor, plan: Any) -> ModelOutput:
+        model = self._model
+        try:
+            return ModelOutput(model.forward(ids, positions, self._caches, plan), [*model.routed])
+        finally:
+            model.routed.clear()
 
     def _carry(self, ids: Tensor, links: list[Tensor]) -> Tensor:
         return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
@@ -214,18 +242,25 @@ class OpsRunner(ModelRunner[_Step]):
         if self._graphs and (staged := self._graphs.stage(batch.token_ids, indices, layout)):
             ids, sample_rows, *links = staged.tensors
             self.graph_replays += 1
-            hidden = self._graphs.run(self._run_model, self._carry(ids, links), staged)
+            hidden, routed = self._graphs.run(self._run_model, self._carry(ids, links), staged)
         else:
             (ids, positions, sample_rows, *links), plan = self.ops.upload_step(
                 [batch.token_ids, layout.positions, *indices], layout, self._cache_shape
             )
-            hidden = self._run_model(self._carry(ids, links), positions, plan)
+            hidden, routed = self._run_model(self._carry(ids, links), positions, plan)
         # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
         # on the size of its matrix, and one request's scoring must not move another's results.
         return _Step(
+            routed=self._download_routed(routed, len(batch.token_ids))
+            if self._info.experts
+            else None,
             logits=self._logits(hidden, sample_rows) if len(batch.sample_rows) else None,
             spans=[self._score(hidden, span) for span in batch.score_spans],
         )
+
+    def _download_routed(self, routed: list[Tensor], rows: int) -> Callable[[], Ints]:
+        download = self.ops.download([self.ops.join_columns(routed)])
+        return lambda: download()[0][:rows]  # A graph's step has padding rows.
 
     @property
     def _slice_rows(self) -> int:
@@ -275,6 +310,7 @@ class OpsRunner(ModelRunner[_Step]):
             raw_scores=Scores(*step.raw_scores()) if step.raw_scores else None,
             processed_scores=Scores(*step.processed_scores()) if step.processed_scores else None,
             span_scores=tuple(span.wait() for span in step.spans),
+            routed_experts=step.routed() if step.routed else None,
         )
 
     def _open(self, update: WeightUpdate) -> Checkpoint:
@@ -291,6 +327,7 @@ class OpsRunner(ModelRunner[_Step]):
             self._require_room(
                 decoder, checkpoint, _UPDATE_ADVICE if self._weights else "free some memory"
             )
+            self._log_skipped(checkpoint)
             self._install(load_weights(self.ops, decoder, checkpoint, self._rank))
         finally:
             self.ops.release_memory()
@@ -302,14 +339,15 @@ class OpsRunner(ModelRunner[_Step]):
         self.ops.release_memory()
 
     def offload_weights(self, *, discard: bool) -> None:
-        kept = {} if discard else self._weights
-        self._weights = {name: self.ops.move_weight(w, to_host=True) for name, w in kept.items()}
-        del kept
+        self._weights = {} if discard else self._moved_weights(to_host=True)
         vars(self).pop("_model", None)
         self.ops.release_memory()
 
     def restore_weights(self) -> None:
-        self._install({n: self.ops.move_weight(w, to_host=False) for n, w in self._weights.items()})
+        self._install(self._moved_weights(to_host=False))
+
+    def _moved_weights(self, *, to_host: bool) -> dict[str, Weight]:
+        return move_weights(self.ops, self._config.decoder, self._weights, to_host=to_host)
 
     def close(self) -> None:
         self.release_cache()

@@ -1,13 +1,13 @@
-"""Refuses weights that cannot fit in memory, before any of them is read."""
+"""Estimates the memory of a model's weights and steps, and refuses weights that cannot fit."""
 
 from __future__ import annotations
 
 import math
 from typing import Final
 
-from fd_backends.contract import ModelError, Ops, Rank
-from fd_backends.models import Decoder
-from fd_backends.models.checkpoints.formats import Checkpoint
+from fd_backends.contract import ModelError, ModelSpec, Ops, Rank
+from fd_backends.models import Decoder, WeightSpec
+from fd_backends.models.checkpoints.checkpoint import Checkpoint
 
 _VALUE_BYTES: Final = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -26,6 +26,31 @@ def weight_bytes(
             size = ops.weight_value_bytes or min(_VALUE_BYTES[stored], _VALUE_BYTES.get(dtype, 2))
             total += size * sum(math.prod(map(len, part)) for part in tensor.parts(rank))
     return total
+
+
+def working_bytes(ops: Ops, decoder: Decoder, spec: ModelSpec) -> int:
+    """Estimate the largest step's memory: a few float32 copies of its widest tensors and logits.
+
+    A row that goes to K experts counts K times, and the portable ops also gather up to two copies
+    of one projection of a layer's experts.
+    """
+    weights = [weight for weight in decoder.weights() if weight.name.startswith("layers.")]
+    hidden, top_k = decoder.embedding.hidden_size, getattr(decoder.expert_layers, "top_k", 1)
+
+    def row_floats(weight: WeightSpec) -> int:
+        outputs = sum(tensor.shape[0] for tensor in weight.tensors)
+        if weight.role == "experts":
+            return 4 * top_k * (outputs // weight.num_experts + hidden)
+        return 2 * outputs
+
+    experts = (weight.tensors for weight in weights if weight.role == "experts")
+    gathered = 2 * max((sum(math.prod(one.shape) for one in all_) for all_ in experts), default=0)
+    logit_bytes = max(4 * spec.max_num_seqs * decoder.embedding.vocab_size, ops.logits_slice_bytes)
+    return (
+        4 * spec.max_num_batched_tokens * (max(map(row_floats, weights)) + 8 * hidden)
+        + gathered * (ops.weight_value_bytes or 0)
+        + 8 * logit_bytes
+    )
 
 
 def require_room(ops: Ops, needed: int, ranks: int, advice: str) -> None:

@@ -69,6 +69,8 @@ class SamplingParams:
     logits_processors: Sequence[HookSpec] | None = ()
     """Each is a processor, the name of an installed one, or (name, keyword arguments)."""
     observers: Sequence[HookSpec] | None = ()
+    return_routed_experts: bool = False
+    """Report the experts that each token was sent to, in `CompletionOutput.routed_experts`."""
 
     def __post_init__(self) -> None:
         for name, check in _CHECKS.items():
@@ -148,6 +150,7 @@ _CHECKS: Final[Mapping[str, Callable[[str, Any], object]]] = {
     "prompt_logprobs": partial(checks.integer, low=-1),
     "logprobs_mode": partial(checks.one_of, choices=get_args(LogprobsMode)),
     "entropy": checks.boolean,
+    "return_routed_experts": checks.boolean,
     "guided_decoding": _guided,
     "enable_thinking": checks.boolean,
     "logits_processors": partial(checks.items, most=64),

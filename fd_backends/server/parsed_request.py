@@ -10,6 +10,7 @@ from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
+from fd_backends.engine.outputs import routed_experts
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
@@ -225,7 +226,7 @@ class RequestParser:
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> int:
         """Refuse a request that is too large, and return its `logprob_bytes`."""
-        size = 0
+        size = positions = 0
         edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
         if edits * len(prompts) > MOST_EDITS:
             raise InvalidRequestError(
@@ -235,6 +236,7 @@ class RequestParser:
         for prompt in prompts:
             new_tokens = min(params.max_tokens or 0, max(0, length - len(prompt)))
             scored = len(prompt) if len(prompt) <= length else 0  # The engine refuses the others.
+            positions += params.n * (scored + new_tokens)
             for name, count in (("logprobs", new_tokens), ("prompt_logprobs", scored)):
                 if (top := getattr(params, name)) is not None:
                     volumes["logprobs" if echo else name] += params.n * count * (top + 1)
@@ -244,6 +246,8 @@ class RequestParser:
                         else PROMPT_LOGPROB_BYTES
                     )
                     size += count * (top + 1) * each if top > USUAL_TOP_LOGPROBS else 0
+        if params.return_routed_experts and (layers := self._engine.expert_layers):
+            routed_experts.check_volume(layers, positions)
         if (volume := sum(volumes.values())) > MOST_LOGPROBS:
             raise InvalidRequestError(
                 max(volumes, key=volumes.__getitem__),

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import base64
+import io
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import chain
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server import logprobs
@@ -17,6 +22,12 @@ from fd_backends.server.tools import write_call
 from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import ToolCallParser
+
+
+def _as_npy_in_base64(array: NDArray[Any]) -> str:
+    file = io.BytesIO()
+    np.save(file, array)
+    return base64.b64encode(file.getbuffer()).decode()
 
 
 class ReplyWriter(ABC):
@@ -118,6 +129,8 @@ class ReplyWriter(ABC):
             choice["error"], choice["error_code"] = output.error, output.error_code
         if output.entropy is not None:
             choice["entropy"] = output.entropy
+        if output.routed_experts is not None:
+            choice["routed_experts"] = _as_npy_in_base64(output.routed_experts)
         if parsed.return_token_ids:
             choice["token_ids"] = output.token_ids
         if first:

@@ -15,6 +15,7 @@ _SAME_NAME: Final = (
     "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
     "presence_penalty", "frequency_penalty", "bad_words", "stop", "stop_token_ids", "ignore_eos",
     "include_stop_str_in_output", "skip_special_tokens", "prompt_logprobs", "entropy", "n",
+    "return_routed_experts",
 )  # fmt: skip
 
 

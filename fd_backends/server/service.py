@@ -32,6 +32,7 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _MOST_VALUES_ON_THE_LOOP: Final = 1024
+_EXPERT_IDS_PER_VALUE: Final = 256  # So many take about as long to write as one logprob.
 _SMALL_REPLY_BYTES: Final = 256 << 10
 _MOST_UNSENT_BYTES: Final = 256 << 20
 
@@ -202,6 +203,8 @@ def _is_quick_to_write(parsed: ParsedRequest, outputs: dict[int, RequestOutput])
     values = 0
     for result in outputs.values():
         values += sum(len(one.token_ids) for one in result.outputs) * (1 + (parsed.logprobs or 0))
+        routed = (one.routed_experts for one in result.outputs)
+        values += sum(ids.size for ids in routed if ids is not None) // _EXPERT_IDS_PER_VALUE
         if result.prompt_logprobs or (parsed.return_token_ids and not parsed.stream):
             top = max(parsed.prompt_logprobs or 0, parsed.logprobs or 0)
             values += parsed.samples * len(result.prompt_token_ids) * (1 + top)

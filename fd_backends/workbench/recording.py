@@ -11,14 +11,15 @@ from typing import Any, Final, cast
 import numpy as np
 
 from fd_backends.contract import Ops, Weight, WeightSource
-from fd_backends.kernels.implementations import is_default
+from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.workbench.results import Work
 from fd_backends.workbench.work import WorkCounter
 
 _ACTIVATIONS: Final = {
     "upload_step": 0, "embed": 0, "rope_angles": 0, "add_rms_norm": 2, "linear": 1, "rope": 1,
     "attention": 1, "rope_attention": 1, "gated_silu": 1, "take_rows": 0, "logits": 0,
-    "edit_logits": 0, "draw": 0, "logprobs": 0,
+    "edit_logits": 0, "draw": 0, "logprobs": 0, "scale_activations": 1, "select_experts": 1,
+    "apply_experts": 1, "add_weighted": 2,
 }  # fmt: skip
 """The ops that are timed, and how many of their first arguments are a layer's activations."""
 
@@ -56,6 +57,8 @@ class RecordingOps:
     def __getattr__(self, name: str) -> Any:
         if name == "rope_attention" and not self.fused_rope:
             return functools.partial(Ops.rope_attention, cast(Ops, self))
+        if name in ("load_weight", "load_router", "load_experts") and not lacks(self.ops, name):
+            return self._load
         if name in _ACTIVATIONS and self._calls is not None:
             return functools.partial(self._record, name)
         return getattr(self.ops, name)
@@ -63,9 +66,9 @@ class RecordingOps:
     def make_graphs(self, *args: Any) -> None:
         """Give the runner no graphs, since they would hide the calls."""
 
-    def load_weight(self, source: WeightSource) -> Weight:
+    def _load(self, source: WeightSource) -> Weight:
         """Load a weight, and remember its source so that calls can be labelled with it."""
-        weight = self.ops.load_weight(source)
+        weight = getattr(self.ops, source.loader)(source)
         self._sources[id(weight)] = source
         return weight
 
@@ -89,7 +92,10 @@ class RecordingOps:
         seconds = time.perf_counter() - started
         source = next((self._sources[id(arg)] for arg in args if id(arg) in self._sources), None)
         weight = source.name.rpartition(".")[2] if source and op == "linear" else ""
-        work, shape = self._counter.count(op, args, source)
+        if source and op == "apply_experts":
+            work, shape = self._counter.experts(self.ops.download([args[1]])()[0], source)
+        else:
+            work, shape = self._counter.count(op, args, source)
         # All layers are replayed on the first one's activations, since those of a whole prefill
         # would not fit in memory. Each keeps its own weights and cache, which set its speed.
         kept = tuple(

@@ -8,7 +8,7 @@ from typing import Any
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
-from fd_backends.contract import AttentionOptions, BatchLayout, WeightSource
+from fd_backends.contract import AttentionOptions, BatchLayout, Ints, WeightSource
 from fd_backends.workbench.results import Work
 
 
@@ -40,6 +40,10 @@ class WorkCounter:
         if op in ("linear", "logits"):
             assert weight is not None
             return self._product(weight, 4 if op == "logits" else size)
+        if op == "select_experts":
+            assert weight is not None
+            counted, self._width = self._product(weight, 4), weight.shape[1]
+            return counted
         if op in ("attention", "rope_attention"):
             return self._attention(args[-1])
         if weight is not None:
@@ -53,6 +57,7 @@ class WorkCounter:
             "add_rms_norm": (2 if op == "add_rms_norm" and args[1] is None else 4, size, 4),
             "gated_silu": (1.5, size, 2),
             "rope": (2, size, 3),
+            "add_weighted": (3, size, 2),
             "edit_logits": (2, 4, 0),
             "draw": (1, 4, 3),
             "logprobs": (1, 4, 3),
@@ -61,11 +66,22 @@ class WorkCounter:
         work = Work(int(passes * value_bytes * values), operations * values)
         return work, f"{rows} x {self._width}"
 
-    def _product(self, weight: WeightSource, result_bytes: int) -> tuple[Work, str]:
+    def experts(self, ids: Ints, gate_up: WeightSource) -> tuple[Work, str]:
+        """Do what `count` does for `apply_experts`, which reads only the chosen experts."""
+        count, doubled, hidden = gate_up.shape
+        each = 3 * (doubled // 2) * hidden
+        moved = len(np.unique(ids)) * each * self._weight_bytes(gate_up)
+        work = Work(moved + 2 * len(ids) * hidden * self._value_bytes, 2 * ids.size * each)
+        return work, f"{len(ids)} x {ids.shape[1]} of {count} x {hidden} x {doubled // 2}"
+
+    def _weight_bytes(self, weight: WeightSource) -> int:
         """A backend may keep a weight as narrow as it was stored, so that is what must be read."""
+        return min(self._value_bytes, np.dtype(weight.format).itemsize)
+
+    def _product(self, weight: WeightSource, result_bytes: int) -> tuple[Work, str]:
         rows, (outputs, inputs) = self._rows, weight.shape
         self._width = outputs
-        stored = math.prod(weight.shape) * min(self._value_bytes, np.dtype(weight.format).itemsize)
+        stored = math.prod(weight.shape) * self._weight_bytes(weight)
         moved = stored + rows * (inputs * self._value_bytes + outputs * result_bytes)
         return Work(moved, 2 * rows * inputs * outputs), f"{rows} x {inputs} x {outputs}"
 

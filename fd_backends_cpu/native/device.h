@@ -30,6 +30,21 @@ struct Weight {
   Memory memory;
 };
 
+// One projection of each of a layer's experts.
+struct Experts {
+  std::shared_ptr<const std::vector<Weight>> each;
+
+  const Matrix& operator[](int expert) const { return (*each)[expert].matrix; }
+};
+
+// The fields of fd_backends.contract.RouterOptions.
+struct Routing {
+  bool sigmoid;
+  int groups, top_groups, top_k;
+  bool renormalize;
+  float least_sum, scale;
+};
+
 struct LayerCache {
   Cache cache;
   int blocks;
@@ -92,9 +107,18 @@ class Device {
   std::pair<Tensor, Tensor> add_rms_norm(const Tensor& x, const Tensor& residual,
                                          const Tensor& weight, float eps);
   Tensor gated_silu(const Tensor& gate_up);
+  Tensor scale(const Tensor& x, float factor);
   Tensor rope_angles(const Tensor& positions, const Tensor& frequencies, float scale);
   Tensor rope(const Tensor& qkv, const Tensor& angles, int heads, int kv_heads, int head_dim,
               bool interleaved, const Tensor* query_norm, const Tensor* key_norm, float eps);
+
+  // expert_ops.cpp
+  std::pair<Tensor, Tensor> select_experts(const Tensor& logits, const Tensor* bias,
+                                           const Routing& routing);
+  Tensor apply_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
+                       const Experts& gate_up, const Experts& down);
+  Tensor add_weighted(const Tensor& x, const Tensor& y, const Tensor* weights);
+  Tensor join_columns(const std::vector<const Tensor*>& parts);
 
   // attention_ops.cpp
   size_t cache_block_bytes(int block_size, int kv_heads, int head_dim) const;
@@ -131,6 +155,13 @@ class Device {
       const Range part = part_of(rows, tasks, task);
       for (int row = part.begin; row < part.end; ++row) body(size_t(row));
     });
+  }
+
+  // A band of rows stays in the L2 cache while a weight's panels pass by. It has at least four
+  // tiles, or fetching the panels would take longer than using them.
+  int tiles_in_band(int inputs) const {
+    constexpr int kBandBytes = 128 << 10;
+    return std::max(4, kBandBytes / (4 * inputs * kernels_.tile_rows));
   }
 
   Cache cache_layout(int block_size, int kv_heads, int head_dim) const;

@@ -117,6 +117,7 @@ struct Kernels {
   void (*linear)(const Matrix&, const float* x, float* out, Range rows, Range panels);
 
   void (*add)(const float* a, const float* b, float* out, int size);
+  void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);
   void (*gated_silu)(const float* gate, const float* up, float* out, int size);
   void (*rope)(const Rope&, const float* qkv, const float* angles, float* out);

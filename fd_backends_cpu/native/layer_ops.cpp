@@ -48,11 +48,8 @@ Tensor Device::linear(const Tensor& x, const Weight& weight) {
   Tensor out = floats(x.rows, m.outputs);
   if (x.rows == 0) return out;
 
-  // A band of rows stays in the L2 cache while the panels pass by. It has at least four tiles, or
-  // fetching the panels would take longer than using them.
-  constexpr int kBandBytes = 128 << 10;
   const int rows = x.rows, tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
-  const int bands = ceil_div(tiles, std::max(4, kBandBytes / (4 * m.inputs * tile)));
+  const int bands = ceil_div(tiles, tiles_in_band(m.inputs));
   // Each task starts with cold weights. Few rows cannot hide that, so they get one task per thread.
   const int panels = ceil_div(m.outputs, 2 * kernels_.lanes);
   const int wanted = stream_.threads() * std::clamp(rows / 16, 1, 16);
@@ -101,6 +98,16 @@ Tensor Device::gated_silu(const Tensor& gate_up) {
                  kernels_.gated_silu(from + 2 * row * width, from + (2 * row + 1) * width,
                                      to + row * width, width);
                });
+  return out;
+}
+
+Tensor Device::scale(const Tensor& x, float factor) {
+  require(!x.is_int, "scale_activations: needs float32");
+  const int width = x.width();
+  Tensor out = floats(x.rows, x.columns);
+  for_each_row(x.rows, width, [=, this, from = x.floats(), to = out.floats()](size_t row) {
+    kernels_.add_scaled(nullptr, from + row * width, factor, to + row * width, width);
+  });
   return out;
 }
 

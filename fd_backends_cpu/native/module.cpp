@@ -121,6 +121,11 @@ void bind_device(nb::module_& m) {
       .def("rms_norm", &Device::rms_norm)
       .def("add_rms_norm", &Device::add_rms_norm)
       .def("gated_silu", &Device::gated_silu)
+      .def("scale", &Device::scale)
+      .def("select_experts", &Device::select_experts, "logits"_a, "bias"_a.none(), "routing"_a)
+      .def("apply_experts", &Device::apply_experts)
+      .def("add_weighted", &Device::add_weighted, "x"_a, "y"_a, "weights"_a.none())
+      .def("join_columns", &Device::join_columns)
       .def("rope_angles", &Device::rope_angles)
       .def("rope", &Device::rope, "qkv"_a, "angles"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
            "interleaved"_a, "query_norm"_a.none() = nb::none(), "key_norm"_a.none() = nb::none(),
@@ -164,6 +169,10 @@ NB_MODULE(_fd_backends_cpu, m) {
       .value("bfloat16", Format::kBfloat16);
   nb::class_<Tensor>(m, "Tensor");
   nb::class_<Weight>(m, "Weight");
+  nb::class_<Experts>(m, "Experts").def("__init__", [](Experts* self, std::vector<Weight> each) {
+    new (self) Experts{std::make_shared<const std::vector<Weight>>(std::move(each))};
+  });
+  nb::class_<Routing>(m, "Routing").def(nb::init<bool, int, int, int, bool, float, float>());
   nb::class_<LayerCache>(m, "LayerCache");
   nb::class_<Plan>(m, "AttentionPlan");
   bind_edits(m);

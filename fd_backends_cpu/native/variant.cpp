@@ -54,6 +54,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .unpack = unpack,
       .linear = linear,
       .add = add,
+      .add_scaled = add_scaled,
       .rms_norm = rms_norm,
       .gated_silu = gated_silu,
       .rope = rope,

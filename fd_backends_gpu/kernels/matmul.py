@@ -19,7 +19,7 @@ def matmul(
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """Compute `x @ weight.T + bias`.
+    """Compute `x @ weight.T + bias`. The weight's type may be wider than that of x.
 
     One program makes one tile, and walks the whole sum in order.
     """
@@ -37,7 +37,7 @@ def matmul(
         inside = depth < inputs - done
         a = tl.load(left + done, (row[:, None] < rows) & inside[None, :], 0.0)
         b = tl.load(right + done, (column[None, :] < outputs) & inside[:, None], 0.0)
-        total = tl.dot(a, b, total, input_precision="ieee")
+        total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)[None, :]
     at = row[:, None].to(tl.int64) * outputs + column[None, :]

@@ -12,6 +12,7 @@ import numpy as np
 from fd_backends.contract import (
     ALL_BANNED,
     NOT_FINITE,
+    Ints,
     ModelRunner,
     SamplingPlan,
     StepResult,
@@ -51,6 +52,7 @@ class _StepInFlight:
     """By sampled row. None once the row's token is known to be unwanted."""
     scored: list[tuple[Sequence | None, int]]
     """By span, with the first token that it scores. None once the scores are unwanted."""
+    slots: Ints
     handle: Any = None
     plan: SamplingPlan | None = None
     guided_rows: list[int] | None = None
@@ -105,6 +107,7 @@ class Executor:
             chunks,
             [chunk.sequence for chunk in chunks if chunk.samples],
             [(chunks[number].sequence, first + 1) for number, first in scored],
+            batch.layout.slot_mapping,
         )
         if not self._in_flight:  # Otherwise the tokens that the masks depend on are not here yet.
             self._start_masks(step)
@@ -133,7 +136,9 @@ class Executor:
                 later.scored = [(None if one in restarted else one, at) for one, at in later.scored]
 
     def _output_of(self, step: _StepInFlight, result: StepResult) -> StepOutput:
-        output = StepOutput(step.chunks, step.sampled)
+        output = StepOutput(
+            step.chunks, step.sampled, slots=step.slots, routed_experts=result.routed_experts
+        )
         for (sequence, first_token), scores in zip(step.scored, result.span_scores, strict=True):
             found = _FAILED_DRAWS[NOT_FINITE] if np.isnan(scores.logprobs).any() else scores
             if sequence:

@@ -11,13 +11,14 @@ from typing import TYPE_CHECKING, Any, Final, TypeAlias
 
 import numpy as np
 
-from fd_backends.contract import Ints, InvalidRequestError
+from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
+from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
 from fd_backends.guided import GuidedDecodingParams
@@ -51,6 +52,7 @@ class InputProcessor:
     hooks: abc.Mapping[str, abc.Callable[..., object]]
     max_model_len: int
     cache_slots: int
+    experts: ExpertLayers | None = None
 
     def __post_init__(self) -> None:
         self._vocab_size = len(self.tokenizer.table.pieces)
@@ -118,6 +120,7 @@ class InputProcessor:
                 RowQuery.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
                 len(ids),
             )
+        experts = self._experts_to_report(params, len(ids) + max_tokens - 1)
         new_sequence = partial(Sequence, prompt=ids, params=params, settings=settings)
         request_id = str(next(self._numbers)) if request_id is None else request_id
         try:
@@ -130,6 +133,7 @@ class InputProcessor:
                     prompt_scores=None if index else scores,
                     streams=stream,
                     starts_text=starts_text,
+                    routes=SequenceRoutes(experts) if experts else None,
                 )
                 for index in range(params.n)
             ]
@@ -202,6 +206,16 @@ class InputProcessor:
                 self.max_model_len,
             )
         return count
+
+    def _experts_to_report(self, params: SamplingParams, positions: int) -> ExpertLayers | None:
+        if not params.return_routed_experts:
+            return None
+        if self.experts is None:
+            raise InvalidRequestError(
+                "return_routed_experts", "the model has no experts, or its backend reports none"
+            )
+        check_volume(self.experts, params.n * positions)
+        return self.experts
 
     def _top_k(self, field: str, asked: int, positions: int) -> int:
         if asked > self._vocab_size:

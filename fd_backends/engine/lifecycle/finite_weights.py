@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
@@ -17,7 +17,7 @@ from fd_backends.contract import ModelError, weight_files
 from fd_backends.support.checkpoint_files import is_leftover
 
 _CHUNK_VALUES: Final = 1 << 20
-_FLOAT_FORMATS: Final = ("F64", "F32", "F16", "BF16")
+_FLOAT_FORMATS: Final = ("F64", "F32", "F16", "BF16", "U16")  # Paddle labels bfloat16 as U16.
 
 _Chunks = Iterator[tuple[str, NDArray[Any]]]
 """Runs of whole rows, each with the name of its tensor."""
@@ -60,7 +60,7 @@ def _file_chunks(folder: Path) -> _Chunks:
                     # Mapped pages count as this process's memory until the file is closed.
                     with safe_open(path, "numpy") as file:
                         chunk = file.get_slice(name)[rows] if shape else file.get_tensor(name)
-                    yield name, chunk
+                    yield name, chunk.view(ml_dtypes.bfloat16) if chunk.dtype == "u2" else chunk
         except (OSError, SafetensorError) as error:
             raise ModelError(f"cannot read {path}: {error}") from error
 

@@ -115,6 +115,7 @@ def start(
             hooks=plugins.sampling_hooks,
             max_model_len=info.max_model_len,
             cache_slots=num_blocks * options.block_size,
+            experts=info.experts,
         )
         runner.allocate_cache(num_blocks)
         runner.warm_up()

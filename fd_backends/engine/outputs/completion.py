@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import Any
 
+from numpy.typing import NDArray
+
 from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.engine.outputs.results import CompletionOutput, FinishReason, SampleError
@@ -130,9 +132,10 @@ class CompletionBuilder:
         stop_reason: int | str | None,
         error: SampleError | None,
         observations: dict[str, Any],
+        routed_experts: NDArray[Any] | None,
     ) -> None:
         """Write the sample's end into its last delta."""
         delta = self._delta
         delta.finish_reason, delta.stop_reason = reason, stop_reason
         delta.error_code, delta.error = error or (None, None)
-        delta.observations = observations
+        delta.observations, delta.routed_experts = observations, routed_experts

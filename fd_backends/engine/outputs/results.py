@@ -8,7 +8,10 @@ from __future__ import annotations
 
 from typing import Any, Final, Literal, NamedTuple
 
+import numpy as np
 from msgspec import Struct
+from msgspec.structs import astuple
+from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort", "error"]
 ErrorCode = Literal[
@@ -64,6 +67,23 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
     """Each observer's result, by its name."""
     error_code: ErrorCode | None = None
     """The kind of `error`, for a program to act on."""
+    routed_experts: NDArray[Any] | None = None
+    """If asked for, and once the sample has finished: the ids of each token's experts.
+
+    The shape is [tokens, layers, top_k], for the prompt and the reply together, less the last
+    token, which is never an input. A layer without experts holds zeros.
+    """
+
+    def __eq__(self, other: object) -> bool:
+        """Compare field by field, as a struct does, which would raise for two arrays."""
+        if not isinstance(other, CompletionOutput):
+            return NotImplemented
+        *own, own_experts = astuple(self)
+        *others, other_experts = astuple(other)
+        return own == others and np.array_equal(own_experts, other_experts)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
 
     def add(self, later: CompletionOutput) -> None:
         """Append the same sample's next delta."""
@@ -78,6 +98,7 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         self.error, self.error_code = later.error, later.error_code
         self.observations = later.observations
+        self.routed_experts = later.routed_experts
 
 
 class RequestOutput(Struct, kw_only=True, gc=False):

@@ -7,8 +7,10 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Collection
 
+from fd_backends.contract import ExpertLayers
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import FinishReason, SampleError
+from fd_backends.engine.outputs.routed_experts import CachedRoutes
 from fd_backends.engine.scheduling.block_pool import BlockPool
 from fd_backends.engine.scheduling.prefix_cache import PrefixCache
 from fd_backends.engine.scheduling.sequence import Sequence
@@ -22,7 +24,13 @@ class Scheduler:
     more than `max_num_seqs` sequences, however long the queue is.
     """
 
-    def __init__(self, options: EngineOptions, num_blocks: int, spare_blocks: int | None) -> None:
+    def __init__(
+        self,
+        options: EngineOptions,
+        num_blocks: int,
+        spare_blocks: int | None,
+        experts: ExpertLayers | None = None,
+    ) -> None:
         assert options.max_num_seqs and options.max_num_batched_tokens
         self.num_preemptions = 0
         self.updated: dict[Sequence, None] = {}
@@ -34,6 +42,7 @@ class Scheduler:
         self._max_seqs, self._max_rows = options.max_num_seqs, options.max_num_batched_tokens
         self._block_size = options.block_size
         self._pool_sizes = num_blocks, spare_blocks
+        self._experts = experts
         self.reset()
 
     def reset(self) -> None:
@@ -43,6 +52,9 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         caches_prefixes = self._options.enable_prefix_caching
         self._prefixes = PrefixCache(self.pool, self._block_size) if caches_prefixes else None
+        self._cached_routes = self._experts and CachedRoutes(
+            self._experts, self.pool.num_blocks, self._block_size
+        )
 
     def add(self, sequence: Sequence) -> None:
         """Put a sequence at the end of the queue."""
@@ -110,8 +122,9 @@ class Scheduler:
             if budget == 0:
                 break
             shared, start = prefixes.match(sequence) if prefixes else ([], 0)
-            if sequence.max_tokens == 0 and not sequence.lacks_prompt_scores:
+            if sequence.is_answered(num_routed=start):
                 sequence.num_cached_tokens = start
+                self._take_cached_routes(sequence, shared, start)
                 answered.append(sequence)  # The prefix cache has given it all that it asks for.
             elif prefixes and prefixes.is_coming(sequence, shared, coming):
                 continue  # It keeps its place in the queue, and its share of `max_num_seqs`.
@@ -143,12 +156,17 @@ class Scheduler:
         sequence.num_published_blocks = start // self._block_size
         sequence.num_borrowed_blocks = len(shared)
         sequence.sampling.distrusts_logits = bool(shared)
+        self._take_cached_routes(sequence, shared, start)
         sequence.num_admissions += 1
         if sequence.num_admissions == 1:
             sequence.num_cached_tokens = start
         sequence.status = "running"
         self.running[sequence] = None
         return True
+
+    def _take_cached_routes(self, sequence: Sequence, shared: list[int], start: int) -> None:
+        if sequence.routes and self._cached_routes:
+            sequence.routes.extend(0, self._cached_routes.read(shared, start))
 
     def undo_draw(self, sequence: Sequence) -> None:
         """Have the sequence's last row run again, because no token could be sampled from it."""
@@ -169,9 +187,10 @@ class Scheduler:
             assert sequence.prompt_scores is not None
             if not isinstance(scores, SampleError):
                 sequence.prompt_scores.write(first_token, scores)
+        routed = self._record_routes(output, restarted) if self._cached_routes else []
         self._publish_blocks(output.chunks)
-        for sequence, _, _ in scored:
-            if sequence.max_tokens == 0 and not sequence.lacks_prompt_scores:
+        for sequence in [entry[0] for entry in scored] + routed:
+            if sequence.is_answered():
                 self.finish(sequence, "length")
 
         logprobs, updated = output.logprobs, self.updated
@@ -187,6 +206,24 @@ class Scheduler:
             elif owner.streams:
                 updated[owner] = None
         return restarted
+
+    def _record_routes(self, output: StepOutput, restarted: Collection[Sequence]) -> list[Sequence]:
+        """Keep the experts that the step's rows went to. Return the sequences that ask for them."""
+        assert self._cached_routes and output.slots is not None
+        if (ids := output.routed_experts) is not None:
+            self._cached_routes.write(output.slots, ids)
+        asking, row = [], 0
+        for chunk in output.chunks:
+            sequence, first, row = chunk.sequence, row, row + chunk.end - chunk.start
+            if sequence.routes is None or sequence.status == "finished" or sequence in restarted:
+                continue
+            if ids is None:
+                problem = "the backend left routed_experts out of a step's result"
+                self.finish(sequence, "error", SampleError("step_failed", problem))
+            else:
+                sequence.routes.extend(chunk.start, ids[first:row])
+                asking.append(sequence)
+        return asking
 
     def _handle_failures(self, output: StepOutput) -> set[Sequence]:
         """End the sequences whose rows have failed, and return those that get another try.
@@ -206,6 +243,8 @@ class Scheduler:
                     sequence.suspects = self._prefixes.borrowed_keys(sequence)
                     sequence.num_borrowed_blocks = sequence.num_pending = 0
                     sequence.num_cached_tokens *= bool(sequence.output)
+                    if sequence.routes and not sequence.output:
+                        sequence.routes.clear()
                     self._put_back(sequence)
                     restarted.add(sequence)
                     continue

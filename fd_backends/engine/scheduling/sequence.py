@@ -10,6 +10,7 @@ from typing import Any, Literal
 from fd_backends.engine.outputs.completion import CompletionBuilder, TokenLogprobs
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.results import FinishReason, SampleError
+from fd_backends.engine.outputs.routed_experts import SequenceRoutes
 from fd_backends.sampling import SampledToken, SamplingParams
 from fd_backends.sampling.hook_calls import HookError
 from fd_backends.sampling.settings import Settings
@@ -39,6 +40,7 @@ class Sequence:
         prompt_scores: PromptScores | None,
         streams: bool,
         starts_text: bool,
+        routes: SequenceRoutes | None = None,
     ) -> None:
         self.request_id = request_id
         self.index = index
@@ -53,6 +55,8 @@ class Sequence:
         self.streams = streams
         """Whether each token is reported, or only the end."""
         self.prompt_scores = prompt_scores
+        self.routes = routes
+        """Its tokens' experts, if the request asks for them."""
         self.sampling = SamplingState(settings, prompt, self.output, index)
         self.starts_text = starts_text
         """Whether its reply is a text of its own, and does not continue the prompt."""
@@ -111,6 +115,11 @@ class Sequence:
     def lacks_prompt_scores(self) -> bool:
         """Whether prompt logprobs were asked of it, and some are still missing."""
         return self.prompt_scores is not None and not self.prompt_scores.complete
+
+    def is_answered(self, num_routed: int = 0) -> bool:
+        """Whether it draws nothing and has all it asks for, given so many positions' experts."""
+        routed = max(num_routed, self.routes.length) if self.routes else self.max_computed
+        return self.max_tokens == 0 and not self.lacks_prompt_scores and routed >= self.max_computed
 
     def tokens(self, start: int, end: int) -> list[int]:
         """The tokens at some positions, counted from the start of the prompt."""
@@ -192,7 +201,10 @@ class Sequence:
             (reason, error), stop_reason = instead, None
         elif validation and (violation := validation.result()):
             error = SampleError("constraint_not_met", violation)
-        self.completion.finish("error" if error else reason, stop_reason, error, observations)
+        routed = self.routes.take(self.length - 1) if self.routes else None
+        self.completion.finish(
+            "error" if error else reason, stop_reason, error, observations, routed
+        )
 
 
 def _as_observed(token: int, logprobs: TokenLogprobs, settings: Settings) -> SampledToken:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
+from fd_backends.contract import Ints
 from fd_backends.engine.outputs.completion import TokenLogprobs
 from fd_backends.engine.outputs.logprobs import HostScores
 from fd_backends.engine.outputs.results import SampleError
@@ -41,3 +42,6 @@ class StepOutput:
         default_factory=list
     )
     """Each with the position of the first token that it scores."""
+    slots: Ints | None = None
+    routed_experts: Ints | None = None
+    """For a model with experts, each row's slot in the cache and the ids of its experts."""

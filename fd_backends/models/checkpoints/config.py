@@ -24,6 +24,8 @@ class ModelConfig:
     family: ModelFamily
     decoder: Decoder
     stored_dtype: str
+    skipped_prefixes: tuple[str, ...]
+    """How the names of the stored tensors begin that the model does not use."""
 
 
 def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> ModelConfig:
@@ -46,7 +48,9 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
         {k: v for k, v in raw.items() if k not in family.unused_options}, config_class
     )
     try:
-        config = config_class.from_dict(copy.deepcopy(with_one_rope_format(raw)))
+        config = config_class.from_dict(
+            copy.deepcopy(with_one_rope_format({**family.option_defaults, **raw}))
+        )
         if getattr(config, "head_dim", None) is None:
             config.head_dim = config.hidden_size // config.num_attention_heads
         _check_sizes(config)
@@ -55,7 +59,7 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
     except Exception as error:  # transformers checks values with many exception types.
         raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     stored_dtype = str(config.dtype or "bfloat16").removeprefix("torch.")
-    return ModelConfig(family=family, decoder=_build(family, config), stored_dtype=stored_dtype)
+    return _build(family, config, stored_dtype)
 
 
 def _config_class(family: ModelFamily, architecture: str) -> Any:
@@ -68,9 +72,14 @@ def _config_class(family: ModelFamily, architecture: str) -> Any:
     return getattr(transformers, name)
 
 
-def _build(family: ModelFamily, config: Any) -> Decoder:
+def _build(family: ModelFamily, config: Any, stored_dtype: str) -> ModelConfig:
     try:
-        return family.decoder(config)
+        return ModelConfig(
+            family=family,
+            decoder=family.decoder(config),
+            stored_dtype=stored_dtype,
+            skipped_prefixes=family.skipped_prefixes(config),
+        )
     except ModelError:
         raise
     except Exception as error:  # Either a value that nothing has checked, or a fault in the family.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -11,13 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Ops, Rank, Weight, WeightSource
+from fd_backends.models.checkpoints.checkpoint import Checkpoint, wanted_by
 from fd_backends.models.checkpoints.config import ModelConfig
-from fd_backends.models.checkpoints.formats import (
-    ArrayCheckpoint,
-    Checkpoint,
-    DummyCheckpoint,
-    SafetensorsCheckpoint,
-)
+from fd_backends.models.checkpoints.formats import ArrayTensors, DummyTensors, SafetensorsFiles
 from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import WeightSpec
 
@@ -26,19 +23,18 @@ def open_checkpoint(
     config: ModelConfig, weights: Path | Mapping[str, NDArray[Any]] | None
 ) -> Checkpoint:
     """Open a folder or arrays, and check every name, shape and type. None gives dummy weights."""
-    expected = {}
-    for weight in config.decoder.weights():
-        for tensor in weight.tensors:
-            expected[f"{tensor.module}.weight"] = tensor.shape
-            if weight.bias:
-                expected[f"{tensor.module}.bias"] = tensor.shape[:1]
     if weights is None:
-        return DummyCheckpoint(expected, config.stored_dtype)
-    embedding = config.decoder.embedding
-    tied = {f"{embedding.head_module}.weight": f"{embedding.module}.weight"}
-    if isinstance(weights, Path):
-        return SafetensorsCheckpoint(weights, expected, tied)
-    return ArrayCheckpoint(weights, expected, tied)
+        wanted = wanted_by(config.decoder.weights())
+        shapes = {usual.name: usual.shape for usual, *_ in wanted.values()}
+        return Checkpoint(DummyTensors(shapes, config.stored_dtype), wanted, {})
+    stored = SafetensorsFiles(weights) if isinstance(weights, Path) else ArrayTensors(weights)
+    wanted = wanted_by(config.family.relocate(config.decoder.weights(), stored.shapes))
+    copies = {}
+    if (embedding := config.decoder.embedding).tied_head:
+        _, head = dataclasses.replace(embedding, tied_head=False).weights()
+        [head] = config.family.relocate([head], stored.shapes)
+        copies[f"{embedding.module}.weight"] = head.tensors[0].locations
+    return Checkpoint(stored, wanted, copies, config.skipped_prefixes)
 
 
 def load_weights(
@@ -52,7 +48,8 @@ def load_weights(
     specs, weights = list(decoder.weights()), {}
     try:
         for spec in specs:
-            weights[spec.name] = ops.load_weight(_source(spec, checkpoint, rank))
+            source = _source(spec, checkpoint, rank)
+            weights[spec.name] = getattr(ops, source.loader)(source)
             if on_progress:
                 on_progress(len(weights), len(specs))
     except BaseException as error:
@@ -60,6 +57,17 @@ def load_weights(
         traceback.clear_frames(error.__traceback__)
         raise
     return weights
+
+
+def move_weights(
+    ops: Ops, decoder: Decoder, weights: Mapping[str, Weight], *, to_host: bool
+) -> dict[str, Weight]:
+    """Move loaded weights to the host or back, each with the op that knows its handle."""
+    own = {spec.name for spec in decoder.weights() if spec.role in ("router", "experts")}
+    return {
+        name: (ops.move_expert_weight if name in own else ops.move_weight)(weight, to_host=to_host)
+        for name, weight in weights.items()
+    }
 
 
 def _source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> WeightSource:
@@ -78,11 +86,12 @@ def _source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> WeightSourc
             p for module, part in parts for p in checkpoint.chunks(f"{module}.bias", part[:1])
         )
         bias = np.concatenate([piece.astype(np.float32) for piece in pieces])
+    rows, count = sum(len(part[0]) for _, part in parts), spec.num_experts
     is_whole = spec.tensors[0].shard_axis is None
     return WeightSource(
         name=spec.name,
         role=spec.role,
-        shape=(sum(len(part[0]) for _, part in parts), *map(len, parts[0][1][1:])),
+        shape=(*((count, rows // count) if count else (rows,)), *map(len, parts[0][1][1:])),
         format=common,
         chunks=chunks,
         bias=bias,

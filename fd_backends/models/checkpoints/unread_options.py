@@ -32,6 +32,7 @@ _ARITHMETIC: Final = re.compile(
 def refuse_unread_options(raw: Mapping[str, Any], config_class: Any) -> None:
     """Raise for an unknown option that is on, and is a number or is named like arithmetic."""
     known = {field.name for field in dataclasses.fields(config_class)} | _ALSO_READ
+    known |= {*config_class.attribute_map, *config_class.attribute_map.values()}
     known |= vars(GenerationConfig()).keys()  # Old checkpoints keep sampling defaults here too.
     for key in ("is_causal", "use_rmsnorm"):
         if raw.get(key) is False:

@@ -7,12 +7,20 @@ from collections.abc import Mapping
 from fd_backends.contract import hookimpl
 from fd_backends.models import ModelFamily
 from fd_backends.models.families.ernie4_5 import Ernie45
+from fd_backends.models.families.ernie4_5_moe import Ernie45Moe
 from fd_backends.models.families.glm import Glm
 from fd_backends.models.families.glm4 import Glm4
+from fd_backends.models.families.glm4_moe import Glm4Moe
+from fd_backends.models.families.granite import Granite
+from fd_backends.models.families.granite_moe import GraniteMoe
 from fd_backends.models.families.llama import Llama
 from fd_backends.models.families.mistral import Mistral
+from fd_backends.models.families.mixtral import Mixtral
+from fd_backends.models.families.phi3 import Phi3
 from fd_backends.models.families.qwen2 import Qwen2
+from fd_backends.models.families.qwen2_moe import Qwen2Moe
 from fd_backends.models.families.qwen3 import Qwen3
+from fd_backends.models.families.qwen3_moe import Qwen3Moe
 
 
 @hookimpl
@@ -27,4 +35,12 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Ernie4_5_ForCausalLM": Ernie45(),  # The name in the first ERNIE 4.5 checkpoints.
         "GlmForCausalLM": Glm(),
         "Glm4ForCausalLM": Glm4(),
+        "GraniteForCausalLM": Granite(),
+        "Phi3ForCausalLM": Phi3(),
+        "Ernie4_5_MoeForCausalLM": Ernie45Moe(),
+        "Glm4MoeForCausalLM": Glm4Moe(),
+        "Qwen2MoeForCausalLM": Qwen2Moe(),
+        "Qwen3MoeForCausalLM": Qwen3Moe(),
+        "MixtralForCausalLM": Mixtral(),
+        "GraniteMoeForCausalLM": GraniteMoe(),
     }

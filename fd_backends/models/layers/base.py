@@ -23,6 +23,8 @@ class Device:
     prefix: str = ""
     rotations: list[Rotary] = dataclasses.field(default_factory=list)
     """The different rotations that the model's layers have asked for."""
+    routed: list[Tensor] = dataclasses.field(default_factory=list)
+    """The expert ids that each router has chosen so far in the forward pass that is running."""
 
     def weight(self, name: str) -> Weight:
         """The handle of a weight that this layer has declared."""
@@ -31,6 +33,16 @@ class Device:
     def within(self, name: str) -> Device:
         """The device as a part of this layer sees it, whose weights were declared `within` it."""
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def summed(self, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
+        """The function that adds up what `forward` gives on each rank."""
+        ops = self.ops
+        return forward if self.rank.size == 1 else lambda x: ops.all_reduce(forward(x))
+
+    def scaled(self, forward: Callable[..., Tensor], factor: float) -> Callable[..., Tensor]:
+        """The function that multiplies what `forward` gives. With a factor of 1, it needs no op."""
+        ops = self.ops
+        return forward if factor == 1 else lambda *x: ops.scale_activations(forward(*x), factor)
 
     def angles_index(self, rotary: Rotary) -> int:
         """Where each `Step.angles` will have this rotation. Layers with the same one share it."""
@@ -58,6 +70,10 @@ class Layer(ABC):
     @abstractmethod
     def bind(self, device: Device) -> Callable[..., Any]:
         """Return its forward pass over loaded weights. That calls ops, and does no arithmetic."""
+
+    def needed_ops(self) -> Iterable[str]:
+        """Name the ops that it calls and that a backend may lack, which then refuses the model."""
+        return ()
 
 
 def weights_of(*layers: Layer | None) -> Iterator[WeightSpec]:

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
-from fd_backends.contract import CacheShape, LayerCache, ModelError, Tensor
+from fd_backends.contract import CacheShape, ExpertLayers, LayerCache, ModelError, Tensor
 from fd_backends.models.layers.attention import Attention
 from fd_backends.models.layers.base import Device, Layer, Step, weights_of
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
+from fd_backends.models.layers.router import Router
 from fd_backends.models.weights import WeightSpec
 
 
@@ -25,9 +27,12 @@ class DecoderLayer(Layer):
     attention: Attention
     mlp_norm: RMSNorm
     mlp: Layer
-    """Any layer whose forward pass takes and returns hidden states."""
+    """Any layer whose forward pass takes and returns hidden states. One that wraps a
+    `MixtureOfExperts` must have its `router` as an attribute too."""
     attention_output_norm: RMSNorm | None = None
     mlp_output_norm: RMSNorm | None = None
+    residual_multiplier: float = 1.0
+    """What the outputs of attention and of the MLP are multiplied by, before any output norm."""
 
     @classmethod
     def from_config(
@@ -37,6 +42,7 @@ class DecoderLayer(Layer):
         mlp: Layer,
         *,
         output_norms: tuple[str, str] | None = None,
+        residual_multiplier: float = 1.0,
     ) -> DecoderLayer:
         """A layer with Llama's norms. `output_norms` names the modules of two more."""
 
@@ -50,15 +56,23 @@ class DecoderLayer(Layer):
             mlp=mlp,
             attention_output_norm=output_norms and norm("attention_output_norm", output_norms[0]),
             mlp_output_norm=output_norms and norm("mlp_output_norm", output_norms[1]),
+            residual_multiplier=residual_multiplier,
         )
 
     def weights(self) -> Iterable[WeightSpec]:
         yield from weights_of(self.attention_norm, self.attention, self.mlp_norm, self.mlp)
         yield from weights_of(self.attention_output_norm, self.mlp_output_norm)
 
+    def needed_ops(self) -> Iterable[str]:
+        yield from self.attention.needed_ops()
+        yield from self.mlp.needed_ops()
+        if self.residual_multiplier != 1:
+            yield "scale_activations"
+
     def bind(self, device: Device) -> Callable[..., tuple[Tensor, Tensor]]:
-        attention_norm, attention = self.attention_norm.bind(device), self.attention.bind(device)
-        mlp_norm, mlp = self.mlp_norm.bind(device), self.mlp.bind(device)
+        attention_norm, mlp_norm = self.attention_norm.bind(device), self.mlp_norm.bind(device)
+        attention = device.scaled(self.attention.bind(device), self.residual_multiplier)
+        mlp = device.scaled(self.mlp.bind(device), self.residual_multiplier)
         after_attention = self.attention_output_norm and self.attention_output_norm.bind(device)
         after_mlp = self.mlp_output_norm and self.mlp_output_norm.bind(device)
 
@@ -79,7 +93,7 @@ class DecoderLayer(Layer):
         return forward
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, kw_only=True)
 class Decoder(Layer):
     """A whole model: the embedding, a stack of layers, a last norm, and the head."""
 
@@ -91,16 +105,24 @@ class Decoder(Layer):
     def __post_init__(self) -> None:
         if len({layer.attention.cache_shape(1, 1) for layer in self.layers}) > 1:
             raise ModelError("all layers must have the same number and size of key heads")
+        sizes = {(one.options.top_k, one.num_experts) for one in self._routers if one}
+        if len(sizes) > 1:
+            found = " and ".join(f"{top_k} of {count}" for top_k, count in sorted(sizes))
+            raise ModelError(f"all routers must have the same sizes, but they choose {found}")
 
     @classmethod
-    def from_config(cls, config: Any, layers: Iterable[DecoderLayer]) -> Decoder:
-        """These layers between Llama's embedding, last norm and head."""
+    def from_config(cls, config: Any, layers: Iterable[DecoderLayer], **embedding: Any) -> Decoder:
+        """These layers between Llama's embedding, last norm and head.
+
+        `embedding` holds any further fields of the `Embedding`.
+        """
         hidden = config.hidden_size
         return cls(
             embedding=Embedding(
                 vocab_size=config.vocab_size,
                 hidden_size=hidden,
                 tied_head=config.tie_word_embeddings,
+                **embedding,
             ),
             layers=tuple(layers),
             final_norm=RMSNorm("final_norm", "model.norm", hidden, config.rms_norm_eps),
@@ -111,11 +133,38 @@ class Decoder(Layer):
         """The layers' rotation that reaches the fewest positions, and so limits the context."""
         return min((layer.attention.rotary for layer in self.layers), key=lambda r: r.max_positions)
 
+    @property
+    def _routers(self) -> list[Router | None]:
+        return [getattr(layer.mlp, "router", None) for layer in self.layers]
+
+    @property
+    def expert_layers(self) -> ExpertLayers | None:
+        """Which layers have experts, and how many. None for a dense model."""
+        if (router := next(filter(None, self._routers), None)) is None:
+            return None
+        return ExpertLayers(
+            is_sparse=tuple(one is not None for one in self._routers),
+            num_experts=router.num_experts,
+            top_k=router.options.top_k,
+        )
+
     def cache_shape(self, block_size: int, ranks: int) -> CacheShape:
         """What one rank caches for each layer."""
         return self.layers[0].attention.cache_shape(block_size, ranks)
 
+    def needed_ops(self) -> Iterable[str]:
+        parts = (self.embedding, *self.layers)
+        return dict.fromkeys(op for part in parts for op in part.needed_ops())
+
     def weights(self) -> Iterable[WeightSpec]:
+        return self._weights
+
+    @cached_property
+    def _weights(self) -> tuple[WeightSpec, ...]:
+        """They are kept, because a model with experts declares tens of thousands of tensors."""
+        return tuple(self._declare_weights())
+
+    def _declare_weights(self) -> Iterable[WeightSpec]:
         embedding, *head = self.embedding.weights()
         yield embedding
         for index, layer in enumerate(self.layers):

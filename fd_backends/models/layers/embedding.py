@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fd_backends.contract import Tensor
+from fd_backends.contract import ModelError, Tensor
 from fd_backends.models.layers.base import Device, Layer
 from fd_backends.models.weights import Section, TensorSpec, WeightSpec
 
@@ -20,28 +21,50 @@ class Embedding(Layer):
     """Whether the head is the embedding itself."""
     module: str = "model.embed_tokens"
     head_module: str = "lm_head"
+    head_bias: bool = False
+    embedding_multiplier: float = 1.0
+    logits_scaling: float = 1.0
+    """The logits are divided by it."""
 
-    def _table(self, module: str) -> tuple[TensorSpec]:
+    def __post_init__(self) -> None:
+        if not self.logits_scaling:
+            raise ModelError("config.json sets logits_scaling=0, by which nothing can be divided")
+
+    def _table(self, module: str) -> TensorSpec:
         columns = Section(self.hidden_size, "hidden_size")
-        return (TensorSpec(module, (self.vocab_size, self.hidden_size), 1, (columns,)),)
+        return TensorSpec(module, (self.vocab_size, self.hidden_size), 1, (columns,))
 
     def weights(self) -> Iterable[WeightSpec]:
+        table, head = self._table(self.module), self._table(self.head_module)
+        if self._is_one_weight:
+            return [WeightSpec("embedding", "tied_embedding", (table,))]
         if self.tied_head:
-            return [WeightSpec("embedding", "tied_embedding", self._table(self.module))]
+            head = dataclasses.replace(head, stored_at=table.locations + head.locations)
         return [
-            WeightSpec("embedding", "embedding", self._table(self.module)),
-            WeightSpec("head", "linear", self._table(self.head_module)),
+            WeightSpec("embedding", "embedding", (table,)),
+            WeightSpec("head", "linear", (head,), self.head_bias),
         ]
+
+    @property
+    def _is_one_weight(self) -> bool:
+        """Only a linear weight can have a bias, so a tied head with one is loaded a second time."""
+        return self.tied_head and not self.head_bias
+
+    def needed_ops(self) -> Iterable[str]:
+        return (
+            () if self.embedding_multiplier == self.logits_scaling == 1 else ["scale_activations"]
+        )
 
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
         ops, table = device.ops, device.weight("embedding")
-        if device.rank.size > 1:
-            return lambda ids: ops.all_gather(ops.embed(ids, table))
-        return lambda ids: ops.embed(ids, table)
+        embed = device.scaled(lambda ids: ops.embed(ids, table), self.embedding_multiplier)
+        return embed if device.rank.size == 1 else lambda ids: ops.all_gather(embed(ids))
 
     def bind_head(self, device: Device) -> Callable[[Tensor], Tensor]:
         """Return the function from hidden states to float32 logits."""
-        ops, head = device.ops, device.weight("embedding" if self.tied_head else "head")
-        if device.rank.size > 1:
-            return lambda x: ops.all_reduce(ops.logits(ops.own_columns(x), head))
-        return lambda x: ops.logits(x, head)
+        ops, head = device.ops, device.weight("embedding" if self._is_one_weight else "head")
+        # The hidden states are scaled, since they are far narrower than the logits.
+        own = device.scaled(
+            lambda x: x if device.rank.size == 1 else ops.own_columns(x), 1 / self.logits_scaling
+        )
+        return device.summed(lambda x: ops.logits(own(x), head))

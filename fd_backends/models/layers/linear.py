@@ -38,8 +38,11 @@ class Linear(Layer):
     def weights(self) -> Iterable[WeightSpec]:
         return [self.weight]
 
-    def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
+    def bind_unsummed(self, device: Device) -> Callable[[Tensor], Tensor]:
+        """Return this rank's part of the product, for a caller that sums over the ranks itself."""
         ops, weight = device.ops, device.weight(self.weight.name)
-        if self.weight.is_summed and device.rank.size > 1:
-            return lambda x: ops.all_reduce(ops.linear(x, weight))
         return lambda x: ops.linear(x, weight)
+
+    def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
+        own = self.bind_unsummed(device)
+        return device.summed(own) if self.weight.is_summed else own

@@ -12,6 +12,12 @@ from fd_backends.models.layers.linear import Linear
 from fd_backends.models.weights import Section, WeightSpec
 
 
+def require_silu(config: Any) -> None:
+    """Refuse a config whose MLPs have another activation."""
+    if config.hidden_act not in ("silu", "swish"):
+        raise ModelError(f"hidden_act={config.hidden_act!r} is not supported; only silu is")
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class GatedMLP(Layer):
     """`down(silu(gate(x)) * up(x))`. Each rank holds its share of the inner width."""
@@ -22,17 +28,18 @@ class GatedMLP(Layer):
     fused_gate_up: bool = False
     """Whether the checkpoint has one `gate_up_proj`, in place of `gate_proj` and `up_proj`."""
     module: str = "mlp"
+    size_option: str = "intermediate_size"
+    """The config option that sets `intermediate_size`, for error messages."""
 
     @classmethod
     def from_config(cls, config: Any, **options: Any) -> GatedMLP:
         """The MLP of a transformers config. `options` are the fields that the config lacks."""
-        if config.hidden_act not in ("silu", "swish"):
-            raise ModelError(f"hidden_act={config.hidden_act!r} is not supported; only silu is")
+        require_silu(config)
         sizes = {"hidden_size": config.hidden_size, "intermediate_size": config.intermediate_size}
         return cls(**sizes | options)
 
     def _projections(self) -> tuple[Linear, Linear]:
-        inner, at = Section(self.intermediate_size, "intermediate_size"), self.module
+        inner, at = Section(self.intermediate_size, self.size_option), self.module
         modules = (
             {f"{at}.gate_up_proj": [inner, inner]}
             if self.fused_gate_up
@@ -47,7 +54,11 @@ class GatedMLP(Layer):
     def weights(self) -> Iterable[WeightSpec]:
         return weights_of(*self._projections())
 
-    def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
-        gate_up, down = (projection.bind(device) for projection in self._projections())
+    def bind_unsummed(self, device: Device) -> Callable[[Tensor], Tensor]:
+        """Return this rank's part of the result, for a caller that sums over the ranks itself."""
+        gate_up, down = (projection.bind_unsummed(device) for projection in self._projections())
         ops = device.ops
         return lambda x: down(ops.gated_silu(gate_up(x)))
+
+    def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
+        return device.summed(self.bind_unsummed(device))

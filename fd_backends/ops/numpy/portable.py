@@ -21,12 +21,13 @@ from fd_backends.contract import (
     LogprobQuery,
     Ops,
     RopeOptions,
+    RouterOptions,
     Scores,
     Tensor,
     WeightSource,
 )
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.numpy import sampling
+from fd_backends.ops.numpy import experts, sampling
 from fd_backends.ops.numpy.attention import attend_densely
 
 
@@ -35,6 +36,10 @@ class _Weight(NamedTuple):
 
     values: Floats
     bias: Floats | None
+
+
+def _load(source: WeightSource) -> _Weight:
+    return _Weight(source.read().astype(np.float32, copy=False), source.bias)
 
 
 def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
@@ -57,7 +62,7 @@ class NumpyOps(Ops):
         return lambda: copies
 
     def load_weight(self, source: WeightSource) -> _Weight:
-        return _Weight(source.read().astype(np.float32, copy=False), source.bias)
+        return _load(source)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return 4 * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
@@ -125,6 +130,37 @@ class NumpyOps(Ops):
         cache.reshape(-1, *cache.shape[2:])[plan.slot_mapping[written]] = keys_values[written]
 
         return attend_densely(queries, cache, plan, options).reshape(len(qkv), -1)
+
+    def scale_activations(self, x: Floats, factor: float) -> Tensor:
+        return x * np.float32(factor)
+
+    def load_router(self, source: WeightSource) -> _Weight:
+        return _load(source)
+
+    def load_experts(self, source: WeightSource) -> _Weight:
+        return _load(source)
+
+    def move_expert_weight(self, weight: _Weight, *, to_host: bool) -> _Weight:
+        return weight
+
+    def select_experts(
+        self, x: Floats, router: _Weight, options: RouterOptions
+    ) -> tuple[Tensor, Tensor]:
+        return experts.select(x @ router.values.T, router.bias, options)
+
+    def apply_experts(
+        self, x: Floats, ids: Ints, weights: Floats, gate_up: _Weight, down: _Weight
+    ) -> Tensor:
+        def expert(number: int, rows: Floats) -> Any:
+            return self.gated_silu(rows @ gate_up.values[number].T) @ down.values[number].T
+
+        return experts.mix(x, ids, weights, expert)
+
+    def add_weighted(self, x: Floats, y: Floats, weights: Floats | None) -> Tensor:
+        return x + (y if weights is None else weights * y)
+
+    def join_columns(self, parts: Sequence[Ints]) -> Tensor:
+        return np.concatenate(parts, axis=1)
 
     def edit_logits(self, logits: Floats, edits: LogitEdits) -> Tensor:
         return sampling.edit_logits(logits, edits)

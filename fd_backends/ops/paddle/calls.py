@@ -1,4 +1,4 @@
-"""Paddle's attention kernels, gathered in one object so that an emulation can stand in for them."""
+"""The kernels that Paddle's CPU lacks, in one object so that an emulation can stand in for them."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from paddle.incubate.nn import functional as incubating
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
 
 
-class AttentionCalls:
-    """Calls Paddle's attention kernels, through methods that an emulation can override.
+class ChipCalls:
+    """Calls the chips' kernels, through methods that an emulation can override.
 
     Each method has the arguments of the Paddle function of its name.
     """
@@ -26,3 +26,7 @@ class AttentionCalls:
     def flash_attn_kvcache(self, *args: Any) -> Any:
         """Run MetaX's paged attention, which is a custom op of its plugin."""
         return paddle._C_ops._run_custom_op("flash_attn_kvcache", *args)
+
+    def batched_gemm(self, *args: Any, **options: Any) -> Any:
+        """Multiply each group of consecutive rows by a matrix of its own."""
+        return incubating.batched_gemm(*args, **options)

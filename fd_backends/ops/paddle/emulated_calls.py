@@ -1,4 +1,4 @@
-"""Stand-ins for the chips' attention kernels, which Paddle's CPU lacks.
+"""Stand-ins for the chips' attention kernels and grouped product, which Paddle's CPU lacks.
 
 Each refuses what its kernel's source requires or silently assumes, and computes the result in
 NumPy. Unlike the kernels they also take float32, the one type that an emulation computes in.
@@ -17,7 +17,7 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import Tensor
-from fd_backends.ops.paddle.calls import AttentionCalls
+from fd_backends.ops.paddle.calls import ChipCalls
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 
 _SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
@@ -87,7 +87,7 @@ def _blocks(cache: NDArray[Any], table: NDArray[Any], length: int, block_size: i
     return np.take(cache, used, axis=0)
 
 
-class EmulatedCalls(AttentionCalls):
+class EmulatedCalls(ChipCalls):
     """Computes the attention kernels' results in NumPy, and checks their arguments.
 
     `ignores_scale` and `aligns_at_end` are the ways in which flash attention's builds differ.
@@ -229,3 +229,12 @@ class EmulatedCalls(AttentionCalls):
                 cached.append(blocks.reshape(-1, kv_heads, dim)[:length])
             out[row] = _attend(query[None], cached[0], cached[1], dim**-0.5, length)[0]
         return like(qkv, out.reshape(rows, -1)), qkv, key_cache, value_cache
+
+    def batched_gemm(self, lhs: Tensor, rhs: Tensor, batch_sizes: Any, trans_rhs: bool) -> Tensor:
+        rows, matrices = to_host(lhs).astype(np.float32), to_host(rhs)
+        _require(isinstance(batch_sizes, list), "the groups' sizes are a list on the host")
+        _require(len(batch_sizes) == len(matrices), "each matrix has a group")
+        _require(sum(batch_sizes) == len(rows), "the groups hold all rows")
+        groups = np.split(rows, np.cumsum(batch_sizes[:-1], dtype=int))
+        pairs = zip(groups, matrices.swapaxes(1, 2) if trans_rhs else matrices, strict=True)
+        return like(lhs, np.concatenate([own @ matrix.astype(np.float32) for own, matrix in pairs]))

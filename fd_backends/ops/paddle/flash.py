@@ -11,16 +11,18 @@ from typing import Final
 import numpy as np
 import paddle
 
-from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor
+from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor, Weight
 from fd_backends.kernels import StepFacts, kernel, kernels_of
 from fd_backends.ops.gather_plan import slots_per_gather
-from fd_backends.ops.paddle.calls import AttentionCalls
+from fd_backends.ops.paddle import experts
+from fd_backends.ops.paddle.calls import ChipCalls
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
 from fd_backends.ops.paddle.fused import FLASH_LIMITS, FUSED_OPS, ONE_PROMPT_KERNELS
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.split_cache import Heads, SplitCache, SplitCacheOps
 from fd_backends.ops.paddle.split_graphs import SplitCacheGraphs
 from fd_backends.ops.paddle.step_parts import StepPart, flash_calls, flash_gathers, flash_lengths
+from fd_backends.runner.decode_graphs import MOST_ROWS
 
 _DECODE: Final = "flash_attn_unpadded for decoding"
 _PROMPTS: Final = "flash_attn_unpadded for prompts"
@@ -52,12 +54,23 @@ class FlashPaddleOps(SplitCacheOps):
         super().__init__(device, dtype, fused, graphs=graphs)
         table = kernels_of(self)
         table.leave_out(*ONE_PROMPT_KERNELS)
-        self.calls = AttentionCalls()
-        """Paddle's attention kernels, or their stand-ins."""
+        self.calls = ChipCalls()
+        """Paddle's attention kernels and grouped product, or their stand-ins."""
         if emulated:
             self.calls = EmulatedCalls(ignores_scale=self.flash_ignores_scale)
             table.allow_any_dtype()
             table.give_up("CUDAGraph", "an emulation captures no graphs")
+
+    def run_grouped_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+        """Run the experts with Paddle's `batched_gemm`, for a subclass whose device has it.
+
+        The kernel takes each expert's number of rows on the host. So it declines a step that is
+        small enough to be a decode step, and returns `NotImplemented`.
+        """
+        if x.shape[0] <= MOST_ROWS:
+            return NotImplemented
+        gemm = self.calls.batched_gemm
+        return experts.run_grouped(x, ids, gate_up.values, down.values, self.gated_silu, gemm)
 
     @cached_property
     def flash_gather_bytes(self) -> int:

@@ -38,6 +38,8 @@ class FusedPaddleOps(PaddleOps):
     `PaddleOps`, so flash attention takes one prompt at a time. `FlashPaddleOps` is much faster.
     """
 
+    graphs_refresh_kept_tensors = True
+
     def __init__(
         self, device: str, dtype: str, fused: Sequence[str] = FUSED_OPS, *, graphs: bool = False
     ) -> None:

@@ -22,6 +22,7 @@ from fd_backends.contract import (
     Ops,
     Rank,
     RopeOptions,
+    RouterOptions,
     Scores,
     Tensor,
     Weight,
@@ -29,7 +30,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.gather_plan import gather_groups, slots_per_gather
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.paddle import ranks
+from fd_backends.ops.paddle import experts, ranks
 from fd_backends.ops.paddle.attention import (
     Group,
     attend_densely,
@@ -105,14 +106,18 @@ class PaddleOps(Ops):
         return wait
 
     def load_weight(self, source: WeightSource) -> Weight:
+        return self._load_as(source, self.dtype)
+
+    def _load_as(self, source: WeightSource, dtype: Any) -> _Weight:
         def converted(array: NDArray[Any]) -> Tensor:
-            if array.dtype.name == "bfloat16" == self.dtype:  # Paddle's NumPy name for it.
+            if array.dtype.name == "bfloat16" == dtype:  # Paddle's NumPy name for it.
                 return paddle.to_tensor(array.view(np.uint16), place=self.place)
-            return paddle.to_tensor(array.astype(np.float32), place=self.place).astype(self.dtype)
+            return paddle.to_tensor(array.astype(np.float32), place=self.place).astype(dtype)
 
         self._make_current()
         values = paddle.concat([converted(chunk) for chunk in source.chunks()])
-        return _Weight(values, None if source.bias is None else converted(source.bias))
+        bias = None if source.bias is None else converted(source.bias)
+        return _Weight(values.reshape(source.shape) if source.role == "experts" else values, bias)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         size = paddle.finfo(self.dtype).bits // 8
@@ -299,6 +304,40 @@ class PaddleOps(Ops):
             attended.append(attend(own, keys, values, group, options))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
         return paddle.index_select(joined, plan.places)
+
+    def scale_activations(self, x: Tensor, factor: float) -> Tensor:
+        return (x.astype("float32") * factor).astype(x.dtype)
+
+    def load_router(self, source: WeightSource) -> Weight:
+        return self._load_as(source, "float32")
+
+    def load_experts(self, source: WeightSource) -> Weight:
+        return self._load_as(source, self.dtype)
+
+    def move_expert_weight(self, weight: Weight, *, to_host: bool) -> Weight:
+        return PaddleOps.move_weight(self, weight, to_host=to_host)  # A subclass's may not know it.
+
+    def select_experts(
+        self, x: Tensor, router: Weight, options: RouterOptions
+    ) -> tuple[Tensor, Tensor]:
+        logits = paddle.matmul(x.astype("float32"), router.values, transpose_y=True)
+        return experts.select(logits, router.bias, options)
+
+    def _run_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
+        """Each row's result from each of its experts, [T * K, hidden]. A kernel may replace it."""
+        return experts.run_in_tiles(x, ids, gate_up.values, down.values, self.gated_silu)
+
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        results = self._run_experts(x, ids, gate_up, down).reshape([*ids.shape, -1])
+        return (results.astype("float32") * weights.unsqueeze(2)).sum(1).astype(x.dtype)
+
+    def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        return x + (y if weights is None else (y.astype("float32") * weights).astype(x.dtype))
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return paddle.concat([*parts], axis=1)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return self._sampler.edit_logits(logits, edits)

@@ -26,12 +26,13 @@ from fd_backends.contract import (
     Ops,
     Rank,
     RopeOptions,
+    RouterOptions,
     Scores,
     WeightSource,
 )
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.torch import ranks, sampling
+from fd_backends.ops.torch import experts, ranks, sampling
 from fd_backends.ops.torch.attention import attend_densely
 from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
 
@@ -45,6 +46,18 @@ class _Weight(NamedTuple):
 
     values: Tensor
     bias: Tensor | None
+
+
+def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> _Weight:
+    values = torch.empty(source.shape, dtype=dtype, device=device)
+    rows, row = values.flatten(0, 1) if source.role == "experts" else values, 0
+    for chunk in source.chunks():
+        # torch knows no NumPy bfloat16, so the values travel as bytes.
+        stored = torch.tensor(chunk.view(np.uint8), device=device)
+        rows[row : row + len(chunk)] = stored.view(getattr(torch, source.format))
+        row += len(chunk)
+    bias = None if source.bias is None else torch.tensor(source.bias, dtype=dtype, device=device)
+    return _Weight(values, bias)
 
 
 def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
@@ -112,19 +125,7 @@ class TorchOps(Ops):
         return wait
 
     def load_weight(self, source: WeightSource) -> _Weight:
-        values = torch.empty(source.shape, dtype=self.dtype, device=self.device)
-        row = 0
-        for chunk in source.chunks():
-            # torch knows no NumPy bfloat16, so the values travel as bytes.
-            stored = torch.tensor(chunk.view(np.uint8), device=self.device)
-            values[row : row + len(chunk)] = stored.view(getattr(torch, source.format))
-            row += len(chunk)
-        return _Weight(
-            values,
-            None
-            if source.bias is None
-            else torch.tensor(source.bias, dtype=self.dtype, device=self.device),
-        )
+        return _load(source, self.device, self.dtype)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return self.dtype.itemsize * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
@@ -249,6 +250,44 @@ class TorchOps(Ops):
                 own = queries[rows].to(dtype)
                 out[rows] = attend_densely(own, context.to(dtype), positions, options).to(out.dtype)
         return out.flatten(1)
+
+    def scale_activations(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor  # torch multiplies 16-bit values by a Python number in float32.
+
+    def load_router(self, source: WeightSource) -> _Weight:
+        return _load(source, self.device, torch.float32)
+
+    def load_experts(self, source: WeightSource) -> _Weight:
+        return _load(source, self.device, self.dtype)
+
+    def move_expert_weight(self, weight: Any, *, to_host: bool) -> Any:
+        return TorchOps.move_weight(self, weight, to_host=to_host)  # A subclass's may not know it.
+
+    def select_experts(
+        self, x: Tensor, router: _Weight, options: RouterOptions
+    ) -> tuple[Tensor, Tensor]:
+        dtype = torch.float64 if lossy_matmul_setting(self.device, torch.float32) else torch.float32
+        with without_autocast(self.device):
+            logits = functional.linear(x.to(dtype), router.values.to(dtype)).float()
+            return experts.select(logits, router.bias, options)
+
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: _Weight, down: _Weight
+    ) -> Tensor:
+        arguments = x, ids, gate_up.values, down.values, self.gated_silu
+        with without_autocast(self.device):
+            dtype = self._product_dtype()
+            if dtype == self.dtype and experts.has_grouped_product(down.values):
+                results = experts.run_grouped(*arguments)
+            else:
+                results = experts.run_in_tiles(*arguments, dtype)
+            return (results.view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+
+    def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
+        return x + y if weights is None else (x + weights * y).to(x.dtype)
+
+    def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return torch.cat([*parts], dim=1)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return sampling.edit_logits(logits, edits)

@@ -154,6 +154,8 @@ class GenerationRequest(RequestModel):
     """Start the reply with the prompt or, in a chat, with the final message that it continues."""
     return_token_ids: bool = False
     """Add the token ids of the prompt and the reply, under vLLM's keys and FastDeploy's."""
+    return_routed_experts: bool = False
+    """Add each token's experts to a finished choice, as a base64-encoded `.npy` file."""
 
     # Features that this server lacks. Each accepts only the value that turns it off.
     use_beam_search: Annotated[Literal[False], only(False)] = False

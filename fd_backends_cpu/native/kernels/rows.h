@@ -10,6 +10,14 @@ inline void add(const float* a, const float* b, float* out, int size) {
     store_up_to(out + i, load_up_to(a + i, size - i) + load_up_to(b + i, size - i), size - i);
 }
 
+// base + factor * x, or without a base the product alone.
+inline void add_scaled(const float* base, const float* x, float factor, float* out, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Vec product = load_up_to(x + i, size - i) * factor;
+    store_up_to(out + i, base ? load_up_to(base + i, size - i) + product : product, size - i);
+  }
+}
+
 inline void rms_norm(const float* x, const float* weight, float eps, float* out, int size) {
   Vec squares{};
   for (int i = 0; i < size; i += kLanes) {

@@ -1,0 +1,136 @@
+"""`Checkpoint`: finding each tensor that a model declares among those that are stored."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import ModelError
+from fd_backends.models.checkpoints.formats import FORMATS, StoredTensors
+from fd_backends.models.weights import Location, WeightSpec
+
+_CHUNK_VALUES: Final = 4 << 20
+
+Part = tuple[range, ...]
+"""The rows of a tensor, and for a matrix its columns."""
+Wanted = Mapping[str, tuple[Location, ...]]
+"""Where each declared tensor may be stored, by its own name: `module.weight` or `module.bias`."""
+
+
+def wanted_by(weights: Iterable[WeightSpec]) -> dict[str, tuple[Location, ...]]:
+    """Collect the tensors that some weights are made of."""
+    wanted = {}
+    for weight in weights:
+        for tensor in weight.tensors:
+            wanted[f"{tensor.module}.weight"] = tensor.locations
+            if weight.bias:
+                wanted[f"{tensor.module}.bias"] = tensor.bias_locations
+    return wanted
+
+
+def _some(names: Iterable[str]) -> str:
+    names = [*dict.fromkeys(names)]
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
+class Checkpoint:
+    """A model's tensors under their declared names. Making one checks names, shapes and types.
+
+    `copies` names the places where a tied weight may be stored again, or instead. Stored tensors
+    whose names begin with one of `skipped_prefixes` are left alone.
+    """
+
+    def __init__(
+        self,
+        stored: StoredTensors,
+        wanted: Wanted,
+        copies: Wanted,
+        skipped_prefixes: tuple[str, ...] = (),
+    ) -> None:
+        self._stored = stored
+        self.skipped = [name for name in stored.shapes if name.startswith(skipped_prefixes)]
+        """The stored tensors that the model does not use."""
+        names = [name for name in stored.shapes if not name.startswith(skipped_prefixes)]
+        self._check_types(names)
+        self._found = self._find({n: (*at, *copies.get(n, ())) for n, at in wanted.items()})
+        self._check_shapes()
+        self._check_nothing_is_left(names, copies)
+
+    def format(self, name: str) -> str:
+        """The type in which a tensor is stored."""
+        return self._stored.dtypes[self._found[name].name]
+
+    def chunks(self, name: str, part: Part) -> Iterator[NDArray[Any]]:
+        """Read a part of a tensor, in pieces of whole rows."""
+        return self._chunks(self._found[name], part)
+
+    def _chunks(self, location: Location, part: Part) -> Iterator[NDArray[Any]]:
+        first, end = location.first_row + part[0].start, location.first_row + part[0].stop
+        columns = [slice(axis.start, axis.stop) for axis in part[1:]]
+        step = max(1, _CHUNK_VALUES // math.prod(map(len, part[1:])))
+        for row in range(first, end, step):
+            at = (slice(row, min(row + step, end)), *columns)
+            at = at[::-1] if location.transposed else at
+            if (index := location.index) is None:
+                chunk = self._stored.read(location.name, at)
+            else:
+                chunk = self._stored.read(location.name, (slice(index, index + 1), *at))[0]
+            yield np.ascontiguousarray(chunk.T if location.transposed else chunk)
+
+    def _check_types(self, names: list[str]) -> None:
+        for name in names:
+            if (dtype := self._stored.dtypes[name]) not in FORMATS.values():
+                raise ModelError(
+                    f"the weight {name} is stored as {dtype}; quantized checkpoints are not "
+                    "supported, only bfloat16, float16 and float32"
+                )
+
+    def _find(self, wanted: Wanted) -> dict[str, Location]:
+        found, missing = {}, []
+        for name, locations in wanted.items():
+            if location := next((at for at in locations if at.name in self._stored.shapes), None):
+                found[name] = location
+            else:
+                missing.append(locations)
+        if missing:
+            first, *others = (location.name for location in missing[0])
+            raise ModelError(
+                f"the checkpoint lacks the weights {_some(at[0].name for at in missing)}"
+                + (f" ({first} may also be stored in {' or '.join(others)})" if others else "")
+            )
+        return found
+
+    def _check_shapes(self) -> None:
+        for location in self._found.values():
+            if (shape := self._stored.shapes[location.name]) != location.shape:
+                raise ModelError(
+                    f"the weight {location.name} has the shape {list(shape)}, "
+                    f"but config.json implies {list(location.shape)}"
+                )
+
+    def _check_nothing_is_left(self, names: list[str], copies: Wanted) -> None:
+        used, hint = {location.name for location in self._found.values()}, ""
+        for original, locations in copies.items():
+            for copy in locations:
+                if copy.name in self._stored.shapes and copy.name not in used:
+                    if self._are_equal(self._found[original], copy):
+                        used.add(copy.name)
+                    else:
+                        hint = (
+                            " (config.json sets tie_word_embeddings, yet the head differs from "
+                            "the embedding)"
+                        )
+        if extra := [name for name in names if name not in used]:
+            raise ModelError(f"the model has no place for the weights {_some(extra)}{hint}")
+
+    def _are_equal(self, original: Location, copy: Location) -> bool:
+        """Whether a tied head has the embedding's values, in whichever type."""
+        whole = tuple(map(range, original.shape))
+        pairs = zip(self._chunks(original, whole), self._chunks(copy, whole), strict=True)
+        return self._stored.shapes[copy.name] == copy.shape and all(
+            a.astype(np.float32).tobytes() == b.astype(np.float32).tobytes() for a, b in pairs
+        )

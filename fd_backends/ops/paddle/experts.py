@@ -1,0 +1,108 @@
+"""Routing and the experts' product in Paddle, with only operators that XPU3 has.
+
+Except in `run_grouped`, the host reads no value, and more experts take no more operators.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import paddle
+
+from fd_backends.contract import RouterOptions, Tensor
+from fd_backends.ops.expert_tiles import tile_shape
+
+Activation = Callable[[Tensor], Tensor]
+
+
+def _along_rows(function: Callable[..., Tensor], x: Tensor, **options: bool) -> Tensor:
+    """Sort or sum up along the last axis, on a second copy too if there is only one row.
+
+    On CUDA, Paddle gives a single row to Thrust, which waits for the device and so ends a graph.
+    """
+    if x.ndim == 2 and x.shape[0] > 1:
+        return function(x, axis=1, **options)
+    twice = function(x.reshape([1, -1]).expand([2, -1]), axis=1, **options)
+    return twice[:1].reshape(x.shape)
+
+
+def _argsort(x: Tensor) -> Tensor:
+    """The sort is stable, so the lower of two equal columns comes first. `topk` may differ."""
+    return _along_rows(paddle.argsort, x, stable=True)
+
+
+def _cumsum(x: Tensor) -> Tensor:
+    return _along_rows(paddle.cumsum, x)
+
+
+def select(logits: Tensor, bias: Tensor | None, options: RouterOptions) -> tuple[Tensor, Tensor]:
+    """Choose each row's experts from the router's float32 logits, and weigh them."""
+    functional = paddle.nn.functional
+    scores = (functional.sigmoid if options.scoring == "sigmoid" else functional.softmax)(logits)
+    biased = scores if bias is None else scores + bias
+    if options.top_groups < options.num_groups:
+        groups = biased.reshape([0, options.num_groups, -1])
+        place = _argsort(_argsort(-paddle.topk(groups, 2)[0].sum(2)))
+        kept = (place < options.top_groups).unsqueeze(2).expand(groups.shape)
+        biased = paddle.where(kept, groups, paddle.full_like(groups, float("-inf"))).flatten(1)
+    ids = _argsort(-biased)[:, : options.top_k].astype("int32")
+    weights = paddle.index_sample(scores, ids)
+    if options.renormalize:
+        weights = weights / weights.sum(1, keepdim=True).clip(min=options.least_sum)
+    return ids, weights if options.scale == 1 else weights * options.scale
+
+
+def _numbers(count: int) -> Tensor:
+    """0 to `count - 1`. `paddle.arange` may read its bounds back, which a graph forbids."""
+    return _cumsum(paddle.ones([count], "int64")) - 1
+
+
+def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The pairs in the order of their experts, and how many pairs each expert has."""
+    flat = ids.flatten()
+    is_own = flat.unsqueeze(0) == _numbers(experts).astype("int32").unsqueeze(1)
+    return _argsort(flat), is_own.astype("int32").sum(1).astype("int64")
+
+
+def _through_experts(
+    tiles: Tensor, owners: Tensor, gate_up: Tensor, down: Tensor, act: Activation
+) -> Tensor:
+    """Pass each tile of [tiles, height, hidden] through its owner, and join their rows."""
+    inner = paddle.matmul(tiles, paddle.index_select(gate_up, owners), transpose_y=True)
+    inner = act(inner.flatten(0, 1)).reshape([*tiles.shape[:2], -1])
+    return paddle.matmul(inner, paddle.index_select(down, owners), transpose_y=True).flatten(0, 1)
+
+
+def run_in_tiles(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Activation) -> Tensor:
+    """Return each pair's result, [T * K, hidden], as `ops.expert_tiles` describes."""
+    (rows, top_k), experts, take = ids.shape, down.shape[0], paddle.index_select
+    height, count = tile_shape(rows * top_k, experts)
+    if height == 1:
+        pairs = x.unsqueeze(1).expand([rows, top_k, -1]).reshape([count, 1, -1])
+        return _through_experts(pairs, ids.flatten(), gate_up, down, act)
+    order, counts = _sort_by_expert(ids, experts)
+    tiles = (counts + (height - 1)) // height
+    tile_ends, numbers = _cumsum(tiles), _numbers(count * height)
+    owners = (numbers[:count].unsqueeze(1) >= tile_ends).astype("int64").sum(1)
+    owners = paddle.minimum(owners, ids.max().astype("int64"))
+    padding_before = (tile_ends - tiles) * height - (_cumsum(counts) - counts)
+    in_order = numbers.reshape([count, height]) - take(padding_before, owners).unsqueeze(1)
+    sources = take(order, in_order.flatten().clip(max=rows * top_k - 1)) // top_k
+    tiled = take(x, sources).reshape([count, height, -1])
+    places = _argsort(order) + take(padding_before, ids.flatten())
+    return take(_through_experts(tiled, owners, gate_up, down, act), places)
+
+
+def run_grouped(
+    x: Tensor,
+    ids: Tensor,
+    gate_up: Tensor,
+    down: Tensor,
+    act: Activation,
+    gemm: Callable[..., Tensor],
+) -> Tensor:
+    """Return each pair's result, [T * K, hidden], from `batched_gemm`. It waits for the device."""
+    order, counts = _sort_by_expert(ids, down.shape[0])
+    sizes, rows = counts.numpy().tolist(), paddle.index_select(x, order // ids.shape[1])
+    inner = act(gemm(rows, gate_up, sizes, trans_rhs=True))
+    return paddle.index_select(gemm(inner, down, sizes, trans_rhs=True), _argsort(order))

@@ -1,0 +1,84 @@
+"""Routing and the experts' product in torch. No step of either needs a value on the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Final
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fd_backends.contract import RouterOptions
+from fd_backends.ops.expert_tiles import tile_shape
+
+Activation = Callable[[Tensor], Tensor]
+
+_GROUPED_ALIGNMENT: Final = 16  # Bytes, to which `grouped_mm` needs each row of a matrix aligned.
+
+
+def _ranking(values: Tensor) -> Tensor:
+    """Unlike `topk`, a stable sort puts the lower of two equal columns first."""
+    return values.argsort(dim=1, descending=True, stable=True)
+
+
+def select(logits: Tensor, bias: Tensor | None, options: RouterOptions) -> tuple[Tensor, Tensor]:
+    """Choose each row's experts from the router's float32 logits, and weigh them."""
+    scores = logits.sigmoid() if options.scoring == "sigmoid" else logits.softmax(1)
+    biased = scores if bias is None else scores + bias
+    if options.top_groups < options.num_groups:
+        groups = biased.unflatten(1, (options.num_groups, -1))
+        place = _ranking(groups.topk(2).values.sum(2)).argsort(dim=1)
+        biased = groups.masked_fill(place[..., None] >= options.top_groups, -torch.inf).flatten(1)
+    ids = _ranking(biased)[:, : options.top_k]
+    weights = scores.gather(1, ids)
+    if options.renormalize:
+        weights = weights / weights.sum(1, keepdim=True).clamp(min=options.least_sum)
+    return ids.int(), weights * options.scale
+
+
+def has_grouped_product(down: Tensor) -> bool:
+    """Whether torch's own `grouped_mm` takes these experts, and does so without a wait."""
+    if down.is_cuda:  # In other cases it loops over the experts, with their sizes on the host.
+        native = down.dtype == torch.bfloat16 and torch.cuda.get_device_capability(down.device)[
+            0
+        ] in (9, 10)
+    else:
+        native = down.is_cpu
+    aligned = not any(size * down.itemsize % _GROUPED_ALIGNMENT for size in down.shape[1:])
+    return native and aligned and hasattr(functional, "grouped_mm")
+
+
+def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
+    """The pairs in the order of their experts, and how many pairs each expert has."""
+    counts = (ids.flatten() == torch.arange(experts, device=ids.device)[:, None]).sum(1)
+    return ids.flatten().argsort(stable=True), counts
+
+
+def run_grouped(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Activation) -> Tensor:
+    """Return each pair's result, [T * K, hidden], from torch's grouped product."""
+    order, counts = _sort_by_expert(ids, len(down))
+    ends = counts.cumsum(0, dtype=torch.int32)
+    inner = act(functional.grouped_mm(x[order // ids.shape[1]], gate_up.mT, offs=ends))
+    return functional.grouped_mm(inner, down.mT, offs=ends)[order.argsort()]
+
+
+def run_in_tiles(
+    x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Activation, dtype: torch.dtype
+) -> Tensor:
+    """Return the same from batched products in `dtype`, as `ops.expert_tiles` describes."""
+    height, count = tile_shape(ids.numel(), len(down))
+    order, counts = _sort_by_expert(ids, len(down))
+    tiles = (counts + height - 1) // height
+    tile_ends, numbers = tiles.cumsum(0), torch.arange(count * height, device=x.device)
+    owners = (numbers[:count, None] >= tile_ends).sum(1).minimum(ids.max())
+    padding_before = (tile_ends - tiles) * height - (counts.cumsum(0) - counts)
+    in_order = numbers.view(count, height) - padding_before[owners, None]
+    rows = x[order[in_order.flatten().clamp(max=len(order) - 1)] // ids.shape[1]]
+
+    def product(rows: Tensor, weight: Tensor) -> Tensor:
+        wide = rows.view(count, height, -1).to(dtype) @ weight[owners].to(dtype).mT
+        return wide.flatten(0, 1).to(x.dtype)
+
+    places = order.argsort() + padding_before[ids.flatten()]
+    return product(act(product(rows, gate_up)), down)[places]

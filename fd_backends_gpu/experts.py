@@ -1,0 +1,103 @@
+"""Launching the kernels of a mixture-of-experts layer."""
+
+from __future__ import annotations
+
+from typing import Any, Final
+
+import torch
+from torch import Tensor
+from triton import cdiv, next_power_of_2
+
+from fd_backends.contract import RouterOptions, Weight
+from fd_backends_gpu.device import Device
+from fd_backends_gpu.kernels import experts, matmul
+from fd_backends_gpu.tiles import ROUTER_TILE, Tiles
+
+_PAIRS_AT_ONCE: Final = 1024
+_COLUMNS_AT_ONCE: Final = 512
+
+
+class Experts:
+    """Routes rows and runs their experts, in six launches whatever the number of experts."""
+
+    def __init__(self, device: Device, tiles: Tiles) -> None:
+        self._device = device
+        self._tiles = tiles
+        self._products: set[tuple[int, int, int, int, bool]] = set()
+        """What has chosen a variant of the grouped product so far, apart from its tile."""
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        """Compile each product that the largest step has shown for the tiles of smaller steps."""
+        x = torch.empty(1, dtype=dtype, device=self._device.place)
+        ints = x.new_empty(1, dtype=torch.int32)
+        for outputs, inputs, count, top_k, gated in self._products:
+            for tile in {self._tiles.experts(pairs, count) for pairs in (1, 1 << 30)}:
+                self._device.compile(
+                    experts.grouped_matmul,
+                    *(x, x, ints, ints, x, 1, outputs, inputs),
+                    **_product_options(count, top_k, gated) | tile.options(),
+                )
+
+    def select(self, x: Tensor, router: Weight, options: RouterOptions) -> tuple[Tensor, Tensor]:
+        """Do the work of `Ops.select_experts`."""
+        rows, (count, hidden) = len(x), router.values.shape
+        logits = x.new_empty((rows, count), dtype=torch.float32)
+        self._device.launch(
+            matmul.matmul,
+            (cdiv(rows, ROUTER_TILE.rows) * cdiv(count, ROUTER_TILE.columns),),
+            *(x, router.values, None, logits, rows, count, hidden),
+            **ROUTER_TILE.options(),
+        )
+        ids = x.new_empty((rows, options.top_k), dtype=torch.int32)
+        weights = logits.new_empty(ids.shape)
+        self._device.launch(
+            experts.select,
+            (rows,),
+            *(logits, router.bias, ids, weights, float(options.least_sum), float(options.scale)),
+            EXPERTS=count,
+            TOP_K=options.top_k,
+            GROUPS=options.num_groups,
+            TOP_GROUPS=options.top_groups,
+            SIGMOID=options.scoring == "sigmoid",
+            RENORMALIZE=options.renormalize,
+            BLOCK=next_power_of_2(count),
+            GROUP_BLOCK=next_power_of_2(options.num_groups),
+            num_warps=1,  # Its many small reductions then need no shared memory.
+        )
+        return ids, weights
+
+    def apply(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        """Do the work of `Ops.apply_experts`."""
+        (rows, top_k), (count, hidden, inner) = ids.shape, down.values.shape
+        pairs, launch = rows * top_k, self._device.launch
+        members, counts = ids.new_empty((count, rows)), ids.new_empty(count)
+        launch(experts.group_pairs, (count,), ids, members, counts, pairs, rows, _PAIRS_AT_ONCE)
+        tile = self._tiles.experts(pairs, count)
+        most_tiles = min(pairs, (pairs + count * (tile.rows - 1)) // tile.rows)
+
+        def product(x: Tensor, weight: Weight, outputs: int, *, gated: bool) -> Tensor:
+            self._products.add((outputs, x.shape[1], count, top_k, gated))
+            out = x.new_empty((pairs, outputs))
+            launch(
+                experts.grouped_matmul,
+                (most_tiles * cdiv(outputs, tile.columns),),
+                *(x, weight.values, members, counts, out, rows, outputs, x.shape[1]),
+                **_product_options(count, top_k, gated) | tile.options(),
+            )
+            return out
+
+        results = product(product(x, gate_up, inner, gated=True), down, hidden, gated=False)
+        out, grid = torch.empty_like(x), (rows, cdiv(hidden, _COLUMNS_AT_ONCE))
+        launch(experts.sum_pairs, grid, results, weights, out, hidden, top_k, _COLUMNS_AT_ONCE)
+        return out
+
+
+def _product_options(count: int, top_k: int, gated: bool) -> dict[str, Any]:
+    return {
+        "EXPERTS": count,
+        "EXPERT_BLOCK": next_power_of_2(count),
+        "TOP_K": top_k,
+        "GATED": gated,
+    }
