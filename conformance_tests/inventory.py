@@ -8,10 +8,10 @@ import sys
 from importlib import metadata
 from typing import NamedTuple
 
-from conformance_tests.reports.format import Kernel
+from conformance_tests.reports.format import ABSENT, Kernel
 from fd_backends.contract import Backend, Feature, Ops, RunnerOptions
 from fd_backends.kernels import KernelUsage, kernels_of
-from fd_backends.kernels.implementations import class_behind
+from fd_backends.kernels.implementations import class_behind, lacks
 from fd_backends.runner import OpsRunner
 
 
@@ -35,7 +35,7 @@ def inventory(backend: Backend, options: RunnerOptions) -> Inventory:
         ops = runner.ops
         found.kernels.extend(kernels_of(ops).usage())
         for name, _ in inspect.getmembers(Ops, inspect.isfunction):
-            found.implementations[name] = class_behind(ops, name)
+            found.implementations[name] = ABSENT if lacks(ops, name) else class_behind(ops, name)
             if cause := ops.replaced.get(name):
                 found.implementations[name] += f", in place of {cause}"
         if Feature.GRAPHS in backend.capabilities.features and "make_graphs" in ops.replaced:

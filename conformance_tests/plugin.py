@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import tempfile
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Hashable, Iterator
 from pathlib import Path
 from typing import Any, Final
 
@@ -20,8 +20,15 @@ from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.recorder import Recorder, check_name
 from conformance_tests.reports.format import TIERS
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings, selects
-from fd_backends.contract import Backend, ConfigError, FDBackendsError, RunnerOptions
+from fd_backends.contract import (
+    Backend,
+    ConfigError,
+    FDBackendsError,
+    MissingOpsError,
+    RunnerOptions,
+)
 from fd_backends.distributed.sharded import create_runner
+from fd_backends.kernels.table import trusting_self_tests
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import check_devices, choose_backend, choose_block_size
 
@@ -33,10 +40,11 @@ _SETTINGS: Final = pytest.StashKey[Settings]()
 _RECORDER: Final = pytest.StashKey[Recorder]()
 _BASIC_FAULTS: Final = pytest.StashKey[dict[tuple[str, str], Violation | None]]()
 """By backend and dtype, what the simplest scripts showed after the first failure."""
+_PASSED_SELF_TESTS: Final = pytest.StashKey[dict[str, set[Hashable]]]()
 _FILE_ORDER: Final = (
     "test_model_ops", "test_sampling_ops", "test_kernels", "test_schedules", "test_models",
     "test_sampling", "test_same_bits", "test_generation", "test_guided", "test_updates",
-    "test_plugin", "test_sizes", "test_memory",
+    "test_plugin", "test_experts", "test_sizes", "test_memory",
 )  # fmt: skip
 """Within a tier, the simplest checks come first, so that the first failure is near its cause."""
 
@@ -192,9 +200,14 @@ def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
-    """A fault that even the simplest scripts show is the best hint for any wrong result."""
+    """A fault that even the simplest scripts show is the best hint for any wrong result.
+
+    A check that needs ops which the backend lacks is skipped, with their names.
+    """
     try:
         return (yield)
+    except MissingOpsError as error:
+        pytest.skip(str(error))
     except Violation as violation:
         subject, known = item.funcargs["subject"], item.config.stash[_BASIC_FAULTS]
         if item.path.parent.name != "ops" and not violation.hint:
@@ -223,7 +236,12 @@ def subject(request: pytest.FixtureRequest, models: Models) -> Iterator[Subject]
     """The backend under test, in one dtype. What it has opened is closed after each check."""
     name, dtype = request.param
     made = _subject(request.config, name, dtype, models)
-    with made.cleanup:
+    passed = request.config.stash.setdefault(_PASSED_SELF_TESTS, {}).setdefault(name, set())
+    # The check of declared kernels starts up as an engine does. The others repeat no self-test.
+    with (
+        made.cleanup,
+        trusting_self_tests(set() if request.path.stem == "test_kernels" else passed),
+    ):
         yield made
 
 

@@ -1,12 +1,13 @@
 """On `cpu`, a request's results are the same bits under every schedule."""
 
+import dataclasses
 import functools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Seq
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 from tests.scripted import drain
@@ -67,9 +68,15 @@ def prompt_of(request):
     return TEXTS[text][:length] + TEXTS[1 - text][:tail]
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen2"])
+@pytest.fixture(scope="module", params=["llama", "qwen2", "glm4.5"])
 def folder(request, models):
-    return models[RECIPES[request.param]].folder
+    return models[(RECIPES | MOE_RECIPES)[request.param]].folder
+
+
+def params_of(request, folder):
+    """With experts, two requests in three ask for them too."""
+    asks = folder.name in MOE_RECIPES and request[1] % 3 > 0
+    return dataclasses.replace(PARAMS[request[-1]], return_routed_experts=asks)
 
 
 @pytest.fixture(scope="module")
@@ -78,7 +85,7 @@ def alone(folder):
         folder, backend="cpu", enable_prefix_caching=False, async_scheduling=False, max_num_seqs=1
     ) as llm:
         yield functools.cache(
-            lambda request: llm.generate([prompt_of(request)], PARAMS[request[-1]])[0]
+            lambda request: llm.generate([prompt_of(request)], params_of(request, folder))[0]
         )
 
 
@@ -98,7 +105,7 @@ def test_any_schedule_gives_the_same_bits_and_returns_every_block(
                 engine.abort(str(event[1]))
                 aborted |= {str(event[1])} & added.keys()
             else:
-                request = engine.prepare(prompt_of(event), PARAMS[event[-1]])
+                request = engine.prepare(prompt_of(event), params_of(event, folder))
                 request.wait()
                 engine.add(request)
                 added[request.request_id] = event

@@ -121,6 +121,8 @@ def test_failure_at_size_says_where_it_begins(results_at_size, backend, check, w
         ("wrong-rope-pairing", "ops.rope[halves]", "The wrong pairs are turned"),
         ("unused-slots-times-zero", "ops.attention_is_causal", "a mask multiplies by 0"),
         ("ranks-from-zero", "runner.one_sequence", "Even three tokens"),
+        ("weights-are-not-renormalised", "runner.moe_family[qwen3-moe]", "renormalize` is ignored"),
+        ("shared-expert-dropped", "runner.moe_family[ernie4.5-moe]", "shared expert is not added"),
     ],
 )
 def test_failure_hints_at_its_cause(results, backend, check, words):
@@ -143,7 +145,7 @@ def test_wrong_results_come_first_in_the_simplest_check_and_are_explained_once(i
     assert failed[:2] == ["ops.gated_silu", "runner.one_sequence"]
     assert (report.checks[-1].name, report.checks[-1].outcome) == (checks[0], "passed")
     [cause] = causes(report.checks)
-    assert cause.title == "The op `gated_silu` is wrong" and len(cause.checks) == len(failed) == 11
+    assert cause.title == "The op `gated_silu` is wrong" and len(cause.checks) == len(failed) == 13
 
 
 @pytest.mark.parametrize(

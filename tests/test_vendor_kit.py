@@ -48,7 +48,8 @@ def pip_install(tmp_path, monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("ops", ["torch", pytest.param("paddle", marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ops", ["torch", "paddle"])
 def test_new_backend_is_small_and_its_own_test_passes_at_once(tmp_path, pip_install, ops):
     assert fd_backends("new-backend", "acme-x1", "--ops", ops, cwd=tmp_path).returncode == 0
     folder = tmp_path / "fd-backends-acme-x1"

@@ -10,18 +10,24 @@ import zlib
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, Final
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
+from conformance_tests.kit.published_names import as_published
 from conformance_tests.kit.recipes import POISON, Recipe
 from conformance_tests.kit.tokenizer import write_tokenizer
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 
+if TYPE_CHECKING:
+    from conformance_tests.kit.reference_routing import Routing
+
 Doubles = NDArray[np.float64]
+
+_CORRECTION: Final = "e_score_correction_bias"
 
 
 class Model:
@@ -36,6 +42,8 @@ class Model:
         self.recipe = recipe
         self.config: dict[str, Any] = json.loads((folder / "config.json").read_bytes())
         self._known: dict[object, Doubles] = {}
+        self._routings: dict[tuple[int, ...], Routing] = {}
+        self.has_experts = any("experts" in key and value for key, value in self.config.items())
 
     @cached_property
     def _reference(self) -> Any:
@@ -43,7 +51,11 @@ class Model:
 
         transformers.logging.disable_progress_bar()
         return transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder, dtype="float64", use_safetensors=True, trust_remote_code=False
+            self.folder,
+            dtype="float64",
+            use_safetensors=True,
+            trust_remote_code=False,
+            experts_implementation="eager",  # The grouped product has no float64.
         )
 
     def logits(
@@ -58,6 +70,14 @@ class Model:
 
             self._known[key] = reference_logits(self._reference, *key)
         return self._known[key]
+
+    def routing(self, tokens: Sequence[int]) -> Routing:
+        """The experts that the reference sends each token to, and how near each is to a tie."""
+        if (key := tuple(tokens)) not in self._routings:
+            from conformance_tests.kit.reference_routing import reference_routing
+
+            self._routings[key] = reference_routing(self._reference, key)
+        return self._routings[key]
 
     def unload(self) -> None:
         """Free the reference's weights. The logits that it has given are kept."""
@@ -129,7 +149,9 @@ def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
     model_class = getattr(transformers, recipe.architecture)
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_dict(copy.deepcopy(dict(recipe.config))))
-    return {name: tuple(weight.shape) for name, weight in model.named_parameters()}
+    biases = [(name, one) for name, one in model.named_buffers() if name.endswith(_CORRECTION)]
+    shapes = {name: tuple(one.shape) for name, one in (*model.named_parameters(), *biases)}
+    return as_published(shapes, recipe.config["model_type"])
 
 
 def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
@@ -139,6 +161,8 @@ def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
     """
     kind: Any = np.float32 if math.prod(shape) > 1 << 17 else np.float64  # For speed and memory.
     noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, kind)
+    if name.endswith(_CORRECTION):  # As large as the differences between experts' scores.
+        return noise / (2 * shape[-1] if "moe_statics" in name else 10)
     if len(shape) == 1:
         return 0.3 * noise if name.endswith("bias") else 1 + 0.2 * noise
     gain = (
@@ -148,4 +172,4 @@ def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
         if "q_proj" in name or "k_proj" in name
         else 1.0
     )
-    return np.asarray(noise * gain / math.sqrt(shape[1]))
+    return np.asarray(noise * gain / math.sqrt(shape[-1]))

@@ -38,6 +38,20 @@ def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[
         yield "The residual is not added.", (x, None, weight, eps)
         for usual in (1e-5, 1e-6, 0):
             yield f"The op's `eps` is ignored, and {usual:g} is used.", (x, residual, weight, usual)
+    elif op == "select_experts":
+        x, router, options = args
+        yield "The correction bias is ignored.", (x, router._replace(bias=None), options)
+        for option, mistaken in (
+            ("renormalize", not options.renormalize),
+            ("scale", 1.0),
+            ("top_groups", options.num_groups),
+            ("scoring", "softmax"),
+        ):
+            other = replace(options, **{option: mistaken})
+            yield f"`RouterOptions.{option}` is ignored.", (x, router, other)
+    elif op == "add_weighted":
+        yield "The shared expert is not added.", (args[0], 0 * args[1], None)
+        yield "The shared expert's weights are ignored.", (*args[:2], None)
     elif op == "rope_angles":
         yield "The op's `scale` is ignored.", (*args[:2], 1.0)
     elif op == "rope":

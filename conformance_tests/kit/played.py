@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Final
 
 import numpy as np
+import pytest
 from numpy.typing import NDArray
 
 from conformance_tests.kit import oracle, plans
@@ -63,9 +64,32 @@ class Played:
             ):
                 self._check_span(part, span, scores)
             self._check_draws(parts, result)
+            if driver.info.experts and result.routed_experts is not None:
+                self._check_routing(parts, result.routed_experts)
             self.results.append(result)
         driver.runner.close()
         self._check_precision()
+        if not any(self._clear(p.seq, range(p.start, p.end)) for s in self._script for p in s):
+            pytest.skip(f"in {self._subject.dtype}, a near-tie may route every row otherwise")
+
+    def _clear(self, seq: Seq, positions: Sequence[int]) -> Sequence[int]:
+        """Those of the positions that no near-tie in a router can reach."""
+        if not self._model.has_experts:
+            return positions
+        is_clear = self._model.routing(seq.tokens).clear_rows(self._subject.dtype)
+        return [at for at in positions if is_clear[at]]
+
+    def _check_routing(self, parts: Sequence[Part], routed: NDArray[Any]) -> None:
+        judge, first = self._subject.judge, 0
+        for part in parts:
+            expected = self._model.routing(part.seq.tokens).ids
+            shape = sum(one.end - one.start for one in parts), expected[0].size
+            judge.equal("the shape of routed_experts", routed.shape, shape)
+            positions = np.array(self._clear(part.seq, range(part.start, part.end)), int)
+            actual = routed[first + positions - part.start].reshape(-1, *expected.shape[1:])
+            about = f"the routed_experts of {part}, sorted, as [row, sparse layer, place]"
+            judge.equal(about, np.sort(actual), expected[positions])
+            first += part.end - part.start
 
     def _logits(self, seq: Seq, positions: Sequence[int], rounded_to: str | None = None) -> Doubles:
         known = self._model.logits(seq.tokens, seq.checked, rounded_to)
@@ -75,12 +99,12 @@ class Played:
 
     def _check_span(self, part: Part, span: ScoreSpan, scores: Scores[NDArray[Any]]) -> None:
         seq, first = part.seq, part.span.start
-        positions = [at for at in seq.checked if at in part.span] if seq.checked else part.span
-        if not positions:
+        wanted = [at for at in seq.checked if at in part.span] if seq.checked else part.span
+        if not (positions := self._clear(seq, wanted)):
             return
         rows, about = [at - first for at in positions], f"the span of {part}"
         judge, limit = self._subject.judge, self._subject.limit(self._model)
-        if seq.checked:
+        if len(rows) < len(part.span):
             judge.equal(f"the number of rows in {about}", len(scores.logprobs), len(part.span))
             scores = Scores(*(array[rows] for array in scores))
         logits, query = self._logits(seq, positions), oracle.some_rows(span.query, rows)
@@ -98,7 +122,7 @@ class Played:
                     f"the greedy draw of {seq.name} at position {position}, whose logits are NaN"
                 )
                 judge.equal(about, int(result.token_ids[row]), NOT_FINITE)
-            else:
+            elif self._clear(seq, [position]):
                 rows.append(row)
         if not rows:
             return

@@ -82,6 +82,15 @@ class Recipe:
         usual = {"num_hidden_layers": 1, "tie_word_embeddings": False}
         return replace(self.but(name, **usual | changes), stored="bfloat16", shards=1)
 
+    def with_one_sparse_layer(self) -> Recipe:
+        """This model with a single layer, which has experts.
+
+        A row that a near-tie routes otherwise then has no effect on any other row.
+        """
+        sparse = {"first_k_dense_replace": 0, "moe_layer_start_index": 0, "mlp_only_layers": []}
+        changes = {key: value for key, value in sparse.items() if key in self.config}
+        return self.one_layer("sparse", **changes)
+
     def with_plain_rope(self, theta: float, positions: int) -> Recipe:
         """This model without RoPE scaling, and with another base and context length."""
         config = {key: value for key, value in self.config.items() if not key.startswith("rope_")}
@@ -93,7 +102,7 @@ class Recipe:
         """The model with this window in every layer, if its family has windows."""
         if self.config["model_type"] in ("qwen2", "qwen3"):
             switches = {"use_sliding_window": bool(window), "max_window_layers": 0}
-        elif self.config["model_type"] == "mistral":
+        elif self.config["model_type"] in ("mistral", "mixtral", "phi3"):
             switches = {}
         else:
             return self
@@ -114,6 +123,10 @@ def _recipe(
 
 
 _ORIGINAL: Final = {"original_max_position_embeddings": 64}
+_MULTIPLIERS: Final[dict[str, Any]] = {
+    "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2,
+    "logits_scaling": 1.5,
+}  # fmt: skip
 RECIPES: Final = {
     recipe.name: recipe
     for recipe in (
@@ -166,5 +179,80 @@ RECIPES: Final = {
         ),
         _recipe("glm", "Glm", head_dim=32, partial_rotary_factor=0.5, attention_bias=True),
         _recipe("glm4", "Glm4", head_dim=16, partial_rotary_factor=0.5, attention_bias=False),
+        _recipe("phi3", "Phi3", partial_rotary_factor=0.75, sliding_window=13),
+        _recipe("granite", "Granite", attention_bias=True, **_MULTIPLIERS),
     )
 }
+_EXPERTS: Final[dict[str, Any]] = {"num_hidden_layers": 3, "moe_intermediate_size": 24}
+MOE_RECIPES: Final = {
+    recipe.name: recipe
+    for recipe in (
+        _recipe(
+            "qwen3-moe",
+            "Qwen3Moe",
+            model_type="qwen3_moe",
+            **_EXPERTS,
+            num_experts=8,
+            num_experts_per_tok=3,
+            norm_topk_prob=True,
+            mlp_only_layers=[1],
+        ),
+        _recipe(
+            "qwen2-moe",
+            "Qwen2Moe",
+            "float16",
+            model_type="qwen2_moe",
+            moe_intermediate_size=20,
+            shared_expert_intermediate_size=56,
+            num_experts=6,
+            num_experts_per_tok=2,
+            norm_topk_prob=False,
+        ),
+        _recipe(
+            "mixtral",
+            "Mixtral",
+            shards=2,
+            intermediate_size=40,
+            num_local_experts=4,
+            num_experts_per_tok=2,
+            sliding_window=11,
+        ),
+        _recipe(
+            "granite-moe",
+            "GraniteMoe",
+            **_MULTIPLIERS,
+            intermediate_size=24,
+            num_local_experts=5,
+            num_experts_per_tok=2,
+            tie_word_embeddings=True,
+        ),
+        _recipe(
+            "ernie4.5-moe",
+            "Ernie4_5_Moe",
+            model_type="ernie4_5_moe",
+            **_EXPERTS,
+            moe_num_experts=8,
+            moe_k=2,
+            moe_num_shared_experts=2,
+            moe_layer_start_index=1,
+            use_bias=True,
+        ),
+        _recipe(
+            "glm4.5",
+            "Glm4Moe",
+            model_type="glm4_moe",
+            **_EXPERTS,
+            n_routed_experts=12,
+            num_experts_per_tok=3,
+            n_group=4,
+            topk_group=2,
+            routed_scaling_factor=2.5,
+            first_k_dense_replace=1,
+            head_dim=32,
+            partial_rotary_factor=0.5,
+            attention_bias=True,
+            use_qk_norm=True,
+        ),
+    )
+}
+"""The families with experts. Between them they use every option of the router."""

@@ -10,8 +10,17 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import AttentionOptions, BatchLayout, Floats, RopeOptions, Tensor, Weight
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    Floats,
+    Ints,
+    RopeOptions,
+    Tensor,
+    Weight,
+)
 from fd_backends.ops import NumpyOps
+from fd_backends.ops.numpy.experts import mix
 
 
 def relative_error(actual: NDArray[Any], expected: NDArray[Any]) -> float:
@@ -61,6 +70,15 @@ class RoundedOps(NumpyOps):
     def gated_silu(self, gate_up: Floats) -> Tensor:
         gate, up = np.split(gate_up, 2, axis=1)
         return self._round(self._round(gate / (1 + np.exp(-gate))) * up)
+
+    def apply_experts(
+        self, x: Floats, ids: Ints, weights: Floats, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        def expert(number: int, rows: Floats) -> Any:
+            inner = self.gated_silu(self._round(rows @ self._round(gate_up.values[number]).T))
+            return self._round(inner @ self._round(down.values[number]).T)
+
+        return self._round(mix(x, ids, weights, expert))
 
     def rope(self, qkv: Floats, angles: Floats, options: RopeOptions) -> Tensor:
         heads = qkv.reshape(len(qkv), -1, options.head_dim).copy()

@@ -85,6 +85,12 @@ class Part:
 Script = Sequence[Sequence[Part]]
 
 
+def prefill_then_decode(a: Seq, b: Seq) -> Script:
+    """Prefill `a` in two chunks, the second beside 12 tokens of `b`, then decode both thrice."""
+    cut = a.length - 3
+    return [[a[:19]], [b[:12], a[19:cut]], *([a[cut + i], b[12 + i]] for i in range(3))]
+
+
 def describe(script: Script) -> str:
     """A script in a few words, for a failure's report."""
     steps = [

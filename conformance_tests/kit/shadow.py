@@ -19,23 +19,41 @@ from conformance_tests.kit.op_hints import (
     usual_mistakes,
 )
 from conformance_tests.kit.rounded_ops import RoundedOps, error_of_one_rounding, relative_error
+from conformance_tests.kit.selection import check_selection
 from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, TOLERANCES
-from fd_backends.contract import AttentionOptions, HeadNorm, Ops, RopeOptions, WeightSource
+from fd_backends.contract import (
+    AttentionOptions,
+    HeadNorm,
+    Ops,
+    RopeOptions,
+    RouterOptions,
+    WeightSource,
+)
 from fd_backends.kernels import Limits
 from fd_backends.kernels.implementations import is_default
 from fd_backends.ops import NumpyOps
 
 _NO_LIMITS: Final = Limits()
-_MAKE_HANDLES: Final = ("load_weight", "allocate_cache", "plan_attention")
+_MAKE_HANDLES: Final = (
+    "load_weight",
+    "load_router",
+    "load_experts",
+    "allocate_cache",
+    "plan_attention",
+)
 _COMPARED: Final = (
     "take_rows", "carry_tokens", "embed", "linear", "logits", "add_rms_norm", "gated_silu",
-    "rope_angles", "rope", "attention", "rope_attention",
+    "rope_angles", "rope", "attention", "rope_attention", "scale_activations", "select_experts",
+    "apply_experts", "add_weighted",
 )  # fmt: skip
 # With their defaults, each op inside is compared by itself, and no graph hides one.
 _DEFAULTS: Final = ("upload_step", "make_graphs", "peak_memory")
 _ROUNDING: Final = (
     "linear", "logits", "add_rms_norm", "gated_silu", "rope", "attention", "rope_attention",
+    "apply_experts",
 )  # fmt: skip
+_TWO_RESULTS: Final = ("add_rms_norm", "select_experts")
+_WITH_A_WEIGHT: Final = ("linear", "add_rms_norm", "select_experts", "apply_experts")
 _FEWEST_AVERAGED: Final = 256  # The mean of fewer errors is too much a matter of chance.
 _FEWEST_IN_A_ROW: Final = 32  # A shorter row may be small by chance, so all rows share one scale.
 _MOST_VALUES_WATCHED: Final = 1 << 20
@@ -95,7 +113,8 @@ class Shadow:
 
     def weight(self, role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> Any:
         """Load a weight from an array, for the backend and for the definition."""
-        return self.load_weight(_source(role, values, bias))
+        source = _source(role, values, bias)
+        return getattr(self, source.loader)(source)
 
     def activations(self, values: NDArray[Any]) -> Any:
         """`embed` is the contract's one way from the host to the type that a backend works in."""
@@ -115,7 +134,9 @@ class Shadow:
             )
             actual, defined = (dataclasses.replace(value, norm=one) for one in norms)
             return actual, defined
-        if value is None or isinstance(value, int | float | RopeOptions | AttentionOptions):
+        if value is None or isinstance(
+            value, int | float | RopeOptions | AttentionOptions | RouterOptions
+        ):
             return value, value
         tensors.append((value, self.host(value).copy()))
         return tensors[-1]
@@ -129,7 +150,7 @@ class Shadow:
             )
         _, layer, weight = self._weight.split(".")
         return (
-            f"{op} in layer {layer} ({'with' if op in ('linear', 'add_rms_norm') else 'after'} "
+            f"{op} in layer {layer} ({'with' if op in _WITH_A_WEIGHT else 'after'} "
             f"the weight {weight})"
         )
 
@@ -140,7 +161,7 @@ class Shadow:
                 *(self._split(arg, inputs) for arg in args), strict=True
             )
             result = getattr(self.ops, op)(*actual_args)
-            tensors = result if op == "add_rms_norm" else [result]
+            tensors = result if op in _TWO_RESULTS else [result]
             values = [self.host(tensor) for tensor in tensors]
             try:
                 self._check_unchanged(op, inputs)
@@ -170,7 +191,7 @@ class Shadow:
     def _check_values(self, op: str, values: list[NDArray[Any]], args: tuple[Any, ...]) -> None:
         about, defined = f"{self._place(op)}: result", _results(self._defined, op, args)
         try:
-            self._compare(self.judge, op, about, values, defined)
+            self._compare(self.judge, op, about, values, defined, args)
         except Violation as violation:
             violation.hint = self._hint(op, values, args, violation.wrong)
             raise
@@ -190,7 +211,10 @@ class Shadow:
         about: str,
         values: Sequence[NDArray[Any]],
         defined: Sequence[NDArray[Any]],
+        args: tuple[Any, ...],
     ) -> None:
+        if op == "select_experts":
+            return check_selection(judge, about, values[0], values[1], *args)
         for actual, expected in zip(values, defined, strict=True):
             if op in ("take_rows", "carry_tokens"):
                 judge.equal(about, actual, expected)
@@ -200,6 +224,7 @@ class Shadow:
             sizes, finite = np.abs(expected), np.isfinite(expected)
             scale = sizes.max(axis, initial=1e-30, where=finite, keepdims=True)
             judge.close(about, actual, expected, limit, scale)
+        return None
 
     def _hint(
         self,
@@ -212,7 +237,8 @@ class Shadow:
             return ""
         for mistake, other_args in usual_mistakes(op, args):
             with contextlib.suppress(Violation):
-                self._compare(Judge(), op, "", values, _results(self._defined, op, other_args))
+                defined = _results(self._defined, op, other_args)
+                self._compare(Judge(), op, "", values, defined, other_args)
                 return mistake
         return place_of_errors(wrong, args[-2].positions if "attention" in op else None)
 
@@ -220,11 +246,13 @@ class Shadow:
 def _results(ops: Ops, op: str, args: tuple[Any, ...]) -> Sequence[NDArray[Any]]:
     with np.errstate(all="ignore"):
         result = getattr(ops, op)(*args)
-    return result if op == "add_rms_norm" else [result]
+    return result if op in _TWO_RESULTS else [result]
 
 
 def _source(role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> WeightSource:
     pieces = np.array_split(values, min(max(3, values.nbytes >> 23), len(values)))
+    if role == "experts":
+        pieces = [piece for expert in values for piece in np.array_split(expert, 2)]
     return WeightSource(
         name="",
         role=role,

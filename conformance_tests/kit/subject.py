@@ -14,7 +14,7 @@ import pytest
 
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models import Model, Models
-from conformance_tests.kit.recipes import RECIPES, WIDE_VOCAB_SIZE, Recipe, head_dim_of
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES, WIDE_VOCAB_SIZE, Recipe, head_dim_of
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.sizes import THOROUGH, USUAL, Sizes
 from conformance_tests.kit.tolerances import TOLERANCES, Tolerance
@@ -214,11 +214,22 @@ class Subject:
         return recipe if aimed == recipe.heads else recipe.with_heads(*aimed)
 
     def family(self, name: str) -> Recipe:
-        """One of `RECIPES`, with heads of a size that lies within the backend's stated limits."""
-        recipe = RECIPES[name]
+        """A family's recipe, with heads of a size that lies within the backend's stated limits."""
+        recipe = RECIPES.get(name) or MOE_RECIPES[name]
         heads, kv_heads, dim = recipe.heads
         taken = nearest(dim, self.backend.capabilities.limits.head_dims)
         return recipe if taken == dim else recipe.with_heads(heads, kv_heads, taken)
+
+    def sparse_family(self, *names: str) -> Recipe:
+        """The first of these families with experts that the backend runs. Otherwise it skips.
+
+        In a 16-bit type many rows are near a tie, so the model then has one layer.
+        """
+        for recipe in map(self.family, names):
+            if recipe.architecture in self.architectures:
+                return recipe if self.dtype == "float32" else recipe.with_one_sparse_layer()
+        lacking = ", ".join(MOE_RECIPES[name].architecture for name in names)
+        pytest.skip(f"the backend's architectures lack {lacking}")
 
     @property
     def model(self) -> Model:

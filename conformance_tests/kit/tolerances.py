@@ -34,3 +34,7 @@ OP_ERROR_FACTOR: Final = 3
 """For one op. Rounding at other places stays under 2; a 16-bit sum of 30 parts is over 3."""
 MODEL_ERROR_FACTOR: Final = 4
 """For a model's logprobs, whose errors vary more, since a few rows have most of them."""
+
+ROUTER_MARGINS: Final = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.12}
+"""Rounding may send a token to another expert if two lie closer than this, as a share of the spread
+of their scores. Such a row is left out of a comparison, and no limit above is widened for it."""

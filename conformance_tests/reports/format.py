@@ -15,6 +15,8 @@ FORMAT_VERSION: Final = 2
 TIERS: Final = ("ops", "runner", "engine")
 NO_EXCEPTION: Final = "no exception"
 """`Failure.expected` of a check that ended with one."""
+ABSENT: Final = "absent"
+"""What `Report.implementations` says of an op that the backend lacks."""
 STOPPED_AT_A_FAILURE: Final = "--exitfirst stopped it at its first failure"
 _MOST_BYTES: Final = 64 << 20
 
@@ -185,6 +187,11 @@ class Report:
     def checked_features(self) -> list[str]:
         """The declared features that were not given up at start-up."""
         return [feature for feature in self.features if feature not in self.given_up]
+
+    def absent_ops(self) -> list[str]:
+        """The ops that the backend lacks. It refuses the models that need them."""
+        found = (pair for of_dtype in self.implementations.values() for pair in of_dtype.items())
+        return [*dict.fromkeys(op for op, owner in found if owner == ABSENT)]
 
     def limits_text(self) -> str:
         """The runner's limits on one line."""

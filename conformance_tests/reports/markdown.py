@@ -20,6 +20,7 @@ def to_markdown(reports: Sequence[Report]) -> str:
         device = f"{report.device or 'no device'} ({how})"
         verdict = report.verdict() + ", thorough" * report.thorough
         verdict += f", within {report.limits_text()}" * bool(report.limits)
+        verdict += f", without {', '.join(report.absent_ops())}" * bool(report.absent_ops())
         rows.append(
             (
                 report.backend,

@@ -64,6 +64,8 @@ def show(report: Report, console: Console) -> None:
     for feature, cause in report.given_up.items():
         say(f"Not checked: {feature}, given up at start-up. {cause}", "yellow")
 
+    if absent := report.absent_ops():
+        say(f"The backend refuses the models that need {', '.join(absent)}.", "yellow")
     if report.limits:
         say(f"Checked within the backend's stated limits: {report.limits_text()}", "yellow")
 

@@ -7,7 +7,7 @@ from safetensors.numpy import load_file, save_file
 from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.playing import play
 from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.script import Seq, prefill_then_decode
 from fd_backends import ModelError, SamplingParams
 
 PASSAGE = (
@@ -15,11 +15,6 @@ PASSAGE = (
     "writes the weather in the log. Ships far out count the seconds between flashes, and so learn "
     "which coast lies ahead: 3 short and 1 long mean the northern reef. 灯塔 stands for the same."
 )
-
-
-def prefill_then_decode(a, b):
-    cut = a.length - 3
-    return [[a[:19]], [b[:12], a[19:cut]], *([a[cut + i], b[12 + i]] for i in range(3))]
 
 
 @pytest.mark.parametrize("name", RECIPES)

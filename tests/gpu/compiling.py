@@ -16,7 +16,7 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Blocks, Seq
 from conformance_tests.kit.sizes import ODD_HEAD_DIMS, SHAPES
 from conformance_tests.ops import test_model_ops
@@ -30,6 +30,10 @@ from fd_backends_gpu.ops import TritonOps
 # The least shared memory that a program may have on chips that run the target's code.
 SHARED_BYTES = {80: 101_376, 90: 232_448}
 CONFIG = RECIPES["qwen3"].config | {"head_dim": 128, "vocab_size": 5120, "num_hidden_layers": 1}
+MOE_CONFIG = MOE_RECIPES["glm4.5"].with_one_sparse_layer().config | {
+    "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 32,
+    "head_dim": 128, "vocab_size": 5120,
+}  # fmt: skip
 
 
 class Compiler(Interpreter):
@@ -71,6 +75,9 @@ def build_model(capability, dtype):
     for recipe in ("glm", "ernie4.5"):  # Biases; interleaved and partial pairs; a small vocabulary.
         config = RECIPES[recipe].config | {"num_hidden_layers": 1, "head_dim": 128}
         OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=config))
+    ops = TritonOps(device, dtype)
+    OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=MOE_CONFIG))
+    ops.warm_up()
     return device.built.values()
 
 

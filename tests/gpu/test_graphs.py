@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from conformance_tests.kit import plans
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Blocks, Seq, ints
 from fd_backends.contract import CarriedTokens, ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.ops import NumpyOps
@@ -15,6 +15,8 @@ from fd_backends.runner import OpsRunner
 from fd_backends.runner.decode_graphs import buckets
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
+
+THIN = RECIPES["llama"].but("thin", num_hidden_layers=1, num_key_value_heads=1)
 
 
 class Watched(Interpreter):
@@ -38,8 +40,8 @@ class Watched(Interpreter):
 
 
 class Rig:
-    def __init__(self, models, ops, length=48, **options):
-        model = models[RECIPES["llama"].but("thin", num_hidden_layers=1, num_key_value_heads=1)]
+    def __init__(self, models, ops, length=48, recipe=THIN, **options):
+        model = models[recipe]
         self.runner, self.blocks = (
             OpsRunner(ops, RunnerOptions(dtype="float32", **options)),
             Blocks(16, 24, (), length),
@@ -64,7 +66,9 @@ class Rig:
             draw=plans.draw_settings(rows, 331), raw_query=plans.query(rows, top_k=5)
         )
         self.runner.sample(handle, plan)
-        return self.runner.collect(handle).raw_scores.top_logprobs
+        result = self.runner.collect(handle)
+        self.routed = result.routed_experts
+        return result.raw_scores.top_logprobs
 
 
 @pytest.fixture
@@ -162,3 +166,15 @@ def test_the_fullest_step_fits_the_static_buffer(rig, device):
     positions, *_, tables, _, _, _, sources = device.copies[-1]
     assert (positions.tolist(), sources.tolist()) == (full.tolist(), [0] * 5)
     assert tables.tolist() == batch.layout.block_tables.tolist()
+
+
+def test_one_graph_serves_any_routing_and_reports_it(models, device):
+    recipe = MOE_RECIPES["qwen3-moe"].with_one_sparse_layer().but("thin", num_key_value_heads=1)
+    rigs = [Rig(models, ops, recipe=recipe) for ops in (TritonOps(device, "float32"), NumpyOps())]
+    seqs, routings = [Seq(name, 3) for name in "ABC"], set()
+    for position in range(3):
+        actual, expected = (rig.step([seq[position] for seq in seqs]) for rig in rigs)
+        np.testing.assert_allclose(actual, expected, atol=1e-4)
+        assert rigs[0].routed.tolist() == rigs[1].routed.tolist()
+        routings.add(rigs[0].routed.tobytes())
+    assert (device.captured, device.replayed, len(routings)) == ([4], [4] * 3, 3)

@@ -9,7 +9,7 @@ from triton import JITFunction
 
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends_gpu.kernels import attention, edits, layers, matmul, sampling
+from fd_backends_gpu.kernels import attention, edits, experts, layers, matmul, sampling
 from tests.conftest import ROOT
 from tests.gpu.compiling import SHARED_BYTES
 
@@ -20,10 +20,12 @@ INTERPRETED = {
         "ops.attention_large_scores", "ops.attention_skips_slot_minus_one",
         "ops.attention_heads[2-2-80]", "ops.edit_logits", "ops.draw[greedy]", "ops.draw[filters]",
         "ops.draw[failures]", "ops.logprobs", "runner.raw_and_processed_scores",
+        "ops.select_experts[DeepSeek]", "ops.select_experts_at_extremes",
     ),
     "float16": (
         "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",
-        "ops.deterministic_ops", "runner.overlap",
+        "ops.deterministic_ops", "runner.overlap", "ops.select_experts[ERNIE]",
+        "ops.apply_experts[bfloat16]",
     ),
 }  # fmt: skip
 
@@ -46,7 +48,7 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     built = [json.loads(line) for line in run.stdout.splitlines()]
     kernels = {
         name
-        for module in (attention, edits, layers, matmul, sampling)
+        for module in (attention, edits, experts, layers, matmul, sampling)
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
         and value.fn.__module__ == module.__name__
@@ -63,6 +65,6 @@ def test_no_kernel_is_compiled_after_warm_up():
     command = [sys.executable, "-m", "tests.gpu.variants"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    usual, deterministic = json.loads(run.stdout)
-    assert (usual["late"], deterministic["late"]) == ([], [])
+    usual, deterministic, sparse = json.loads(run.stdout)
+    assert (usual["late"], deterministic["late"], sparse["late"]) == ([], [], [])
     assert 0 < usual["warm"] < deterministic["warm"]

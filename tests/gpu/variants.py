@@ -14,7 +14,7 @@ from conformance_tests.kit.script import Blocks, Seq
 from fd_backends.contract import LogitEdits, ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.ops import TritonOps
-from tests.gpu.compiling import CONFIG, Compiler
+from tests.gpu.compiling import CONFIG, MOE_CONFIG, Compiler
 
 
 class Lister(Compiler):
@@ -53,12 +53,12 @@ def serve(runner, blocks, parts):
         runner.sample(runner.forward(batch), plan)
 
 
-def late_variants(device, deterministic):
+def late_variants(device, config, deterministic):
     device.variants.clear()
     ops = TritonOps(device, "bfloat16", deterministic=deterministic)
     runner = OpsRunner(ops, RunnerOptions(dtype="bfloat16", enforce_eager=True))
     bounds = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
-    runner.load_model(ModelSpec(folder=Path(), config=CONFIG, load_format="dummy", **bounds))
+    runner.load_model(ModelSpec(folder=Path(), config=config, load_format="dummy", **bounds))
     runner.allocate_cache(1)
     runner.warm_up()
     warm, blocks, long = set(device.variants), Blocks(16, 2000), Seq("long", 1200)
@@ -71,4 +71,5 @@ def late_variants(device, deterministic):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(lister := Lister())
-    print(json.dumps([late_variants(lister, deterministic) for deterministic in (False, True)]))
+    cases = [(CONFIG, False), (CONFIG, True), (MOE_CONFIG, False)]
+    print(json.dumps([late_variants(lister, *case) for case in cases]))

@@ -14,11 +14,14 @@ VIEWS = ("reshape", "flatten", "unsqueeze", "squeeze")
 """They give another shape to the same memory, and launch nothing."""
 OPERATORS = (
     (paddle, ("concat", "split", "stack", "unstack", "matmul", "index_select")),
-    (paddle, ("scatter_", "index_put_", "rsqrt")),
+    (paddle, ("scatter_", "index_put_", "rsqrt", "minimum")),
     (paddle.Tensor, (*VIEWS, "astype", "transpose", "cos", "sin", "mean", "logical_or")),
     (paddle.Tensor, ("__add__", "__sub__", "__mul__", "__lt__", "__ge__")),
     (paddle.Tensor, ("__getitem__", "__setitem__")),
-    (paddle.nn.functional, ("silu", "softmax", "swiglu")),
+    (paddle, ("argsort", "topk", "cumsum", "index_sample", "where", "full_like", "ones")),
+    (paddle.Tensor, ("expand", "sum", "clip", "max", "__neg__", "__eq__")),
+    (paddle.Tensor, ("__truediv__", "__floordiv__")),
+    (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu")),
     (paddle.distributed.stream, ("all_reduce",)),
     (paddle._C_ops, ("_run_custom_op",)),
     (fused.incubating, ("fused_rms_norm", "fused_rotary_position_embedding")),
@@ -56,6 +59,8 @@ def recording(forbidden=()):
         def call(*args, **options):
             nonlocal depth
             assert allowed or depth, f"{name} cannot be captured"
+            if forbidden and name in ("argsort", "cumsum"):
+                assert args[0].size > args[0].shape[-1], f"{name} of one row waits for the device"
             depth += 1
             try:
                 result = function(*args, **options)

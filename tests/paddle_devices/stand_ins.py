@@ -74,6 +74,7 @@ class Chip:
             (fused, *["flash_attn_unpadded"] * 2),
             (calls, *["flash_attn_unpadded"] * 2),
             (calls.incubating, *["block_multihead_attention"] * 2),
+            (calls.incubating, *["batched_gemm"] * 2),
         ):
             monkeypatch.setattr(owner, name, self._bound(getattr(owner, name), name, kernel))
         monkeypatch.setattr(paddle._C_ops, "_run_custom_op", self.run_custom_op)
@@ -153,6 +154,10 @@ class Chip:
         named = ("max_enc_len_this_time", "max_dec_len_this_time", "max_seq_len", "block_size")
         first = [*vars(a).values()][:11]
         return self.emulated.block_multihead_attention(*first, **{n: vars(a)[n] for n in named})
+
+    def batched_gemm(self, a):
+        assert a.lhs.dtype == a.rhs.dtype == paddle.bfloat16 and not a.trans_lhs
+        return self.emulated.batched_gemm(a.lhs, a.rhs, a.batch_sizes, a.trans_rhs)
 
     def run_custom_op(self, name, query, *args):
         assert name == "flash_attn_kvcache" and query.dtype != paddle.float32

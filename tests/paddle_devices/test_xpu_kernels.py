@@ -8,7 +8,7 @@ import paddle
 import pytest
 from paddle.base.core import _get_phi_kernel_name
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from fd_backends import BackendUnavailableError
 from fd_backends.ops import PaddleOps
 from fd_backends_xpu import cache_writes
@@ -34,12 +34,14 @@ def unlisted(launched, dtype):
 def launches(llm_on, models, kernels_of):
     def of(make_ops):
         def run():
-            for recipe in ("qwen3", "glm", "qwen2", "glm4"):
+            for recipe in ("qwen3", "glm", "qwen2", "glm4", "glm4.5", "qwen2-moe", "granite-moe"):
                 ops = make_ops()
                 ops.gather_bytes = 20_000  # Several groups, and several runs of rows.
-                llm = llm_on(ops, models[RECIPES[recipe]], max_num_batched_tokens=40)
+                llm = llm_on(
+                    ops, models[(RECIPES | MOE_RECIPES)[recipe]], max_num_batched_tokens=40
+                )
                 results = llm.generate(work.prompts(6), work.EVERYTHING)
-                assert {result.outputs[0].finish_reason for result in results} == {"length"}
+                assert {result.outputs[0].error for result in results} == {None}
 
         return kernels_of(run)
 

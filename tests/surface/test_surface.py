@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+from conformance_tests.kit.recipes import MOE_RECIPES
+from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends import EngineOptions, SamplingParams
+from fd_backends import EngineOptions, ModelError, SamplingParams
 from fd_backends.contract import RunnerOptions, WeightSource
 from fd_backends.plugins import discover
 from fd_backends.workbench.comparing import profile_ops
@@ -49,6 +51,7 @@ def v1(install):
     install("v1", PLUGIN.read_text())
 
 
+@pytest.mark.slow
 def test_the_version_1_plugin_passes_the_suite(v1):
     assert_passed(run_suite("v1", Settings()))
 
@@ -75,6 +78,23 @@ def test_the_strict_version_1_ops_pass_the_suite(v1_ops):
     report = run_suite("v1-ops", Settings())
     assert_passed(report)
     assert report.implementations["float32"]["runner"].endswith(".OpsRunner")
+    assert {"select_experts", "apply_experts", "scale_activations"} <= {*report.absent_ops()}
+    assert "without add_weighted, apply_experts" in to_markdown([report])
+    [skipped] = [check for check in report.checks if check.name == "runner.moe_family[mixtral]"]
+    assert skipped.outcome == "skipped" and "StrictOps lacks: load_router" in skipped.note
+
+
+def test_a_model_that_needs_new_ops_is_refused_or_runs_by_inheritance(v1, v1_ops, make_llm, models):
+    model, params = models[MOE_RECIPES["glm4.5"]], SamplingParams(temperature=0)
+    with pytest.raises(
+        ModelError, match=r"StrictOps lacks: load_router, select_experts, .*weighted"
+    ):
+        make_llm(model.folder, backend="v1-ops", plugins=discover())
+    inherited, native = (
+        make_llm(model.folder, backend=name, plugins=discover()).generate("a", params)[0].outputs
+        for name in ("v1-torch", "cpu")
+    )
+    assert inherited == native
 
 
 def test_the_strict_ops_reject_what_version_1_did_not_have(v1_ops):

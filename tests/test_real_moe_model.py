@@ -1,0 +1,74 @@
+"""A published model with experts, in Python and over HTTP."""
+
+import base64
+import io
+import json
+
+import jsonschema
+import numpy as np
+import pytest
+import torch
+import transformers
+
+from conformance_tests.kit.reference_routing import reference_routing
+from conformance_tests.runner.test_models import PASSAGE
+from fd_backends import LLM, ModelError, SamplingParams
+from fd_backends.engine.lifecycle.model_files import ModelFiles
+from tests.conftest import ROOT
+from tests.server.conftest import running
+
+GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("granite")]
+
+
+@pytest.fixture(scope="module")
+def folder():
+    try:
+        (files := ModelFiles(GRANITE, None)).fetch_weights()
+    except ModelError as error:
+        pytest.skip(f"the hub cannot serve {GRANITE}: {error}")
+    return files.folder
+
+
+@pytest.fixture(scope="module")
+def llm(folder):
+    with LLM(folder, backend="cpu") as llm:
+        yield llm
+
+
+def test_logprobs_and_experts_match_transformers_up_to_a_true_near_tie(llm, folder):
+    asked = {"prompt_logprobs": 0, "logprobs": 0, "return_routed_experts": True}
+    [result] = llm.generate(PASSAGE, SamplingParams(max_tokens=8, temperature=0, **asked))
+    [output] = result.outputs
+    tokens = result.prompt_token_ids + output.token_ids
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    routing = reference_routing(reference, tokens[:-1])
+    differing = np.argwhere((np.sort(output.routed_experts) != routing.ids).any(axis=2))
+    end = differing[0, 0] if len(differing) else len(tokens) - 1
+    assert not len(differing) or routing.margins[tuple(differing[0])] < 1e-4
+    assert end > 40
+
+    with torch.no_grad():
+        expected = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    entries = result.prompt_logprobs[1:] + output.logprobs
+    actual = [entry[token].logprob for entry, token in zip(entries, tokens[1:], strict=True)]
+    assert actual[:end] == pytest.approx(
+        expected[range(end), tokens[1 : end + 1]].tolist(), abs=1e-3
+    )
+
+
+def test_it_is_served_under_a_schema_with_its_experts(llm):
+    schema = json.loads((ROOT / "examples" / "city.schema.json").read_text())
+    with running(llm) as server:
+        reply = server.chat(
+            "Describe the city of Paris, France as JSON.",
+            response_format={"type": "json_schema", "json_schema": {"name": "c", "schema": schema}},
+            temperature=0,
+            max_tokens=100,
+            return_routed_experts=True,
+        ).json()
+    [choice] = reply["choices"]
+    jsonschema.validate(answer := json.loads(choice["message"]["content"]), schema)
+    assert "Paris" in answer.values()
+    routed = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
+    assert routed.shape == (reply["usage"]["total_tokens"] - 1, 24, 8) and routed.max() == 31
