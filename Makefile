@@ -43,6 +43,8 @@ bench: $(VENV)/.installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.peers --output reports/speed/cpu.json
 	$(MAKE) chart
+	$(BIN)/python -m benchmarks.peers --model ibm-granite/granite-3.1-1b-a400m-instruct \
+		--no-transformers --no-long-context --new-tokens 32 --output reports/speed/cpu-moe.json
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.host

@@ -1,10 +1,11 @@
-"""A Llama checkpoint as a GGUF file, so that llama.cpp runs the very same weights."""
+"""A Llama or GraniteMoE checkpoint as a GGUF file, so that llama.cpp runs the very same weights."""
 
 from __future__ import annotations
 
 import json
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, Final
 
 import gguf
 import ml_dtypes
@@ -12,15 +13,25 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
+_ARCHITECTURES: Final = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+
 
 def write_gguf(folder: Path, path: Path, precision: str) -> None:
-    """Convert a Llama checkpoint into a GGUF file.
+    """Convert a checkpoint into a GGUF file.
 
     `precision` is "bf16" or "f16". The file has no vocabulary: it is fed token ids.
     """
     config = json.loads((folder / "config.json").read_bytes())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
-    writer = gguf.GGUFWriter(path, "llama")
+    architecture = _ARCHITECTURES[config["model_type"]]
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    if architecture == gguf.MODEL_ARCH.GRANITE_MOE:
+        writer.add_expert_count(config["num_local_experts"])
+        writer.add_expert_used_count(config["num_experts_per_tok"])
+        writer.add_embedding_scale(config["embedding_multiplier"])
+        writer.add_attention_scale(config["attention_multiplier"])
+        writer.add_residual_scale(config["residual_multiplier"])
+        writer.add_logit_scale(config["logits_scaling"])
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(config["max_position_embeddings"])
     writer.add_embedding_length(config["hidden_size"])
@@ -31,12 +42,12 @@ def write_gguf(folder: Path, path: Path, precision: str) -> None:
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config["num_hidden_layers"])
-    for name, tensor in load_file(folder / "model.safetensors").items():
+    names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
+    for name, tensor in _tensors(folder):
         if count := heads.get(name.split(".")[-2]):
             tensor = _pair_neighbours(tensor, count)
         target = names.get_name(name, try_suffixes=(".weight",))
-        if tensor.ndim == 1:
+        if tensor.ndim == 1 or ".router." in name:  # As llama.cpp's own converter does.
             writer.add_tensor(target, tensor.astype(np.float32))
         elif precision == "f16":
             writer.add_tensor(target, tensor.astype(np.float16))
@@ -50,6 +61,16 @@ def write_gguf(folder: Path, path: Path, precision: str) -> None:
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+
+
+def _tensors(folder: Path) -> Iterator[tuple[str, NDArray[Any]]]:
+    """The checkpoint's tensors, with the experts' gates apart from their up projections."""
+    for name, tensor in load_file(folder / "model.safetensors").items():
+        if ".input_linear." not in name:
+            yield name, tensor
+            continue
+        for part, half in zip(("gate", "up"), np.split(tensor, 2, axis=1), strict=True):
+            yield f"blk.{name.split('.')[2]}.ffn_{part}_exps.weight", np.ascontiguousarray(half)
 
 
 def _pair_neighbours(weight: NDArray[Any], heads: int) -> NDArray[Any]:

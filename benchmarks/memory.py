@@ -11,6 +11,7 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MOE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 
 
 def peak_bytes() -> int:
@@ -27,18 +28,18 @@ def _imports() -> int:
     return peak_bytes()
 
 
-def _serving(sequences: int, prompt: int, rounds: int) -> str:
+def _serving(sequences: int, prompt: int, rounds: int, model: str = MODEL) -> str:
     from huggingface_hub import hf_hub_download
 
     from fd_backends import LLM
     from fd_backends.cli.workloads import decode_rate, prefill_rate
 
     imports = _imports()
-    llm = LLM(MODEL, backend="cpu")
+    llm = LLM(model, backend="cpu")
     for _ in range(rounds):
         decode_rate(llm, sequences, prompt, 64)
         prefill_rate(llm, 512, scored=True)
-    config = json.loads(Path(hf_hub_download(MODEL, "config.json")).read_bytes())
+    config = json.loads(Path(hf_hub_download(model, "config.json")).read_bytes())
     head_dim = config["hidden_size"] // config["num_attention_heads"]
     kv = (
         max(512, sequences * (prompt + 64))
@@ -47,10 +48,11 @@ def _serving(sequences: int, prompt: int, rounds: int) -> str:
         * config["num_key_value_heads"]
         * head_dim
     )
-    weights, peak = Path(hf_hub_download(MODEL, "model.safetensors")).stat().st_size, peak_bytes()
+    weights, peak = Path(hf_hub_download(model, "model.safetensors")).stat().st_size, peak_bytes()
     parts = f"imports {imports / 1e6:.0f} + weights {weights / 1e6:.0f} + KV in use {kv / 1e6:.0f}"
     return (
-        f"{rounds} x {sequences} sequences of {prompt} + 64 tokens: {peak / 1e6:.0f} MB = {parts} "
+        f"{model}, {rounds} x {sequences} sequences of {prompt} + 64 tokens: "
+        f"{peak / 1e6:.0f} MB = {parts} "
         f"+ {(peak - imports - weights - kv) / 1e6:.0f} (target: 300)"
     )
 
@@ -90,5 +92,7 @@ def _in_new_process(case: Callable[..., str], *arguments: object) -> None:
 if __name__ == "__main__":
     for shape in ((1, 128, 1), (1, 128, 12), (16, 128, 3), (1, 4096, 1)):
         _in_new_process(_serving, *shape)
+    for shape in ((1, 128, 1), (16, 128, 1)):
+        _in_new_process(_serving, *shape, MOE_MODEL)
     for name in ("cpu", "torch-cpu", "numpy"):
         _in_new_process(_scoring, name)

@@ -38,7 +38,7 @@ _PACKAGES = ("fd-backends", "llama-cpp-python", "torch", "transformers")
 _SAMPLE = [504, 3575, 282, 4649, 314, 7042, 30, 378, 3575, 282, 7158, 314]  # English, for SmolLM2.
 
 
-def _contenders(folder: Path, scratch: Path, threads: int) -> list[Contender]:
+def _contenders(folder: Path, scratch: Path, threads: int, transformers: bool) -> list[Contender]:
     from benchmarks.gguf_file import write_gguf  # Not above: tests lack the `bench` extra.
 
     found = [Contender("ours", "cpu", Ours, folder)]
@@ -53,6 +53,7 @@ def _contenders(folder: Path, scratch: Path, threads: int) -> list[Contender]:
     return found + [
         Contender("transformers", dtype, Transformers, folder, dtype, threads)
         for dtype in ("float32", "bfloat16")
+        if transformers
     ]
 
 
@@ -85,16 +86,21 @@ def _use(work: Work, config: dict[str, Any], weight_bytes: int, rate: float) -> 
     hidden, layers = config["hidden_size"], config["num_hidden_layers"]
     head = config["vocab_size"] * hidden
     context = work.prompt + work.new_tokens / 2 if work.new_tokens else work.prompt / 2
+    count = config.get("num_local_experts", 0)
+    expert_bytes = 6 * layers * count * hidden * config["intermediate_size"] if count else 0
+    idle = 1 - config["num_experts_per_tok"] / count if count else 0  # For one token.
     flops = (
-        2 * (weight_bytes / 2 - (0 if work.new_tokens or work.scored else head))
+        2
+        * (
+            (weight_bytes - idle * expert_bytes) / 2
+            - (0 if work.new_tokens or work.scored else head)
+        )
         + 4 * layers * hidden * context
     )
     kv_bytes = 8 * layers * hidden * config["num_key_value_heads"] / config["num_attention_heads"]
-    read = (
-        weight_bytes / work.sequences + kv_bytes * context
-        if work.new_tokens
-        else weight_bytes / work.prompt
-    )
+    rows = work.sequences if work.new_tokens else work.prompt
+    read = (weight_bytes - idle**rows * expert_bytes) / rows  # If rows choose experts at random.
+    read += kv_bytes * context if work.new_tokens else 0
     return read * rate, flops * rate
 
 
@@ -156,12 +162,15 @@ def _show(results: PeerResults) -> None:
 
 
 def main(
-    model: Annotated[str, typer.Option(help="A 16-bit Llama checkpoint with a tied head.")] = MODEL,
+    model: Annotated[
+        str, typer.Option(help="A 16-bit Llama or GraniteMoE with a tied head.")
+    ] = MODEL,
     rounds: int = 5,
     new_tokens: Annotated[int, typer.Option(help="Steps in each decode workload.")] = 64,
     long_context: Annotated[
         bool, typer.Option(help="Whether to decode at 4,096 tokens too.")
     ] = True,
+    transformers: Annotated[bool, typer.Option(help="Whether to measure transformers too.")] = True,
     output: Annotated[Path | None, typer.Option(help="Save the results in this JSON file.")] = None,
 ) -> None:
     """Measure the `cpu` backend and its peers on each workload, and print the rates."""
@@ -173,10 +182,12 @@ def main(
     bandwidth, flops = ceilings.bytes_per_second(threads, weight_bytes), ceilings.flops_per_second()
     workloads = []
     with tempfile.TemporaryDirectory() as scratch:
-        contenders = _contenders(folder, Path(scratch), threads)
+        contenders = _contenders(folder, Path(scratch), threads, transformers)
         if len(tokens := {contender.next_token(_SAMPLE) for contender in contenders}) > 1:
             raise SystemExit(f"the contenders do not run the same model: they drew {tokens}")
         for work in WORKLOADS if long_context else WORKLOADS[:-1]:
+            if work.scored and not transformers:  # llama.cpp takes no part in that one.
+                continue
             work = dataclasses.replace(work, new_tokens=work.new_tokens and new_tokens)
             rates = _measure(work, contenders, rounds)
             read, done = _use(work, config, weight_bytes, rates["ours"][0])

@@ -23,6 +23,13 @@ def test_the_decode_ceiling_counts_the_weights_that_a_step_reads():
     assert 100 <= share < 102  # The rest is the KV cache.
 
 
+def test_the_ceiling_of_a_model_with_experts_counts_only_its_active_weights():
+    # Qwen3-30B-A3B has 3.35e9 active weights, of which 0.311e9 are its embedding.
+    table = to_markdown({"moe_decode": 100, "bytes_per_second": 100 * 2 * (3.35e9 - 0.311e9)})
+    [row] = [line for line in table.splitlines() if "30B-A3B" in line]
+    assert 100 <= float(row.split("|")[3].split("%")[0]) < 101
+
+
 def test_the_chart_and_the_pages_show_the_committed_results():
     for path, content in chart.published_files(PeerResults.read(chart.RESULTS)).items():
         assert path.read_text(encoding="utf-8") == content, f"`make chart` updates {path}"

@@ -16,6 +16,7 @@ _FUNCTIONS: Final = {
     "ceilings": "ours:ceilings",
     "plain": "ours:plain",
     "variants": "ours:variants",
+    "experts": "ours:experts",
     "tiles": "tile_sweep:sweep",
     "cpu": "cpu_threads:scaling",
     "transformers": "peers:transformers_figures",

@@ -90,13 +90,21 @@ def _measure_batches(
         results.add(f"batch_{name}_rounds", [*map(round, rates[name])])
 
 
+def _one_sequence(work: Workload, folder: Path, results: Results, prefix: str = "") -> None:
+    with _engine(work, folder) as llm:
+        decode = _median(work, lambda: decode_rate(llm, 1, work.context, work.new_tokens))
+        results.add(f"{prefix}decode", decode)
+        results.add(f"{prefix}prefill", _median(work, lambda: prefill_rate(llm, work.prefill)))
+
+
+def experts(work: Workload, scratch: Path, results: Results) -> None:
+    """Measure one sequence of the model with experts, whose weights take 61 GB."""
+    _one_sequence(work, workloads.write_model(scratch, work.sparse), results, "moe_")
+
+
 def plain(work: Workload, scratch: Path, results: Results) -> None:
     """Measure one sequence of the large model, and then a batch of the small one."""
-    with _engine(work, workloads.write_model(scratch / "large", work.large)) as llm:
-        results.add(
-            "decode", _median(work, lambda: decode_rate(llm, 1, work.context, work.new_tokens))
-        )
-        results.add("prefill", _median(work, lambda: prefill_rate(llm, work.prefill)))
+    _one_sequence(work, workloads.write_model(scratch / "large", work.large), results)
     small = workloads.write_model(scratch / "small", work.small, tokenizer=True)
     with _batch_engine(work, small) as llm:
         _measure_batches(work, {"plain": (llm, VARIANTS["plain"])}, results)

@@ -58,8 +58,14 @@ def _threads(results: Mapping[str, Any]) -> str:
 
 def _targets(figures: Mapping[str, Any]) -> str:
     f = defaultdict(lambda: math.nan, figures)
-    read = f["decode"] * workloads.decode_bytes(FULL.large, FULL.context + FULL.new_tokens // 2)
-    computed = f["prefill"] / FULL.prefill * workloads.prefill_flops(FULL.large, FULL.prefill)
+
+    def of_bandwidth(name: str, model: dict[str, Any]) -> str:
+        read = f[name] * workloads.decode_bytes(model, FULL.context + FULL.new_tokens // 2)
+        return f"{read / f['bytes_per_second']:.1%} of {f['bytes_per_second'] / 1e12:.2f} TB/s"
+
+    def of_flops(name: str, model: dict[str, Any]) -> str:
+        done = f[name] / FULL.prefill * workloads.prefill_flops(model, FULL.prefill)
+        return f"{done / f['flops_per_second']:.1%} of {f['flops_per_second'] / 1e12:.0f} TFLOP/s"
 
     def slower(name: str) -> str:
         return f"{f['batch_baseline'] / f[name] - 1:+.1%} time"
@@ -68,13 +74,13 @@ def _targets(figures: Mapping[str, Any]) -> str:
         (
             "Llama-3.1-8B shape, decode, 1 sequence",
             "decode",
-            f"{read / f['bytes_per_second']:.1%} of {f['bytes_per_second'] / 1e12:.2f} TB/s",
+            of_bandwidth("decode", FULL.large),
             "75%",
         ),
         (
             f"The same, prefill of {FULL.prefill:,} tokens",
             "prefill",
-            f"{computed / f['flops_per_second']:.1%} of {f['flops_per_second'] / 1e12:.0f} TFLOP/s",
+            of_flops("prefill", FULL.large),
             "65%",
         ),
         (
@@ -86,6 +92,18 @@ def _targets(figures: Mapping[str, Any]) -> str:
         ("With `deterministic=True`", "batch_deterministic", slower("batch_deterministic"), "+20%"),
         ("All guided", "batch_guided", slower("batch_guided"), "+10%"),
         ("All with 5 logprobs and entropy", "batch_logprobs", slower("batch_logprobs"), "+10%"),
+        (
+            "Qwen3-30B-A3B shape, decode, 1 sequence",
+            "moe_decode",
+            of_bandwidth("moe_decode", FULL.sparse),
+            "60%",
+        ),
+        (
+            f"The same, prefill of {FULL.prefill:,} tokens",
+            "moe_prefill",
+            of_flops("moe_prefill", FULL.sparse),
+            "-",
+        ),
     ]
     lines = []
     for work, name, result, target in rows:

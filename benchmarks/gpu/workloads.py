@@ -28,6 +28,14 @@ QWEN_06B: Final[dict[str, Any]] = {
     "max_position_embeddings": 40_960, "rope_theta": 1_000_000.0, "rms_norm_eps": 1e-6,
     "tie_word_embeddings": True, "dtype": "bfloat16",
 }  # fmt: skip
+QWEN_30B_A3B: Final[dict[str, Any]] = {
+    "architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "vocab_size": 151_936,
+    "hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48,
+    "num_attention_heads": 32, "num_key_value_heads": 4, "head_dim": 128,
+    "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768,
+    "norm_topk_prob": True, "max_position_embeddings": 40_960, "rope_theta": 1_000_000.0,
+    "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "dtype": "bfloat16",
+}  # fmt: skip
 SMOL_135M: Final[dict[str, Any]] = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 49_152,
     "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
@@ -40,6 +48,7 @@ _SHRUNK: Final[dict[str, Any]] = {
     "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16,
     "max_position_embeddings": 128,
 }  # fmt: skip
+_FEW_EXPERTS: Final = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
 _QWEN_TOKENS: Final = 151_669  # Fewer than the model's outputs.
 TEMPERATURE: Final = 0.6
 VARIANTS: Final[dict[str, dict[str, Any]]] = {
@@ -59,6 +68,8 @@ class Workload:
     """The model that decodes and prefills one sequence."""
     small: dict[str, Any]
     """The model that serves a batch."""
+    sparse: dict[str, Any]
+    """The model with experts, which also runs one sequence."""
     on_cpu: dict[str, Any]
     context: int
     new_tokens: int
@@ -88,13 +99,14 @@ class Workload:
 
 
 FULL: Final = Workload(
-    emulated=False, dtype="bfloat16", large=LLAMA_8B, small=QWEN_06B, on_cpu=SMOL_135M,
-    context=128, new_tokens=256, prefill=8192, requests=256, lengths=(100, 1024), rounds=3,
+    emulated=False, dtype="bfloat16", large=LLAMA_8B, small=QWEN_06B, sparse=QWEN_30B_A3B,
+    on_cpu=SMOL_135M, context=128, new_tokens=256, prefill=8192, requests=256,
+    lengths=(100, 1024), rounds=3,
 )  # fmt: skip
 REHEARSAL: Final = Workload(
     emulated=True, dtype="float16", large=LLAMA_8B | _SHRUNK, small=QWEN_06B | _SHRUNK,
-    on_cpu=SMOL_135M | _SHRUNK, context=4, new_tokens=2, prefill=16, requests=2, lengths=(2, 4),
-    rounds=1,
+    sparse=QWEN_30B_A3B | _SHRUNK | _FEW_EXPERTS, on_cpu=SMOL_135M | _SHRUNK, context=4,
+    new_tokens=2, prefill=16, requests=2, lengths=(2, 4), rounds=1,
 )  # fmt: skip
 
 
@@ -125,8 +137,12 @@ def _made_up_tokenizer(size: int) -> tokenizers.Tokenizer:
 
 
 def _layer_weights(c: dict[str, Any]) -> int:
+    """The weights that one token passes through: of the experts, only those that it is sent to."""
     heads = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
-    return int(c["num_hidden_layers"] * c["hidden_size"] * (heads + 3 * c["intermediate_size"]))
+    mlp = 3 * c["intermediate_size"]
+    if "num_experts" in c:
+        mlp = c["num_experts"] + 3 * c["num_experts_per_tok"] * c["moe_intermediate_size"]
+    return int(c["num_hidden_layers"] * c["hidden_size"] * (heads + mlp))
 
 
 def decode_bytes(c: dict[str, Any], context: int) -> int:
