@@ -45,6 +45,7 @@ nav:
   - Overview: README.md
   - Using it:
       - docs/usage.md
+      - docs/experts.md
       - docs/async.md
       - docs/sampling.md
       - docs/guided-decoding.md
