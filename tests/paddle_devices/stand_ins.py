@@ -15,6 +15,7 @@ from paddle.device.cuda import graphs
 from fd_backends.kernels import self_tests
 from fd_backends.ops.paddle import calls, fused
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls, like, to_host
+from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from tests.paddle_devices.recorded_graph import RecordedGraph
 
 # Paddle has no 16-bit product on the CPU, so float64 marks the tensors that would be 16-bit.
@@ -41,6 +42,12 @@ def widen_missing_kernels(monkeypatch):
     def is_narrow(x):
         return x.dtype in (paddle.float16, paddle.bfloat16)
 
+    def astype(x, dtype, cast=paddle.Tensor.astype):
+        """Paddle 3.3's CPU turns values from 1e-27 to 1e-23 into float16s of up to 1e-4."""
+        if dtype in ("float16", paddle.float16) and x.dtype == paddle.float32:
+            return paddle_host_tensor(to_host(x).astype(np.float16))
+        return cast(x, dtype)
+
     def index_select(x, index, select=paddle.index_select):
         return like(x, to_host(x)[to_host(index)]) if is_narrow(x) else select(x, index)
 
@@ -51,6 +58,7 @@ def widen_missing_kernels(monkeypatch):
         to_host(x)[to_host(index)] = to_host(rows)
         return x
 
+    monkeypatch.setattr(paddle.Tensor, "astype", astype)
     monkeypatch.setattr(paddle, "index_select", index_select)
     monkeypatch.setattr(paddle, "scatter_", scatter_)
     for owner, names in (

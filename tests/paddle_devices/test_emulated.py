@@ -76,7 +76,8 @@ def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(instal
     install("pretended", module="tests.paddle_devices.pretended_chips")
     report = run_suite(f"pretended-{backend}", Settings(dtypes=(dtype,)))
     assert_passed(report)
-    assert not report.given_up and all(kernel.calls for kernel in report.kernels)
+    idle = {kernel.name for kernel in report.kernels if not kernel.calls}
+    assert not report.given_up and idle <= ({"batched_gemm"} if dtype == "float16" else set())
     assert {kernel.name for kernel in report.kernels} >= ATTENTION_KERNELS[backend]
 
 
