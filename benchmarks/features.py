@@ -57,7 +57,7 @@ def _continuation_seconds(llm: LLM) -> float:
 
 
 def _python_share(llm: LLM) -> float:
-    """The share of a decode step that the calling thread spends outside the kernels' `wait`."""
+    """The share of a decode step that the stepping thread spends outside the kernels' `wait`."""
     from fd_backends_cpu.ops import CpuOps
 
     download, waited = CpuOps.download, 0.0

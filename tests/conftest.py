@@ -69,7 +69,7 @@ def make_llm(model, plugins):
 
         def make(folder=model.folder, **options):
             return stack.enter_context(
-                LLM(folder, **{"backend": "cpu", "plugins": plugins} | options)
+                LLM(folder, **{"backend": "cpu", "plugins": plugins, "seed": 0} | options)
             )
 
         yield make

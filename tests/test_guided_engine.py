@@ -58,9 +58,9 @@ def test_whitespace_is_bounded_though_newlines_are_pushed(llm):
 )
 def test_grammar_that_allows_only_a_stop_wins(llm, params, text):
     guided = Guided(regex="a{1,3}")
-    output = reply(
-        llm, SamplingParams(logit_bias={EOS_IDS[1]: 90}, guided_decoding=guided, **params)
-    )
+    # A SentencePiece reply may otherwise spend a token on the space that it drops.
+    bias = {EOS_IDS[1]: 90, llm.engine.tokenizer.table.pieces.index(b"a"): 50}
+    output = reply(llm, SamplingParams(logit_bias=bias, guided_decoding=guided, **params))
     assert (output.text, output.finish_reason) == (text, "stop")
 
 

@@ -124,8 +124,8 @@ def _recipe(
 
 _ORIGINAL: Final = {"original_max_position_embeddings": 64}
 _MULTIPLIERS: Final[dict[str, Any]] = {
-    "embedding_multiplier": 3.0, "residual_multiplier": 0.6, "attention_multiplier": 0.2,
-    "logits_scaling": 1.5,
+    "embedding_multiplier": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.3,
+    "logits_scaling": 1.2,
 }  # fmt: skip
 RECIPES: Final = {
     recipe.name: recipe
