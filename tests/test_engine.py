@@ -279,3 +279,15 @@ def test_a_long_prefix_raises_the_allowance_only_once():
         pool.remember(block, b"short %d" % number, None)
         pool.release([block])
     assert len(touched) == 1 + 6 + 4
+
+
+def test_a_short_request_runs_beside_prefills_that_take_many_steps(make_llm):
+    engine = make_llm(max_num_batched_tokens=16).engine
+    params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)
+    for name, token in (("long", 5), ("second", 6)):
+        engine.add(engine.prepare([token] * 400, params, request_id=name, stream=False))
+    engine.step()
+    engine.add(engine.prepare([7, 8], params, request_id="short", stream=False))
+    ended = {out.request_id: step for step in range(1, 60) for out in engine.step()}
+    assert ended["short"] == 4  # A step for each token, and one more to collect the last.
+    assert ended["long"] <= 400 // 16 + 4 and ended["second"] > ended["long"]

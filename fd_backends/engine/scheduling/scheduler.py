@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import queue
 from array import array
 from collections import OrderedDict
@@ -20,8 +21,9 @@ from fd_backends.engine.scheduling.step import Chunk, StepOutput
 class Scheduler:
     """Decides which sequences run, and is the only one that changes a sequence.
 
-    Running sequences come first, in order of arrival, and then waiting ones. A step looks at no
-    more than `max_num_seqs` sequences, however long the queue is.
+    Running sequences come first, in order of arrival, and then waiting ones. A prefill that takes
+    several steps leaves up to half of each to the short work behind it. A step looks at no more
+    than `max_num_seqs` sequences, however long the queue is.
     """
 
     def __init__(
@@ -66,14 +68,16 @@ class Scheduler:
         """Choose the next step's chunks, and count their tokens as on the way."""
         chunks: list[Chunk] = []
         budget, preemptions = self._max_rows, self.num_preemptions
-        size = self._block_size
+        size, only_short = self._block_size, False
         for sequence in list(self.running):  # This runs for every token, so it makes few calls.
             if budget == 0 or sequence.status != "running":  # It and all behind it were preempted.
                 break
             start, known = sequence.num_computed, sequence.length + sequence.num_pending
             end = known if known <= sequence.max_computed else sequence.max_computed
             if end - start > budget:
-                end = start + budget
+                if only_short:
+                    continue
+                end, only_short = start + budget - self._rows_behind(sequence, budget // 2), True
             if end <= start or ((guide := sequence.sampling.guide) and guide.busy):
                 continue
             if end <= len(sequence.blocks) * size or self._grow(sequence, end):
@@ -82,11 +86,23 @@ class Scheduler:
                 sequence.num_computed = end
                 budget -= end - start
         if self.num_preemptions == preemptions and self.waiting:
-            self._admit(chunks, budget)
+            self._admit(chunks, budget, only_short)
         for row, sequence in enumerate([chunk.sequence for chunk in chunks if chunk.samples]):
             sequence.num_pending += 1
             sequence.pending_row = row
         return chunks
+
+    def _rows_behind(self, prefilling: Sequence, most: int) -> int:
+        """The rows, up to `most`, with which later sequences would reach their next token."""
+        later = itertools.takewhile(lambda one: one is not prefilling, reversed(self.running))
+        needs = [one.num_needed - one.num_computed for one in later][::-1]
+        if self.pool.num_free:
+            waiting = itertools.islice(self.waiting, self._max_seqs - len(self.running))
+            needs += [one.num_needed for one in waiting]
+        rows = 0
+        for need in needs:
+            rows += need if rows + need <= most else 0
+        return rows
 
     def _blocks_for(self, positions: int) -> int:
         return -(-positions // self._block_size)
@@ -111,7 +127,7 @@ class Scheduler:
         self.add(sequence)
         self.waiting.move_to_end(sequence, last=False)
 
-    def _admit(self, chunks: list[Chunk], budget: int) -> None:
+    def _admit(self, chunks: list[Chunk], budget: int, only_short: bool) -> None:
         """Start waiting sequences, as far as the step's budget of rows and the cache allow."""
         free_slots, prefixes = self._max_seqs - len(self.running), self._prefixes
         if free_slots == 0 or budget == 0:
@@ -121,6 +137,8 @@ class Scheduler:
         for sequence, _ in zip(self.waiting, range(free_slots), strict=False):
             if budget == 0:
                 break
+            if only_short and sequence.num_needed > budget:
+                continue
             shared, start = prefixes.match(sequence) if prefixes else ([], 0)
             if sequence.is_answered(num_routed=start):
                 sequence.num_cached_tokens = start
