@@ -42,13 +42,13 @@ def _read_wheel(path: Path) -> Wheel:
 
 
 def tested_versions(constraints: Path, target: Target) -> dict[str, Version]:
-    """Return the versions that a constraints file pins for the target."""
+    """Return the versions that a constraints file pins for the target. Of a range, its top."""
     lines = (line.partition("#")[0].strip() for line in constraints.read_text().splitlines())
     return {
         canonicalize_name(pin.name): Version(specifier.version)
         for pin in map(Requirement, filter(None, lines))
         for specifier in pin.specifier
-        if specifier.operator == "==" and target.needs(pin)
+        if specifier.operator in ("==", "<=") and target.needs(pin)
     }
 
 
