@@ -32,7 +32,7 @@ set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 nanobind_add_module(_fd_backends_cpu NOMINSIZE
   ${native}/module.cpp ${native}/device.cpp ${native}/stream.cpp
   ${native}/layer_ops.cpp ${native}/attention_ops.cpp ${native}/expert_ops.cpp
-  ${native}/sampling_ops.cpp)
+  ${native}/quantized_ops.cpp ${native}/sampling_ops.cpp)
 target_compile_options(_fd_backends_cpu PRIVATE ${flags})
 target_link_libraries(_fd_backends_cpu PRIVATE Threads::Threads)
 
@@ -49,7 +49,14 @@ check_cxx_source_compiles("int main() { return __x86_64__; }" IS_X86_64)
 if(IS_X86_64)
   add_variant(avx2 FD_LANES=8 FD_AVX2)
   add_variant(avx512 FD_LANES=16 FD_AVX512)
+  add_variant(avx512vnni FD_LANES=16 FD_AVX512 FD_DOT)
   target_compile_definitions(_fd_backends_cpu PRIVATE FD_X86_VARIANTS)
+endif()
+# Arm's dot product has been checked only with GCC on Linux.
+if(CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64
+   AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
+  add_variant(dotprod FD_LANES=4 FD_DOT)
+  target_compile_definitions(_fd_backends_cpu PRIVATE FD_ARM_VARIANTS)
 endif()
 
 install(TARGETS _fd_backends_cpu LIBRARY DESTINATION .)

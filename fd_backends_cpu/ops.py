@@ -24,8 +24,12 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    QuantizedFormat,
+    QuantizedRows,
+    QuantizedSource,
     RopeOptions,
     RouterOptions,
+    ScaleSearch,
     Scores,
     Tensor,
     Weight,
@@ -44,7 +48,8 @@ class _Router(NamedTuple):
 class CpuOps(Ops):
     """Implements the ops with the native SIMD kernels of the `cpu` backend.
 
-    Weights keep their stored precision, and all arithmetic is float32.
+    Weights keep their stored precision, and all arithmetic is float32, apart from the integer
+    products of rounded activations. The native ops take quantized weights as they take others.
     """
 
     def __init__(self, variant: str, num_threads: int) -> None:
@@ -191,6 +196,48 @@ class CpuOps(Ops):
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return self._device.join_columns(parts)
+
+    def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
+        (rows, inputs), size, search = values.shape, format.group_size, ScaleSearch.of(format)
+        scales = np.empty((rows, -(-inputs // size)), format.scale_format)
+        codes = np.empty((rows, scales.shape[1] * size), np.uint8)
+        self._device.round_weights(
+            native.Rounding(size, format.zero, format.short_scales, *search),
+            np.ascontiguousarray(values).view(np.uint8),
+            native.Format[values.dtype.name],
+            inputs,
+            codes,
+            scales.view(np.uint16),
+        )
+        return QuantizedRows(codes, scales)
+
+    def load_quantized(self, source: QuantizedSource) -> Weight:
+        (outputs, inputs), format = source.shape[-2:], source.format
+        groups = native.Groups(
+            format.group_size,
+            source.num_groups,
+            native.Format[format.scale_format],
+            format.short_scales,
+            format.has_zeros,
+            format.int8_activations,
+        )
+        matrices: list[Weight] = []
+        row = 0
+        for codes, scales, zeros in source.chunks():
+            if row % outputs == 0:
+                places = source.places
+                own = None if places is None else places.reshape(-1, inputs)[len(matrices)]
+                matrices.append(
+                    self._device.new_quantized_weight(
+                        outputs, inputs, native.Format[format.codes], groups, own, source.bias
+                    )
+                )
+            scale_bytes = np.ascontiguousarray(scales).view(np.uint8)
+            self._device.fill_quantized_weight(
+                matrices[-1], row % outputs, codes, scale_bytes, zeros
+            )
+            row += len(codes)
+        return native.Experts(matrices) if source.role == "experts" else matrices[0]
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         packed = native.LogitEdits()

@@ -26,7 +26,13 @@ class CpuBackend(Backend):
         interface_version=1,
         dtypes=("float32",),
         features=frozenset(
-            {Feature.BATCH_INVARIANT, Feature.OVERLAP, Feature.NUM_THREADS, Feature.WEIGHT_UPDATE}
+            {
+                Feature.BATCH_INVARIANT,
+                Feature.OVERLAP,
+                Feature.NUM_THREADS,
+                Feature.WEIGHT_UPDATE,
+                Feature.INT8_ACTIVATIONS,
+            }
         ),
     )
 

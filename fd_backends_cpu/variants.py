@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
+import itertools
 import logging
 import os
 from typing import Any
@@ -20,6 +22,8 @@ from fd_backends.contract import (
     DrawSettings,
     LogitEdits,
     LogprobQuery,
+    QuantizedFormat,
+    QuantizedSource,
     RopeOptions,
     Tensor,
     TokenMasks,
@@ -72,6 +76,7 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
         return ops.upload([random.standard_normal(shape, np.float32)])[0]
 
     results = _exercise_weights(ops, random)
+    results |= _exercise_quantized(ops, random)
     results["gated_silu"] = ops.gated_silu(noise(3, 74))
     results["add_weighted"] = ops.add_weighted(noise(3, 37), noise(3, 37), noise(3, 1))
     results["add_rms_norm"] = ops.add_rms_norm(noise(3, 37), noise(3, 37), noise(37), 1e-5)[0]
@@ -114,6 +119,42 @@ def _exercise_weights(ops: CpuOps, random: np.random.Generator) -> dict[str, Ten
         for rows in (1, 2, 23):
             x = ops.embed(ops.upload([random.integers(170, size=rows, dtype=np.int32)])[0], weight)
             results[f"{dtype} linear of {rows} rows"] = ops.linear(x, weight)
+    return results
+
+
+def _exercise_quantized(ops: CpuOps, random: np.random.Generator) -> dict[str, Tensor]:
+    results, values = {}, random.standard_normal((170, 70), np.float32)
+    [ids] = ops.upload([np.arange(0, 170, 13, dtype=np.int32)])
+    for codes, int8_activations in (
+        *itertools.product(("int4", "int8"), (False, True)),
+        ("fp8", False),
+    ):
+        kind: Any = codes
+        format = QuantizedFormat(
+            codes=kind,
+            group_size=32,
+            short_scales=codes == "int4",
+            int8_activations=int8_activations,
+        )
+        rows = ops.round_weights(
+            values, dataclasses.replace(format, codes="int4" if codes == "fp8" else kind)
+        )
+        source = QuantizedSource(
+            name=codes,
+            role="tied_embedding",
+            shape=values.shape,
+            format=format,
+            num_groups=3,
+            chunks=[rows].__iter__,
+        )
+        weight, name = (
+            ops.load_quantized(source),
+            f"{codes}{' with int8 activations' * int8_activations}",
+        )
+        results[f"{name} embed"] = ops.embed(ids, weight)
+        for count in (1, 2, 4, 23):
+            [x] = ops.upload([random.standard_normal((count, 70), np.float32)])
+            results[f"{name} linear of {count} rows"] = ops.linear(x, weight)
     return results
 
 

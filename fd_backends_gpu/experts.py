@@ -9,8 +9,10 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from fd_backends.contract import RouterOptions, Weight
+from fd_backends.ops import PackedWeight
 from fd_backends_gpu.device import Device
 from fd_backends_gpu.kernels import experts, matmul
+from fd_backends_gpu.quantized import QuantizedProducts
 from fd_backends_gpu.tiles import ROUTER_TILE, Tiles
 
 _PAIRS_AT_ONCE: Final = 1024
@@ -20,7 +22,8 @@ _COLUMNS_AT_ONCE: Final = 512
 class Experts:
     """Routes rows and runs their experts, in six launches whatever the number of experts."""
 
-    def __init__(self, device: Device, tiles: Tiles) -> None:
+    def __init__(self, device: Device, tiles: Tiles, quantized: QuantizedProducts) -> None:
+        self._quantized = quantized
         self._device = device
         self._tiles = tiles
         self._products: set[tuple[int, int, int, int, bool]] = set()
@@ -69,26 +72,36 @@ class Experts:
     def apply(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> Tensor:
-        """Do the work of `Ops.apply_experts`."""
-        (rows, top_k), (count, hidden, inner) = ids.shape, down.values.shape
+        """Do the work of `Ops.apply_experts`, or with packed weights that of its quantized twin."""
+        (rows, top_k), hidden, is_packed = ids.shape, x.shape[1], isinstance(down, PackedWeight)
+        count, doubled, _ = (gate_up.codes if is_packed else gate_up.values).shape
         pairs, launch = rows * top_k, self._device.launch
         members, counts = ids.new_empty((count, rows)), ids.new_empty(count)
         launch(experts.group_pairs, (count,), ids, members, counts, pairs, rows, _PAIRS_AT_ONCE)
-        tile = self._tiles.experts(pairs, count)
+        tile = (
+            self._tiles.quantized(pairs // count)
+            if is_packed
+            else self._tiles.experts(pairs, count)
+        )
         most_tiles = min(pairs, (pairs + count * (tile.rows - 1)) // tile.rows)
 
         def product(x: Tensor, weight: Weight, outputs: int, *, gated: bool) -> Tensor:
+            out, options = x.new_empty((pairs, outputs)), _product_options(count, top_k, gated)
+            if is_packed:
+                self._quantized.grouped(
+                    (x, members, counts, out), weight, tile, most_tiles, options
+                )
+                return out
             self._products.add((outputs, x.shape[1], count, top_k, gated))
-            out = x.new_empty((pairs, outputs))
             launch(
                 experts.grouped_matmul,
                 (most_tiles * cdiv(outputs, tile.columns),),
                 *(x, weight.values, members, counts, out, rows, outputs, x.shape[1]),
-                **_product_options(count, top_k, gated) | tile.options(),
+                **options | tile.options(),
             )
             return out
 
-        results = product(product(x, gate_up, inner, gated=True), down, hidden, gated=False)
+        results = product(product(x, gate_up, doubled // 2, gated=True), down, hidden, gated=False)
         out, grid = torch.empty_like(x), (rows, cdiv(hidden, _COLUMNS_AT_ONCE))
         launch(experts.sum_pairs, grid, results, weights, out, hidden, top_k, _COLUMNS_AT_ONCE)
         return out

@@ -25,12 +25,13 @@ from fd_backends.contract import (
     Scores,
     Weight,
 )
-from fd_backends.ops import TorchOps
+from fd_backends.ops import PackedWeight, TorchOps
 from fd_backends_gpu import sampler
 from fd_backends_gpu.attention import Attention, Plan, StaticSteps
 from fd_backends_gpu.device import Device
 from fd_backends_gpu.experts import Experts
 from fd_backends_gpu.kernels import layers, matmul
+from fd_backends_gpu.quantized import QuantizedProducts
 from fd_backends_gpu.tiles import Tiles
 
 _HEADS_AT_ONCE: Final = 16
@@ -66,7 +67,8 @@ class TritonOps(TorchOps):
             deterministic=deterministic,
         )
         self._attention = Attention(device, self._tiles)
-        self._experts = Experts(device, self._tiles)
+        self._quantized = QuantizedProducts(device, self._tiles)
+        self._experts = Experts(device, self._tiles, self._quantized)
         self._products: set[_Product] = set()
         self._vocab_sizes: set[int] = set()
 
@@ -77,6 +79,7 @@ class TritonOps(TorchOps):
         """
         self._attention.warm_up(self.dtype)
         self._experts.warm_up(self.dtype)
+        self._quantized.warm_up()
         for size in self._vocab_sizes:
             sampler.compile_sparse_edits(self._device, size)
         x = torch.empty(1, dtype=self.dtype, device=self.device)
@@ -156,6 +159,18 @@ class TritonOps(TorchOps):
 
     def apply_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        return self._experts.apply(x, ids, weights, gate_up, down)
+
+    def quantized_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self._quantized.linear(x, weight, self.dtype)
+
+    def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        self._vocab_sizes.add(len(weight.codes))
+        return self._quantized.linear(x, weight, torch.float32)
+
+    def apply_quantized_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: PackedWeight, down: PackedWeight
     ) -> Tensor:
         return self._experts.apply(x, ids, weights, gate_up, down)
 

@@ -7,7 +7,14 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor, Weight
 from fd_backends.kernels import Limits, kernel
-from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart, paddle_host_tensor
+from fd_backends.ops import (
+    FlashPaddleOps,
+    Heads,
+    SplitCache,
+    StepPart,
+    WeightOnlyKernel,
+    paddle_host_tensor,
+)
 
 # A row's scores lie in shared memory, 4 bytes a position, and some cards have only 99 KiB of it.
 _PAGED_LIMITS = Limits(
@@ -38,6 +45,7 @@ class CudaPaddleOps(FlashPaddleOps):
     """The ops of the `gpu-paddle` backend, which decode with Paddle's paged CUDA kernel."""
 
     heads_first = True
+    weight_only = WeightOnlyKernel(group_sizes=(0, 128, 64), layout="cutlass")
 
     def __init__(self, device: str, options: RunnerOptions, *, emulated: bool = False) -> None:
         if options.dtype == "float32":  # Products would otherwise round to TF32.

@@ -116,3 +116,14 @@ class Tiles:
         if pairs <= 16 * experts and not self.deterministic:
             return MatmulTile(16, 32, 128, 4, 4)
         return MatmulTile(64, 64, 64, 4, 3)
+
+    def quantized(self, rows: int) -> MatmulTile:
+        """Return the tile for so many rows times one quantized weight. Its depth counts bytes.
+
+        Few rows only wait for the weight, so they get many narrow programs with deep loads.
+        """
+        if self.item_bytes == 4:
+            return MatmulTile(16, 32, 32, 4, 2)
+        if rows <= 32 and not self.deterministic:
+            return MatmulTile(16, 32, 128, 4, 4)
+        return MatmulTile(64, 64, 64, 4, 3)

@@ -10,7 +10,14 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor
 from fd_backends.kernels import Limits, kernel
-from fd_backends.ops import FlashPaddleOps, Heads, SplitCache, StepPart, physical_index
+from fd_backends.ops import (
+    FlashPaddleOps,
+    Heads,
+    SplitCache,
+    StepPart,
+    WeightOnlyKernel,
+    physical_index,
+)
 from fd_backends_metax import VISIBLE_DEVICES
 
 logger = logging.getLogger(__name__)
@@ -29,6 +36,8 @@ class MetaxOps(FlashPaddleOps):
     """The ops of the `metax` backend, which decode with the paged kernel of MetaX's plugin."""
 
     flash_ignores_scale = True
+    # The kernel is registered for float16 too, but reads it as bfloat16.
+    weight_only = WeightOnlyKernel(dtypes=("bfloat16",), group_sizes=(128, 64))
 
     def __init__(self, device: str, options: RunnerOptions, *, simulated: bool) -> None:
         if options.dtype == "float32" and not simulated:  # Products would otherwise round to TF32.

@@ -13,7 +13,7 @@ import paddle
 
 from fd_backends.contract import Tensor
 from fd_backends.kernels import kernels_of
-from fd_backends.ops import FlashPaddleOps, physical_index
+from fd_backends.ops import FlashPaddleOps, WeightOnlyKernel, physical_index
 from fd_backends_xpu import VISIBLE_DEVICES
 from fd_backends_xpu.cache_writes import CacheWrite, fastest_write
 
@@ -22,6 +22,7 @@ _LAUNCHED: Final = {
     "fused_rms_norm": "fused_rms_norm_quant",
     "swiglu": "swiglu",
     "fused_rotary_position_embedding": "fused_rotary_position_embedding",
+    "weight_only_linear for int8": "weight_only_linear",
 }
 
 
@@ -33,6 +34,7 @@ class XpuOps(FlashPaddleOps):
     """
 
     flash_lengths_on_host = True
+    weight_only = WeightOnlyKernel(codes=("int8",), group_sizes=(0,), float32_scales=True)
 
     def __init__(self, device: str, dtype: str, *, emulated: bool = False) -> None:
         if dtype == "float32" and not emulated:  # Products would otherwise round to TF32.

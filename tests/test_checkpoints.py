@@ -52,7 +52,7 @@ def test_rope_scaling_matches_transformers(models, make_llm, scaling):
     [
         ({"architectures": ["GPT2LMHeadModel"]}, "GPT2LMHeadModel"),
         ({"architectures": None}, "architectures"),
-        ({"quantization_config": {"quant_method": "awq"}}, "quantized.*awq"),
+        ({"quantization_config": {"quant_method": "hqq"}}, "quant_method=.hqq.; supported"),
         ({"hidden_act": "gelu"}, "hidden_act"),
         ({"is_causal": False}, "is_causal"),
         ({"output_multiplier_scale": 0.5}, "output_multiplier_scale"),
@@ -111,7 +111,7 @@ def test_override_removes_an_option(make_llm, edited, llm):
 def test_integer_weight_is_refused_as_quantized(make_llm, edited):
     path = edited() / "model.safetensors"
     save_file(load_file(path) | {"lm_head.weight": np.zeros((331, 64), np.int8)}, path)
-    with pytest.raises(ModelError, match=r"lm_head\.weight is stored as I8; quantized"):
+    with pytest.raises(ModelError, match=r"lm_head\.weight is stored as I8; it must be"):
         make_llm(path.parent)
 
 

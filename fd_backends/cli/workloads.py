@@ -22,8 +22,19 @@ def _check(result: RequestOutput) -> None:
         raise EngineError(error)
 
 
-def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampling: Any) -> float:
-    """Measure tokens per second over `new_tokens` steps in which every sequence decodes."""
+def decode_rate(
+    llm: LLM,
+    sequences: int,
+    context: int,
+    new_tokens: int,
+    *,
+    prompts: list[list[int]] | None = None,
+    **sampling: Any,
+) -> float:
+    """Measure tokens per second over `new_tokens` steps in which every sequence decodes.
+
+    `prompts` takes the place of random ones.
+    """
     options = llm.engine.options
     assert options.max_num_seqs and options.max_num_batched_tokens
     # The first sequence decodes while the others are prefilled, and must still outlast the clock.
@@ -41,7 +52,8 @@ def decode_rate(llm: LLM, sequences: int, context: int, new_tokens: int, **sampl
     )
     started: set[str] = set()
     start, remaining = 0.0, sequences * new_tokens
-    with contextlib.closing(llm.stream(random_prompts(llm, sequences, context), params)) as stream:
+    prompts = prompts or random_prompts(llm, sequences, context)
+    with contextlib.closing(llm.stream(prompts, params)) as stream:
         for delta in stream:
             _check(delta)
             if len(started) < sequences:

@@ -23,6 +23,14 @@ from fd_backends.contract.ops import (
     RouterOptions,
     Weight,
 )
+from fd_backends.contract.quantization import (
+    QUANTIZATION_BLOCK,
+    QuantizationMode,
+    QuantizedFormat,
+    QuantizedRows,
+    QuantizedSource,
+)
+from fd_backends.contract.rounding import ScaleSearch
 from fd_backends.contract.runner import ExpertLayers, FreeMemory, ModelInfo, ModelRunner, ModelSpec
 from fd_backends.contract.sampling import (
     ALL_BANNED,
@@ -53,6 +61,7 @@ from fd_backends.support.checkpoint_files import weight_files
 __all__ = [
     "ALL_BANNED",
     "NOT_FINITE",
+    "QUANTIZATION_BLOCK",
     "AttentionOptions",
     "Backend",
     "BackendUnavailableError",
@@ -85,6 +94,10 @@ __all__ = [
     "Ops",
     "Penalties",
     "Probe",
+    "QuantizationMode",
+    "QuantizedFormat",
+    "QuantizedRows",
+    "QuantizedSource",
     "Rank",
     "Replacements",
     "RopeOptions",
@@ -92,6 +105,7 @@ __all__ = [
     "RunnerLimits",
     "RunnerOptions",
     "SamplingPlan",
+    "ScaleSearch",
     "ScoreSpan",
     "Scores",
     "SparseRows",

@@ -42,6 +42,8 @@ class Feature(str, Enum):
     """The runner can replace its weights and free its memory. `OpsRunner` always can."""
     TENSOR_PARALLEL = "tensor_parallel"
     """A runner holds the shard that `RunnerOptions.rank` names. The backend must pickle."""
+    INT8_ACTIVATIONS = "int8_activations"
+    """Products honour `QuantizedFormat.int8_activations`, as the modes w8a8 and w4a8 need."""
 
     def __str__(self) -> str:
         return self.value

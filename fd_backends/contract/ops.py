@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from fd_backends.contract.arrays import Ints, Tensor
 from fd_backends.contract.backend import Rank
 from fd_backends.contract.graphs import Graphs
+from fd_backends.contract.quantization import QuantizedFormat, QuantizedRows, QuantizedSource
+from fd_backends.contract.rounding import round_weights
 from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
 from fd_backends.contract.step import BatchLayout
@@ -21,7 +23,7 @@ from fd_backends.contract.weights import WeightSource
 from fd_backends.errors import MissingOpsError, UnsupportedError
 
 Weight: TypeAlias = Any
-"""What `load_weight`, `load_router` or `load_experts` returned."""
+"""What `load_weight`, `load_router`, `load_experts` or `load_quantized` returned."""
 LayerCache: TypeAlias = Any
 """What `allocate_cache` returned."""
 Download: TypeAlias = Callable[[], list[NDArray[Any]]]
@@ -124,6 +126,9 @@ class Ops(ABC):
     graphs_refresh_kept_tensors: bool = False
     """True if a replay also writes every tensor that the last call of the captured function made
     and kept, as a CUDA graph does. Only then can a step from a graph report its routed experts."""
+    quantization_group_sizes: Mapping[str, int] = MappingProxyType({"int4": 32, "int8": 32})
+    """The groups in which the option `quantization` rounds weights: multiples of 32, or 0 for whole
+    rows. Smaller groups are more accurate, so change them only if a kernel needs that."""
 
     # Memory
 
@@ -314,6 +319,44 @@ class Ops(ABC):
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         """Put N int32 tensors [T, K] side by side in a new one, [T, N * K], for one download."""
         raise _lacks(self, "join_columns")
+
+    # Quantized weights. The defaults dequantize them while loading, which saves no memory. A class
+    # that overrides `load_quantized` must override the ops that take its handles too.
+
+    def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
+        """Round float rows on the host to integer codes and bfloat16 scales. Blocks.
+
+        The last group is padded with zeros. A group that is not finite gets NaN as its scale. An
+        override must give the same bits as the default.
+        """
+        return round_weights(values, format)
+
+    def load_quantized(self, source: QuantizedSource) -> Weight:
+        """Read a quantized weight and its bias, and keep them in any layout."""
+        plain = source.dequantized()
+        return getattr(self, plain.loader)(plain)
+
+    def move_quantized_weight(self, weight: Weight, *, to_host: bool) -> Weight:
+        """Do what `move_weight` does, for a handle from `load_quantized`."""
+        return self.move_weight(weight, to_host=to_host)
+
+    def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        """Do what `embed` does, with the dequantized weight."""
+        return self.embed(ids, weight)
+
+    def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """Do what `linear` does, with the dequantized weight, and x rounded if the format asks."""
+        return self.linear(x, weight)
+
+    def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
+        """Do what `quantized_linear` does, for the output head. The result is float32."""
+        return self.logits(x, weight)
+
+    def apply_quantized_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        """Do what `apply_experts` does, with the products of `quantized_linear`."""
+        return self.apply_experts(x, ids, weights, gate_up, down)
 
     # Fusions, which default to the ops above
 

@@ -11,6 +11,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 
 from fd_backends.contract.arrays import Floats, Ints
+from fd_backends.contract.quantization import QuantizationMode
 from fd_backends.contract.sampling import LogitEdits, SamplingPlan
 from fd_backends.contract.step import StepBatch, StepResult
 from fd_backends.contract.weights import WeightUpdate
@@ -38,6 +39,8 @@ class ModelSpec:
     """The most sequences in a step."""
     on_progress: Callable[[int, int], None] | None = None
     """May be called while loading, with the units done and their total."""
+    quantization: QuantizationMode | None = None
+    """How to round the weights, here and in every update. Set only if `ModelRunner.quantizes`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -94,6 +97,8 @@ class ModelRunner(ABC, Generic[_Handle]):
     reuses_output_buffers: bool = False
     """If True, the arrays of a `StepResult` stay valid only until the next call to the runner.
     If False, they are never written again."""
+    quantizes: bool = False
+    """Whether `load_model` honours `ModelSpec.quantization`. The engine refuses it otherwise."""
 
     @property
     @abstractmethod

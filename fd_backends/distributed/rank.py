@@ -26,6 +26,8 @@ class _Hosted:
         """
         if method == "architectures":
             return list(self._runner.architectures)
+        if method == "quantizes":
+            return self._runner.quantizes
         if step is None:
             return getattr(self._runner, method)(*args, **options)
         if method == "forward":

@@ -76,6 +76,11 @@ class ShardedRunner(ModelRunner[int]):
     def architectures(self) -> Collection[str]:
         return list(self._all("architectures")[0])
 
+    @property
+    def quantizes(self) -> bool:  # type: ignore[override]
+        """Whether the ranks' runners round weights."""
+        return bool(self._all("quantizes")[0])
+
     def check_before_download(self, spec: ModelSpec) -> None:
         self._all("check_before_download", dataclasses.replace(spec, on_progress=None))
 

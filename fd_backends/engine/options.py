@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from fd_backends.contract import ConfigError, InvalidRequestError
+from fd_backends.contract import ConfigError, InvalidRequestError, QuantizationMode
 from fd_backends.contract.backend import USUAL_BLOCK_SIZE
 from fd_backends.support import checks
 
@@ -83,6 +83,9 @@ class EngineOptions:
         False,
         "Let a user's or a tool's text in a chat become control tokens, as transformers does.",
     )
+    quantization: QuantizationMode | None = _option(  # noqa: RUF009
+        None, "Round float weights while loading. A quantized checkpoint needs no option."
+    )
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(EngineOptions)
@@ -102,9 +105,9 @@ def asked_block_size(options: EngineOptions) -> int | None:
 
 
 def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
-    if typing.get_origin(hint) is Literal:
-        return checks.one_of(field.name, value, typing.get_args(hint))
-    kind = (typing.get_args(hint) or (hint,))[0]
+    kind = hint if typing.get_origin(hint) is Literal else (typing.get_args(hint) or (hint,))[0]
+    if typing.get_origin(kind) is Literal:
+        return checks.one_of(field.name, value, typing.get_args(kind))
     if kind is int:
         return checks.integer(field.name, value, *field.metadata["range"])
     if kind is float:

@@ -18,6 +18,7 @@ LIMITS_BY_OP: Final = {
     "rope": ("head_dims", "group_sizes", "max_rows"),
     **dict.fromkeys(("linear", "logits", "add_rms_norm", "gated_silu"), _MATRIX_LIMITS),
     **dict.fromkeys(("select_experts", "apply_experts"), _MATRIX_LIMITS),
+    **dict.fromkeys(("quantized_linear", "apply_quantized_experts"), _MATRIX_LIMITS),
     **dict.fromkeys(("embed", "rope_angles", "edit_logits", "draw", "logprobs"), ("max_rows",)),
     "make_graphs": (),
 }

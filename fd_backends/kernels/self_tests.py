@@ -19,6 +19,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    QuantizedFormat,
     RopeOptions,
     RouterOptions,
     SparseRows,
@@ -27,6 +28,7 @@ from fd_backends.contract import (
     WeightSource,
 )
 from fd_backends.kernels.limits import Limits, nearest
+from fd_backends.kernels.quantized_cases import random_quantized
 
 _FLOAT32_OPS: Final = ("rope_angles", "select_experts", "edit_logits", "draw", "logprobs")
 _KV_HEADS: Final = 2
@@ -230,6 +232,34 @@ def _select_experts(ops: Ops, limits: Limits) -> Iterator[Tensor]:
     yield from ops.select_experts(x, router, grouped)
 
 
+def _quantized_formats(width: int) -> Iterator[QuantizedFormat]:
+    """Each kind of code in the group sizes that kernels mostly ask for, and with zero points."""
+    for size in (32, 64, 128, width + -width % 32):
+        yield QuantizedFormat(codes="int4", group_size=size)
+        yield QuantizedFormat(codes="int8", group_size=size)
+    yield QuantizedFormat(codes="int4", group_size=128, scale_format="float16", has_zeros=True)
+    yield QuantizedFormat(codes="fp8", group_size=128, scale_format="float32")
+
+
+def _quantized_linear(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    """Kernels often have one path for up to three rows, and another for more."""
+    width = _width(limits)
+    inputs = _matrix(ops, limits), _rows(ops, range(min(9, limits.max_rows or 9)), width)
+    for number, format in enumerate(_quantized_formats(width)):
+        source = random_quantized("linear", (64, width), format, biased=number % 3 == 0)
+        weight = ops.load_quantized(source)
+        yield from (ops.quantized_linear(x, weight) for x in inputs)
+
+
+def _apply_quantized_experts(ops: Ops, limits: Limits) -> Iterator[Tensor]:
+    width, rows = _width(limits), _count(limits)
+    ids, weights = ops.upload([np.resize(_ints([3, 0, 2, 3]), (rows, 2)), _noise(rows, 2)])
+    for format in _quantized_formats(width):
+        shapes = (4, 256, width), (4, width, 128)
+        gate_up, down = (ops.load_quantized(random_quantized("experts", s, format)) for s in shapes)
+        yield ops.apply_quantized_experts(_matrix(ops, limits), ids, weights, gate_up, down)
+
+
 def _apply_experts(ops: Ops, limits: Limits) -> Iterator[Tensor]:
     """A decode step and a prefill. Of four experts, one gets all rows and one gets none."""
     width = _width(limits)
@@ -325,6 +355,8 @@ _CASES: Final[dict[str, Callable[[Ops, Limits], Iterator[Tensor]]]] = {
     "rope": _rope,
     "select_experts": _select_experts,
     "apply_experts": _apply_experts,
+    "quantized_linear": _quantized_linear,
+    "apply_quantized_experts": _apply_quantized_experts,
     "attention": _attention,
     "rope_attention": lambda ops, limits: _attention(ops, limits, rotated=True),
     "edit_logits": _edit_logits,

@@ -132,6 +132,10 @@ class WeightSpec:
     bias: bool = False
     num_experts: int = 0
     """For the role "experts", how many there are. `tensors` holds each one's in turn."""
+    quantizable: bool = False
+    """Whether its layer can use a quantized handle too: see `Device.is_quantized`."""
+    is_head: bool = False
+    """Whether it makes the logits."""
 
     def __post_init__(self) -> None:
         if any(tensor.shard_axis and len(tensor.sections) > 1 for tensor in self.tensors):

@@ -11,6 +11,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from fd_backends.ops.host_memory import free_host_memory
+from fd_backends.ops.packed_weights import PackedWeight
 from fd_backends.ops.paddle.backend import PaddleBackend
 from fd_backends.support.host import physical_index, usable_cpus
 
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
     from fd_backends.ops.paddle.portable import PaddleOps
     from fd_backends.ops.paddle.split_cache import Heads, SplitCache
     from fd_backends.ops.paddle.step_parts import StepPart
+    from fd_backends.ops.paddle.weight_only import WeightOnlyKernel
     from fd_backends.ops.torch.portable import TorchOps
 
 __all__ = [
@@ -29,11 +31,13 @@ __all__ = [
     "FusedPaddleOps",
     "Heads",
     "NumpyOps",
+    "PackedWeight",
     "PaddleBackend",
     "PaddleOps",
     "SplitCache",
     "StepPart",
     "TorchOps",
+    "WeightOnlyKernel",
     "free_host_memory",
     "paddle_host_tensor",
     "physical_index",
@@ -51,6 +55,7 @@ def __getattr__(name: str) -> Any:
         "SplitCache": "paddle.split_cache",
         "StepPart": "paddle.step_parts",
         "TorchOps": "torch.portable",
+        "WeightOnlyKernel": "paddle.weight_only",
         "paddle_host_tensor": "paddle.host_tensors",
     }
     if name not in modules:

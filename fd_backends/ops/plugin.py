@@ -22,7 +22,9 @@ class NumpyBackend(Backend):
     name = "numpy"
     priority = 10
     capabilities = Capabilities(
-        interface_version=1, dtypes=("float32",), features=frozenset({Feature.WEIGHT_UPDATE})
+        interface_version=1,
+        dtypes=("float32",),
+        features=frozenset({Feature.WEIGHT_UPDATE, Feature.INT8_ACTIVATIONS}),
     )
 
     def probe(self) -> Probe:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
@@ -33,7 +32,6 @@ from fd_backends.contract import (
     StepBatch,
     StepResult,
     Tensor,
-    Weight,
     WeightUpdate,
 )
 from fd_backends.kernels import kernels_of
@@ -43,19 +41,17 @@ from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import (
     ModelConfig,
     check_divisible,
-    check_same_model,
     read_config,
+    read_update_config,
 )
-from fd_backends.models.checkpoints.loading import load_weights, move_weights, open_checkpoint
+from fd_backends.models.checkpoints.loading import LoadedWeights, open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs, ModelOutput
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
-from fd_backends.runner.weight_memory import require_room, weight_bytes, working_bytes
+from fd_backends.runner.weight_loader import WeightLoader
+from fd_backends.runner.weight_memory import working_bytes
 
-logger = logging.getLogger(__name__)
-
-_LOAD_ADVICE: Final = "free some memory, or use a smaller model, a 16-bit dtype or more devices"
 _UPDATE_ADVICE: Final = "call sleep(level=2) first, which discards the old weights"
 
 
@@ -87,8 +83,11 @@ class OpsRunner(ModelRunner[_Step]):
     rank's shard if they have collectives. The last two follow `options`.
     """
 
+    quantizes = True
+
     _model: _BoundModel
     _config: ModelConfig
+    _loader: WeightLoader
     _cache_shape: CacheShape
     _spec: ModelSpec
     _info: ModelInfo
@@ -106,7 +105,7 @@ class OpsRunner(ModelRunner[_Step]):
         if self._rank.size > 1:
             ops.join_ranks(self._rank)
         kernels_of(ops).self_test(self._rank.size)
-        self._weights: dict[str, Weight] = {}
+        self._weights = LoadedWeights()
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
         self._last_drawn: Tensor | None = None
@@ -115,13 +114,18 @@ class OpsRunner(ModelRunner[_Step]):
     def architectures(self) -> Collection[str]:
         return self._families.keys()
 
+    @property
+    def weight_bytes(self) -> int:
+        """The least memory that the loaded model's weights take on this rank."""
+        return self._loader.num_bytes
+
     def check_before_download(self, spec: ModelSpec) -> None:
         try:
-            decoder = read_config(spec.config, self._families).decoder
+            config = read_config(spec.config, self._families)
         except (ModelError, KeyError):
             return  # The config is for `load_model` to judge, which a subclass may override.
-        self._check_runnable(decoder)
-        self._require_room(decoder, None, _LOAD_ADVICE)
+        self._check_runnable(config.decoder)
+        self._new_loader(config, spec).check_room()
 
     def _check_runnable(self, decoder: Decoder) -> None:
         if missing := [op for op in decoder.needed_ops() if lacks(self.ops, op)]:
@@ -131,9 +135,8 @@ class OpsRunner(ModelRunner[_Step]):
             )
         check_divisible(decoder, self._rank.size)
 
-    def _require_room(self, decoder: Decoder, checkpoint: Checkpoint | None, advice: str) -> None:
-        needed = weight_bytes(self.ops, self._dtype, decoder, checkpoint, self._rank)
-        require_room(self.ops, needed, self._rank.size, advice)
+    def _new_loader(self, config: ModelConfig, spec: ModelSpec) -> WeightLoader:
+        return WeightLoader(self.ops, self._dtype, self._rank, config, spec)
 
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         config = read_config(spec.config, self._families)
@@ -145,12 +148,10 @@ class OpsRunner(ModelRunner[_Step]):
                 f"positions ({rotary.limit_reason})"
             )
         self._check_runnable(decoder)
-        checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
-        self._require_room(decoder, checkpoint, _LOAD_ADVICE)
-        self._log_skipped(checkpoint)
         self._spec, self._config = spec, config
         self._cache_shape = decoder.cache_shape(spec.block_size, self._rank.size)
-        self._install(load_weights(self.ops, decoder, checkpoint, self._rank, spec.on_progress))
+        self._loader = self._new_loader(config, spec)
+        self._install(self._loader.load_first())
         self._info = ModelInfo(
             vocab_size=decoder.embedding.vocab_size,
             max_model_len=spec.max_model_len or rotary.max_positions,
@@ -176,17 +177,9 @@ class OpsRunner(ModelRunner[_Step]):
         has_graphs = not self._enforce_eager and not is_default(self.ops, "make_graphs")
         return self.ops.graphs_refresh_kept_tensors or not has_graphs
 
-    def _log_skipped(self, checkpoint: Checkpoint) -> None:
-        if checkpoint.skipped and self._rank.index == 0:
-            logger.warning(
-                "skipping %d multi-token-prediction weights, such as %s, which decoding never uses",
-                len(checkpoint.skipped),
-                checkpoint.skipped[0],
-            )
-
-    def _install(self, weights: dict[str, Weight]) -> None:
-        self._weights = weights
-        decoder, device = self._config.decoder, Device(self.ops, self._rank, weights)
+    def _install(self, weights: LoadedWeights) -> None:
+        self._weights, decoder = weights, self._config.decoder
+        device = Device(self.ops, self._rank, weights.handles, quantized=weights.quantized)
         self._model = _BoundModel(
             decoder.bind(device), decoder.embedding.bind_head(device), device.routed
         )
@@ -314,21 +307,18 @@ class OpsRunner(ModelRunner[_Step]):
         )
 
     def _open(self, update: WeightUpdate) -> Checkpoint:
+        config = self._config
         if update.config is not None:
-            check_same_model(self._config, update.config, self._families)
-        return open_checkpoint(self._config, update.weights)
+            config = read_update_config(config, update.config, self._families)
+        return open_checkpoint(config, update.weights)
 
     def check_weights(self, update: WeightUpdate) -> None:
         self._open(update)
 
     def update_weights(self, update: WeightUpdate) -> None:
         try:
-            decoder, checkpoint = self._config.decoder, self._open(update)
-            self._require_room(
-                decoder, checkpoint, _UPDATE_ADVICE if self._weights else "free some memory"
-            )
-            self._log_skipped(checkpoint)
-            self._install(load_weights(self.ops, decoder, checkpoint, self._rank))
+            advice = _UPDATE_ADVICE if self._weights.handles else "free some memory"
+            self._install(self._loader.load(self._open(update), advice))
         finally:
             self.ops.release_memory()
 
@@ -339,15 +329,12 @@ class OpsRunner(ModelRunner[_Step]):
         self.ops.release_memory()
 
     def offload_weights(self, *, discard: bool) -> None:
-        self._weights = {} if discard else self._moved_weights(to_host=True)
+        self._weights = LoadedWeights() if discard else self._weights.moved(self.ops, to_host=True)
         vars(self).pop("_model", None)
         self.ops.release_memory()
 
     def restore_weights(self) -> None:
-        self._install(self._moved_weights(to_host=False))
-
-    def _moved_weights(self, *, to_host: bool) -> dict[str, Weight]:
-        return move_weights(self.ops, self._config.decoder, self._weights, to_host=to_host)
+        self._install(self._weights.moved(self.ops, to_host=False))
 
     def close(self) -> None:
         self.release_cache()

@@ -3,28 +3,30 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Final
 
-from fd_backends.contract import ModelError, ModelSpec, Ops, Rank
+from fd_backends.contract import ModelError, ModelSpec, Ops, QuantizedSource
+from fd_backends.kernels.implementations import is_default
 from fd_backends.models import Decoder, WeightSpec
-from fd_backends.models.checkpoints.checkpoint import Checkpoint
+from fd_backends.models.checkpoints.sources import Source
 
 _VALUE_BYTES: Final = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-def weight_bytes(
-    ops: Ops, dtype: str, decoder: Decoder, checkpoint: Checkpoint | None, rank: Rank
-) -> int:
-    """Return the least memory that one rank's weights will take, when it computes in `dtype`.
-
-    Without a checkpoint, the weights are taken to be stored in 16 bits.
-    """
+def weight_bytes(ops: Ops, dtype: str, sources: Iterable[Source]) -> int:
+    """Return the least memory that some weights will take, on ops that compute in `dtype`."""
     total = 0
-    for weight in decoder.weights():
-        for tensor in weight.tensors:
-            stored = checkpoint.format(f"{tensor.module}.weight") if checkpoint else "bfloat16"
-            size = ops.weight_value_bytes or min(_VALUE_BYTES[stored], _VALUE_BYTES.get(dtype, 2))
-            total += size * sum(math.prod(map(len, part)) for part in tensor.parts(rank))
+    for source in sources:
+        if isinstance(source, QuantizedSource):
+            if not is_default(ops, "load_quantized"):
+                total += source.num_bytes
+                continue
+            source = source.dequantized()
+        size = ops.weight_value_bytes or min(
+            _VALUE_BYTES[source.format], _VALUE_BYTES.get(dtype, 2)
+        )
+        total += size * math.prod(source.shape)
     return total
 
 

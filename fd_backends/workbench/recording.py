@@ -10,16 +10,17 @@ from typing import Any, Final, cast
 
 import numpy as np
 
-from fd_backends.contract import Ops, Weight, WeightSource
+from fd_backends.contract import Ops, Weight
 from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.workbench.results import Work
-from fd_backends.workbench.work import WorkCounter
+from fd_backends.workbench.work import Source, WorkCounter
 
 _ACTIVATIONS: Final = {
     "upload_step": 0, "embed": 0, "rope_angles": 0, "add_rms_norm": 2, "linear": 1, "rope": 1,
     "attention": 1, "rope_attention": 1, "gated_silu": 1, "take_rows": 0, "logits": 0,
     "edit_logits": 0, "draw": 0, "logprobs": 0, "scale_activations": 1, "select_experts": 1,
-    "apply_experts": 1, "add_weighted": 2,
+    "apply_experts": 1, "add_weighted": 2, "quantized_embed": 0, "quantized_linear": 1,
+    "quantized_logits": 0, "apply_quantized_experts": 1,
 }  # fmt: skip
 """The ops that are timed, and how many of their first arguments are a layer's activations."""
 
@@ -49,7 +50,7 @@ class RecordingOps:
             not is_default(ops, "rope_attention") if fused_rope is None else fused_rope
         )
         self._counter = WorkCounter(dtype)
-        self._sources: dict[int, WeightSource] = {}
+        self._sources: dict[int, Source] = {}
         self._calls: list[Call] | None = None
         self._activations: dict[tuple[str, str, int], Any] = {}
         [self._marker] = ops.upload([np.zeros(1, np.float32)])
@@ -57,7 +58,9 @@ class RecordingOps:
     def __getattr__(self, name: str) -> Any:
         if name == "rope_attention" and not self.fused_rope:
             return functools.partial(Ops.rope_attention, cast(Ops, self))
-        if name in ("load_weight", "load_router", "load_experts") and not lacks(self.ops, name):
+        if name in ("load_weight", "load_router", "load_experts", "load_quantized") and not lacks(
+            self.ops, name
+        ):
             return self._load
         if name in _ACTIVATIONS and self._calls is not None:
             return functools.partial(self._record, name)
@@ -66,7 +69,7 @@ class RecordingOps:
     def make_graphs(self, *args: Any) -> None:
         """Give the runner no graphs, since they would hide the calls."""
 
-    def _load(self, source: WeightSource) -> Weight:
+    def _load(self, source: Source) -> Weight:
         """Load a weight, and remember its source so that calls can be labelled with it."""
         weight = getattr(self.ops, source.loader)(source)
         self._sources[id(weight)] = source
@@ -91,11 +94,12 @@ class RecordingOps:
         self.wait()
         seconds = time.perf_counter() - started
         source = next((self._sources[id(arg)] for arg in args if id(arg) in self._sources), None)
-        weight = source.name.rpartition(".")[2] if source and op == "linear" else ""
-        if source and op == "apply_experts":
+        plain = op.replace("quantized_", "")  # Its twin on float weights, which does the same work.
+        weight = source.name.rpartition(".")[2] if source and plain == "linear" else ""
+        if source and plain == "apply_experts":
             work, shape = self._counter.experts(self.ops.download([args[1]])()[0], source)
         else:
-            work, shape = self._counter.count(op, args, source)
+            work, shape = self._counter.count(plain, args, source)
         # All layers are replayed on the first one's activations, since those of a whole prefill
         # would not fit in memory. Each keeps its own weights and cache, which set its speed.
         kept = tuple(

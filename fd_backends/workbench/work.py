@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, TypeAlias
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 
-from fd_backends.contract import AttentionOptions, BatchLayout, Ints, WeightSource
+from fd_backends.contract import AttentionOptions, BatchLayout, Ints, QuantizedSource, WeightSource
 from fd_backends.workbench.results import Work
+
+Source: TypeAlias = WeightSource | QuantizedSource
 
 
 class WorkCounter:
@@ -27,9 +29,7 @@ class WorkCounter:
         """How wide the last product was."""
         self._sampled_rows = 0
 
-    def count(
-        self, op: str, args: tuple[Any, ...], weight: WeightSource | None
-    ) -> tuple[Work, str]:
+    def count(self, op: str, args: tuple[Any, ...], weight: Source | None) -> tuple[Work, str]:
         """Return the call's work, and its shape in words."""
         size, rows = self._value_bytes, self._rows
         if op == "upload_step":
@@ -66,22 +66,24 @@ class WorkCounter:
         work = Work(int(passes * value_bytes * values), operations * values)
         return work, f"{rows} x {self._width}"
 
-    def experts(self, ids: Ints, gate_up: WeightSource) -> tuple[Work, str]:
+    def experts(self, ids: Ints, gate_up: Source) -> tuple[Work, str]:
         """Do what `count` does for `apply_experts`, which reads only the chosen experts."""
         count, doubled, hidden = gate_up.shape
         each = 3 * (doubled // 2) * hidden
-        moved = len(np.unique(ids)) * each * self._weight_bytes(gate_up)
+        moved = round(len(np.unique(ids)) * each * self._weight_bytes(gate_up))
         work = Work(moved + 2 * len(ids) * hidden * self._value_bytes, 2 * ids.size * each)
         return work, f"{len(ids)} x {ids.shape[1]} of {count} x {hidden} x {doubled // 2}"
 
-    def _weight_bytes(self, weight: WeightSource) -> int:
+    def _weight_bytes(self, weight: Source) -> float:
         """A backend may keep a weight as narrow as it was stored, so that is what must be read."""
+        if isinstance(weight, QuantizedSource):
+            return weight.num_bytes / math.prod(weight.shape)
         return min(self._value_bytes, np.dtype(weight.format).itemsize)
 
-    def _product(self, weight: WeightSource, result_bytes: int) -> tuple[Work, str]:
+    def _product(self, weight: Source, result_bytes: int) -> tuple[Work, str]:
         rows, (outputs, inputs) = self._rows, weight.shape
         self._width = outputs
-        stored = math.prod(weight.shape) * self._weight_bytes(weight)
+        stored = round(math.prod(weight.shape) * self._weight_bytes(weight))
         moved = stored + rows * (inputs * self._value_bytes + outputs * result_bytes)
         return Work(moved, 2 * rows * inputs * outputs), f"{rows} x {inputs} x {outputs}"
 

@@ -5,6 +5,8 @@
 
 #if defined(__x86_64__)
 #include <cpuid.h>
+#elif defined(FD_ARM_VARIANTS)
+#include <sys/auxv.h>
 #endif
 
 namespace fd {
@@ -18,6 +20,12 @@ extern const Kernels kKernels;
 namespace avx512 {
 extern const Kernels kKernels;
 }
+namespace avx512vnni {
+extern const Kernels kKernels;
+}
+namespace dotprod {
+extern const Kernels kKernels;
+}
 
 std::vector<const Kernels*> runnable_variants() {
   std::vector<const Kernels*> variants;
@@ -26,10 +34,14 @@ std::vector<const Kernels*> runnable_variants() {
   const bool f16c = __get_cpuid(1, &a, &b, &c, &d) && (c & bit_F16C);
   if (f16c && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq") &&
-        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl"))
+        __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512vl")) {
+      if (__builtin_cpu_supports("avx512vnni")) variants.push_back(&avx512vnni::kKernels);
       variants.push_back(&avx512::kKernels);
+    }
     variants.push_back(&avx2::kKernels);
   }
+#elif defined(FD_ARM_VARIANTS)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) variants.push_back(&dotprod::kKernels);
 #endif
   variants.push_back(&baseline::kKernels);
   return variants;

@@ -20,11 +20,6 @@ inline void require(bool condition, const char* problem) {
   if (!condition) throw std::invalid_argument(problem);
 }
 
-// Part `index` of `parts` nearly equal parts of 0 to `size`.
-inline Range part_of(int size, int parts, int index) {
-  return {int(int64_t(size) * index / parts), int(int64_t(size) * (index + 1) / parts)};
-}
-
 struct Weight {
   Matrix matrix;
   Memory memory;
@@ -112,6 +107,14 @@ class Device {
   Tensor rope(const Tensor& qkv, const Tensor& angles, int heads, int kv_heads, int head_dim,
               bool interleaved, const Tensor* query_norm, const Tensor* key_norm, float eps);
 
+  // quantized_ops.cpp
+  Weight new_quantized_weight(int outputs, int inputs, Format format, Groups groups,
+                              Host<int32_t> places, Host<float> bias);
+  void fill_quantized_weight(const Weight& weight, int first_output, Host<uint8_t> codes,
+                             Host<char> scales, Host<uint8_t> zeros);
+  void round_weights(const Rounding& rounding, Host<char> values, Format format, int inputs,
+                     std::span<uint8_t> codes, std::span<uint16_t> scales);
+
   // expert_ops.cpp
   std::pair<Tensor, Tensor> select_experts(const Tensor& logits, const Tensor* bias,
                                            const Routing& routing);
@@ -159,9 +162,17 @@ class Device {
 
   // A band of rows stays in the L2 cache while a weight's panels pass by. It has at least four
   // tiles, or fetching the panels would take longer than using them.
-  int tiles_in_band(int inputs) const {
+  int tiles_in_band(const Matrix& m) const {
     constexpr int kBandBytes = 128 << 10;
-    return std::max(4, kBandBytes / (4 * inputs * kernels_.tile_rows));
+    const int row_bytes = m.inputs * (m.groups.int8_activations ? 1 : 4);
+    // Codes are converted to floats once for each band, which takes as long as two more rows.
+    const int least =
+        is_quantized(m.format) && !m.groups.int8_activations ? 72 / kernels_.tile_rows : 4;
+    return std::max(least, kBandBytes / (row_bytes * kernels_.tile_rows));
+  }
+
+  void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels) const {
+    (is_quantized(m.format) ? kernels_.quantized_linear : kernels_.linear)(m, x, out, rows, panels);
   }
 
   Cache cache_layout(int block_size, int kv_heads, int head_dim) const;

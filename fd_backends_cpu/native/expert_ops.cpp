@@ -137,7 +137,8 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
   if (x.rows == 0) return out;
 
   // The ids are not known yet, so there are tasks for as many bands as any routing could make.
-  const int pairs = x.rows * top_k, tile = kernels_.tile_rows, band_tiles = tiles_in_band(hidden);
+  const int pairs = x.rows * top_k, tile = kernels_.tile_rows,
+            band_tiles = tiles_in_band(gate_up[0]);
   const int most_bands = std::min(pairs, experts + pairs / (band_tiles * tile));
   const auto grouping = std::make_shared<Grouping>();
   stream_.submit(
@@ -157,8 +158,8 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
       float* rows = scratch<float, struct Rows>(size_t(places.size()) * m.inputs);
       for (int i = 0; i < places.size(); ++i)
         gather(size_t(places.begin + i), rows + size_t(i) * m.inputs);
-      kernels_.linear(m, rows, to + size_t(places.begin) * m.outputs, {0, places.size()},
-                      part_of(panels, columns, task % columns));
+      multiply(m, rows, to + size_t(places.begin) * m.outputs, {0, places.size()},
+               part_of(panels, columns, task % columns));
     });
   };
   const Tensor wide = floats(pairs, 2 * inner), results = floats(pairs, hidden);

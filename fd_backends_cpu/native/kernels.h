@@ -17,18 +17,53 @@ struct Range {
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr size_t round_up(size_t a, size_t b) { return (a + b - 1) / b * b; }
 
-enum class Format { kFloat32, kFloat16, kBfloat16 };
+// Part `index` of `parts` nearly equal parts of 0 to `size`.
+constexpr Range part_of(int size, int parts, int index) {
+  return {int(int64_t(size) * index / parts), int(int64_t(size) * (index + 1) / parts)};
+}
 
+enum class Format { kFloat32, kFloat16, kBfloat16, kInt4, kInt8, kFp8 };
+
+constexpr bool is_quantized(Format format) { return format >= Format::kInt4; }
 constexpr int format_bytes(Format format) { return format == Format::kFloat32 ? 4 : 2; }
+constexpr int code_bits(Format format) { return format == Format::kInt4 ? 4 : 8; }
+
+// A quantized product sums this many inputs before it applies a scale. A group is whole blocks.
+constexpr int kBlock = 32;
+
+// What a quantized weight has besides its codes: see fd_backends.contract.QuantizedFormat.
+struct Groups {
+  int size, count;
+  Format scale_format;
+  bool short_scales, has_zeros, int8_activations;
+  // These two hold, for each panel and then each group, a value for each of the panel's outputs.
+  char* scales = nullptr;
+  uint8_t* zeros = nullptr;
+  uint32_t* floors = nullptr;  // For short scales, the bits of each output's least one.
+  int32_t* places = nullptr;   // The column of each input, or null if that is its own number.
+
+  int width() const { return size * count; }
+  int scale_bytes() const { return short_scales ? 1 : format_bytes(scale_format); }
+};
+
+// The fields of fd_backends.contract.ScaleSearch, and the groups that it is for.
+struct Rounding {
+  int group_size;
+  float zero;  // The code of 0.
+  bool short_scales;
+  int dropped_bits, candidates;
+};
 
 // An [outputs, inputs] weight, cut into panels of two vectors' worth of outputs. A panel holds, for
-// each input in turn, that input's weight in each of the panel's outputs.
+// each input in turn, that input's weight in each of the panel's outputs. For quantized weights,
+// see kernels/codes.h.
 struct Matrix {
   char* data;
   const float* bias;  // Null, or padded to whole panels.
   Format format;
   int outputs, inputs;
   size_t panel_bytes;
+  Groups groups{};
 };
 
 struct Rope {
@@ -115,6 +150,13 @@ struct Kernels {
   void (*pack)(const Matrix&, const char* source, Range outputs);
   void (*unpack)(const Matrix&, int output, float* out);
   void (*linear)(const Matrix&, const float* x, float* out, Range rows, Range panels);
+
+  void (*round_row)(const Rounding&, const char* source, Format, int inputs, uint8_t* codes,
+                    uint16_t* scales);
+  void (*pack_codes)(const Matrix&, int output, const uint8_t* codes, const char* scales,
+                     const uint8_t* zeros);
+  void (*unpack_codes)(const Matrix&, int output, float* out);
+  void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels);
 
   void (*add)(const float* a, const float* b, float* out, int size);
   void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);

@@ -6,7 +6,7 @@
 namespace fd {
 
 Weight Device::new_weight(int outputs, int inputs, Format format, Host<float> bias) {
-  require(outputs > 0 && inputs > 0, "a weight cannot be empty");
+  require(outputs > 0 && inputs > 0 && !is_quantized(format), "a weight needs floats");
   require(bias.empty() || bias.size() == size_t(outputs), "a bias needs one value per output");
   const int panel = 2 * kernels_.lanes, panels = ceil_div(outputs, panel);
   const size_t panel_bytes = size_t(inputs) * panel * format_bytes(format);
@@ -34,10 +34,10 @@ void Device::fill_weight(const Weight& weight, int first_output, Host<char> rows
 Tensor Device::embed(const Tensor& ids, const Weight& weight) {
   require(ids.is_int, "embed: ids must be int32");
   const int width = weight.matrix.inputs;
+  const auto unpack = is_quantized(weight.matrix.format) ? kernels_.unpack_codes : kernels_.unpack;
   Tensor out = floats(ids.rows, width);
-  for_each_row(ids.rows, width, [=, this, ids = ids.ints(), to = out.floats()](size_t row) {
-    kernels_.unpack(weight.matrix, std::clamp(ids[row], 0, weight.matrix.outputs - 1),
-                    to + row * width);
+  for_each_row(ids.rows, width, [=, ids = ids.ints(), to = out.floats()](size_t row) {
+    unpack(weight.matrix, std::clamp(ids[row], 0, weight.matrix.outputs - 1), to + row * width);
   });
   return out;
 }
@@ -49,15 +49,16 @@ Tensor Device::linear(const Tensor& x, const Weight& weight) {
   if (x.rows == 0) return out;
 
   const int rows = x.rows, tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
-  const int bands = ceil_div(tiles, tiles_in_band(m.inputs));
+  const int bands = ceil_div(tiles, tiles_in_band(m));
   // Each task starts with cold weights. Few rows cannot hide that, so they get one task per thread.
   const int panels = ceil_div(m.outputs, 2 * kernels_.lanes);
-  const int wanted = stream_.threads() * std::clamp(rows / 16, 1, 16);
+  // A quantized product prepares its rows anew in each task, so it gets fewer.
+  const int wanted = stream_.threads() * std::clamp(rows / 16, 1, is_quantized(m.format) ? 8 : 16);
   const int columns = std::min(panels, ceil_div(wanted, bands));
   stream_.submit(bands * columns, [=, this, from = x.floats(), to = out.floats()](int task) {
     const Range band = part_of(tiles, bands, task / columns);
-    kernels_.linear(weight.matrix, from, to, {band.begin * tile, std::min(rows, band.end * tile)},
-                    part_of(panels, columns, task % columns));
+    multiply(weight.matrix, from, to, {band.begin * tile, std::min(rows, band.end * tile)},
+             part_of(panels, columns, task % columns));
   });
   return out;
 }

@@ -19,6 +19,9 @@ template <class T>
 using Array = nb::ndarray<const T, nb::c_contig, nb::device::cpu>;
 using Ints = Array<int32_t>;
 using Floats = Array<float>;
+using Bytes = Array<uint8_t>;
+template <class T>
+using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
 // Queued stages share the plan itself and not its Python object, so they never need the GIL.
 struct Plan {
@@ -28,6 +31,15 @@ struct Plan {
 template <class T>
 Host<T> view(const Array<T>& array) {
   return {array.data(), array.size()};
+}
+
+template <class T>
+Host<T> view(const std::optional<Array<T>>& array) {
+  return array ? view(*array) : Host<T>();
+}
+
+Host<char> bytes_of(const Bytes& array) {
+  return {reinterpret_cast<const char*>(array.data()), array.size()};
 }
 
 template <class T>
@@ -108,13 +120,32 @@ void bind_device(nb::module_& m) {
       .def(
           "new_weight",
           [](Device& d, int outputs, int inputs, Format format, std::optional<Floats> bias) {
-            return d.new_weight(outputs, inputs, format, bias ? view(*bias) : Host<float>());
+            return d.new_weight(outputs, inputs, format, view(bias));
           },
           "outputs"_a, "inputs"_a, "format"_a, "bias"_a.none())
-      .def("fill_weight",
-           [](Device& d, const Weight& weight, int first_output, Array<uint8_t> rows) {
-             d.fill_weight(weight, first_output,
-                           {reinterpret_cast<const char*>(rows.data()), rows.size()});
+      .def("fill_weight", [](Device& d, const Weight& weight, int first_output,
+                             Bytes rows) { d.fill_weight(weight, first_output, bytes_of(rows)); })
+      .def(
+          "new_quantized_weight",
+          [](Device& d, int outputs, int inputs, Format format, const Groups& groups,
+             std::optional<Ints> places, std::optional<Floats> bias) {
+            return d.new_quantized_weight(outputs, inputs, format, groups, view(places),
+                                          view(bias));
+          },
+          "outputs"_a, "inputs"_a, "format"_a, "groups"_a, "places"_a.none(), "bias"_a.none())
+      .def(
+          "fill_quantized_weight",
+          [](Device& d, const Weight& weight, int first_output, Bytes codes, Bytes scales,
+             std::optional<Bytes> zeros) {
+            d.fill_quantized_weight(weight, first_output, view(codes), bytes_of(scales),
+                                    view(zeros));
+          },
+          "weight"_a, "first_output"_a, "codes"_a, "scales"_a, "zeros"_a.none())
+      .def("round_weights",
+           [](Device& d, const Rounding& rounding, Bytes values, Format format, int inputs,
+              Output<uint8_t> codes, Output<uint16_t> scales) {
+             d.round_weights(rounding, bytes_of(values), format, inputs,
+                             {codes.data(), codes.size()}, {scales.data(), scales.size()});
            })
       .def("embed", &Device::embed)
       .def("linear", &Device::linear)
@@ -166,7 +197,12 @@ NB_MODULE(_fd_backends_cpu, m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::kFloat32)
       .value("float16", Format::kFloat16)
-      .value("bfloat16", Format::kBfloat16);
+      .value("bfloat16", Format::kBfloat16)
+      .value("int4", Format::kInt4)
+      .value("int8", Format::kInt8)
+      .value("fp8", Format::kFp8);
+  nb::class_<Groups>(m, "Groups").def(nb::init<int, int, Format, bool, bool, bool>());
+  nb::class_<Rounding>(m, "Rounding").def(nb::init<int, float, bool, int, int>());
   nb::class_<Tensor>(m, "Tensor");
   nb::class_<Weight>(m, "Weight");
   nb::class_<Experts>(m, "Experts").def("__init__", [](Experts* self, std::vector<Weight> each) {

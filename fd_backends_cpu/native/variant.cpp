@@ -3,15 +3,20 @@
 // The instruction set is switched on by a pragma below the standard headers, and not by a compiler
 // flag. Otherwise the linker could pick an AVX-512 copy of, say, std::sort for every caller.
 #include <algorithm>
+#include <array>
 #include <cmath>
 #include <cstring>
 #include <limits>
+#include <type_traits>
 #include <utility>
 #include <vector>
 
 #include "kernels.h"
 
 #if defined(__x86_64__)
+#if !defined(__clang__)  // GCC 12 finds fault with its own AVX-512 header.
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
 #include <immintrin.h>
 #elif defined(__aarch64__)
 #include <arm_neon.h>
@@ -20,7 +25,12 @@
 #define FD_TEXT_(...) #__VA_ARGS__
 #define FD_TEXT(...) FD_TEXT_(__VA_ARGS__)
 
-#if defined(FD_AVX512)
+// FD_DOT adds an instruction that sums four products of bytes.
+#if defined(FD_AVX512) && defined(FD_DOT)
+#define FD_TARGET "avx512vnni,avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c"
+#elif defined(FD_DOT)
+#define FD_TARGET "arch=armv8.2-a+dotprod"
+#elif defined(FD_AVX512)
 #define FD_TARGET "avx512f,avx512dq,avx512bw,avx512vl,avx2,fma,f16c"
 #elif defined(FD_AVX2)
 #define FD_TARGET "avx2,fma,f16c"
@@ -35,6 +45,8 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
 
 #include "kernels/attention.h"
 #include "kernels/linear.h"
+#include "kernels/quantized_linear.h"
+#include "kernels/rounding.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
 
@@ -53,6 +65,10 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .pack = pack,
       .unpack = unpack,
       .linear = linear,
+      .round_row = round_row,
+      .pack_codes = pack_codes,
+      .unpack_codes = unpack_codes,
+      .quantized_linear = quantized_linear,
       .add = add,
       .add_scaled = add_scaled,
       .rms_norm = rms_norm,

@@ -98,6 +98,27 @@ def group_pairs(
     tl.store(counts + expert, tl.minimum(count, rows))
 
 
+@triton.jit
+def _pairs_of_tile(
+    members: tl.tensor,
+    counts: tl.tensor,
+    rows: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERT_BLOCK: tl.constexpr,
+    ROWS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """A tile's expert, its pairs, and which of those exist. Past the last tile, none does."""
+    every = tl.arange(0, EXPERT_BLOCK)
+    sizes = tl.load(counts + every, every < EXPERTS, 0)
+    tiles = tl.cdiv(sizes, ROWS)
+    is_before = tl.cumsum(tiles) <= tile
+    expert = tl.sum(is_before.to(tl.int32))
+    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
+    is_pair = place < tl.sum(tl.where(every == expert, sizes, 0))
+    return expert, tl.load(members + expert * rows + place, is_pair, 0).to(tl.int64), is_pair
+
+
 @triton.jit(do_not_specialize=["rows"])
 def grouped_matmul(
     x: tl.tensor,
@@ -122,16 +143,9 @@ def grouped_matmul(
     products. Otherwise x has a row for each pair. Programs past the last tile end at once.
     """
     tile = tl.program_id(0) // tl.cdiv(outputs, COLUMNS)
-    every = tl.arange(0, EXPERT_BLOCK)
-    sizes = tl.load(counts + every, every < EXPERTS, 0)
-    tiles = tl.cdiv(sizes, ROWS)
-    is_before = tl.cumsum(tiles) <= tile
-    expert = tl.sum(is_before.to(tl.int32))
+    expert, pair, is_pair = _pairs_of_tile(members, counts, rows, tile, EXPERTS, EXPERT_BLOCK, ROWS)
     if expert >= EXPERTS:
         return
-    place = (tile - tl.sum(tl.where(is_before, tiles, 0))) * ROWS + tl.arange(0, ROWS)
-    is_pair = place < tl.sum(tl.where(every == expert, sizes, 0))
-    pair = tl.load(members + expert * rows + place, is_pair, 0).to(tl.int64)
     column = tl.program_id(0) % tl.cdiv(outputs, COLUMNS) * COLUMNS + tl.arange(0, COLUMNS)
     depth = tl.arange(0, DEPTH)
     left = x + (pair // TOP_K if GATED else pair)[:, None] * inputs + depth[None, :]

@@ -18,7 +18,7 @@ logger = logging.getLogger(__name__)
 _SINGLE_FILE: Final = "model.safetensors"
 _INDEX_FILE: Final = "model.safetensors.index.json"
 _SMALL_FILES: Final = (
-    "config.json", "generation_config.json", _INDEX_FILE,
+    "config.json", "generation_config.json", "quantize_config.json", _INDEX_FILE,
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt",
     "*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja",
 )  # fmt: skip
@@ -55,6 +55,10 @@ class ModelFiles:
         """`config.json`, with the user's overrides. An override of None removes its key."""
         if (config := self.read("config.json")) is None:
             raise ModelError(f"{self._name} has no config.json")
+        if not config.get("quantization_config") and (apart := self.read("quantize_config.json")):
+            config["quantization_config"] = {
+                "quant_method": "gptq"
+            } | apart  # As AutoGPTQ wrote it.
         removed = {key for key, value in (overrides or {}).items() if value is None}
         return {
             key: value

@@ -88,6 +88,11 @@ def start(
     runner = make_runner(backend, _runner_options(options, backend, plugins))
     try:
         _check_architecture(config, runner, backend)
+        if options.quantization and not runner.quantizes:
+            raise UnsupportedError(
+                f"quantization={options.quantization!r}: the backend {backend.name!r} has a runner "
+                "of its own, which does not round weights"
+            )
         runner_limits.check_model(config, backend)
         context = runner_limits.context_to_ask_for(options, config, backend)
         options = dataclasses.replace(options, max_model_len=context)
@@ -174,6 +179,7 @@ def _spec(
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_num_seqs=options.max_num_seqs,
         on_progress=on_progress,
+        quantization=options.quantization,
     )
 
 
@@ -196,6 +202,11 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
     ):
         if getattr(options, option):
             require_feature(backend, feature, option)
+    if options.quantization in ("w8a8", "w4a8") and Feature.INT8_ACTIVATIONS not in features:
+        raise UnsupportedError(
+            f"quantization={options.quantization!r}: the backend {backend.name!r} does not declare "
+            f"{Feature.INT8_ACTIVATIONS}; 'wint{options.quantization[1]}' keeps float activations"
+        )
     block_size, num_blocks = (
         choose_block_size(backend, asked_block_size(options)),
         options.num_blocks,

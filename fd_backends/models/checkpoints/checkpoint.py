@@ -11,6 +11,8 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError
 from fd_backends.models.checkpoints.formats import FORMATS, StoredTensors
+from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
+from fd_backends.models.checkpoints.quantized.formats import QuantizedTensors
 from fd_backends.models.weights import Location, WeightSpec
 
 _CHUNK_VALUES: Final = 4 << 20
@@ -30,6 +32,12 @@ def wanted_by(weights: Iterable[WeightSpec]) -> dict[str, tuple[Location, ...]]:
             if weight.bias:
                 wanted[f"{tensor.module}.bias"] = tensor.bias_locations
     return wanted
+
+
+def row_slices(rows: range, width: int) -> Iterator[slice]:
+    """Cut some rows into pieces of a few megabytes."""
+    step = max(1, _CHUNK_VALUES // width)
+    return (slice(row, min(row + step, rows.stop)) for row in rows[::step])
 
 
 def _some(names: Iterable[str]) -> str:
@@ -68,12 +76,21 @@ class Checkpoint:
         """Read a part of a tensor, in pieces of whole rows."""
         return self._chunks(self._found[name], part)
 
+    def matrix(self, module: str) -> QuantizedMatrix | None:
+        """A module's weight as the checkpoint has quantized it, or None if it has not."""
+        location = self._found[f"{module}.weight"]
+        if not isinstance(self._stored, QuantizedTensors):
+            return None
+        matrix = self._stored.matrices.get(location.name)
+        if matrix and location != Location(location.name, location.shape):
+            raise ModelError(f"{location.name} is quantized, and so cannot be fused or transposed")
+        return matrix
+
     def _chunks(self, location: Location, part: Part) -> Iterator[NDArray[Any]]:
-        first, end = location.first_row + part[0].start, location.first_row + part[0].stop
+        own = range(location.first_row + part[0].start, location.first_row + part[0].stop)
         columns = [slice(axis.start, axis.stop) for axis in part[1:]]
-        step = max(1, _CHUNK_VALUES // math.prod(map(len, part[1:])))
-        for row in range(first, end, step):
-            at = (slice(row, min(row + step, end)), *columns)
+        for rows in row_slices(own, math.prod(map(len, part[1:]))):
+            at = (rows, *columns)
             at = at[::-1] if location.transposed else at
             if (index := location.index) is None:
                 chunk = self._stored.read(location.name, at)
@@ -85,8 +102,8 @@ class Checkpoint:
         for name in names:
             if (dtype := self._stored.dtypes[name]) not in FORMATS.values():
                 raise ModelError(
-                    f"the weight {name} is stored as {dtype}; quantized checkpoints are not "
-                    "supported, only bfloat16, float16 and float32"
+                    f"the weight {name} is stored as {dtype}; it must be bfloat16, float16 or "
+                    "float32, or quantized as config.json's quantization_config describes"
                 )
 
     def _find(self, wanted: Wanted) -> dict[str, Location]:

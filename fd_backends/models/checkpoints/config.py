@@ -11,6 +11,8 @@ from typing import Any
 import transformers
 
 from fd_backends.contract import ConfigError, ModelError
+from fd_backends.models.checkpoints.quantized.base import CheckpointFormat
+from fd_backends.models.checkpoints.quantized.formats import CONFIG_KEYS, read_format
 from fd_backends.models.checkpoints.unread_options import refuse_unread_options
 from fd_backends.models.family import ModelFamily
 from fd_backends.models.layers.decoder import Decoder
@@ -26,6 +28,8 @@ class ModelConfig:
     stored_dtype: str
     skipped_prefixes: tuple[str, ...]
     """How the names of the stored tensors begin that the model does not use."""
+    quantized: CheckpointFormat | None = None
+    """The reader of its weights, if the checkpoint is quantized."""
 
 
 def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> ModelConfig:
@@ -33,12 +37,8 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
     architecture = raw["architectures"][0]
     if not isinstance(family := families[architecture], ModelFamily):
         raise ModelError(f"the plugin for {architecture} gave {family!r}, which is no ModelFamily")
-    for key in ("quantization_config", "quantization", "compression_config"):
-        if raw.get(key):
-            raise ModelError(
-                f"the checkpoint is quantized ({key}={raw[key]!r:.80}); use a bfloat16, "
-                "float16 or float32 one"
-            )
+    quantized = read_format(raw)
+    raw = {key: value for key, value in raw.items() if key not in CONFIG_KEYS}
     config_class = _config_class(family, architecture)
     if raw.get("model_type", config_class.model_type) != config_class.model_type:
         raise ModelError(
@@ -59,7 +59,7 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
     except Exception as error:  # transformers checks values with many exception types.
         raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     stored_dtype = str(config.dtype or "bfloat16").removeprefix("torch.")
-    return _build(family, config, stored_dtype)
+    return dataclasses.replace(_build(family, config, stored_dtype), quantized=quantized)
 
 
 def _config_class(family: ModelFamily, architecture: str) -> Any:
@@ -110,17 +110,21 @@ def check_divisible(decoder: Decoder, ranks: int) -> None:
         )
 
 
-def check_same_model(
+def read_update_config(
     loaded: ModelConfig, raw: Mapping[str, Any], families: Mapping[str, ModelFamily]
-) -> None:
-    """Refuse an update whose `config.json` differs from the loaded one in more than its dtype."""
+) -> ModelConfig:
+    """Read an update's `config.json`, which may differ from the loaded one only in storage."""
     named = raw.get("architectures")
     family = families.get(str(named[0])) if isinstance(named, list) and named else None
     if type(family) is not type(loaded.family):
         raise ModelError(f"the update is of another family: architectures={named!r:.80}")
-    other = read_config(raw, families).decoder
-    if changed := dict.fromkeys(_differences("model", loaded.decoder, other)):
+    other = read_config(raw, families)
+    if changed := dict.fromkeys(_differences("model", loaded.decoder, other.decoder)):
         raise ModelError(f"the update's config.json describes another {', '.join(changed)}")
+    old, new = (one.quantized.method if one.quantized else None for one in (loaded, other))
+    if old != new:
+        raise ModelError(f"the update has quant_method={new!r}, and the loaded model {old!r}")
+    return other
 
 
 def _differences(name: str, old: Any, new: Any) -> Iterator[str]:

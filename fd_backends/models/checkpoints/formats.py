@@ -20,6 +20,7 @@ from fd_backends.models.checkpoints import paddle_names
 from fd_backends.support.checkpoint_files import is_leftover
 
 FORMATS: Final = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_MOST_MAPPED_BYTES: Final = 32 << 20
 
 
 class StoredTensors(ABC):
@@ -46,10 +47,12 @@ class ArrayTensors(StoredTensors):
 
 
 class SafetensorsFiles(StoredTensors):
-    """Tensors in a folder's safetensors files."""
+    """Tensors in a folder's safetensors files. An FP8 tensor is read as its bytes."""
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
+        self._open_files: dict[tuple[Path, str], Any] = {}
+        self._mapped_bytes = 0
         self.dtypes, self.shapes = {}, {}
         for path in weight_files(folder):
             self._index(path)
@@ -57,10 +60,26 @@ class SafetensorsFiles(StoredTensors):
             self.dtypes |= {name: "bfloat16" for name, kind in self.dtypes.items() if kind == "U16"}
 
     def read(self, name: str, at: tuple[slice, ...]) -> NDArray[Any]:
-        # Mapped pages count as this process's memory until the file is closed.
-        with safe_open(self._files[name], "numpy") as file:
-            chunk: NDArray[Any] = file.get_slice(name)[at]
+        is_fp8 = self.dtypes[name] == "F8_E4M3"  # safetensors hands that type only to torch.
+        part = self._open(self._files[name], "pt" if is_fp8 else "numpy").get_slice(name)[at]
+        if is_fp8:
+            import torch
+
+            part = part.view(torch.uint8).numpy().copy()
+        chunk: NDArray[Any] = np.asarray(part)
+        self._mapped_bytes += chunk.nbytes
         return chunk.view(ml_dtypes.bfloat16) if chunk.dtype == np.uint16 else chunk
+
+    def _open(self, path: Path, framework: str) -> Any:
+        """A file stays open for a while, since its header may list 100,000 small tensors.
+
+        Not for longer, because mapped pages count as this process's memory until it is closed.
+        """
+        if self._mapped_bytes > _MOST_MAPPED_BYTES:
+            self._open_files, self._mapped_bytes = {}, 0
+        if (path, framework) not in self._open_files:
+            self._open_files[path, framework] = safe_open(path, framework)
+        return self._open_files[path, framework]
 
     def _index(self, path: Path) -> None:
         try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -25,10 +25,16 @@ class Device:
     """The different rotations that the model's layers have asked for."""
     routed: list[Tensor] = dataclasses.field(default_factory=list)
     """The expert ids that each router has chosen so far in the forward pass that is running."""
+    quantized: Collection[str] = ()
+    """The weights whose handles come from `Ops.load_quantized`."""
 
     def weight(self, name: str) -> Weight:
         """The handle of a weight that this layer has declared."""
         return self.weights[self.prefix + name]
+
+    def is_quantized(self, name: str) -> bool:
+        """Whether a weight that this layer has declared is for the quantized ops."""
+        return self.prefix + name in self.quantized
 
     def within(self, name: str) -> Device:
         """The device as a part of this layer sees it, whose weights were declared `within` it."""

@@ -37,12 +37,14 @@ class Embedding(Layer):
     def weights(self) -> Iterable[WeightSpec]:
         table, head = self._table(self.module), self._table(self.head_module)
         if self._is_one_weight:
-            return [WeightSpec("embedding", "tied_embedding", (table,))]
+            return [
+                WeightSpec("embedding", "tied_embedding", (table,), quantizable=True, is_head=True)
+            ]
         if self.tied_head:
             head = dataclasses.replace(head, stored_at=table.locations + head.locations)
         return [
-            WeightSpec("embedding", "embedding", (table,)),
-            WeightSpec("head", "linear", (head,), self.head_bias),
+            WeightSpec("embedding", "embedding", (table,), quantizable=True),
+            WeightSpec("head", "linear", (head,), self.head_bias, quantizable=True, is_head=True),
         ]
 
     @property
@@ -57,14 +59,17 @@ class Embedding(Layer):
 
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
         ops, table = device.ops, device.weight("embedding")
-        embed = device.scaled(lambda ids: ops.embed(ids, table), self.embedding_multiplier)
+        op = "quantized_embed" if device.is_quantized("embedding") else "embed"
+        embed = device.scaled(lambda ids: getattr(ops, op)(ids, table), self.embedding_multiplier)
         return embed if device.rank.size == 1 else lambda ids: ops.all_gather(embed(ids))
 
     def bind_head(self, device: Device) -> Callable[[Tensor], Tensor]:
         """Return the function from hidden states to float32 logits."""
-        ops, head = device.ops, device.weight("embedding" if self._is_one_weight else "head")
+        name = "embedding" if self._is_one_weight else "head"
+        ops, head = device.ops, device.weight(name)
+        op = "quantized_logits" if device.is_quantized(name) else "logits"
         # The hidden states are scaled, since they are far narrower than the logits.
         own = device.scaled(
             lambda x: x if device.rank.size == 1 else ops.own_columns(x), 1 / self.logits_scaling
         )
-        return device.summed(lambda x: ops.logits(own(x), head))
+        return device.summed(lambda x: getattr(ops, op)(own(x), head))

@@ -75,8 +75,8 @@ class MixtureOfExperts(Layer):
         gate_up = tuple(tensor for gate, up, _ in experts for tensor in (gate, up))
         down = tuple(down for _, _, down in experts)
         yield from self.router.weights()
-        yield WeightSpec("experts_gate_up", "experts", gate_up, num_experts=count)
-        yield WeightSpec("experts_down", "experts", down, num_experts=count)
+        yield WeightSpec("experts_gate_up", "experts", gate_up, num_experts=count, quantizable=True)
+        yield WeightSpec("experts_down", "experts", down, num_experts=count, quantizable=True)
         yield from weights_of(self.shared_expert, self.shared_gate)
 
     def needed_ops(self) -> Iterable[str]:
@@ -88,13 +88,14 @@ class MixtureOfExperts(Layer):
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
         ops, route, routed = device.ops, self.router.bind(device), device.routed
         gate_up, down = device.weight("experts_gate_up"), device.weight("experts_down")
+        op = "apply_quantized_experts" if device.is_quantized("experts_down") else "apply_experts"
         shared = self.shared_expert and self.shared_expert.bind_unsummed(device)
         gate = self.shared_gate and self.shared_gate.bind(device)
 
         def forward(x: Tensor) -> Tensor:
             ids, weights = route(x)
             routed.append(ids)
-            out = ops.apply_experts(x, ids, weights, gate_up, down)
+            out = getattr(ops, op)(x, ids, weights, gate_up, down)
             return ops.add_weighted(out, shared(x), gate(x)[1] if gate else None) if shared else out
 
         return device.summed(forward)

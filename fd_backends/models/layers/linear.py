@@ -25,7 +25,7 @@ class Linear(Layer):
             TensorSpec(module, (sum(one.size for one in sections), inputs), 0, tuple(sections))
             for module, sections in modules.items()
         )
-        return cls(WeightSpec(name, "linear", tuple(tensors), bias))
+        return cls(WeightSpec(name, "linear", tuple(tensors), bias, quantizable=True))
 
     @classmethod
     def row_parallel(
@@ -33,7 +33,7 @@ class Linear(Layer):
     ) -> Linear:
         """A product whose inputs a column-parallel one has left shared out. The ranks sum it."""
         tensor = TensorSpec(module, (outputs, inputs.size), 1, (inputs,))
-        return cls(WeightSpec(name, "linear", (tensor,), bias))
+        return cls(WeightSpec(name, "linear", (tensor,), bias, quantizable=True))
 
     def weights(self) -> Iterable[WeightSpec]:
         return [self.weight]
@@ -41,6 +41,8 @@ class Linear(Layer):
     def bind_unsummed(self, device: Device) -> Callable[[Tensor], Tensor]:
         """Return this rank's part of the product, for a caller that sums over the ranks itself."""
         ops, weight = device.ops, device.weight(self.weight.name)
+        if device.is_quantized(self.weight.name):
+            return lambda x: ops.quantized_linear(x, weight)
         return lambda x: ops.linear(x, weight)
 
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:

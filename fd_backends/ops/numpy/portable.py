@@ -20,6 +20,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    QuantizedSource,
     RopeOptions,
     RouterOptions,
     Scores,
@@ -27,8 +28,9 @@ from fd_backends.contract import (
     WeightSource,
 )
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.numpy import experts, sampling
+from fd_backends.ops.numpy import experts, quantized, sampling
 from fd_backends.ops.numpy.attention import attend_densely
+from fd_backends.ops.packed_weights import PackedWeight, pack
 
 
 class _Weight(NamedTuple):
@@ -161,6 +163,30 @@ class NumpyOps(Ops):
 
     def join_columns(self, parts: Sequence[Ints]) -> Tensor:
         return np.concatenate(parts, axis=1)
+
+    def load_quantized(self, source: QuantizedSource) -> PackedWeight:
+        return pack(source, np.asarray)
+
+    def move_quantized_weight(self, weight: PackedWeight, *, to_host: bool) -> PackedWeight:
+        return weight
+
+    def quantized_embed(self, ids: Ints, weight: PackedWeight) -> Tensor:
+        return quantized.embed(ids, weight)
+
+    def quantized_linear(self, x: Floats, weight: PackedWeight) -> Tensor:
+        return quantized.linear(x, weight)
+
+    def quantized_logits(self, x: Floats, weight: PackedWeight) -> Tensor:
+        return self.quantized_linear(x, weight)
+
+    def apply_quantized_experts(
+        self, x: Floats, ids: Ints, weights: Floats, gate_up: PackedWeight, down: PackedWeight
+    ) -> Tensor:
+        def expert(number: int, rows: Floats) -> Any:
+            inner = self.quantized_linear(rows, quantized.one_expert(gate_up, number))
+            return self.quantized_linear(self.gated_silu(inner), quantized.one_expert(down, number))
+
+        return experts.mix(x, ids, weights, expert)
 
     def edit_logits(self, logits: Floats, edits: LogitEdits) -> Tensor:
         return sampling.edit_logits(logits, edits)

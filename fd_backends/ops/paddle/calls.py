@@ -7,6 +7,7 @@ from typing import Any
 import paddle
 from paddle.incubate.nn import functional as incubating
 from paddle.nn.functional.flash_attention import flash_attn_unpadded
+from paddle.nn.quant import weight_only_linear
 
 
 class ChipCalls:
@@ -30,3 +31,7 @@ class ChipCalls:
     def batched_gemm(self, *args: Any, **options: Any) -> Any:
         """Multiply each group of consecutive rows by a matrix of its own."""
         return incubating.batched_gemm(*args, **options)
+
+    def weight_only_linear(self, *args: Any, **options: Any) -> Any:
+        """Multiply by a weight of int8 or int4 codes, in the chip's own layout."""
+        return weight_only_linear(*args, **options)

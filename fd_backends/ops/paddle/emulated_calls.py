@@ -1,4 +1,4 @@
-"""Stand-ins for the chips' attention kernels and grouped product, which Paddle's CPU lacks.
+"""Stand-ins for the chips' attention kernels and special products, which Paddle's CPU lacks.
 
 Each refuses what its kernel's source requires or silently assumes, and computes the result in
 NumPy. Unlike the kernels they also take float32, the one type that an emulation computes in.
@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from fd_backends.contract import Tensor
 from fd_backends.ops.paddle.calls import ChipCalls
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.weight_only import WeightOnlyKernel
 
 _SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
 _SCORES_AT_ONCE: Final = 1 << 22
@@ -93,7 +94,14 @@ class EmulatedCalls(ChipCalls):
     `ignores_scale` and `aligns_at_end` are the ways in which flash attention's builds differ.
     """
 
-    def __init__(self, *, ignores_scale: bool = False, aligns_at_end: bool = True) -> None:
+    def __init__(
+        self,
+        *,
+        ignores_scale: bool = False,
+        aligns_at_end: bool = True,
+        weight_only: WeightOnlyKernel | None = None,
+    ) -> None:
+        self.weight_only = weight_only
         self.ignores_scale = ignores_scale
         self.aligns_at_end = aligns_at_end
 
@@ -238,3 +246,28 @@ class EmulatedCalls(ChipCalls):
         groups = np.split(rows, np.cumsum(batch_sizes[:-1], dtype=int))
         pairs = zip(groups, matrices.swapaxes(1, 2) if trans_rhs else matrices, strict=True)
         return like(lhs, np.concatenate([own @ matrix.astype(np.float32) for own, matrix in pairs]))
+
+    def weight_only_linear(
+        self, x: Tensor, weight: Tensor, *, weight_scale: Tensor, weight_dtype: str, group_size: int
+    ) -> Tensor:
+        chip, inputs, outputs = self.weight_only, x.shape[1], weight_scale.shape[-1]
+        assert chip is not None
+        bits, size = int(weight_dtype[-1]), inputs if group_size == -1 else group_size
+        _require(weight_dtype in chip.codes, "the chip has a kernel for the type of codes")
+        _require(max(group_size, 0) in chip.group_sizes, "the chip has a kernel for the group size")
+        _require(weight.dtype == paddle.int8, "codes are int8")
+        _require(weight.shape == [outputs * bits // 8, inputs], "codes are [out * bits / 8, in]")
+        _require(inputs % 64 == outputs % 64 == inputs % size == 0, "whole tiles and groups")
+        groups = [] if group_size == -1 else [inputs // size]
+        _require(weight_scale.shape == [*groups, outputs], "scales are [groups, out] or [out]")
+        scale_type = paddle.float32 if chip.float32_scales else x.dtype
+        _require(weight_scale.dtype == scale_type, "the scales have the type that the chip reads")
+        stored, zero = to_host(weight).view(np.uint8), 1 << (bits - 1)
+        if bits == 4:
+            stored = np.stack([stored & 15, stored >> 4], axis=-1)
+        codes = np.empty(outputs * inputs, np.float32)
+        order = chip.arrange(np.arange(codes.size, dtype=np.int32).reshape(outputs, inputs), bits)
+        codes[order.ravel()] = (stored ^ zero if chip.layout == "plain" else stored).ravel()
+        scales = to_host(weight_scale).astype(np.float32).reshape(-1, outputs).T
+        values = (codes.reshape(outputs, -1, size) - zero) * scales[..., None]
+        return like(x, to_host(x).astype(np.float32) @ values.reshape(outputs, inputs).T)

@@ -6,6 +6,7 @@ Except in `run_grouped`, the host reads no value, and more experts take no more 
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any
 
 import paddle
 
@@ -64,22 +65,30 @@ def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return _argsort(flat), is_own.astype("int32").sum(1).astype("int64")
 
 
-def _through_experts(
-    tiles: Tensor, owners: Tensor, gate_up: Tensor, down: Tensor, act: Activation
+def plain_product(tiles: Tensor, owners: Tensor, weight: Tensor) -> Tensor:
+    """Multiply each tile of [tiles, height, in] by a gathered copy of the expert that owns it."""
+    return paddle.matmul(tiles, paddle.index_select(weight, owners), transpose_y=True)
+
+
+def run_in_tiles(
+    x: Tensor,
+    ids: Tensor,
+    experts: int,
+    projections: tuple[Any, Any],
+    act: Activation,
+    product: Callable[[Tensor, Tensor, Any], Tensor] = plain_product,
 ) -> Tensor:
-    """Pass each tile of [tiles, height, hidden] through its owner, and join their rows."""
-    inner = paddle.matmul(tiles, paddle.index_select(gate_up, owners), transpose_y=True)
-    inner = act(inner.flatten(0, 1)).reshape([*tiles.shape[:2], -1])
-    return paddle.matmul(inner, paddle.index_select(down, owners), transpose_y=True).flatten(0, 1)
-
-
-def run_in_tiles(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Activation) -> Tensor:
     """Return each pair's result, [T * K, hidden], as `ops.expert_tiles` describes."""
-    (rows, top_k), experts, take = ids.shape, down.shape[0], paddle.index_select
+
+    def through_experts(tiles: Tensor, owners: Tensor) -> Tensor:
+        inner = act(product(tiles, owners, projections[0]).flatten(0, 1))
+        return product(inner.reshape([*tiles.shape[:2], -1]), owners, projections[1]).flatten(0, 1)
+
+    (rows, top_k), take = ids.shape, paddle.index_select
     height, count = tile_shape(rows * top_k, experts)
     if height == 1:
         pairs = x.unsqueeze(1).expand([rows, top_k, -1]).reshape([count, 1, -1])
-        return _through_experts(pairs, ids.flatten(), gate_up, down, act)
+        return through_experts(pairs, ids.flatten())
     order, counts = _sort_by_expert(ids, experts)
     tiles = (counts + (height - 1)) // height
     tile_ends, numbers = _cumsum(tiles), _numbers(count * height)
@@ -90,7 +99,7 @@ def run_in_tiles(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Act
     sources = take(order, in_order.flatten().clip(max=rows * top_k - 1)) // top_k
     tiled = take(x, sources).reshape([count, height, -1])
     places = _argsort(order) + take(padding_before, ids.flatten())
-    return take(_through_experts(tiled, owners, gate_up, down, act), places)
+    return take(through_experts(tiled, owners), places)
 
 
 def run_grouped(
@@ -106,3 +115,9 @@ def run_grouped(
     sizes, rows = counts.numpy().tolist(), paddle.index_select(x, order // ids.shape[1])
     inner = act(gemm(rows, gate_up, sizes, trans_rhs=True))
     return paddle.index_select(gemm(inner, down, sizes, trans_rhs=True), _argsort(order))
+
+
+def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
+    """Sum each row's results [T * K, hidden] by its float32 weights [T, K]."""
+    each = results.reshape([*weights.shape, -1]).astype("float32")
+    return (each * weights.unsqueeze(2)).sum(1).astype(results.dtype)

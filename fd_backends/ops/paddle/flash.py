@@ -19,9 +19,10 @@ from fd_backends.ops.paddle.calls import ChipCalls
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
 from fd_backends.ops.paddle.fused import FLASH_LIMITS, FUSED_OPS, ONE_PROMPT_KERNELS
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
-from fd_backends.ops.paddle.split_cache import Heads, SplitCache, SplitCacheOps
+from fd_backends.ops.paddle.split_cache import Heads, SplitCache
 from fd_backends.ops.paddle.split_graphs import SplitCacheGraphs
 from fd_backends.ops.paddle.step_parts import StepPart, flash_calls, flash_gathers, flash_lengths
+from fd_backends.ops.paddle.weight_only_ops import WeightOnlyOps
 from fd_backends.runner.decode_graphs import MOST_ROWS
 
 _DECODE: Final = "flash_attn_unpadded for decoding"
@@ -30,7 +31,7 @@ _CHUNKS: Final = "flash_attn_unpadded for chunks"
 _MOST_GATHER_BYTES: Final = 1 << 30
 
 
-class FlashPaddleOps(SplitCacheOps):
+class FlashPaddleOps(WeightOnlyOps):
     """The ops of a Paddle device that has flash attention. Keys and values have separate caches.
 
     A subclass with a paged kernel declares it on `attend_decode`, and sets `heads_first` to the
@@ -51,13 +52,15 @@ class FlashPaddleOps(SplitCacheOps):
         graphs: bool = False,
         emulated: bool = False,
     ) -> None:
-        super().__init__(device, dtype, fused, graphs=graphs)
+        super().__init__(device, dtype, fused, graphs=graphs, emulated=emulated)
         table = kernels_of(self)
         table.leave_out(*ONE_PROMPT_KERNELS)
         self.calls = ChipCalls()
-        """Paddle's attention kernels and grouped product, or their stand-ins."""
+        """Paddle's attention kernels and special products, or their stand-ins."""
         if emulated:
-            self.calls = EmulatedCalls(ignores_scale=self.flash_ignores_scale)
+            self.calls = EmulatedCalls(
+                ignores_scale=self.flash_ignores_scale, weight_only=self.weight_only
+            )
             table.allow_any_dtype()
             table.give_up("CUDAGraph", "an emulation captures no graphs")
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    QuantizedSource,
     Rank,
     RopeOptions,
     RouterOptions,
@@ -38,6 +40,7 @@ from fd_backends.ops.paddle.attention import (
     plan_of,
 )
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.quantized import PackedProducts
 from fd_backends.ops.paddle.sampling import Sampler
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
@@ -325,19 +328,53 @@ class PaddleOps(Ops):
 
     def _run_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
         """Each row's result from each of its experts, [T * K, hidden]. A kernel may replace it."""
-        return experts.run_in_tiles(x, ids, gate_up.values, down.values, self.gated_silu)
+        projections = gate_up.values, down.values
+        return experts.run_in_tiles(x, ids, down.values.shape[0], projections, self.gated_silu)
 
     def apply_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> Tensor:
-        results = self._run_experts(x, ids, gate_up, down).reshape([*ids.shape, -1])
-        return (results.astype("float32") * weights.unsqueeze(2)).sum(1).astype(x.dtype)
+        return experts.weighted_sum(self._run_experts(x, ids, gate_up, down), weights)
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         return x + (y if weights is None else (y.astype("float32") * weights).astype(x.dtype))
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return paddle.concat([*parts], axis=1)
+
+    @cached_property
+    def _packed(self) -> PackedProducts:
+        return PackedProducts(self.place, self.dtype)
+
+    def load_quantized(self, source: QuantizedSource) -> Weight:
+        self._make_current()
+        return self._packed.load(source)
+
+    def move_quantized_weight(self, weight: Weight, *, to_host: bool) -> Weight:
+        return PaddleOps.move_weight(self, weight, to_host=to_host)
+
+    def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return self._packed.embed(ids, weight)
+
+    def _packed_product(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._packed.linear(x, weight)
+
+    # A kernel may replace the product for one kind of code, and leave the other alone.
+    _int4_product = _int8_product = _packed_product
+
+    def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        kernels = {"int4": self._int4_product, "int8": self._int8_product}
+        return kernels.get(weight.format.codes, self._packed_product)(x, weight)
+
+    def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
+        return self.quantized_linear(x, weight).astype("float32")
+
+    def apply_quantized_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        count, product = down.codes.shape[0], self._packed.tile_product
+        results = experts.run_in_tiles(x, ids, count, (gate_up, down), self.gated_silu, product)
+        return experts.weighted_sum(results, weights)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return self._sampler.edit_logits(logits, edits)

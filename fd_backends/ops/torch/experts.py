@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Final
+from typing import Any, Final
 
 import torch
 from torch import Tensor
@@ -11,6 +11,8 @@ from torch.nn import functional
 
 from fd_backends.contract import RouterOptions
 from fd_backends.ops.expert_tiles import tile_shape
+from fd_backends.ops.packed_weights import PackedWeight
+from fd_backends.ops.torch.quantized import tile_product
 
 Activation = Callable[[Tensor], Tensor]
 
@@ -64,11 +66,16 @@ def run_grouped(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Acti
 
 
 def run_in_tiles(
-    x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Activation, dtype: torch.dtype
+    x: Tensor, ids: Tensor, gate_up: Any, down: Any, act: Activation, dtype: torch.dtype
 ) -> Tensor:
-    """Return the same from batched products in `dtype`, as `ops.expert_tiles` describes."""
-    height, count = tile_shape(ids.numel(), len(down))
-    order, counts = _sort_by_expert(ids, len(down))
+    """Return the same from batched products in `dtype`, as `ops.expert_tiles` describes.
+
+    The projections are tensors, or packed weights.
+    """
+    is_packed = isinstance(down, PackedWeight)
+    experts = len(down.codes if is_packed else down)
+    height, count = tile_shape(ids.numel(), experts)
+    order, counts = _sort_by_expert(ids, experts)
     tiles = (counts + height - 1) // height
     tile_ends, numbers = tiles.cumsum(0), torch.arange(count * height, device=x.device)
     owners = (numbers[:count, None] >= tile_ends).sum(1).minimum(ids.max())
@@ -76,9 +83,19 @@ def run_in_tiles(
     in_order = numbers.view(count, height) - padding_before[owners, None]
     rows = x[order[in_order.flatten().clamp(max=len(order) - 1)] // ids.shape[1]]
 
-    def product(rows: Tensor, weight: Tensor) -> Tensor:
-        wide = rows.view(count, height, -1).to(dtype) @ weight[owners].to(dtype).mT
+    def product(rows: Tensor, weight: Any) -> Tensor:
+        tiled = rows.view(count, height, -1).to(dtype)
+        wide = (
+            tile_product(tiled, owners, weight)
+            if is_packed
+            else tiled @ weight[owners].to(dtype).mT
+        )
         return wide.flatten(0, 1).to(x.dtype)
 
     places = order.argsort() + padding_before[ids.flatten()]
     return product(act(product(rows, gate_up)), down)[places]
+
+
+def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
+    """Sum each row's results [T * K, hidden] by its float32 weights [T, K]."""
+    return (results.view(*weights.shape, -1) * weights[..., None]).sum(1).to(results.dtype)

@@ -6,7 +6,6 @@ import logging
 from collections.abc import Sequence
 from typing import Any, Final, NamedTuple
 
-import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, distributed
@@ -24,6 +23,7 @@ from fd_backends.contract import (
     LogitEdits,
     LogprobQuery,
     Ops,
+    QuantizedSource,
     Rank,
     RopeOptions,
     RouterOptions,
@@ -32,7 +32,8 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.torch import experts, ranks, sampling
+from fd_backends.ops.packed_weights import PackedWeight, pack
+from fd_backends.ops.torch import experts, quantized, ranks, sampling
 from fd_backends.ops.torch.attention import attend_densely
 from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
 
@@ -52,9 +53,7 @@ def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> _We
     values = torch.empty(source.shape, dtype=dtype, device=device)
     rows, row = values.flatten(0, 1) if source.role == "experts" else values, 0
     for chunk in source.chunks():
-        # torch knows no NumPy bfloat16, so the values travel as bytes.
-        stored = torch.tensor(chunk.view(np.uint8), device=device)
-        rows[row : row + len(chunk)] = stored.view(getattr(torch, source.format))
+        rows[row : row + len(chunk)] = quantized.to_device(chunk, device)
         row += len(chunk)
     bias = None if source.bias is None else torch.tensor(source.bias, dtype=dtype, device=device)
     return _Weight(values, bias)
@@ -281,13 +280,38 @@ class TorchOps(Ops):
                 results = experts.run_grouped(*arguments)
             else:
                 results = experts.run_in_tiles(*arguments, dtype)
-            return (results.view(*ids.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+            return experts.weighted_sum(results, weights)
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         return x + y if weights is None else (x + weights * y).to(x.dtype)
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([*parts], dim=1)
+
+    def load_quantized(self, source: QuantizedSource) -> PackedWeight:
+        return pack(source, lambda array: quantized.to_device(array, self.device))
+
+    def move_quantized_weight(self, weight: Any, *, to_host: bool) -> Any:
+        return TorchOps.move_weight(self, weight, to_host=to_host)
+
+    def quantized_embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
+        with without_autocast(self.device):
+            return quantized.embed(ids, weight).to(self.dtype).contiguous()
+
+    def quantized_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        with without_autocast(self.device):
+            return quantized.linear(x.to(self._product_dtype()), weight).to(self.dtype)
+
+    def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        return self.quantized_linear(x, weight).float()
+
+    def apply_quantized_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: PackedWeight, down: PackedWeight
+    ) -> Tensor:
+        with without_autocast(self.device):
+            dtype = self._product_dtype()
+            results = experts.run_in_tiles(x, ids, gate_up, down, self.gated_silu, dtype)
+            return experts.weighted_sum(results, weights)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return sampling.edit_logits(logits, edits)

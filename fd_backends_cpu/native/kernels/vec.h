@@ -2,7 +2,7 @@
 #pragma once
 
 #define FD_INLINE inline __attribute__((always_inline))
-#define FD_UNROLL _Pragma("GCC unroll 16")
+#define FD_UNROLL _Pragma("GCC unroll 32")
 
 namespace fd::FD_VARIANT {
 
@@ -19,6 +19,7 @@ constexpr int kTileRows = 4;  // 16 registers, and a multiply needs one of its o
 
 constexpr int kCacheLine = 64;
 constexpr float kInf = std::numeric_limits<float>::infinity();
+constexpr float kRounder = 0x1.8p23f;  // Adding it leaves the nearest integer in the low bits.
 
 typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));  // Comparisons give -1 or 0.
@@ -97,6 +98,29 @@ FD_INLINE Vec load_float16(const char* from) {
 #endif
 }
 
+// Loads one narrow integer for each lane. GCC 12 would widen a generic vector in several pieces.
+template <class T>
+FD_INLINE Ints load_widened(const void* from) {
+#if defined(FD_AVX512)
+  if constexpr (sizeof(T) == 2) return Ints(_mm512_cvtepu16_epi32(load<__m256i>(from)));
+  const __m128i bytes = load<__m128i>(from);
+  return Ints(std::is_signed_v<T> ? _mm512_cvtepi8_epi32(bytes) : _mm512_cvtepu8_epi32(bytes));
+#elif defined(FD_AVX2)
+  if constexpr (sizeof(T) == 2) return Ints(_mm256_cvtepu16_epi32(load<__m128i>(from)));
+  const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
+  return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
+#else
+  Ints wide;
+  for (int i = 0; i < kLanes; ++i) wide[i] = load<T>(static_cast<const T*>(from) + i);
+  return wide;
+#endif
+}
+
+FD_INLINE Vec load_floats(const char* from, Format format) {
+  if (format == Format::kBfloat16) return Vec(Bits(load_widened<uint16_t>(from)) << 16);
+  return format == Format::kFloat16 ? load_float16(from) : load(from);
+}
+
 FD_INLINE bool any(Ints mask) {
 #if defined(FD_AVX512)
   return _mm512_movepi32_mask(__m512i(mask));
@@ -129,7 +153,7 @@ constexpr float kExpFloor = -80;
 
 // e^x for x <= 0, to about one unit in the last place: 2^n * e^r with |r| <= ln(2) / 2.
 FD_INLINE Vec exp_negative(Vec x) {
-  const Vec rounder = splat(0x1.8p23f);  // Adding it leaves the nearest integer in the low bits.
+  const Vec rounder = splat(kRounder);
   const Vec shifted = mul_add(x, splat(1.44269504f), rounder);
   const Vec n = shifted - rounder;
   // ln(2) in two parts, the first so short that its product with n is exact.

@@ -1,0 +1,141 @@
+"""The one description of a quantized weight, whatever checkpoint or mode it comes from."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, Final, Literal, NamedTuple, TypeAlias
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract.arrays import Floats, Ints
+from fd_backends.contract.weights import WeightSource
+
+QuantizationMode: TypeAlias = Literal["wint8", "wint4", "w8a8", "w4a8"]
+"""The ways in which float weights can be rounded while they load."""
+
+QUANTIZATION_BLOCK: Final = 32
+"""Every group is a multiple of this many columns, and activations are rounded in such blocks."""
+
+_FP8_VALUES: Final = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class QuantizedFormat:
+    """How a matrix is quantized. Each weight is `(code - zero point) * scale`.
+
+    Consecutive columns form groups. Each row has a scale, and perhaps a zero point, for each group.
+    """
+
+    codes: Literal["int4", "int8", "fp8"]
+    """Integer codes are unsigned. An "fp8" code is the bits of an E4M3 number, and never NaN."""
+    group_size: int
+    scale_format: Literal["float32", "float16", "bfloat16"] = "bfloat16"
+    """The type that holds the scales exactly. A scale may be negative."""
+    has_zeros: bool = False
+    """Whether groups have zero points of their own. Otherwise all have `zero`."""
+    short_scales: bool = False
+    """A promise that lets a backend keep each scale in one byte: it is a bfloat16 with four bits
+    of mantissa, and its exponent is at most 7 below the highest in its row."""
+    int8_activations: bool = False
+    """Whether a product first rounds x, in blocks of 32 columns. With `peak` as a block's largest
+    magnitude, or 1e-30 if that is more, x becomes `rint(x * (127 / peak)) * (peak / 127)`. It is
+    set only for a backend that declares `Feature.INT8_ACTIVATIONS`, and never with zero points."""
+
+    @property
+    def bits(self) -> int:
+        """The width of one code."""
+        return 4 if self.codes == "int4" else 8
+
+    @property
+    def zero(self) -> int:
+        """The usual zero point: 8, 128, or 0 for "fp8"."""
+        return 0 if self.codes == "fp8" else 1 << (self.bits - 1)
+
+    def code_values(self) -> Floats:
+        """Return the number that each of the 256 values of a byte stands for, as a code."""
+        return _FP8_VALUES if self.codes == "fp8" else np.arange(256, dtype=np.float32)
+
+
+class QuantizedRows(NamedTuple):
+    """Some rows of a quantized matrix, on the host."""
+
+    codes: NDArray[np.uint8]
+    """[rows, groups * group_size], one code to a byte."""
+    scales: NDArray[Any]
+    """[rows, groups], in the `scale_format`."""
+    zeros: NDArray[np.uint8] | None = None
+    """[rows, groups], if the format has zero points."""
+
+    def dequantize(self, format: QuantizedFormat) -> Floats:
+        """Return the weight in each column."""
+        codes = self.codes.reshape(*self.scales.shape, -1)
+        values = _FP8_VALUES[codes] if format.codes == "fp8" else codes.astype(np.float32)
+        values -= format.zero if self.zeros is None else self.zeros[..., None]
+        values *= self.scales.astype(np.float32)[..., None]
+        return values.reshape(self.codes.shape)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class QuantizedSource:
+    """Describes one quantized weight to the `Ops` that load it, and reads it on demand."""
+
+    name: str
+    role: Literal["linear", "embedding", "tied_embedding", "experts"]
+    """As in `WeightSource`."""
+    shape: tuple[int, ...]
+    """That of the weight which it stands for: [out, in], or [E, out, in]."""
+    format: QuantizedFormat
+    num_groups: int
+    chunks: Callable[[], Iterator[QuantizedRows]]
+    """Reads it in order, in pieces of whole rows. No piece holds rows of two experts."""
+    places: Ints | None = None
+    """The column that belongs to each input: [in], or [E, in]. With None, input k has column k.
+    Columns that belong to no input are padding, and their codes mean nothing."""
+    bias: Floats | None = None
+    shard: tuple[int, int] = (0, 1)
+    """As in `WeightSource`."""
+
+    @property
+    def loader(self) -> str:
+        """The name of the op that loads it."""
+        return "load_quantized"
+
+    @property
+    def width(self) -> int:
+        """How many columns it has, padding included."""
+        return self.num_groups * self.format.group_size
+
+    @property
+    def num_bytes(self) -> int:
+        """The least memory that its codes, scales and zero points can take."""
+        format = self.format
+        scale_bytes = 1 if format.short_scales else np.dtype(format.scale_format).itemsize
+        row = self.width * format.bits // 8 + self.num_groups * (scale_bytes + format.has_zeros)
+        return math.prod(self.shape[:-1]) * row
+
+    def dequantized(self) -> WeightSource:
+        """Return the same weight in float32, as `load_weight` or `load_experts` takes it."""
+        outputs, inputs = self.shape[-2:]
+
+        def chunks() -> Iterator[Floats]:
+            row = 0
+            for chunk in self.chunks():
+                columns: slice | Ints = slice(inputs)
+                if self.places is not None:
+                    columns = self.places.reshape(-1, inputs)[row // outputs]
+                yield np.ascontiguousarray(chunk.dequantize(self.format)[:, columns])
+                row += len(chunk.codes)
+
+        return WeightSource(
+            name=self.name,
+            role=self.role,
+            shape=self.shape,
+            format="float32",
+            chunks=chunks,
+            bias=self.bias,
+            shard=self.shard,
+        )

@@ -1,0 +1,1 @@
+"""Reading quantized checkpoints. Each format has a file, and `formats.py` chooses among them."""

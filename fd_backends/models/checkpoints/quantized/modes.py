@@ -1,0 +1,63 @@
+"""The option `quantization`: which float weights are rounded while they load, and to what."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from fd_backends.contract import (
+    QUANTIZATION_BLOCK,
+    Ops,
+    QuantizationMode,
+    QuantizedFormat,
+    QuantizedRows,
+)
+from fd_backends.models.checkpoints.checkpoint import Checkpoint
+from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
+from fd_backends.models.layers.decoder import Decoder
+from fd_backends.models.weights import TensorSpec, WeightSpec
+
+
+class Rounding:
+    """Shows a checkpoint's float weights as quantized ones. Rows are rounded as they are read.
+
+    A few weights do most harm when they are rounded, and are treated more gently:
+
+    - The head keeps 8 bits and float activations, since its errors reach the logits undamped.
+    - In the first sixth of the layers, attention's queries, keys and values keep 8 bits.
+
+    With 4 bits, short scales make up for those bytes.
+    """
+
+    def __init__(self, mode: QuantizationMode, ops: Ops, decoder: Decoder) -> None:
+        self._mode, self._ops = mode, ops
+        self._sensitive = {f"layers.{index}.qkv" for index in range(len(decoder.layers) // 6)}
+
+    def format(self, spec: WeightSpec) -> QuantizedFormat:
+        """The format that a weight is rounded to."""
+        is_narrow = self._mode in ("wint4", "w4a8") and not spec.is_head
+        codes: Any = "int4" if is_narrow and spec.name not in self._sensitive else "int8"
+        inputs = spec.tensors[0].shape[1]
+        whole_row = inputs + -inputs % QUANTIZATION_BLOCK
+        return QuantizedFormat(
+            codes=codes,
+            group_size=self._ops.quantization_group_sizes[codes] or whole_row,
+            short_scales=is_narrow,
+            int8_activations=self._mode in ("w8a8", "w4a8") and not spec.is_head,
+        )
+
+    def matrix(
+        self, checkpoint: Checkpoint, spec: WeightSpec, tensor: TensorSpec
+    ) -> QuantizedMatrix:
+        """One of a weight's tensors. Every rank rounds whole rows, and so gets the same codes."""
+        outputs, inputs = tensor.shape
+        format = self.format(spec)
+
+        def read(rows: slice) -> QuantizedRows:
+            part = range(rows.start, rows.stop), range(inputs)
+            first, *more = checkpoint.chunks(f"{tensor.module}.weight", part)
+            rounded = self._ops.round_weights(np.vstack([first, *more]) if more else first, format)
+            return rounded._replace(codes=rounded.codes[:, :inputs])
+
+        return QuantizedMatrix(shape=(outputs, inputs), format=format, read=read)

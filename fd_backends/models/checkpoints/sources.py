@@ -1,0 +1,137 @@
+"""Describing each weight that the layers declare to the ops: one rank's parts, joined."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Iterator
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import ModelError, QuantizedRows, QuantizedSource, Rank, WeightSource
+from fd_backends.models.checkpoints.checkpoint import Checkpoint, Part, row_slices
+from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
+from fd_backends.models.checkpoints.quantized.columns import plan_columns
+from fd_backends.models.checkpoints.quantized.modes import Rounding
+from fd_backends.models.layers.decoder import Decoder
+from fd_backends.models.weights import WeightSpec
+
+logger = logging.getLogger(__name__)
+
+Source: TypeAlias = WeightSource | QuantizedSource
+
+
+def describe_weights(
+    decoder: Decoder, checkpoint: Checkpoint, rank: Rank, rounding: Rounding | None = None
+) -> list[Source]:
+    """Describe one rank's part of every weight. Only biases and column orders are read yet."""
+    sources: dict[str, Source] = {}
+    mixed = []
+    for spec in decoder.weights():
+        sources[spec.name] = plain = _plain_source(spec, checkpoint, rank)
+        if not spec.quantizable:
+            continue
+        parts = [
+            (
+                rounding.matrix(checkpoint, spec, t) if rounding else checkpoint.matrix(t.module),
+                part,
+            )
+            for t in spec.tensors
+            for part in t.parts(rank)
+        ]
+        if quantized := _quantized_source(plain, parts):
+            sources[spec.name] = quantized
+        elif any(matrix for matrix, _ in parts):
+            mixed.append(spec.name)
+    mixed += _keep_experts_alike(sources)
+    if mixed and rank.index == 0:
+        logger.warning(
+            "%d weights, such as %s, are dequantized and take more memory: each joins modules that "
+            "the checkpoint quantizes in different ways",
+            len(mixed),
+            mixed[0],
+        )
+    return [*sources.values()]
+
+
+def _keep_experts_alike(sources: dict[str, Source]) -> list[str]:
+    """One op takes both of a layer's projections. Dequantize one if the other is plain."""
+    experts = {name: one for name, one in sources.items() if one.role == "experts"}
+    plain = {n.rpartition(".")[0] for n, one in experts.items() if isinstance(one, WeightSource)}
+    changed = {
+        name: one.dequantized()
+        for name, one in experts.items()
+        if isinstance(one, QuantizedSource) and name.rpartition(".")[0] in plain
+    }
+    sources |= changed
+    return [*changed]
+
+
+def _plain_source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> WeightSource:
+    formats = {checkpoint.format(f"{tensor.module}.weight") for tensor in spec.tensors}
+    common = formats.pop() if len(formats) == 1 else "float32"
+    parts = [(tensor.module, part) for tensor in spec.tensors for part in tensor.parts(rank)]
+
+    def chunks() -> Iterator[NDArray[Any]]:
+        for module, part in parts:
+            for chunk in checkpoint.chunks(f"{module}.weight", part):
+                yield chunk.astype(common, copy=False)
+
+    bias = None
+    if spec.bias and not (spec.is_summed and rank.index):  # Of a sum, one rank adds the bias.
+        pieces = (
+            p for module, part in parts for p in checkpoint.chunks(f"{module}.bias", part[:1])
+        )
+        bias = np.concatenate([piece.astype(np.float32) for piece in pieces])
+    rows, count = sum(len(part[0]) for _, part in parts), spec.num_experts
+    is_whole = spec.tensors[0].shard_axis is None
+    return WeightSource(
+        name=spec.name,
+        role=spec.role,
+        shape=(*((count, rows // count) if count else (rows,)), *map(len, parts[0][1][1:])),
+        format=common,
+        chunks=chunks,
+        bias=bias,
+        shard=(0, 1) if is_whole else (rank.index, rank.size),
+    )
+
+
+def _quantized_source(
+    plain: WeightSource, candidates: list[tuple[QuantizedMatrix | None, Part]]
+) -> QuantizedSource | None:
+    """Join the parts of some quantized matrices, or return None if they do not go together."""
+    parts = [(matrix, part) for matrix, part in candidates if matrix]
+    formats = {dataclasses.replace(matrix.format, group_size=0) for matrix, _ in parts}
+    if len(parts) < len(candidates) or len(formats) > 1:
+        return None
+    inputs = slice(parts[0][1][1].start, parts[0][1][1].stop)
+    plans = plan_columns([matrix.groups()[inputs] for matrix, _ in parts])
+    each = len(parts) // (plain.shape[0] if plain.role == "experts" else 1)  # Parts of one product.
+    if any(not np.array_equal(p.places, plans[n - n % each].places) for n, p in enumerate(plans)):
+        return None
+
+    def chunks() -> Iterator[QuantizedRows]:
+        for (matrix, part), plan in zip(parts, plans, strict=True):
+            for rows in row_slices(part[0], matrix.shape[1]):
+                stored = matrix.read(rows)
+                if not np.isfinite(stored.scales).all():
+                    raise ModelError(f"the weight {plain.name} holds NaN or infinity")
+                yield plan.arrange(stored._replace(codes=stored.codes[:, inputs]))
+
+    places = None
+    if not all(plan.is_in_order for plan in plans[::each]):
+        places = np.stack([plan.places for plan in plans[::each]])
+    role: Any = plain.role
+    return QuantizedSource(
+        name=plain.name,
+        role=role,
+        shape=plain.shape,
+        format=dataclasses.replace(formats.pop(), group_size=plans[0].group_size),
+        num_groups=len(plans[0].groups),
+        chunks=chunks,
+        places=places if places is None or role == "experts" else places[0],
+        bias=plain.bias,
+        shard=plain.shard,
+    )

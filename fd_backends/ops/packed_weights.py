@@ -1,0 +1,86 @@
+"""`PackedWeight`: how the portable ops keep a quantized weight, at its own width."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fd_backends.contract import QUANTIZATION_BLOCK, Ints, QuantizedFormat, QuantizedSource, Tensor
+
+HALF_BLOCK: Final = QUANTIZATION_BLOCK // 2
+WIDENED_ON_HOST: Final = 1 << 20
+WIDENED_ON_DEVICE: Final = 32 << 20
+"""How many weights a portable product dequantizes at a time. A host wants them in its cache, and a
+device wants few launches."""
+
+
+class PackedWeight(NamedTuple):
+    """A quantized weight's tensors. For experts, each has one more axis in front."""
+
+    codes: Tensor
+    """Bytes, [out, width * bits / 8]. Of a block's 32 4-bit codes, the first 16 are the low halves
+    of its bytes, and the others the high halves."""
+    scales: Tensor
+    """[out, groups]"""
+    zeros: Tensor | None
+    """Bytes, [out, groups]."""
+    places: Tensor | None
+    """int32 [in]: the column of each input."""
+    columns: Tensor | None
+    """int32 [width]: the input of each column, which is `inputs` for padding. It and `places` are
+    None where input k has column k."""
+    bias: Tensor | None
+    format: QuantizedFormat
+    inputs: int
+
+    @property
+    def width(self) -> int:
+        """How many columns it has, padding included."""
+        return int(self.scales.shape[-1] * self.format.group_size)
+
+
+def slices(count: int, weights_each: int, most_weights: int) -> Iterator[slice]:
+    """Cut some rows or experts into runs that hold at most so many weights, or else just one."""
+    step = max(1, most_weights // weights_each)
+    return (slice(first, min(first + step, count)) for first in range(0, count, step))
+
+
+def pack(source: QuantizedSource, convert: Callable[[NDArray[Any]], Tensor]) -> PackedWeight:
+    """Read a weight, and have `convert` put each of its arrays on the device."""
+    format, rows = source.format, math.prod(source.shape[:-1])
+    codes = np.empty((rows, source.width * format.bits // 8), np.uint8)
+    scales = np.empty((rows, source.num_groups), format.scale_format)
+    zeros, row = np.empty(scales.shape, np.uint8), 0
+    for chunk in source.chunks():
+        own = slice(row, row := row + len(chunk.codes))
+        codes[own] = _two_to_a_byte(chunk.codes) if format.bits == 4 else chunk.codes
+        scales[own] = chunk.scales
+        if chunk.zeros is not None:
+            zeros[own] = chunk.zeros
+    shape = *source.shape[:-1], -1
+    return PackedWeight(
+        codes=convert(codes.reshape(shape)),
+        scales=convert(scales.reshape(shape)),
+        zeros=convert(zeros.reshape(shape)) if format.has_zeros else None,
+        places=None if source.places is None else convert(source.places),
+        columns=None if source.places is None else convert(_columns(source.places, source.width)),
+        bias=None if source.bias is None else convert(source.bias),
+        format=format,
+        inputs=source.shape[-1],
+    )
+
+
+def _columns(places: Ints, width: int) -> Ints:
+    inputs = places.shape[-1]
+    columns = np.full((*places.shape[:-1], width), inputs, np.int32)
+    np.put_along_axis(columns, places, np.arange(inputs, dtype=np.int32), axis=-1)
+    return columns
+
+
+def _two_to_a_byte(codes: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    halves = codes.reshape(len(codes), -1, 2, HALF_BLOCK)
+    return np.asarray(halves[:, :, 0] | halves[:, :, 1] * np.uint8(16)).reshape(len(codes), -1)

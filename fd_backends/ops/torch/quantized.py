@@ -1,0 +1,73 @@
+"""Quantized weights in torch. They stay packed, and a product dequantizes a slice at a time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from fd_backends.ops.packed_weights import (
+    HALF_BLOCK,
+    WIDENED_ON_DEVICE,
+    WIDENED_ON_HOST,
+    PackedWeight,
+    slices,
+)
+
+
+def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
+    """Copy an array in its own type. torch knows no NumPy bfloat16, so it travels as bytes."""
+    stored = torch.tensor(np.ascontiguousarray(array).view(np.uint8), device=device)
+    return stored.view(getattr(torch, array.dtype.name))
+
+
+def _most_widened(x: Tensor) -> int:
+    return WIDENED_ON_HOST if x.is_cpu else WIDENED_ON_DEVICE
+
+
+def dequantize(weight: PackedWeight, chosen: Tensor | slice) -> Tensor:
+    """Return some rows, or some experts, in float32. All columns are there, padding included."""
+    codes, format = weight.codes[chosen], weight.format
+    if format.codes == "fp8":  # Not every device has torch's FP8 type. float16's bias is 8 more.
+        values = ((codes.view(torch.int8).short() << 7) & ~0x4000).view(torch.float16).float() * 256
+    elif format.codes == "int4":
+        blocks = codes.unflatten(-1, (-1, HALF_BLOCK))
+        values = torch.cat([blocks & 15, blocks >> 4], dim=-1).flatten(-2).float()
+    else:
+        values = codes.float()
+    zeros = format.zero if weight.zeros is None else weight.zeros[chosen][..., None]
+    groups = values.unflatten(-1, (-1, format.group_size)) - zeros
+    wide: Tensor = groups * weight.scales[chosen].float()[..., None]
+    return wide.flatten(-2)
+
+
+def embed(ids: Tensor, weight: PackedWeight) -> Tensor:
+    """Return the rows of some tokens, in float32."""
+    rows = dequantize(weight, ids)
+    return rows[:, : weight.inputs] if weight.places is None else rows[:, weight.places]
+
+
+def _placed(x: Tensor, weight: PackedWeight, columns: Tensor | None) -> Tensor:
+    """Put each input in its column, and 0 in the padding."""
+    if columns is None:
+        return functional.pad(x, (0, weight.width - weight.inputs))
+    return functional.pad(x, (0, 1)).take_along_dim(columns.long().unsqueeze(-2), dim=-1)
+
+
+def linear(x: Tensor, weight: PackedWeight) -> Tensor:
+    """Multiply in the type of x."""
+    x = _placed(x, weight, weight.columns)
+    rows = slices(len(weight.codes), weight.width, _most_widened(x))
+    out = torch.cat([functional.linear(x, dequantize(weight, own).to(x.dtype)) for own in rows], 1)
+    return out if weight.bias is None else out + weight.bias
+
+
+def tile_product(tiles: Tensor, owners: Tensor, weight: PackedWeight) -> Tensor:
+    """Multiply each tile of [tiles, height, in] by the expert that owns it."""
+    tiles = _placed(tiles, weight, None if weight.columns is None else weight.columns[owners])
+    runs = slices(len(tiles), weight.codes.shape[1] * weight.width, _most_widened(tiles))
+    return torch.cat([tiles[at] @ dequantize(weight, owners[at]).to(tiles.dtype).mT for at in runs])

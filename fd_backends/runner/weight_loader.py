@@ -1,0 +1,103 @@
+"""`WeightLoader`: from a checkpoint to one rank's weights on the device, first and in updates."""
+
+from __future__ import annotations
+
+import dataclasses
+import logging
+from collections.abc import Callable
+from typing import Final
+
+from fd_backends.contract import ConfigError, ModelSpec, Ops, QuantizedSource, Rank
+from fd_backends.kernels.implementations import is_default
+from fd_backends.models.checkpoints.checkpoint import Checkpoint
+from fd_backends.models.checkpoints.config import ModelConfig
+from fd_backends.models.checkpoints.loading import LoadedWeights, load_weights, open_checkpoint
+from fd_backends.models.checkpoints.quantized.modes import Rounding
+from fd_backends.models.checkpoints.sources import Source, describe_weights
+from fd_backends.runner.weight_memory import require_room, weight_bytes
+
+logger = logging.getLogger(__name__)
+
+_LOAD_ADVICE: Final = (
+    "free some memory, or use a smaller model, a 16-bit dtype, quantization or more devices"
+)
+
+
+class WeightLoader:
+    """Loads the weights of one model. It refuses those that cannot fit before it reads any."""
+
+    def __init__(
+        self, ops: Ops, dtype: str, rank: Rank, config: ModelConfig, spec: ModelSpec
+    ) -> None:
+        if spec.quantization and config.quantized:
+            raise ConfigError(
+                f"quantization={spec.quantization!r} is for float weights, and this checkpoint is "
+                f"quantized already ({config.quantized.method}); leave the option out"
+            )
+        self._ops, self._dtype, self._rank, self._config, self._spec = (
+            ops,
+            dtype,
+            rank,
+            config,
+            spec,
+        )
+        self._rounding = (
+            Rounding(spec.quantization, ops, config.decoder) if spec.quantization else None
+        )
+        self.num_bytes = 0
+        """The least memory that the weights last described will take."""
+
+    def check_room(self) -> None:
+        """Judge by the config alone, as if float weights were stored in 16 bits."""
+        config = dataclasses.replace(self._config, stored_dtype="bfloat16")
+        self._describe(open_checkpoint(config, None), _LOAD_ADVICE)
+
+    def load_first(self) -> LoadedWeights:
+        """Load the model's own weights, and say once what is done otherwise than they suggest."""
+        spec, config = self._spec, self._config
+        checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
+        if config.quantized and config.quantized.rounds_activations:
+            self._warn(
+                f"this {config.quantized.method} checkpoint also asks for rounded activations; "
+                f"they stay in {self._dtype}, which is more exact"
+            )
+        if (config.quantized or spec.quantization) and is_default(self._ops, "load_quantized"):
+            self._warn(
+                f"{type(self._ops).__name__} has no ops for quantized weights, so they are "
+                "dequantized while loading, and take as much memory as unquantized ones"
+            )
+        return self.load(checkpoint, _LOAD_ADVICE, spec.on_progress)
+
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        advice: str,
+        on_progress: Callable[[int, int], None] | None = None,
+    ) -> LoadedWeights:
+        """Load a checkpoint's weights. `advice` ends the error if they do not fit."""
+        sources = self._describe(checkpoint, advice)
+        if skipped := checkpoint.skipped:
+            self._warn(
+                f"skipping {len(skipped)} multi-token-prediction weights, such as {skipped[0]}, "
+                "which decoding never uses"
+            )
+        return load_weights(self._ops, sources, on_progress)
+
+    def _describe(self, checkpoint: Checkpoint, advice: str) -> list[Source]:
+        sources = describe_weights(self._config.decoder, checkpoint, self._rank, self._rounding)
+        if is_default(
+            self._ops, "load_quantized"
+        ):  # Only `move_expert_weight` knows those handles.
+            sources = [
+                one.dequantized()
+                if isinstance(one, QuantizedSource) and one.role == "experts"
+                else one
+                for one in sources
+            ]
+        self.num_bytes = weight_bytes(self._ops, self._dtype, sources)
+        require_room(self._ops, self.num_bytes, self._rank.size, advice)
+        return sources
+
+    def _warn(self, message: str) -> None:
+        if self._rank.index == 0:
+            logger.warning("%s", message)

@@ -1,0 +1,250 @@
+// The tiles of a quantized product: a few rows times a few panels, with their sums in registers.
+//
+// With float activations, an output is one chain of multiply-adds of inputs and bare codes, so it
+// is in units of the current group's scale. Each block first converts it from the last block's
+// units, and adds its start. With rounded activations, each block has an exact integer sum, and the
+// chain is over those sums times their two scales. Every tile does just that, so a row has the same
+// bits in any batch.
+//
+// A tile's `x` has the first blocks of its rows, then their second ones, and so on.
+#pragma once
+
+#include "blocks.h"
+
+namespace fd::FD_VARIANT {
+
+// For each float step, the bits of its code in every lane.
+template <class P>
+inline constexpr auto kStepMasks = [] {
+  std::array<uint32_t, P::kSteps> masks{};
+  for (int step = 0; step < P::kSteps; ++step)
+    masks[step] = ((1u << P::kBits) - 1) << step * P::kBits;
+  return masks;
+}();
+
+// Keeps an array out of the registers, which a tile needs for its sums.
+FD_INLINE void keep_in_memory(const void* array) { asm volatile("" : : "r"(array) : "memory"); }
+
+// The panels `first`, `first + gap`, ..., which a tile walks together. Each has two vectors.
+template <int Panels>
+struct PanelCursor {
+  const char* word;
+  size_t stride, scale, scale_stride;
+  int first, gap;
+  Prefetch ahead;
+
+  FD_INLINE PanelCursor(const Matrix& m, int first, int gap, Prefetch ahead)
+      : word(m.data + first * m.panel_bytes),
+        stride(gap * m.panel_bytes),
+        scale(first_scale(m.groups, first * kPanel)),
+        scale_stride(size_t(gap) * m.groups.count * kPanel),
+        first(first),
+        gap(gap),
+        ahead(ahead) {}
+
+  FD_INLINE int column(int v) const { return (first + v / 2 * gap) * kPanel + v % 2 * kLanes; }
+  FD_INLINE size_t scale_at(int v) const { return scale + v / 2 * scale_stride + v % 2 * kLanes; }
+
+  FD_INLINE void load_group(const Groups& groups, Vec (&scales)[2 * Panels]) const {
+    FD_UNROLL
+    for (int v = 0; v < 2 * Panels; v += 2)
+      __builtin_prefetch(groups.scales + scale_at(v) * groups.scale_bytes() + 4 * kCacheLine);
+    load_scales<2 * Panels>(
+        groups, scales, [&](int v) { return scale_at(v); }, [&](int v) { return column(v); });
+  }
+
+  FD_INLINE void prefetch_word() {
+    FD_UNROLL
+    for (int p = 0; p < Panels; ++p)
+      for (int line = 0; line < kWordBytes; line += kCacheLine)
+        __builtin_prefetch(ahead.from + p * stride + line, 0, 2);
+    ahead.from += ahead.step;
+  }
+};
+
+// Adds one block of each panel to a tile's sums.
+template <class P, int Rows, int Panels>
+FD_INLINE void add_block(typename P::Sum (&sums)[Rows][2 * Panels], const Block<P>* x,
+                         PanelCursor<Panels>& panels) {
+  using Lane = decltype(x->start);
+  const char* inputs = reinterpret_cast<const char*>(x->inputs);
+  const uint32_t* masks = kStepMasks<P>.data();
+  for (int k = 0; k < kBlock; k += P::kPerWord, panels.word += kWordBytes) {
+    panels.prefetch_word();
+    FD_UNROLL
+    for (int step = 0; step < P::kSteps; ++step, inputs += 4) {
+      // No register is free to keep words or masks between steps, so make the compiler load them.
+      if constexpr (!P::kRounds) asm volatile("" : "+r"(panels.word), "+r"(masks));
+      const Bits mask = masks[step] - Bits{};
+      FD_UNROLL
+      for (int v = 0; v < 2 * Panels; v += 2) {
+        const char* word = panels.word + v / 2 * panels.stride;
+        const auto low = codes_of_step<P>(word, 0, step, mask),
+                   high = codes_of_step<P>(word, 1, step, mask);
+        FD_UNROLL
+        for (int r = 0; r < Rows; ++r) {
+          const auto own = load<Lane>(inputs + r * sizeof *x) - typename P::Sum{};
+          add_step<P>(sums[r][v], low, own);
+          add_step<P>(sums[r][v + 1], high, own);
+        }
+      }
+    }
+  }
+}
+
+// Makes some scales the units of a chain, and returns what converts it from the former `units`.
+FD_INLINE Vec change_units(Vec& units, Vec scales, bool are_short) {
+  constexpr float kLeast = 0x1p-64f;  // No unit can be 0. Short scales are near their row's others.
+  if (!are_short) scales = Vec(Bits(scales) & ~kSignBit) < kLeast ? splat(kLeast) : scales;
+  const Vec ratio = units / scales;
+  units = scales;
+  return ratio;
+}
+
+// A block's start assumes the usual zero point. This times the start makes up for a group's own.
+template <class P>
+FD_INLINE Vec zero_factors(const Groups& groups, size_t at) {
+  const Ints excess = load_widened<uint8_t>(groups.zeros + at) - P::kZero;
+  return __builtin_convertvector(excess, Vec) * (1.f / P::kZero);
+}
+
+FD_INLINE void store_outputs(const Matrix& m, Vec sums, int column, float* row) {
+  store_up_to(row + column, m.bias ? sums + load(m.bias + column) : sums, m.outputs - column);
+}
+
+template <class P, int Rows, int Panels>
+FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
+                               const Groups& groups, PanelCursor<Panels>& panels,
+                               Vec (&ratios)[2 * Panels]) {
+  FD_UNROLL
+  for (int v = 0; v < 2 * Panels; ++v) {
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) scale_and_add(totals[r][v], ratios[v], splat(x[r].start));
+  }
+  if (groups.zeros) {
+    FD_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v) {
+      const Vec factors = zero_factors<P>(groups, panels.scale_at(v));
+      FD_UNROLL
+      for (int r = 0; r < Rows; ++r) add_step<P>(totals[r][v], factors, splat(x[r].start));
+    }
+  }
+  add_block<P, Rows, Panels>(totals, x, panels);
+}
+
+template <class P, int Rows, int Panels>
+FD_INLINE void add_integer_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
+                                 PanelCursor<Panels>& panels, const Vec (&scales)[2 * Panels]) {
+  keep_in_memory(totals), keep_in_memory(scales);
+  Ints sums[Rows][2 * Panels];
+  FD_UNROLL
+  for (int i = 0; i < 2 * Panels * Rows; ++i) sums[i % Rows][i / Rows] = x[i % Rows].start - Ints{};
+  add_block<P, Rows, Panels>(sums, x, panels);
+  FD_UNROLL
+  for (int i = 0; i < 2 * Panels * Rows; ++i) {
+    const int r = i / (2 * Panels), v = i % (2 * Panels);
+    const Ints sum = P::kShortSums ? dot_shorts(sums[r][v], 0x10001 - Ints{}) : sums[r][v];
+    totals[r][v] = mul_add(__builtin_convertvector(sum, Vec), scales[v] * x[r].scale, totals[r][v]);
+  }
+}
+
+template <class P, int Rows, int Panels>
+__attribute__((noinline)) void quantized_tile(const Matrix& m, const Block<P>* x, float* out,
+                                              int panel, int gap, Prefetch ahead) {
+  const Groups groups = m.groups;
+  PanelCursor<Panels> panels(m, panel, gap, ahead);
+  Vec totals[Rows][2 * Panels], units[2 * Panels] = {};
+  FD_UNROLL
+  for (int i = 0; i < 2 * Panels * Rows; ++i) totals[i % Rows][i / Rows] = Vec{};
+  for (int k = 0, end = groups.width(), left = 0; k < end; k += kBlock, x += Rows) {
+    Vec scales[2 * Panels];
+    panels.load_group(groups, scales);
+    if constexpr (P::kRounds) {
+      add_integer_block<P, Rows, Panels>(totals, x, panels, scales);
+    } else {
+      keep_in_memory(units);
+      FD_UNROLL
+      for (int v = 0; v < 2 * Panels; ++v)
+        scales[v] = change_units(units[v], scales[v], groups.short_scales);
+      add_float_block<P, Rows, Panels>(totals, x, groups, panels, scales);
+    }
+    if ((left += kBlock) == groups.size) left = 0, panels.scale += kPanel;
+  }
+  FD_UNROLL
+  for (int i = 0; i < 2 * Panels * Rows; ++i) {
+    const int r = i % Rows, v = i / Rows;
+    const Vec sums = P::kRounds ? totals[r][v] : totals[r][v] * units[v];
+    store_outputs(m, sums, panels.column(v), out + size_t(r) * m.outputs);
+  }
+}
+
+// Some blocks of one panel with their codes as floats, for many rows to share. It fits the L1
+// cache.
+struct Slab {
+  static constexpr int kBlocks = (16 << 10) / (kBlock * kPanel * 4);
+  Vec codes[kBlocks][kBlock][2], ratios[kBlocks][2], zero_factors[kBlocks][2];
+  Vec units[2];  // Those of its last block.
+  int blocks;
+  bool has_zeros;
+};
+
+template <class P>
+void fill_slab(const Groups groups, PanelCursor<1>& cursor, Range blocks, Slab& slab) {
+  PanelCursor<1> panel = cursor;
+  Vec units[2] = {slab.units[0], slab.units[1]};
+  Vec* to = slab.codes[0][0];
+  for (int b = 0; b < blocks.size(); ++b) {
+    Vec scales[2];
+    panel.scale = cursor.scale + (blocks.begin + b) * kBlock / groups.size * kPanel;
+    panel.load_group(groups, scales);
+    FD_UNROLL
+    for (int v = 0; v < 2; ++v) {
+      slab.ratios[b][v] = change_units(units[v], scales[v], groups.short_scales);
+      if (groups.zeros) slab.zero_factors[b][v] = zero_factors<P>(groups, panel.scale_at(v));
+    }
+    for (int k = 0; k < kBlock; k += P::kPerWord, panel.word += kWordBytes) {
+      FD_UNROLL
+      for (int i = 0; i < 2 * P::kSteps; ++i)
+        *to++ = codes_of_step<P>(panel.word, i % 2, i / 2, kStepMasks<P>[i / 2] - Bits{});
+    }
+  }
+  slab.units[0] = units[0], slab.units[1] = units[1];
+  slab.blocks = blocks.size(), slab.has_zeros = groups.zeros;
+  cursor.word = panel.word;
+}
+
+// Continues the chains of some rows, which `totals` holds, through a slab.
+template <int Rows>
+__attribute__((noinline)) void slab_tile(const Slab& slab, const BlockOf<float>* x, Vec* totals,
+                                         Prefetch ahead) {
+  constexpr int kAtOnce = 8;
+  Vec sums[Rows][2];
+  const auto add_term = [&](Vec low, Vec high, const float* term) __attribute__((always_inline)) {
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const Vec input = splat(term[r * sizeof *x / 4]);
+      add_step<Path<Format::kInt8, 1>>(sums[r][0], low, input);
+      add_step<Path<Format::kInt8, 1>>(sums[r][1], high, input);
+    }
+  };
+  FD_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) sums[i / 2][i % 2] = totals[i];
+  for (int b = 0; b < slab.blocks; ++b, x += Rows) {
+    FD_UNROLL
+    for (int i = 0; i < 2 * Rows; ++i)
+      scale_and_add(sums[i / 2][i % 2], slab.ratios[b][i % 2], splat(x[i / 2].start));
+    if (slab.has_zeros) add_term(slab.zero_factors[b][0], slab.zero_factors[b][1], &x->start);
+    for (int first = 0; first < kBlock; first += kAtOnce) {
+      __builtin_prefetch(ahead.from, 0, 2);
+      ahead.from += ahead.step;
+      const Vec* codes = slab.codes[b][first];
+      FD_UNROLL
+      for (int k = 0; k < kAtOnce; ++k)
+        add_term(codes[2 * k], codes[2 * k + 1], x->inputs + first + k);
+    }
+  }
+  FD_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) totals[i] = sums[i / 2][i % 2];
+}
+
+}  // namespace fd::FD_VARIANT

@@ -1,0 +1,78 @@
+// Making quantized weights. The operations that take other weights take these too.
+#include "device.h"
+
+namespace fd {
+
+Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Groups groups,
+                                    Host<int32_t> places, Host<float> bias) {
+  require(outputs > 0 && inputs > 0 && is_quantized(format), "a quantized weight needs codes");
+  require(groups.size > 0 && groups.size % kBlock == 0 && groups.width() >= inputs,
+          "groups must be whole blocks, and hold every input");
+  require(bias.empty() || bias.size() == size_t(outputs), "a bias needs one value per output");
+  require(places.empty() || places.size() == size_t(inputs), "each input needs one place");
+  for (int32_t place : places)
+    require(place >= 0 && place < groups.width(), "a place lies outside the groups");
+  require(!groups.int8_activations || (format != Format::kFp8 && !groups.has_zeros),
+          "rounded activations need integer codes without zero points");
+  require(!groups.short_scales || groups.scale_format == Format::kBfloat16,
+          "short scales must come as bfloat16");
+
+  const size_t panel = 2 * kernels_.lanes, padded = round_up(outputs, panel);
+  const size_t row_bytes = size_t(groups.width()) * code_bits(format) / 8;
+  size_t size = 0;
+  const auto reserve = [&](size_t bytes) {
+    return std::exchange(size, size + round_up(bytes, 64));
+  };
+  reserve(padded * row_bytes);
+  const size_t scales = reserve(padded * groups.count * groups.scale_bytes());
+  const size_t zeros = reserve(groups.has_zeros ? padded * groups.count : 0);
+  const size_t floors = reserve(groups.short_scales ? 4 * padded : 0);
+  const size_t placed = reserve(places.size_bytes()),
+               shift = reserve(bias.empty() ? 0 : 4 * padded);
+
+  Memory memory = arena_.take(size);
+  char* data = memory.get();
+  groups.scales = data + scales;
+  groups.zeros = groups.has_zeros ? reinterpret_cast<uint8_t*>(data + zeros) : nullptr;
+  groups.floors = reinterpret_cast<uint32_t*>(data + floors);
+  groups.places = places.empty() ? nullptr : reinterpret_cast<int32_t*>(data + placed);
+  float* own_bias = bias.empty() ? nullptr : reinterpret_cast<float*>(data + shift);
+  std::copy(places.begin(), places.end(), groups.places);
+  std::copy(bias.begin(), bias.end(), own_bias);
+  return {{data, own_bias, format, outputs, inputs, panel * row_bytes, groups}, memory};
+}
+
+void Device::fill_quantized_weight(const Weight& weight, int first_output, Host<uint8_t> codes,
+                                   Host<char> scales, Host<uint8_t> zeros) {
+  const Matrix& m = weight.matrix;
+  require(is_quantized(m.format), "this weight is not quantized");
+  const size_t width = m.groups.width(), groups = m.groups.count, rows = codes.size() / width;
+  const size_t scale_bytes = groups * format_bytes(m.groups.scale_format);
+  require(codes.size() % width == 0 && first_output >= 0 &&
+              first_output + rows <= size_t(m.outputs) && scales.size() == rows * scale_bytes &&
+              zeros.size() == (m.groups.has_zeros ? rows * groups : 0),
+          "these rows do not fit the weight");
+  for_each_row(rows, width, [&](size_t row) {
+    kernels_.pack_codes(m, first_output + row, &codes[row * width], &scales[row * scale_bytes],
+                        zeros.empty() ? nullptr : &zeros[row * groups]);
+  });
+  stream_.wait(stream_.mark());
+}
+
+void Device::round_weights(const Rounding& rounding, Host<char> values, Format format, int inputs,
+                           std::span<uint8_t> codes, std::span<uint16_t> scales) {
+  require(inputs > 0 && rounding.group_size > 0 && rounding.group_size % kBlock == 0 &&
+              !is_quantized(format),
+          "round_weights: needs floats, in groups of whole blocks");
+  const size_t row_bytes = size_t(inputs) * format_bytes(format), rows = values.size() / row_bytes;
+  const size_t groups = ceil_div(inputs, rounding.group_size), width = groups * rounding.group_size;
+  require(codes.size() == rows * width && scales.size() == rows * groups,
+          "round_weights: the results have other sizes than the rows");
+  for_each_row(rows, width, [&](size_t row) {
+    kernels_.round_row(rounding, &values[row * row_bytes], format, inputs, &codes[row * width],
+                       &scales[row * groups]);
+  });
+  stream_.wait(stream_.mark());
+}
+
+}  // namespace fd
