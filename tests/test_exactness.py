@@ -68,9 +68,31 @@ def prompt_of(request):
     return TEXTS[text][:length] + TEXTS[1 - text][:tail]
 
 
-@pytest.fixture(scope="module", params=["llama", "qwen2", "glm4.5"])
-def folder(request, models):
-    return models[(RECIPES | MOE_RECIPES)[request.param]].folder
+MODELS = [
+    ("llama", None),
+    ("qwen2", None),
+    ("glm4.5", None),
+    ("qwen2", "wint4"),
+    ("glm4.5", "w4a8"),
+]
+MODELS += [
+    pytest.param(case, marks=pytest.mark.slow) for case in (("llama", "w8a8"), ("glm4.5", "wint8"))
+]
+
+
+@pytest.fixture(scope="module", params=MODELS, ids=str)
+def case(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def folder(case, models):
+    return models[(RECIPES | MOE_RECIPES)[case[0]]].folder
+
+
+@pytest.fixture(scope="module")
+def start(case, folder, plugins):
+    return functools.partial(LLM, folder, backend="cpu", plugins=plugins, quantization=case[1])
 
 
 def params_of(request, folder):
@@ -80,10 +102,8 @@ def params_of(request, folder):
 
 
 @pytest.fixture(scope="module")
-def alone(folder):
-    with LLM(
-        folder, backend="cpu", enable_prefix_caching=False, async_scheduling=False, max_num_seqs=1
-    ) as llm:
+def alone(folder, start):
+    with start(enable_prefix_caching=False, async_scheduling=False, max_num_seqs=1) as llm:
         yield functools.cache(
             lambda request: llm.generate([prompt_of(request)], params_of(request, folder))[0]
         )
@@ -92,11 +112,9 @@ def alone(folder):
 @settings(max_examples=120)
 @given(options=OPTIONS, slots=st.sampled_from([80, 112, 800]), events=EVENTS)
 def test_any_schedule_gives_the_same_bits_and_returns_every_block(
-    folder, plugins, alone, options, slots, events
+    folder, start, alone, options, slots, events
 ):
-    with LLM(
-        folder, backend="cpu", plugins=plugins, num_blocks=slots // options["block_size"], **options
-    ) as llm:
+    with start(num_blocks=slots // options["block_size"], **options) as llm:
         engine, added, aborted, early = llm.engine, {}, set(), []
         for event in events:
             if isinstance(event, int):

@@ -123,6 +123,13 @@ def test_failure_at_size_says_where_it_begins(results_at_size, backend, check, w
         ("ranks-from-zero", "runner.one_sequence", "Even three tokens"),
         ("weights-are-not-renormalised", "runner.moe_family[qwen3-moe]", "renormalize` is ignored"),
         ("shared-expert-dropped", "runner.moe_family[ernie4.5-moe]", "shared expert is not added"),
+        ("nibbles-are-swapped", "ops.quantized_linear[wint4]", "codes of a byte are swapped"),
+        (
+            "zero-point-is-off-by-one",
+            "ops.quantized_linear[int4-zeros]",
+            "zero point is off by one",
+        ),
+        ("scale-of-the-previous-group", "ops.quantized_linear[wint4]", "its neighbour's scale"),
     ],
 )
 def test_failure_hints_at_its_cause(results, backend, check, words):

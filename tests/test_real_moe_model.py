@@ -72,3 +72,24 @@ def test_it_is_served_under_a_schema_with_its_experts(llm):
     assert "Paris" in answer.values()
     routed = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
     assert routed.shape == (reply["usage"]["total_tokens"] - 1, 24, 8) and routed.max() == 31
+
+
+@pytest.mark.parametrize(
+    ("mode", "loss"), [("wint8", 0.03), ("w8a8", 0.05), ("wint4", 0.4), ("w4a8", 0.4)]
+)
+def test_each_mode_stays_near_the_16_bit_model_and_scores_its_reply_exactly(
+    llm, folder, mode, loss
+):
+    def logprobs(entries, tokens):
+        return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
+
+    def scored(engine, tokens):
+        [result] = engine.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=0))
+        return np.array(logprobs(result.prompt_logprobs[1:], tokens[1:]))
+
+    with LLM(folder, backend="cpu", quantization=mode, enable_prefix_caching=False) as rounded:
+        [result] = rounded.generate(PASSAGE, SamplingParams(max_tokens=6, seed=1, logprobs=0))
+        [output] = result.outputs
+        actual = scored(rounded, tokens := result.prompt_token_ids + output.token_ids)
+    assert actual[-len(output.token_ids) :].tolist() == logprobs(output.logprobs, output.token_ids)
+    assert 0 < np.median(abs(actual - scored(llm, tokens))) < loss

@@ -73,7 +73,13 @@ class Driver:
         self._skip_beyond_limits(max_cache_slots=num_blocks * block_size, **bounds)
         self.runner = runner or subject.runner()
         self.info = self.runner.load_model(
-            ModelSpec(folder=model.folder, config=model.config, block_size=block_size, **bounds)
+            ModelSpec(
+                folder=model.folder,
+                config=model.config,
+                block_size=block_size,
+                quantization=model.quantization,
+                **bounds,
+            )
         )
         self.runner.free_memory()  # As the engine does.
         self.runner.allocate_cache(num_blocks)

@@ -34,8 +34,17 @@ class Model:
     """A checkpoint, and the logits that it should give."""
 
     def __init__(
-        self, name: str, folder: Path, *, real: bool = False, recipe: Recipe | None = None
+        self,
+        name: str,
+        folder: Path,
+        *,
+        real: bool = False,
+        recipe: Recipe | None = None,
+        reference_folder: Path | None = None,
     ) -> None:
+        self._reference_folder = reference_folder or folder
+        self.quantization: Any = None
+        """The mode in which a runner is to round the weights."""
         self.name = name
         self.folder = folder
         self.real = real
@@ -51,7 +60,7 @@ class Model:
 
         transformers.logging.disable_progress_bar()
         return transformers.AutoModelForCausalLM.from_pretrained(
-            self.folder,
+            self._reference_folder,
             dtype="float64",
             use_safetensors=True,
             trust_remote_code=False,

@@ -30,6 +30,8 @@ def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[
             (x, weight._replace(bias=None)),
         )
         yield "The bias is added twice.", (x, weight._replace(bias=2 * weight.bias))
+    elif op in ("quantized_linear", "quantized_logits", "quantized_embed"):
+        yield from ((words, (args[0], wrong)) for words, wrong in _misread(args[1]))
     elif op == "gated_silu":
         swapped = np.roll(args[0], args[0].shape[1] // 2, axis=1)
         yield "The halves are swapped: the gate comes first.", (swapped,)
@@ -73,6 +75,28 @@ def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[
                 )
         usual = replace(options, scale=options.head_dim**-0.5)
         yield "`AttentionOptions.scale` is ignored.", (*tensors, usual)
+
+
+def _misread(weight: Any) -> Iterator[tuple[str, Any]]:
+    """A `PackedWeight` as each of the usual mistakes would read it."""
+    codes, scales, zeros = weight.codes, weight.scales, weight.zeros
+    if weight.format.bits == 4:
+        neighbours = codes.reshape(len(codes), -1, 2)[..., ::-1].reshape(codes.shape)
+        for swapped in (neighbours, codes << 4 | codes >> 4):
+            yield "The two codes of a byte are swapped.", weight._replace(codes=swapped)
+    points = np.full(scales.shape, weight.format.zero) if zeros is None else zeros
+    for step in (-1, 1):
+        yield "The zero point is off by one.", weight._replace(zeros=points + np.float32(step))
+        yield (
+            "Each group has its neighbour's scale.",
+            weight._replace(scales=np.roll(scales, step, 1)),
+        )
+    yield "Scales lose their sign. They may be negative.", weight._replace(scales=abs(scales))
+    yield "The groups' own zero points are ignored.", weight._replace(zeros=None)
+    yield "`QuantizedSource.places` is ignored.", weight._replace(places=None)
+    yield "`QuantizedSource.bias` is ignored.", weight._replace(bias=None)
+    unrounded = replace(weight.format, int8_activations=False)
+    yield "`QuantizedFormat.int8_activations` is ignored.", weight._replace(format=unrounded)
 
 
 def place_of_errors(wrong: NDArray[np.bool_], positions: NDArray[Any] | None) -> str:

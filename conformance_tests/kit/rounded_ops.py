@@ -19,7 +19,8 @@ from fd_backends.contract import (
     Tensor,
     Weight,
 )
-from fd_backends.ops import NumpyOps
+from fd_backends.ops import NumpyOps, PackedWeight
+from fd_backends.ops.numpy import quantized
 from fd_backends.ops.numpy.experts import mix
 
 
@@ -56,6 +57,19 @@ class RoundedOps(NumpyOps):
     def linear(self, x: Floats, weight: Weight) -> Tensor:
         out = self._round(x @ self._round(weight.values).T)
         return out if weight.bias is None else self._round(out + self._round(weight.bias))
+
+    def quantized_linear(self, x: Floats, weight: PackedWeight) -> Tensor:
+        """Its weights are rounded too, as they are where a kernel multiplies in the 16-bit type."""
+        if weight.format.int8_activations:
+            return self._round(super().quantized_linear(x, weight))
+        values = quantized.embed(np.arange(len(weight.codes), dtype=np.int32), weight)
+        out = self._round(x @ self._round(values).T)
+        return out if weight.bias is None else self._round(out + self._round(weight.bias))
+
+    def apply_quantized_experts(
+        self, x: Floats, ids: Ints, weights: Floats, gate_up: PackedWeight, down: PackedWeight
+    ) -> Tensor:
+        return self._round(super().apply_quantized_experts(x, ids, weights, gate_up, down))
 
     def _norm(self, x: Floats, weight: Weight, eps: float) -> Tensor:
         normed = self._round(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps))

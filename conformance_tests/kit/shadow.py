@@ -20,7 +20,7 @@ from conformance_tests.kit.op_hints import (
 )
 from conformance_tests.kit.rounded_ops import RoundedOps, error_of_one_rounding, relative_error
 from conformance_tests.kit.selection import check_selection
-from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, TOLERANCES
+from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
 from fd_backends.contract import (
     AttentionOptions,
     HeadNorm,
@@ -38,22 +38,31 @@ _MAKE_HANDLES: Final = (
     "load_weight",
     "load_router",
     "load_experts",
+    "load_quantized",
     "allocate_cache",
     "plan_attention",
 )
 _COMPARED: Final = (
     "take_rows", "carry_tokens", "embed", "linear", "logits", "add_rms_norm", "gated_silu",
     "rope_angles", "rope", "attention", "rope_attention", "scale_activations", "select_experts",
-    "apply_experts", "add_weighted",
+    "apply_experts", "add_weighted", "quantized_embed", "quantized_linear", "quantized_logits",
+    "apply_quantized_experts",
 )  # fmt: skip
 # With their defaults, each op inside is compared by itself, and no graph hides one.
 _DEFAULTS: Final = ("upload_step", "make_graphs", "peak_memory")
 _ROUNDING: Final = (
     "linear", "logits", "add_rms_norm", "gated_silu", "rope", "attention", "rope_attention",
-    "apply_experts",
+    "apply_experts", "quantized_linear", "quantized_logits", "apply_quantized_experts",
 )  # fmt: skip
 _TWO_RESULTS: Final = ("add_rms_norm", "select_experts")
-_WITH_A_WEIGHT: Final = ("linear", "add_rms_norm", "select_experts", "apply_experts")
+_WITH_A_WEIGHT: Final = (
+    "linear",
+    "add_rms_norm",
+    "select_experts",
+    "apply_experts",
+    "quantized_linear",
+    "apply_quantized_experts",
+)
 _FEWEST_AVERAGED: Final = 256  # The mean of fewer errors is too much a matter of chance.
 _FEWEST_IN_A_ROW: Final = 32  # A shorter row may be small by chance, so all rows share one scale.
 _MOST_VALUES_WATCHED: Final = 1 << 20
@@ -220,6 +229,8 @@ class Shadow:
                 judge.equal(about, actual, expected)
                 continue
             limit = TOLERANCES["float32" if op == "rope_angles" else self.dtype].op
+            if op == "apply_quantized_experts" and args[-1].format.int8_activations:
+                limit = max(limit, ROUNDED_OP)
             axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None
             sizes, finite = np.abs(expected), np.isfinite(expected)
             scale = sizes.max(axis, initial=1e-30, where=finite, keepdims=True)

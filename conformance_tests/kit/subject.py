@@ -14,12 +14,13 @@ import pytest
 
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models import Model, Models
+from conformance_tests.kit.quantized_models import rounded_model
 from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES, WIDE_VOCAB_SIZE, Recipe, head_dim_of
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.sizes import THOROUGH, USUAL, Sizes
-from conformance_tests.kit.tolerances import TOLERANCES, Tolerance
+from conformance_tests.kit.tolerances import ROUNDED_LOGPROB, TOLERANCES, Tolerance
 from fd_backends import LLM
-from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, RunnerOptions
+from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, RunnerOptions
 from fd_backends.distributed.sharded import create_runner
 from fd_backends.kernels import KernelUsage, Limits, kernels_of
 from fd_backends.kernels.limits import nearest
@@ -60,6 +61,8 @@ class Subject:
 
     def limit(self, model: Model) -> float:
         """How far a model's logprobs may be from the reference's, in nats."""
+        if model.quantization in ("w8a8", "w4a8"):
+            return max(ROUNDED_LOGPROB, self.tolerance.logprob)
         return self.tolerance.real_logprob if model.real else self.tolerance.logprob
 
     @property
@@ -246,6 +249,21 @@ class Subject:
         ):
             pytest.skip(f"{self.ranks} ranks cannot share {heads} query and {kv_heads} key heads")
         return self.models[recipe]
+
+    def require_quantization(self, mode: str) -> None:
+        """Skip the check unless the backend can round weights in this mode."""
+        if mode.endswith("a8") and not self.declares(Feature.INT8_ACTIVATIONS):
+            pytest.skip("int8_activations is not declared")
+        if not self.runner().quantizes:
+            pytest.skip("the runner does not set `quantizes`")
+
+    def rounded(self, recipe: Recipe, mode: str) -> Model:
+        """The recipe's model, with a reference that is rounded in this backend's groups."""
+        self.require_quantization(mode)
+        runner = self.backend.create_runner(RunnerOptions(dtype=self.dtype, device=self.device))
+        self.cleanup.callback(runner.close)
+        sizes = (runner.ops if isinstance(runner, OpsRunner) else Ops).quantization_group_sizes
+        return rounded_model(self.model_of(recipe), mode, sizes)
 
     @property
     def poisoned_model(self) -> Model:

@@ -38,3 +38,10 @@ MODEL_ERROR_FACTOR: Final = 4
 ROUTER_MARGINS: Final = {"float32": 1e-4, "float16": 0.015, "bfloat16": 0.12}
 """Rounding may send a token to another expert if two lie closer than this, as a share of the spread
 of their scores. Such a row is left out of a comparison, and no limit above is widened for it."""
+
+# Where activations are rounded to 8 bits, the least difference can send one to the other code.
+ROUNDED_OP: Final = 1 / 127
+"""On the experts' result, whose inner activations no check can give: one code of one value."""
+ROUNDED_LOGPROB: Final = 0.5
+"""In nats, against a reference with float activations. 8 bits are as precise as bfloat16, whose
+limit this is. The ops tier checks the rounding itself, exactly."""

@@ -12,6 +12,7 @@ import json
 import sys
 from pathlib import Path
 
+import numpy as np
 import torch
 import triton
 from triton.backends.compiler import GPUTarget
@@ -20,8 +21,10 @@ from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Blocks, Seq
 from conformance_tests.kit.sizes import ODD_HEAD_DIMS, SHAPES
 from conformance_tests.ops import test_model_ops
+from conformance_tests.ops.test_quantized import FORMATS
 from conformance_tests.runner import test_schedules
 from fd_backends.contract import AttentionOptions, CacheShape, ModelSpec, RunnerOptions
+from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.device import Device
 from fd_backends_gpu.emulation import Interpreter
@@ -34,6 +37,7 @@ MOE_CONFIG = MOE_RECIPES["glm4.5"].with_one_sparse_layer().config | {
     "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 32,
     "head_dim": 128, "vocab_size": 5120,
 }  # fmt: skip
+ROUTING = [np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)]
 
 
 class Compiler(Interpreter):
@@ -78,6 +82,16 @@ def build_model(capability, dtype):
     ops = TritonOps(device, dtype)
     OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=MOE_CONFIG))
     ops.warm_up()
+    ops, small = TritonOps(device, dtype), MOE_CONFIG | {"moe_intermediate_size": 64}
+    # In turn: 4 and 8 bits with a bias; FP8; zero points with scattered inputs.
+    OpsRunner(ops, options).load_model(
+        dataclasses.replace(spec, config=small, quantization="wint4")
+    )
+    x, [ids, weights] = torch.zeros(1, 64, dtype=ops.dtype), ops.upload(ROUTING)
+    for format, scattered in (FORMATS["fp8"], False), (FORMATS["int4-zeros"], True):
+        shapes = (2, 128, 64), (2, 64, 64)
+        sources = (random_quantized("experts", one, format, scattered=scattered) for one in shapes)
+        ops.apply_quantized_experts(x, ids, weights, *map(ops.load_quantized, sources))
     return device.built.values()
 
 

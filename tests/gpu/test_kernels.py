@@ -9,7 +9,7 @@ from triton import JITFunction
 
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends_gpu.kernels import attention, edits, experts, layers, matmul, sampling
+from fd_backends_gpu.kernels import attention, edits, experts, layers, matmul, quantized, sampling
 from tests.conftest import ROOT
 from tests.gpu.compiling import SHARED_BYTES
 
@@ -21,11 +21,14 @@ INTERPRETED = {
         "ops.attention_heads[2-2-80]", "ops.edit_logits", "ops.draw[greedy]", "ops.draw[filters]",
         "ops.draw[failures]", "ops.logprobs", "runner.raw_and_processed_scores",
         "ops.select_experts[DeepSeek]", "ops.select_experts_at_extremes",
+        "ops.quantized_linear[wint4]", "ops.quantized_linear[fp8]",
+        "ops.quantized_experts[int8-zeros]",
     ),
     "float16": (
         "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",
         "ops.deterministic_ops", "runner.overlap", "ops.select_experts[ERNIE]",
-        "ops.apply_experts[bfloat16]",
+        "ops.apply_experts[bfloat16]", "ops.quantized_linear[int4-zeros]",
+        "ops.quantized_embedding_and_logits[wint8]", "ops.quantized_experts[wint4]",
     ),
 }  # fmt: skip
 
@@ -48,7 +51,7 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     built = [json.loads(line) for line in run.stdout.splitlines()]
     kernels = {
         name
-        for module in (attention, edits, experts, layers, matmul, sampling)
+        for module in (attention, edits, experts, layers, matmul, quantized, sampling)
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
         and value.fn.__module__ == module.__name__
@@ -65,6 +68,6 @@ def test_no_kernel_is_compiled_after_warm_up():
     command = [sys.executable, "-m", "tests.gpu.variants"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
-    usual, deterministic, sparse = json.loads(run.stdout)
-    assert (usual["late"], deterministic["late"], sparse["late"]) == ([], [], [])
+    usual, deterministic, *_ = cases = json.loads(run.stdout)
+    assert [case["late"] for case in cases] == [[]] * 4
     assert 0 < usual["warm"] < deterministic["warm"]

@@ -53,11 +53,11 @@ def serve(runner, blocks, parts):
         runner.sample(runner.forward(batch), plan)
 
 
-def late_variants(device, config, deterministic):
+def late_variants(device, config, deterministic, quantization=None):
     device.variants.clear()
     ops = TritonOps(device, "bfloat16", deterministic=deterministic)
     runner = OpsRunner(ops, RunnerOptions(dtype="bfloat16", enforce_eager=True))
-    bounds = {"max_num_seqs": 256, "max_num_batched_tokens": 2048}
+    bounds = {"max_num_seqs": 256, "max_num_batched_tokens": 2048, "quantization": quantization}
     runner.load_model(ModelSpec(folder=Path(), config=config, load_format="dummy", **bounds))
     runner.allocate_cache(1)
     runner.warm_up()
@@ -71,5 +71,5 @@ def late_variants(device, config, deterministic):
 
 if __name__ == "__main__":
     triton.runtime.driver.set_active(lister := Lister())
-    cases = [(CONFIG, False), (CONFIG, True), (MOE_CONFIG, False)]
+    cases = [(CONFIG, False), (CONFIG, True), (MOE_CONFIG, False), (MOE_CONFIG, False, "wint4")]
     print(json.dumps([late_variants(lister, *case) for case in cases]))

@@ -16,6 +16,7 @@ from fd_backends.kernels import self_tests
 from fd_backends.ops.paddle import calls, fused
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls, like, to_host
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.weight_only import WeightOnlyKernel
 from tests.paddle_devices.recorded_graph import RecordedGraph
 
 # Paddle has no 16-bit product on the CPU, so float64 marks the tensors that would be 16-bit.
@@ -83,8 +84,16 @@ class Chip:
             (calls, *["flash_attn_unpadded"] * 2),
             (calls.incubating, *["block_multihead_attention"] * 2),
             (calls.incubating, *["batched_gemm"] * 2),
+            (calls, *["weight_only_linear"] * 2),
         ):
             monkeypatch.setattr(owner, name, self._bound(getattr(owner, name), name, kernel))
+        load = WeightOnlyKernel.load
+
+        def note_layout(chip, *args):  # The stand-in reads the layout of the chip that it runs as.
+            self.emulated.weight_only = chip
+            return load(chip, *args)
+
+        monkeypatch.setattr(WeightOnlyKernel, "load", note_layout)
         monkeypatch.setattr(paddle._C_ops, "_run_custom_op", self.run_custom_op)
         monkeypatch.setattr("fd_backends_metax.ops._register_custom_ops", lambda: None)
         core, dtype_of = paddle.base.core, self_tests.dtype_of
@@ -166,6 +175,11 @@ class Chip:
     def batched_gemm(self, a):
         assert a.lhs.dtype == a.rhs.dtype == paddle.bfloat16 and not a.trans_lhs
         return self.emulated.batched_gemm(a.lhs, a.rhs, a.batch_sizes, a.trans_rhs)
+
+    def weight_only_linear(self, a):
+        assert a.x.dtype != paddle.float32 and a.bias is None and a.arch is None
+        named = ("weight_scale", "weight_dtype", "group_size")
+        return self.emulated.weight_only_linear(a.x, a.weight, **{n: vars(a)[n] for n in named})
 
     def run_custom_op(self, name, query, *args):
         assert name == "flash_attn_kvcache" and query.dtype != paddle.float32

@@ -8,6 +8,7 @@ import paddle
 import pytest
 from paddle.base.core import _get_phi_kernel_name
 
+from conformance_tests.kit.models import Model
 from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from fd_backends import BackendUnavailableError
 from fd_backends.ops import PaddleOps
@@ -15,8 +16,15 @@ from fd_backends_xpu import cache_writes
 from fd_backends_xpu.ops import XpuOps
 from tests.paddle_devices import work
 from tests.paddle_devices.stand_ins import HALF, Chip
+from tests.quantized.test_checkpoints import CHECKPOINTS
 
 LISTED = json.loads(Path(__file__).with_name("xpu3_kernels.json").read_text())["kernels"]
+QUANTIZED = [
+    ("llama", "wint4"),
+    ("gptq-asym-desc-act", None),
+    ("ct-fp8", None),
+    ("ct-int4-moe", None),
+]
 
 
 def unlisted(launched, dtype):
@@ -42,6 +50,10 @@ def launches(llm_on, models, kernels_of):
                 )
                 results = llm.generate(work.prompts(6), work.EVERYTHING)
                 assert {result.outputs[0].error for result in results} == {None}
+            for name, mode in QUANTIZED:
+                model = Model(name, CHECKPOINTS / name) if mode is None else models[RECIPES[name]]
+                llm = llm_on(make_ops(), model, quantization=mode, max_model_len=16)
+                llm.generate([[1, 2, 3], [4] * 9], work.params())
 
         return kernels_of(run)
 

@@ -9,6 +9,7 @@ from tests.planted import (  # noqa: F401
     narrow_sums,
     op_faults,
     process_faults,
+    quantization_faults,
     runner_faults,
     sampling_faults,
     size_faults,

@@ -14,6 +14,8 @@ class WholeGraph(ModelRunner):
         self._family = family
         self._inner = inner
 
+    quantizes = True
+
     @property
     def architectures(self):
         return [name for name in self._inner.architectures if name.startswith(self._family)]

@@ -1,0 +1,128 @@
+"""Quantized twins of the tiny models. The reference of each runs on its dequantized weights."""
+
+from __future__ import annotations
+
+import json
+import math
+import shutil
+import zlib
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
+from safetensors.numpy import load_file, save_file
+
+from conformance_tests.kit.models import Model
+from fd_backends.contract import QuantizedFormat, weight_files
+from fd_backends.ops import NumpyOps
+
+Tensors = dict[str, NDArray[Any]]
+_GROUP: Final = 32
+
+
+def _is_product(name: str) -> bool:
+    return name.endswith("_proj.weight")
+
+
+def _weights(model: Model) -> Tensors:
+    return {k: v for path in weight_files(model.folder) for k, v in load_file(path).items()}
+
+
+def _copy(model: Model, name: str, weights: Tensors, **config: Any) -> Path:
+    folder = model.folder.with_name(f"{model.folder.name}-{name}")
+    shutil.copytree(
+        model.folder, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True
+    )
+    (folder / "config.json").write_text(json.dumps(model.config | config))
+    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    return folder
+
+
+def _twin(model: Model, name: str, folder: Path, dequantized: Tensors) -> Model:
+    wide = {key: weight.astype(np.float32) for key, weight in dequantized.items()}
+    return Model(
+        f"{model.name}-{name}", folder, reference_folder=_copy(model, f"{name}-reference", wide)
+    )
+
+
+def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Model:
+    """The model as the option `quantization` should leave it, by docs/quantization.md."""
+    weights, tied = _weights(model), model.config["tie_word_embeddings"]
+    layers = range(model.config["num_hidden_layers"] // 6)
+    early = tuple(f"model.layers.{index}.self_attn.{part}" for index in layers for part in "qkv")
+    for name, weight in weights.items():
+        is_table = name == "model.embed_tokens.weight"
+        is_head = name == "lm_head.weight" or (is_table and tied)
+        if is_table or is_head or _is_product(name):
+            is_narrow = "4" in mode and not is_head
+            codes: Any = "int4" if is_narrow and not name.startswith(early) else "int8"
+            inputs = weight.shape[1]
+            size = group_sizes[codes] or inputs + -inputs % 32
+            format = QuantizedFormat(codes=codes, group_size=size, short_scales=is_narrow)
+            weights[name] = NumpyOps().round_weights(weight, format).dequantize(format)[:, :inputs]
+    twin = _twin(model, "-".join([mode, *map(str, group_sizes.values())]), model.folder, weights)
+    twin.quantization = mode
+    return twin
+
+
+def _packed(fields: NDArray[Any]) -> NDArray[np.int32]:
+    """Put each eight 4-bit fields of the last axis into an int32, the first in its low bits."""
+    words = fields.astype(np.uint32).reshape(len(fields), -1, 8) << 4 * np.arange(
+        8, dtype=np.uint32
+    )
+    return np.asarray(words.sum(axis=2, dtype=np.uint32)).view(np.int32)
+
+
+def _gptq(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray[Any]]:
+    """Asymmetric, with `desc_act`. Modules that share their input share its order."""
+    random = np.random.default_rng(zlib.crc32(module.encode()))
+    sharing = module.rpartition(".")[0] + str(module.endswith(("o_proj", "down_proj")))
+    groups = np.random.default_rng(zlib.crc32(sharing.encode())).permutation(inputs) // _GROUP
+    codes = random.integers(16, size=(outputs, inputs))
+    zeros = random.integers(6, 10, (outputs, groups.max() + 1))
+    scales = (random.uniform(0.1, 0.35, zeros.shape) / math.sqrt(inputs)).astype(np.float16)
+    tensors = {
+        "qweight": _packed(codes).T,
+        "qzeros": _packed(zeros.T - 1),
+        "scales": scales.T,
+        "g_idx": groups.astype(np.int32),
+    }
+    return tensors, (codes - zeros[:, groups]) * scales[:, groups].astype(np.float64)
+
+
+def _int8_rows(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray[Any]]:
+    random = np.random.default_rng(zlib.crc32(module.encode()))
+    codes = random.integers(-128, 128, (outputs, inputs), np.int8)
+    scales = (random.uniform(0.008, 0.02, (outputs, 1)) / math.sqrt(inputs)).astype(np.float32)
+    return {"weight": codes, "weight_scale": scales}, codes * scales
+
+
+_WRITERS: Final[dict[str, tuple[Callable[..., tuple[Tensors, NDArray[Any]]], dict[str, Any]]]] = {
+    "gptq": (
+        _gptq,
+        {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "sym": False, "desc_act": True},
+    ),
+    "int8": (
+        _int8_rows,
+        {
+            "quant_method": "compressed-tensors",
+            "format": "int-quantized",
+            "config_groups": {"all": {"targets": ["Linear"], "weights": {"strategy": "channel"}}},
+        },
+    ),
+}
+
+
+def quantized_checkpoint(model: Model, format: str) -> Model:
+    """The model with random codes in its layers' products, stored as "gptq" or "int8"."""
+    write, config = _WRITERS[format]
+    stored, dequantized = _weights(model), _weights(model)
+    for name in filter(_is_product, [*stored]):
+        module = name.removesuffix(".weight")
+        tensors, dequantized[name] = write(module, *stored.pop(name).shape)
+        stored |= {f"{module}.{key}": np.ascontiguousarray(one) for key, one in tensors.items()}
+    return _twin(
+        model, format, _copy(model, format, stored, quantization_config=config), dequantized
+    )

@@ -1,0 +1,119 @@
+"""The ops on quantized weights. Their defaults, which dequantize while loading, pass too."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit.op_cases import noise
+from conformance_tests.kit.script import ints
+from fd_backends.contract import Feature, QuantizedFormat
+from fd_backends.kernels.quantized_cases import random_quantized
+from fd_backends.ops import NumpyOps
+
+FORMATS = {
+    "wint4": QuantizedFormat(codes="int4", group_size=32, short_scales=True),
+    "wint8": QuantizedFormat(codes="int8", group_size=32),
+    "w4a8": QuantizedFormat(codes="int4", group_size=32, short_scales=True, int8_activations=True),
+    "w8a8": QuantizedFormat(codes="int8", group_size=32, int8_activations=True),
+    "int4-zeros": QuantizedFormat(
+        codes="int4", group_size=128, scale_format="float16", has_zeros=True
+    ),
+    "int8-zeros": QuantizedFormat(codes="int8", group_size=96, has_zeros=True),
+    "fp8": QuantizedFormat(codes="fp8", group_size=128, scale_format="float32"),
+}
+
+
+@pytest.fixture(params=FORMATS)
+def format(request, subject):
+    chosen = FORMATS[request.param]
+    if chosen.int8_activations and not subject.declares(Feature.INT8_ACTIVATIONS):
+        pytest.skip("int8_activations is not declared")
+    return chosen
+
+
+def test_round_weights(shadow, judge):
+    """`round_weights` gives the definition's codes and scales, bit for bit."""
+    values = noise(37, 300) * np.exp(2 * noise(300, 37).T).clip(max=500)
+    values[3], values[4, 32:64], values[5] = 0, 0, values[5] * 1e-6
+    for stored in ("bfloat16", "float16", "float32"):
+        for format in (
+            FORMATS["wint4"],
+            FORMATS["wint8"],
+            replace(FORMATS["wint8"], group_size=128),
+        ):
+            judge.scenario = f"[37, 300] in {stored}, with outliers and zeros, to {format}"
+            actual, expected = (
+                ops.round_weights(values.astype(stored), format) for ops in (shadow.ops, NumpyOps())
+            )
+            judge.equal("the scales", actual.scales.astype(np.float32), expected.scales.astype("f"))
+            judge.equal("the codes", actual.codes, expected.codes)
+    values[7, 40] = np.nan
+    judge.scenario = "a NaN in row 7, group 1"
+    scales = shadow.ops.round_weights(values, FORMATS["wint8"]).scales.astype(np.float32)
+    judge.equal("the places of NaN among the scales", np.argwhere(np.isnan(scales)), ints([[7, 1]]))
+
+
+def test_quantized_linear(shadow, judge, format):
+    """`quantized_linear` multiplies by `(code - zero point) * scale`. A NaN stays in its row."""
+    for outputs, inputs, options in (
+        (75, 300, {"biased": True}),  # The last group is partly padding.
+        (33, 256, {"scattered": True}),
+    ):
+        weight = shadow.load_quantized(
+            random_quantized("linear", (outputs, inputs), format, **options)
+        )
+        for rows in (1, 2, 5, 35):
+            judge.scenario = f"{rows} rows times [{outputs}, {inputs}], {options}, {format}"
+            x = noise(rows, inputs)
+            x[3:4, 70], x[9:10, 5], x[10:11] = 60, np.nan, 0
+            shadow.quantized_linear(shadow.activations(x), weight)
+
+
+@pytest.mark.parametrize("codes", ["int4", "int8"])
+def test_quantized_linear_at_size(subject, shadow, judge, codes):
+    """It is right at real widths and in a large step, in the groups that kernels mostly take."""
+    rounds = [False, True] if subject.declares(Feature.INT8_ACTIVATIONS) else [False]
+    for rows, outputs, inputs, size in (
+        (3, 64, 28_672, 128),
+        (17, 128, 14_336, 14_336),
+        (1, 8256, 256, 64),
+        (subject.sizes.step_rows, 64, 128, 64),
+    ):
+        for rounded in rounds:
+            format = QuantizedFormat(codes=codes, group_size=size, int8_activations=rounded)
+            judge.scenario = f"{rows} rows times [{outputs}, {inputs}], {format}"
+            source = random_quantized("linear", (outputs, inputs), format, biased=rows == 17)
+            shadow.quantized_linear(
+                shadow.activations(noise(rows, inputs)), shadow.load_quantized(source)
+            )
+
+
+def test_quantized_embedding_and_logits(shadow, judge, format):
+    """A tied embedding gives its dequantized rows, and float32 logits."""
+    for shape, scattered in (((131, 72), False), ((70, 64), True), ((128, 128), False)):
+        judge.scenario = f"{list(shape)}, {'scattered' if scattered else 'in order'}, {format}"
+        source = random_quantized("tied_embedding", shape, format, scattered=scattered)
+        weight = shadow.load_quantized(source)
+        [ids] = shadow.upload([ints([0, shape[0] - 1, 17, 17, 64])])
+        shadow.quantized_embed(ids, weight)
+        shadow.quantized_logits(shadow.activations(noise(3, shape[1])), weight)
+
+
+def test_quantized_experts(shadow, judge, format):
+    """Each expert has its own codes and scales, and may order its inputs in its own way."""
+    for count, hidden, inner, scattered in ((5, 136, 40, False), (3, 64, 32, True)):
+        gate_up, down = (
+            shadow.load_quantized(random_quantized("experts", shape, format, scattered=scattered))
+            for shape in ((count, 2 * inner, hidden), (count, hidden, inner))
+        )
+        for rows in (1, 29):
+            judge.scenario = (
+                f"{rows} rows of {hidden}, each to 2 of {count} experts of {inner}, "
+                f"{'scattered' if scattered else 'in order'}, {format}"
+            )
+            routing = shadow.upload(
+                [ints(noise(rows, count).argsort()[:, :2]), abs(noise(rows, 2))]
+            )
+            x = shadow.activations(noise(rows, hidden))
+            shadow.apply_quantized_experts(x, *routing, gate_up, down)

@@ -1,0 +1,49 @@
+"""Quantized models, against transformers on their dequantized weights."""
+
+import pytest
+
+from conformance_tests.kit.playing import play
+from conformance_tests.kit.quantized_models import quantized_checkpoint
+from conformance_tests.kit.script import Seq, describe, prefill_then_decode
+
+MODES = ["wint8", "wint4", "w8a8", "w4a8"]
+
+
+def script():
+    return prefill_then_decode(Seq("A", 30), Seq("B", 15))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_rounded_weights(subject, mode):
+    """With `ModelSpec.quantization`, results are those of the rounded weights."""
+    tied = mode in ("wint8", "w4a8")
+    recipe = subject.recipe.but(f"tied-{tied}", tie_word_embeddings=tied)
+    play(subject, script(), subject.rounded(recipe, mode))
+
+
+def test_rounded_experts(subject):
+    """Experts are rounded too, and routers are not."""
+    play(subject, script(), subject.rounded(subject.sparse_family("qwen3-moe"), "wint4"))
+
+
+@pytest.mark.parametrize(("format", "sparse"), [("gptq", False), ("gptq", True), ("int8", False)])
+def test_quantized_checkpoint(subject, format, sparse):
+    """A quantized checkpoint gives its dequantized weights' results, on any number of ranks."""
+    subject.require_quantization("wint8")
+    recipe = subject.sparse_family("qwen3-moe") if sparse else subject.recipe
+    play(subject, script(), quantized_checkpoint(subject.model_of(recipe), format))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_batch_invariance_when_quantized(subject, judge, mode):
+    """With `batch_invariant` or `deterministic`, one arithmetic serves every number of rows."""
+    if not subject.ask_for_invariance():
+        pytest.skip("neither batch_invariant nor deterministic is declared")
+    model, a, b = subject.rounded(subject.recipe, mode), Seq("A", 40), Seq("B", 90)
+    whole = play(subject, [[a[:]]], model).rows(a)
+    steps = [[a[0]], [a[1:3]], [a[3:7]], [b[:], a[7:30]], [a[30:39]], [a[39]]]
+    in_parts = play(subject, steps, model).rows(a)
+    judge.scenario = f"{mode}; {describe([[a[:]]])}, against {describe(steps)}"
+    for (how, position), values in in_parts.items():
+        about = f"the entropy and top tokens of position {position}, {how}"
+        judge.same_bits(about, values, whole["scored", position])
