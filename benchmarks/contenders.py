@@ -14,6 +14,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from benchmarks.memory import peak_bytes
+from fd_backends.contract import Floats
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,6 +27,8 @@ class Work:
     new_tokens: int = 0
     """0 measures the prompt instead."""
     scored: bool = False
+    reuses_prompts: bool = False
+    """Whether every round decodes after the same prompts, which are then prefilled only once."""
 
 
 class Engine(Protocol):
@@ -41,17 +44,42 @@ class Engine(Protocol):
 class Ours:
     """Runs the workloads on this project's `cpu` backend."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(
+        self, folder: Path, quantization: Any = None, num_blocks: int | None = None
+    ) -> None:
         from fd_backends import LLM
 
-        self._llm = LLM(folder, backend="cpu")
+        self._llm = LLM(folder, backend="cpu", quantization=quantization, num_blocks=num_blocks)
+
+    def weight_bytes(self) -> int:
+        """Return the memory that the weights take."""
+        runner: Any = self._llm.engine.runner
+        return int(runner.weight_bytes)
+
+    def logits(self, tokens: list[int]) -> Floats:
+        """Return the logits after each token. It overwrites the cache, so it must come last."""
+        from fd_backends.contract import BatchLayout, LogitEdits, StepBatch
+
+        rows, runner = np.arange(len(tokens), dtype=np.int32), self._llm.engine.runner
+        layout = BatchLayout(
+            positions=rows,
+            slot_mapping=rows,
+            query_starts=np.array([0, len(rows)], np.int32),
+            seq_lens=np.array([len(rows)], np.int32),
+            block_tables=rows[None, : -(-len(rows) // self._llm.engine.options.block_size)],
+        )
+        batch = StepBatch(token_ids=np.array(tokens, np.int32), layout=layout, sample_rows=rows)
+        return runner.read_logits(runner.forward(batch), LogitEdits(), rows)
 
     def rate(self, work: Work) -> float:
         """Run a workload, and return its tokens per second."""
         from fd_backends.cli.workloads import decode_rate, prefill_rate
 
         if work.new_tokens:
-            return decode_rate(self._llm, work.sequences, work.prompt, work.new_tokens)
+            prompts = _prompts(work, self._llm.engine.vocab_size)
+            return decode_rate(
+                self._llm, work.sequences, work.prompt, work.new_tokens, prompts=prompts
+            )
         return prefill_rate(self._llm, work.prompt, scored=work.scored)
 
     def next_token(self, prompt: list[int]) -> int:
@@ -82,6 +110,20 @@ class LlamaCpp:
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._flash_attention, self._threads = flash_attention, threads
         self._batch = api.llama_batch_init(512, 0, 1)
+        self._prefilled: dict[Work, tuple[Any, list[int]]] = {}
+
+    def weight_bytes(self) -> int:
+        """Return the memory that the weights take."""
+        return int(self._api.llama_model_size(self._model))
+
+    def logits(self, tokens: list[int]) -> Floats:
+        """Return the logits after each token."""
+        context = self._context(1, len(tokens))
+        self._decode(context, [(token, at, 0, True) for at, token in enumerate(tokens)])
+        shape = len(tokens), self._vocab_size
+        logits = np.ctypeslib.as_array(self._api.llama_get_logits(context), shape).copy()
+        self._api.llama_free(context)
+        return logits
 
     def _context(self, sequences: int, length: int) -> Any:
         params = self._api.llama_context_default_params()
@@ -112,12 +154,15 @@ class LlamaCpp:
 
     def rate(self, work: Work) -> float:
         """Run a workload, and return its tokens per second."""
-        context = self._context(work.sequences, work.prompt + work.new_tokens)
-        start = time.perf_counter()
-        tokens = [
-            self._prefill(context, prompt, s)
-            for s, prompt in enumerate(_prompts(work, self._vocab_size))
-        ]
+        if work in self._prefilled:
+            context, tokens = self._prefilled[work]
+            self._api.llama_memory_seq_rm(self._api.llama_get_memory(context), -1, work.prompt, -1)
+        else:
+            context = self._context(work.sequences, work.prompt + work.new_tokens)
+            start, prompts = time.perf_counter(), _prompts(work, self._vocab_size)
+            tokens = [self._prefill(context, prompt, s) for s, prompt in enumerate(prompts)]
+        if work.reuses_prompts:
+            self._prefilled[work] = context, tokens
         count = work.prompt
         if work.new_tokens:
             start, count = time.perf_counter(), work.sequences * work.new_tokens
@@ -126,7 +171,8 @@ class LlamaCpp:
                     context, [(token, position, s, True) for s, token in enumerate(tokens)]
                 )
         seconds = time.perf_counter() - start
-        self._api.llama_free(context)
+        if not work.reuses_prompts:
+            self._api.llama_free(context)
         return count / seconds
 
     def next_token(self, prompt: list[int]) -> int:
@@ -172,19 +218,22 @@ class Transformers:
 
 
 def _prompts(work: Work, vocab_size: int) -> list[list[int]]:
-    return [random.choices(range(vocab_size), k=work.prompt) for _ in range(work.sequences)]
+    seeded = random.Random(work.name if work.reuses_prompts else None)
+    return [seeded.choices(range(vocab_size), k=work.prompt) for _ in range(work.sequences)]
 
 
 _engine: Engine  # The one that this process hosts.
 
 
-def _host(make: Callable[..., Engine], *arguments: Any) -> None:
+def _host(make: Callable[..., Engine], *arguments: Any) -> float:
     global _engine
+    start = time.perf_counter()
     _engine = make(*arguments)
+    return time.perf_counter() - start
 
 
-def _call(method: str, argument: Any) -> Any:
-    return getattr(_engine, method)(argument)
+def _call(method: str, *arguments: Any) -> Any:
+    return getattr(_engine, method)(*arguments)
 
 
 class Contender:
@@ -195,7 +244,8 @@ class Contender:
     ) -> None:
         self.peer, self.setting = peer, setting
         self._process = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
-        self._process.submit(_host, make, *arguments).result()
+        self.load_seconds = self._process.submit(_host, make, *arguments).result()
+        """How long the engine took to import its libraries and load its model."""
 
     def rate(self, work: Work) -> float:
         """Run a workload, and return its tokens per second."""
@@ -209,3 +259,15 @@ class Contender:
     def peak_bytes(self) -> int:
         """Return the most memory that the engine's process has held."""
         return self._process.submit(peak_bytes).result()
+
+    def weight_bytes(self) -> int:
+        """Return the memory that the engine's weights take."""
+        return int(self._process.submit(_call, "weight_bytes").result())
+
+    def logits(self, tokens: list[int]) -> Floats:
+        """Return the logits after each token."""
+        return np.asarray(self._process.submit(_call, "logits", tokens).result())
+
+    def close(self) -> None:
+        """End the engine's process."""
+        self._process.shutdown()

@@ -63,6 +63,18 @@ def write_gguf(folder: Path, path: Path, precision: str) -> None:
     writer.close()
 
 
+def quantize_gguf(source: Path, target: Path, kind: str) -> None:
+    """Have llama.cpp's own quantizer make a file of a type such as "Q4_0", with its defaults."""
+    import llama_cpp
+
+    quiet = llama_cpp.llama_log_callback(lambda *_: None)
+    llama_cpp.llama_log_set(quiet, None)
+    params = llama_cpp.llama_model_quantize_default_params()
+    params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
+    if llama_cpp.llama_model_quantize(bytes(source), bytes(target), params):
+        raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}")
+
+
 def _tensors(folder: Path) -> Iterator[tuple[str, NDArray[Any]]]:
     """The checkpoint's tensors, with the experts' gates apart from their up projections."""
     for name, tensor in load_file(folder / "model.safetensors").items():

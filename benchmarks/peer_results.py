@@ -1,4 +1,4 @@
-"""The file of results that `benchmarks.peers` writes and `benchmarks.chart` reads."""
+"""The files of results that `benchmarks.peers` and `.quantized` write, and `.chart` reads."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Final
 
 import msgspec
+from typing_extensions import Self
 
 PEERS: Final = ("llama.cpp", "transformers")
 
@@ -30,22 +31,16 @@ class WorkResult(msgspec.Struct, frozen=True, kw_only=True):
     share_of_flops: float
 
 
-class PeerResults(msgspec.Struct, frozen=True, kw_only=True):
-    """One run of the benchmark, with the machine, model and versions that it used."""
+class _Saved(msgspec.Struct, frozen=True, kw_only=True):
+    """One run of a benchmark, with the machine, model and versions that it used."""
 
     model: str
     processor: str
     threads: int
     versions: dict[str, str]
-    bytes_per_second: float
-    """The best memory bandwidth that NumPy or torch reached in this run."""
-    flops_per_second: float
-    workloads: list[WorkResult]
-    peak_megabytes: dict[str, tuple[int, int]]
-    """For "ours" and each peer, the lowest and the highest peak memory among its settings."""
 
     @classmethod
-    def read(cls, path: Path) -> PeerResults:
+    def read(cls, path: Path) -> Self:
         """Load the results from a JSON file."""
         return msgspec.json.decode(path.read_bytes(), type=cls)
 
@@ -53,3 +48,39 @@ class PeerResults(msgspec.Struct, frozen=True, kw_only=True):
         """Save the results as indented JSON, replacing the file."""
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_bytes(msgspec.json.format(msgspec.json.encode(self)) + b"\n")
+
+
+class PeerResults(_Saved, frozen=True, kw_only=True):
+    """One run of the benchmark of a 16-bit model beside all peers."""
+
+    bytes_per_second: float
+    """The best memory bandwidth that NumPy or torch reached in this run."""
+    flops_per_second: float
+    workloads: list[WorkResult]
+    peak_megabytes: dict[str, tuple[int, int]]
+    """For "ours" and each peer, the lowest and the highest peak memory among its settings."""
+
+
+class Figures(msgspec.Struct, frozen=True, kw_only=True):
+    """What was measured of one engine with one type of weights."""
+
+    rival: str
+    """For one of our modes, llama.cpp's type of the same width."""
+    rates: dict[str, float]
+    """The median tokens per second, by workload."""
+    bytes_per_second: float
+    """The best memory bandwidth that NumPy reached just before, over as many bytes."""
+    weight_bytes: int
+    load_seconds: float
+    peak_megabytes: int
+    """After loading and decoding one sequence."""
+    divergence: float
+    """The mean KL divergence from the 16-bit model, in nats."""
+
+
+class WidthResults(_Saved, frozen=True, kw_only=True):
+    """One run of the benchmark of quantized weights."""
+
+    cache_bytes_per_token: int
+    engines: dict[str, Figures]
+    """By our mode, or by llama.cpp's type."""

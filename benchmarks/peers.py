@@ -130,7 +130,8 @@ def _peak_megabytes(contenders: list[Contender]) -> dict[str, tuple[int, int]]:
     return {peer: (min(sizes), max(sizes)) for peer, sizes in peaks.items()}
 
 
-def _processor() -> str:
+def processor_name() -> str:
+    """Return what this machine's processor calls itself."""
     cpuinfo = Path("/proc/cpuinfo")
     named = cpuinfo.exists() and re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.M)
     return named[1].strip() if named else platform.processor() or platform.machine()
@@ -194,7 +195,7 @@ def main(
             workloads.append(_compare(work, rates, read / bandwidth, done / flops))
     results = PeerResults(
         model=model,
-        processor=_processor(),
+        processor=processor_name(),
         threads=threads,
         versions={name: metadata.version(name) for name in _PACKAGES},
         bytes_per_second=round(bandwidth),

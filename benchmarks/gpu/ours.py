@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import statistics
 import time
 from collections.abc import Callable
@@ -100,6 +101,18 @@ def _one_sequence(work: Workload, folder: Path, results: Results, prefix: str = 
 def experts(work: Workload, scratch: Path, results: Results) -> None:
     """Measure one sequence of the model with experts, whose weights take 61 GB."""
     _one_sequence(work, workloads.write_model(scratch, work.sparse), results, "moe_")
+
+
+def quantized(work: Workload, scratch: Path, results: Results) -> None:
+    """Measure one sequence of the large model in 16, 8 and 4 bits.
+
+    This stage may run on another day than `plain`, so it measures its own baseline.
+    """
+    folder = workloads.write_model(scratch, work.large)
+    for mode in (None, "wint8", "wint4"):
+        with _engine(work, folder, quantization=mode) as llm:
+            measure = functools.partial(decode_rate, llm, 1, work.context, work.new_tokens)
+            results.add(f"decode_{mode or 'baseline'}", _median(work, measure))
 
 
 def plain(work: Workload, scratch: Path, results: Results) -> None:

@@ -83,6 +83,15 @@ def _targets(figures: Mapping[str, Any]) -> str:
             of_flops("prefill", FULL.large),
             "65%",
         ),
+        *(
+            (
+                f"The same, decode with `{mode}`",
+                f"decode_{mode}",
+                f"{f[f'decode_{mode}'] / f['decode_baseline']:.2f}x bfloat16",
+                target,
+            )
+            for mode, target in (("wint8", "1.6x"), ("wint4", "2.3x"))
+        ),
         (
             "Qwen3-0.6B shape, 256 requests",
             "batch_plain",
