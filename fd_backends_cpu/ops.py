@@ -239,6 +239,20 @@ class CpuOps(Ops):
             row += len(codes)
         return native.Experts(matrices) if source.role == "experts" else matrices[0]
 
+    def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return self._device.embed(ids, weight)
+
+    def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._device.linear(x, weight)
+
+    def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._device.linear(x, weight)
+
+    def apply_quantized_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        return self._device.apply_experts(x, ids, weights, gate_up, down)
+
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         packed = native.LogitEdits()
         if edits.replacements is not None:

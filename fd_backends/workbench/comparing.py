@@ -104,13 +104,15 @@ def profile_ops(
     ceilings = (
         Ceilings(*map(max, zip(*map(dataclasses.astuple, found), strict=True))) if found else None
     )
+    unrounded = options.quantization in ("w8a8", "w4a8") and runners.portable_name != "NumpyOps"
     profile = Profile(
         backend=started.options.backend,
         device=started.device,
         emulated=options.emulate,
         dtype=started.options.dtype,
         model=model,
-        portable=runners.portable_name,
+        quantization=options.quantization,
+        portable=runners.portable_name + ", with float activations" * unrounded,
         ceilings=ceilings,
         has_ops=own_ceilings is not None,
         steps=[_compare(name, steps[name], portable_steps[name], ceilings) for name in steps],

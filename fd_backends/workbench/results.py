@@ -129,13 +129,15 @@ class Profile:
     """The ops that it is compared with, and where they ran."""
     ceilings: Ceilings | None
     """None if the device can be reached only through a `ModelRunner`."""
+    quantization: str | None = None
     has_ops: bool
     steps: list[StepTiming]
 
     @property
     def title(self) -> str:
         """A heading that names the model, the backend, the device and the dtype."""
-        return f"{self.model} on {self.backend} ({self.device}), {self.dtype}"
+        mode = f", {self.quantization}" if self.quantization else ""
+        return f"{self.model} on {self.backend} ({self.device}), {self.dtype}{mode}"
 
     def most_to_gain(self) -> Gain:
         """Find the op and the step in which a better kernel would save the largest share.

@@ -171,8 +171,10 @@ class Device {
     return std::max(least, kBandBytes / (row_bytes * kernels_.tile_rows));
   }
 
-  void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels) const {
-    (is_quantized(m.format) ? kernels_.quantized_linear : kernels_.linear)(m, x, out, rows, panels);
+  void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels,
+                uint64_t key) const {
+    if (is_quantized(m.format)) return kernels_.quantized_linear(m, x, out, rows, panels, key);
+    kernels_.linear(m, x, out, rows, panels);
   }
 
   Cache cache_layout(int block_size, int kv_heads, int head_dim) const;

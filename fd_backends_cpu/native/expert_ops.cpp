@@ -159,7 +159,7 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
       for (int i = 0; i < places.size(); ++i)
         gather(size_t(places.begin + i), rows + size_t(i) * m.inputs);
       multiply(m, rows, to + size_t(places.begin) * m.outputs, {0, places.size()},
-               part_of(panels, columns, task % columns));
+               part_of(panels, columns, task % columns), kNoKey);
     });
   };
   const Tensor wide = floats(pairs, 2 * inner), results = floats(pairs, hidden);

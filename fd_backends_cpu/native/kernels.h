@@ -142,6 +142,8 @@ struct Score {
   float *top_logprobs, *entropy;
 };
 
+constexpr uint64_t kNoKey = 0;
+
 struct Kernels {
   const char* name;
   int lanes;      // Floats in a vector.
@@ -156,7 +158,9 @@ struct Kernels {
   void (*pack_codes)(const Matrix&, int output, const uint8_t* codes, const char* scales,
                      const uint8_t* zeros);
   void (*unpack_codes)(const Matrix&, int output, float* out);
-  void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels);
+  // Tasks with the same key have the same weight and rows, which a thread then prepares only once.
+  void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
+                           uint64_t key);
 
   void (*add)(const float* a, const float* b, float* out, int size);
   void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);

@@ -51,14 +51,19 @@ Tensor Device::linear(const Tensor& x, const Weight& weight) {
   const int rows = x.rows, tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
   const int bands = ceil_div(tiles, tiles_in_band(m));
   // Each task starts with cold weights. Few rows cannot hide that, so they get one task per thread.
-  const int panels = ceil_div(m.outputs, 2 * kernels_.lanes);
-  // A quantized product prepares its rows anew in each task, so it gets fewer.
-  const int wanted = stream_.threads() * std::clamp(rows / 16, 1, is_quantized(m.format) ? 8 : 16);
+  // Quantized ones are bound by arithmetic, and get one for about every half million weights, so
+  // that a late thread delays no other.
+  const int panels = ceil_div(m.outputs, 2 * kernels_.lanes), threads = stream_.threads();
+  const size_t shares = is_quantized(m.format) ? (size_t(m.outputs) * m.inputs >> 19) / threads : 0;
+  const int by_size = std::bit_floor(std::clamp<size_t>(shares, 1, 8));
+  const int wanted = threads * std::max(by_size, std::clamp(rows / 16, 1, 16));
+  static std::atomic<uint64_t> next_key = 1;
+  const uint64_t first_key = next_key.fetch_add(bands);
   const int columns = std::min(panels, ceil_div(wanted, bands));
   stream_.submit(bands * columns, [=, this, from = x.floats(), to = out.floats()](int task) {
     const Range band = part_of(tiles, bands, task / columns);
     multiply(weight.matrix, from, to, {band.begin * tile, std::min(rows, band.end * tile)},
-             part_of(panels, columns, task % columns));
+             part_of(panels, columns, task % columns), first_key + task / columns);
   });
   return out;
 }

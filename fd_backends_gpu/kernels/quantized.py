@@ -59,7 +59,8 @@ def _product(
     Each round takes DEPTH bytes of codes from each of the weight's rows.
     """
     BYTES: tl.constexpr = _BLOCK * BITS // 8  # Those of one block.
-    row_bytes, byte, block = width * BITS // 8, tl.arange(0, DEPTH), tl.arange(0, DEPTH // BYTES)
+    row_bytes = width // _BLOCK * BYTES  # Written so, Triton sees that rows are aligned.
+    byte, block = tl.arange(0, DEPTH), tl.arange(0, DEPTH // BYTES)
     own_codes = codes + output[:, None] * row_bytes + byte[None, :]
     first_group = output[:, None] * (width // group_size)
     total = tl.zeros([output.shape[0], rows.shape[0]], tl.float32)

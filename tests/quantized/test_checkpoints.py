@@ -157,6 +157,15 @@ def test_autogptqs_zero_biases_and_separate_config_file_are_read(make_llm, chang
     assert error_of(make_llm(folder), "gptq-sym") < 5e-5
 
 
+def test_gptq_without_the_option_sym_reads_its_zero_points(make_llm, changed):
+    assert error_of(make_llm(changed("gptq-v2-asym", sym=None)), "gptq-v2-asym") < 5e-5
+
+
+def test_an_order_that_was_never_set_is_the_usual_one(make_llm, changed):
+    unset = {f"{DOWN}.weight_g_idx": torch.full([128], -1, dtype=torch.int32)}
+    assert error_of(make_llm(changed("ct-int4", lambda t: t.update(unset))), "ct-int4") < 5e-5
+
+
 def test_modules_with_sizes_of_their_own_are_read_by_their_tensors(make_llm, changed):
     folder = changed(
         "gptq-8bit", bits=4, group_size=32, dynamic={"+:.*": {"bits": 8, "group_size": -1}}

@@ -38,8 +38,8 @@ def embed(ids: Ints, weight: PackedWeight) -> Floats:
 
 def round_activations(x: Floats) -> Floats:
     """Round each block of x to multiples of 1/127 of its largest magnitude."""
-    blocks = x.reshape(len(x), -1, QUANTIZATION_BLOCK)
-    peaks = np.maximum(np.abs(blocks).max(axis=2, keepdims=True), np.float32(1e-30))
+    blocks = x.reshape(-1, QUANTIZATION_BLOCK)
+    peaks = np.maximum(np.abs(blocks).max(axis=1, keepdims=True), np.float32(1e-30))
     with np.errstate(invalid="ignore"):
         return np.asarray(np.rint(blocks * (127 / peaks)) * (peaks / 127)).reshape(x.shape)
 

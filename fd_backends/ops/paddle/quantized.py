@@ -13,7 +13,13 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from fd_backends.contract import QUANTIZATION_BLOCK, QuantizedFormat, QuantizedSource, Tensor
+from fd_backends.contract import (
+    QUANTIZATION_BLOCK,
+    QuantizedFormat,
+    QuantizedSource,
+    Tensor,
+    UnsupportedError,
+)
 from fd_backends.ops.packed_weights import (
     WIDENED_ON_DEVICE,
     WIDENED_ON_HOST,
@@ -36,6 +42,16 @@ class PackedProducts:
         self._most_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
         self._divisors = {4: self.to_device(_DIVISORS), 8: self.to_device(_DIVISORS[:1])}
         self._fp8_values = self.to_device(_FP8.code_values())
+        words = np.array([0x80000001, 0xFEDCBA98, 0x7FFFFFFF], np.uint32)
+        codes = self._codes(self.to_device(words.view(np.int32).reshape(-1, 1, 1, 1)), 8)
+        if not np.array_equal(codes.numpy().ravel(), words.view(np.uint8)):
+            raise UnsupportedError(
+                "this device's int32 floor_divide or remainder is not exact for negative numbers, "
+                "so packed weights cannot be read on it"
+            )
+
+    def _codes(self, words: Tensor, bits: int) -> Tensor:
+        return words // self._divisors[bits] % (1 << bits)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         """Copy an array in its own type. Paddle takes uint16 for bfloat16."""
@@ -65,7 +81,7 @@ class PackedProducts:
         """All columns of the rows or experts that `take` selects, in the ops' dtype."""
         format, words = weight.format, take(weight.codes)
         blocks = words.reshape([-1, 1, QUANTIZATION_BLOCK * format.bits // 32, 1])
-        codes = blocks // self._divisors[format.bits] % (1 << format.bits)
+        codes = self._codes(blocks, format.bits)
         if format.codes == "fp8":
             values = paddle.index_select(self._fp8_values, codes.flatten())
         else:

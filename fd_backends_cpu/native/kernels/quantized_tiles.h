@@ -62,13 +62,14 @@ struct PanelCursor {
   }
 };
 
-// Adds one block of each panel to a tile's sums.
-template <class P, int Rows, int Panels>
+// Adds one block of each panel to a tile's sums. With Keeps, its codes are also stored in `kept`.
+template <class P, int Rows, int Panels, bool Keeps = false>
 FD_INLINE void add_block(typename P::Sum (&sums)[Rows][2 * Panels], const Block<P>* x,
-                         PanelCursor<Panels>& panels) {
+                         PanelCursor<Panels>& panels, Vec* kept = nullptr) {
   using Lane = decltype(x->start);
   const char* inputs = reinterpret_cast<const char*>(x->inputs);
   const uint32_t* masks = kStepMasks<P>.data();
+#pragma GCC unroll 2
   for (int k = 0; k < kBlock; k += P::kPerWord, panels.word += kWordBytes) {
     panels.prefetch_word();
     FD_UNROLL
@@ -81,6 +82,7 @@ FD_INLINE void add_block(typename P::Sum (&sums)[Rows][2 * Panels], const Block<
         const char* word = panels.word + v / 2 * panels.stride;
         const auto low = codes_of_step<P>(word, 0, step, mask),
                    high = codes_of_step<P>(word, 1, step, mask);
+        if constexpr (Keeps) *kept++ = low, *kept++ = high;
         FD_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const auto own = load<Lane>(inputs + r * sizeof *x) - typename P::Sum{};
@@ -112,10 +114,10 @@ FD_INLINE void store_outputs(const Matrix& m, Vec sums, int column, float* row) 
   store_up_to(row + column, m.bias ? sums + load(m.bias + column) : sums, m.outputs - column);
 }
 
-template <class P, int Rows, int Panels>
+template <class P, int Rows, int Panels, bool Keeps = false>
 FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
                                const Groups& groups, PanelCursor<Panels>& panels,
-                               Vec (&ratios)[2 * Panels]) {
+                               Vec (&ratios)[2 * Panels], Vec* kept = nullptr) {
   FD_UNROLL
   for (int v = 0; v < 2 * Panels; ++v) {
     FD_UNROLL
@@ -129,7 +131,7 @@ FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* 
       for (int r = 0; r < Rows; ++r) add_step<P>(totals[r][v], factors, splat(x[r].start));
     }
   }
-  add_block<P, Rows, Panels>(totals, x, panels);
+  add_block<P, Rows, Panels, Keeps>(totals, x, panels, kept);
 }
 
 template <class P, int Rows, int Panels>
@@ -188,35 +190,35 @@ struct Slab {
   bool has_zeros;
 };
 
-template <class P>
-void fill_slab(const Groups groups, PanelCursor<1>& cursor, Range blocks, Slab& slab) {
+// Fills a slab, and meanwhile continues the chains of the first rows, which `totals` holds. Their
+// multiply-adds leave time to spare for the conversion.
+template <class P, int Rows>
+__attribute__((noinline)) void fill_slab(const Groups groups, PanelCursor<1>& cursor, Range blocks,
+                                         Slab& slab, const Block<P>* x, Vec* totals) {
   PanelCursor<1> panel = cursor;
-  Vec units[2] = {slab.units[0], slab.units[1]};
-  Vec* to = slab.codes[0][0];
-  for (int b = 0; b < blocks.size(); ++b) {
+  Vec sums[Rows][2];
+  FD_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) sums[i / 2][i % 2] = totals[i];
+  for (int b = 0; b < blocks.size(); ++b, x += Rows) {
     Vec scales[2];
     panel.scale = cursor.scale + (blocks.begin + b) * kBlock / groups.size * kPanel;
     panel.load_group(groups, scales);
     FD_UNROLL
     for (int v = 0; v < 2; ++v) {
-      slab.ratios[b][v] = change_units(units[v], scales[v], groups.short_scales);
+      slab.ratios[b][v] = change_units(slab.units[v], scales[v], groups.short_scales);
       if (groups.zeros) slab.zero_factors[b][v] = zero_factors<P>(groups, panel.scale_at(v));
     }
-    for (int k = 0; k < kBlock; k += P::kPerWord, panel.word += kWordBytes) {
-      FD_UNROLL
-      for (int i = 0; i < 2 * P::kSteps; ++i)
-        *to++ = codes_of_step<P>(panel.word, i % 2, i / 2, kStepMasks<P>[i / 2] - Bits{});
-    }
+    add_float_block<P, Rows, 1, true>(sums, x, groups, panel, slab.ratios[b], slab.codes[b][0]);
   }
-  slab.units[0] = units[0], slab.units[1] = units[1];
+  FD_UNROLL
+  for (int i = 0; i < 2 * Rows; ++i) totals[i] = sums[i / 2][i % 2];
   slab.blocks = blocks.size(), slab.has_zeros = groups.zeros;
-  cursor.word = panel.word;
+  cursor.word = panel.word, cursor.ahead = panel.ahead;
 }
 
 // Continues the chains of some rows, which `totals` holds, through a slab.
 template <int Rows>
-__attribute__((noinline)) void slab_tile(const Slab& slab, const BlockOf<float>* x, Vec* totals,
-                                         Prefetch ahead) {
+__attribute__((noinline)) void slab_tile(const Slab& slab, const BlockOf<float>* x, Vec* totals) {
   constexpr int kAtOnce = 8;
   Vec sums[Rows][2];
   const auto add_term = [&](Vec low, Vec high, const float* term) __attribute__((always_inline)) {
@@ -235,8 +237,6 @@ __attribute__((noinline)) void slab_tile(const Slab& slab, const BlockOf<float>*
       scale_and_add(sums[i / 2][i % 2], slab.ratios[b][i % 2], splat(x[i / 2].start));
     if (slab.has_zeros) add_term(slab.zero_factors[b][0], slab.zero_factors[b][1], &x->start);
     for (int first = 0; first < kBlock; first += kAtOnce) {
-      __builtin_prefetch(ahead.from, 0, 2);
-      ahead.from += ahead.step;
       const Vec* codes = slab.codes[b][first];
       FD_UNROLL
       for (int k = 0; k < kAtOnce; ++k)

@@ -39,6 +39,8 @@ class QuantizedMatrix:
     def dequantize(self, rows: slice) -> Floats:
         """Return some rows of the weight that it stands for."""
         (codes, scales, zeros), groups = self.read(rows), self.groups()
+        if not np.isfinite(scales).all():
+            raise ModelError(f"the scales beside {self.tensors[0]} hold NaN or infinity")
         each = QuantizedRows(codes, scales[:, groups], None if zeros is None else zeros[:, groups])
         return each.dequantize(self.format)
 
@@ -164,6 +166,10 @@ class Module:
             return None
         self.expect(tensor, ["I32", "I64"], inputs)
         groups = self.read(tensor)
+        if (
+            groups == -1
+        ).all():  # compressed-tensors saves this for inputs that were never ordered.
+            return None
         if groups.min() < 0 or groups.max() >= count:
             raise ModelError(f"{self.name}.{tensor} names a group outside 0 to {count - 1}")
         return None if (groups == np.arange(inputs) // size).all() else groups.astype(np.int32)

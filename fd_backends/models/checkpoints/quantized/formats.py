@@ -91,7 +91,8 @@ def find_matrices(
     if not matrices:
         raise ModelError(
             f"the model's quantization_config has quant_method={format.method!r}, but none of "
-            "these weights is stored in that format"
+            "these weights is stored in that format. If the weights are floats, and that entry or "
+            'quantize_config.json is a leftover, pass hf_overrides={"quantization_config": null}'
         )
     return matrices
 

@@ -44,7 +44,7 @@ class Gptq(CheckpointFormat):
         self._layout = options.choose(
             "checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq"
         )
-        symmetric = options.choose("sym", among=(True, False), default=True)
+        symmetric = options.choose("sym", among=(True, False), default=False)
         self._scattered = options.choose("desc_act", among=(True, False), default=False)
         options.choose("pack_dtype", among=["int32"], default="int32")
         options.choose("data_type", among=["int"], default="int")

@@ -24,7 +24,8 @@ class Rounding:
 
     A few weights do most harm when they are rounded, and are treated more gently:
 
-    - The head keeps 8 bits and float activations, since its errors reach the logits undamped.
+    - The head keeps 8 bits, since its errors reach the logits undamped. With w8a8 it also keeps
+      float activations, whose rounding would be a large part of that mode's error.
     - In the first sixth of the layers, attention's queries, keys and values keep 8 bits.
 
     With 4 bits, short scales make up for those bytes.
@@ -44,7 +45,7 @@ class Rounding:
             codes=codes,
             group_size=self._ops.quantization_group_sizes[codes] or whole_row,
             short_scales=is_narrow,
-            int8_activations=self._mode in ("w8a8", "w4a8") and not spec.is_head,
+            int8_activations=self._mode == "w4a8" or (self._mode == "w8a8" and not spec.is_head),
         )
 
     def matrix(
