@@ -42,6 +42,7 @@ wheel-check:
 bench: $(VENV)/.installed
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/python -m benchmarks.peers --output reports/speed/cpu.json
+	$(BIN)/python -m benchmarks.quantized --output reports/speed/cpu-quantized.json
 	$(MAKE) chart
 	$(BIN)/python -m benchmarks.peers --model ibm-granite/granite-3.1-1b-a400m-instruct \
 		--no-transformers --no-long-context --new-tokens 32 --output reports/speed/cpu-moe.json
@@ -50,7 +51,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.server
 
-# Redraws the README's chart, and rewrites the figures that come from reports/speed/cpu.json.
+# Redraws the README's chart, and rewrites the figures that come from reports/speed/.
 chart: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chart
 

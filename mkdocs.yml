@@ -46,6 +46,7 @@ nav:
   - Using it:
       - docs/usage.md
       - docs/experts.md
+      - docs/quantization.md
       - docs/async.md
       - docs/sampling.md
       - docs/guided-decoding.md

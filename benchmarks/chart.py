@@ -1,4 +1,4 @@
-"""Publishes the saved results of `benchmarks.peers`: `python -m benchmarks.chart`.
+"""Publishes the saved results of the CPU benchmarks: `python -m benchmarks.chart`.
 
 It draws the README's chart, and rewrites the marked figures in the README and in
 docs/performance.md. It measures nothing.
@@ -6,16 +6,17 @@ docs/performance.md. It measures nothing.
 
 from __future__ import annotations
 
-import re
 import textwrap
 from html import escape
 from pathlib import Path
 from typing import Final
 
-from benchmarks.peer_results import PEERS, PeerResults, WorkResult
+from benchmarks.peer_results import PEERS, Figures, PeerResults, WidthResults, WorkResult
+from benchmarks.quantized import WORKLOADS
 
 ROOT: Final = Path(__file__).parent.parent
 RESULTS: Final = ROOT / "reports" / "speed" / "cpu.json"
+WIDTH_RESULTS: Final = RESULTS.with_stem("cpu-quantized")
 CHART: Final = ROOT / "docs" / "images" / "cpu-speed.svg"
 
 _TARGETS: Final[dict[str, dict[str, float]]] = {
@@ -26,13 +27,18 @@ _TARGETS: Final[dict[str, dict[str, float]]] = {
     "Decode at 4,096 tokens": {"llama.cpp": 1},
 }
 """How many times as fast as each peer the `cpu` backend aims to be."""
-_HEADLINES: Final = ("Decode, 1 sequence", "Decode, 16 sequences", "Prefill, 512 tokens")
-_OURS: Final = "fd-backends"
-_MARKED: Final = re.compile(r"(<!-- speed: `make chart` writes it -->).*?(<!-- end -->)", re.S)
+_WIDTH_TARGETS: Final = {
+    "wint8": (1.35, 1.5, 1.2),
+    "w8a8": (1.35, 1.7, 1.7),
+    "wint4": (1.25, 1.1, 1.1),
+    "w4a8": (1.5, 1.8, 1.8),
+}
+"""The same for each mode against llama.cpp's type of its width, on each of its workloads."""
+_ENGINES: Final = ("16-bit", "F16", "wint8", "w8a8", "Q8_0", "wint4", "w4a8", "Q4_0")
 
-# The chart's geometry, in pixels. Each headline workload has a panel with a scale of its own.
-_MARGIN, _NAMES_WIDTH, _PANEL_WIDTH, _LONGEST_BAR = 16, 96, 224, 160
-_FIRST_ROW, _ROW_HEIGHT, _BAR_HEIGHT = 70, 26, 18
+# The chart's geometry, in pixels. Each workload has a panel with a scale of its own.
+_MARGIN, _NAMES_WIDTH, _PANEL_WIDTH, _LONGEST_BAR = 16, 136, 224, 160
+_FIRST_ROW, _ROW_HEIGHT, _BAR_HEIGHT = 70, 24, 18
 _INK, _FAINT_INK, _OUR_COLOUR, _PEER_COLOUR = "#1f2328", "#59636e", "#0969da", "#9aa4af"
 
 
@@ -40,12 +46,7 @@ def _rate(tokens_per_second: float) -> str:
     return f"{tokens_per_second:,.{1 if tokens_per_second < 100 else 0}f}"
 
 
-def _headlines(results: PeerResults) -> list[WorkResult]:
-    by_name = {work.name: work for work in results.workloads}
-    return [by_name[name] for name in _HEADLINES]
-
-
-def _model_name(results: PeerResults) -> str:
+def _model_name(results: PeerResults | WidthResults) -> str:
     return results.model.rpartition("/")[2]
 
 
@@ -54,26 +55,34 @@ def _text(x: float, y: float, content: str, *, bold: bool = False, ink: str = _I
     return f'<text x="{x:g}" y="{y:g}" fill="{ink}"{weight}>{escape(content)}</text>'
 
 
-def _row_label(x: float, row: int, content: str) -> str:
-    return _text(x, _FIRST_ROW + row * _ROW_HEIGHT + _BAR_HEIGHT - 4, content, bold=row == 0)
+def _engines(results: WidthResults) -> dict[str, Figures]:
+    """Each engine's figures under its full name, in the order in which they are shown."""
+    own = ((name, results.engines[name]) for name in _ENGINES)
+    return {f"{'fd-backends' if one.rival else 'llama.cpp'} {name}": one for name, one in own}
 
 
-def _panel(work: WorkResult, left: int) -> list[str]:
-    rates = [work.tokens_per_second, *(work.peers[peer].tokens_per_second for peer in PEERS)]
-    parts = [_text(left, _FIRST_ROW - 10, work.name, bold=True)]
-    for row, rate in enumerate(rates):
-        length = round(_LONGEST_BAR * rate / max(rates), 1)
+def _row_label(x: float, row: int, content: str, figures: Figures) -> str:
+    y = _FIRST_ROW + row * _ROW_HEIGHT + _BAR_HEIGHT - 4
+    return _text(x, y, content, bold=bool(figures.rival))
+
+
+def _panel(work: str, engines: list[Figures], left: int) -> list[str]:
+    best = max(engine.rates[work] for engine in engines)
+    parts = [_text(left, _FIRST_ROW - 10, work, bold=True)]
+    for row, engine in enumerate(engines):
+        length = round(_LONGEST_BAR * engine.rates[work] / best, 1)
+        colour = _OUR_COLOUR if engine.rival else _PEER_COLOUR
         parts += [
             f'<rect x="{left}" y="{_FIRST_ROW + row * _ROW_HEIGHT}" width="{length:g}" '
-            f'height="{_BAR_HEIGHT}" rx="2" fill="{_PEER_COLOUR if row else _OUR_COLOUR}"/>',
-            _row_label(left + length + 6, row, _rate(rate)),
+            f'height="{_BAR_HEIGHT}" rx="2" fill="{colour}"/>',
+            _row_label(left + length + 6, row, _rate(engine.rates[work]), engine),
         ]
     return parts
 
 
-def draw_chart(results: PeerResults) -> str:
+def draw_chart(results: WidthResults) -> str:
     """The headline rates as an SVG bar chart. Its own background suits light and dark pages."""
-    names, panels = (_OURS, *PEERS), _headlines(results)
+    names, panels = _engines(results), [work.name for work in WORKLOADS]
     width = _MARGIN + _NAMES_WIDTH + len(panels) * _PANEL_WIDTH
     bottom = _FIRST_ROW + len(names) * _ROW_HEIGHT
     height = bottom + 30
@@ -87,10 +96,10 @@ def draw_chart(results: PeerResults) -> str:
         f'<rect x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="6" fill="#ffffff" '
         'stroke="#d1d9e0"/>',
         _text(_MARGIN, 28, title, bold=True),
-        *(_row_label(_MARGIN, row, name) for row, name in enumerate(names)),
+        *(_row_label(_MARGIN, row, *named) for row, named in enumerate(names.items())),
     ]
     for number, work in enumerate(panels):
-        parts += _panel(work, _MARGIN + _NAMES_WIDTH + number * _PANEL_WIDTH)
+        parts += _panel(work, [*names.values()], _MARGIN + _NAMES_WIDTH + number * _PANEL_WIDTH)
     parts += [_text(_MARGIN, bottom + 15, note, ink=_FAINT_INK), "</svg>"]
     return "\n".join(parts) + "\n"
 
@@ -99,13 +108,79 @@ def _paragraph(text: str) -> str:
     return textwrap.fill(text, 110, break_on_hyphens=False) + "\n"
 
 
-def readme_figures(results: PeerResults) -> str:
-    """The README's sentence with the headline ratios."""
-    one, many, prefill = (work.peers["llama.cpp"].ratio for work in _headlines(results))
-    return _paragraph(
-        f"With {results.threads} threads, the `cpu` backend decodes {one:.1f}x as fast as "
-        f"llama.cpp for one sequence and {many:.1f}x for 16, and prefills {prefill:.1f}x as fast "
-        "([method and all figures](docs/performance.md))."
+def _table(heads: list[str], rows: list[list[str]]) -> str:
+    first, *others = (f"| {' | '.join(cells)} |\n" for cells in (heads, *rows))
+    return "".join([first, "|---" * len(heads) + "|\n", *others])
+
+
+def _ratios(results: WidthResults, mode: str) -> list[float]:
+    ours = results.engines[mode]
+    return [ours.rates[w.name] / results.engines[ours.rival].rates[w.name] for w in WORKLOADS]
+
+
+def readme_figures(results: WidthResults) -> str:
+    """The README's table of the headline ratios, with load time and peak memory."""
+    rows = []
+    for mode in ("16-bit", "w8a8", "w4a8"):
+        ours = results.engines[mode]
+        peer = results.engines[ours.rival]
+        rows.append(
+            [
+                f"{mode} against {ours.rival}",
+                *(f"{ratio:.1f}x" for ratio in _ratios(results, mode)),
+                f"{ours.load_seconds:.0f} s; {peer.load_seconds:.0f} s",
+                f"{ours.peak_megabytes / 1e3:.1f} GB; {peer.peak_megabytes / 1e3:.1f} GB",
+            ]
+        )
+    intro = (
+        f"This is how the `cpu` backend compares with llama.cpp on {_model_name(results)}, with "
+        f"{results.threads} threads ([method and all figures](docs/performance.md))."
+    )
+    heads = ["Weights", *(w.name for w in WORKLOADS), "Load: ours; theirs", "Peak memory"]
+    return "\n".join([_paragraph(intro), _table(heads, rows)])
+
+
+def _width_rates(results: WidthResults, name: str) -> list[str]:
+    ours = results.engines[name]
+    if not ours.rival:
+        return [_rate(ours.rates[work.name]) for work in WORKLOADS]
+    cells = []
+    for number, (work, ratio) in enumerate(zip(WORKLOADS, _ratios(results, name), strict=True)):
+        read = ours.weight_bytes / (work.sequences if work.new_tokens else work.prompt)
+        if work.new_tokens:
+            read += results.cache_bytes_per_token * (work.prompt + work.new_tokens / 2)
+        rate = ours.rates[work.name]
+        target = f" ({_WIDTH_TARGETS[name][number]}x)" if name in _WIDTH_TARGETS else ""
+        cells.append(f"{_rate(rate)}; {ratio:.2f}x{target}; {read * rate / ours.bytes_per_second:.0%}")
+    return cells
+
+
+def width_figures(results: WidthResults) -> str:
+    """The tables of quantized weights in docs/performance.md."""
+    setting = (
+        f"The model is {_model_name(results)}, with {results.threads} threads on this processor: "
+        f"{results.processor}. llama.cpp is that of llama-cpp-python "
+        f"{results.versions['llama-cpp-python']}. Each of our cells gives tokens per second, the "
+        "ratio to llama.cpp with its target, and the share of the measured bandwidth."
+    )
+    engines = _engines(results)
+    rates = [[full, *_width_rates(results, n)] for full, n in zip(engines, _ENGINES, strict=True)]
+    costs = [
+        [
+            name,
+            f"{one.weight_bytes / 1e6:,.0f} MB",
+            f"{one.divergence:.5f}",
+            f"{one.load_seconds:.1f} s",
+            f"{one.peak_megabytes:,} MB",
+        ]
+        for name, one in engines.items()
+    ]
+    return "\n".join(
+        [
+            _paragraph(setting),
+            _table(["Engine", *(work.name for work in WORKLOADS)], rates),
+            _table(["Engine", "Weights", "KL divergence", "Load time", "Peak memory"], costs),
+        ]
     )
 
 
@@ -126,7 +201,7 @@ def _megabytes(least: int, most: int) -> str:
 
 
 def performance_figures(results: PeerResults) -> str:
-    """The first table of docs/performance.md, with its machine, ceilings and peak memory."""
+    """The small model's table in docs/performance.md, with its machine, ceilings and peak memory."""
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     setting = (
         f"The rates are tokens per second for {_model_name(results)}, with {results.threads} "
@@ -148,28 +223,35 @@ def performance_figures(results: PeerResults) -> str:
     return "\n".join([_paragraph(setting), table, _paragraph(notes)])
 
 
-def _with_figures(page: Path, figures: str) -> str:
-    text, count = _MARKED.subn(
-        lambda found: f"{found[1]}\n\n{figures}\n{found[2]}", page.read_text(encoding="utf-8")
-    )
-    if count != 1:
-        raise SystemExit(f"{page} must have one part that is marked for `make chart`, not {count}")
+def _with_figures(page: Path, **figures: str) -> str:
+    """A page's text, with new content for each of its parts that is marked with these names."""
+    text = page.read_text(encoding="utf-8")
+    for name, content in figures.items():
+        start = f"<!-- {name}: `make chart` writes it -->"
+        before, found, rest = text.partition(start)
+        _, end, after = rest.partition("<!-- end -->")
+        if not (found and end):
+            raise SystemExit(f"{page} has no part that begins with {start}")
+        text = f"{before}{start}\n\n{content}\n{end}{after}"
     return text
 
 
-def published_files(results: PeerResults) -> dict[Path, str]:
-    """Each file that shows the results, and the content that it should have."""
+def published_files() -> dict[Path, str]:
+    """Each file that shows the saved results, and the content that it should have."""
     readme, performance = ROOT / "README.md", ROOT / "docs" / "performance.md"
+    small, widths = PeerResults.read(RESULTS), WidthResults.read(WIDTH_RESULTS)
     return {
-        CHART: draw_chart(results),
-        readme: _with_figures(readme, readme_figures(results)),
-        performance: _with_figures(performance, performance_figures(results)),
+        CHART: draw_chart(widths),
+        readme: _with_figures(readme, speed=readme_figures(widths)),
+        performance: _with_figures(
+            performance, speed=performance_figures(small), widths=width_figures(widths)
+        ),
     }
 
 
 def main() -> None:
     """Bring the chart and the pages up to date with the saved results."""
-    for path, content in published_files(PeerResults.read(RESULTS)).items():
+    for path, content in published_files().items():
         path.write_text(content, encoding="utf-8")
 
 

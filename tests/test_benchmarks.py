@@ -3,7 +3,10 @@
 import json
 from types import SimpleNamespace
 
-from benchmarks import chart, host, peers
+import numpy as np
+import pytest
+
+from benchmarks import accuracy, chart, host, peers
 from benchmarks.gpu.summary import to_markdown
 from benchmarks.peer_results import PeerRate, PeerResults
 
@@ -31,8 +34,13 @@ def test_the_ceiling_of_a_model_with_experts_counts_only_its_active_weights():
 
 
 def test_the_chart_and_the_pages_show_the_committed_results():
-    for path, content in chart.published_files(PeerResults.read(chart.RESULTS)).items():
+    for path, content in chart.published_files().items():
         assert path.read_text(encoding="utf-8") == content, f"`make chart` updates {path}"
+
+
+def test_the_divergence_is_from_the_reference_and_leaves_out_the_first_position():
+    reference, other = np.log([[0.9, 0.1], [0.5, 0.5]]), np.log([[0.1, 0.9], [0.2, 0.8]]) + 3
+    assert accuracy.mean_divergence(reference, other) == pytest.approx(np.log(0.5 / 0.4))
 
 
 class SteadyContender:

@@ -64,7 +64,8 @@ class WeightLoader:
         if (config.quantized or spec.quantization) and is_default(self._ops, "load_quantized"):
             self._warn(
                 f"{type(self._ops).__name__} has no ops for quantized weights, so they are "
-                "dequantized to float32 while loading, and take at least the memory of a 16-bit model"
+                "dequantized to float32 while loading, and take at least the memory of a 16-bit "
+                "model"
             )
         return self.load(checkpoint, _LOAD_ADVICE, spec.on_progress)
 
