@@ -173,8 +173,8 @@ class Device {
 
   void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                 uint64_t key) const {
-    if (is_quantized(m.format)) return kernels_.quantized_linear(m, x, out, rows, panels, key);
-    kernels_.linear(m, x, out, rows, panels);
+    const auto kernel = is_quantized(m.format) ? kernels_.quantized_linear : kernels_.linear;
+    kernel(m, x, out, rows, panels, key);
   }
 
   Cache cache_layout(int block_size, int kv_heads, int head_dim) const;

@@ -151,14 +151,14 @@ struct Kernels {
 
   void (*pack)(const Matrix&, const char* source, Range outputs);
   void (*unpack)(const Matrix&, int output, float* out);
-  void (*linear)(const Matrix&, const float* x, float* out, Range rows, Range panels);
+  // Tasks with the same key have the same weight and rows, which a thread then prepares only once.
+  void (*linear)(const Matrix&, const float* x, float* out, Range rows, Range panels, uint64_t key);
 
   void (*round_row)(const Rounding&, const char* source, Format, int inputs, uint8_t* codes,
                     uint16_t* scales);
   void (*pack_codes)(const Matrix&, int output, const uint8_t* codes, const char* scales,
                      const uint8_t* zeros);
   void (*unpack_codes)(const Matrix&, int output, float* out);
-  // Tasks with the same key have the same weight and rows, which a thread then prepares only once.
   void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
                            uint64_t key);
 

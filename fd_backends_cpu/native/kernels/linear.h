@@ -66,6 +66,14 @@ struct Prefetch {
   size_t step;
 };
 
+// The rows that a weight multiplies.
+struct Inputs {
+  const float* first;
+  size_t stride;
+
+  Inputs from_row(int row) const { return {first + row * stride, stride}; }
+};
+
 // A place in each of a tile's rows. An address can add one or two strides to a pointer for free, so
 // three rows share a pointer, and twelve need five registers.
 template <int Rows>
@@ -106,7 +114,7 @@ FD_INLINE void accumulate(Vec (&sums)[Rows][2 * Panels], const Cursor<Rows>& x, 
 
 // Rows x the panels `panel`, `panel + gap`, ..., with all sums in registers.
 template <Format F, int Rows, int Panels>
-__attribute__((noinline)) void tile(const Matrix& m, const float* x, float* out, int panel, int gap,
+__attribute__((noinline)) void tile(const Matrix& m, Inputs x, float* out, int panel, int gap,
                                     Prefetch ahead) {
   constexpr int bytes = kPanel * format_bytes(F);
   const size_t inputs = m.inputs, stride = gap * m.panel_bytes;
@@ -117,7 +125,7 @@ __attribute__((noinline)) void tile(const Matrix& m, const float* x, float* out,
     FD_UNROLL
     for (int v = 0; v < 2 * Panels; ++v) sums[r][v] = Vec{};
   }
-  Cursor<Rows> cursor(x, inputs);
+  Cursor<Rows> cursor(x.first, x.stride);
   for (const char* end = weights + (inputs & ~1) * bytes; weights != end; weights += 2 * bytes) {
     FD_UNROLL
     for (int p = 0; p < Panels; ++p)
@@ -145,7 +153,7 @@ __attribute__((noinline)) void tile(const Matrix& m, const float* x, float* out,
 // So few rows wait for memory, not for arithmetic. Reading several runs of panels at once keeps
 // more fetches in flight, and gives the multiply-adds enough independent chains.
 template <Format F, int Rows, int Runs>
-void stream_panels(const Matrix& m, const float* x, float* out, Range panels) {
+void stream_panels(const Matrix& m, Inputs x, float* out, Range panels) {
   constexpr int kAhead = 1024;  // Bytes: about one memory latency at a core's read rate.
   const auto ahead = [&](int panel) {
     return Prefetch{m.data + panel * m.panel_bytes + kAhead, 2 * kPanel * format_bytes(F)};
@@ -166,7 +174,7 @@ void stream_panels(const Matrix& m, const float* x, float* out, Range panels) {
 
 // Every tile of rows passes over a panel while it is in cache, and fetches its share of the next.
 template <Format F>
-void reuse_panels(const Matrix& m, const float* x, float* out, int rows, Range panels) {
+void reuse_panels(const Matrix& m, Inputs x, float* out, int rows, Range panels) {
   const int tiles = ceil_div(rows, kTileRows);
   const size_t step = ceil_div(2 * kPanel * format_bytes(F), tiles);
   for (int panel = panels.begin; panel < panels.end; ++panel) {
@@ -174,7 +182,7 @@ void reuse_panels(const Matrix& m, const float* x, float* out, int rows, Range p
     for (int t = 0, row = 0; t < tiles; ++t) {
       const int count = ceil_div(rows - row, tiles - t);
       with_rows(count, [&]<int Rows>() {
-        tile<F, Rows, 1>(m, x + size_t(row) * m.inputs, out + size_t(row) * m.outputs, panel, 0,
+        tile<F, Rows, 1>(m, x.from_row(row), out + size_t(row) * m.outputs, panel, 0,
                          {next + t * m.panel_bytes / tiles, step});
       });
       row += count;
@@ -182,8 +190,23 @@ void reuse_panels(const Matrix& m, const float* x, float* out, int rows, Range p
   }
 }
 
-inline void linear(const Matrix& m, const float* x, float* out, Range rows, Range panels) {
-  x += size_t(rows.begin) * m.inputs;
+// Rows that lie a multiple of 2 KiB apart, as those of most models do, fall into one or two sets of
+// the L1 cache, and evict each other there. So a tile of several gets a copy in which each row
+// starts one cache line further on. Tasks with the same key share the copy.
+inline Inputs spread_rows(const float* x, int rows, size_t inputs, uint64_t key) {
+  if (rows < 4 || inputs % 512) return {x, inputs};
+  static thread_local uint64_t copied_key = kNoKey;
+  const size_t stride = inputs + kCacheLine / 4;
+  float* copy = scratch<struct Spread>(rows * stride);
+  if (std::exchange(copied_key, key) != key || key == kNoKey)
+    for (int r = 0; r < rows; ++r) std::copy_n(x + r * inputs, inputs, copy + r * stride);
+  return {copy, stride};
+}
+
+inline void linear(const Matrix& m, const float* all_rows, float* out, Range rows, Range panels,
+                   uint64_t key) {
+  const Inputs x =
+      spread_rows(all_rows + size_t(rows.begin) * m.inputs, rows.size(), m.inputs, key);
   out += size_t(rows.begin) * m.outputs;
   with_format(m.format, [&]<Format F>() {
     if (rows.size() == 1) return stream_panels<F, 1, 4>(m, x, out, panels);
