@@ -151,7 +151,9 @@ def _width_rates(results: WidthResults, name: str) -> list[str]:
             read += results.cache_bytes_per_token * (work.prompt + work.new_tokens / 2)
         rate = ours.rates[work.name]
         target = f" ({_WIDTH_TARGETS[name][number]}x)" if name in _WIDTH_TARGETS else ""
-        cells.append(f"{_rate(rate)}; {ratio:.2f}x{target}; {read * rate / ours.bytes_per_second:.0%}")
+        cells.append(
+            f"{_rate(rate)}; {ratio:.2f}x{target}; {read * rate / ours.bytes_per_second:.0%}"
+        )
     return cells
 
 
@@ -201,7 +203,7 @@ def _megabytes(least: int, most: int) -> str:
 
 
 def performance_figures(results: PeerResults) -> str:
-    """The small model's table in docs/performance.md, with its machine, ceilings and peak memory."""
+    """The small model's table in docs/performance.md, with its machine, ceilings and memory."""
     versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     setting = (
         f"The rates are tokens per second for {_model_name(results)}, with {results.threads} "

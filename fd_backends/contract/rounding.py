@@ -87,7 +87,7 @@ def _nearest_codes(units: Floats, zero: int) -> Floats:
 
 
 def _squared_error(weights: Floats, importance: Floats, scales: Floats, zero: int) -> Floats:
-    misses = weights * (1 / scales)
+    misses: Floats = weights * np.reciprocal(scales)
     misses -= _nearest_codes(misses, zero)
     misses *= misses
     misses *= importance

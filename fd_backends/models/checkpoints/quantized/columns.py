@@ -49,8 +49,8 @@ class Columns:
 def plan_columns(matrices: Sequence[Ints]) -> list[Columns]:
     """Arrange some matrices, each given by its inputs' groups, in one group size and one width."""
     distinct = {groups.tobytes(): groups for groups in matrices}  # Experts mostly have the same.
-    padded = {
-        key: -(-np.bincount(groups) // QUANTIZATION_BLOCK) * QUANTIZATION_BLOCK
+    padded: dict[bytes, Ints] = {
+        key: -(-np.bincount(groups).astype(np.int32) // QUANTIZATION_BLOCK) * QUANTIZATION_BLOCK
         for key, groups in distinct.items()
     }
     size = int(np.gcd.reduce(np.concatenate([*padded.values()])))
