@@ -47,6 +47,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peers --model ibm-granite/granite-3.1-1b-a400m-instruct \
 		--no-transformers --no-long-context --new-tokens 32 --output reports/speed/cpu-moe.json
 	$(BIN)/python -m benchmarks.features
+	$(BIN)/python -m benchmarks.speculation --output reports/speed/cpu-speculation.json
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.server

@@ -47,6 +47,7 @@ nav:
       - docs/usage.md
       - docs/experts.md
       - docs/quantization.md
+      - docs/speculation.md
       - docs/async.md
       - docs/sampling.md
       - docs/guided-decoding.md

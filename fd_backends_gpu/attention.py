@@ -145,6 +145,8 @@ class StaticSteps(Graphs):
     are captured at once, and the plan that was staged last chooses between them.
     """
 
+    takes_drafts = True  # The RoPE kernel writes the cache, before attention is launched.
+
     _staged: Plan
 
     def __init__(

@@ -1,4 +1,4 @@
-"""On `cpu`, a request's results are the same bits under every schedule."""
+"""On `cpu`, a request's results are the same bits under every schedule, and with any drafts."""
 
 import dataclasses
 import functools
@@ -9,8 +9,10 @@ from hypothesis import strategies as st
 
 from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Seq
+from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 from tests.scripted import drain
+from tests.speculation.drafting import dictate
 
 TEXTS = [Seq(name, 60).tokens for name in "AB"]
 PARAMS = [
@@ -36,6 +38,26 @@ PARAMS = [
         logprobs=0,
         guided_decoding=GuidedDecodingParams(grammar='root ::= [a-z]{3,9} "!"'),
     ),
+    SamplingParams(
+        max_tokens=16,
+        seed=4,
+        n=2,
+        min_tokens=6,
+        bad_words=["qq", "rqr"],
+        logit_bias=dict.fromkeys([*TOKENIZER.encode("qr").ids, EOS_IDS[0]], 20),
+        logprobs=1,
+        logprobs_mode="processed_logprobs",
+        observers=["entropy_summary"],
+    ),
+    SamplingParams(
+        max_tokens=16,
+        seed=5,
+        entropy=True,
+        presence_penalty=1,
+        enable_thinking=True,
+        logits_processors=[("thinking_budget", {"max_tokens": 5})],
+        guided_decoding=GuidedDecodingParams(regex="[0-9]{2}-the-[a-f]{3}"),
+    ),
 ]
 # A prompt is a prefix of one text, then a little of the other, so that prompts share blocks.
 REQUESTS = st.tuples(
@@ -60,6 +82,13 @@ OPTIONS = st.fixed_dictionaries(
         "async_scheduling": st.booleans(),
         "num_threads": st.integers(1, 3),
     }
+)
+# No drafts, a method's own, or dictated ones that are right where the pattern has a 1.
+DRAFTS = st.one_of(
+    st.none(),
+    st.tuples(
+        st.sampled_from(["1", "0", "1110", "10110011", "ngram", "draft_model"]), st.integers(1, 6)
+    ),
 )
 
 
@@ -109,13 +138,27 @@ def alone(folder, start):
         )
 
 
-@settings(max_examples=120)
-@given(options=OPTIONS, slots=st.sampled_from([80, 112, 800]), events=EVENTS)
+def speculative_config(drafts, folder):
+    source, count = drafts
+    method = {"model": folder} if source == "draft_model" else {"method": "ngram"}
+    return method | {"num_speculative_tokens": count, "adaptive": False}
+
+
+@settings(max_examples=160)
+@given(options=OPTIONS, slots=st.sampled_from([80, 112, 800]), events=EVENTS, drafts=DRAFTS)
 def test_any_schedule_gives_the_same_bits_and_returns_every_block(
-    folder, start, alone, options, slots, events
+    folder, start, alone, options, slots, events, drafts
 ):
+    if drafts and options["max_num_batched_tokens"] > 1:
+        options = options | {"speculative_config": speculative_config(drafts, folder)}
     with start(num_blocks=slots // options["block_size"], **options) as llm:
         engine, added, aborted, early = llm.engine, {}, set(), []
+        if "speculative_config" in options and drafts[0].isdigit():
+            dictate(
+                llm,
+                lambda one: alone(added[one.request_id]).outputs[one.index].token_ids,
+                drafts[0],
+            )
         for event in events:
             if isinstance(event, int):
                 early += [delta for _ in range(event) for delta in engine.step()]

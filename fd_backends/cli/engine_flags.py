@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _DEFAULTS: Final = {"model": DEFAULT_MODEL} | dataclasses.asdict(EngineOptions())
+_JSON_OPTIONS: Final = ("hf_overrides", "speculative_config")
 
 
 class Load:
@@ -66,7 +67,7 @@ class Load:
 def with_engine_flags(command: Callable[..., None], *, ray: bool) -> Callable[..., None]:
     """Replace the command's first parameter, a `Load`, by `--model` and the engine's flags."""
     own = [*inspect.signature(command, eval_str=True).parameters.values()][1:]
-    hints = typing.get_type_hints(EngineOptions) | {"hf_overrides": str | None}
+    hints = typing.get_type_hints(EngineOptions) | dict.fromkeys(_JSON_OPTIONS, str | None)
     flags = [_flag("model", str, DEFAULT_MODEL, "A hub name or a folder.")] + [
         _flag(field.name, hints[field.name], field.default, field.metadata["help"])
         for field in dataclasses.fields(EngineOptions)
@@ -84,11 +85,12 @@ def with_engine_flags(command: Callable[..., None], *, ray: bool) -> Callable[..
         source = invocation.get_parameter_source("block_size")
         if source and source.name == "DEFAULT":  # Parsing has made a plain 16 of it.
             options["block_size"] = _DEFAULTS["block_size"]
-        if options["hf_overrides"] is not None:
+        for name in _JSON_OPTIONS:
             try:
-                options["hf_overrides"] = json.loads(options["hf_overrides"])
-            except ValueError as error:
-                raise ConfigError(f"--hf-overrides is not valid JSON: {error}") from None
+                options[name] = None if options[name] is None else json.loads(options[name])
+            except (ValueError, RecursionError) as error:
+                flag = name.replace("_", "-")
+                raise ConfigError(f"--{flag} is not valid JSON: {error}") from None
         command(Load(options), **arguments)
 
     kind = inspect.Parameter.KEYWORD_ONLY

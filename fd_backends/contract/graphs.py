@@ -28,6 +28,13 @@ class Graphs(ABC):
     It supplies the static buffers and the recording. The runner pads steps and keeps the graphs.
     """
 
+    takes_drafts: bool = False
+    """Whether a step that verifies drafts may be staged, with each row as a sequence of its own.
+
+    Such rows share a block table, and read slots that the rows before them write in the same step.
+    So set it only if every row's key and value are in the cache before any row attends.
+    """
+
     @abstractmethod
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
         """Upload a decode step's inputs into buffers whose addresses stay the same.

@@ -36,7 +36,7 @@ class ModelSpec:
     max_num_batched_tokens: int = 512
     """The most rows in a step."""
     max_num_seqs: int = 64
-    """The most sequences in a step."""
+    """The most sequences in a step, and the most sampled rows."""
     on_progress: Callable[[int, int], None] | None = None
     """May be called while loading, with the units done and their total."""
     quantization: QuantizationMode | None = None

@@ -48,6 +48,10 @@ class EngineStats:
     num_free_blocks: int
     """Blocks that no request holds, whether or not they remember a prefix."""
     num_preemptions: int
+    num_drafted_tokens: int = 0
+    """The drafts that speculative decoding has verified since the engine started."""
+    num_accepted_tokens: int = 0
+    """How many of those were the tokens that the model drew."""
 
 
 class Engine:
@@ -87,7 +91,10 @@ class Engine:
         self._closed = False
 
     def _new_executor(self) -> Executor:
-        return Executor(self.runner, self._scheduler, self.options, self.tokenizer.table)
+        if speculator := self._started.speculator:
+            speculator.reset()
+        table = self.tokenizer.table
+        return Executor(self.runner, self._scheduler, self.options, table, speculator)
 
     # Facts
 
@@ -150,6 +157,8 @@ class Engine:
             num_blocks=scheduler.pool.num_blocks,
             num_free_blocks=scheduler.pool.num_free,
             num_preemptions=scheduler.num_preemptions,
+            num_drafted_tokens=scheduler.num_drafted_tokens,
+            num_accepted_tokens=scheduler.num_accepted_tokens,
         )
 
     # Requests
@@ -217,6 +226,8 @@ class Engine:
             self._executor.abandon()
             self._inputs.close()
             self.runner.close()
+            if self._started.draft_runner:
+                self._started.draft_runner.close()
 
     def _check_open(self) -> None:
         if self._closed:
@@ -256,6 +267,8 @@ class Engine:
             return None
         request.warnings += grammar.warnings if grammar else ()
         request.weight_version = self.weight_version
+        if unfinished and self._started.speculator:
+            self._started.speculator.drafter.add(unfinished)
         for sequence in unfinished:
             if grammar:
                 new_guide = partial(Guide, grammar, self._inputs.grammars.vocabulary)

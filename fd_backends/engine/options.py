@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from fd_backends.contract import ConfigError, InvalidRequestError, QuantizationMode
 from fd_backends.contract.backend import USUAL_BLOCK_SIZE
+from fd_backends.engine.speculation.config import read_speculative_config
 from fd_backends.support import checks
 
 
@@ -86,6 +87,9 @@ class EngineOptions:
     quantization: QuantizationMode | None = _option(  # noqa: RUF009
         None, "Round float weights while loading. A quantized checkpoint needs no option."
     )
+    speculative_config: Mapping[str, Any] | None = _option(
+        None, 'JSON that turns speculative decoding on, such as {"method": "ngram"}.'
+    )
 
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(EngineOptions)
@@ -118,4 +122,6 @@ def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
         return checks.text(field.name, value)
     if not isinstance(value, Mapping):
         raise checks.refuse(field.name, "a dict", value)
+    if field.name == "speculative_config":
+        read_speculative_config(value)
     return value

@@ -25,6 +25,11 @@ def ids(mask: Ints) -> Ints:
     return np.flatnonzero(np.unpackbits(mask.view(np.uint8), bitorder="little")).astype(np.int32)
 
 
+def allows(mask: Ints, id_: int) -> bool:
+    """Return whether one mask allows an id."""
+    return bool(mask.item(id_ >> 5) >> (id_ & 31) & 1)
+
+
 def add(masks: Ints, rows: ArrayLike, ids: Ints) -> None:
     """Allow the ids in each of these rows."""
     np.bitwise_or.at(masks, (np.asarray(rows, np.intp)[:, None], ids >> 5), 1 << (ids & 31))

@@ -85,7 +85,7 @@ class Vocabulary:
 
 
 class Matcher(Protocol):
-    """Tracks one reply's place in a grammar. Both methods may be slow, and release the GIL."""
+    """Tracks one reply's place in a grammar. What may be slow releases the GIL."""
 
     native: Any
     """The engine's own matcher, which is what its `Batcher` works on."""
@@ -94,6 +94,9 @@ class Matcher(Protocol):
 
     def accept(self, token: int) -> bool:
         """Advance past a token, and return whether the grammar allowed it."""
+
+    def roll_back(self, count: int) -> None:
+        """Undo the last `count` tokens. It is quick."""
 
     def fill(self, words: Ints) -> None:
         """Write which ids of the vocabulary, `Vocabulary.end` included, may come next."""

@@ -79,6 +79,12 @@ class _Matcher:
         """Advance past a token, and return whether the grammar allowed it."""
         return self.native.consume_token(token)
 
+    def roll_back(self, count: int) -> None:
+        """Undo the last `count` tokens."""
+        self.native.rollback(count)
+        if self.native.is_error():
+            raise _error(self.native)
+
     def fill(self, words: Ints) -> None:
         """Write the mask of the tokens that may come next."""
         llguidance.numpy.fill_next_token_bitmask(self.native, words[None])

@@ -77,6 +77,26 @@ class Guide:
         self.tokens.append(token)
         self.waiting_mask = None
 
+    @property
+    def is_slow(self) -> bool:
+        """Whether one of its recent masks would have held up a batch."""
+        return self.solo_masks > 1
+
+    def twin(self) -> Guide:
+        """A new guide at the start of the same answer."""
+        return Guide(self.grammar, self.vocabulary, self._continues_text)
+
+    def rewind(self, count: int) -> None:
+        """Forget all but the first `count` tokens. It must not be busy."""
+        del self.tokens[count:]
+        self.waiting_mask = None
+        if self.matcher and self.accepted > count:
+            try:
+                self.matcher.roll_back(self.accepted - count)
+            except Exception as error:
+                self._fail("grammar_failed", f"the grammar cannot be rolled back: {error}")
+            self.accepted = count
+
     def start_again(self) -> None:
         """Give up a matcher that is stuck in a batch, or failed there. A new one will catch up."""
         self.matcher, self.accepted, self.solo_masks = None, 0, 1

@@ -12,7 +12,7 @@ import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple
 
 from fd_backends.contract import Bools, Ints
 from fd_backends.guided import bitmask
@@ -158,12 +158,17 @@ class MaskFiller:
         """The worker never touches a guide, which may leave the batch before it ends."""
         matchers = [guide.matcher for guide in batch.guides]
         behind = [guide for guide in batch.guides if guide.accepted < len(guide.tokens)]
-        advancing, tokens = [g.matcher for g in behind], [g.tokens[-1] for g in behind]
+        rounds: list[tuple[list[Any], list[int]]] = []  # Accepted drafts leave a guide far behind.
+        while behind:
+            ahead = len(rounds)
+            tokens = [guide.tokens[guide.accepted + ahead] for guide in behind]
+            rounds.append(([guide.matcher for guide in behind], tokens))
+            behind = [guide for guide in behind if guide.accepted + ahead + 1 < len(guide.tokens)]
 
         def fill() -> None:
             succeeded = False
             try:
-                if not tokens or all(batcher.accept(advancing, tokens)):
+                if all(all(batcher.accept(*one)) for one in rounds):
                     batcher.fill(matchers, batch.words, batch.rows)
                     succeeded = True
             finally:  # The cause of a failure shows again when the guides go on one by one.

@@ -54,6 +54,10 @@ class _Matcher:
         """Advance past a token, and return whether the grammar allowed it."""
         return bool(self.native.accept_token(token))
 
+    def roll_back(self, count: int) -> None:
+        """Undo the last `count` tokens."""
+        self.native.rollback(count)
+
     def fill(self, words: Ints) -> None:
         """Write the mask of the tokens that may come next."""
         self.native.fill_next_token_bitmask(words[None])

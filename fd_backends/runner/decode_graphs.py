@@ -52,6 +52,17 @@ def _padded_layout(layout: BatchLayout, rows: int) -> BatchLayout:
     )
 
 
+def _each_row_alone(layout: BatchLayout) -> BatchLayout:
+    """Make each row a decoding sequence, which ends at its position and has its owner's blocks."""
+    return BatchLayout(
+        positions=layout.positions,
+        slot_mapping=layout.slot_mapping,
+        query_starts=np.arange(len(layout.positions) + 1, dtype=np.int32),
+        seq_lens=layout.positions + 1,
+        block_tables=np.repeat(layout.block_tables, np.diff(layout.query_starts), axis=0),
+    )
+
+
 class DecodeGraphs:
     """Pads decode steps to a few batch sizes, and keeps a captured graph for each size.
 
@@ -66,10 +77,15 @@ class DecodeGraphs:
     def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
         """Pad a step and upload its inputs, or return None if no graph runs such a step.
 
-        The result's tensors are the padded ids, and then the others.
+        `others` starts with the sampled rows. The result's tensors are the padded ids, and then
+        the others.
         """
-        if len(layout.positions) > min(len(layout.seq_lens), self._buckets[-1]):
+        if len(ids) > self._buckets[-1]:
             return None
+        if len(layout.positions) > len(layout.seq_lens):
+            if not (self._graphs.takes_drafts and len(others[0]) == len(ids)):
+                return None
+            layout = _each_row_alone(layout)
         if ((layout.slot_mapping < 0) & (layout.positions == 0)).any():
             return None  # The ops could not tell such a row from padding.
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]

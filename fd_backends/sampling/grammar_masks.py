@@ -55,7 +55,7 @@ def _allow_stopping(
     free = []
     for row in rows:
         settings = states[row].settings
-        too_early = len(states[row].output) < settings.min_tokens
+        too_early = len(states[row].output) + len(states[row].drafts) < settings.min_tokens
         if not (too_early or len(settings.ignored_eos)) or not words[row].any():
             free.append(row)
         elif not too_early:

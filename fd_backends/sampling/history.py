@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -26,6 +26,14 @@ class History:
         self._ids[place] = token
         self._counts[place] += 1
 
-    def row(self) -> tuple[Ints, Floats]:
-        """Return each id seen so far, and how often the output has it."""
-        return self._ids[: len(self._places)], self._counts[: len(self._places)]
+    def row(self, drafts: Sequence[int] = ()) -> tuple[Ints, Floats]:
+        """Return each id seen so far, and how often the output has it if these drafts follow."""
+        places = self._places
+        ids, counts = self._ids[: len(places)], self._counts[: len(places)]
+        if not drafts:
+            return ids, counts
+        new = [token for token in dict.fromkeys(drafts) if token not in places]
+        counts = np.concatenate([counts, np.zeros(len(new), np.float32)])
+        for token in drafts:
+            counts[places[token] if token in places else len(ids) + new.index(token)] += 1
+        return np.concatenate([ids, np.array(new, np.int32)]), counts

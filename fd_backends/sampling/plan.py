@@ -100,7 +100,7 @@ def _query(asked: NDArray[Any], *, processed: bool) -> LogprobQuery | None:
 
 def _draw_settings(rows: Rows, vocab_limit: int) -> DrawSettings:
     columns = np.frombuffer(b"".join([s.draw_row if s else _GREEDY for s in rows]), DRAW_ROW)
-    positions = [len(s.output) if s else 0 for s in rows]
+    positions = [len(s.output) + len(s.drafts) if s else 0 for s in rows]
     return DrawSettings(
         vocab_limit=vocab_limit,
         temperatures=columns["temperature"].copy(),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, overload
@@ -12,8 +13,8 @@ from fd_backends.contract import Floats, Ints
 from fd_backends.guided import bitmask
 from fd_backends.guided.guide import Guide
 from fd_backends.sampling.history import History
-from fd_backends.sampling.hook_calls import call_row, call_sparse, calling
-from fd_backends.sampling.hooks import RowProcessor, SampledToken
+from fd_backends.sampling.hook_calls import SparseEdits, call_row, call_sparse, calling
+from fd_backends.sampling.hooks import Processor, RowProcessor, SampledToken
 from fd_backends.sampling.settings import Settings
 from fd_backends.sampling.thinking import Phase, ThinkingTracker, Thought
 
@@ -72,6 +73,8 @@ class SamplingState:
         self.prompt = prompt
         self.index = index
         self.output = output
+        self.drafts: tuple[int, ...] = ()
+        """In the copy that samples a drafted row, the tokens that it assumes after `output`."""
         self.phase = settings.first_phase
         self.num_thinking_tokens = 0
         self.thinking = ThinkingTracker(settings.thinking_marks, self.phase)
@@ -99,6 +102,9 @@ class SamplingState:
         self._history: History | None = None
         self._has_left_grammar = False
         """Set while the reply writes an opening mark that its grammar does not allow."""
+        self._hook_edits: list[SparseEdits] | None = None
+        """What the processors have said of the next token, so that they are asked only once."""
+        self._hooks_have_edited = False
         self._processors = [(hook, _View(self)) for hook in settings.processors]
         self._observers = [(hook, _View(self)) for hook in settings.observers]
         for hook, view in (*self._processors, *self._observers):
@@ -124,7 +130,7 @@ class SamplingState:
         if self._history is None:  # Made at the first draw, so that a long queue stays small.
             repetition = self.settings.penalties and self.settings.penalties[0] != 1
             self._history = History(self.prompt if repetition else ())
-        return self._history.row()
+        return self._history.row(self.drafts)
 
     def edits(self, row: Floats | None) -> RowEdits | None:
         """The edits after the penalties, apart from the grammar's mask.
@@ -132,7 +138,7 @@ class SamplingState:
         With `needs_row`, `row` already has the penalties and `logit_bias`.
         """
         settings = self.settings
-        too_early = len(self.output) < settings.min_tokens
+        too_early = len(self.output) + len(self.drafts) < settings.min_tokens
         if not (
             too_early or self.guide or self._processors or settings.logit_bias or settings.bad_words
         ):
@@ -145,7 +151,8 @@ class SamplingState:
         ):
             self._run_processors(edits, row)
         for length, endings in settings.bad_words.items():
-            if (banned := endings.get(tuple(self.output[-length:]) if length else ())) is not None:
+            recent = (*self.output[-length:], *self.drafts)[-length:] if length else ()
+            if (banned := endings.get(recent)) is not None:
                 edits.ban(banned)
         # A guided reply cannot end while the model still thinks. After that, its mask decides.
         if (too_early or self.guide) and not self.active_guide:
@@ -158,22 +165,64 @@ class SamplingState:
         return edits
 
     def _run_processors(self, edits: RowEdits, row: Floats | None) -> None:
-        for hook, view in self._processors:
-            if isinstance(hook, RowProcessor):
-                assert row is not None
-                row = call_row(hook, view, row)
-            elif (sparse := call_sparse(hook, view)) is None:
-                continue
-            elif row is not None:
-                sparse.apply(row)
-            else:
+        if row is None:
+            for sparse in self.ask_processors():
                 edits.biases.append((sparse.ids, sparse.values))
                 if sparse.allowed is not None:
                     edits.restrict(bitmask.of(sparse.allowed, self.settings.vocab_size))
+            return
+        for hook, view in self._processors:
+            if isinstance(hook, RowProcessor):
+                row = call_row(hook, view, row)
+            elif found := call_sparse(hook, view):
+                found.apply(row)
         edits.replacement = row
+
+    def ask_processors(self) -> list[SparseEdits]:
+        """The processors' edits to the next token, unless `needs_row`. Raises `HookError`."""
+        if self._hook_edits is None:
+            self._hook_edits = [
+                sparse
+                for hook, view in self._processors
+                if isinstance(hook, Processor) and (sparse := call_sparse(hook, view))
+            ]
+            self._hooks_have_edited = bool(self._hook_edits)
+        return self._hook_edits
+
+    # A drafted row is sampled by a copy that has no hooks. Its token counts only if the
+    # processors, once the tokens before it are real, turn out to have no edits for it.
+
+    @property
+    def takes_drafts(self) -> bool:
+        """Whether the rows after its next one can be sampled ahead, with any hope of counting."""
+        is_undecided = self.guide is not None and self.phase is Phase.UNDECIDED
+        return not (self.needs_row or self._hooks_have_edited or is_undecided)
+
+    def without_hooks(self) -> SamplingState:
+        """A copy for sampling ahead. It is valid until the sequence takes its next token."""
+        state = copy.copy(self)
+        state._processors, state._observers = [], []
+        return state
+
+    def after_draft(self, token: int) -> SamplingState | None:
+        """The copy that follows this one by a drafted token. None if the draft must end before it.
+
+        No row is needed after a stop token. Where thinking ends, the grammar starts, in a new step.
+        """
+        if token in self.settings.stop_ids:
+            return None
+        state = copy.copy(self)
+        state.drafts = (*self.drafts, token)
+        if self.guide and self.phase is _THINKING:
+            state.thinking = copy.copy(self.thinking)
+            state.thinking.advance(token)
+            if state.thinking.phase is not _THINKING:
+                return None
+        return state
 
     def advance(self, token: int) -> Thought | None:
         """Follow the sequence's newest token. Return None unless it is thinking or a mark."""
+        self._hook_edits = None
         if self._history is not None:
             self._history.add(token)
         if self.phase is not _ANSWERING and (thought := self._follow_thinking(token)):

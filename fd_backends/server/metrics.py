@@ -51,8 +51,9 @@ class Metrics(Collector):
             ),
         ):
             yield GaugeMetricFamily(f"fd_backends_{name}", meaning, value)
-        yield CounterMetricFamily(
-            "fd_backends_preemptions",
-            "Sequences that gave their blocks back.",
-            stats.num_preemptions,
-        )
+        for name, meaning, value in (
+            ("preemptions", "Sequences that gave their blocks back.", stats.num_preemptions),
+            ("spec_decode_num_draft_tokens", "Drafts verified.", stats.num_drafted_tokens),
+            ("spec_decode_num_accepted_tokens", "Drafts accepted.", stats.num_accepted_tokens),
+        ):
+            yield CounterMetricFamily(f"fd_backends_{name}", meaning, value)

@@ -55,6 +55,8 @@ class ReplyWriter(ABC):
         """Each prompt's first output, which holds the prompt's logprobs."""
         self._prompt_tokens = sum(len(request.prompt_token_ids) for request in parsed.requests)
         self._new_tokens = 0
+        self._draft_counts: dict[int, tuple[int, int]] = {}
+        """For each prompt, the drafts that were verified and those that were accepted."""
 
     @abstractmethod
     def _body(
@@ -72,6 +74,7 @@ class ReplyWriter(ABC):
         chunks = []
         for number, result in deltas.items():
             first = self._first_outputs.setdefault(number, result)
+            self._draft_counts[number] = result.num_drafted_tokens, result.num_accepted_tokens
             for output in self._with_openings(number, result.outputs):
                 index = number * self._parsed.samples + output.index
                 choice = self._choice(
@@ -103,12 +106,20 @@ class ReplyWriter(ABC):
 
     def _usage(self) -> dict[str, Any]:
         cached = sum(first.num_cached_tokens for first in self._first_outputs.values())
-        return {
+        usage: dict[str, Any] = {
             "prompt_tokens": self._prompt_tokens,
             "completion_tokens": self._new_tokens,
             "total_tokens": self._prompt_tokens + self._new_tokens,
             "prompt_tokens_details": {"cached_tokens": cached},
         }
+        if self._engine.options.speculative_config:
+            accepted = sum(count for _, count in self._draft_counts.values())
+            drafted = sum(count for count, _ in self._draft_counts.values())
+            usage["completion_tokens_details"] = {
+                "accepted_prediction_tokens": accepted,
+                "rejected_prediction_tokens": drafted - accepted,
+            }
+        return usage
 
     def _choice(
         self, index: int, output: CompletionOutput, first: RequestOutput | None

@@ -79,6 +79,8 @@ def profile_ops(
 
     Returns the profile and, for a trace, each step's calls.
     """
+    if options.speculative_config is not None:
+        raise ConfigError("--ops times the ops of fixed steps, so it takes no --speculative-config")
     plugins, runners, done = plugins or discover(), _Runners(), itertools.count(1)
     options, measured = _sized_for(workload, options, plugins), []
     for make_runner in (runners.own, runners.portable):

@@ -52,16 +52,16 @@ class Rig:
         self.runner.load_model(spec)
         self.runner.allocate_cache(24)
 
-    def batch(self, parts):
+    def batch(self, parts, verifies=False):
         layout = self.blocks.layout(parts)
         tokens = [token for part in parts for token in part.seq.tokens[part.start : part.end]]
-        return StepBatch(
-            token_ids=ints(tokens), layout=layout, sample_rows=layout.query_starts[1:] - 1
-        )
+        rows = ints(range(len(tokens))) if verifies else layout.query_starts[1:] - 1
+        return StepBatch(token_ids=ints(tokens), layout=layout, sample_rows=rows)
 
-    def step(self, parts):
+    def step(self, parts, verifies=False):
         """The logprobs of each sequence's top five tokens."""
-        handle, rows = self.runner.forward(self.batch(parts)), len(parts)
+        batch = self.batch(parts, verifies)
+        handle, rows = self.runner.forward(batch), len(batch.sample_rows)
         plan = SamplingPlan(
             draw=plans.draw_settings(rows, 331), raw_query=plans.query(rows, top_k=5)
         )
@@ -112,6 +112,16 @@ def test_replays_follow_new_tokens_lengths_and_tables(models, rig, device):
     for parts in script:
         np.testing.assert_allclose(rig.step(parts), reference.step(parts), atol=2e-5)
     assert (device.captured, device.replayed) == ([4, 1], [4, 4, 1, 4])
+
+
+def test_steps_that_verify_drafts_replay_the_graphs_of_decode(models, rig, device):
+    """The first draft crosses into a new block, and its last two rows are then rejected."""
+    a, b, reference = Seq("A", 20), Seq("B", 8), Rig(models, NumpyOps())
+    script = [[a[:14], b[:3]], [a[14:18], b[3]], [b[4:6], a[16:18]], [a[18], b[6]]]
+    for number, parts in enumerate(script):
+        actual, expected = (one.step(parts, verifies=number > 0) for one in (rig, reference))
+        np.testing.assert_allclose(actual, expected, atol=2e-5)
+    assert device.replayed == [5, 4, 2]
 
 
 def test_warm_up_captures_each_bucket_and_padding_writes_no_slot(rig, device):

@@ -13,6 +13,7 @@ from tests.planted import (  # noqa: F401
     runner_faults,
     sampling_faults,
     size_faults,
+    speculation_faults,
 )
 from tests.planted.registry import PLANTED
 

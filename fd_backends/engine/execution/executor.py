@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final
 
@@ -24,7 +24,9 @@ from fd_backends.engine.outputs.logprobs import logprobs_by_row
 from fd_backends.engine.outputs.results import SampleError
 from fd_backends.engine.scheduling.scheduler import Scheduler
 from fd_backends.engine.scheduling.sequence import Sequence
-from fd_backends.engine.scheduling.step import Chunk, StepOutput
+from fd_backends.engine.scheduling.step import Chunk, StepOutput, Verification
+from fd_backends.engine.speculation.draft import Draft
+from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.guided.guide import Guide
 from fd_backends.guided.masks import MaskFiller
 from fd_backends.sampling.grammar_masks import apply_stop_rules
@@ -49,7 +51,7 @@ class _StepInFlight:
 
     chunks: list[Chunk]
     sampled: list[Sequence | None]
-    """By sampled row. None once the row's token is known to be unwanted."""
+    """By sampled row. None for a draft's row, and once a token is known to be unwanted."""
     scored: list[tuple[Sequence | None, int]]
     """By span, with the first token that it scores. None once the scores are unwanted."""
     slots: Ints
@@ -57,12 +59,17 @@ class _StepInFlight:
     plan: SamplingPlan | None = None
     guided_rows: list[int] | None = None
     """The sampled rows whose grammar masks are being made. None until that has begun."""
+    drafts: dict[int, Draft] = field(default_factory=dict)
+    """The drafts that it verifies, by the sampled row that comes before each."""
+    first_rows: dict[int, int] = field(default_factory=dict)
+    """For each of those sampled rows, its place among all rows."""
 
 
 class Executor:
     """Runs steps: it asks the scheduler for one, drives the runner, and hands the output back.
 
     With `async_scheduling`, a step's forward pass starts before the step before it is collected.
+    A step that may have drafts needs the tokens before it, and so overlaps with no other.
     """
 
     def __init__(
@@ -71,11 +78,13 @@ class Executor:
         scheduler: Scheduler,
         options: EngineOptions,
         table: TokenTable,
+        speculator: Speculator | None = None,
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
         self._options = options
         self._table = table
+        self._speculator = speculator
         self._masks = MaskFiller(runner.allocate_host)
         self._late: dict[Sequence, Guide] = {}
         """The sequences that sit out until their grammar masks are ready."""
@@ -84,6 +93,8 @@ class Executor:
     def step(self) -> bool:
         """Run one step, and return whether the runner had anything to do."""
         self._check_late_masks()
+        if self._speculator and self._speculator.wants_step(self._scheduler.running):
+            return self._step_with_drafts(self._speculator)
         chunks, overlapping = self._scheduler.schedule(), bool(self._in_flight)
         step = self._forward(chunks) if chunks else None
         if overlapping:
@@ -94,13 +105,26 @@ class Executor:
                 self._collect()
         return bool(step or overlapping)
 
+    def _step_with_drafts(self, speculator: Speculator) -> bool:
+        if overlapping := bool(self._in_flight):
+            self._collect()
+        if not (chunks := self._scheduler.schedule()):
+            return overlapping
+        drafts = speculator.draft(chunks, self._scheduler)
+        self._sample(self._forward(chunks, {draft.sequence: draft for draft in drafts}))
+        self._collect()
+        speculator.learn(drafts)
+        return True
+
     def abandon(self) -> None:
         """Let the runner end the steps in flight, whose results nobody wants."""
         while self._in_flight:
             with contextlib.suppress(Exception):
                 self._runner.collect(self._in_flight.pop(0).handle)
 
-    def _forward(self, chunks: list[Chunk]) -> _StepInFlight:
+    def _forward(
+        self, chunks: list[Chunk], drafts: dict[Sequence, Draft] | None = None
+    ) -> _StepInFlight:
         scored = scored_chunks(chunks)
         batch = build_batch(chunks, scored, self._options.block_size)
         step = _StepInFlight(
@@ -109,6 +133,13 @@ class Executor:
             [(chunks[number].sequence, first + 1) for number, first in scored],
             batch.layout.slot_mapping,
         )
+        if drafts:
+            step.sampled = []
+            for chunk in [chunk for chunk in chunks if chunk.samples]:
+                if chunk.drafts:
+                    step.drafts[row := len(step.sampled)] = drafts[chunk.sequence]
+                    step.first_rows[row] = batch.sample_rows.item(row)
+                step.sampled += [chunk.sequence, *[None] * len(chunk.drafts)]
         if not self._in_flight:  # Otherwise the tokens that the masks depend on are not here yet.
             self._start_masks(step)
         step.handle = self._runner.forward(batch)
@@ -120,6 +151,10 @@ class Executor:
         states = [s.sampling if s and s.status != "finished" else None for s in step.sampled]
         if not states:
             return
+        for row, draft in step.drafts.items():
+            states[row + 1 : row + len(draft.states)] = draft.states[1:]
+        if masks and step.drafts:
+            masks = _with_masks_of_drafts(masks, step.drafts)
         read_logits = partial(self._runner.read_logits, step.handle)
         step.plan, failures = build_plan(states, self._table.size, read_logits, masks)
         self._runner.sample(step.handle, step.plan)
@@ -143,6 +178,11 @@ class Executor:
             found = _FAILED_DRAWS[NOT_FINITE] if np.isnan(scores.logprobs).any() else scores
             if sequence:
                 output.prompt_scores.append((sequence, first_token, found))
+        for row, draft in step.drafts.items():
+            has_mask, step.sampled[row] = step.sampled[row] is not None, None
+            output.verifications.append(
+                Verification(draft.chunk, step.first_rows[row], row, has_mask)
+            )
         if step.plan is None:
             return output
         tokens = result.token_ids
@@ -190,7 +230,8 @@ class Executor:
                 self._fail_grammar(sequence, guide)
             else:  # It sits out, so that one slow grammar delays nobody else.
                 self._late[sequence] = guide
-                self._scheduler.undo_draw(sequence)
+                if rows[number] not in step.drafts:  # `Scheduler.update` undoes those.
+                    self._scheduler.undo_draw(sequence)
                 step.sampled[rows[number]] = None
         return TokenMasks(rows=np.array(rows, np.int32), words=words)
 
@@ -206,3 +247,11 @@ class Executor:
     def _fail_grammar(self, sequence: Sequence, guide: Guide) -> None:
         assert guide.error and guide.error_code
         self._scheduler.finish(sequence, "error", SampleError(guide.error_code, guide.error))
+
+
+def _with_masks_of_drafts(masks: TokenMasks, drafts: dict[int, Draft]) -> TokenMasks:
+    by_row = dict(zip(masks.rows.tolist(), masks.words, strict=True))
+    for row, draft in drafts.items():
+        by_row.update(enumerate(draft.masks[1:], row + 1))
+    rows = sorted(by_row)
+    return TokenMasks(rows=np.array(rows, np.int32), words=np.array([by_row[row] for row in rows]))

@@ -11,7 +11,14 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Final
 
-from fd_backends.contract import ConfigError, ModelError, weight_files
+from fd_backends.contract import (
+    ConfigError,
+    ModelError,
+    ModelInfo,
+    ModelRunner,
+    ModelSpec,
+    weight_files,
+)
 
 logger = logging.getLogger(__name__)
 
@@ -82,6 +89,14 @@ class ModelFiles:
     def lacks_weights(self) -> bool:
         """Whether it is a hub model whose weights have yet to be downloaded."""
         return not self._local and bool(self._missing_weights())
+
+    def load_into(self, runner: ModelRunner[Any], spec: ModelSpec) -> ModelInfo:
+        """Have a runner load the model. Its weights are downloaded first, if they can fit."""
+        if spec.load_format != "dummy":
+            if self.lacks_weights:
+                runner.check_before_download(spec)
+            self.fetch_weights()
+        return runner.load_model(spec)
 
     def fetch_weights(self) -> None:
         """Download the weights that would be read from a folder: the single file, or the shards."""

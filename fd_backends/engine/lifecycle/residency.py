@@ -23,7 +23,9 @@ class Residency:
     def __init__(self, started: Started) -> None:
         self.weight_version = "0"
         self._started = started
-        self._runner = started.runner
+        self._runner, self._draft = started.runner, started.draft_runner
+        self._runners = [self._runner] if self._draft is None else [self._runner, self._draft]
+        self._draft_is_on_host = False
         self._versions = versions = {"0"}
         self._unused_numbers = (n for n in map(str, itertools.count()) if n not in versions)
         self._weights: Literal["device", "host", "gone"] = "device"
@@ -60,7 +62,8 @@ class Residency:
         """Free the cache for the block, and make a new one afterwards unless the engine sleeps."""
         try:
             self._has_cache = False
-            self._runner.release_cache()
+            for runner in self._runners:
+                runner.release_cache()
             yield
         finally:
             self._restore()
@@ -80,6 +83,9 @@ class Residency:
             if level and self._weights != "gone":
                 self._runner.offload_weights(discard=level == 2)
                 self._weights = "gone" if level == 2 else "host"
+            if level and self._draft:  # No update would bring its weights back, so they are kept.
+                self._draft.offload_weights(discard=False)
+                self._draft_is_on_host = True
 
     def wake_up(self, tags: Collection[str] | None) -> None:
         """Bring back what the tags name, or everything."""
@@ -87,16 +93,20 @@ class Residency:
         self._restore()
 
     def _restore(self) -> None:
-        runner = self._runner
         if self._weights == "host" and "weights" not in self._asleep:
-            runner.restore_weights()
+            self._runner.restore_weights()
             self._weights = "device"
+        if self._draft and self._draft_is_on_host and "weights" not in self._asleep:
+            self._draft.restore_weights()
+            self._draft_is_on_host = False
         if self._weights == "device" and not (self._has_cache or self._asleep):
             try:
-                runner.allocate_cache(self._started.num_blocks)
-                runner.warm_up()
+                for runner in self._runners:
+                    runner.allocate_cache(self._started.num_blocks)
+                    runner.warm_up()
             except Exception:
-                runner.release_cache()  # Or the next try would need room for two.
+                for runner in self._runners:
+                    runner.release_cache()  # Or the next try would need room for two.
                 raise
             self._has_cache = True
 

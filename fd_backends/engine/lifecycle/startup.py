@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import logging
 from collections.abc import Callable, Mapping
@@ -29,7 +30,10 @@ from fd_backends.engine.inputs.model_defaults import read_defaults
 from fd_backends.engine.inputs.processor import InputProcessor
 from fd_backends.engine.lifecycle import runner_limits
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.engine.lifecycle.speculation import DraftModel, max_sampled_rows, start_speculator
 from fd_backends.engine.options import EngineOptions, asked_block_size
+from fd_backends.engine.speculation.config import read_speculative_config
+from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import (
     check_devices,
@@ -63,6 +67,8 @@ class Started:
     vocab_size: int
     num_blocks: int
     spare_blocks: int | None
+    speculator: Speculator | None
+    draft_runner: ModelRunner[Any] | None
 
 
 def start(
@@ -85,15 +91,14 @@ def start(
     config = files.config(options.hf_overrides)
     defaults = read_defaults(files.read("generation_config.json"), config)
     make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
-    runner = make_runner(backend, _runner_options(options, backend, plugins))
-    try:
-        _check_architecture(config, runner, backend)
-        if options.quantization and not runner.quantizes:
-            raise UnsupportedError(
-                f"quantization={options.quantization!r}: the backend {backend.name!r} has a runner "
-                "of its own, which does not round weights"
-            )
-        runner_limits.check_model(config, backend)
+    asked = options.speculative_config
+    speculation = None if asked is None else read_speculative_config(asked)
+    sampled_rows = max_sampled_rows(options, speculation, backend)
+    runner_options, draft = _runner_options(options, backend, plugins), None
+    with contextlib.ExitStack() as on_failure:
+        runner = make_runner(backend, runner_options)
+        on_failure.callback(runner.close)
+        _check_model(config, options.quantization, runner, backend)
         context = runner_limits.context_to_ask_for(options, config, backend)
         options = dataclasses.replace(options, max_model_len=context)
         loaded = load_tokenizer(files.folder)
@@ -103,14 +108,19 @@ def start(
             defaults = dataclasses.replace(
                 defaults, eos_ids=defaults.eos_ids | {loaded.eos_token_id}
             )
-        spec = _spec(files.folder, config, options, on_progress)
-        if options.load_format != "dummy":
-            if files.lacks_weights:
-                runner.check_before_download(spec)
-            files.fetch_weights()
-        info = runner.load_model(spec)
-        info = runner_limits.with_context_limit(info, backend)
-        num_blocks, spare_blocks = _size_cache(runner, info, options, backend.capabilities.limits)
+        if speculation and speculation.method == "draft_model":
+            draft_runner = backend.create_runner(runner_options)
+            on_failure.callback(draft_runner.close)
+            draft = DraftModel(speculation, draft_runner)
+            draft.check_tokenizer(str(model), loaded, config)
+            _check_model(draft.config, draft.quantization, draft_runner, backend)
+        spec = _spec(files.folder, config, options, sampled_rows, on_progress)
+        info = runner_limits.with_context_limit(files.load_into(runner, spec), backend)
+        models = [(runner, info)]
+        if draft:
+            draft.load(spec, info, backend)
+            models.append((draft.runner, draft.info))
+        num_blocks, spare_blocks = _size_cache(models, options, backend.capabilities.limits)
         inputs = InputProcessor(
             options=options,
             tokenizer=Tokenizer(
@@ -122,11 +132,16 @@ def start(
             cache_slots=num_blocks * options.block_size,
             experts=info.experts,
         )
-        runner.allocate_cache(num_blocks)
-        runner.warm_up()
-    except BaseException:
-        runner.close()
-        raise
+        for loaded_runner, _ in models:
+            loaded_runner.allocate_cache(num_blocks)
+            loaded_runner.warm_up()
+        options = dataclasses.replace(
+            options, max_model_len=info.max_model_len, num_blocks=num_blocks
+        )
+        speculator = speculation and start_speculator(
+            speculation, options, runner, draft, inputs.tokenizer.table, sampled_rows
+        )
+        on_failure.pop_all()
     device = found.devices[options.device] + (" (emulated)" if options.emulate else "")
     logger.info(
         "%s runs on %s, %s, in %s, with %d cache blocks of %d",
@@ -137,7 +152,6 @@ def start(
         num_blocks,
         options.block_size,
     )
-    options = dataclasses.replace(options, max_model_len=info.max_model_len, num_blocks=num_blocks)
     return Started(
         runner=runner,
         inputs=inputs,
@@ -147,6 +161,8 @@ def start(
         vocab_size=info.vocab_size,
         num_blocks=num_blocks,
         spare_blocks=spare_blocks,
+        speculator=speculator,
+        draft_runner=draft.runner if draft else None,
     )
 
 
@@ -167,9 +183,10 @@ def _spec(
     folder: Path,
     config: Mapping[str, Any],
     options: EngineOptions,
+    sampled_rows: int,
     on_progress: Callable[[int, int], None] | None,
 ) -> ModelSpec:
-    assert options.max_num_seqs and options.max_num_batched_tokens
+    assert options.max_num_batched_tokens
     return ModelSpec(
         folder=folder,
         config=config,
@@ -177,7 +194,7 @@ def _spec(
         max_model_len=options.max_model_len,
         block_size=options.block_size,
         max_num_batched_tokens=options.max_num_batched_tokens,
-        max_num_seqs=options.max_num_seqs,
+        max_num_seqs=sampled_rows,
         on_progress=on_progress,
         quantization=options.quantization,
     )
@@ -233,8 +250,8 @@ def _capped(value: int, limit: int | None) -> int:
     return min(value, limit or value)
 
 
-def _check_architecture(
-    config: Mapping[str, Any], runner: ModelRunner[Any], backend: Backend
+def _check_model(
+    config: Mapping[str, Any], quantization: str | None, runner: ModelRunner[Any], backend: Backend
 ) -> None:
     named = config.get("architectures")
     if not (
@@ -247,6 +264,12 @@ def _check_architecture(
             f"config.json has architectures={named!r}; the backend {backend.name!r} runs "
             f"{', '.join(runner.architectures)}"
         )
+    if quantization and not runner.quantizes:
+        raise UnsupportedError(
+            f"quantization={quantization!r}: the backend {backend.name!r} has a runner of its own, "
+            "which does not round weights"
+        )
+    runner_limits.check_model(config, backend)
 
 
 def _room_for_cache(free: FreeMemory, options: EngineOptions) -> int:
@@ -261,9 +284,11 @@ def _room_for_cache(free: FreeMemory, options: EngineOptions) -> int:
 
 
 def _size_cache(
-    runner: ModelRunner[Any], info: ModelInfo, options: EngineOptions, limits: RunnerLimits
+    models: list[tuple[ModelRunner[Any], ModelInfo]], options: EngineOptions, limits: RunnerLimits
 ) -> tuple[int, int | None]:
-    free = runner.free_memory()
+    """The main model comes first. A draft model has a block of its own for each of its blocks."""
+    free = min((runner.free_memory() for runner, _ in models), key=lambda one: one.num_bytes)
+    info = dataclasses.replace(models[0][1], block_bytes=sum(one.block_bytes for _, one in models))
     fitting = free.num_bytes // info.block_bytes
     if (num_blocks := options.num_blocks) is not None:  # As in vLLM, it overrides the utilization.
         if num_blocks > fitting:

@@ -84,6 +84,10 @@ class OutputProcessor:
             warnings=request.warnings,
             weight_version=request.weight_version,
         )
+        for sequence in request.sequences:
+            if sequence.num_drafted_tokens:
+                output.num_drafted_tokens += sequence.num_drafted_tokens
+                output.num_accepted_tokens += sequence.num_accepted_tokens
         if not request.has_output and scores and scores.complete:
             unbuilt: Any = UnbuiltLogprobs(partial(scores.entries, first.prompt, self._table))
             output.prompt_logprobs = unbuilt if request.has_front else list(unbuilt)

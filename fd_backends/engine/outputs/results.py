@@ -119,6 +119,10 @@ class RequestOutput(Struct, kw_only=True, gc=False):
     warnings: tuple[str, ...] = ()
     weight_version: str | None = None
     """The weights that made all of it; "0" before any update. None if it never started."""
+    num_drafted_tokens: int = 0
+    """With speculative decoding, the drafts that have been verified so far, in all its samples."""
+    num_accepted_tokens: int = 0
+    """How many of those were the tokens that the model drew."""
 
     def add(self, later: RequestOutput) -> None:
         """Append the same request's next output."""
@@ -128,3 +132,5 @@ class RequestOutput(Struct, kw_only=True, gc=False):
                 earlier.add(output)
         self.outputs = [by_index[index] for index in sorted(by_index)]
         self.finished = later.finished
+        self.num_drafted_tokens = later.num_drafted_tokens
+        self.num_accepted_tokens = later.num_accepted_tokens

@@ -15,7 +15,8 @@ from fd_backends.engine.outputs.routed_experts import CachedRoutes
 from fd_backends.engine.scheduling.block_pool import BlockPool
 from fd_backends.engine.scheduling.prefix_cache import PrefixCache
 from fd_backends.engine.scheduling.sequence import Sequence
-from fd_backends.engine.scheduling.step import Chunk, StepOutput
+from fd_backends.engine.scheduling.step import Chunk, StepOutput, Verification
+from fd_backends.sampling.hook_calls import HookError
 
 
 class Scheduler:
@@ -35,6 +36,7 @@ class Scheduler:
     ) -> None:
         assert options.max_num_seqs and options.max_num_batched_tokens
         self.num_preemptions = 0
+        self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.updated: dict[Sequence, None] = {}
         """The sequences that have something to report. The engine empties it after each step."""
         self.validating: set[Sequence] = set()
@@ -186,6 +188,14 @@ class Scheduler:
         if sequence.routes and self._cached_routes:
             sequence.routes.extend(0, self._cached_routes.read(shared, start))
 
+    def make_room(self, sequence: Sequence, num_drafts: int) -> bool:
+        """Give a scheduled sequence the blocks for its drafts, if that preempts nobody."""
+        while len(sequence.blocks) < self._blocks_for(sequence.length + num_drafts):
+            if not self.pool.num_free:
+                return False
+            sequence.blocks.append(self.pool.allocate())
+        return True
+
     def undo_draw(self, sequence: Sequence) -> None:
         """Have the sequence's last row run again, because no token could be sampled from it."""
         sequence.num_written = max(sequence.num_written, sequence.num_computed)
@@ -206,7 +216,10 @@ class Scheduler:
             if not isinstance(scores, SampleError):
                 sequence.prompt_scores.write(first_token, scores)
         routed = self._record_routes(output, restarted) if self._cached_routes else []
-        self._publish_blocks(output.chunks)
+        has_drafts = bool(output.verifications)
+        self._publish_blocks(
+            [c for c in output.chunks if not c.drafts] if has_drafts else output.chunks
+        )
         for sequence in [entry[0] for entry in scored] + routed:
             if sequence.is_answered():
                 self.finish(sequence, "length")
@@ -223,7 +236,59 @@ class Scheduler:
                 updated[owner] = None
             elif owner.streams:
                 updated[owner] = None
+        for verification in output.verifications:
+            if verification.chunk.sequence.status == "running":
+                self._verify(verification, output)
         return restarted
+
+    def _verify(self, verification: Verification, output: StepOutput) -> None:
+        """Take the tokens of a chunk with drafts, and give back all that its other rows hold."""
+        chunk, sequence = verification.chunk, verification.chunk.sequence
+        sequence.num_pending -= 1
+        length = sequence.length
+        if verification.has_mask:
+            self._take_verified_tokens(verification, output)
+        taken = sequence.tokens(length, sequence.length)
+        accepted = sum(token == draft for token, draft in zip(taken, chunk.drafts, strict=False))
+        for counter in (self, sequence):
+            counter.num_drafted_tokens += len(chunk.drafts)
+            counter.num_accepted_tokens += accepted
+        if not taken:  # A draft that overflows spoils the rows before it, so they run again alone.
+            sequence.undrafted_length = length
+        sequence.num_computed = sequence.length - 1
+        if sequence.status == "finished":
+            self._release(sequence)
+            self._await_validation(sequence)
+        else:
+            needed = self._blocks_for(sequence.length)
+            self.pool.release(sequence.blocks[needed:])
+            del sequence.blocks[needed:]
+        if sequence.status == "finished" or (taken and sequence.streams):
+            self.updated[sequence] = None
+
+    def _take_verified_tokens(self, verification: Verification, output: StepOutput) -> None:
+        """Treat each row as a plain step would, for as long as it had the input of that step.
+
+        A row whose draw has failed is left to a plain step, which handles the failure.
+        """
+        chunk, sequence = verification.chunk, verification.chunk.sequence
+        for number in range(len(chunk.drafts) + 1):
+            if (row := verification.first_sampled_row + number) in output.failed_rows:
+                return
+            try:
+                if number and sequence.sampling.ask_processors():
+                    return  # This row was sampled without their edits. The next step applies them.
+            except HookError as error:
+                sequence.finish("error", error=SampleError("hook_failed", str(error)))
+                return
+            chunk.end = sequence.length
+            self._publish_blocks([chunk])
+            if sequence.routes and output.routed_experts is not None:
+                ids = output.routed_experts[verification.first_row + number, None]
+                sequence.routes.extend(chunk.end - 1, ids)
+            sequence.append_token(token := output.token_ids[row], output.logprobs.get(row))
+            if sequence.status == "finished" or chunk.drafts[number : number + 1] != (token,):
+                return
 
     def _record_routes(self, output: StepOutput, restarted: Collection[Sequence]) -> list[Sequence]:
         """Keep the experts that the step's rows went to. Return the sequences that ask for them."""
@@ -233,12 +298,13 @@ class Scheduler:
         asking, row = [], 0
         for chunk in output.chunks:
             sequence, first, row = chunk.sequence, row, row + chunk.end - chunk.start
+            row += len(chunk.drafts)
             if sequence.routes is None or sequence.status == "finished" or sequence in restarted:
                 continue
             if ids is None:
                 problem = "the backend left routed_experts out of a step's result"
                 self.finish(sequence, "error", SampleError("step_failed", problem))
-            else:
+            elif not chunk.drafts:
                 sequence.routes.extend(chunk.start, ids[first:row])
                 asking.append(sequence)
         return asking

@@ -94,6 +94,9 @@ class Sequence:
         """The tokens that steps in flight are sampling for it."""
         self.pending_row = 0
         """Where the newest of those stands among its step's sampled rows."""
+        self.num_drafted_tokens = self.num_accepted_tokens = 0
+        self.undrafted_length = 0
+        """At this length it gets no drafts, because a step with drafts gave it no token."""
 
         self._params = params
         self._stop_ids = settings.stop_ids

@@ -25,6 +25,18 @@ class Chunk(Struct, gc=False):
     """The sequence's `num_admissions`. If that has changed, the chunk's blocks were given up."""
     source_row: int
     """If its last token is still being sampled, that token's row in the step before."""
+    drafts: tuple[int, ...] = ()
+    """Guesses of the tokens from `end` on. Each has a sampled row of its own in the step."""
+
+
+class Verification(Struct, gc=False):
+    """Where the rows of a chunk with drafts stand in a step's output."""
+
+    chunk: Chunk
+    first_row: int
+    first_sampled_row: int
+    has_mask: bool
+    """False if the first row's grammar mask came too late, so that its token is worthless."""
 
 
 @dataclass(slots=True)
@@ -33,7 +45,8 @@ class StepOutput:
 
     chunks: list[Chunk]
     sampled: list[Sequence | None]
-    """By sampled row, whose token it is. None stands for a row whose token is unwanted."""
+    """By sampled row, whose token it is. None if it is unwanted, or one of `verifications`."""
+    verifications: list[Verification] = field(default_factory=list)
     token_ids: list[int] = field(default_factory=list)
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     """By sampled row, for the rows that asked."""

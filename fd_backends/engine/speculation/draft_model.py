@@ -1,0 +1,187 @@
+"""The method `draft_model`: a smaller model guesses, through a second runner."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Final, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fd_backends.contract import ModelInfo, ModelRunner, StepBatch, TokenMasks
+from fd_backends.engine.execution.batching import ints, lay_out
+from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.engine.speculation.draft import Draft, Drafter, Guess
+from fd_backends.guided import bitmask
+from fd_backends.sampling.plan import build_plan, make_query
+from fd_backends.sampling.settings import RowQuery
+from fd_backends.sampling.state import SamplingState
+
+_CONFIDENCE: Final = RowQuery(temperature=1, normalize=True, top_k=0, entropy=False)
+_CONFIDENCE_BANDS: Final = 5
+
+
+@dataclass(slots=True)
+class _Progress:
+    """How much of one sequence the draft model's KV cache holds."""
+
+    admission: int
+    num_computed: int = 0
+    num_full_blocks: int = 0
+
+
+class _Part(NamedTuple):
+    """The positions of one draft that a step of the draft model computes."""
+
+    draft: Draft
+    start: int
+    end: int
+    num_written: int
+
+    @property
+    def guesses(self) -> bool:
+        """Whether it reaches the end of its draft."""
+        return self.end == self.draft.sequence.length + len(self.draft.tokens)
+
+
+class ModelDrafter(Drafter):
+    """Samples the draft model with the request's own settings, masks and random numbers.
+
+    Its KV cache uses the block tables of the main model's. It computes a sequence's positions only
+    when it is asked to guess, so it costs nothing while drafts do not pay.
+    """
+
+    def __init__(
+        self,
+        runner: ModelRunner[Any],
+        info: ModelInfo,
+        *,
+        block_size: int,
+        max_rows: int,
+        max_sampled_rows: int,
+        vocab_limit: int,
+    ) -> None:
+        self._runner, self._info = runner, info
+        self._block_size, self._max_rows, self._vocab_limit = block_size, max_rows, vocab_limit
+        self._max_sampled_rows = max_sampled_rows
+        self.reset()
+
+    def reset(self) -> None:
+        self._progress = WeakKeyDictionary[Sequence, _Progress]()
+        self._prefixes: dict[int, bytes] = {}
+        """The prefix whose end each full block holds in this cache, for sequences that share it."""
+
+    def settle(self, sequence: Sequence) -> None:
+        if progress := self._progress.get(sequence):
+            progress.num_computed = min(progress.num_computed, sequence.length - 1)
+
+    def guess(self, drafts: list[Draft]) -> list[Guess | None]:
+        parts = self._schedule(drafts)
+        guesses = self._run(parts) if parts else {}
+        for part in parts:
+            self._note_computed(part.draft.sequence, part.end)
+        return [guesses.get(draft) for draft in drafts]
+
+    def _schedule(self, drafts: list[Draft]) -> list[_Part]:
+        """Give the step's rows to the drafts that lack fewest. A long prompt takes several."""
+        wanted = [
+            _Part(draft, min(done, end - 1), end, done)
+            for draft in drafts
+            if (end := draft.sequence.length + len(draft.tokens)) <= self._info.max_model_len
+            for done in [self._num_computed(draft.sequence)]
+        ]
+        parts, budget, written, size = [], self._max_rows, set[int](), self._block_size
+        for part in sorted(wanted, key=lambda part: part.end - part.start):
+            end = min(part.end, part.start + budget)
+            blocks = part.draft.sequence.blocks[part.num_written // size : -(-end // size)]
+            if budget and written.isdisjoint(blocks):  # A step has one writer for a shared block.
+                parts.append(part._replace(end=end))
+                budget -= end - part.start
+                written.update(blocks)
+        for block in written:
+            self._prefixes.pop(block, None)
+        return parts
+
+    def _num_computed(self, sequence: Sequence) -> int:
+        """How many of its positions the cache holds, with the blocks that others have filled."""
+        progress, size = self._progress.get(sequence), self._block_size
+        if progress is None or progress.admission != sequence.num_admissions:
+            progress = self._progress[sequence] = _Progress(sequence.num_admissions)
+        for index in range(progress.num_full_blocks, sequence.length // size):
+            if self._prefixes.get(sequence.blocks[index]) != sequence.prefix_hash(index, size):
+                break
+            progress.num_full_blocks = index + 1
+        return max(progress.num_computed, progress.num_full_blocks * size)
+
+    def _note_computed(self, sequence: Sequence, end: int) -> None:
+        progress, size = self._progress[sequence], self._block_size
+        full = min(end, sequence.length) // size
+        for index in range(progress.num_full_blocks, full):
+            self._prefixes[sequence.blocks[index]] = sequence.prefix_hash(index, size)
+        progress.num_computed, progress.num_full_blocks = end, full
+
+    def _run(self, parts: list[_Part]) -> dict[Draft, Guess]:
+        batch = self._batch(parts)
+        last_rows = batch.layout.query_starts[1:] - 1
+        places = np.searchsorted(batch.sample_rows, last_rows).tolist()
+        guessing = {row: p.draft for row, p in zip(places, parts, strict=True) if p.guesses}
+        handle = self._runner.forward(batch)
+        if guessing:
+            states: list[SamplingState | None] = [None] * len(batch.sample_rows)
+            for row, draft in guessing.items():
+                states[row] = draft.states[-1]
+            read_logits = partial(self._runner.read_logits, handle)
+            plan, _ = build_plan(states, self._vocab_limit, read_logits, self._masks(guessing))
+            query = make_query([_CONFIDENCE] * len(states))
+            self._runner.sample(
+                handle, dataclasses.replace(plan, raw_query=query, processed_query=None)
+            )
+        result = self._runner.collect(handle)
+        return {
+            draft: _guess(token, result.raw_scores.logprobs.item(row))
+            for row, draft in guessing.items()
+            if result.raw_scores and 0 <= (token := result.token_ids.item(row)) < self._vocab_limit
+        }
+
+    def _batch(self, parts: list[_Part]) -> StepBatch:
+        tokens: list[int] = []
+        for draft, start, end, _ in parts:
+            length = draft.sequence.length
+            tokens += draft.sequence.tokens(start, end)
+            tokens += draft.tokens[max(0, start - length) : max(0, end - length)]
+        layout = lay_out(
+            ints(part.start for part in parts),
+            ints(part.end for part in parts),
+            ints(part.num_written for part in parts),
+            [part.draft.sequence.blocks[: -(-part.end // self._block_size)] for part in parts],
+            self._block_size,
+        )
+        # After a wholly accepted draft it lacks two rows. A graph runs a step that samples both.
+        if len(tokens) <= self._max_sampled_rows and all(
+            part.guesses and part.end - part.start <= 2 for part in parts
+        ):
+            sample_rows = np.arange(len(tokens), dtype=np.int32)
+        else:
+            sample_rows = layout.query_starts[1:][[part.guesses for part in parts]] - 1
+        ids = ints(tokens)
+        ids[ids >= self._info.vocab_size] = 0  # A prompt may use the main model's padding ids.
+        return StepBatch(token_ids=ids, layout=layout, sample_rows=sample_rows)
+
+    def _masks(self, guessing: dict[int, Draft]) -> TokenMasks | None:
+        """The grammars' masks, at the width of this model's logits, which may be padded apart."""
+        if not (rows := [row for row, draft in guessing.items() if draft.masks]):
+            return None
+        used = bitmask.words_for(self._vocab_limit)
+        words = np.zeros((len(rows), bitmask.words_for(self._info.vocab_size)), np.int32)
+        words[:, :used] = [guessing[row].masks[-1][:used] for row in rows]
+        return TokenMasks(rows=ints(rows), words=words)
+
+
+def _guess(token: int, logprob: float) -> Guess:
+    """The surer the draft model is of a token, the more often the main model agrees."""
+    confidence = math.exp(logprob) if logprob <= 0 else 0.0
+    band = min(int(confidence * _CONFIDENCE_BANDS), _CONFIDENCE_BANDS - 1)
+    return Guess(token, ("draft_model", band), prior=0.4 + 0.55 * confidence)
