@@ -12,7 +12,7 @@ from typer import Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import console, write_json
-from fd_backends.cli.text_files import check_writable, write_text
+from fd_backends.support.text_files import check_writable, write_text
 from fd_backends.cli.workloads import decode_rate, prefill_rate
 from fd_backends.contract import ConfigError
 from fd_backends.support.progress import progress_bar

@@ -18,7 +18,7 @@ from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import report, write_json
-from fd_backends.cli.text_files import read_text
+from fd_backends.support.text_files import read_text
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import LLM, Engine, Request, RequestOutput
 from fd_backends.guided import GuidedDecodingParams

@@ -15,7 +15,7 @@ from typer import Argument, Context, Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import escape_logs, start_logging
-from fd_backends.cli.text_files import read_text
+from fd_backends.support.text_files import read_text
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
 from fd_backends.sampling import LogprobsMode

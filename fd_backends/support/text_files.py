@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from pathlib import Path
 
-from fd_backends.contract import ConfigError, InvalidRequestError
+from fd_backends.errors import ConfigError, InvalidRequestError
 
 
 def read_text(path: Path, limit: int = -1) -> str:
