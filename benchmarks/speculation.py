@@ -132,7 +132,8 @@ class _Run:
 
 def _measure(work: Work, plain: LLM, drafting: LLM, seed: int) -> tuple[float, int, int]:
     """The engines take turns every few tokens, so that the machine's noise falls on both."""
-    params = SamplingParams(**{"max_tokens": 64, "temperature": 0, "seed": seed} | work.params)
+    usual: dict[str, Any] = {"max_tokens": 64, "temperature": 0, "seed": seed}
+    params = SamplingParams(**usual | work.params)
     seconds, drafted, accepted = [0.0, 0.0], 0, 0
     for prompts in [work.prompts] if work.is_batch else [(one,) for one in work.prompts]:
         runs = [_Run(llm, prompts, params) for llm in (plain, drafting)]
@@ -176,7 +177,8 @@ def main(
         for key in engines.keys() - needed:
             engines.pop(key).close()
         engines |= {key: _start(*key) for key in needed if key not in engines}
-        found = [_measure(work, *map(engines.__getitem__, needed), seed) for seed in range(rounds)]
+        plain, drafting = (engines[key] for key in needed)
+        found = [_measure(work, plain, drafting, seed) for seed in range(rounds)]
         ratios, drafted, accepted = zip(*found, strict=True)
         rows.append(
             {

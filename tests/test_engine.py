@@ -131,7 +131,7 @@ def test_abort_in_any_state_returns_every_block(make_llm, steps, guided):
     assert [output.finish_reason for output in result.outputs] == [
         "length" if steps == 200 else "abort"
     ] * 2
-    assert dataclasses.astuple(engine.stats()) == (0, 0, 20, 20, 0)
+    assert dataclasses.astuple(engine.stats()) == (0, 0, 20, 20, 0, 0, 0)
 
 
 def test_closing_a_stream_frees_its_blocks(make_llm):

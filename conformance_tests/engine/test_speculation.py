@@ -72,6 +72,7 @@ def test_speculation_edits_each_row_by_itself(subject, judge):
         seed=1,
         frequency_penalty=FREQUENCY_PENALTY,
         guided_decoding=GuidedDecodingParams(regex="([qr][rs]){20}"),
+        enable_thinking=False,  # Or the first token might open the thinking instead.
         logprobs=0,
         logprobs_mode="processed_logprobs",
     )

@@ -83,7 +83,7 @@ def _gptq(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray[Any]
     codes = random.integers(16, size=(outputs, inputs))
     zeros = random.integers(6, 10, (outputs, groups.max() + 1))
     scales = (random.uniform(0.1, 0.35, zeros.shape) / math.sqrt(inputs)).astype(np.float16)
-    tensors = {
+    tensors: Tensors = {
         "qweight": _packed(codes).T,
         "qzeros": _packed(zeros.T - 1),
         "scales": scales.T,

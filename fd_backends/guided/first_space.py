@@ -35,6 +35,10 @@ class FirstSpaceMatcher:
             self._matcher.accept(self._vocabulary.space)
         return self._matcher.accept(token)
 
+    def roll_back(self, count: int) -> None:
+        """Undo the last `count` tokens, of which the reply's first must not be one."""
+        self._matcher.roll_back(count)
+
     def fill(self, words: Ints) -> None:
         """Write the mask of the tokens that may come next."""
         self._matcher.fill(words)

@@ -90,7 +90,9 @@ class Guide:
         """Forget all but the first `count` tokens. It must not be busy."""
         del self.tokens[count:]
         self.waiting_mask = None
-        if self.matcher and self.accepted > count:
+        if self.accepted and not count and self.vocabulary.drops_first_space:
+            self.start_again()  # The first token may have taken a space with it.
+        elif self.matcher and self.accepted > count:
             try:
                 self.matcher.roll_back(self.accepted - count)
             except Exception as error:

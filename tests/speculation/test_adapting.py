@@ -6,7 +6,7 @@ from conformance_tests.kit.script import Seq
 from fd_backends import SamplingParams
 from fd_backends.engine.speculation import costs
 from fd_backends.engine.speculation.costs import StepCosts
-from tests.speculation.drafting import dictate
+from tests.speculation.drafting import Dictated, dictate
 
 PARAMS = SamplingParams(max_tokens=200, seed=1, ignore_eos=True)
 CPU = StepCosts((1, 2, 8), (0.1, 0.11, 0.2))
@@ -65,6 +65,14 @@ def test_a_draft_model_that_does_not_pay_is_only_probed(run):
     small = StepCosts((1, 8), (0.01, 0.02))
     assert run("0", drafter=small)[2] < 25
     assert run("0" * 30 + "1" * 170, drafter=small)[1] > 100
+
+
+@pytest.mark.parametrize(("backlog", "is_read"), [(1000, True), (8000, False)])
+def test_a_draft_model_reads_no_prompt_that_the_reply_cannot_repay(
+    run, monkeypatch, backlog, is_read
+):
+    monkeypatch.setattr(Dictated, "backlog", lambda self, sequence: backlog)
+    assert (run("1", drafter=StepCosts((1, 8), (0.01, 0.02)))[2] > 0) is is_read
 
 
 def test_on_a_quick_device_steps_overlap_again_while_nothing_is_accepted(run):

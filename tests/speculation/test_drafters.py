@@ -10,8 +10,8 @@ import pytest
 from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import TOKENIZER
+from fd_backends import EngineError, ModelError, SamplingParams
 from fd_backends import GuidedDecodingParams as Guided
-from fd_backends import ModelError, SamplingParams
 from fd_backends.engine.speculation.ngram import NgramDrafter
 
 PARAMS = SamplingParams(max_tokens=25, seed=3, ignore_eos=True, logprobs=1)
@@ -142,11 +142,27 @@ def test_the_draft_model_computes_a_shared_prompt_once(make_llm, model, monkeypa
 @pytest.mark.parametrize("width", [320, 400])
 def test_the_draft_models_logits_may_be_padded_otherwise(make_llm, models, llm, width):
     other = models[RECIPES["qwen2"].but(f"{width}-ids", vocab_size=width)]
-    params = SamplingParams(max_tokens=20, seed=1, guided_decoding=Guided(regex="[bc]{16}"))
+    params = SamplingParams(
+        max_tokens=20,
+        seed=1,
+        guided_decoding=Guided(regex="[bc]{16}"),
+        repetition_penalty=1.2,
+        allowed_token_ids=range(290),
+    )
     drafting = make_llm(speculative_config=itself(other, quantization="w8a8"))
     [result], [plain] = (one.generate([[5, 330, 7]], params) for one in (drafting, llm))
     assert result.outputs == plain.outputs
     assert result.num_drafted_tokens > 10
+
+
+def test_an_interrupted_step_of_the_draft_model_is_still_collected(make_llm, model, monkeypatch):
+    llm = make_llm(speculative_config=itself(model))
+    runner, collected = llm.engine._started.draft_runner, []
+    monkeypatch.setattr(runner, "collect", collected.append)
+    monkeypatch.setattr(runner, "sample", lambda *_: 1 / 0)
+    with pytest.raises(EngineError, match="ZeroDivisionError"):
+        llm.generate([[5] * 8], PARAMS)
+    assert len(collected) == 1
 
 
 def test_a_draft_model_with_a_shorter_context_says_so_and_stops_there(make_llm, edited, caplog):

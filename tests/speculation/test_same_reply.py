@@ -14,9 +14,11 @@ from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import SamplingParams
 from fd_backends.engine.speculation import lookahead
-from fd_backends.guided import guidance_engine, masks
+from fd_backends.guided import bitmask, guidance_engine, masks
 from fd_backends.guided.guide import Guide
+from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Edits, Observer, Processor, RowProcessor
+from fd_backends.tokenizer.loading import load_tokenizer
 from tests.scripted import drain
 from tests.speculation.drafting import EVERY_GUESS, dictate
 
@@ -193,6 +195,40 @@ def test_forced_text_is_drafted_and_a_forbidden_draft_is_cut_off(both):
     params = asked(guided_decoding=Guided(regex="[qr]bcdf[qr]{6}"), enable_thinking=False)
     [result] = both(params, patterns="0", wrong=lambda token: seven)
     assert (result.num_drafted_tokens, result.num_accepted_tokens) == (4, 4)
+
+
+def test_a_grammar_is_followed_on_after_a_rejected_draft(both, either_model):
+    params = asked(guided_decoding=Guided(regex="[qrs]{30}"), enable_thinking=False)
+    q, r = map(load_tokenizer(either_model.folder).convert_tokens_to_ids, "qr")
+    [result] = both(
+        params,
+        patterns=["01"],
+        wrong=lambda token: r if token == q else q,
+        folder=either_model.folder,
+    )
+    assert result.num_accepted_tokens >= 8
+
+
+def test_a_stop_string_ends_a_reply_inside_forced_text(both):
+    guided = Guided(regex="[qr]bcdfg[qr]{6}")
+    params = asked(guided_decoding=guided, stop="df", enable_thinking=False)
+    [result] = both(params, patterns="0")
+    assert result.outputs[0].text[1:] == "bc" and result.num_accepted_tokens >= 2
+
+
+@pytest.mark.parametrize("engine", ["xgrammar", "guidance"])
+def test_a_rolled_back_grammar_forgets_the_branch_that_it_had_taken(make_llm, engine):
+    grammar = 'root ::= "q" gap "b" | "r" gap "c"\ngap ::= [df] gap | [df]'
+    inputs = make_llm(guided_decoding_backend=engine).engine._inputs
+    compiled = inputs.grammars.compile(constraint_of(Guided(grammar=grammar))).result()
+    guide = Guide(compiled, inputs.grammars.vocabulary)
+    for start, end, other in ("qbc", "rcb"):
+        guide.rewind(0)
+        for token in ids(start) + ids("d"):
+            guide.advance(token)
+        guide.make_mask()
+        allowed = bitmask.ids(guide.waiting_mask)
+        assert ids(end)[0] in allowed and ids(other)[0] not in allowed
 
 
 @pytest.mark.parametrize("seed", range(6))

@@ -3,22 +3,23 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from typing import Final
-
-_PRIOR_WEIGHT: Final = 3.0  # A prior counts as much as this many outcomes.
 
 
 class Acceptance:
-    """The recent share of right guesses, by their kind. It remembers about `memory` of each."""
+    """The recent share of right guesses, by their kind.
 
-    def __init__(self, memory: int) -> None:
+    It remembers about `memory` of each, and a prior counts as much as `prior_weight` of them.
+    """
+
+    def __init__(self, memory: int, prior_weight: float) -> None:
+        self._prior_weight = prior_weight
         self._decay = 1 - 1 / memory
         self._counts: dict[Hashable, tuple[float, float]] = {}
 
     def rate(self, kind: Hashable, prior: float) -> float:
         """The chance that the next guess of a kind is right."""
         right, made = self._counts.get(kind, (0.0, 0.0))
-        return (right + _PRIOR_WEIGHT * prior) / (made + _PRIOR_WEIGHT)
+        return (right + self._prior_weight * prior) / (made + self._prior_weight)
 
     def record(self, kind: Hashable, is_right: bool) -> None:
         """Count one more guess."""

@@ -51,6 +51,10 @@ class Drafter(ABC):
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         """Guess the token that follows each draft, or give None."""
 
+    def backlog(self, sequence: Sequence) -> int:
+        """How many of a sequence's earlier tokens it must compute before it can guess."""
+        return 0
+
     def settle(self, sequence: Sequence) -> None:
         """Forget a sequence's rejected tokens, once the step that verified them has ended."""
 

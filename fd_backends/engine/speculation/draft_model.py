@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import math
 from dataclasses import dataclass
@@ -11,7 +12,15 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from fd_backends.contract import ModelInfo, ModelRunner, StepBatch, TokenMasks
+from fd_backends.contract import (
+    LogitEdits,
+    ModelInfo,
+    ModelRunner,
+    SamplingPlan,
+    SparseRows,
+    StepBatch,
+    TokenMasks,
+)
 from fd_backends.engine.execution.batching import ints, lay_out
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.speculation.draft import Draft, Drafter, Guess
@@ -78,6 +87,9 @@ class ModelDrafter(Drafter):
         if progress := self._progress.get(sequence):
             progress.num_computed = min(progress.num_computed, sequence.length - 1)
 
+    def backlog(self, sequence: Sequence) -> int:
+        return max(0, sequence.length - 1 - self._num_computed(sequence))
+
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         parts = self._schedule(drafts)
         guesses = self._run(parts) if parts else {}
@@ -129,16 +141,13 @@ class ModelDrafter(Drafter):
         places = np.searchsorted(batch.sample_rows, last_rows).tolist()
         guessing = {row: p.draft for row, p in zip(places, parts, strict=True) if p.guesses}
         handle = self._runner.forward(batch)
-        if guessing:
-            states: list[SamplingState | None] = [None] * len(batch.sample_rows)
-            for row, draft in guessing.items():
-                states[row] = draft.states[-1]
-            read_logits = partial(self._runner.read_logits, handle)
-            plan, _ = build_plan(states, self._vocab_limit, read_logits, self._masks(guessing))
-            query = make_query([_CONFIDENCE] * len(states))
-            self._runner.sample(
-                handle, dataclasses.replace(plan, raw_query=query, processed_query=None)
-            )
+        try:
+            if guessing:
+                self._runner.sample(handle, self._plan(handle, guessing, len(batch.sample_rows)))
+        except BaseException:
+            with contextlib.suppress(Exception):  # A runner's steps must all be collected.
+                self._runner.collect(handle)
+            raise
         result = self._runner.collect(handle)
         return {
             draft: _guess(token, result.raw_scores.logprobs.item(row))
@@ -170,14 +179,43 @@ class ModelDrafter(Drafter):
         ids[ids >= self._info.vocab_size] = 0  # A prompt may use the main model's padding ids.
         return StepBatch(token_ids=ids, layout=layout, sample_rows=sample_rows)
 
-    def _masks(self, guessing: dict[int, Draft]) -> TokenMasks | None:
-        """The grammars' masks, at the width of this model's logits, which may be padded apart."""
-        if not (rows := [row for row, draft in guessing.items() if draft.masks]):
-            return None
-        used = bitmask.words_for(self._vocab_limit)
-        words = np.zeros((len(rows), bitmask.words_for(self._info.vocab_size)), np.int32)
-        words[:, :used] = [guessing[row].masks[-1][:used] for row in rows]
-        return TokenMasks(rows=ints(rows), words=words)
+    def _plan(self, handle: Any, guessing: dict[int, Draft], num_rows: int) -> SamplingPlan:
+        states: list[SamplingState | None] = [None] * num_rows
+        for row, draft in guessing.items():
+            states[row] = draft.states[-1]
+        masks = None
+        if rows := [row for row, draft in guessing.items() if draft.masks]:
+            words = np.stack([guessing[row].masks[-1] for row in rows])
+            masks = TokenMasks(rows=ints(rows), words=words)
+        read_logits = partial(self._runner.read_logits, handle)
+        plan, _ = build_plan(states, self._vocab_limit, read_logits, masks)
+        return SamplingPlan(
+            draw=plan.draw,
+            edits=plan.edits and _at_width(plan.edits, self._info.vocab_size),
+            raw_query=make_query([_CONFIDENCE] * num_rows),
+        )
+
+
+def _at_width(edits: LogitEdits, width: int) -> LogitEdits:
+    """Fit edits to the draft model's logits, which may be padded otherwise than the main model's.
+
+    No bias names a padding id, but a penalty's history may, since a prompt may hold one.
+    """
+    penalties, masks = edits.penalties, edits.masks
+    if penalties and not (is_kept := penalties.history.ids < width).all():
+        old = penalties.history
+        history = SparseRows(
+            offsets=ints(int(is_kept[:offset].sum()) for offset in old.offsets),
+            ids=old.ids[is_kept],
+            values=old.values[is_kept],
+        )
+        penalties = dataclasses.replace(penalties, history=history)
+    if masks:
+        words = np.zeros((len(masks.rows), bitmask.words_for(width)), np.int32)
+        shared = min(words.shape[1], masks.words.shape[1])
+        words[:, :shared] = masks.words[:, :shared]
+        masks = TokenMasks(rows=masks.rows, words=words)
+    return dataclasses.replace(edits, penalties=penalties, masks=masks)
 
 
 def _guess(token: int, logprob: float) -> Guess:

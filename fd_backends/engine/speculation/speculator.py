@@ -23,6 +23,8 @@ _BEST_CHANCE: Final = 0.9  # Hardly any kind of guess is right more often.
 _HOST_SECONDS_PER_STEP: Final = 1e-3  # About what overlapping two steps hides.
 _NOTABLE_SHARE: Final = 0.02
 _TRIAL_STEPS: Final = 8
+_USUAL_REPLY: Final = 64  # The tokens that a reply is expected to go on for, at the least.
+_USUAL_SAVING: Final = 0.5  # The share of a reply's time that a good draft model saves.
 
 
 class Speculator:
@@ -48,7 +50,7 @@ class Speculator:
         self._config, self._pieces = config, pieces
         self._max_rows, self._max_sampled_rows = max_rows, max_sampled_rows
         self._overlaps, self._costs, self._drafter_costs = overlaps, costs, drafter_costs
-        self._of_all = Acceptance(memory=100)
+        self._of_all = Acceptance(memory=100, prior_weight=3)
         self._of_each = WeakKeyDictionary[Sequence, Acceptance]()
         self._rest = Backoff(4, 64)
         """Lets steps overlap again while drafts gain less than that would."""
@@ -137,6 +139,9 @@ class Speculator:
         """The drafts for which a step of the draft model is likely to gain more than it costs."""
         if (costs := self._drafter_costs) is None or not drafts:
             return drafts
+        drafts = [draft for draft in drafts if self._can_repay_backlog(draft, payoff, costs)]
+        if not drafts:
+            return []
         gains = {d: payoff.gain(d.chance * self._rate(d.sequence, _ANY_GUESS)) for d in drafts}
         each = payoff.price(costs(len(drafts) + 1) - costs(len(drafts)))
         asked = [draft for draft in drafts if gains[draft] > each]
@@ -155,6 +160,17 @@ class Speculator:
         payoff.add_seconds(costs(len(asked)))
         return asked
 
+    def _can_repay_backlog(self, draft: Draft, payoff: Payoff, costs: StepCosts) -> bool:
+        """Whether the rest of a reply would make up for the draft model's reading of its prompt.
+
+        The longer a reply has been, the longer it is expected to go on.
+        """
+        sequence, done = draft.sequence, draft.first_position
+        if draft.tokens or (backlog := self.drafter.backlog(sequence)) <= 1:
+            return True
+        ahead = min(sequence.max_tokens - done, max(_USUAL_REPLY, done))
+        return payoff.price(costs(backlog) - costs(1)) < ahead * _USUAL_SAVING
+
     def _rate(self, sequence: Sequence, guess: Guess) -> float:
         rate, own = self._of_all.rate(guess.kind, guess.prior), self._of_each.get(sequence)
         return own.rate(guess.kind, rate) if own else rate
@@ -167,7 +183,7 @@ class Speculator:
             tokens = sequence.output[draft.first_position :]
             self._trial_gain += max(0, len(tokens) - 1)
             for (guess, by_drafter), token in zip(draft.guesses, tokens, strict=False):
-                own = self._of_each.setdefault(sequence, Acceptance(memory=20))
+                own = self._of_each.setdefault(sequence, Acceptance(memory=20, prior_weight=1.5))
                 for kind in (guess.kind, _ANY_GUESS.kind) if by_drafter else (guess.kind,):
                     own.record(kind, guess.token == token)
                     self._of_all.record(kind, guess.token == token)

@@ -54,7 +54,8 @@ class Awq(CheckpointFormat):
         def unpacked(tensor: str, height: int, rows: slice) -> NDArray[np.uint8]:
             first, outputs = rows.start // 8, np.arange(rows.start, rows.stop)
             fields = unpack(module.read(tensor, slice(height), slice(first, -(-rows.stop // 8))), 4)
-            return fields.T[(outputs // 8 - first) * 8 + _FIELDS[outputs % 8]]
+            chosen: NDArray[np.uint8] = fields.T[(outputs // 8 - first) * 8 + _FIELDS[outputs % 8]]
+            return chosen
 
         def read(rows: slice) -> QuantizedRows:
             return QuantizedRows(

@@ -27,7 +27,7 @@ def read_fp8_codes(module: Module, rows: slice, inputs: int) -> NDArray[np.uint8
 
 def per_row(blocks: NDArray[Any], rows: slice, height: int, count: int) -> NDArray[Any]:
     """Give each of some rows the `count` values of its band, which is `height` rows high."""
-    return blocks.reshape(-1, count)[np.arange(rows.start, rows.stop) // height]
+    return blocks.reshape(-1, count).take(np.arange(rows.start, rows.stop) // height, axis=0)
 
 
 class BlockFp8(CheckpointFormat):

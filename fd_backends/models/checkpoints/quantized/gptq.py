@@ -117,5 +117,5 @@ class Gptq(CheckpointFormat):
         elif self._subtracted_by_word:
             zeros = unpack(words + np.int32(0x11111111 if bits == 4 else 0x01010101), bits)
         else:
-            zeros = (unpack(words, bits) + 1) & ((1 << bits) - 1)
+            zeros = ((unpack(words, bits) + 1) & ((1 << bits) - 1)).astype(np.uint8)
         return zeros[:, rows].T
