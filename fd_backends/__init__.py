@@ -24,9 +24,12 @@ if TYPE_CHECKING:
         CompletionOutput,
         EngineOptions,
         Logprob,
+        LoraAdapter,
         RequestOutput,
+        TextPrompt,
+        TokensPrompt,
     )
-    from fd_backends.guided import GuidedDecodingParams
+    from fd_backends.guided import GuidedDecodingParams, StructuredOutputsParams
     from fd_backends.sampling import SamplingParams
 
 _HOMES = {
@@ -39,8 +42,18 @@ _HOMES = {
         "ModelError",
         "UnsupportedError",
     ),
-    "engine": ("LLM", "AsyncLLM", "CompletionOutput", "EngineOptions", "Logprob", "RequestOutput"),
-    "guided": ("GuidedDecodingParams",),
+    "engine": (
+        "LLM",
+        "AsyncLLM",
+        "CompletionOutput",
+        "EngineOptions",
+        "Logprob",
+        "LoraAdapter",
+        "RequestOutput",
+        "TextPrompt",
+        "TokensPrompt",
+    ),
+    "guided": ("GuidedDecodingParams", "StructuredOutputsParams"),
     "sampling": ("SamplingParams",),
 }
 
@@ -56,9 +69,13 @@ __all__ = [
     "GuidedDecodingParams",
     "InvalidRequestError",
     "Logprob",
+    "LoraAdapter",
     "ModelError",
     "RequestOutput",
     "SamplingParams",
+    "StructuredOutputsParams",
+    "TextPrompt",
+    "TokensPrompt",
     "UnsupportedError",
 ]
 

@@ -22,6 +22,10 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         folder, path = self.server.folder, self.path.partition("?")[0]
         files = {str(f.relative_to(folder)): f.read_bytes() for f in folder.rglob("*.*")}
+        is_absent = "/resolve/" in path and path.split("/", 5)[5] not in files
+        if is_absent or ("/tree/" in path and "unlisted.flag" in files):
+            self.send_error(404)
+            return
         if "/resolve/" in path:
             data = files[path.split("/", 5)[5]]
         elif "/tree/" in path:
@@ -78,6 +82,14 @@ def test_every_tokenizer_and_template_file_is_fetched(repository):
     folder = ModelFiles(NAME, None).folder
     assert [(folder / name).read_text() for name in wanted] == wanted
     assert not (folder / "pytorch_model.bin").exists()
+
+
+def test_a_mirror_that_lists_no_files_is_asked_for_them_by_name(repository, caplog):
+    (repository / "unlisted.flag").touch()
+    folder = ModelFiles(NAME, None).folder
+    for name in ("config.json", "generation_config.json", "tokenizer.json"):
+        assert (folder / name).read_bytes() == (repository / name).read_bytes()
+    assert "the hub lists no files" in caplog.text
 
 
 def test_a_single_file_wins_over_an_index_as_in_a_folder(repository, make_llm):

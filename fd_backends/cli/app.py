@@ -63,7 +63,9 @@ app = typer.Typer(
 app.command("list")(list_backends)
 for command in (generate, score, serve, bench):
     kind = AliasedCommand if command is serve else None
-    app.command(cls=kind)(with_engine_flags(command, ray=command is not bench))
+    app.command(cls=kind)(
+        with_engine_flags(command, ray=command is not bench, foreign=command is serve)
+    )
 app.command()(conform.conform)
 app.command()(conform.report)
 app.command()(new_backend)

@@ -12,11 +12,11 @@ from typer import Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import console, write_json
-from fd_backends.support.text_files import check_writable, write_text
 from fd_backends.cli.workloads import decode_rate, prefill_rate
 from fd_backends.contract import ConfigError
 from fd_backends.support.progress import progress_bar
 from fd_backends.support.safe_output import harmless
+from fd_backends.support.text_files import check_writable, write_text
 
 _NEW_TOKENS: Final = 64
 
@@ -55,7 +55,7 @@ def bench(
 
     workload = Workload(sequences=sequences, context=context, prefill=prefill)
     with progress_bar("Measuring") as update:
-        profile, spans = profile_ops(load.model, load.options(), workload, rounds, update)
+        profile, spans = profile_ops(load.model, load.options, workload, rounds, update)
     if report:
         write_text(report, json.dumps(profile.as_json(), indent=1) + "\n")
     if html:

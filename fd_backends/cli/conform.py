@@ -12,10 +12,10 @@ from typer import Argument, Option
 from conformance_tests.reports.format import Report, read_report
 from conformance_tests.settings import DEFAULT_TIMEOUT, Settings
 from fd_backends.cli.terminal import console
-from fd_backends.support.text_files import check_writable, write_text
 from fd_backends.contract import ConfigError
 from fd_backends.support.progress import progress_bar
 from fd_backends.support.safe_output import harmless
+from fd_backends.support.text_files import check_writable, write_text
 
 
 def conform(

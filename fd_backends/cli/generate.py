@@ -18,7 +18,6 @@ from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import show_scores
 from fd_backends.cli.terminal import report, write_json
-from fd_backends.support.text_files import read_text
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import LLM, Engine, Request, RequestOutput
 from fd_backends.guided import GuidedDecodingParams
@@ -26,6 +25,7 @@ from fd_backends.guided.params import MAX_BYTES
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 from fd_backends.support.safe_output import harmless
+from fd_backends.support.text_files import read_text
 
 _CONSTRAINT_LIMIT: Final = MAX_BYTES + 1  # Enough of a file for it to be refused for its size.
 _PER_LINE: Final = ("max_tokens", "temperature", "top_p", "top_k", "stop", "seed")
@@ -131,7 +131,7 @@ def generate(
         prompt_logprobs=0 if prompt_logprobs else None,
     )
     if source is not None:
-        seed = random.getrandbits(64) if load.seed is None else load.seed
+        seed = random.getrandbits(64) if load.options.seed is None else load.options.seed
         failures = answer_file(load, _Generating(params, seed, raw, system), source, target)
         raise typer.Exit(int(failures > 0))
     turns = _turns(system, prompt := checks.text("prompt", prompt))

@@ -13,25 +13,19 @@ from typing import Annotated, Any, Literal
 
 from typer import Argument, Context, Option
 
-from fd_backends.cli.engine_flags import Load
+from fd_backends.cli.engine_flags import Load, was_given
 from fd_backends.cli.terminal import escape_logs, start_logging
-from fd_backends.support.text_files import read_text
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
-from fd_backends.sampling import LogprobsMode
 from fd_backends.tool_calls.detection import check_parser_name
 
 logger = logging.getLogger(__name__)
-
-_Unneeded = Annotated[float | None, Option(help="This engine has no use for it, and says so.")]
-_OnlyOne = Annotated[int, Option(min=1, max=1, help="Only 1.")]
 
 
 def _tool_call_parser(context: Context, name: str) -> str:
     """Check the flag's value. Its released default, hermes, counts only if it is really given."""
     check_parser_name(name)
-    source = context.get_parameter_source("tool_call_parser")
-    return "auto" if source and source.name == "DEFAULT" else name
+    return name if was_given(context, "tool_call_parser") else "auto"
 
 
 def serve(
@@ -51,8 +45,6 @@ def serve(
         int, Option(min=1, help="The most sequences that run or wait. More get a 429.")
     ] = 2048,
     max_logprobs: Annotated[int, Option(min=-1, help="The most top tokens; -1 for all.")] = -1,
-    logprobs_mode: Annotated[LogprobsMode, Option(help="The default mode.")] = "raw_logprobs",
-    chat_template: Annotated[Path | None, Option(help="A Jinja file, for the model's own.")] = None,
     trust_request_chat_template: Annotated[
         bool, Option("--trust-request-chat-template", help="Run templates that requests bring.")
     ] = False,
@@ -85,67 +77,36 @@ def serve(
     shutdown_timeout: Annotated[
         int, Option(min=0, help="The seconds that running requests get after SIGTERM.")
     ] = 600,
-    num_gpu_blocks_override: Annotated[int | None, Option(help="The same as --num-blocks.")] = None,
-    enable_logprob: Annotated[bool, Option("--enable-logprob", help="Always on.")] = True,
-    enable_entropy: Annotated[bool, Option("--enable-entropy", help="Always on.")] = True,
-    chunked: Annotated[bool, Option("--enable-chunked-prefill", help="Always on.")] = True,
-    auto_tools: Annotated[bool, Option("--enable-auto-tool-choice", help="Always on.")] = True,
-    tokenizer_info: Annotated[
-        bool, Option("--enable-tokenizer-info-endpoint", help="Always on.")
-    ] = True,
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="A model's own code is never run even so.")
+    disable_log_stats: Annotated[
+        bool, Option("--disable-log-stats", help="Log no throughput while the server is busy.")
     ] = False,
-    tokenizer: Annotated[str | None, Option(help="Only the model's own.")] = None,
-    load_format: Annotated[
-        Literal["auto", "safetensors", "dummy"], Option(help="dummy makes random weights.")
-    ] = "safetensors",
     dynamic_load_weight: Annotated[
         bool, Option("--dynamic-load-weight", help="Needs --weights-dir.")
     ] = False,
     load_strategy: Annotated[Literal["normal"], Option(help="Weights come from files.")] = "normal",
-    data_parallel_size: _OnlyOne = 1,
-    workers: _OnlyOne = 1,
-    engine_worker_queue_port: _Unneeded = None,
-    cache_queue_port: _Unneeded = None,
-    kv_cache_ratio: _Unneeded = None,
-    swap_space: _Unneeded = None,
-    max_num_partial_prefills: _Unneeded = None,
+    workers: Annotated[int, Option(min=1, max=1, help="Only 1.")] = 1,
 ) -> None:
     """Serve a model through OpenAI's API."""
     from fd_backends.server import ServerOptions, create_app
 
     start_logging(logging.INFO)
-    for flag, value in (
-        ("--engine-worker-queue-port", engine_worker_queue_port),
-        ("--cache-queue-port", cache_queue_port),
-        ("--kv-cache-ratio", kv_cache_ratio),
-        ("--swap-space", swap_space),
-        ("--max-num-partial-prefills", max_num_partial_prefills),
-    ):
-        if value is not None:
-            logger.warning("%s has no effect: this engine has no such setting", flag)
     if "" in (api_key or ()):
         raise ConfigError("--api-key is empty")
     if weights_dir and not api_key:
         raise ConfigError("--weights-dir needs --api-key")
     if dynamic_load_weight and not weights_dir:
         raise ConfigError("--dynamic-load-weight: updates come from files, so give --weights-dir")
-    model = name or load.model
-    if tokenizer and Path(tokenizer) != Path(model):
-        raise ConfigError("--tokenizer must be the model; put another's files in its folder")
-    template = read_text(chat_template) if chat_template else None
     if load.uses_ray and (weights_dir or metrics_port):
         raise ConfigError("--weights-dir and --metrics-port would reach only one of the replicas")
-    if load.uses_ray and load.seed is not None:
+    if load.uses_ray and load.options.seed is not None:
         raise ConfigError("--seed would make the replicas repeat each other; seed each request")
     guided = guided_decoding_backend != "off"
-    aliased = {
-        "model": name,
-        "num_blocks": num_gpu_blocks_override,
-        "guided_decoding_backend": guided_decoding_backend if guided else None,
-        "load_format": None if load_format == "auto" else load_format,
-    }
+    load.take(
+        model=name,
+        guided_decoding_backend=guided_decoding_backend if guided else "auto",
+        tool_call_parser=tool_call_parser,
+    )
+    model = load.model
 
     def app_for(engine: Engine) -> Any:
         start_logging(logging.INFO)  # A replica is another process.
@@ -160,14 +121,12 @@ def serve(
             api_keys=tuple(api_key or ()),
             max_concurrency=max_concurrency,
             max_logprobs=max_logprobs,
-            logprobs_mode=logprobs_mode,
-            chat_template=template,
             trust_request_chat_template=trust_request_chat_template,
             guided_decoding=guided,
             max_whitespace=1 if guided_decoding_disable_any_whitespace else 16,
             log_requests=enable_log_requests,
             weights_dir=weights_dir,
-            tool_call_parser=tool_call_parser,
+            log_stats=not disable_log_stats,
         )
         return create_app(engine, options)
 
@@ -177,12 +136,12 @@ def serve(
         address = host, port or _free_port(host)
         limits = {"most_requests": max_concurrency, "drain_seconds": shutdown_timeout}
         with (
-            load.on_ray(**aliased) as replicas,
+            load.on_ray() as replicas,
             replicated(replicas, app_for, address, access_log=access_log, **limits),
         ):
             _wait_for_sigterm(address)
         return
-    with _bind(host, port) as listener, load(**aliased) as llm:
+    with _bind(host, port) as listener, load() as llm:
         app = app_for(llm.engine)
         if metrics_port not in (None, port):
             import prometheus_client

@@ -102,6 +102,11 @@ def _choose(options: EngineOptions, count: int, address: str | None) -> tuple[Ba
     return backend, len(found.devices)
 
 
+def _absolute(name: Any) -> Any:
+    """A worker starts in another directory, so it needs the whole path of a local folder."""
+    return str(Path(name).resolve()) if isinstance(name, str) and Path(name).is_dir() else name
+
+
 def _warn_of_shortage(workers: Workers, there: Mapping[str, float]) -> None:
     """It is no error, since a cluster may grow."""
     each = {workers.resource: workers.options.tensor_parallel_size, "CPU": workers.cpus}
@@ -127,8 +132,14 @@ def on_ray(
     threads = cpus if Feature.NUM_THREADS in backend.capabilities.features else options.num_threads
     workers = Workers(
         count=count,
-        model=str(Path(model).resolve()) if Path(model).is_dir() else model,
-        options=dataclasses.replace(options, backend=backend.name, num_threads=threads),
+        model=_absolute(model),
+        options=dataclasses.replace(
+            options,
+            backend=backend.name,
+            num_threads=threads,
+            tokenizer=_absolute(options.tokenizer),
+            lora_adapter=_absolute(options.lora_adapter),
+        ),
         resource=backend.ray_resource,
         cpus=cpus,
     )

@@ -7,9 +7,11 @@ A request comes in through `fronts/` and `loop.py`, and `engine.py` then leads i
 from fd_backends.engine.engine import Engine, EngineStats, PauseMode
 from fd_backends.engine.fronts.async_llm import AsyncLLM
 from fd_backends.engine.fronts.llm import LLM
-from fd_backends.engine.inputs.processor import Prompt
+from fd_backends.engine.inputs.prompts import Prompt, TextPrompt, TokensPrompt
 from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate, StagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights
+from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import (
     CompletionOutput,
@@ -22,6 +24,7 @@ from fd_backends.engine.outputs.results import (
 __all__ = [
     "LLM",
     "AsyncLLM",
+    "AsyncStagedUpdate",
     "CompletionOutput",
     "Engine",
     "EngineOptions",
@@ -29,9 +32,13 @@ __all__ = [
     "ErrorCode",
     "FinishReason",
     "Logprob",
+    "LoraAdapter",
     "PauseMode",
     "Prompt",
     "Request",
     "RequestOutput",
+    "StagedUpdate",
+    "TextPrompt",
+    "TokensPrompt",
     "Weights",
 ]

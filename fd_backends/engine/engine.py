@@ -14,11 +14,11 @@ from typing import Any, Final, Literal
 from fd_backends.contract import EngineError, ExpertLayers, InvalidRequestError, ModelRunner
 from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.execution.executor import Executor
-from fd_backends.engine.inputs.processor import Prompt
+from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request, added_already, take_over
 from fd_backends.engine.lifecycle.residency import Residency, checked_tags
 from fd_backends.engine.lifecycle.startup import start
-from fd_backends.engine.lifecycle.updates import Weights, open_update
+from fd_backends.engine.lifecycle.updates import Weights, checked_version, open_update
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.processor import OutputProcessor, RequestState
 from fd_backends.engine.outputs.results import FinishReason, RequestOutput, SampleError
@@ -142,6 +142,12 @@ class Engine:
         if self._closed:
             return "the engine is closed"
         return self.runner.failure if isinstance(self.runner, ShardedRunner) else None
+
+    def default_sampling_params(self) -> SamplingParams:
+        """New `SamplingParams`, filled in with what the model's `generation_config.json` sets."""
+        defaults = self._inputs.defaults
+        length: Any = {"max_tokens": defaults.max_new_tokens} if defaults.max_new_tokens else {}
+        return SamplingParams(**defaults.sampling, **length)
 
     def token_bytes(self, token_id: int) -> bytes:
         """The bytes that a token stands for. They may be part of a character."""
@@ -315,7 +321,7 @@ class Engine:
         self._paused = False
 
     def update_weights(
-        self, weights: Weights, *, version: str | None = None, step: Step | None = None
+        self, weights: Weights, *, version: str | int | None = None, step: Step | None = None
     ) -> str:
         """Replace every weight, once the requests under way have ended. Return the new version.
 
@@ -323,13 +329,18 @@ class Engine:
         """
         self._check_open()
         self._residency.require_support("update_weights")
-        if version is not None:
-            checks.text("version", version)
-        with open_update(weights, self.options) as update:
+        version = checked_version(version)
+        with open_update(weights, self.options, self._residency.base) as (update, base):
             self.runner.check_weights(update)
             self._drain(step)
-            self._residency.update_weights(update, version)
+            self._residency.update_weights(update, version, base)
         return self.weight_version
+
+    def reset_prefix_cache(self, *, step: Step | None = None) -> bool:
+        """Forget every cached prefix, once the requests under way have ended. Returns True."""
+        self._check_open()
+        self._drain(step)
+        return True
 
     def sleep(
         self, level: int = 1, *, tags: Collection[str] | None = None, step: Step | None = None

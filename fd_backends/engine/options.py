@@ -3,15 +3,26 @@
 from __future__ import annotations
 
 import dataclasses
+import os
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Final, Literal
 
 from fd_backends.contract import ConfigError, InvalidRequestError, QuantizationMode
 from fd_backends.contract.backend import USUAL_BLOCK_SIZE
+from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.speculation.config import read_speculative_config
+from fd_backends.sampling import LogprobsMode
 from fd_backends.support import checks
+from fd_backends.tool_calls.detection import check_parser_name
+
+CheckpointFormat = Literal[
+    "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8"
+]  # fmt: skip
+"""vLLM's names for quantized checkpoints. As `quantization`, one must describe the checkpoint."""
+
+_DTYPE_ALIASES: Final = {"half": "float16", "float": "float32"}
 
 
 class _DefaultBlockSize(int):
@@ -35,8 +46,13 @@ class EngineOptions:
     )
     emulate: bool = _option(False, "Run the backend's code without its chip.")
     revision: str | None = _option(None, "The hub branch, tag or commit.")
-    load_format: Literal["safetensors", "dummy"] = _option(
-        "safetensors", "dummy makes random weights from the config."
+    tokenizer: str | None = _option(None, "A hub name or a folder; by default, the model's.")
+    tokenizer_revision: str | None = _option(None, "The tokenizer's hub branch, tag or commit.")
+    load_format: Literal["auto", "safetensors", "dummy"] = _option(
+        "safetensors", "dummy makes random weights from the config; auto is safetensors."
+    )
+    lora_adapter: str | LoraAdapter | None = _option(  # noqa: RUF009
+        None, "The folder of a PEFT LoRA adapter, which is merged into the weights."
     )
     hf_overrides: Mapping[str, Any] | None = _option(
         None, "JSON values that replace config.json's; null removes one."
@@ -80,11 +96,18 @@ class EngineOptions:
     reasoning_end: str | None = _option(
         None, "The mark that ends thinking; by default </think>, if the model uses it."
     )
+    logprobs_mode: LogprobsMode = _option(  # noqa: RUF009
+        "raw_logprobs", "Which values are reported as logprobs, unless a request chooses."
+    )
+    chat_template: str | None = _option(None, "A Jinja template, or its file, for the model's own.")
+    tool_call_parser: str = _option(
+        "auto", "The format of tool calls, such as hermes; auto reads it from the chat template."
+    )
     trust_control_tokens: bool = _option(
         False,
         "Let a user's or a tool's text in a chat become control tokens, as transformers does.",
     )
-    quantization: QuantizationMode | None = _option(  # noqa: RUF009
+    quantization: Literal[QuantizationMode, CheckpointFormat] | None = _option(
         None, "Round float weights while loading. A quantized checkpoint needs no option."
     )
     speculative_config: Mapping[str, Any] | None = _option(
@@ -101,6 +124,7 @@ class EngineOptions:
                     object.__setattr__(self, field.name, _checked(field, hints[field.name], value))
                 except InvalidRequestError as error:
                     raise ConfigError(str(error)) from None
+        check_parser_name(self.tool_call_parser)
 
 
 def asked_block_size(options: EngineOptions) -> int | None:
@@ -108,7 +132,21 @@ def asked_block_size(options: EngineOptions) -> int | None:
     return None if isinstance(options.block_size, _DefaultBlockSize) else options.block_size
 
 
+def _usual_spelling(name: str, value: Any) -> Any:
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if name == "dtype" and (isinstance(value, str) or type(value).__module__ == "torch"):
+        dtype = str(value).removeprefix("torch.")
+        return _DTYPE_ALIASES.get(dtype, dtype)
+    if name == "load_format" and value == "auto":
+        return "safetensors"
+    return value
+
+
 def _checked(field: dataclasses.Field[Any], hint: Any, value: Any) -> Any:
+    value = _usual_spelling(field.name, value)
+    if field.name == "lora_adapter" and isinstance(value, LoraAdapter):
+        return value
     kind = hint if typing.get_origin(hint) is Literal else (typing.get_args(hint) or (hint,))[0]
     if typing.get_origin(kind) is Literal:
         return checks.one_of(field.name, value, typing.get_args(kind))

@@ -73,6 +73,19 @@ class GuidedDecodingParams:
         object.__setattr__(self, "_constraint", Constraint(given[0], source, whitespace))
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StructuredOutputsParams(GuidedDecodingParams):
+    """`GuidedDecodingParams` under vLLM's name, for `SamplingParams.structured_outputs`."""
+
+    disable_any_whitespace: bool = False
+    """The same as `max_whitespace=1`."""
+
+    def __post_init__(self) -> None:
+        if checks.boolean("structured_outputs.disable_any_whitespace", self.disable_any_whitespace):
+            object.__setattr__(self, "max_whitespace", 1)
+        GuidedDecodingParams.__post_init__(self)
+
+
 def constraint_of(params: GuidedDecodingParams) -> Constraint:
     """Return the checked constraint that `params` holds, in the form that the compiler takes."""
     return params._constraint

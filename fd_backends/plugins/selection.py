@@ -45,16 +45,16 @@ def choose_backend(plugins: Plugins, name: str, *, emulate: bool = False) -> tup
 
 
 def _best_available(plugins: Plugins) -> tuple[Backend, Probe]:
+    """Only a chip that is there, and cannot be used, is worth a warning."""
     passed_over: list[str] = []
-    level = logging.INFO
+    unusable: list[str] = []
     for backend in plugins.backends.values():
         if (found := probe(backend)).devices:
-            logger.log(
-                level, "%s", "; ".join([f"chose the backend {backend.name!r}", *passed_over])
-            )
+            if unusable:
+                logger.warning("%s", "; ".join([f"chose the backend {backend.name!r}", *unusable]))
             return backend, found
         passed_over.append(_why_not(backend, found))
-        level = level if found.no_chip else logging.WARNING
+        unusable += [] if found.no_chip else passed_over[-1:]
     causes = [*passed_over, *map(str, plugins.failures)] or ["no plugin is installed"]
     raise BackendUnavailableError(f"no backend can run: {'; '.join(causes)}")
 

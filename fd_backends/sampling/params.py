@@ -3,9 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Final, Literal, get_args
+from typing import Any, Final, Literal, TypeVar, cast, get_args
+
+from typing_extensions import Self
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.guided import GuidedDecodingParams
@@ -23,12 +25,38 @@ _MOST_IDS: Final = 1 << 20
 _MOST_STOP_CHARACTERS: Final = 4096
 
 
+_T = TypeVar("_T")
+_Params = TypeVar("_Params", bound="SamplingParams")
+
+
+class UnsetMode(str):
+    """It reads as "raw_logprobs", yet tells the engine that its own option decides."""
+
+
+UNSET_MODE: Final = cast(LogprobsMode, UnsetMode("raw_logprobs"))
+
+
+def _assignable(kind: type[_T]) -> type[_T]:
+    """Let a field be assigned, with its own check. Frozen dataclasses can still derive from it."""
+
+    def assign(self: _T, name: str, value: Any) -> None:
+        if name not in _CHECKS:
+            raise AttributeError(f"{type(self).__name__} has no field {name!r} to assign")
+        object.__setattr__(self, name, _checked(name, value))
+
+    kind.__setattr__ = assign  # type: ignore[assignment, method-assign]
+    return kind
+
+
+@_assignable
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SamplingParams:
     """The settings for continuing one prompt. docs/sampling.md defines each step.
 
     Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the model's
     `generation_config.json` supplies it; if that is silent too, the step changes nothing.
+
+    Fields may be assigned. That changes no request that has been made already.
     """
 
     n: int = 1
@@ -48,6 +76,8 @@ class SamplingParams:
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None
     bad_words: Sequence[str] | None = ()
+    allowed_token_ids: Sequence[int] | None = None
+    """The only tokens that may be drawn."""
     seed: int | None = None
     """From 0 to 2**64 - 1."""
     stop: str | Sequence[str] | None = ()
@@ -56,14 +86,23 @@ class SamplingParams:
     """The model's own stop tokens do not end the reply. `stop_token_ids` still do."""
     include_stop_str_in_output: bool = False
     skip_special_tokens: bool = True
+    spaces_between_special_tokens: Literal[False] = False
+    """Only False is accepted, since a reply's text is its tokens' bytes with nothing added."""
+    detokenize: bool = True
+    """If False, a reply has its token ids and no text."""
+    truncate_prompt_tokens: int | None = None
+    """Keep only so many of the prompt's last tokens. -1 keeps what fits beside `max_tokens`."""
     logprobs: int | None = None
     """Report each drawn token and this many top ones. -1 is the whole vocabulary."""
     prompt_logprobs: int | None = None
     """The same for each prompt token."""
-    logprobs_mode: LogprobsMode = "raw_logprobs"
+    logprobs_mode: LogprobsMode = UNSET_MODE
+    """By default, the engine's option of this name."""
     entropy: bool = False
     """Report each step's entropy; with `prompt_logprobs`, the prompt's too."""
     guided_decoding: GuidedDecodingParams | None = None
+    structured_outputs: GuidedDecodingParams | None = None
+    """vLLM's name for `guided_decoding`. Only one of the two may be set."""
     enable_thinking: bool | None = None
     """Whether the reply starts inside the model's thinking. None reads it from the tokens."""
     logits_processors: Sequence[HookSpec] | None = ()
@@ -73,21 +112,57 @@ class SamplingParams:
     """Report the experts that each token was sent to, in `CompletionOutput.routed_experts`."""
 
     def __post_init__(self) -> None:
-        for name, check in _CHECKS.items():
-            value = getattr(self, name)
-            if value is not None or name not in _OPTIONAL:
-                object.__setattr__(self, name, check(name, value))
-        if self.max_tokens is not None and self.min_tokens > self.max_tokens:
-            raise InvalidRequestError(
-                "min_tokens", f"{self.min_tokens} exceeds max_tokens={self.max_tokens}"
-            )
-        if self.max_tokens == 0:
-            if self.n > 1:
-                raise InvalidRequestError("n", "must be 1 when max_tokens=0 draws nothing")
-            if self.guided_decoding is not None:
-                raise InvalidRequestError(
-                    "guided_decoding", "has nothing to guide when max_tokens=0"
-                )
+        for name in _CHECKS:
+            object.__setattr__(self, name, _checked(name, getattr(self, name)))
+        _check_together(self)
+
+    def clone(self) -> Self:
+        """Return a copy that can be changed on its own. Hooks are shared, and not copied."""
+        copy = _shallow_copy(self)
+        object.__setattr__(copy, "logit_bias", self.logit_bias and dict(self.logit_bias))
+        return copy
+
+
+def settled(params: SamplingParams, usual_mode: LogprobsMode) -> SamplingParams:
+    """The copy that a request keeps, with its mode chosen and its constraint in `guided_decoding`.
+
+    Raises `InvalidRequestError` if assignments have left its fields at odds with each other.
+    """
+    _check_together(copy := _shallow_copy(params))
+    if isinstance(copy.logprobs_mode, UnsetMode):
+        object.__setattr__(copy, "logprobs_mode", usual_mode)
+    object.__setattr__(copy, "guided_decoding", copy.guided_decoding or copy.structured_outputs)
+    object.__setattr__(copy, "structured_outputs", None)
+    return copy
+
+
+def _shallow_copy(params: _Params) -> _Params:
+    """`copy.copy` would check every field again, for each of a call's prompts."""
+    copy = object.__new__(type(params))
+    for field in fields(params):
+        object.__setattr__(copy, field.name, getattr(params, field.name))
+    return copy
+
+
+def _checked(name: str, value: Any) -> Any:
+    return None if value is None and name in _OPTIONAL else _CHECKS[name](name, value)
+
+
+def _check_together(params: SamplingParams) -> None:
+    if params.max_tokens is not None and params.min_tokens > params.max_tokens:
+        raise InvalidRequestError(
+            "min_tokens", f"{params.min_tokens} exceeds max_tokens={params.max_tokens}"
+        )
+    if params.guided_decoding and params.structured_outputs:
+        raise InvalidRequestError("structured_outputs", "cannot be combined with guided_decoding")
+    if params.stop and not params.detokenize:
+        raise InvalidRequestError("stop", "is looked for in the text, so it needs detokenize=True")
+    if params.max_tokens == 0:
+        if params.n > 1:
+            raise InvalidRequestError("n", "must be 1 when max_tokens=0 draws nothing")
+        for name in ("guided_decoding", "structured_outputs"):
+            if getattr(params, name):
+                raise InvalidRequestError(name, "has nothing to guide when max_tokens=0")
 
 
 def _temperature(field: str, value: Any) -> float:
@@ -121,9 +196,27 @@ def _token_ids(field: str, value: Any) -> tuple[int, ...]:
     return tuple(checks.integer(field, token, 0) for token in checks.items(field, value, _MOST_IDS))
 
 
+def _allowed_ids(field: str, value: Any) -> tuple[int, ...]:
+    if not (ids := _token_ids(field, value)):
+        raise InvalidRequestError(field, "is empty, so no token could be drawn")
+    return ids
+
+
+def _kept_tokens(field: str, value: Any) -> int:
+    if (count := checks.integer(field, value, -1)) == 0:
+        raise checks.refuse(field, "-1, or an integer of at least 1", value)
+    return count
+
+
+def _no_spaces(field: str, value: Any) -> bool:
+    if checks.boolean(field, value):
+        raise InvalidRequestError(field, "must be False: nothing is added to a reply's text")
+    return False
+
+
 def _guided(field: str, value: Any) -> GuidedDecodingParams:
     if not isinstance(value, GuidedDecodingParams):
-        raise checks.refuse(field, "a GuidedDecodingParams", value)
+        raise checks.refuse(field, "a GuidedDecodingParams or a StructuredOutputsParams", value)
     return value
 
 
@@ -152,6 +245,11 @@ _CHECKS: Final[Mapping[str, Callable[[str, Any], object]]] = {
     "entropy": checks.boolean,
     "return_routed_experts": checks.boolean,
     "guided_decoding": _guided,
+    "structured_outputs": _guided,
+    "allowed_token_ids": _allowed_ids,
+    "spaces_between_special_tokens": _no_spaces,
+    "detokenize": checks.boolean,
+    "truncate_prompt_tokens": _kept_tokens,
     "enable_thinking": checks.boolean,
     "logits_processors": partial(checks.items, most=64),
     "observers": partial(checks.items, most=64),
@@ -166,5 +264,6 @@ MODEL_DEFAULTS: Final = {
 """The fields that a model may supply, and their values if it doesn't."""
 _OPTIONAL: Final = {
     *MODEL_DEFAULTS, "max_tokens", "logit_bias", "seed", "logprobs", "prompt_logprobs",
-    "guided_decoding", "enable_thinking",
+    "guided_decoding", "structured_outputs", "enable_thinking", "allowed_token_ids",
+    "truncate_prompt_tokens",
 }  # fmt: skip

@@ -57,6 +57,8 @@ class Settings:
     first_phase: Phase
     processors: tuple[Processor | RowProcessor, ...]
     observers: tuple[Observer, ...]
+    allowed_mask: Ints | None = None
+    """The mask of `allowed_token_ids`."""
     text_markers: frozenset[int] = frozenset()
     """The special tokens that its tool calls are written with. They count as text."""
     masked_markers: frozenset[int] = frozenset()

@@ -91,6 +91,7 @@ class SamplingState:
             or settings.logit_bias
             or settings.bad_words
             or settings.penalties
+            or settings.allowed_mask is not None
         )
         """Whether anything but a guide ever changes its logits."""
         drawing = settings.temperature, settings.min_p, settings.top_k, settings.top_p
@@ -139,11 +140,10 @@ class SamplingState:
         """
         settings = self.settings
         too_early = len(self.output) + len(self.drafts) < settings.min_tokens
-        if not (
-            too_early or self.guide or self._processors or settings.logit_bias or settings.bad_words
-        ):
+        has_own = settings.logit_bias or settings.bad_words or settings.allowed_mask is not None
+        if not (too_early or self.guide or self._processors or has_own):
             return None
-        edits = RowEdits()
+        edits = RowEdits(mask=settings.allowed_mask)
         if row is None and settings.logit_bias:
             edits.biases.append(settings.logit_bias)
         if self._processors and not (

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import hmac
 import time
 from collections.abc import AsyncIterator
@@ -20,13 +21,17 @@ from starlette.exceptions import HTTPException
 from fd_backends.contract import ConfigError, InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
+from fd_backends.server.access_log import note_refusal
 from fd_backends.server.errors import ApiError
 from fd_backends.server.openapi import ERROR_RESPONSES, DocumentedApp
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import RequestParser
 from fd_backends.server.protocol.generation import ChatCompletionRequest, CompletionRequest
+from fd_backends.server.protocol.responses import NOTHING_IS_STORED, ResponsesRequest
 from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 from fd_backends.server.replies import ChatWriter, CompletionWriter
+from fd_backends.server.responses.request import read_response_request
+from fd_backends.server.responses.writer import ResponseWriter
 from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service
 
@@ -44,11 +49,13 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     """
     if options.weights_dir and not options.api_keys:
         raise ConfigError("the routes for weight updates need an API key")
+    if options.tool_call_parser == "auto":
+        options = dataclasses.replace(options, tool_call_parser=engine.options.tool_call_parser)
     service = Service(engine, options)
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.stepping.start()
+        service.stepping.start(log_stats=options.log_stats)
         yield
         await service.stepping.stop()
 
@@ -88,6 +95,7 @@ async def _refuse(request: Request, error: Exception) -> Response:
         message, headers = f"{error.detail}: {request.method} {request.url.path}", error.headers
         error = ApiError(error.status_code, message)
     refusal = ApiError.of(error)
+    note_refusal(refusal)
     return JSONResponse(refusal.body(), refusal.status, headers)
 
 
@@ -118,6 +126,19 @@ def _keyed_routes(
     async def completions() -> Response:
         """Continues one prompt or several, whole or as a stream."""
         return service.generate(CompletionRequest, parser.completion, CompletionWriter)
+
+    @router.post("/v1/responses", openapi_extra=app.request_body(ResponsesRequest))
+    async def responses() -> Response:
+        """Generates a conversation's next output items, whole or as a stream. Nothing is stored."""
+        read = partial(read_response_request, parser)
+        return service.generate(ResponsesRequest, read, ResponseWriter)
+
+    async def stored(request: Request) -> Response:
+        raise ApiError(404, f"{request.url.path:.100} does not exist: {NOTHING_IS_STORED}")
+
+    for path in ("/v1/responses/{rest:path}", "/v1/conversations{rest:path}"):
+        methods = ["GET", "POST", "DELETE"]
+        router.add_api_route(path, stored, methods=methods, include_in_schema=False)
 
     @router.get("/v1/models")
     async def models() -> Response:

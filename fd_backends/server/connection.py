@@ -6,8 +6,8 @@ import asyncio
 import codecs
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping
-from typing import Any, Final
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from typing import Final
 
 import async_timeout
 import msgspec
@@ -16,6 +16,7 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from fd_backends.contract import InvalidRequestError
+from fd_backends.server.access_log import note_refusal
 from fd_backends.server.errors import SHUTTING_DOWN, ApiError
 from fd_backends.server.gil import rest_after
 from fd_backends.server.json_limits import check_json_size
@@ -50,11 +51,6 @@ def parse(
         return validate(model, {**query, **value} if query and isinstance(value, dict) else value)
 
 
-def events(payloads: Iterable[Any]) -> bytes:
-    """Encode each payload as one server-sent event."""
-    return b"".join([b"data: %b\n\n" % msgspec.json.encode(payload) for payload in payloads])
-
-
 class Connection(Response):
     """Reads one request's body and writes its reply, with a time limit on each wait.
 
@@ -72,6 +68,7 @@ class Connection(Response):
         self.arrival = time.monotonic()
         self._handle, self._timeout, self._on_error = handle, timeout, on_error
         self._started = False
+        self._failure: Callable[[ApiError], bytes] = lambda error: msgspec.json.encode(error.body())
         self._between_events = False
         """Whether the reply is a stream to which another event could be added now."""
 
@@ -94,8 +91,9 @@ class Connection(Response):
     async def _refuse(self, refusal: ApiError) -> None:
         self._on_error(refusal)
         if self._started:
-            await self.end_stream(refusal.body())
+            await self.write(self._failure(refusal), last=True)
         else:
+            note_refusal(refusal)
             await self.send_json(msgspec.json.encode(refusal.body()), refusal.status)
 
     @property
@@ -195,12 +193,9 @@ class Connection(Response):
         await self.write_pieces(batches)
         return await self._send({"type": "http.response.body", "body": b""})
 
-    async def start_stream(self) -> None:
-        """Send the headers of a stream of server-sent events."""
+    async def start_stream(self, failure: Callable[[ApiError], bytes]) -> None:
+        """Send the headers of server-sent events. `failure` encodes the events for an error."""
         kind = "text/event-stream; charset=utf-8"
+        self._failure = failure
         await self._start(200, {"content-type": kind, "cache-control": "no-cache"})
         self._between_events = True
-
-    async def end_stream(self, *payloads: Any) -> None:
-        """Send any last events, and then the `[DONE]` event that ends a stream."""
-        await self.write(events(payloads) + b"data: [DONE]\n\n", last=True)

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import socket
 from typing import Any, Final
 
 import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
+
+from fd_backends.server.access_log import log_config
+
+logger = logging.getLogger(__name__)
 
 _HEADER_SECONDS: Final = 20.0
 _MOST_HEADER_BYTES: Final = 64 << 10
@@ -71,6 +76,7 @@ class HttpServer(uvicorn.Server):
     """Serves an app from `create_app`. At shutdown, its requests get `drain_seconds` to finish."""
 
     def __init__(self, app: FastAPI, drain_seconds: int, **options: Any) -> None:
+        options.setdefault("log_config", log_config())
         super().__init__(
             uvicorn.Config(
                 app,
@@ -86,6 +92,7 @@ class HttpServer(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         """Stop listening, wait for the open requests, and answer those that outlast the wait."""
+        logger.info("shutting down; running requests get up to %d s", self._drain_seconds)
         draining = asyncio.create_task(self._app.state.drain(self._drain_seconds))
         await super().shutdown(sockets)
         draining.cancel()

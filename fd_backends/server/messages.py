@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from functools import partial
 from typing import Any, NamedTuple
 
 from fd_backends.contract import InvalidRequestError
+from fd_backends.engine.inputs.chat import render_with_tools, template_in_use
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.base import MISSING, UNSUPPORTED
 from fd_backends.server.protocol.chat import ChatFields, ChatMessage, ToolCall
@@ -79,7 +79,8 @@ def _template_options(body: ChatFields, options: ServerOptions) -> dict[str, Any
         raise InvalidRequestError("chat_template", "needs --trust-request-chat-template")
     template = checks.text("chat_template", own) if own else options.chat_template
     documents = {} if body.documents is None else {"documents": body.documents}
-    return given | documents | ({"chat_template": template} if template else {})
+    effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
+    return effort | given | documents | ({"chat_template": template} if template else {})
 
 
 def format_without_template(
@@ -97,9 +98,7 @@ def read_chat(
     """Render the request's messages and tools with the chat template."""
     tokenizer.require("messages")
     kwargs = _template_options(body, options)
-    template = template_source(
-        kwargs.get("chat_template") or tokenizer.loaded.chat_template, has_tools=bool(tools)
-    )
+    template = template_in_use(tokenizer, kwargs, tools)
     keys, knows_developer = keys_read_by(template), "developer" in template
     turns = [
         _turn(number, one, keys, knows_developer) for number, one in enumerate(body.messages or ())
@@ -119,21 +118,15 @@ def read_chat(
         return Chat(
             "".join(content_text(turn["content"]) for turn in plain), thinking_off, "", call_format
         )
-    try_template = partial(
-        tokenizer.render_chat,
-        add_generation_prompt=True,
-        continue_final_message=False,
-        options=kwargs,
-    )
-    conversation = prepare_conversation(
-        turns, tools, template, options.tool_call_parser, try_template
-    )
-    text = tokenizer.render_chat(
-        conversation.messages,
+    text, call_format = render_with_tools(
+        tokenizer,
+        turns,
+        tools,
+        kwargs,
+        tool_call_parser=options.tool_call_parser,
         add_generation_prompt=opens_reply,
         continue_final_message=continues,
-        options=kwargs | conversation.template_variables,
     )
     is_continued = turns[-1]["role"] == "assistant" or not opens_reply
     continued = content_text(turns[-1]["content"]) * is_continued
-    return Chat(text, thinking_off, continued, conversation.format)
+    return Chat(text, thinking_off, continued, call_format)

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Final
 
 from fd_backends.sampling import LogprobsMode
+from fd_backends.sampling.params import UNSET_MODE
 from fd_backends.tool_calls.detection import check_parser_name
 
 MOST_BODY_BYTES: Final = 32 << 20
@@ -31,8 +32,8 @@ class ServerOptions:
     """The most sequences that are being read, queued, run or sent."""
     max_logprobs: int = -1
     """The most top tokens at one position. -1 allows the whole vocabulary."""
-    logprobs_mode: LogprobsMode = "raw_logprobs"
-    """Which values are reported as logprobs, unless a request chooses."""
+    logprobs_mode: LogprobsMode = UNSET_MODE
+    """The values reported as logprobs, unless a request chooses. By default, the engine's."""
     chat_template: str | None = None
     """The text of a Jinja template to use in place of the model's."""
     trust_request_chat_template: bool = False
@@ -48,7 +49,9 @@ class ServerOptions:
     client_timeout: float = 60.0
     """The seconds for which a body or a reply may stall before its client is dropped."""
     tool_call_parser: str = "auto"
-    """Names the format of the model's tool calls. "auto" chooses it from the chat template."""
+    """Names the format of the model's tool calls. "auto" leaves that to the engine's option."""
+    log_stats: bool = True
+    """Whether to log the throughput and the load every ten seconds, while there is work."""
 
     def __post_init__(self) -> None:
         check_parser_name(self.tool_call_parser)

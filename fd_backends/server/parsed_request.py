@@ -68,6 +68,10 @@ class ParsedRequest:
     """What its logprobs may take in memory, if it asks for more top tokens than is usual."""
     aliases: dict[str, str] = field(default_factory=dict)
     """The request's own names for fields of `SamplingParams`."""
+    repeated_fields: dict[str, Any] = field(default_factory=dict)
+    """The fields of the request that a reply of `/v1/responses` repeats."""
+    reply_id: str | None = None
+    """Fixes the reply's id, its calls' ids and its time, for a file that must come out the same."""
 
     @contextlib.contextmanager
     def errors_under_aliases(self) -> Iterator[None]:

@@ -9,19 +9,22 @@ import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
 from itertools import chain
-from typing import Any
+from typing import Any, Final
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server import logprobs
+from fd_backends.server.errors import ApiError
 from fd_backends.server.parsed_request import ParsedRequest
 from fd_backends.server.text_offsets import TextOffsets
-from fd_backends.server.tools import write_call
 from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
-from fd_backends.tool_calls.parser import ToolCallParser
+from fd_backends.tool_calls.parser import ToolCallParser, write_call
+
+_DONE: Final = b"data: [DONE]\n\n"
 
 
 def _as_npy_in_base64(array: NDArray[Any]) -> str:
@@ -45,9 +48,9 @@ class ReplyWriter(ABC):
         self._parsed = parsed
         self._engine = engine
         self._head = {
-            "id": f"{self.prefix}-{uuid.uuid4().hex}",
+            "id": f"{self.prefix}-{parsed.reply_id or uuid.uuid4().hex}",
             "object": self.kinds[parsed.stream],
-            "created": int(time.time()),
+            "created": 0 if parsed.reply_id else int(time.time()),
             "model": model,
         }
         self._started_choices: set[int] = set()
@@ -100,9 +103,27 @@ class ReplyWriter(ABC):
         choices = [chunk["choices"][0] for chunk in chunks]
         return chunks[0] | {"choices": choices, "usage": self._usage()}
 
-    def usage_chunk(self) -> dict[str, Any]:
-        """Make the chunk that ends a stream with the token usage."""
-        return {**self._head, "choices": [], "usage": self._usage()}
+    def opening(self) -> list[dict[str, Any]]:
+        """Make the chunks that a stream starts with, before any token is drawn."""
+        return []
+
+    def ending(self) -> bytes:
+        """Encode the events that end a stream."""
+        usage = {**self._head, "choices": [], "usage": self._usage()}
+        return self.encode([usage] * self._parsed.include_usage) + _DONE
+
+    def failure(self, refusal: ApiError) -> bytes:
+        """Encode the events that end a stream which has failed."""
+        return self.encode([refusal.body()]) + _DONE
+
+    def encode(self, chunks: Iterable[dict[str, Any]]) -> bytes:
+        """Encode each chunk as one server-sent event."""
+        encode = msgspec.json.encode
+        return b"".join([b"%b%b\n\n" % (self.event_start(one), encode(one)) for one in chunks])
+
+    def event_start(self, chunk: dict[str, Any]) -> bytes:
+        """Return what stands before a chunk's JSON in its event."""
+        return b"data: "
 
     def _usage(self) -> dict[str, Any]:
         cached = sum(first.num_cached_tokens for first in self._first_outputs.values())
@@ -179,7 +200,8 @@ class ChatWriter(ReplyWriter):
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         super().__init__(parsed, engine, model)
         patterns, tags, samples = parsed.call_patterns, parsed.answer_tags, range(parsed.samples)
-        self._call_parsers = [ToolCallParser(patterns) for _ in samples if patterns]
+        seeds = [parsed.reply_id and f"{parsed.reply_id} {sample}" for sample in samples]
+        self._call_parsers = [ToolCallParser(patterns, seed) for seed in seeds if patterns]
         self._unwrappers = [AnswerUnwrapper(*tags) for _ in samples if tags]
 
     def _with_openings(

@@ -12,6 +12,8 @@ from fastapi.responses import JSONResponse
 from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
 from fd_backends.engine.engine import Step
+from fd_backends.engine.lifecycle.updates import checked_version
+from fd_backends.engine.lora.adapter import CONFIG_FILE, WEIGHTS_FILE, holds_adapter
 from fd_backends.server.connection import Connection, parse
 from fd_backends.server.openapi import DocumentedApp
 from fd_backends.server.protocol.base import Body
@@ -40,9 +42,9 @@ def _confined(root: Path, name: str) -> Path:
     try:
         if not (folder := inside(root / name)).is_dir():
             raise InvalidRequestError("path", f"{name!r:.80} is no folder under --weights-dir")
-        for file in ("config.json", "model.safetensors.index.json"):
+        for file in ("config.json", "model.safetensors.index.json", CONFIG_FILE, WEIGHTS_FILE):
             inside(folder / file)
-        for path in weight_files(folder):
+        for path in () if holds_adapter(folder) else weight_files(folder):
             inside(path)
     except (OSError, RuntimeError, ValueError) as error:
         raise (
@@ -121,5 +123,6 @@ def add_rollout_routes(
 
     @route("/v1/update_weights", UpdateWeightsRequest)
     def update_weights(body: UpdateWeightsRequest) -> _Action:
-        folder = _confined(root, body.path or body.version or ".")
-        return lambda step: engine.update_weights(folder, version=body.version, step=step)
+        version = checked_version(body.version)
+        folder = _confined(root, body.path or version or ".")
+        return lambda step: engine.update_weights(folder, version=version, step=step)

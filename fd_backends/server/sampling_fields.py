@@ -20,7 +20,7 @@ _SAME_NAME: Final = (
 
 
 class _FixedEdits(Processor):
-    """A logits processor that allows or bans the same tokens at every step."""
+    """A logits processor that bans the same tokens at every step."""
 
     def __init__(self, edits: Edits) -> None:
         self._edits = edits
@@ -45,8 +45,6 @@ def _logit_bias(body: GenerationRequest) -> dict[int, Any] | None:
 
 def _processors(body: GenerationRequest, vocab_size: int) -> Collection[Any]:
     hooks: list[Any] = []
-    if allowed := token_ids("allowed_token_ids", body.allowed_token_ids, vocab_size):
-        hooks.append(_FixedEdits(Edits(allow=allowed)))
     if banned := token_ids("bad_words_token_ids", body.bad_words_token_ids, vocab_size):
         hooks.append(_FixedEdits(Edits(ban=banned)))
     if body.reasoning_max_tokens is not None:
@@ -68,5 +66,7 @@ def read_sampling(
     if scaled and sampling["logprobs_mode"] != scaled:
         raise InvalidRequestError("temp_scaled_logprobs", "contradicts logprobs_mode")
     sampling["logit_bias"] = _logit_bias(body)
+    allowed = token_ids("allowed_token_ids", body.allowed_token_ids, vocab_size)
+    sampling["allowed_token_ids"] = set(allowed) or None
     sampling["logits_processors"] = _processors(body, vocab_size)
     return sampling

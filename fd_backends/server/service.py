@@ -16,7 +16,7 @@ import msgspec
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, RequestOutput
 from fd_backends.engine.outputs.results import ENGINE_FAULTS
-from fd_backends.server.connection import Connection, events, parse
+from fd_backends.server.connection import Connection, parse
 from fd_backends.server.errors import ApiError
 from fd_backends.server.gil import SWITCHING
 from fd_backends.server.lanes import Lanes
@@ -183,19 +183,20 @@ async def _stream(
 ) -> None:
     def pieces(deltas: dict[int, RequestOutput]) -> Iterator[bytes]:
         for chunk in writer.chunks(deltas):
-            yield from json_pieces(chunk, b"data: ", b"\n\n")
+            yield from json_pieces(chunk, writer.event_start(chunk), b"\n\n")
         _free_logprobs(deltas)
 
-    await connection.start_stream()
+    await connection.start_stream(writer.failure)
+    await connection.write(writer.encode(writer.opening()))
     while not mailbox.exhausted:
         deltas = await mailbox.take()
         writer.is_lazy = not _is_quick_to_write(parsed, deltas)
         if writer.is_lazy:
             await connection.write_pieces(_built_off_the_loop(pieces(deltas)))
         else:
-            await connection.write(events(writer.chunks(deltas)))
+            await connection.write(writer.encode(writer.chunks(deltas)))
     _raise_if_all_failed(parsed, writer)
-    await connection.end_stream(*[writer.usage_chunk()] * parsed.include_usage)
+    await connection.write(writer.ending(), last=True)
 
 
 def _is_quick_to_write(parsed: ParsedRequest, outputs: dict[int, RequestOutput]) -> bool:

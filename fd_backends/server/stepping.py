@@ -16,6 +16,7 @@ from fd_backends.engine.engine import Step
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.output_queues import AsyncOutputQueue
 from fd_backends.server.errors import SHUTTING_DOWN, ApiError
+from fd_backends.server.load_log import LoadLog
 from fd_backends.server.metrics import Metrics
 
 _T = TypeVar("_T")
@@ -48,8 +49,10 @@ class Stepping:
         self._preparing: set[asyncio.Task[Any]] = set()
         """The work on requests that have yet to reach the engine."""
 
-    def start(self) -> None:
+    def start(self, *, log_stats: bool) -> None:
         """Start the engine loop. A failed step ends it, and fails the server's health check."""
+        self._load = LoadLog(self.metrics)
+        self._logging = asyncio.create_task(self._load.run()) if log_stats else None
         later, engine = asyncio.get_running_loop().call_soon_threadsafe, self._engine
         self._loop = EngineLoop(
             engine,
@@ -60,6 +63,8 @@ class Stepping:
 
     async def stop(self) -> None:
         """End the engine loop, and leave the engine open."""
+        if self._logging:
+            self._logging.cancel()
         await asyncio.to_thread(self._loop.stop)
 
     def check_health(self) -> None:
@@ -132,10 +137,13 @@ class Stepping:
                 mailbox.without_output.remove(output.request_id)
                 metrics.first_token.observe(now - mailbox.arrival)
                 metrics.prompt_tokens.inc(len(output.prompt_token_ids))
+                self._load.prompt_tokens += len(output.prompt_token_ids)
+                self._load.cached_tokens += output.num_cached_tokens
             if output.finished:
                 metrics.latency.observe(now - mailbox.arrival)
                 del self._mailboxes[output.request_id]
         metrics.generation_tokens.inc(sampled)
+        self._load.new_tokens += sampled
 
     def _end(self, reason: str) -> None:
         self._end_reason = reason

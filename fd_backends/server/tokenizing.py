@@ -73,12 +73,10 @@ def _encode(tokenizer: Tokenizer, field: str, text: str, add_special: bool) -> I
     if len(text) <= _CHARACTERS_AT_ONCE:
         yield tokenizer.encode(text, add_special_tokens=add_special)
         return
-    plain = partial(tokenizer.encode, add_special_tokens=False)
-    sample, framed = plain("a"), tokenizer.encode("a", add_special_tokens=add_special)
-    before = next(n for n in range(len(framed) + 1) if framed[n : n + len(sample)] == sample)
-    yield framed[:before]
-    yield from encode_in_windows(field, text, plain)
-    yield framed[before + len(sample) :]
+    before, after = tokenizer.frame() if add_special else ([], [])
+    yield before
+    yield from encode_in_windows(field, text, partial(tokenizer.encode, add_special_tokens=False))
+    yield after
 
 
 def detokenize(engine: Engine, body: DetokenizeRequest) -> dict[str, str]:

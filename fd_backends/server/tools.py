@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from fd_backends.server.constraints import RequestedConstraint
 from fd_backends.server.protocol.chat import ChatFields, NamedToolChoice
 from fd_backends.tool_calls.formats import CallFormat
-from fd_backends.tool_calls.parser import CallDelta
 from fd_backends.tool_calls.tools import CallRules, Tools, check_tools
 
 
@@ -36,12 +33,3 @@ def constrain_calls(
     rules = CallRules.of(tools, format_, schema)
     on_calls = RequestedConstraint(field, "structural_tag", rules.as_structural_tag())
     return rules, [*on_content, on_calls]
-
-
-def write_call(call: CallDelta, *, stream: bool) -> dict[str, Any]:
-    """Write a call, or the next piece of its arguments, in OpenAI's format."""
-    index = {"index": call.index} if stream else {}
-    if call.id is None:
-        return {**index, "function": {"arguments": call.arguments}}
-    function = {"name": call.name, "arguments": call.arguments}
-    return {**index, "id": call.id, "type": "function", "function": function}

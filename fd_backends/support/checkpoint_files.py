@@ -1,17 +1,25 @@
-"""Finding the files of a checkpoint's folder, and telling its weights from its leftovers."""
+"""A checkpoint's folder: finding its files, naming its weights, and writing one."""
 
 from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
+
+import numpy as np
+from numpy.typing import NDArray
 
 from fd_backends.errors import ModelError
 
+_SHARD_BYTES: Final = 256 << 20
 _LEFTOVER: Final = re.compile(
     r"(^|\.)(rotary_(pos_)?emb\.(\w*inv_freq\w*|_?(cos|sin)_cached)"
     r"|position_ids|causal_mask|masked_bias|_extra_state)$"
+)
+_WRAPPERS: Final = re.compile(
+    r"(?:^|(?<=\.))(?:_orig_mod|_fsdp_wrapped_module|_checkpoint_wrapped_module)\."
 )
 
 
@@ -22,6 +30,11 @@ def is_leftover(name: str) -> bool:
     state of Transformer Engine's layers. transformers loads a checkpoint without them too.
     """
     return _LEFTOVER.search(name) is not None
+
+
+def unwrapped(name: str) -> str:
+    """A tensor's name without what DDP, FSDP, `torch.compile` and checkpointing add to it."""
+    return re.sub(r"^(?:module\.)+", "", _WRAPPERS.sub("", name))
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -41,3 +54,27 @@ def weight_files(folder: Path) -> list[Path]:
         ]
     except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
         raise ModelError(f"{index} has no readable weight_map: {error!r}") from error
+
+
+def write_checkpoint(tensors: Iterable[tuple[str, NDArray[Any]]], folder: Path) -> None:
+    """Write tensors into a temporary folder as they come, holding one shard of them at a time."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    def shards() -> Iterable[dict[str, NDArray[Any]]]:
+        shard, size = {}, 0
+        for name, array in tensors:
+            shard[name], size = np.ascontiguousarray(array), size + array.nbytes
+            if size >= _SHARD_BYTES:
+                yield shard
+                shard, size = {}, 0
+        yield shard
+
+    files: dict[str, str] = {}
+    try:
+        for number, shard in enumerate(shards()):
+            save_file(shard, folder / (name := f"model-{number}.safetensors"))
+            files |= dict.fromkeys(shard, name)
+        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+    except (OSError, SafetensorError) as error:
+        raise ModelError(f"cannot write the weights to {folder}: {error}; set TMPDIR") from error

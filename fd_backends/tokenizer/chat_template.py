@@ -13,11 +13,10 @@ from typing import Any, Final, SupportsIndex
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.tokenizer.codec import Guard, any_of
-from fd_backends.tokenizer.messages import checked_message, is_text_parts
+from fd_backends.tokenizer.messages import MOST_MESSAGES, checked_message, is_text_parts
 
 Turn = dict[str, Any]
 
-_MOST_MESSAGES: Final = 100_000
 _MOST_SPELLED_TOKENS: Final = 1 << 17
 _TRUSTED_ROLES: Final = ("system", "developer", "assistant")
 _TEMPLATE_ARGUMENTS: Final = (
@@ -83,7 +82,7 @@ def render_chat(
     if taken := options.keys() & _TEMPLATE_ARGUMENTS:
         names = ", ".join(sorted(taken))
         raise InvalidRequestError("chat_template_kwargs", f"may not hold {names}")
-    if not (given := checks.items("messages", messages, _MOST_MESSAGES)):
+    if not (given := checks.items("messages", messages, MOST_MESSAGES)):
         raise InvalidRequestError("messages", "is empty")
 
     def render(turns: list[Turn], continues: bool = False) -> str:

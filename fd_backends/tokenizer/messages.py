@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from fd_backends.support import checks
 
+MOST_MESSAGES: Final = 100_000
 _PART_TYPES: Final = ("text", "image", "image_url", "audio", "input_audio", "video", "file")
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import io
 import logging
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
@@ -87,6 +88,33 @@ class Tokenizer:
                 if count > 2 * limit + 64:  # A cut between pieces adds only a token or two.
                     raise ContextLengthError.of(field, "has far more tokens than fit", limit)
         return self.encode(text, add_special_tokens=add_special_tokens)
+
+    def encode_end(
+        self, field: str, text: str, count: int, *, add_special_tokens: bool
+    ) -> list[int]:
+        """Return at most `count` tokens from the end of a text, however long that is.
+
+        The special tokens that belong around a text are among them, as when transformers truncates.
+        """
+        self.require(field)
+        # Where a text is cut, its first few tokens may differ, so more are read than are kept.
+        characters = (count + 64) * self._longest_piece
+        end = text[-characters:] if len(text) > characters else text
+        ids = self.encode_prompt(field, end, len(end), add_special_tokens=add_special_tokens)
+        if len(ids) <= count:
+            return ids
+        before = self.frame()[0][: count - 1] if add_special_tokens else []
+        return before + ids[len(before) - count :]
+
+    def frame(self) -> tuple[list[int], list[int]]:
+        """Return the special tokens that `add_special_tokens` puts before a text, and after it."""
+        plain, framed = (self.encode("a", add_special_tokens=added) for added in (False, True))
+        start = next(at for at in range(len(framed) + 1) if framed[at : at + len(plain)] == plain)
+        return framed[:start], framed[start + len(plain) :]
+
+    @cached_property
+    def _longest_piece(self) -> int:
+        return max(map(len, self.table.pieces))
 
     def render_chat(
         self,

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
+import random
 import re
-import uuid
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Final
+from typing import Any, Final
 
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper, start_of_held_text
 from fd_backends.tool_calls.formats import (
@@ -35,6 +35,15 @@ class CallDelta:
     name: str
     arguments: str
     """JSON text."""
+
+
+def write_call(call: CallDelta, *, stream: bool) -> dict[str, Any]:
+    """Write a call, or the next piece of its arguments, in OpenAI's format."""
+    index = {"index": call.index} if stream else {}
+    if call.id is None:
+        return {**index, "function": {"arguments": call.arguments}}
+    function = {"name": call.name, "arguments": call.arguments}
+    return {**index, "id": call.id, "type": "function", "function": function}
 
 
 class CallPatterns:
@@ -79,9 +88,11 @@ class ToolCallParser:
 
     The JSON arguments of a named function are returned as they arrive. Any other call is returned
     once it is whole, or as content if the reply ends first. Whitespace beside a call is dropped.
+    The calls' ids are random, unless they follow from `id_seed`.
     """
 
-    def __init__(self, patterns: CallPatterns) -> None:
+    def __init__(self, patterns: CallPatterns, id_seed: str | None = None) -> None:
+        self._ids = random.Random(id_seed)
         self.count = 0
         """How many calls it has returned so far."""
         self.is_unfinished = False
@@ -180,5 +191,5 @@ class ToolCallParser:
         return self._text[start:end], end
 
     def _new_id(self) -> str:
-        digits = uuid.uuid4().hex
-        return digits[:9] if self._rules.format.short_ids else f"call_{digits[:24]}"
+        digits = self._ids.randbytes(12).hex()
+        return digits[:9] if self._rules.format.short_ids else f"call_{digits}"

@@ -189,7 +189,11 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
             body = {"messages": [{"role": "user", "content": "secret"}], "return_token_ids": True}
             for refused in ({"guided_regex": "a"}, {"prompt_logprobs": 6}):
                 assert http.post("/chat/completions", json=body | refused).status_code == 400
-            asked = body | {"stream": True, "stream_options": {}, "ignore_eos": True}
+            asked = body | {
+                "stream": True,
+                "stream_options": {"include_usage": True},
+                "ignore_eos": True,
+            }
             with http.stream("POST", "/chat/completions", json=asked) as response:
                 process.send_signal(signal.SIGTERM)
                 first, *_, last = chunks_of(response.read() and response)
@@ -199,7 +203,10 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
     assert first["choices"][0]["delta"]["prompt_tokens"] == "secret\n!"
     assert (last["usage"]["total_tokens"], process.returncode) == (2000, 0)
     assert "secret" not in log and "--engine-worker-queue-port has no effect" in log
-    assert "with 200 cache blocks" in log and json.dumps("POST /v1/chat/completions")[:-1] in log
+    assert (
+        "with a cache of 3,200 tokens (" in log
+        and json.dumps("POST /v1/chat/completions")[:-1] in log
+    )
 
 
 @pytest.mark.parametrize(

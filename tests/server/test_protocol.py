@@ -103,7 +103,7 @@ def test_a_replayed_tool_call_may_hold_unknown_fields():
         (
             ChatCompletionRequest,
             {"response_format": {"type": "json_schema"}},
-            "response_format.json_schema.schema: is missing or empty",
+            "response_format.json_schema: is missing or empty",
         ),
         (TokenizeRequest, user() | {"prompt": "a"}, "prompt: cannot be combined with messages"),
         (TokenizeRequest, {"prompt": "a", "tool_choice": "none"}, "tool_choice: needs messages"),

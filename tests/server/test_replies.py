@@ -187,7 +187,7 @@ TOOL = {"type": "function", "function": {"name": "f"}}
         ({"typical_p": 0.5}, "typical_p"),
         ({"use_beam_search": True}, "use_beam_search"),
         ({"best_of": 3}, "best_of"),
-        ({"reasoning_effort": "low"}, "reasoning_effort"),
+        ({"reasoning_effort": 3}, "reasoning_effort"),
         ({"temperature": "hot"}, "temperature"),
         ({"n": 257}, "n"),
         ({"max_completion_tokens": -1}, "max_completion_tokens"),

@@ -40,7 +40,7 @@ def _parameters(function):
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             facts.append(f"{'*' if p.kind is p.VAR_POSITIONAL else '**'}=")
             continue
-        opaque = _is_ours(p.default) and not isinstance(p.default, int)
+        opaque = _is_ours(p.default) and not isinstance(p.default, int | str)
         shown = type(p.default).__name__ if opaque else repr(p.default)
         default = "" if p.default is p.empty else f"={shown}"
         facts.append(f"{number}:" * (p.kind is not p.KEYWORD_ONLY) + p.name + default)

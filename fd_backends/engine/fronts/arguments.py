@@ -2,43 +2,30 @@
 
 from __future__ import annotations
 
-import dataclasses
 import numbers
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from fd_backends.contract import ConfigError, InvalidRequestError
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine.engine import Engine
-from fd_backends.engine.inputs.processor import Prompt
+from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
-from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.keywords import read_options
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 from fd_backends.support.progress import progress_bar
 
 Params = SamplingParams | Sequence[SamplingParams] | None
-Conversation = Sequence[Mapping[str, Any]]
 
 
-class ChatOptions(NamedTuple):
-    """How a call's conversations go through the chat template."""
-
-    add_generation_prompt: bool
-    continue_final_message: bool
-    chat_template_kwargs: Mapping[str, Any] | None
-
-
-def start_engine(model: str | Path, plugins: Plugins | None, options: dict[str, Any]) -> Engine:
+def start_engine(model: str | Path, plugins: Plugins | None, keywords: dict[str, Any]) -> Engine:
     """Load a model with options that were given as keywords, showing progress on a terminal."""
-    known = [field.name for field in dataclasses.fields(EngineOptions)]
-    if unknown := options.keys() - known:
-        raise ConfigError(
-            f"there is no option {', '.join(sorted(unknown))}; there are: {', '.join(known)}"
-        )
+    options = read_options(keywords)
     with progress_bar("Loading weights") as update:
-        return Engine(model, EngineOptions(**options), plugins=plugins, on_progress=update)
+        return Engine(model, options, plugins=plugins, on_progress=update)
 
 
 def each_prompt(prompts: Any) -> list[Prompt]:
@@ -49,39 +36,15 @@ def each_prompt(prompts: Any) -> list[Prompt]:
     return [items] if items and isinstance(items[0], numbers.Number) else items
 
 
-def prepare_chats(
-    engine: Engine, messages: Any, params: Params, options: ChatOptions, *, stream: bool
-) -> list[Request]:
-    """Render one conversation, or a list of them, and prepare a request for each."""
-    several = (
-        isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
-    )
-    if not isinstance(kwargs := options.chat_template_kwargs or {}, Mapping):
-        raise checks.refuse("chat_template_kwargs", "a dict", kwargs)
-    continues = options.continue_final_message
-    prompts = [
-        engine.tokenizer.render_chat(
-            turns,
-            add_generation_prompt=options.add_generation_prompt and not continues,
-            continue_final_message=continues,
-            options=kwargs,
-        )
-        for turns in (messages if several else [messages])
-    ]
-    thinking_off = kwargs.get("enable_thinking") is False
-    return prepare_prompts(
-        engine, prompts, params, stream=stream, add_special_tokens=False, thinking_off=thinking_off
-    )
-
-
 def prepare_prompts(
-    engine: Engine,
-    prompts: Sequence[Prompt],
-    params: Params,
-    *,
-    stream: bool,
-    add_special_tokens: bool = True,
-    thinking_off: bool = False,
+    engine: Engine, prompts: Sequence[Prompt], params: Params, *, stream: bool
+) -> list[Request]:
+    """Prepare a request for each prompt."""
+    return prepare_each(partial(engine.prepare, stream=stream), prompts, params)
+
+
+def prepare_each(
+    prepare: Callable[[Any, SamplingParams], Request], prompts: Sequence[Any], params: Params
 ) -> list[Request]:
     """Check all of a call's requests, and wait for their grammars, before any is queued."""
     shared = params is None or isinstance(params, SamplingParams)
@@ -96,13 +59,9 @@ def prepare_prompts(
     number = 0
     try:
         for number, one in enumerate(each):
-            if thinking_off and isinstance(one, SamplingParams) and one.enable_thinking is None:
-                one = dataclasses.replace(one, enable_thinking=False)
-            requests.append(
-                engine.prepare(
-                    prompts[number], one, add_special_tokens=add_special_tokens, stream=stream
-                )
-            )
+            if not isinstance(one, SamplingParams):
+                raise checks.refuse("sampling_params", "a SamplingParams", one)
+            requests.append(prepare(prompts[number], one))
         for number in range(len(requests)):
             requests[number].wait()
     except InvalidRequestError as error:

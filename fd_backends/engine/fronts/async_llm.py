@@ -13,23 +13,24 @@ from typing import Any
 from typing_extensions import Self
 
 from fd_backends.engine.engine import PauseMode
-from fd_backends.engine.fronts.arguments import (
+from fd_backends.engine.fronts.arguments import Params, each_prompt, prepare_prompts, start_engine
+from fd_backends.engine.fronts.chats import (
     ChatOptions,
     Conversation,
-    Params,
-    each_prompt,
+    Tool,
+    ToolChoice,
     prepare_chats,
-    prepare_prompts,
-    start_engine,
 )
-from fd_backends.engine.inputs.processor import Prompt
+from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.output_queues import AsyncOutputQueue
 from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.plugins import Plugins
+from fd_backends.sampling import SamplingParams
 
 _Prepare = Callable[..., list[Request]]
 
@@ -70,9 +71,22 @@ class AsyncLLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, through the model's chat template."""
-        options = ChatOptions(add_generation_prompt, continue_final_message, chat_template_kwargs)
+        """Answer one conversation, or a list of them, through the model's chat template.
+
+        With `tools`, each finished output has its calls in `tool_calls`.
+        """
+        options = ChatOptions(
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            chat_template,
+            tools,
+            tool_choice,
+        )
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
         return await self._gather(prepare)
 
@@ -84,9 +98,19 @@ class AsyncLLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answer conversations as `chat` does, and yield their deltas as `stream` does."""
-        options = ChatOptions(add_generation_prompt, continue_final_message, chat_template_kwargs)
+        options = ChatOptions(
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            chat_template,
+            tools,
+            tool_choice,
+        )
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
         return self._run(prepare, stream=True)
 
@@ -103,7 +127,7 @@ class AsyncLLM:
         """Undo `pause`."""
         await self._loop.call_async(lambda step: self.engine.resume())
 
-    async def update_weights(self, weights: Weights, *, version: str | None = None) -> str:
+    async def update_weights(self, weights: Weights, *, version: str | int | None = None) -> str:
         """Replace every weight, once the requests under way have ended. Return the new version.
 
         Raises `ModelError` for a bad update, and the old weights then go on serving.
@@ -113,6 +137,19 @@ class AsyncLLM:
             lambda step: self.engine.update_weights(arrays, version=version, step=step)
         )
 
+    def begin_weight_update(
+        self, *, version: str | int | None = None, lora_config: Any = None
+    ) -> AsyncStagedUpdate:
+        """Start an update that takes its tensors in pieces, and changes nothing until its commit.
+
+        With `lora_config`, the pieces are those of a LoRA adapter.
+        """
+        return AsyncStagedUpdate(self.update_weights, version, lora_config)
+
+    async def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, once the requests under way have ended. Returns True."""
+        return await self._loop.call_async(lambda step: self.engine.reset_prefix_cache(step=step))
+
     async def sleep(self, level: int = 1) -> None:
         """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
         await self._loop.call_async(lambda step: self.engine.sleep(level, step=step))
@@ -120,6 +157,10 @@ class AsyncLLM:
     async def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
         await self._loop.call_async(lambda step: self.engine.wake_up(tags))
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """New `SamplingParams`, filled in with what the model's `generation_config.json` sets."""
+        return self.engine.default_sampling_params()
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""

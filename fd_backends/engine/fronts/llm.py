@@ -13,23 +13,24 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from fd_backends.engine.engine import PauseMode, Step
-from fd_backends.engine.fronts.arguments import (
+from fd_backends.engine.fronts.arguments import Params, each_prompt, prepare_prompts, start_engine
+from fd_backends.engine.fronts.chats import (
     ChatOptions,
     Conversation,
-    Params,
-    each_prompt,
+    Tool,
+    ToolChoice,
     prepare_chats,
-    prepare_prompts,
-    start_engine,
 )
-from fd_backends.engine.inputs.processor import Prompt
+from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.lifecycle.staging import StagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.output_queues import BlockingOutputQueue
 from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.plugins import Plugins
+from fd_backends.sampling import SamplingParams
 from fd_backends.support.interrupts import run_uninterrupted
 from fd_backends.support.progress import progress_bar
 
@@ -38,6 +39,8 @@ _T = TypeVar("_T")
 
 class LLM:
     """A model, from the hub or a folder, on a backend. `options` are `EngineOptions`' fields.
+
+    vLLM's other keywords are accepted with a warning, or refused if they would change results.
 
     Threads may share one, and their requests then share steps. A call checks all its requests
     before it queues any, and raises `InvalidRequestError` for the first bad one. Ctrl-C aborts the
@@ -81,9 +84,22 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
     ) -> list[RequestOutput]:
-        """Answer one conversation, or a list of them, through the model's chat template."""
-        options = ChatOptions(add_generation_prompt, continue_final_message, chat_template_kwargs)
+        """Answer one conversation, or a list of them, through the model's chat template.
+
+        With `tools`, each finished output has its calls in `tool_calls`.
+        """
+        options = ChatOptions(
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            chat_template,
+            tools,
+            tool_choice,
+        )
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
         return self._gather(run_uninterrupted(partial(prepare, stream=False)), use_tqdm)
 
@@ -95,9 +111,19 @@ class LLM:
         add_generation_prompt: bool = True,
         continue_final_message: bool = False,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        chat_template: str | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
     ) -> Generator[RequestOutput, None, None]:
         """Answer conversations as `chat` does, and yield their deltas as `stream` does."""
-        options = ChatOptions(add_generation_prompt, continue_final_message, chat_template_kwargs)
+        options = ChatOptions(
+            add_generation_prompt,
+            continue_final_message,
+            chat_template_kwargs,
+            chat_template,
+            tools,
+            tool_choice,
+        )
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
         return self._run(run_uninterrupted(partial(prepare, stream=True)), stream=True)
 
@@ -114,17 +140,29 @@ class LLM:
         """Undo `pause`."""
         self._control(lambda step: self.engine.resume())
 
-    def update_weights(self, weights: Weights, *, version: str | None = None) -> str:
+    def update_weights(self, weights: Weights, *, version: str | int | None = None) -> str:
         """Replace every weight, once the requests under way have ended. Return the new version.
 
         Raises `ModelError` for a bad update, and the old weights then go on serving.
         """
-        arrays = on_the_host(
-            weights
-        )  # In this thread, whose streams and modes the trainer has set.
+        # This runs in the caller's thread, whose streams and modes the trainer has set.
+        arrays = on_the_host(weights)
         return self._control(
             lambda step: self.engine.update_weights(arrays, version=version, step=step)
         )
+
+    def begin_weight_update(
+        self, *, version: str | int | None = None, lora_config: Any = None
+    ) -> StagedUpdate:
+        """Start an update that takes its tensors in pieces, and changes nothing until its commit.
+
+        With `lora_config`, the pieces are those of a LoRA adapter.
+        """
+        return StagedUpdate(self.update_weights, version, lora_config)
+
+    def reset_prefix_cache(self) -> bool:
+        """Forget every cached prefix, once the requests under way have ended. Returns True."""
+        return self._control(lambda step: self.engine.reset_prefix_cache(step=step))
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
@@ -133,6 +171,10 @@ class LLM:
     def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
         self._control(lambda step: self.engine.wake_up(tags))
+
+    def get_default_sampling_params(self) -> SamplingParams:
+        """New `SamplingParams`, filled in with what the model's `generation_config.json` sets."""
+        return self.engine.default_sampling_params()
 
     def get_tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""

@@ -7,12 +7,13 @@ import random
 from collections import abc
 from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Any, Final, TypeAlias
+from typing import TYPE_CHECKING, Final
 
 import numpy as np
 
 from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
+from fd_backends.engine.inputs.prompts import Prompt, read_prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
@@ -21,23 +22,22 @@ from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
-from fd_backends.guided import GuidedDecodingParams
+from fd_backends.guided import GuidedDecodingParams, bitmask
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks
+from fd_backends.sampling.params import settled
 from fd_backends.sampling.settings import RowQuery, Settings
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt
+from fd_backends.tokenizer.token_table import TokenTable
 from fd_backends.tokenizer.tokenizer import Tokenizer
 from fd_backends.tool_calls.formats import MARKERS
 from fd_backends.tool_calls.tools import CallRules
 
 if TYPE_CHECKING:
     from fd_backends.guided.compiler import GrammarCompiler
-
-Prompt: TypeAlias = str | abc.Sequence[int] | abc.Mapping[str, Any]
-"""Text, token ids, or a dict with one of them as "prompt" or "prompt_token_ids"."""
 
 _MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
 
@@ -58,6 +58,7 @@ class InputProcessor:
         self._vocab_size = len(self.tokenizer.table.pieces)
         # The prompts of one call tend to share their bad words, and tokenizing them is slow.
         self._bad_words = lru_cache(8)(partial(_spell_bad_words, self.tokenizer))
+        self._allowed_mask = lru_cache(8)(partial(_allowed_mask, self.tokenizer.table))
         self._numbers = itertools.count()
         self._seeds = random.Random(self.options.seed)
         self.thinking = find_thinking_marks(self.tokenizer, self.options)
@@ -104,10 +105,17 @@ class InputProcessor:
         """Do the work of `Engine.prepare`."""
         if not isinstance(params, SamplingParams):
             raise checks.refuse("sampling_params", "a SamplingParams", params)
+        params = settled(params, self.options.logprobs_mode)
         for field in ("stop", "bad_words", "guided_decoding"):
             if getattr(params, field):
                 self.tokenizer.require(field)
-        text, ids = self._read_prompt(prompt, add_special_tokens)
+        text, ids = read_prompt(
+            prompt,
+            self.tokenizer,
+            self.max_model_len,
+            add_special_tokens=add_special_tokens,
+            keep=self._tokens_to_keep(params),
+        )
         chat = text if isinstance(text, ChatPrompt) else None
         if starts_text is None:
             starts_text = chat.opens_reply if chat else self.tokenizer.table.has_no_text(ids)
@@ -150,35 +158,17 @@ class InputProcessor:
         )
         return Request(state, self.grammars.compile(constraint_of(guided)) if guided else None)
 
-    def _read_prompt(
-        self, prompt: Any, add_special_tokens: bool
-    ) -> tuple[str | None, tuple[int, ...]]:
-        if isinstance(prompt, abc.Mapping) and prompt.keys() in ({"prompt"}, {"prompt_token_ids"}):
-            [(key, prompt)] = prompt.items()
-            if isinstance(prompt, str) != (key == "prompt"):
-                raise checks.refuse(
-                    key, "text" if key == "prompt" else "a list of token ids", prompt
-                )
-        if isinstance(prompt, str | list | tuple) and not prompt:
-            raise InvalidRequestError("prompt", "is empty")
-        text, ids = None, prompt
-        if isinstance(prompt, str):
-            text = prompt
-            ids = self.tokenizer.encode_prompt(
-                "prompt", text, self.max_model_len, add_special_tokens=add_special_tokens
+    def _tokens_to_keep(self, params: SamplingParams) -> int | None:
+        if params.truncate_prompt_tokens != -1:
+            return params.truncate_prompt_tokens
+        reply = max(1, params.min_tokens) if params.max_tokens is None else params.max_tokens
+        if reply >= self.max_model_len:
+            raise ContextLengthError.of(
+                "truncate_prompt_tokens",
+                f"is -1, and a reply of {reply:,} tokens leaves no room for a prompt",
+                self.max_model_len,
             )
-        elif isinstance(prompt, bytes | abc.Mapping | abc.Set) or not isinstance(prompt, abc.Sized):
-            raise checks.refuse("prompt", "text or a list of token ids", prompt)
-        if len(ids) > self.max_model_len:
-            raise ContextLengthError.of("prompt", f"has {len(ids):,} tokens", self.max_model_len)
-        if len(ids) == 0:
-            raise InvalidRequestError(
-                "prompt",
-                f"has {len(ids):,} tokens; it needs from 1 to max_model_len={self.max_model_len}",
-            )
-        return text, checks.token_ids(
-            "prompt", ids.tolist() if hasattr(ids, "tolist") else ids, self._vocab_size
-        )
+        return self.max_model_len - reply
 
     def _max_tokens(self, prompt_length: int, params: SamplingParams) -> int:
         room, wanted = self.max_model_len - prompt_length, params.max_tokens
@@ -291,9 +281,15 @@ class InputProcessor:
                 self.hooks,
             ),
             observers=observers,
+            allowed_mask=self._allowed_mask(tuple(params.allowed_token_ids or ())),
             text_markers=markers,
             masked_markers=frozenset(self._marker_ids.values()) - markers,
         )
+
+
+def _allowed_mask(table: TokenTable, allowed: tuple[int, ...]) -> Ints | None:
+    ids = _array(checks.token_ids("allowed_token_ids", allowed, table.size))
+    return bitmask.of(ids, len(table.pieces)) if allowed else None
 
 
 def _spell_bad_words(

@@ -19,6 +19,7 @@ from fd_backends.contract import (
     ModelSpec,
     weight_files,
 )
+from fd_backends.engine.lora.adapter import holds_adapter
 
 logger = logging.getLogger(__name__)
 
@@ -30,6 +31,10 @@ _SMALL_FILES: Final = (
     "*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja",
 )  # fmt: skip
 """Patterns for all that the engine, or transformers' tokenizers, may read beside the weights."""
+_USUAL_SMALL_FILES: Final = (
+    *(name for name in _SMALL_FILES if "*" not in name), "tokenizer.json", "tokenizer.model",
+    "tokenizer_config.json", "vocab.json", "chat_template.jinja", "chat_template.json",
+)  # fmt: skip
 
 
 class _NotFetchedError(ModelError):
@@ -61,7 +66,8 @@ class ModelFiles:
     def config(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
         """`config.json`, with the user's overrides. An override of None removes its key."""
         if (config := self.read("config.json")) is None:
-            raise ModelError(f"{self._name} has no config.json")
+            hint = "; give an adapter as lora_adapter, beside its base model"
+            raise ModelError(f"{self._name} has no config.json{hint * holds_adapter(self.folder)}")
         if not config.get("quantization_config") and (apart := self.read("quantize_config.json")):
             config["quantization_config"] = {
                 "quant_method": "gptq"
@@ -93,10 +99,14 @@ class ModelFiles:
     def load_into(self, runner: ModelRunner[Any], spec: ModelSpec) -> ModelInfo:
         """Have a runner load the model. Its weights are downloaded first, if they can fit."""
         if spec.load_format != "dummy":
-            if self.lacks_weights:
-                runner.check_before_download(spec)
-            self.fetch_weights()
+            self.fetch_for(runner, spec)
         return runner.load_model(spec)
+
+    def fetch_for(self, runner: ModelRunner[Any], spec: ModelSpec) -> None:
+        """Download the weights, unless the runner can tell beforehand that they will not fit."""
+        if self.lacks_weights:
+            runner.check_before_download(spec)
+        self.fetch_weights()
 
     def fetch_weights(self) -> None:
         """Download the weights that would be read from a folder: the single file, or the shards."""
@@ -124,6 +134,8 @@ class ModelFiles:
         try:
             return self._download(_SMALL_FILES, quiet=True)
         except _NotFetchedError as error:
+            if folder := self._fetch_by_name(error.__cause__):
+                return folder
             config = try_to_load_from_cache(self._name, "config.json", revision=self._revision)
             if not isinstance(config, str):
                 raise
@@ -133,6 +145,25 @@ class ModelFiles:
                 _first_line(error.__cause__ or error),
             )
             return Path(config).parent
+
+    def _fetch_by_name(self, failure: BaseException | None) -> Path | None:
+        """Some mirrors serve a model's files, and do not list them. Returns None for any other."""
+        from huggingface_hub import errors, hf_hub_download
+
+        response = getattr(failure and (failure.__cause__ or failure), "response", None)
+        if response is None or response.status_code != 404:
+            return None
+        logger.warning("the hub lists no files of %s, so the usual ones are asked for", self._name)
+        try:
+            folder = Path(
+                hf_hub_download(self._name, "config.json", revision=self._revision)
+            ).parent
+            for name in _USUAL_SMALL_FILES:
+                with contextlib.suppress(errors.EntryNotFoundError):
+                    hf_hub_download(self._name, name, revision=folder.name)
+        except (OSError, errors.HfHubHTTPError):
+            return None
+        return folder
 
     def _download(self, patterns: Sequence[str], *, quiet: bool) -> Path:
         from huggingface_hub import errors, snapshot_download

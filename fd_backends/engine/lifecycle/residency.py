@@ -9,6 +9,7 @@ from typing import Final, Literal
 
 from fd_backends.contract import Feature, WeightUpdate
 from fd_backends.engine.lifecycle.startup import Started
+from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.plugins.selection import require_feature
 from fd_backends.support import checks
 
@@ -22,6 +23,8 @@ class Residency:
 
     def __init__(self, started: Started) -> None:
         self.weight_version = "0"
+        self.base = started.base
+        """The checkpoint that an adapter is merged into, if the weights came from one."""
         self._started = started
         self._runner, self._draft = started.runner, started.draft_runner
         self._runners = [self._runner] if self._draft is None else [self._runner, self._draft]
@@ -68,11 +71,13 @@ class Residency:
         finally:
             self._restore()
 
-    def update_weights(self, update: WeightUpdate, version: str | None) -> None:
+    def update_weights(
+        self, update: WeightUpdate, version: str | None, base: BaseCheckpoint | None
+    ) -> None:
         """Put new weights on the device. They need the cache's room, beside the old ones."""
         with self.cache_released():
             self._runner.update_weights(update)
-            self._weights = "device"
+            self._weights, self.base = "device", base
             self.weight_version = version or next(self._unused_numbers)
             self._versions.add(self.weight_version)
 

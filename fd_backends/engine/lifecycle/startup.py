@@ -9,7 +9,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, cast, get_args
+
+from rich.filesize import decimal
 
 from fd_backends.contract import (
     Backend,
@@ -21,6 +23,7 @@ from fd_backends.contract import (
     ModelRunner,
     ModelSpec,
     Probe,
+    QuantizationMode,
     RunnerLimits,
     RunnerOptions,
     UnsupportedError,
@@ -29,9 +32,11 @@ from fd_backends.distributed.sharded import create_runner
 from fd_backends.engine.inputs.model_defaults import read_defaults
 from fd_backends.engine.inputs.processor import InputProcessor
 from fd_backends.engine.lifecycle import runner_limits
+from fd_backends.engine.lifecycle.loading import chosen_tokenizer, load_weights
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.lifecycle.speculation import DraftModel, max_sampled_rows, start_speculator
-from fd_backends.engine.options import EngineOptions, asked_block_size
+from fd_backends.engine.lora.base import BaseCheckpoint
+from fd_backends.engine.options import CheckpointFormat, EngineOptions, asked_block_size
 from fd_backends.engine.speculation.config import read_speculative_config
 from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.plugins import Plugins, discover
@@ -39,10 +44,10 @@ from fd_backends.plugins.selection import (
     check_devices,
     choose_backend,
     choose_block_size,
+    probe,
     require_feature,
 )
 from fd_backends.tokenizer import Tokenizer
-from fd_backends.tokenizer.loading import load_tokenizer
 
 logger = logging.getLogger(__name__)
 
@@ -69,6 +74,7 @@ class Started:
     spare_blocks: int | None
     speculator: Speculator | None
     draft_runner: ModelRunner[Any] | None
+    base: BaseCheckpoint | None
 
 
 def start(
@@ -86,9 +92,11 @@ def start(
     for failure in plugins.failures:
         logger.warning("%s", failure)
     backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
+    _check_dtype(options.dtype, backend, plugins)
     options = _fit_to_backend(options, backend, found)
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
+    options = _without_checkpoint_format(options, config)
     defaults = read_defaults(files.read("generation_config.json"), config)
     make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
     asked = options.speculative_config
@@ -101,10 +109,9 @@ def start(
         _check_model(config, options.quantization, runner, backend)
         context = runner_limits.context_to_ask_for(options, config, backend)
         options = dataclasses.replace(options, max_model_len=context)
-        loaded = load_tokenizer(files.folder)
-        if (
-            loaded is not None and loaded.eos_token_id is not None
-        ):  # Chat templates end turns with it.
+        loaded = chosen_tokenizer(model, files, options)
+        # Chat templates end turns with the tokenizer's own stop token.
+        if loaded is not None and loaded.eos_token_id is not None:
             defaults = dataclasses.replace(
                 defaults, eos_ids=defaults.eos_ids | {loaded.eos_token_id}
             )
@@ -115,7 +122,8 @@ def start(
             draft.check_tokenizer(str(model), loaded, config)
             _check_model(draft.config, draft.quantization, draft_runner, backend)
         spec = _spec(files.folder, config, options, sampled_rows, on_progress)
-        info = runner_limits.with_context_limit(files.load_into(runner, spec), backend)
+        info, base = load_weights(files, runner, spec, options)
+        info = runner_limits.with_context_limit(info, backend)
         models = [(runner, info)]
         if draft:
             draft.load(spec, info, backend)
@@ -138,19 +146,21 @@ def start(
         options = dataclasses.replace(
             options, max_model_len=info.max_model_len, num_blocks=num_blocks
         )
-        speculator = speculation and start_speculator(
-            speculation, options, runner, draft, inputs.tokenizer.table, sampled_rows
-        )
+        speculator = None
+        if speculation:
+            table = inputs.tokenizer.table
+            speculator = start_speculator(speculation, options, runner, draft, table, sampled_rows)
         on_failure.pop_all()
     device = found.devices[options.device] + (" (emulated)" if options.emulate else "")
+    cache_bytes = num_blocks * sum(one.block_bytes for _, one in models)
     logger.info(
-        "%s runs on %s, %s, in %s, with %d cache blocks of %d",
+        "%s runs on the backend %s (%s) in %s, with a cache of %s tokens (%s)",
         model,
         options.backend,
         device,
         options.dtype,
-        num_blocks,
-        options.block_size,
+        f"{num_blocks * options.block_size:,}",
+        decimal(cache_bytes),
     )
     return Started(
         runner=runner,
@@ -163,6 +173,7 @@ def start(
         spare_blocks=spare_blocks,
         speculator=speculator,
         draft_runner=draft.runner if draft else None,
+        base=base,
     )
 
 
@@ -190,22 +201,51 @@ def _spec(
     return ModelSpec(
         folder=folder,
         config=config,
-        load_format=options.load_format,
+        load_format="dummy" if options.load_format == "dummy" else "safetensors",
         max_model_len=options.max_model_len,
         block_size=options.block_size,
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_num_seqs=sampled_rows,
         on_progress=on_progress,
-        quantization=options.quantization,
+        quantization=cast(QuantizationMode | None, options.quantization),
     )
+
+
+def _check_dtype(dtype: str, backend: Backend, plugins: Plugins) -> None:
+    if dtype in ("auto", *(own := backend.capabilities.dtypes)):
+        return
+    others = [one for one in plugins.backends.values() if dtype in one.capabilities.dtypes]
+    if usable := [one for one in others if probe(one).devices]:
+        advice = f"backend={usable[0].name!r} has it"
+    elif others:
+        advice = f"backend={others[0].name!r} has it, but cannot run on this machine"
+    else:
+        advice = "no installed backend has it"
+    raise UnsupportedError(
+        f"dtype={dtype!r}: the backend {backend.name!r} computes in {', '.join(own)}; {advice}"
+    )
+
+
+def _without_checkpoint_format(options: EngineOptions, config: Mapping[str, Any]) -> EngineOptions:
+    """A format's name asks for no rounding. It only says what the checkpoint must be."""
+    if not (name := options.quantization) or name not in get_args(CheckpointFormat):
+        return options
+    described = config.get("quantization_config")
+    method = described.get("quant_method") if isinstance(described, Mapping) else None
+    if str(method).lower() != name.removesuffix("_marlin"):
+        raise UnsupportedError(
+            f"quantization={name!r} describes a checkpoint, and this one is "
+            + (
+                f"{method!r}; leave the option out"
+                if method
+                else f"not quantized; round it with {', '.join(get_args(QuantizationMode))}"
+            )
+        )
+    return dataclasses.replace(options, quantization=None)
 
 
 def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> EngineOptions:
     dtypes, features = backend.capabilities.dtypes, backend.capabilities.features
-    if options.dtype not in ("auto", *dtypes):
-        raise UnsupportedError(
-            f"dtype={options.dtype!r}: the backend {backend.name!r} computes in {', '.join(dtypes)}"
-        )
     check_devices(backend, found, options.device, options.tensor_parallel_size)
     if options.deterministic and options.tensor_parallel_size > 1:
         raise UnsupportedError(

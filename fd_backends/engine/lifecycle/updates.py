@@ -3,92 +3,67 @@
 from __future__ import annotations
 
 import contextlib
+import numbers
 import tempfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import ml_dtypes
-import numpy as np
-from numpy.typing import NDArray
-from safetensors import SafetensorError
-from safetensors.numpy import save_file
-
-from fd_backends.contract import ModelError, WeightUpdate
+from fd_backends.contract import WeightUpdate
 from fd_backends.engine.lifecycle.finite_weights import require_finite
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.engine.lora.adapter import LoraAdapter, holds_adapter
+from fd_backends.engine.lora.base import BaseCheckpoint
+from fd_backends.engine.lora.merging import brings_its_base, merged_tensors
 from fd_backends.engine.options import EngineOptions
-from fd_backends.support.checkpoint_files import is_leftover
+from fd_backends.support import checks
+from fd_backends.support.checkpoint_files import write_checkpoint
+from fd_backends.support.host_tensors import Tensors, host_arrays
 
-Weights: TypeAlias = str | Path | Mapping[str, Any] | Iterable[tuple[str, Any]]
-"""A checkpoint's folder, or torch, Paddle or NumPy tensors under a checkpoint's names."""
+Weights: TypeAlias = str | Path | Tensors | LoraAdapter
+"""A checkpoint's or an adapter's folder, tensors under a checkpoint's names, or a `LoraAdapter`."""
+
+
+def checked_version(version: Any) -> str | None:
+    """A version as text. It may be given as an integer, such as a trainer's step."""
+    if isinstance(version, numbers.Integral):
+        return str(checks.integer("version", version, -(2**63), 2**64))
+    return None if version is None else checks.text("version", version)
 
 
 def on_the_host(weights: Weights) -> Weights:
-    """A folder as it is, or a trainer's tensors as NumPy arrays."""
-    return weights if isinstance(weights, str | Path) else _arrays(weights)
+    """A folder or an adapter as it is, or a trainer's tensors as NumPy arrays."""
+    return weights if isinstance(weights, str | Path | LoraAdapter) else host_arrays(weights)
 
 
 @contextlib.contextmanager
-def open_update(weights: Weights, options: EngineOptions) -> Iterator[WeightUpdate]:
-    """The update that a runner gets, with finite values. It is valid only inside the block."""
+def open_update(
+    weights: Weights, options: EngineOptions, base: BaseCheckpoint | None
+) -> Iterator[tuple[WeightUpdate, BaseCheckpoint | None]]:
+    """The update that a runner gets, with finite values. It is valid only inside the block.
+
+    An adapter is merged into `base`. The update comes with the base for the next adapter.
+    """
+    if isinstance(weights, str | Path) and holds_adapter(Path(weights).expanduser()):
+        weights = LoraAdapter.from_folder(weights)
     if isinstance(weights, str | Path):
         files = ModelFiles(Path(weights), None)
         has_config = files.read("config.json") is not None
         config = files.config(options.hf_overrides) if has_config else None
+        base = BaseCheckpoint(files.folder)
         require_finite(files.folder, options.dtype)
-        yield WeightUpdate(weights=files.folder, config=config)
+        yield WeightUpdate(weights=files.folder, config=config), base
         return
-    require_finite(arrays := _arrays(weights), options.dtype)
+    if isinstance(weights, LoraAdapter):
+        arrays = dict(merged_tensors(weights, base, options.dtype))
+        base = None if brings_its_base(weights) else base
+    else:
+        arrays, base = host_arrays(weights), None
+    require_finite(arrays, options.dtype)
     if options.tensor_parallel_size == 1:
-        yield WeightUpdate(weights=arrays)
-    else:  # From a file, each rank reads only its shard.
+        yield WeightUpdate(weights=arrays), base
+    else:  # From files, each rank reads only its shard.
         with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
-            _save(arrays, Path(folder, "model.safetensors"))
+            write_checkpoint(arrays.items(), Path(folder))
             del arrays  # They may be copies, which the ranks' loading should not sit beside.
-            yield WeightUpdate(weights=Path(folder))
-
-
-def _save(arrays: Mapping[str, NDArray[Any]], path: Path) -> None:
-    try:
-        save_file({name: np.ascontiguousarray(array) for name, array in arrays.items()}, path)
-    except (OSError, SafetensorError) as error:
-        raise ModelError(f"cannot write {path} for the ranks: {error}; set TMPDIR") from error
-
-
-def _arrays(weights: Any) -> dict[str, NDArray[Any]]:
-    arrays: dict[str, NDArray[Any]] = {}
-    try:
-        pairs = iter(weights.items() if isinstance(weights, Mapping) else weights)
-    except TypeError:
-        raise ModelError(
-            f"weights must be a folder or named tensors, not {weights!r:.60}"
-        ) from None
-    for pair in pairs:
-        if not (isinstance(pair, tuple | list) and len(pair) == 2 and isinstance(pair[0], str)):
-            raise ModelError(f"weights must be pairs of a name and a tensor, not {pair!r:.60}")
-        if is_leftover(pair[0]):
-            continue
-        if pair[0] in arrays:
-            raise ModelError(f"the weight {pair[0]} is given twice")
-        # A generator may fill one buffer again for each tensor.
-        arrays[pair[0]] = _on_host(*pair, copy=not isinstance(weights, Mapping))
-    return arrays
-
-
-def _on_host(name: str, tensor: Any, *, copy: bool) -> NDArray[Any]:
-    kind = str(getattr(tensor, "dtype", None))
-    if not (isinstance(tensor, np.ndarray) or kind.startswith(("torch.", "paddle."))):
-        raise ModelError(f"the weight {name} is a {type(tensor).__name__}, and no tensor")
-    if kind.rpartition(".")[2] not in ("float32", "float16", "bfloat16"):
-        raise ModelError(f"the weight {name} is {kind}; use bfloat16, float16 or float32")
-    if kind == "torch.bfloat16":  # It has no NumPy form; Paddle's is uint16.
-        import torch
-
-        tensor = tensor.detach().view(torch.uint16)
-    try:
-        array = tensor if isinstance(tensor, np.ndarray) else tensor.detach().cpu().numpy()
-    except (RuntimeError, TypeError) as error:  # A meta, sparse or sharded tensor.
-        raise ModelError(f"the weight {name} cannot be read: {error}") from error
-    array = array.view(ml_dtypes.bfloat16) if "bfloat16" in kind else array
-    return np.array(array) if copy else np.asarray(array)
+            yield WeightUpdate(weights=Path(folder)), base

@@ -39,6 +39,7 @@ class CompletionBuilder:
             tuple(params.stop or ()), params.include_stop_str_in_output, table.decode_errors
         )
         self._first_space = first_space
+        self._shows_text = params.detokenize
         self._delta = CompletionOutput(
             index=index,
             logprobs=None if params.logprobs is None else [],
@@ -65,6 +66,8 @@ class CompletionBuilder:
             self._thinking_parts = 0
         if self._earlier_answers is not None:
             self._earlier_answers.append(delta.answer)
+        if not self._shows_text:  # Stop rules and constraints have read it all the same.
+            delta.text = delta.answer = ""
         parts.clear()
         self._delta = CompletionOutput(
             index=delta.index,

@@ -11,6 +11,7 @@ from fd_backends.engine.outputs.logprobs import UnbuiltLogprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.tokenizer.token_table import TokenTable
+from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser, write_call
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -31,6 +32,8 @@ class RequestState:
     has_output: bool = False
     has_front: bool = False
     """Whether its outputs go to a front of the engine loop, which builds its prompt logprobs."""
+    call_patterns: CallPatterns | None = None
+    """Finds the tool calls in each finished answer, if they are to be reported."""
 
 
 class OutputProcessor:
@@ -74,6 +77,10 @@ class OutputProcessor:
             builders = (request.sequences[index].completion for index in sorted(request.updated))
             deltas = [builder.take_delta() for builder in builders if builder.has_delta]
             request.updated.clear()
+        if request.call_patterns:
+            for delta in deltas:
+                if delta.finish_reason:
+                    delta.tool_calls = _calls(request.sequences[delta.index], request.call_patterns)
         output = RequestOutput(
             request_id=request.request_id,
             prompt=request.prompt,
@@ -95,3 +102,10 @@ class OutputProcessor:
                 output.prompt_entropy = [None, *scores.entropy()]
         request.has_output = True
         return output
+
+
+def _calls(sequence: Sequence, patterns: CallPatterns) -> list[dict[str, Any]]:
+    """A seed repeats the calls' ids too, while each turn of a conversation gets new ones."""
+    seed = f"{sequence.sampling.settings.seed} {sequence.index} {len(sequence.prompt)}"
+    _, calls = ToolCallParser(patterns, seed).read(sequence.completion.whole_answer(), last=True)
+    return [write_call(call, stream=False) for call in calls]

@@ -67,6 +67,8 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
     """Each observer's result, by its name."""
     error_code: ErrorCode | None = None
     """The kind of `error`, for a program to act on."""
+    tool_calls: list[dict[str, Any]] = []
+    """Once a chat with `tools` has finished: the calls in `answer`, in OpenAI's format."""
     routed_experts: NDArray[Any] | None = None
     """If asked for, and once the sample has finished: the ids of each token's experts.
 
@@ -97,7 +99,7 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
         self.cumulative_logprob = later.cumulative_logprob
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         self.error, self.error_code = later.error, later.error_code
-        self.observations = later.observations
+        self.observations, self.tool_calls = later.observations, later.tool_calls
         self.routed_experts = later.routed_experts
 
 

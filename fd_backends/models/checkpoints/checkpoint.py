@@ -64,7 +64,7 @@ class Checkpoint:
         """The stored tensors that the model does not use."""
         names = [name for name in stored.shapes if not name.startswith(skipped_prefixes)]
         self._check_types(names)
-        self._found = self._find({n: (*at, *copies.get(n, ())) for n, at in wanted.items()})
+        self._found = self._find({n: (*at, *copies.get(n, ())) for n, at in wanted.items()}, names)
         self._check_shapes()
         self._check_nothing_is_left(names, copies)
 
@@ -106,7 +106,7 @@ class Checkpoint:
                     "float32, or quantized as config.json's quantization_config describes"
                 )
 
-    def _find(self, wanted: Wanted) -> dict[str, Location]:
+    def _find(self, wanted: Wanted, names: list[str]) -> dict[str, Location]:
         found, missing = {}, []
         for name, locations in wanted.items():
             if location := next((at for at in locations if at.name in self._stored.shapes), None):
@@ -115,9 +115,12 @@ class Checkpoint:
                 missing.append(locations)
         if missing:
             first, *others = (location.name for location in missing[0])
+            expected = {at.name for locations in wanted.values() for at in locations}
+            extra = [name for name in names if name not in expected]
             raise ModelError(
                 f"the checkpoint lacks the weights {_some(at[0].name for at in missing)}"
                 + (f" ({first} may also be stored in {' or '.join(others)})" if others else "")
+                + (f"; and the model has no place for the weights {_some(extra)}" if extra else "")
             )
         return found
 

@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from fd_backends.contract import ModelError, weight_files
 from fd_backends.models.checkpoints import paddle_names
-from fd_backends.support.checkpoint_files import is_leftover
+from fd_backends.support.checkpoint_files import is_leftover, unwrapped
 
 FORMATS: Final = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MOST_MAPPED_BYTES: Final = 32 << 20
@@ -51,6 +51,7 @@ class SafetensorsFiles(StoredTensors):
 
     def __init__(self, folder: Path) -> None:
         self._files: dict[str, Path] = {}
+        self._stored_names: dict[str, str] = {}
         self._open_files: dict[tuple[Path, str], Any] = {}
         self._mapped_bytes = 0
         self.dtypes, self.shapes = {}, {}
@@ -61,7 +62,8 @@ class SafetensorsFiles(StoredTensors):
 
     def read(self, name: str, at: tuple[slice, ...]) -> NDArray[Any]:
         is_fp8 = self.dtypes[name] == "F8_E4M3"  # safetensors hands that type only to torch.
-        part = self._open(self._files[name], "pt" if is_fp8 else "numpy").get_slice(name)[at]
+        file = self._open(self._files[name], "pt" if is_fp8 else "numpy")
+        part = file.get_slice(self._stored_names[name])[at]
         if is_fp8:
             import torch
 
@@ -84,13 +86,13 @@ class SafetensorsFiles(StoredTensors):
     def _index(self, path: Path) -> None:
         try:
             with safe_open(path, "numpy") as file:
-                for name in itertools.filterfalse(is_leftover, file.keys()):
-                    if name in self._files:
+                for stored in itertools.filterfalse(is_leftover, file.keys()):
+                    if (name := unwrapped(stored)) in self._files:
                         raise ModelError(
                             f"the weight {name} is in both {self._files[name].name} and {path.name}"
                         )
-                    tensor = file.get_slice(name)
-                    self._files[name] = path
+                    tensor = file.get_slice(stored)
+                    self._files[name], self._stored_names[name] = path, stored
                     self.dtypes[name] = FORMATS.get(tensor.get_dtype(), tensor.get_dtype())
                     self.shapes[name] = tuple(tensor.get_shape())
         except (OSError, SafetensorError) as error:

@@ -67,10 +67,15 @@ class RequestModel(BaseModel):
         if not isinstance(value, dict):
             return value
         given = {key: item for key, item in value.items() if item is not None and item != []}
+        cls._refuse_kinds(given)
         if cls.model_config["extra"] == "forbid" and not given.keys() <= cls._known_keys:
             refuse_fields(given, [key for key in given if key not in cls._known_keys], UNSUPPORTED)
         cls._select_fields(given)
         return given
+
+    @classmethod
+    def _refuse_kinds(cls, given: dict[str, Any]) -> None:
+        """Refuse what deserves a better reason than that one of its fields is unknown."""
 
     @classmethod
     def _select_fields(cls, given: dict[str, Any]) -> None:

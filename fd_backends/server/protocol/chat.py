@@ -27,10 +27,12 @@ from fd_backends.server.protocol.base import (
     only,
 )
 from fd_backends.support import checks
+from fd_backends.tokenizer.messages import MOST_MESSAGES
+from fd_backends.tool_calls.tools import MOST_TOOLS
 
 TEMPLATE_FIELDS: Final = (
     "chat_template", "chat_template_kwargs", "documents", "add_generation_prompt",
-    "continue_final_message", "disable_chat_template",
+    "continue_final_message", "disable_chat_template", "reasoning_effort",
 )  # fmt: skip
 """The fields of `ChatFields` that say how to render `messages`."""
 
@@ -193,9 +195,13 @@ class NamedToolChoice(RequestModel):
 class ChatFields(RequestModel):
     """The fields that make a prompt from a conversation, in a chat request or for `/tokenize`."""
 
-    messages: Annotated[list[ChatMessage], Field(max_length=100_000, fail_fast=True)] | None = None
+    messages: (
+        Annotated[list[ChatMessage], Field(max_length=MOST_MESSAGES, fail_fast=True)] | None
+    ) = None
     """The conversation. It is required, unless the prompt is given in another field."""
-    tools: Annotated[list[ToolDefinition], Field(max_length=512, fail_fast=True)] | None = None
+    tools: Annotated[list[ToolDefinition], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = (
+        None
+    )
     """The functions that the model may call."""
     tool_choice: Annotated[
         Annotated[Literal["none", "auto", "required"], Tag(AS_TEXT)]
@@ -209,6 +215,8 @@ class ChatFields(RequestModel):
     """A Jinja template to use in place of the model's. It needs `--trust-request-chat-template`."""
     chat_template_kwargs: dict[str, Any] | None = None
     """Variables for the chat template, such as `enable_thinking`."""
+    reasoning_effort: NonEmptyString | None = None
+    """Passed to the chat template under this name, unless `chat_template_kwargs` sets it."""
     documents: Any = None
     """Documents for a chat template that has a place for them."""
     add_generation_prompt: bool | None = None

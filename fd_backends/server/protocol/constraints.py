@@ -6,7 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field, WithJsonSchema
 
-from fd_backends.server.protocol.base import RequestModel, Strings, only, refuse_fields
+from fd_backends.contract import InvalidRequestError
+from fd_backends.server.protocol.base import MISSING, RequestModel, Strings, only, refuse_fields
 
 JsonDocument = Annotated[Any, WithJsonSchema({"type": ["object", "string", "boolean"]})]
 """A JSON schema or a structural tag, or the text of one. `GuidedDecodingParams` checks it."""
@@ -15,8 +16,8 @@ JsonDocument = Annotated[Any, WithJsonSchema({"type": ["object", "string", "bool
 class JsonSchemaFormat(RequestModel):
     """The schema of a `response_format` whose type is `json_schema`."""
 
-    schema_: JsonDocument = Field(alias="schema")
-    """The JSON schema that the reply must satisfy."""
+    schema_: JsonDocument = Field(default={"type": "object"}, alias="schema")
+    """The JSON schema that the reply must satisfy. Without one, any JSON object does."""
     name: Any = None
     """It has no effect."""
     description: Any = None
@@ -42,7 +43,8 @@ class ResponseFormat(RequestModel):
     @classmethod
     def _select_fields(cls, given: dict[str, Any]) -> None:
         if (kind := given.get("type")) == "json_schema":
-            given.setdefault("json_schema", {})  # The error then names the missing `schema`.
+            if "json_schema" not in given:
+                raise InvalidRequestError("json_schema", MISSING)
         elif kind in ("text", "json_object", "structural_tag"):
             refuse_fields(given, ["json_schema"], "needs the type json_schema")
         if kind in ("text", "json_object", "json_schema"):

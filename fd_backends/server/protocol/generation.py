@@ -56,7 +56,7 @@ class LogitsProcessorsArgs(RequestModel):
 class StreamOptions(RequestModel):
     """What a streamed reply reports about token usage."""
 
-    include_usage: bool = True
+    include_usage: bool = False
     """End the stream with a chunk that holds the usage."""
     continuous_usage_stats: bool = False
     """Put the usage so far into every chunk."""
@@ -195,6 +195,8 @@ class GenerationRequest(RequestModel):
     prompt_cache_key: Any = None
     """It has no effect."""
     prompt_cache_retention: Any = None
+    """It has no effect."""
+    prompt_cache_options: Any = None
     """It has no effect."""
     request_id: Any = None
     """It has no effect."""

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from fd_backends.server.protocol.base import NonEmptyString, RequestModel
+from fd_backends.server.protocol.base import Described, NonEmptyString, RequestModel
 
 
 class PauseRequest(RequestModel):
@@ -44,9 +44,12 @@ class WakeUpRequest(RequestModel):
 
 
 class UpdateWeightsRequest(RequestModel):
-    """Replaces the model's weights with those of a checkpoint under `--weights-dir`."""
+    """Replaces the model's weights from a checkpoint or an adapter under `--weights-dir`."""
 
-    version: NonEmptyString | None = None
+    version: (
+        Annotated[NonEmptyString | int, Described("an integer, or a string that is not empty")]
+        | None
+    ) = None
     """The name of the new weights, which replies report as `weight_version`."""
     path: NonEmptyString | None = None
     """A folder under `--weights-dir`. The default is `version`, or else `--weights-dir` itself."""

@@ -1,0 +1,120 @@
+"""The options of vLLM and FastDeploy that this engine lacks, for `LLM` and for `serve` alike."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Final
+
+from fd_backends.contract import ConfigError
+
+logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True, slots=True)
+class ForeignOption:
+    """Says what becomes of one such option."""
+
+    kind: type
+    """The type of its flag."""
+    reason: str
+    """What this engine does instead."""
+    usual: tuple[Any, ...] = ()
+    """The values that describe this engine, and so are accepted without a word. None always is."""
+    is_refused: bool = False
+    """Whether another value would change results or devices. If not, it only gets a warning."""
+    flag_default: Any = None
+
+    def check(self, name: str, value: Any) -> None:
+        """Accept a value, warn that it has no effect, or raise `ConfigError`."""
+        if value is None or value in self.usual:
+            return
+        if self.is_refused:
+            raise ConfigError(f"{name}={value!r:.60} is not supported: {self.reason}")
+        logger.warning("%s has no effect: %s", name, self.reason)
+
+
+def _unneeded(kind: type, reason: str = "this engine has no such setting") -> ForeignOption:
+    return ForeignOption(kind, reason)
+
+
+def _lacking(kind: type, reason: str, *usual: Any) -> ForeignOption:
+    return ForeignOption(kind, reason, usual, is_refused=True)
+
+
+_ALWAYS_ON: Final = ForeignOption(bool, "it is always on", (True,), flag_default=True)
+_ONE_ADAPTER: Final = "one adapter can be merged into the weights, with lora_adapter"
+_TEXT_ONLY: Final = "the models that run here take only text"
+_GENERATES: Final = "this engine only generates and scores text"
+_IN_REQUESTS: Final = "the model's defaults apply to whatever a request leaves unset"
+_IN_OVERRIDES: Final = "give it in hf_overrides"
+
+FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
+    "enable_auto_tool_choice": _ALWAYS_ON,
+    "enable_chunked_prefill": _ALWAYS_ON,
+    "enable_entropy": _ALWAYS_ON,
+    "enable_logprob": _ALWAYS_ON,
+    "enable_sleep_mode": _ALWAYS_ON,
+    "enable_tokenizer_info_endpoint": _ALWAYS_ON,
+    # These mean nothing here.
+    "trust_remote_code": ForeignOption(
+        bool, "a model's own code is never run", (False,), flag_default=False
+    ),
+    "tokenizer_mode": ForeignOption(
+        str, "a tokenizer is read as its files describe", ("auto", "hf")
+    ),
+    "skip_tokenizer_init": ForeignOption(bool, "a model's tokenizer is always read", (False,)),
+    "model_impl": ForeignOption(str, "each family has one implementation", ("auto",)),
+    "config_format": ForeignOption(str, "config.json is read", ("auto", "hf")),
+    "cpu_offload_gb": ForeignOption(float, "all weights are on the device", (0,)),
+    "enable_expert_parallel": ForeignOption(bool, "each expert is sharded instead", (False,)),
+    "scheduling_policy": ForeignOption(str, "requests run in the order they came", ("fcfs",)),
+    "disable_log_stats": ForeignOption(bool, "only the server logs statistics", (True,)),
+    "swap_space": _unneeded(float, "a preempted request is computed again, and never swapped"),
+    "download_dir": _unneeded(str, "set the environment variable HF_HUB_CACHE"),
+    "hf_token": _unneeded(str, "set the environment variable HF_TOKEN"),
+    "distributed_executor_backend": _unneeded(str, "ranks are processes on this machine"),
+    "kv_cache_memory_bytes": _unneeded(int, "size the cache with num_blocks"),
+    "max_logprobs": _unneeded(int, "only the server limits the top tokens"),
+    "served_model_name": _unneeded(str, "only the server names its model"),
+    "reasoning_parser": _unneeded(str, "thinking ends at </think>, or at reasoning_end"),
+    "max_loras": _unneeded(int, _ONE_ADAPTER),
+    "max_lora_rank": _unneeded(int, _ONE_ADAPTER),
+    "limit_mm_per_prompt": _unneeded(str, _TEXT_ONLY),
+    "mm_processor_kwargs": _unneeded(str, _TEXT_ONLY),
+    "allowed_local_media_path": _unneeded(str, _TEXT_ONLY),
+    "compilation_config": _unneeded(str),
+    "disable_cascade_attn": _unneeded(bool),
+    "disable_custom_all_reduce": _unneeded(bool),
+    "use_tqdm_on_load": _unneeded(bool),
+    "use_v2_block_manager": _unneeded(bool),
+    "max_parallel_loading_workers": _unneeded(int),
+    "max_seq_len_to_capture": _unneeded(int),
+    "num_scheduler_steps": _unneeded(int),
+    "cache_queue_port": _unneeded(float),
+    "engine_worker_queue_port": _unneeded(float),
+    "kv_cache_ratio": _unneeded(float),
+    "max_num_partial_prefills": _unneeded(float),
+    # These would change results, or which devices are used.
+    "data_parallel_size": ForeignOption(
+        int, "start several engines, as --replicas does", (1,), is_refused=True, flag_default=1
+    ),
+    "pipeline_parallel_size": _lacking(int, "shard the model with tensor_parallel_size", 1),
+    "kv_cache_dtype": _lacking(str, "the cache has the type that the backend computes in", "auto"),
+    "calculate_kv_scales": _lacking(bool, "the cache is never quantized", False),
+    "disable_sliding_window": _lacking(bool, "remove the window with hf_overrides", False),
+    "enable_lora": _lacking(bool, _ONE_ADAPTER, False),
+    "enable_prompt_embeds": _lacking(bool, "a prompt is text or token ids", False),
+    "task": _lacking(str, _GENERATES, "auto", "generate"),
+    "runner": _lacking(str, _GENERATES, "auto", "generate"),
+    "convert": _lacking(str, _GENERATES, "auto", "none"),
+    "pooler_config": _lacking(str, _GENERATES),
+    "generation_config": _lacking(str, _IN_REQUESTS, "auto"),
+    "override_generation_config": _lacking(str, _IN_REQUESTS, {}),
+    "rope_scaling": _lacking(str, _IN_OVERRIDES, {}),
+    "rope_theta": _lacking(float, _IN_OVERRIDES),
+    "logits_processors": _lacking(str, "give them in SamplingParams", [], ()),
+    "structured_outputs_config": _lacking(str, "use guided_decoding_backend", {}),
+    "worker_extension_cls": _lacking(str, "send weights with begin_weight_update", ""),
+}

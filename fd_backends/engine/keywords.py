@@ -1,0 +1,63 @@
+"""From `LLM`'s keywords, or from the command line's flags, to `EngineOptions`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Final
+
+from fd_backends.contract import ConfigError
+from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
+from fd_backends.engine.options import EngineOptions
+from fd_backends.support.text_files import read_text
+
+ALIASES: Final = {"num_gpu_blocks_override": "num_blocks"}
+"""The options that vLLM has under another name."""
+
+
+def read_options(keywords: Mapping[str, Any], *, as_flags: bool = False) -> EngineOptions:
+    """Check the keywords, and warn of those that have no effect. Raises `ConfigError`.
+
+    `chat_template` may name a file here. With `as_flags`, messages spell names as flags.
+    """
+
+    def spelled(name: str) -> str:
+        return f"--{name.replace('_', '-')}" if as_flags else name
+
+    known = [field.name for field in dataclasses.fields(EngineOptions)]
+    if unknown := keywords.keys() - {*known, *ALIASES, *FOREIGN_OPTIONS}:
+        raise ConfigError(
+            f"there is no option {', '.join(sorted(unknown))}; there are: {', '.join(known)}"
+        )
+    own = {name: value for name, value in keywords.items() if name in known}
+    for alias, name in ALIASES.items():
+        if (value := keywords.get(alias)) is not None:
+            if own.get(name) not in (None, value):
+                raise ConfigError(f"{spelled(name)} is given in two ways")
+            own[name] = value
+    if own.get("enable_prefix_caching", True) is None:  # vLLM's way to ask for the default.
+        del own["enable_prefix_caching"]
+    template = own.get("chat_template")
+    if isinstance(template, os.PathLike) or (isinstance(template, str) and "{" not in template):
+        own["chat_template"] = _template_file(Path(template), spelled("chat_template"))
+    options = EngineOptions(**own)
+    for name, value in keywords.items():
+        if name in FOREIGN_OPTIONS:
+            FOREIGN_OPTIONS[name].check(spelled(name), value)
+    return options
+
+
+def keywords_of(options: EngineOptions) -> dict[str, Any]:
+    """The keywords from which `read_options` makes these options again."""
+    return {field.name: getattr(options, field.name) for field in dataclasses.fields(options)}
+
+
+def _template_file(path: Path, option: str) -> str:
+    try:
+        text = read_text(path)
+    except OSError as error:
+        raise ConfigError(f"{option} is neither a template nor a file: {error}") from None
+    # An empty comment marks even a constant template as one, and not as a file's name.
+    return text if "{" in text else f"{{##}}{text}"

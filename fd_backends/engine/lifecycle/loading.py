@@ -1,0 +1,66 @@
+"""Reading what the options name beside the model: a tokenizer, a chat template and an adapter."""
+
+from __future__ import annotations
+
+import dataclasses
+import shutil
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from fd_backends.contract import ConfigError, ModelError, ModelInfo, ModelRunner, ModelSpec
+from fd_backends.engine.lifecycle.finite_weights import require_finite
+from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.engine.lora.adapter import LoraAdapter
+from fd_backends.engine.lora.base import BaseCheckpoint
+from fd_backends.engine.lora.merging import brings_its_base, merged_tensors
+from fd_backends.engine.options import EngineOptions
+from fd_backends.support.checkpoint_files import write_checkpoint
+from fd_backends.tokenizer.loading import load_tokenizer
+
+
+def chosen_tokenizer(model: str | Path, files: ModelFiles, options: EngineOptions) -> Any:
+    """The transformers tokenizer that the options ask for, with their chat template. Or None."""
+    name = options.tokenizer or model
+    is_the_models = Path(name) == Path(model)
+    if not is_the_models or options.tokenizer_revision:
+        files = ModelFiles(name, options.tokenizer_revision)
+    if (loaded := load_tokenizer(files.folder)) is None and not is_the_models:
+        raise ModelError(f"tokenizer: {name} has no tokenizer files")
+    if options.chat_template:
+        if loaded is None:
+            raise ConfigError("chat_template needs a tokenizer, and this model has none")
+        loaded.chat_template = options.chat_template
+    return loaded
+
+
+def load_weights(
+    files: ModelFiles, runner: ModelRunner[Any], spec: ModelSpec, options: EngineOptions
+) -> tuple[ModelInfo, BaseCheckpoint | None]:
+    """Have a runner load the model, with its adapter. Also returns the base for later adapters.
+
+    Every runner can read a folder, so the merged model reaches it through a temporary one.
+    """
+    is_dummy, adapter = spec.load_format == "dummy", options.lora_adapter
+    if adapter is None:
+        return files.load_into(runner, spec), None if is_dummy else BaseCheckpoint(files.folder)
+    if is_dummy:
+        raise ConfigError("lora_adapter needs real weights, and load_format is 'dummy'")
+    if not isinstance(adapter, LoraAdapter):
+        adapter = LoraAdapter.from_folder(adapter)
+    files.fetch_for(runner, spec)
+    base = BaseCheckpoint(files.folder)
+
+    def finite_tensors() -> Iterator[tuple[str, NDArray[Any]]]:
+        for name, tensor in merged_tensors(adapter, base, options.dtype):
+            require_finite({name: tensor}, options.dtype)
+            yield name, tensor
+
+    with tempfile.TemporaryDirectory(prefix="fd-backends-merged-") as folder:
+        write_checkpoint(finite_tensors(), Path(folder))
+        shutil.copyfile(files.folder / "config.json", Path(folder, "config.json"))
+        info = runner.load_model(dataclasses.replace(spec, folder=Path(folder)))
+    return info, None if brings_its_base(adapter) else base

@@ -1,0 +1,1 @@
+"""Merging a PEFT LoRA adapter into a checkpoint's tensors, so that no backend need know of it."""

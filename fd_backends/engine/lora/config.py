@@ -1,0 +1,102 @@
+"""What `adapter_config.json`, or PEFT's `LoraConfig`, says about merging."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Final
+
+from fd_backends.contract import InvalidRequestError, ModelError
+from fd_backends.support import checks
+
+_READ: Final = (
+    "peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora",
+    "modules_to_save", "init_lora_weights",
+)  # fmt: skip
+_HARMLESS: Final = (
+    "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision",
+    "inference_mode", "lora_dropout", "megatron_config", "megatron_core", "eva_config",
+    "qalora_group_size", "runtime_config", "ensure_weight_tying", "target_modules",
+    "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "lora_bias",
+)  # fmt: skip
+"""Keys that concern only training, or that the adapter's tensors show by themselves."""
+_PLAIN_STARTS: Final = (True, False, "gaussian", "eva", "orthogonal")
+"""The ways to initialize an adapter that leave its base model as it is."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class LoraSettings:
+    """The part of an adapter's config that merging needs."""
+
+    rank: int
+    alpha: float
+    is_rank_stabilized: bool
+    is_dora: bool
+    ranks: Mapping[str, int]
+    """The modules that have another rank, by a pattern for the end of their names."""
+    alphas: Mapping[str, float]
+    saved_modules: tuple[str, ...]
+    """The ends of the names of modules that were trained whole."""
+
+    def rank_of(self, module: str) -> int:
+        """The rank that a module's matrices must have."""
+        return int(_by_pattern(self.ranks, module, self.rank))
+
+    def scale_of(self, module: str) -> float:
+        """The factor of a module's product B @ A."""
+        rank, alpha = self.rank_of(module), _by_pattern(self.alphas, module, self.alpha)
+        return alpha / (math.sqrt(rank) if self.is_rank_stabilized else rank)
+
+
+def _by_pattern(values: Mapping[str, float], module: str, usual: float) -> float:
+    found = (value for key, value in values.items() if re.fullmatch(rf"(.*\.)?({key})", module))
+    return next(found, usual)
+
+
+def read_lora_config(config: Any) -> LoraSettings:
+    """Check a config, given as a dict or as PEFT's object. Raises `ModelError`."""
+    if isinstance(config, LoraSettings):
+        return config
+    config = config.to_dict() if hasattr(config, "to_dict") else config
+    if not isinstance(config, Mapping):
+        raise ModelError(f"an adapter's config must be a dict or a LoraConfig, not {config!r:.60}")
+    if (kind := config.get("peft_type") or "LORA") != "LORA":
+        raise ModelError(f"the adapter has peft_type={kind!s:.40}, and only LORA can be merged")
+    if unknown := [key for key, value in config.items() if value and key not in _READ + _HARMLESS]:
+        raise ModelError(
+            f"the adapter sets {', '.join(map(str, unknown)):.200}, which this engine cannot "
+            "merge; merge it with PEFT's merge_and_unload, and send that model"
+        )
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+        raise ModelError(
+            f"the adapter has init_lora_weights={start!r:.40}, which may have changed its base "
+            "model; have PEFT convert it to a plain LoRA adapter, or merge it"
+        )
+    rank, alpha = partial(checks.integer, low=1), partial(checks.number, low=-1e9, high=1e9)
+    try:
+        saved = checks.items("modules_to_save", config.get("modules_to_save"), 10_000)
+        return LoraSettings(
+            rank=rank("r", config.get("r")),
+            alpha=alpha("lora_alpha", config.get("lora_alpha")),
+            is_rank_stabilized=checks.boolean("use_rslora", config.get("use_rslora", False)),
+            is_dora=checks.boolean("use_dora", config.get("use_dora", False)),
+            ranks=_patterns(config, "rank_pattern", rank),
+            alphas=_patterns(config, "alpha_pattern", alpha),
+            saved_modules=tuple(checks.text("modules_to_save", name) for name in saved),
+        )
+    except InvalidRequestError as error:
+        raise ModelError(f"the adapter's config is not valid: {error}") from None
+
+
+def _patterns(config: Mapping[str, Any], field: str, check: Any) -> dict[str, Any]:
+    if not isinstance(patterns := config.get(field) or {}, Mapping):
+        raise checks.refuse(field, "a dict", patterns)
+    for key in patterns:
+        try:
+            re.compile(rf"({checks.text(field, key)})")
+        except re.error as error:
+            raise InvalidRequestError(field, f"{key!r:.60} is no pattern: {error}") from None
+    return {key: check(field, value) for key, value in patterns.items()}

@@ -1,0 +1,293 @@
+"""The body of `/v1/responses`. What it shares with a chat is checked once it has become one."""
+
+from __future__ import annotations
+
+from typing import Annotated, Any, Final, Literal
+
+from pydantic import ConfigDict, Discriminator, Field, Tag
+
+from fd_backends.contract import InvalidRequestError
+from fd_backends.server.protocol.base import (
+    AS_LIST,
+    AS_OBJECT,
+    AS_TEXT,
+    MISSING,
+    NonEmptyString,
+    RequestModel,
+    Strings,
+    only,
+    refuse_fields,
+)
+from fd_backends.server.protocol.chat import FunctionDefinition
+from fd_backends.server.protocol.constraints import JsonSchemaFormat
+from fd_backends.support import checks
+from fd_backends.tokenizer.messages import MOST_MESSAGES
+from fd_backends.tool_calls.tools import MOST_TOOLS
+
+NOTHING_IS_STORED: Final = "this server stores nothing; send the whole conversation in `input`"
+_NEEDED: Final = {
+    "message": ("role",),
+    "function_call": ("call_id", "name"),
+    "function_call_output": ("call_id",),
+    "reasoning": (),
+}
+"""The kinds of input item, and the fields that each must have."""
+
+
+def _require_function(given: dict[str, Any]) -> None:
+    if (kind := given.get("type", "function")) != "function":
+        raise InvalidRequestError(
+            "type",
+            f"is {kind!r:.60}, and this server has no hosted or custom tools, only functions",
+        )
+
+
+class TextPart(RequestModel):
+    """One piece of an item's text. Unknown fields, such as `annotations`, are ignored."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["input_text", "output_text", "text", "refusal", "reasoning_text", "summary_text"]
+    """Images, files and audio are refused."""
+    text: str
+    """The text. A `refusal` part has it under that name."""
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        if given.get("type") == "refusal" and "refusal" in given:
+            given["text"] = given["refusal"]
+
+
+_Text = Annotated[
+    Annotated[str, Tag(AS_TEXT)] | Annotated[list[TextPart], Field(fail_fast=True), Tag(AS_LIST)],
+    Discriminator(lambda value: AS_LIST if isinstance(value, list) else AS_TEXT),
+]
+
+
+class InputItem(RequestModel):
+    """A message, a call, its result, or thinking. An output item may be replayed as it is.
+
+    Unknown fields, such as `id` and `status`, are ignored.
+    """
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    """The kind of item."""
+    role: Literal["system", "developer", "user", "assistant"] | None = None
+    """Who speaks a `message`."""
+    content: _Text = ""
+    """The text of a `message`, or of `reasoning`."""
+    call_id: NonEmptyString | None = None
+    """The id that joins a `function_call` and its output."""
+    name: NonEmptyString | None = None
+    """The function of a `function_call`."""
+    arguments: str = ""
+    """Its arguments, as JSON text."""
+    output: _Text = ""
+    """The result in a `function_call_output`."""
+    summary: _Text = ""
+    """The text of `reasoning` that has no `content`."""
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        kind = given.get("type", "item_reference" if given.keys() == {"id"} else "message")
+        if kind == "item_reference":
+            raise InvalidRequestError("type", f"is 'item_reference', but {NOTHING_IS_STORED}")
+        for field in _NEEDED[checks.one_of("type", kind, _NEEDED)]:
+            if field not in given:
+                raise InvalidRequestError(field, MISSING)
+        if kind == "reasoning" and not given.keys() & {"content", "summary"}:
+            refuse_fields(
+                given, ["encrypted_content"], "can be read only by the server that wrote it"
+            )
+
+
+class FunctionTool(FunctionDefinition):
+    """One entry of `tools`."""
+
+    type: Literal["function"] = "function"
+    """Functions are the only kind of tool."""
+    output_schema: Any = None
+    """The schema of its result, for the model to read."""
+    defer_loading: Annotated[Literal[False], only(False)] = False
+    """Only false is accepted."""
+
+    @classmethod
+    def _refuse_kinds(cls, given: dict[str, Any]) -> None:
+        _require_function(given)
+
+
+class ChosenFunction(RequestModel):
+    """Names one of the request's tools."""
+
+    type: Literal["function"] = "function"
+    """Functions are the only kind of tool."""
+    name: NonEmptyString
+    """The name of a function in `tools`."""
+
+    @classmethod
+    def _refuse_kinds(cls, given: dict[str, Any]) -> None:
+        _require_function(given)
+
+
+class ToolSelection(RequestModel):
+    """A `tool_choice` that names one function, or that allows only some."""
+
+    type: Literal["function", "allowed_tools"]
+    """Whether `name` or `tools` is given."""
+    name: NonEmptyString | None = None
+    """The function that must be called."""
+    tools: Annotated[list[ChosenFunction], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
+        default_factory=list
+    )
+    """The functions that the model is shown, and may call."""
+    mode: Literal["auto", "required"] = "auto"
+    """Whether one of `tools` must be called."""
+
+    @classmethod
+    def _refuse_kinds(cls, given: dict[str, Any]) -> None:
+        if given.get("type") != "allowed_tools":
+            _require_function(given)
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        is_list = given.get("type") == "allowed_tools"
+        if (needed := "tools" if is_list else "name") not in given:
+            raise InvalidRequestError(needed, MISSING)
+        refuse_fields(
+            given, ["name"] if is_list else ["tools", "mode"], "does not go with this type"
+        )
+
+
+class TextFormat(JsonSchemaFormat):
+    """A constraint on the reply's text."""
+
+    type: Literal["text", "json_object", "json_schema"]
+    """The kind of constraint. `text` sets none."""
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        if given.get("type") != "json_schema":
+            refuse_fields(given, ["schema"], "needs the type json_schema")
+
+
+class TextOptions(RequestModel):
+    """The form of the reply's text."""
+
+    format: TextFormat | None = None
+    """Plain text, any JSON object, or JSON that satisfies a schema."""
+    verbosity: Annotated[Literal["medium"], only("medium")] = "medium"
+    """Only `medium` is accepted."""
+
+
+class ReasoningOptions(RequestModel):
+    """How a thinking model thinks."""
+
+    effort: NonEmptyString | None = None
+    """Passed to the chat template as `reasoning_effort`."""
+    summary: Any = None
+    """It has no effect, because a `reasoning` item holds all of the thinking."""
+    generate_summary: Any = None
+    """An older name for `summary`."""
+
+
+class ResponsesRequest(RequestModel):
+    """Asks for the next output items of a conversation, all of which it holds."""
+
+    input: Annotated[
+        Annotated[str, Tag(AS_TEXT)]
+        | Annotated[list[InputItem], Field(max_length=MOST_MESSAGES, fail_fast=True), Tag(AS_LIST)],
+        Discriminator(lambda value: AS_LIST if isinstance(value, list) else AS_TEXT),
+    ] = Field(default_factory=list)
+    """What the user says, or the conversation's items. It is required without `instructions`."""
+    instructions: str | None = None
+    """A system message, which comes before `input`."""
+    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
+        default_factory=list
+    )
+    """The functions that the model may call."""
+    tool_choice: Annotated[
+        Annotated[Literal["none", "auto", "required"], Tag(AS_TEXT)]
+        | Annotated[ToolSelection, Tag(AS_OBJECT)],
+        Discriminator(lambda value: AS_OBJECT if isinstance(value, dict) else AS_TEXT),
+    ] = "auto"
+    """Whether the model must not, may or must call tools, or which ones."""
+    parallel_tool_calls: bool = True
+    """If false, the reply ends after one call."""
+    text: TextOptions | None = None
+    """The form of the reply's text."""
+    reasoning: ReasoningOptions | None = None
+    """How a thinking model thinks."""
+    max_output_tokens: int | None = None
+    """The most tokens to draw. Without it, the reply may run to the end of the context."""
+    temperature: float | None = None
+    """Divides the logits. 0 is greedy. The default is the model's, or 1."""
+    top_p: float | None = None
+    """Keep the likeliest tokens up to this total probability. The default is the model's, or 1."""
+    include: Strings = Field(default_factory=list)
+    """`message.output_text.logprobs` adds logprobs. The others name what no reply has here."""
+    top_logprobs: Annotated[int, Field(ge=0, le=20)] = 0
+    """Add logprobs, with this many top tokens at each position."""
+    stream: bool = False
+    """Send the reply as server-sent events."""
+    truncation: Annotated[Literal["disabled"], only("disabled")] = "disabled"
+    """Only `disabled` is accepted: a conversation that does not fit is refused."""
+    store: bool = False
+    """Nothing is ever stored. If this is true, the reply's `warnings` say so."""
+    metadata: Any = None
+    """It is repeated in the reply."""
+
+    # Beyond OpenAI's fields.
+    seed: Any = None
+    """As in a chat."""
+    stop: Any = None
+    """As in a chat."""
+    top_k: Any = None
+    """As in a chat."""
+    min_p: Any = None
+    """As in a chat."""
+    repetition_penalty: Any = None
+    """As in a chat."""
+    presence_penalty: Any = None
+    """As in a chat."""
+    frequency_penalty: Any = None
+    """As in a chat."""
+    logit_bias: Any = None
+    """As in a chat."""
+    ignore_eos: Any = None
+    """As in a chat."""
+    chat_template_kwargs: Any = None
+    """As in a chat."""
+
+    # Fields that cannot change a reply, and so take any value.
+    model: Any = None
+    """It has no effect, because the server serves its one model under any name."""
+    max_tool_calls: Any = None
+    """It has no effect, because it limits only hosted tools."""
+    stream_options: Any = None
+    """It has no effect."""
+    user: Any = None
+    """It has no effect."""
+    service_tier: Any = None
+    """It has no effect."""
+    safety_identifier: Any = None
+    """It has no effect."""
+    prompt_cache_key: Any = None
+    """It has no effect."""
+    prompt_cache_retention: Any = None
+    """It has no effect."""
+    prompt_cache_options: Any = None
+    """It has no effect."""
+
+    @classmethod
+    def _refuse_kinds(cls, given: dict[str, Any]) -> None:
+        if given.get("background") is False:
+            del given["background"]
+        stored = "previous_response_id", "conversation", "prompt", "background"
+        refuse_fields(given, stored, f"needs stored state, but {NOTHING_IS_STORED}")
+
+    @classmethod
+    def _select_fields(cls, given: dict[str, Any]) -> None:
+        if "input" not in given and not given.get("instructions"):
+            raise InvalidRequestError("input", MISSING)
