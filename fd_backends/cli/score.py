@@ -9,7 +9,7 @@ import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.json_lines import Line, OutputFlag, Task, answer_file
+from fd_backends.cli.jobs.running import Line, OutputFlag, Task, answer_file
 from fd_backends.cli.score_view import score_summary, show_scores
 from fd_backends.cli.terminal import write_json
 from fd_backends.contract import InvalidRequestError

@@ -1,0 +1,1 @@
+"""Jobs over a file of JSON lines: `generate --input` and `score --input`."""
