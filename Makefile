@@ -49,6 +49,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.speculation --output reports/speed/cpu-speculation.json
 	$(BIN)/python -m benchmarks.memory
+	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.server
 

@@ -1,3 +1,4 @@
+import io
 import json
 import math
 import os
@@ -5,12 +6,14 @@ import pty
 import re
 import subprocess
 import sys
+from importlib.metadata import version
 
 import pytest
 
 from conformance_tests.kit import oracle
 from conformance_tests.kit.tokenizer import TOKENIZER
 from fd_backends import SamplingParams
+from fd_backends.tokenizer.loading import load_tokenizer
 
 
 def total_logprob(model, text):
@@ -102,7 +105,7 @@ def test_score_file_reports_bad_lines_by_number_and_keeps_the_rest(
         b"{oops",
         b'{"text": ""}',
         b'{"prompt_token_ids": [1, 999]}',
-        b'{"text": "caf\xe9"}',
+        b'{"text": "\\ud800"}',
         b'{"label": 1}',
         b"[" * 5000,
         b'"bare text"',
@@ -130,7 +133,7 @@ def test_score_file_reports_bad_lines_by_number_and_keeps_the_rest(
         "not JSON",
         "is empty",
         "not 999",
-        "not UTF-8",
+        "not valid Unicode",
         "exactly one of the keys",
         "nested deeper",
     ]
@@ -261,6 +264,61 @@ def test_a_line_that_cannot_take_the_system_message_says_so(cli, model, tmp_path
     status, out, _ = cli(*usual, "--system", "Be brief.")
     bad, good = map(json.loads, out.split("\n")[:-1])
     assert status == 1 and bad.get("error", "").startswith("--system") and "output" in good
+
+
+def test_version(cli):
+    assert cli("--version")[:2] == (0, f"fd-backends {version('fd-backends')}\n")
+
+
+@pytest.mark.parametrize("stride", [None, 1, 14])
+def test_a_long_file_is_scored_in_windows(cli, either_model, tmp_path, stride):
+    text = "the 是 and\nyes, no. " * 4
+    (tmp_path / "story.txt").write_text(text, "utf-8-sig", newline="\r\n")
+    flags = ["--model", either_model.folder, "--max-model-len", 16] + ["--stride", stride] * bool(
+        stride
+    )
+    result = json.loads(cli("score", "--file", "story.txt", "--json", *flags)[1])
+    tokenizer = load_tokenizer(either_model.folder)
+    ids, opening = tokenizer.encode(text), tokenizer.encode("")
+    room, expected = 16 - len(opening), []
+    step = stride or room // 2
+    for at in range(1, len(ids)):
+        end = min(len(ids), 16 + step * max(0, (at - 16) // step + 1))
+        seen = ids[:at] if at < 16 else opening + ids[end - room : at]
+        expected.append(oracle.log_softmax(either_model.logits(seen)[-1])[ids[at]])
+    assert (result["token_ids"], result["logprobs"][1:]) == (ids, pytest.approx(expected, abs=1e-4))
+    assert f"in {result['windows']} windows" in cli("score", "--file", "story.txt", *flags)[1]
+
+
+@pytest.mark.parametrize("command", ["score", "generate"])
+def test_a_dash_reads_standard_input_and_a_files_name_is_warned_of(
+    cli, model, tmp_path, monkeypatch, command
+):
+    flags = "--json", "--model", model.folder, "--seed", 1
+    (tmp_path / "story.txt").write_text("the")
+    _, expected, err = cli(command, "story.txt", *flags)
+    assert err.startswith("warning: ") and "names a file" in err
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfstory.txt")))
+    assert cli(command, "-", *flags) == (0, expected, "")
+
+
+def test_a_chat_remembers_its_turns_and_reuses_their_cache(cli, model, llm, monkeypatch):
+    said = ["the " * 20, "", "x" * 999, "and", "/reset", "and", "/exit", "never"]
+    monkeypatch.setattr(sys, "stdin", io.StringIO("\n".join(said)))
+    flags = "--max-tokens", 5, "--temperature", 0, "--max-model-len", 200, "--system", "Be brief."
+    status, out, err = cli("chat", "--model", model.folder, *flags)
+
+    def reply(*texts):
+        roles = ["system", "user", "assistant", "user"]
+        turns = [
+            {"role": r, "content": t} for r, t in zip(roles, ["Be brief.", *texts], strict=False)
+        ]
+        return llm.chat(turns, SamplingParams(max_tokens=5, temperature=0))[0].outputs[0].text
+
+    first = reply(said[0])
+    assert out == f"{first}\n{reply(said[0], first, 'and')}\n{reply('and')}\n"
+    _, refused, second, _ = err.splitlines()
+    assert status == 1 and "/reset starts again" in refused and "(64 cached)" in second
 
 
 STEERING = "\x1b]0;title\x07\x9b2J"

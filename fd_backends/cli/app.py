@@ -7,13 +7,15 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any
+from importlib.metadata import version
+from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
 from fd_backends.cli import conform
 from fd_backends.cli.bench import bench
+from fd_backends.cli.chat import chat
 from fd_backends.cli.engine_flags import with_engine_flags
 from fd_backends.cli.flag_aliases import AliasedCommand
 from fd_backends.cli.generate import generate
@@ -60,11 +62,31 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"fd-backends {version('fd-backends')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _before_any_command(
+    _: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
+    pass
+
+
 app.command("list")(list_backends)
-for command in (generate, score, serve, bench):
+for command in (generate, chat, score, serve, bench):
     kind = AliasedCommand if command is serve else None
     app.command(cls=kind)(
-        with_engine_flags(command, ray=command is not bench, foreign=command is serve)
+        with_engine_flags(command, ray=command not in (chat, bench), foreign=command is serve)
     )
 app.command()(conform.conform)
 app.command()(conform.report)

@@ -29,7 +29,8 @@ _JSON_OPTIONS: Final = ("hf_overrides", "speculative_config")
 class Load:
     """Holds the engine's flags that were given to a command, and loads the model when called."""
 
-    def __init__(self, flags: dict[str, Any]) -> None:
+    def __init__(self, flags: dict[str, Any], invocation: typer.Context) -> None:
+        self.was_given = functools.partial(was_given, invocation)
         self._replicas = flags.pop("replicas", None)
         self._ray_address = flags.pop("ray_address", None)
         self.uses_ray = bool(self._replicas or self._ray_address)
@@ -91,7 +92,7 @@ def with_engine_flags(
             except (ValueError, RecursionError) as error:
                 flag = name.replace("_", "-")
                 raise ConfigError(f"--{flag} is not valid JSON: {error}") from None
-        command(Load(given), **arguments)
+        command(Load(given, invocation), **arguments)
 
     kind = inspect.Parameter.KEYWORD_ONLY
     parameters = [*own, *flags, inspect.Parameter("invocation", kind, annotation=typer.Context)]

@@ -79,12 +79,15 @@ def report(message: str) -> None:
     print(harmless(" ".join(message.splitlines())), file=sys.stderr, flush=True)
 
 
-def write_json(value: Any, file: TextIO | None = None) -> None:
-    """Print a value as one line of strict JSON, in which NaN becomes null."""
+def json_text(value: Any) -> str:
+    """Return a value as one line of strict JSON, in which NaN becomes null."""
     text = json.dumps(_finite(value), ensure_ascii=False)
-    print(
-        _CONTROL_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text), file=file, flush=True
-    )
+    return _CONTROL_IN_JSON.sub(lambda found: f"\\u{ord(found[0]):04x}", text)
+
+
+def write_json(value: Any, file: TextIO | None = None) -> None:
+    """Print a value as `json_text` writes it."""
+    print(f"{json_text(value)}\n", end="", file=file, flush=True)
 
 
 def _finite(value: Any) -> Any:

@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
+from fd_backends.engine.outputs.results import ENGINE_FAULTS
 from fd_backends.server import logprobs
 from fd_backends.server.errors import ApiError
 from fd_backends.server.parsed_request import ParsedRequest
@@ -102,6 +103,14 @@ class ReplyWriter(ABC):
         chunks = self.chunks(dict(sorted(results.items())))
         choices = [chunk["choices"][0] for chunk in chunks]
         return chunks[0] | {"choices": choices, "usage": self._usage()}
+
+    def failure_of_all(self) -> ApiError | None:
+        """If all samples have failed, the first error: a 500 if the engine caused it, or a 400."""
+        if len(self.failed) < len(self._parsed.requests) * self._parsed.samples:
+            return None
+        first = self.failed[0]
+        status = 500 if first.error_code in ENGINE_FAULTS else 400
+        return ApiError(status, str(first.error), code=first.error_code)
 
     def opening(self) -> list[dict[str, Any]]:
         """Make the chunks that a stream starts with, before any token is drawn."""

@@ -15,7 +15,6 @@ import msgspec
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, RequestOutput
-from fd_backends.engine.outputs.results import ENGINE_FAULTS
 from fd_backends.server.connection import Connection, parse
 from fd_backends.server.errors import ApiError
 from fd_backends.server.gil import SWITCHING
@@ -152,12 +151,9 @@ async def _wait_for_grammars(parsed: ParsedRequest) -> None:
             await request.wait_async()
 
 
-def _raise_if_all_failed(parsed: ParsedRequest, writer: ReplyWriter) -> None:
-    """Report the first failure: as a 500 if the engine caused it, and otherwise as a 400."""
-    if len(writer.failed) == len(parsed.requests) * parsed.samples:
-        first = writer.failed[0]
-        status = 500 if first.error_code in ENGINE_FAULTS else 400
-        raise ApiError(status, str(first.error), code=first.error_code)
+def _raise_if_all_failed(writer: ReplyWriter) -> None:
+    if failure := writer.failure_of_all():
+        raise failure
 
 
 async def _send_whole(
@@ -167,7 +163,7 @@ async def _send_whole(
 
     def pieces() -> Iterator[bytes]:
         reply = writer.whole(results)
-        _raise_if_all_failed(parsed, writer)
+        _raise_if_all_failed(writer)
         yield from json_pieces(reply)
         _free_logprobs(results)
 
@@ -195,7 +191,7 @@ async def _stream(
             await connection.write_pieces(_built_off_the_loop(pieces(deltas)))
         else:
             await connection.write(writer.encode(writer.chunks(deltas)))
-    _raise_if_all_failed(parsed, writer)
+    _raise_if_all_failed(writer)
     await connection.write(writer.ending(), last=True)
 
 

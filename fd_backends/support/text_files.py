@@ -2,20 +2,38 @@
 
 from __future__ import annotations
 
+import contextlib
+import io
 import os
+import sys
+from collections.abc import Iterator
 from pathlib import Path
+from typing import TextIO
 
 from fd_backends.errors import ConfigError, InvalidRequestError
 
 
 def read_text(path: Path, limit: int = -1) -> str:
     """Read up to `limit` characters of a UTF-8 file that the user named; by default, all of it."""
+    with refusing_other_encodings(str(path)), path.open(encoding="utf-8-sig") as file:
+        return file.read(limit)
+
+
+def standard_input() -> TextIO:
+    """Return standard input, set to be read as `read_text` reads a file."""
+    if isinstance(sys.stdin, io.TextIOWrapper):
+        sys.stdin.reconfigure(encoding="utf-8-sig", errors="strict", newline=None)
+    return sys.stdin
+
+
+@contextlib.contextmanager
+def refusing_other_encodings(name: str) -> Iterator[None]:
+    """Turn a failure to decode the file of this name into a message that says what to do."""
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            return file.read(limit)
+        yield
     except UnicodeDecodeError as error:
         raise InvalidRequestError(
-            str(path), f"is not UTF-8 text ({error.reason}); save it as UTF-8"
+            name, f"is not UTF-8 text ({error.reason}); save it as UTF-8"
         ) from None
 
 

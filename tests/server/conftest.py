@@ -11,8 +11,10 @@ import pytest
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
+from conformance_tests.kit.tokenizer import TOKENIZER
 from fd_backends import LLM
 from fd_backends.server import ServerOptions, create_app
+from tests.scripted import Says
 
 
 @dataclass
@@ -95,3 +97,16 @@ def tiny(model, plugins):
 def real(smol, plugins):
     with LLM(smol.folder, backend="cpu", plugins=plugins) as llm, running(llm) as server:
         yield server
+
+
+@pytest.fixture
+def says(monkeypatch):
+    """Makes the served model write these texts, one for each request."""
+
+    def script(*texts):
+        hooks = iter([Says(TOKENIZER.encode(text).ids)] for text in texts)
+        monkeypatch.setattr(
+            "fd_backends.server.sampling_fields._processors", lambda *_: next(hooks)
+        )
+
+    return script

@@ -203,6 +203,8 @@ def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path
     assert first["choices"][0]["delta"]["prompt_tokens"] == "secret\n!"
     assert (last["usage"]["total_tokens"], process.returncode) == (2000, 0)
     assert "secret" not in log and "--engine-worker-queue-port has no effect" in log
+    assert "400 Bad Request: prompt_logprobs: is 6, and --max-logprobs is 5\n" in log
+    assert "200 OK\n" in log and "200 OK:" not in log and "Application startup" not in log
     assert (
         "with a cache of 3,200 tokens (" in log
         and json.dumps("POST /v1/chat/completions")[:-1] in log

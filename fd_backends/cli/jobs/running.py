@@ -1,156 +1,143 @@
-"""Answering a file of JSON lines in order: on one engine, a window at a time, or on Ray."""
+"""Answering a file of JSON lines in order: on one engine, or on Ray."""
 
 from __future__ import annotations
 
 import contextlib
 import itertools
-import json
+import random
 import sys
-from abc import ABC, abstractmethod
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Annotated, Any, Final, TextIO
+from typing import Annotated, Final, TextIO
 
-from typer import Option
+import typer
 
 from fd_backends.cli.engine_flags import Load
+from fd_backends.cli.jobs.input_file import STANDARD_STREAM, Line, open_input
+from fd_backends.cli.jobs.output_file import OutputFile, failure_of, row_start
+from fd_backends.cli.jobs.task import Task
 from fd_backends.cli.terminal import report, write_json
 from fd_backends.contract import InvalidRequestError
-from fd_backends.engine import Engine, Request, RequestOutput
-from fd_backends.support import checks
+from fd_backends.engine.keywords import keywords_of
 from fd_backends.support.progress import progress_bar
+from fd_backends.support.text_files import check_writable
 
-_LONGEST_LINE: Final = 16 << 20
 _LINES_PER_BATCH: Final = 256
+_INTERRUPTED: Final = 130  # The status that a shell gives a command which Ctrl-C has ended.
+_SCHEDULING_OPTIONS: Final = (
+    "device", "num_threads", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks",
+    "gpu_memory_utilization", "enable_prefix_caching", "async_scheduling", "enforce_eager",
+    "speculative_config",
+)  # fmt: skip
+"""The options that a resumed job may change, as it must if the first run ran out of memory."""
 
 OutputFlag = Annotated[
     Path | None,
-    Option("--output", help="Where --input's results go; by default, standard output."),
+    typer.Option("--output", help="Where --input's results go; by default, standard output."),
+]
+ResumeFlag = Annotated[
+    bool, typer.Option("--resume", help="Carry on with an --output that was interrupted.")
 ]
 
 
-@dataclass(slots=True)
-class Line:
-    """One line of the input file, with its parsed fields and, once it has run, its result."""
-
-    number: int
-    place: int
-    """How many lines before it are not blank."""
-    end: int
-    """How many characters of the file reach up to here."""
-    text: str
-    fields: dict[str, Any] = field(default_factory=dict)
-    result: dict[str, Any] | None = None
+def check_job_flags(source: Path | None, target: Path | None, resume: bool) -> None:
+    """Refuse the flags of a job where there is none."""
+    if target is not None and source is None:
+        raise InvalidRequestError("--output", "needs --input")
+    if resume and not (target and _is_regular(target)):
+        raise InvalidRequestError("--resume", "needs a file as --output")
 
 
-class Task(ABC):
-    """Says how a command turns each line into a request, and each output into a result."""
-
-    prompt_keys: tuple[str, ...] = ("text", "prompt", "prompt_token_ids")
-    result_keys: tuple[str, ...]
-
-    @abstractmethod
-    def prepare(self, engine: Engine, key: str, prompt: Any, line: Line) -> Request:
-        """Make the request for a line, whose `prompt` is of the kind that `key` names."""
-
-    @abstractmethod
-    def summarize(self, result: RequestOutput) -> dict[str, Any]:
-        """Return the fields that a finished request adds to its line."""
-
-    def answer(self, engine: Engine, lines: Iterable[Line]) -> Iterator[Line]:
-        """Run lines on an engine, several at a time, and yield them in order with their results."""
-        window: deque[Line] = deque()
-        running: dict[str, Line] = {}
-        unread, most = iter(lines), 4 * (engine.options.max_num_seqs or 1)
-        while True:
-            for line in itertools.islice(unread, most - len(window)):
-                window.append(line)
-                self._submit(engine, running, line)
-            if not window:
-                return
-            for output in engine.step():
-                error = output.outputs[0].error
-                line = running.pop(output.request_id)
-                line.result = {"error": error} if error else self.summarize(output)
-            while window and window[0].result is not None:
-                yield window.popleft()
-
-    def _submit(self, engine: Engine, running: dict[str, Line], line: Line) -> None:
-        text, line.text = line.text, ""
-        try:
-            line.fields = _parse(text)
-            if len(keys := [key for key in self.prompt_keys if key in line.fields]) != 1:
-                raise ValueError(f"it needs exactly one of the keys {', '.join(self.prompt_keys)}")
-            key = keys[0].replace("text", "prompt")
-            request = self.prepare(engine, key, line.fields[keys[0]], line)
-        except ValueError as error:
-            line.result = {"error": str(error)}
-        else:
-            engine.add(request)
-            running[request.request_id] = line
+def _is_regular(path: Path) -> bool:
+    """Whether it is a file, or will be one. `/dev/stdout` may lead to one that a shell holds."""
+    is_stream = path == STANDARD_STREAM or path.absolute().parent in map(Path, ("/dev", "/dev/fd"))
+    return not is_stream and (path.is_file() or not path.exists())
 
 
-def answer_file(load: Load, task: Task, source: Path, target: Path | None) -> int:
-    """Run a task over a file of JSON lines, and return how many of them failed.
+def run_job(
+    load: Load, make_task: Callable[[int], Task], source: Path, target: Path | None, resume: bool
+) -> None:
+    """Write one row for each line that is not blank. `make_task` gets the job's seed.
 
-    One JSON object is written for each line that is not blank.
+    The command's status is 1 if any line has failed.
     """
+    if target and target.exists() and source != STANDARD_STREAM and target.samefile(source):
+        raise InvalidRequestError("--output", "is the input file")
+    file = OutputFile(target) if target and _is_regular(target) else None
+    check_writable(target if file else None)
+    settings = _settings(load, make_task(0))
+    seed = file.earlier_seed(settings) if file and resume else None
+    if seed is None:
+        seed = random.getrandbits(64) if load.options.seed is None else load.options.seed
     with contextlib.ExitStack() as stack:
-        file = stack.enter_context(source.open(encoding="utf-8-sig", errors="surrogateescape"))
-        if target and target.exists() and target.samefile(source):
-            raise InvalidRequestError("--output", "is the input file")
-        lines, out = _lines(file), sys.stdout
-        if load.uses_ray:
-            from fd_backends.cluster.batches import map_batches
+        given, task = stack.enter_context(open_input(source)), make_task(seed)
+        lines, progress = given.lines(), _Progress(given.num_lines)
+        if file and resume:
+            file.skip_answered(task, lines)
+            progress.done, progress.failures = file.num_rows, file.num_failures
+            report(f"{progress} are done already")
+        try:
+            answered = _answers(stack, load, task, lines) if progress.has_more else iter(())
+            first = [*itertools.islice(answered, 1)]  # A wrong model must move no earlier output.
+            if file:
+                out = stack.enter_context(file.writing(seed, settings))
+            elif target and target != STANDARD_STREAM:
+                out = stack.enter_context(target.open("w", -1, "utf-8", "backslashreplace"))
+            else:
+                out = sys.stdout
+            _write(task, itertools.chain(first, answered), out, progress)
+        except KeyboardInterrupt:
+            advice = "; add --resume to the same command to carry on" * bool(file and progress.done)
+            report(f"interrupted after {progress}{advice}")
+            raise typer.Exit(_INTERRUPTED) from None
+    if progress.failures:
+        raise typer.Exit(1)
 
-            workers = stack.enter_context(load.on_ray())
-            batches = iter(lambda: [*itertools.islice(lines, _LINES_PER_BATCH)], [])
-            answered = map_batches(workers, task.answer, batches)
-        else:
-            answered = task.answer(stack.enter_context(load()).engine, lines)
-        first = [*itertools.islice(answered, 1)]  # A wrong model must cost no earlier results.
-        if target:
-            out = stack.enter_context(target.open("w", encoding="utf-8", errors="backslashreplace"))
-        return _write(task, itertools.chain(first, answered), out, source.stat().st_size or None)
+
+def _settings(load: Load, task: Task) -> dict[str, str]:
+    options = keywords_of(load.options)
+    chosen = {name: value for name, value in options.items() if name not in _SCHEDULING_OPTIONS}
+    chosen |= {"the task": type(task).__name__, "model": load.model} | task.settings()
+    return {name: ascii(value) for name, value in chosen.items()}
 
 
-def _write(task: Task, lines: Iterable[Line], out: TextIO, size: int | None) -> int:
-    failures, replaced = 0, ("error", *task.result_keys)
+def _answers(
+    stack: contextlib.ExitStack, load: Load, task: Task, lines: Iterator[Line]
+) -> Iterator[Line]:
+    if not load.uses_ray:
+        return task.answer(stack.enter_context(load()).engine, lines)
+    from fd_backends.cluster.batches import map_batches
+
+    batches = iter(lambda: [*itertools.islice(lines, _LINES_PER_BATCH)], [])
+    return map_batches(stack.enter_context(load.on_ray()), task.answer, batches)
+
+
+class _Progress:
+    """Counts the lines that have a row."""
+
+    def __init__(self, total: int) -> None:
+        self.total, self.done, self.failures = total, 0, 0
+
+    @property
+    def has_more(self) -> bool:
+        """Whether any line is left."""
+        return self.done < self.total
+
+    def __str__(self) -> str:
+        return f"{self.done:,} of {self.total:,} lines"
+
+
+def _write(task: Task, lines: Iterable[Line], out: TextIO, progress: _Progress) -> None:
+    warned: set[str] = set()
     with progress_bar("Lines", shown=not out.isatty()) as update:
         for line in lines:
-            kept = {key: value for key, value in line.fields.items() if key not in replaced}
-            write_json({**kept, "line": line.number, **(result := line.result or {})}, out)
-            update(line.end, size)
-            if "error" in result:
-                failures += 1
-                report(f"line {line.number}: {result['error']}")
-    return failures
-
-
-def _lines(source: TextIO) -> Iterator[Line]:
-    end, places = 0, itertools.count()
-    for number, text in enumerate(iter(lambda: source.readline(_LONGEST_LINE + 1), ""), start=1):
-        end, rest = end + len(text), text
-        while rest and not rest.endswith("\n"):
-            rest = source.readline(_LONGEST_LINE)
-        if text.strip():
-            yield Line(number, next(places), end, text)
-
-
-def _parse(text: str) -> dict[str, Any]:
-    if len(text) > _LONGEST_LINE:
-        raise ValueError(f"it is longer than {_LONGEST_LINE:,} characters")
-    try:
-        record = json.loads(text.encode())
-    except UnicodeError:
-        raise ValueError("it is not UTF-8 text; save the file as UTF-8") from None
-    except json.JSONDecodeError as error:
-        raise ValueError(f"it is not JSON: {error.msg}: column {error.pos + 1}") from None
-    except RecursionError:
-        raise ValueError(f"it is nested deeper than {checks.MAX_NESTING} levels") from None
-    checks.nesting("the line", record)
-    if not isinstance(record, dict):
-        return {"text" if isinstance(record, str) else "prompt_token_ids": record}
-    return record
+            write_json(row_start(task, line) | (result := line.result or {}), out)
+            progress.done += 1
+            update(progress.done, progress.total)
+            if keys := [key for key in task.replaced_keys(line) if key not in warned]:
+                warned.update(keys)
+                names = ", ".join(map(repr, keys))
+                report(f"warning: results replace the input's {names}, first in line {line.number}")
+            if failure := failure_of(result):
+                progress.failures += 1
+                report(f"line {line.number}: {failure}")

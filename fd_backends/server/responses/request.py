@@ -7,7 +7,7 @@ from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.parsed_request import ParsedRequest, RequestParser
-from fd_backends.server.protocol.base import validate
+from fd_backends.server.protocol.base import RequestModel, validate
 from fd_backends.server.protocol.generation import ChatCompletionRequest
 from fd_backends.server.protocol.responses import (
     NOTHING_IS_STORED,
@@ -56,14 +56,15 @@ def _own_name(field: str) -> str:
 
 
 def _repeated_fields(body: ResponsesRequest) -> dict[str, Any]:
-    given = body.model_dump(
-        include={"tools", "tool_choice", "text", "reasoning"}, exclude_unset=True, by_alias=True
-    )
+    def as_given(part: Any) -> Any:
+        is_model = isinstance(part, RequestModel)
+        return part.model_dump(exclude_unset=True, by_alias=True) if is_model else part
+
     return body.model_dump(include=_REPEATED) | {
-        "tools": [{"type": "function"} | tool for tool in given.get("tools", ())],
-        "tool_choice": given.get("tool_choice", "auto"),
-        "text": {"format": {"type": "text"}} | given.get("text", {}),
-        "reasoning": given.get("reasoning"),
+        "tools": [{"type": "function"} | as_given(tool) for tool in body.tools],
+        "tool_choice": as_given(body.tool_choice),
+        "text": {"format": {"type": "text"}} | (as_given(body.text) or {}),
+        "reasoning": as_given(body.reasoning),
     }
 
 

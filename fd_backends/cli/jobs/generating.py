@@ -1,0 +1,141 @@
+"""The task of `generate --input`, which writes a reply to each line's prompt."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, Final
+
+import msgspec
+
+from fd_backends.cli.jobs import batch_lines
+from fd_backends.cli.jobs.input_file import Line
+from fd_backends.cli.jobs.line_params import line_params
+from fd_backends.cli.jobs.task import Task, Work, prompt_of
+from fd_backends.contract import InvalidRequestError
+from fd_backends.engine import CompletionOutput, Engine, RequestOutput
+from fd_backends.engine.fronts.chats import ChatOptions, prepare_chat
+from fd_backends.sampling import SamplingParams
+from fd_backends.support import checks
+
+_CHAT_FIELDS: Final = (
+    "tools", "tool_choice", "chat_template_kwargs", "add_generation_prompt",
+    "continue_final_message",
+)  # fmt: skip
+
+
+def first_turns(system: str | None, prompt: str) -> list[dict[str, str]]:
+    """The conversation in which a user says `prompt`."""
+    pairs = ("system", system), ("user", prompt)
+    return [{"role": role, "content": text} for role, text in pairs if text is not None]
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Generating(Task):
+    """A line's seed follows from its place in the file, so no result depends on where it ran."""
+
+    params: SamplingParams
+    seed: int
+    raw: bool
+    system: str | None
+    model: str
+    limits_batch_lines: bool
+    """Whether `max_tokens` was given. Its default does not cut the replies to batch lines."""
+    result_keys = (
+        "output", "outputs", "token_ids", "finish_reason", "logprobs", "prompt_logprobs", "entropy",
+        "prompt_entropy", "tool_calls", "observations", "routed_experts",
+    )  # fmt: skip
+
+    def settings(self) -> dict[str, Any]:
+        params = {
+            one.name: getattr(self.params, one.name) for one in dataclasses.fields(self.params)
+        }
+        del params["seed"], params["logprobs_mode"]  # The engine's options have these.
+        return params | {"raw": self.raw, "system": self.system}
+
+    def prepare(self, engine: Engine, line: Line) -> Work:
+        seed = ((self.seed << 32) + line.place) % (2**64 - 1)
+        if batch_lines.is_batch_line(line):
+            return self._prepare_batch_line(engine, line, seed)
+        kind, prompt = prompt_of(line.fields)
+        if self.system is not None and kind != "prompt":
+            raise InvalidRequestError("--system", f"goes with a text, and this line has {kind}")
+        params = line_params(self.params, line.fields, seed)
+        chat = {
+            name: value for name in _CHAT_FIELDS if (value := line.fields.get(name)) is not None
+        }
+        if kind == "prompt_token_ids" or (kind == "prompt" and self.raw):
+            if chat:
+                raise InvalidRequestError(min(chat), "needs a prompt that uses the chat template")
+            return Work([engine.prepare({kind: prompt}, params, stream=False)], _summarize)
+        turns = (
+            prompt if kind == "messages" else first_turns(self.system, checks.text(kind, prompt))
+        )
+        request = prepare_chat(engine, turns, params, options=ChatOptions(**chat), stream=False)
+        return Work([request], _summarize)
+
+    def _prepare_batch_line(self, engine: Engine, line: Line, seed: int) -> Work:
+        params = self.params
+        for flag, is_given in {
+            "--raw": self.raw,
+            "--system": self.system is not None,
+            "--logprobs": params.logprobs is not None,
+            "--prompt-logprobs": params.prompt_logprobs is not None,
+            "a constraint's flag": params.guided_decoding is not None,
+        }.items():
+            if is_given:
+                raise InvalidRequestError(flag, "does not go with a batch line; set it in `body`")
+        defaults = {name: getattr(params, name) for name in ("temperature", "top_p", "top_k")}
+        defaults |= {"stop": list(params.stop or ()), "seed": seed}
+        most = params.max_tokens if self.limits_batch_lines else None
+        return batch_lines.prepare(engine, line, self.model, defaults, most)
+
+    def copied_fields(self, line: Line) -> dict[str, Any]:
+        if batch_lines.is_batch_line(line):
+            return batch_lines.copied_fields(line)
+        return super().copied_fields(line)
+
+    def replaced_keys(self, line: Line) -> list[str]:
+        if batch_lines.is_batch_line(line):
+            return batch_lines.replaced_keys(line)
+        return super().replaced_keys(line)
+
+    def refusal(self, line: Line, error: ValueError) -> dict[str, Any]:
+        if batch_lines.is_batch_line(line):
+            return batch_lines.refusal(line, error)
+        return super().refusal(line, error)
+
+
+def _summarize(results: list[RequestOutput]) -> dict[str, Any]:
+    """One sample's fields stand in the row itself. Several stand in its list `outputs`."""
+    [result] = results
+    samples = [*map(_sample, result.outputs)]
+    errors = [{"error": output.error} for output in result.outputs if output.error]
+    if len(samples) == 1 and errors:
+        return errors[0]
+    scores = {"prompt_logprobs": result.prompt_logprobs, "prompt_entropy": result.prompt_entropy}
+    row = samples[0] if len(samples) == 1 else {"outputs": samples}
+    return row | _plain(scores) | (errors[0] if errors else {})
+
+
+def _sample(output: CompletionOutput) -> dict[str, Any]:
+    experts = output.routed_experts
+    return _plain(
+        {
+            "output": output.text,
+            "token_ids": output.token_ids,
+            "finish_reason": output.finish_reason,
+            "logprobs": output.logprobs,
+            "entropy": output.entropy,
+            "tool_calls": output.tool_calls or None,
+            "observations": output.observations or None,
+            "routed_experts": None if experts is None else experts.tolist(),
+            "error": output.error,
+        }
+    )
+
+
+def _plain(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """Those that are set, in types that JSON has. An observer may return anything."""
+    given = {key: value for key, value in fields.items() if value is not None}
+    return dict(msgspec.to_builtins(given, builtin_types=[bytes], enc_hook=repr))

@@ -1,0 +1,78 @@
+"""The task of `score --input`, which scores each line's text and generates nothing."""
+
+from __future__ import annotations
+
+from functools import partial
+from typing import Any
+
+from fd_backends.cli.jobs.input_file import Line
+from fd_backends.cli.jobs.task import Task, Work, prompt_of
+from fd_backends.cli.scores import SCORE_ONLY, own_scores, score_summary
+from fd_backends.contract import InvalidRequestError
+from fd_backends.engine import Engine, RequestOutput
+from fd_backends.support import checks
+
+
+class Scoring(Task):
+    """Scores all of a line's prompt or, if it has a `completion`, only that."""
+
+    result_keys = ("token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
+
+    def prepare(self, engine: Engine, line: Line) -> Work:
+        kind, prompt = prompt_of(line.fields)
+        start = 0
+        if (completion := line.fields.get("completion")) is not None:
+            prompt, start = _with_completion(engine, kind, prompt, completion)
+        elif kind == "messages":
+            prompt = _chat_ids(engine, prompt, opens_reply=False)
+        else:
+            prompt = {kind: prompt}
+        return Work([engine.prepare(prompt, SCORE_ONLY, stream=False)], partial(_summarize, start))
+
+
+def _summarize(start: int, results: list[RequestOutput]) -> dict[str, Any]:
+    [result] = results
+    if error := result.outputs[0].error:
+        return {"error": error}
+    return score_summary(result.prompt_token_ids[start:], own_scores(result)[start:])
+
+
+def _with_completion(
+    engine: Engine, kind: str, prompt: Any, completion: Any
+) -> tuple[list[int], int]:
+    """Return the token ids of both, and the number of the completion's first.
+
+    Two texts are tokenized as one, as the model would meet them. A token that spans the joint
+    counts as the completion's.
+    """
+    encode = partial(engine.tokenizer.encode_prompt, limit=engine.max_sequence_length)
+    if kind == "prompt_token_ids":
+        before = [*checks.items(kind, prompt, 1 << 24)]
+        whole = [*before, *checks.items("completion", completion, 1 << 24)]
+    elif kind == "prompt":
+        before = encode(kind, prompt, add_special_tokens=True) if prompt != "" else []
+        before = before or engine.tokenizer.frame()[0]
+        whole = encode(
+            kind, prompt + checks.text("completion", completion), add_special_tokens=True
+        )
+    else:
+        before = _chat_ids(engine, prompt, opens_reply=True)
+        if isinstance(completion, list):
+            whole = _chat_ids(engine, [*prompt, *completion], opens_reply=False)
+        else:
+            whole = before + encode("completion", completion, add_special_tokens=False)
+    shared = zip(before, whole, strict=False)
+    start = next((at for at, (a, b) in enumerate(shared) if a != b), len(before))
+    if start >= len(whole):
+        raise InvalidRequestError("completion", "has no tokens")
+    if start == 0:
+        raise InvalidRequestError("prompt", "has no token of its own, for the completion to follow")
+    return whole, start
+
+
+def _chat_ids(engine: Engine, messages: Any, *, opens_reply: bool) -> list[int]:
+    text = engine.tokenizer.render_chat(
+        messages, add_generation_prompt=opens_reply, continue_final_message=False, options={}
+    )
+    limit = engine.max_sequence_length
+    return engine.tokenizer.encode_prompt("messages", text, limit, add_special_tokens=False)

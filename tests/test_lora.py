@@ -1,0 +1,186 @@
+"""Merged LoRA adapters, against transformers with the model that PEFT has merged."""
+
+import copy
+import json
+import os
+
+import peft
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file
+
+from conformance_tests.kit.recipes import RECIPES
+from fd_backends import ConfigError, LoraAdapter, ModelError, SamplingParams
+from tests.server.conftest import running
+
+IDS = [*range(20, 44)]
+KINDS = {
+    "plain": {},
+    "rank-stabilized, with patterns": {
+        "use_rslora": True,
+        "rank_pattern": {"q_proj": 2, "layers.1.mlp.up_proj": 6},
+        "alpha_pattern": {r"layers\.0\..*v_proj": 3},
+    },
+    "DoRA": {"use_dora": True},
+    "whole modules": {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]},
+    "embedding and head": {"target_modules": ["embed_tokens", "lm_head"]},
+}
+
+
+def trained(model, seed=0, **config):
+    """A PEFT model whose trainable tensors have all moved."""
+    base = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype="float32")
+    torch.manual_seed(seed)
+    usual = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
+    adapted = peft.get_peft_model(base, peft.LoraConfig(**usual | config))
+    with torch.no_grad():
+        for tensor in filter(lambda one: one.requires_grad, adapted.parameters()):
+            tensor += 0.05 * torch.randn_like(tensor)
+    return adapted
+
+
+def expected(adapted):
+    with torch.no_grad():
+        logits = copy.deepcopy(adapted).merge_and_unload().double()(torch.tensor([IDS])).logits[0]
+    return pytest.approx(logits.log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].tolist(), abs=2e-4)
+
+
+def scores(llm):
+    [result] = llm.generate(IDS, SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return [
+        entry[id_].logprob for entry, id_ in zip(result.prompt_logprobs[1:], IDS[1:], strict=True)
+    ]
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_way_of_giving_an_adapter_gives_the_merged_model(make_llm, model, tmp_path, kind):
+    adapted = trained(model, **KINDS[kind])
+    adapted.save_pretrained(tmp_path)
+    config, right = adapted.peft_config["default"], expected(adapted)
+    saved = LoraAdapter(peft.get_peft_model_state_dict(adapted), config)
+    live = {name: one for name, one in adapted.named_parameters() if one.requires_grad}
+    assert scores(make_llm(model.folder)) != right
+    for adapter in tmp_path, saved:
+        assert scores(make_llm(model.folder, lora_adapter=adapter)) == right
+    for update in (
+        tmp_path,
+        saved,
+        LoraAdapter(live, config),
+        LoraAdapter(adapted.state_dict(), config),
+    ):
+        (llm := make_llm(model.folder)).update_weights(update)
+        assert scores(llm) == right
+
+
+@pytest.mark.parametrize(
+    ("family", "config"),
+    [
+        ("qwen2", {"target_modules": ["q_proj", "v_proj"], "lora_bias": True}),
+        ("qwen2", {"target_modules": ["q_proj"], "bias": "all"}),
+        ("phi3", {}),
+        ("granite", {"target_modules": ["q_proj", "o_proj"]}),
+    ],
+    ids=str,
+)
+def test_other_families(make_llm, models, tmp_path, family, config):
+    (adapted := trained(model := models[RECIPES[family]], **config)).save_pretrained(tmp_path)
+    assert scores(make_llm(model.folder, lora_adapter=tmp_path)) == expected(adapted)
+
+
+def test_each_step_sends_only_the_adapter_and_leaves_nothing_of_the_last(make_llm, model, tmp_path):
+    trained(model).save_pretrained(tmp_path)
+    llm = make_llm(lora_adapter=tmp_path)
+    for step in 1, 2:
+        adapted = trained(model, step, target_modules=["q_proj" if step == 1 else "up_proj"])
+        llm.sleep(step)
+        with llm.begin_weight_update(lora_config=adapted.peft_config["default"]) as update:
+            for name, tensor in peft.get_peft_model_state_dict(adapted).items():
+                update.add(f"module.{name}", tensor)
+        llm.wake_up()
+        assert scores(llm) == expected(adapted)
+
+
+def test_the_base_is_the_last_folder_as_it_was_loaded(llm, models, edited, tmp_path):
+    other = models[RECIPES["llama"].retrained()]
+    (adapted := trained(other)).save_pretrained(adapter := tmp_path / "adapter")
+    llm.update_weights(folder := edited(other))
+    llm.update_weights(adapter)
+    assert scores(llm) == expected(adapted)
+    os.utime(folder / "model.safetensors", (0, 0))
+    with pytest.raises(ModelError, match="have changed since"):
+        llm.update_weights(adapter)
+    assert scores(llm) == expected(adapted)
+    llm.update_weights(load_file(folder / "model.safetensors"))
+    with pytest.raises(ModelError, match="came from no folder"):
+        llm.update_weights(adapter)
+
+
+def test_rounding_follows_the_merge(make_llm, model, tmp_path):
+    (adapted := trained(model)).save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    merged = make_llm(tmp_path / "merged", quantization="wint8")
+    own = make_llm(lora_adapter=tmp_path / "adapter", quantization="wint8")
+    assert scores(own) == pytest.approx(scores(merged), abs=2e-4)
+
+
+def test_the_server_takes_an_adapters_folder_and_an_integer_version(llm, model, tmp_path):
+    (adapted := trained(model)).save_pretrained(tmp_path / "12")
+    with running(llm, weights_dir=tmp_path, api_keys=("k",)) as server:
+        server.http.headers["authorization"] = "Bearer k"
+        state = server.http.post("/v1/update_weights", json={"version": 12}).json()
+    assert (state["weight_version"], scores(llm)) == ("12", expected(adapted))
+
+
+Q = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+@pytest.mark.parametrize(
+    ("config", "change", "cause"),
+    [
+        ({"r": 8}, None, r"has the shape \[4, \d+\], but .* imply \[8, "),
+        ({"peft_type": "IA3"}, None, "peft_type=IA3"),
+        ({"init_lora_weights": "pissa"}, None, "init_lora_weights='pissa'"),
+        ({"target_parameters": ["experts"]}, None, "sets target_parameters"),
+        ({"lora_alpha": None}, None, "lora_alpha: must be a number"),
+        ({"rank_pattern": {"(": 2}}, None, "is no pattern"),
+        ({"use_dora": True}, None, "lacks the tensor .*lora_magnitude_vector"),
+        ({}, lambda t: t.pop(f"{Q}.lora_B.weight"), "lacks the tensor .*q_proj.lora_B"),
+        ({}, lambda t: t[f"{Q}.lora_B.weight"].fill_(torch.nan), "q_proj.weight holds NaN"),
+        ({}, lambda t: t.update({"x.lora_A.weight": torch.ones(1)}), "the model lacks: x.weight"),
+        ({}, lambda t: t.update({f"{Q}.lora_A.b.weight": torch.ones(1)}), "only one adapter"),
+        ({}, dict.clear, "no LoRA tensors"),
+    ],
+)
+def test_a_bad_adapter_is_refused_and_changes_nothing(llm, model, config, change, cause):
+    adapted, before = trained(model), scores(llm)
+    tensors = peft.get_peft_model_state_dict(adapted)
+    (change or len)(tensors)
+    with pytest.raises(ModelError, match=cause):
+        llm.update_weights(LoraAdapter(tensors, adapted.peft_config["default"].to_dict() | config))
+    assert (scores(llm), llm.weight_version) == (before, "0")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize(
+    "config", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}], ids=str
+)
+def test_an_adapter_may_not_part_a_tied_head_from_its_embedding(make_llm, models, tmp_path, config):
+    model = models[RECIPES["llama"].but("tied", tie_word_embeddings=True)]
+    trained(model, **config).save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="are one tensor"):
+        make_llm(model.folder, lora_adapter=tmp_path)
+
+
+def test_mistakes_at_load(make_llm, model, tmp_path):
+    trained(model).to(torch.bfloat16).save_pretrained(tmp_path)
+    clean, path = scores(make_llm(lora_adapter=tmp_path)), tmp_path / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()), indent=1), "utf-8-sig", newline="\r\n")
+    assert scores(make_llm(lora_adapter=tmp_path)) == clean
+    with pytest.raises(ModelError, match="give an adapter as lora_adapter"):
+        make_llm(tmp_path)
+    with pytest.raises(ModelError, match=r"lacks adapter_config\.json"):
+        make_llm(lora_adapter=model.folder)
+    with pytest.raises(ConfigError, match="needs real weights"):
+        make_llm(lora_adapter=tmp_path, load_format="dummy")
