@@ -45,6 +45,8 @@ nav:
   - Overview: README.md
   - Using it:
       - docs/usage.md
+      - docs/command-line.md
+      - docs/coming-from-vllm.md
       - docs/experts.md
       - docs/quantization.md
       - docs/speculation.md
@@ -54,6 +56,7 @@ nav:
       - docs/tokenizers.md
       - docs/server.md
       - docs/tools.md
+      - docs/responses.md
       - docs/rl.md
       - docs/scaling.md
   - Hardware:
