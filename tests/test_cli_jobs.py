@@ -90,6 +90,28 @@ def test_another_job_is_not_resumed(job, tmp_path, interrupt_after):
     assert "needs a file as --output" in job(None, "--resume")[2]
 
 
+def test_rows_that_only_look_alike_are_not_resumed(job):
+    job([batch_line("/v1/completions", prompt="a")], "--output", "batch")
+    err = job([batch_line("/v1/completions", prompt="b")], "--output", "batch", "--resume")[2]
+    assert "is not a result of this input" in err
+    job(["a"], "--output", "out", command="score")
+    assert "is not a result of this input" in job(None, "--output", "out", "--resume")[2]
+    assert "has finished" in job(None, "--output", "out", "--resume", command="score")[2]
+
+
+def test_lines_that_the_released_command_scored_are_scored_alike(job, tmp_path):
+    lines = [{"text": "the"}, {"text": "the", "messages": HELLO, "completion": "a"}]
+    (tmp_path / "in").write_text("".join(f"\ufeff{json.dumps(line)}\n" for line in lines), "utf-8")
+    status, [plain, other], _ = job(None, command="score")
+    assert (status, other["token_ids"]) == (0, plain["token_ids"])
+
+
+def test_a_line_may_set_the_servers_sampling_fields(job):
+    line = {"prompt": "a", "allowed_token_ids": [5, 6], "bad_words_token_ids": [5], "logprobs": 0}
+    _, [row], err = job([line | {"messages": None}])
+    assert (row["token_ids"], err) == ([6] * 9, "")
+
+
 def test_an_existing_output_is_set_aside(job, tmp_path):
     for old in "first", "second":
         (tmp_path / "out").write_text(old)
@@ -153,7 +175,7 @@ def test_a_replaced_key_is_warned_of_once(job):
 @pytest.mark.parametrize(
     ("content", "cause"),
     [
-        (b'"a"\n' * 9999 + b'"caf\xe9"', "is not UTF-8"),
+        (b'"a"\n' * 9999 + b'"caf\xe9"', "is not UTF-8 text (first in line 10000)"),
         ('"a"\n"b"'.encode("utf-16"), "is not UTF-8"),
         ('"a"\n"b"'.encode("utf-16-le"), "is not UTF-8"),
         (b'[{"text": "a"}, {"text": "b"}]', "is one JSON array"),

@@ -22,6 +22,8 @@ KINDS = {
         "rank_pattern": {"q_proj": 2, "layers.1.mlp.up_proj": 6},
         "alpha_pattern": {r"layers\.0\..*v_proj": 3},
     },
+    "some layers": {"target_modules": ["q_proj", "up_proj"], "layers_to_transform": 1},
+    "patterns for modules": {"target_modules": r".*mlp\..*_proj", "exclude_modules": ["up_proj"]},
     "DoRA": {"use_dora": True},
     "whole modules": {"target_modules": ["v_proj"], "modules_to_save": ["lm_head", "norm"]},
     "embedding and head": {"target_modules": ["embed_tokens", "lm_head"]},
@@ -150,6 +152,8 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({}, lambda t: t[f"{Q}.lora_B.weight"].fill_(torch.nan), "q_proj.weight holds NaN"),
         ({}, lambda t: t.update({"x.lora_A.weight": torch.ones(1)}), "the model lacks: x.weight"),
         ({}, lambda t: t.update({f"{Q}.lora_A.b.weight": torch.ones(1)}), "only one adapter"),
+        ({}, lambda t: [t.pop(f"{Q}.lora_{x}.weight") for x in "AB"], "names .*q_proj, whose"),
+        ({"modules_to_save": ["lm_head"]}, None, "names lm_head, whose tensors it lacks"),
         ({}, dict.clear, "no LoRA tensors"),
     ],
 )
@@ -184,3 +188,17 @@ def test_mistakes_at_load(make_llm, model, tmp_path):
         make_llm(lora_adapter=model.folder)
     with pytest.raises(ConfigError, match="needs real weights"):
         make_llm(lora_adapter=tmp_path, load_format="dummy")
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_a_tied_embedding_may_be_trained_whole_if_it_stays_tied(make_llm, models, tmp_path):
+    model = models[RECIPES["llama"].but("tied", tie_word_embeddings=True)]
+    adapted = trained(model, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
+    adapted.save_pretrained(tmp_path)
+    assert scores(make_llm(model.folder, lora_adapter=tmp_path)) == expected(adapted)
+
+
+def test_an_adapter_beside_a_models_weights_is_warned_of(make_llm, model, edited, caplog):
+    trained(model).save_pretrained(folder := edited())
+    make_llm(folder).update_weights(folder)
+    assert caplog.text.count("also holds an adapter") == 2

@@ -6,10 +6,12 @@ import json
 import logging
 import pickle
 
+import msgspec
 import pytest
 import torch
 import transformers
 import typer.main
+import yaml
 
 from conformance_tests.kit import oracle
 from conformance_tests.kit.recipes import RECIPES
@@ -29,6 +31,7 @@ from fd_backends import (
 )
 from fd_backends.cli.app import app
 from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
+from fd_backends.engine.options import option_fields
 from tests.scripted import say
 from tests.server.conftest import running
 
@@ -92,7 +95,7 @@ def test_serve_has_a_flag_for_each_keyword():
     flags = [
         flag for one in typer.main.get_command(app).commands["serve"].params for flag in one.opts
     ]
-    names = [*FOREIGN_OPTIONS, *(field.name for field in dataclasses.fields(EngineOptions))]
+    names = [*FOREIGN_OPTIONS, *(field.name for field in option_fields())]
     assert {f"--{name.replace('_', '-')}" for name in names} <= set(flags)
 
 
@@ -156,6 +159,26 @@ def test_released_uses_of_parameters_still_work(llm):
     assert len({SamplingParams(seed=1), SamplingParams(seed=1)}) == 1
     assert Labelled(label="a").clone().label == "a"
     assert len(llm.generate("a", Labelled(max_tokens=2, min_tokens=2))[0].outputs[0].token_ids) == 2
+
+
+@pytest.mark.parametrize("made", [SamplingParams(), EngineOptions()], ids=["params", "options"])
+def test_defaults_are_plain_values_that_any_library_can_store(made):
+    assert msgspec.json.decode(msgspec.json.encode(made))
+    assert yaml.safe_load(yaml.safe_dump(dataclasses.asdict(made)))
+
+
+def test_arguments_that_ask_for_nothing_are_accepted(make_llm):
+    llm = make_llm(backend="auto", device="cpu", block_size=None, max_model_len=-1)
+    prompt = {"prompt_token_ids": [1, 2], "multi_modal_data": None}
+    assert llm.generate(prompt, lora_request=None)[0].prompt_token_ids == [1, 2]
+    scoring = SamplingParams(max_tokens=0, prompt_logprobs=0)
+    assert llm.chat(HELLO, scoring, tools=[LAMP], chat_template_content_format="auto")[
+        0
+    ].prompt_logprobs
+    with pytest.raises(ConfigError, match="lora_adapter"):
+        llm.generate("a", lora_request="adapter")
+    with pytest.raises(TypeError, match="use_tdqm"):
+        llm.generate("a", use_tdqm=False)
 
 
 def test_prompts_in_dicts(llm):

@@ -62,9 +62,12 @@ def _lines() -> Iterator[str]:
     with contextlib.suppress(ImportError):
         import readline  # noqa: F401  # It gives `input` line editing and a history.
     report(_HELP)
-    with contextlib.suppress(EOFError, KeyboardInterrupt):
+    with contextlib.suppress(EOFError):
         while True:
-            yield input("> ")
+            try:
+                yield input("> ")
+            except KeyboardInterrupt:  # As in a shell, it drops the line.
+                print()
     print()
 
 

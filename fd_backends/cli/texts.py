@@ -9,7 +9,12 @@ from typing import Final
 from fd_backends.cli.terminal import report
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
-from fd_backends.support.text_files import read_text, refusing_other_encodings, standard_input
+from fd_backends.support.text_files import (
+    read_text,
+    refuse_utf_16,
+    refusing_other_encodings,
+    standard_input,
+)
 
 MOST_CHARACTERS: Final = 16 << 20
 
@@ -35,8 +40,7 @@ def file_text(path: Path) -> str:
         name, text = str(path), read_text(path, MOST_CHARACTERS + 1)
     if len(text) > MOST_CHARACTERS:
         raise InvalidRequestError(name, f"has more than {MOST_CHARACTERS:,} characters; split it")
-    if "\0" in text[:2]:  # UTF-16 without a byte order mark passes for UTF-8.
-        raise InvalidRequestError(name, "is not UTF-8 text (it holds NUL); save it as UTF-8")
+    refuse_utf_16(name, text)
     if not text:
         raise InvalidRequestError(name, "is empty")
     return text

@@ -56,6 +56,7 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "enable_entropy": _ALWAYS_ON,
     "enable_logprob": _ALWAYS_ON,
     "enable_sleep_mode": _ALWAYS_ON,
+    "enable_return_routed_experts": _ALWAYS_ON,
     "enable_tokenizer_info_endpoint": _ALWAYS_ON,
     # These mean nothing here.
     "trust_remote_code": ForeignOption(
@@ -71,6 +72,8 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "enable_expert_parallel": ForeignOption(bool, "each expert is sharded instead", (False,)),
     "scheduling_policy": ForeignOption(str, "requests run in the order they came", ("fcfs",)),
     "disable_log_stats": ForeignOption(bool, "only the server logs statistics", (True,)),
+    "disable_log_requests": ForeignOption(bool, "only the server logs requests", (True,)),
+    "code_revision": _unneeded(str, "a model's own code is never run"),
     "swap_space": _unneeded(float, "a preempted request is computed again, and never swapped"),
     "download_dir": _unneeded(str, "set the environment variable HF_HUB_CACHE"),
     "hf_token": _unneeded(str, "set the environment variable HF_TOKEN"),
@@ -80,10 +83,16 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "served_model_name": _unneeded(str, "only the server names its model"),
     "reasoning_parser": _unneeded(str, "thinking ends at </think>, or at reasoning_end"),
     "max_loras": _unneeded(int, _ONE_ADAPTER),
+    "max_cpu_loras": _unneeded(int, _ONE_ADAPTER),
     "max_lora_rank": _unneeded(int, _ONE_ADAPTER),
     "limit_mm_per_prompt": _unneeded(str, _TEXT_ONLY),
     "mm_processor_kwargs": _unneeded(str, _TEXT_ONLY),
+    "mm_processor_cache_gb": _unneeded(float, _TEXT_ONLY),
+    "disable_mm_preprocessor_cache": _unneeded(bool, _TEXT_ONLY),
     "allowed_local_media_path": _unneeded(str, _TEXT_ONLY),
+    "attention_backend": _unneeded(str, "each backend has its own kernels"),
+    "uvicorn_log_level": _unneeded(str, "uvicorn logs only its warnings, and each request"),
+    "disable_frontend_multiprocessing": _unneeded(bool),
     "compilation_config": _unneeded(str),
     "disable_cascade_attn": _unneeded(bool),
     "disable_custom_all_reduce": _unneeded(bool),
@@ -118,3 +127,17 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "structured_outputs_config": _lacking(str, "use guided_decoding_backend", {}),
     "worker_extension_cls": _lacking(str, "send weights with begin_weight_update", ""),
 }
+_FOREIGN_ARGUMENTS: Final[Mapping[str, ForeignOption]] = {
+    "lora_request": _lacking(str, _ONE_ADAPTER),
+    "priority": _lacking(int, "requests run in the order they came"),
+    "chat_template_content_format": _lacking(str, "the template's own form is used", "auto"),
+    "mm_processor_kwargs": _unneeded(str, _TEXT_ONLY),
+}
+
+
+def check_foreign_arguments(method: str, arguments: Mapping[str, Any]) -> None:
+    """Judge the keywords that only vLLM's `generate` and `chat` have a use for."""
+    for name, value in arguments.items():
+        if name not in _FOREIGN_ARGUMENTS:
+            raise TypeError(f"{method}() got an unexpected keyword argument {name!r}")
+        _FOREIGN_ARGUMENTS[name].check(name, value)

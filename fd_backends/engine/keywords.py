@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ConfigError
 from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
-from fd_backends.engine.options import EngineOptions
+from fd_backends.engine.options import EngineOptions, option_fields
 from fd_backends.support.text_files import read_text
 
 ALIASES: Final = {"num_gpu_blocks_override": "num_blocks"}
@@ -29,16 +30,20 @@ def read_options(keywords: Mapping[str, Any], *, as_flags: bool = False) -> Engi
     known = [field.name for field in dataclasses.fields(EngineOptions)]
     if unknown := keywords.keys() - {*known, *ALIASES, *FOREIGN_OPTIONS}:
         raise ConfigError(
-            f"there is no option {', '.join(sorted(unknown))}; there are: {', '.join(known)}"
+            f"there is no option {', '.join(sorted(unknown))}; there are: "
+            + ", ".join(field.name for field in option_fields())
         )
-    own = {name: value for name, value in keywords.items() if name in known}
+    # In vLLM, None asks for any option's default.
+    own = {name: value for name, value in keywords.items() if name in known and value is not None}
     for alias, name in ALIASES.items():
         if (value := keywords.get(alias)) is not None:
             if own.get(name) not in (None, value):
                 raise ConfigError(f"{spelled(name)} is given in two ways")
             own[name] = value
-    if own.get("enable_prefix_caching", True) is None:  # vLLM's way to ask for the default.
-        del own["enable_prefix_caching"]
+    if own.get("max_model_len") == -1:
+        del own["max_model_len"]
+    if isinstance(own.get("device"), str):
+        own = _with_named_device(own)
     template = own.get("chat_template")
     if isinstance(template, os.PathLike) or (isinstance(template, str) and "{" not in template):
         own["chat_template"] = _template_file(Path(template), spelled("chat_template"))
@@ -47,6 +52,20 @@ def read_options(keywords: Mapping[str, Any], *, as_flags: bool = False) -> Engi
         if name in FOREIGN_OPTIONS:
             FOREIGN_OPTIONS[name].check(spelled(name), value)
     return options
+
+
+def _with_named_device(options: dict[str, Any]) -> dict[str, Any]:
+    """vLLM's `device` names a kind of device as torch does, and so a backend."""
+    if not (found := re.fullmatch(r"(auto|cpu|cuda)(?::(\d{1,4}))?", options["device"])):
+        return options
+    backend = {"auto": "auto", "cpu": "cpu", "cuda": "gpu"}[found[1]]
+    if found[1] != "auto" and options.get("backend", "auto") != "auto":
+        raise ConfigError("beside backend, device must be a number")
+    return (
+        options
+        | {"device": int(found[2] or 0)}
+        | ({} if backend == "auto" else {"backend": backend})
+    )
 
 
 def keywords_of(options: EngineOptions) -> dict[str, Any]:

@@ -114,12 +114,17 @@ class EngineOptions:
         None, 'JSON that turns speculative decoding on, such as {"method": "ngram"}.'
     )
 
+    _block_size_is_unset: bool = dataclasses.field(default=False, repr=False, compare=False)
+    """A field, so that `dataclasses.replace` and pickling keep it."""
+
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(EngineOptions)
-        for field in dataclasses.fields(self):
-            if isinstance(value := getattr(self, field.name), _DefaultBlockSize):
-                continue
-            if value is not None or field.default is not None:
+        if isinstance(
+            self.block_size, _DefaultBlockSize
+        ):  # The check below makes a plain int of it.
+            object.__setattr__(self, "_block_size_is_unset", True)
+        for field in option_fields():
+            if (value := getattr(self, field.name)) is not None or field.default is not None:
                 try:
                     object.__setattr__(self, field.name, _checked(field, hints[field.name], value))
                 except InvalidRequestError as error:
@@ -127,9 +132,15 @@ class EngineOptions:
         check_parser_name(self.tool_call_parser)
 
 
+def option_fields() -> list[dataclasses.Field[Any]]:
+    """The fields of `EngineOptions` that a user sets, each with its help in `metadata`."""
+    return [field for field in dataclasses.fields(EngineOptions) if field.metadata]
+
+
 def asked_block_size(options: EngineOptions) -> int | None:
     """The block size that the user gave, if any."""
-    return None if isinstance(options.block_size, _DefaultBlockSize) else options.block_size
+    is_unset = options._block_size_is_unset and options.block_size == USUAL_BLOCK_SIZE
+    return None if is_unset else options.block_size
 
 
 def _usual_spelling(name: str, value: Any) -> Any:

@@ -54,3 +54,13 @@ class EntropySummary(Observer):
 def fd_backends_get_sampling_hooks() -> dict[str, Callable[..., object]]:
     """Register the built-in hooks under the names by which requests ask for them."""
     return {"thinking_budget": ThinkingBudget, "entropy_summary": EntropySummary}
+
+
+class FixedEdits(Processor):
+    """A logits processor that bans the same tokens at every step."""
+
+    def __init__(self, edits: Edits) -> None:
+        self._edits = edits
+
+    def edits(self, sequence: SequenceView) -> Edits:
+        return self._edits

@@ -29,11 +29,11 @@ _T = TypeVar("_T")
 _Params = TypeVar("_Params", bound="SamplingParams")
 
 
-class UnsetMode(str):
-    """It reads as "raw_logprobs", yet tells the engine that its own option decides."""
+UNSET_MODE: Final = cast(LogprobsMode, b"raw_logprobs".decode())
+"""It equals "raw_logprobs", and its identity says that the engine's option decides.
 
-
-UNSET_MODE: Final = cast(LogprobsMode, UnsetMode("raw_logprobs"))
+A subclass of `str` would say so too, but msgspec, YAML and `torch.load` all refuse one.
+"""
 
 
 def _assignable(kind: type[_T]) -> type[_T]:
@@ -116,6 +116,11 @@ class SamplingParams:
             object.__setattr__(self, name, _checked(name, getattr(self, name)))
         _check_together(self)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle it without a mode that is unset, since a string's identity would not survive."""
+        values = ((field.name, getattr(self, field.name)) for field in fields(self) if field.init)
+        return partial(type(self), **{name: v for name, v in values if v is not UNSET_MODE}), ()
+
     def clone(self) -> Self:
         """Return a copy that can be changed on its own. Hooks are shared, and not copied."""
         copy = _shallow_copy(self)
@@ -129,7 +134,7 @@ def settled(params: SamplingParams, usual_mode: LogprobsMode) -> SamplingParams:
     Raises `InvalidRequestError` if assignments have left its fields at odds with each other.
     """
     _check_together(copy := _shallow_copy(params))
-    if isinstance(copy.logprobs_mode, UnsetMode):
+    if copy.logprobs_mode is UNSET_MODE:
         object.__setattr__(copy, "logprobs_mode", usual_mode)
     object.__setattr__(copy, "guided_decoding", copy.guided_decoding or copy.structured_outputs)
     object.__setattr__(copy, "structured_outputs", None)

@@ -6,7 +6,8 @@ from collections.abc import Collection
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.sampling import Edits, Processor, SequenceView
+from fd_backends.sampling import Edits
+from fd_backends.sampling.builtin import FixedEdits
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.generation import GenerationRequest
 from fd_backends.support import checks
@@ -17,16 +18,6 @@ _SAME_NAME: Final = (
     "include_stop_str_in_output", "skip_special_tokens", "prompt_logprobs", "entropy", "n",
     "return_routed_experts",
 )  # fmt: skip
-
-
-class _FixedEdits(Processor):
-    """A logits processor that bans the same tokens at every step."""
-
-    def __init__(self, edits: Edits) -> None:
-        self._edits = edits
-
-    def edits(self, sequence: SequenceView) -> Edits:
-        return self._edits
 
 
 def token_ids(field: str, value: list[int] | None, vocab_size: int) -> list[int]:
@@ -46,7 +37,7 @@ def _logit_bias(body: GenerationRequest) -> dict[int, Any] | None:
 def _processors(body: GenerationRequest, vocab_size: int) -> Collection[Any]:
     hooks: list[Any] = []
     if banned := token_ids("bad_words_token_ids", body.bad_words_token_ids, vocab_size):
-        hooks.append(_FixedEdits(Edits(ban=banned)))
+        hooks.append(FixedEdits(Edits(ban=banned)))
     if body.reasoning_max_tokens is not None:
         hooks.append(("thinking_budget", {"max_tokens": body.reasoning_max_tokens}))
     return hooks

@@ -37,6 +37,12 @@ def unwrapped(name: str) -> str:
     return re.sub(r"^(?:module\.)+", "", _WRAPPERS.sub("", name))
 
 
+def some_names(names: Iterable[str]) -> str:
+    """The first few of some tensors' names, for a message."""
+    names = [*dict.fromkeys(names)]
+    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
+
+
 def weight_files(folder: Path) -> list[Path]:
     """Return a checkpoint's safetensors file, or the shards that its index names."""
     if (single := folder / "model.safetensors").exists():

@@ -37,6 +37,12 @@ def refusing_other_encodings(name: str) -> Iterator[None]:
         ) from None
 
 
+def refuse_utf_16(name: str, text: str) -> None:
+    """Without a byte order mark, UTF-16 can pass for UTF-8. It then has NUL beside each newline."""
+    if "\0" in text:
+        raise InvalidRequestError(name, "is not UTF-8 text (it holds NUL); save it as UTF-8")
+
+
 def check_writable(*paths: Path | None) -> None:
     """Refuse a path that cannot be written, so that the user learns of it before a long run."""
     for path in filter(None, paths):

@@ -67,7 +67,6 @@ def test_openai_agents(server, says, stream):
             agent = agents.Agent(
                 name="keeper",
                 instructions="Mind the room.",
-                model="tiny",
                 tools=[agents.function_tool(lamp)],
                 output_type=Room,
             )

@@ -193,6 +193,8 @@ def test_a_failure_in_a_stream_is_its_last_event(tiny, monkeypatch):
             "wrote it",
         ),
         ({"input": [{"type": "function_call", "name": "a"}]}, "input[0].call_id", "missing"),
+        ({"input": [{"role": "user", "contnt": "a"}]}, "input[0].content", "missing"),
+        ({"input": [{"role": "assistant", "tool_calls": [1]}]}, "input[0].tool_calls", "items"),
         ({"input": None}, "input", "missing"),
         ({"input": "a " * 99999}, "input", "tokens"),
         ({"truncation": "auto"}, "truncation", "'disabled'"),

@@ -36,6 +36,7 @@ def _is_ours(thing):
 def _parameters(function):
     facts = []
     taken = [p for p in inspect.signature(function).parameters.values() if p.name != "self"]
+    taken = [p for p in taken if not p.name.startswith("_")]
     for number, p in enumerate(taken):
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             facts.append(f"{'*' if p.kind is p.VAR_POSITIONAL else '**'}=")

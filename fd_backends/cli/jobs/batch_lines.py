@@ -42,6 +42,11 @@ def copied_fields(line: Line) -> dict[str, Any]:
     return {key: value for key, value in line.fields.items() if key not in left_out}
 
 
+def row_id(line: Line) -> str:
+    """The id of a line's result. It follows from all of the line."""
+    return f"batch_req_{_id_of(line)}"
+
+
 def prepare(
     engine: Engine, line: Line, model: str, defaults: Mapping[str, Any], max_tokens: int | None
 ) -> Work:
@@ -103,7 +108,7 @@ def _summarize(line: Line, writer: Any, results: list[RequestOutput]) -> dict[st
 def _result(line: Line, status: int, body: Any) -> dict[str, Any]:
     id_ = _id_of(line)
     response = {"status_code": status, "request_id": f"req_{id_}", "body": body}
-    return {"id": f"batch_req_{id_}", "response": response, "error": None}
+    return {"id": row_id(line), "response": response, "error": None}
 
 
 def _id_of(line: Line) -> str:

@@ -10,7 +10,7 @@ import msgspec
 
 from fd_backends.cli.jobs import batch_lines
 from fd_backends.cli.jobs.input_file import Line
-from fd_backends.cli.jobs.line_params import line_params
+from fd_backends.cli.jobs.line_params import SCORE_FIELDS, line_params
 from fd_backends.cli.jobs.task import Task, Work, prompt_of
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
@@ -20,7 +20,7 @@ from fd_backends.support import checks
 
 _CHAT_FIELDS: Final = (
     "tools", "tool_choice", "chat_template_kwargs", "add_generation_prompt",
-    "continue_final_message",
+    "continue_final_message", "parallel_tool_calls",
 )  # fmt: skip
 
 
@@ -45,13 +45,18 @@ class Generating(Task):
         "output", "outputs", "token_ids", "finish_reason", "logprobs", "prompt_logprobs", "entropy",
         "prompt_entropy", "tool_calls", "observations", "routed_experts",
     )  # fmt: skip
+    telling_keys = ("output", "outputs")
 
     def settings(self) -> dict[str, Any]:
         params = {
             one.name: getattr(self.params, one.name) for one in dataclasses.fields(self.params)
         }
         del params["seed"], params["logprobs_mode"]  # The engine's options have these.
-        return params | {"raw": self.raw, "system": self.system}
+        return params | {
+            "raw": self.raw,
+            "system": self.system,
+            "whether --max-tokens is given": self.limits_batch_lines,
+        }
 
     def prepare(self, engine: Engine, line: Line) -> Work:
         seed = ((self.seed << 32) + line.place) % (2**64 - 1)
@@ -64,6 +69,14 @@ class Generating(Task):
         chat = {
             name: value for name in _CHAT_FIELDS if (value := line.fields.get(name)) is not None
         }
+        if line.fields.get("chat_template") is not None:  # A template is a program.
+            raise InvalidRequestError(
+                "chat_template", "is not run from a line; use --chat-template"
+            )
+        if (effort := line.fields.get("reasoning_effort")) is not None:
+            variables = chat.get("chat_template_kwargs", {})
+            if isinstance(variables, dict):
+                chat["chat_template_kwargs"] = {"reasoning_effort": effort} | variables
         if kind == "prompt_token_ids" or (kind == "prompt" and self.raw):
             if chat:
                 raise InvalidRequestError(min(chat), "needs a prompt that uses the chat template")
@@ -99,6 +112,16 @@ class Generating(Task):
         if batch_lines.is_batch_line(line):
             return batch_lines.replaced_keys(line)
         return super().replaced_keys(line)
+
+    def is_answer(self, line: Line, row: Mapping[str, Any]) -> bool:
+        if batch_lines.is_batch_line(line):
+            return row.get("id") == batch_lines.row_id(line)
+        return super().is_answer(line, row)
+
+    def lost_keys(self, line: Line) -> list[str]:
+        """A number or a bool under one of three keys asks for the result that replaces it."""
+        asking = [key for key in SCORE_FIELDS if isinstance(line.fields.get(key), int)]
+        return [key for key in self.replaced_keys(line) if key not in asking]
 
     def refusal(self, line: Line, error: ValueError) -> dict[str, Any]:
         if batch_lines.is_batch_line(line):

@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import json
+import re
 import shutil
 import sys
 import tempfile
@@ -16,10 +17,11 @@ from typing import Any, BinaryIO, Final, TextIO
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
-from fd_backends.support.text_files import refusing_other_encodings
+from fd_backends.support.text_files import refuse_utf_16
 
 STANDARD_STREAM: Final = Path("-")
 LONGEST_LINE: Final = 16 << 20
+_UNDECODED: Final = re.compile("[\udc80-\udcff]")  # What "surrogateescape" makes of a bad byte.
 
 
 @dataclass(slots=True)
@@ -39,7 +41,7 @@ class Line:
         if len(text) > LONGEST_LINE:
             raise ValueError(f"it is longer than {LONGEST_LINE:,} characters")
         try:
-            record = json.loads(text)
+            record = json.loads(text.removeprefix("\ufeff"))  # Joined files each bring a mark.
         except json.JSONDecodeError as error:
             raise ValueError(f"it is not JSON: {error.msg}: column {error.pos + 1}") from None
         except RecursionError:
@@ -55,16 +57,18 @@ class InputFile:
 
     def __init__(self, file: TextIO, name: str) -> None:
         self._file = file
-        with refusing_other_encodings(name):
-            self.num_lines = self._count_lines(name)
+        self.num_lines = self._count_lines(name)
 
     def _count_lines(self, name: str) -> int:
         first = last = ""
         count = 0
-        for count, line in enumerate(self.lines(), start=1):  # noqa: B007
-            first, last = first or line.text, line.text
-        if "\0" in first[:2]:  # UTF-16 without a byte order mark passes for UTF-8.
-            raise InvalidRequestError(name, "is not UTF-8 text (it holds NUL); save it as UTF-8")
+        for line in self.lines():
+            first, last, count = first or line.text, line.text, count + 1
+            if _UNDECODED.search(last):
+                raise InvalidRequestError(
+                    name, f"is not UTF-8 text (first in line {line.number}); save it as UTF-8"
+                )
+        refuse_utf_16(name, first)
         if first.lstrip().startswith("[") and _is_one_array(first, last, count):
             raise InvalidRequestError(
                 name, "is one JSON array; write each item on a line, as `jq -c '.[]'` does"
@@ -88,7 +92,8 @@ def _is_one_array(first: str, last: str, count: int) -> bool:
     try:
         items = json.loads(first)
     except (ValueError, RecursionError):
-        return last.rstrip().endswith("]") or (count == 1 and len(last) > LONGEST_LINE)
+        is_closed = last.rstrip().endswith("]") or (count == 1 and len(last) > LONGEST_LINE)
+        return is_closed and not re.match(r"\s*\[\s*\d", first)
     return count == 1 and not all(isinstance(item, int) for item in items)
 
 
@@ -101,5 +106,5 @@ def open_input(source: Path) -> Iterator[InputFile]:
         if is_stdin or not file.seekable():
             shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))
             file = copy
-        text = io.TextIOWrapper(file, encoding="utf-8-sig")
+        text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
         yield InputFile(text, "standard input" if is_stdin else str(source))

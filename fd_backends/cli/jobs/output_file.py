@@ -51,8 +51,9 @@ class OutputFile:
             raise InvalidRequestError("--resume", f"cannot read {self._notes}: {error!r}") from None
         for name, value in settings.items():
             if earlier.get(name, value) != value:
+                change = f"was {earlier[name]}, and is now {value}"
                 raise InvalidRequestError(
-                    "--resume", f"{name} was {earlier[name]:.80}, and is now {value:.80}"
+                    "--resume", f"{name} {change if len(change) < 160 else 'has changed'}"
                 )
         return seed
 
@@ -74,6 +75,11 @@ class OutputFile:
                 self._kept_bytes += len(row)
                 self.num_rows += 1
                 self.num_failures += bool(answered.get("error"))
+        if self.num_rows and not self._notes.exists():
+            report(
+                f"warning: {self._path} is from a job that has finished, so its rows are kept "
+                "whatever flags made them; leave --resume out to start again"
+            )
 
     @contextlib.contextmanager
     def writing(self, seed: int, settings: dict[str, str]) -> Iterator[TextIO]:
@@ -109,5 +115,6 @@ def _row_of(task: Task, line: Line | None, row: bytes) -> dict[str, Any] | None:
     start = json_text(row_start(task, line)).removesuffix("}") + ","
     with contextlib.suppress(ValueError):
         if row.startswith(start.encode(errors="backslashreplace")):
-            return dict(json.loads(row))
+            parsed = dict(json.loads(row))
+            return parsed if task.is_answer(line, parsed) else None
     return None

@@ -134,7 +134,7 @@ def _write(task: Task, lines: Iterable[Line], out: TextIO, progress: _Progress) 
             write_json(row_start(task, line) | (result := line.result or {}), out)
             progress.done += 1
             update(progress.done, progress.total)
-            if keys := [key for key in task.replaced_keys(line) if key not in warned]:
+            if keys := [key for key in task.lost_keys(line) if key not in warned]:
                 warned.update(keys)
                 names = ", ".join(map(repr, keys))
                 report(f"warning: results replace the input's {names}, first in line {line.number}")

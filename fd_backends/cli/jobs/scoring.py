@@ -17,11 +17,15 @@ class Scoring(Task):
     """Scores all of a line's prompt or, if it has a `completion`, only that."""
 
     result_keys = ("token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
+    telling_keys = ("total_logprob",)
 
     def prepare(self, engine: Engine, line: Line) -> Work:
-        kind, prompt = prompt_of(line.fields)
-        start = 0
-        if (completion := line.fields.get("completion")) is not None:
+        fields, start = dict(line.fields), 0
+        # A data set may hold a rendered text beside the parts that it was made from.
+        if any(fields.get(key) is not None for key in ("text", "prompt", "prompt_token_ids")):
+            fields.pop("messages", None)
+        kind, prompt = prompt_of(fields)
+        if fields.get("text") is None and (completion := fields.get("completion")) is not None:
             prompt, start = _with_completion(engine, kind, prompt, completion)
         elif kind == "messages":
             prompt = _chat_ids(engine, prompt, opens_reply=False)

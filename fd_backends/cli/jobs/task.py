@@ -36,6 +36,8 @@ class Task(ABC):
 
     result_keys: tuple[str, ...]
     """What any result may hold. A line's own keys of these names are never copied."""
+    telling_keys: tuple[str, ...]
+    """Each good result has one of these, and no other task's has."""
 
     @abstractmethod
     def prepare(self, engine: Engine, line: Line) -> Work:
@@ -53,6 +55,14 @@ class Task(ABC):
     def replaced_keys(self, line: Line) -> list[str]:
         """The keys of a line that belong to its result."""
         return [key for key in ("line", "error", *self.result_keys) if key in line.fields]
+
+    def lost_keys(self, line: Line) -> list[str]:
+        """Those of `replaced_keys` that held the user's own data, which is worth a warning."""
+        return self.replaced_keys(line)
+
+    def is_answer(self, line: Line, row: Mapping[str, Any]) -> bool:
+        """Whether an earlier run's row, which has the line's own fields, is of this task."""
+        return any(key in row for key in ("error", *self.telling_keys))
 
     def refusal(self, line: Line, error: ValueError) -> dict[str, Any]:
         """The result of a line that could not run."""
@@ -95,7 +105,7 @@ def prompt_of(fields: Mapping[str, Any]) -> tuple[str, Any]:
     The kind is "prompt" for a text, "prompt_token_ids" or "messages".
     """
     known = "text", "prompt", "prompt_token_ids", "messages"
-    if len(keys := [key for key in known if key in fields]) != 1:
+    if len(keys := [key for key in known if fields.get(key) is not None]) != 1:
         raise ValueError(f"it needs exactly one of the keys {', '.join(known)}")
     value = fields[keys[0]]
     if keys == ["prompt"] and isinstance(value, list) and value and isinstance(value[0], dict):

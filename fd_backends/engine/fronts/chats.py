@@ -42,6 +42,7 @@ class ChatOptions:
     chat_template: str | None = None
     tools: Sequence[Tool] | None = None
     tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
 
     @cached_property
     def variables(self) -> Mapping[str, Any]:
@@ -62,12 +63,13 @@ class ChatOptions:
         """The tools and the choice among them. None if there are no tools."""
         given = checks.items("tools", self.tools, MOST_TOOLS)
         definitions = [_definition(f"tools[{at}]", tool) for at, tool in enumerate(given)]
+        parallel = checks.boolean("parallel_tool_calls", self.parallel_tool_calls)
         match self.tool_choice:
             case {"function": {"name": str(name)}}:
-                return check_tools(definitions, "named", name, parallel=True)
+                return check_tools(definitions, "named", name, parallel=parallel)
             case other:
                 choice: Any = checks.one_of("tool_choice", other, _CHOICES)
-                return check_tools(definitions, choice, None, parallel=True)
+                return check_tools(definitions, choice, None, parallel=parallel)
 
 
 def prepare_chats(
@@ -109,7 +111,7 @@ def prepare_chat(
         )
         if continues:
             format_ = dataclasses.replace(format_, answer_tags=None)
-        if tools.choice != "none":
+        if tools.choice != "none" and params.max_tokens != 0:
             params, rules = _constrained_to_calls(params, tools, format_)
     request = engine.prepare(prompt, params, add_special_tokens=False, stream=stream)
     if rules:

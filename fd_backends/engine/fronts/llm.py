@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 from typing_extensions import Self
 
 from fd_backends.engine.engine import PauseMode, Step
+from fd_backends.engine.foreign_options import check_foreign_arguments
 from fd_backends.engine.fronts.arguments import Params, each_prompt, prepare_prompts, start_engine
 from fd_backends.engine.fronts.chats import (
     ChatOptions,
@@ -62,8 +63,13 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        **foreign: Any,
     ) -> list[RequestOutput]:
-        """Return one output per prompt, in order. `use_tqdm` shows progress on a terminal."""
+        """Return one output per prompt, in order. `use_tqdm` shows progress on a terminal.
+
+        `foreign` takes vLLM's other arguments when they ask for nothing, as `lora_request=None`.
+        """
+        check_foreign_arguments("generate", foreign)
         return self._gather(self._prepare(prompts, sampling_params, stream=False), use_tqdm)
 
     def stream(
@@ -87,11 +93,13 @@ class LLM:
         chat_template: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
+        **foreign: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template.
 
         With `tools`, each finished output has its calls in `tool_calls`.
         """
+        check_foreign_arguments("chat", foreign)
         options = ChatOptions(
             add_generation_prompt,
             continue_final_message,

@@ -61,6 +61,8 @@ def read_prompt(
 
 def _text_and_ids(prompt: Any) -> tuple[str | None, Any]:
     text = None
+    if isinstance(prompt, Mapping):  # As in vLLM, a key may be there and unset.
+        prompt = {key: value for key, value in prompt.items() if value is not None}
     if isinstance(prompt, Mapping) and prompt and prompt.keys() <= {"prompt", "prompt_token_ids"}:
         if not isinstance(prompt.get("prompt", ""), str):
             raise checks.refuse("prompt", "text", prompt["prompt"])

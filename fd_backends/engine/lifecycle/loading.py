@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from fd_backends.contract import ConfigError, ModelError, ModelInfo, ModelRunner, ModelSpec
 from fd_backends.engine.lifecycle.finite_weights import require_finite
 from fd_backends.engine.lifecycle.model_files import ModelFiles
-from fd_backends.engine.lora.adapter import LoraAdapter
+from fd_backends.engine.lora.adapter import LoraAdapter, warn_of_unused_adapter
 from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.engine.lora.merging import brings_its_base, merged_tensors
 from fd_backends.engine.options import EngineOptions
@@ -46,6 +46,7 @@ def load_weights(
     """
     is_dummy, adapter = spec.load_format == "dummy", options.lora_adapter
     if adapter is None:
+        warn_of_unused_adapter(files.folder)
         return files.load_into(runner, spec), None if is_dummy else BaseCheckpoint(files.folder)
     if is_dummy:
         raise ConfigError("lora_adapter needs real weights, and load_format is 'dummy'")

@@ -9,10 +9,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeAlias
 
-from fd_backends.contract import WeightUpdate
+from fd_backends.contract import ModelError, WeightUpdate
 from fd_backends.engine.lifecycle.finite_weights import require_finite
 from fd_backends.engine.lifecycle.model_files import ModelFiles
-from fd_backends.engine.lora.adapter import LoraAdapter, holds_adapter
+from fd_backends.engine.lora.adapter import LoraAdapter, holds_adapter, warn_of_unused_adapter
 from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.engine.lora.merging import brings_its_base, merged_tensors
 from fd_backends.engine.options import EngineOptions
@@ -48,6 +48,7 @@ def open_update(
         weights = LoraAdapter.from_folder(weights)
     if isinstance(weights, str | Path):
         files = ModelFiles(Path(weights), None)
+        warn_of_unused_adapter(files.folder)
         has_config = files.read("config.json") is not None
         config = files.config(options.hf_overrides) if has_config else None
         base = BaseCheckpoint(files.folder)
@@ -59,6 +60,10 @@ def open_update(
         base = None if brings_its_base(weights) else base
     else:
         arrays, base = host_arrays(weights), None
+        if any(".lora_A." in name for name in arrays):
+            raise ModelError(
+                "these tensors hold an adapter; give them as LoraAdapter(tensors, config)"
+            )
     require_finite(arrays, options.dtype)
     if options.tensor_parallel_size == 1:
         yield WeightUpdate(weights=arrays), base

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import re
 from pathlib import Path
 from typing import Any, Final
@@ -10,6 +11,8 @@ from typing import Any, Final
 from fd_backends.contract import ModelError
 from fd_backends.engine.lora.config import read_lora_config
 from fd_backends.support.host_tensors import Arrays, Tensors, host_arrays
+
+logger = logging.getLogger(__name__)
 
 CONFIG_FILE: Final = "adapter_config.json"
 WEIGHTS_FILE: Final = "adapter_model.safetensors"
@@ -25,6 +28,16 @@ _WRAPPED: Final = re.compile(r"\.(?:base_layer|modules_to_save\.[^.]+)(?=\.)")
 def holds_adapter(folder: Path) -> bool:
     """Whether a folder holds an adapter, and no whole model beside it."""
     return (folder / CONFIG_FILE).exists() and not any(folder.glob("model*.safetensors"))
+
+
+def warn_of_unused_adapter(folder: Path) -> None:
+    """transformers would apply an adapter that lies beside a model's weights, so say so."""
+    if (folder / CONFIG_FILE).exists():
+        logger.warning(
+            "%s also holds an adapter, which is not applied; give it as lora_adapter, or update "
+            "with LoraAdapter.from_folder",
+            folder,
+        )
 
 
 class LoraAdapter:

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
+import json
+import math
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +51,12 @@ class BaseCheckpoint:
                         )
                     places[unwrapped(name)] = path, name
         return places
+
+    def num_layers(self) -> float:
+        """How many layers the model has. A checkpoint may hold more, for multi-token prediction."""
+        with contextlib.suppress(OSError, ValueError, KeyError, TypeError):
+            return int(json.loads((self._folder / "config.json").read_bytes())["num_hidden_layers"])
+        return math.inf
 
     @staticmethod
     def read(place: tuple[Path, str]) -> NDArray[Any]:

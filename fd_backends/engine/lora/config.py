@@ -14,13 +14,13 @@ from fd_backends.support import checks
 
 _READ: Final = (
     "peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora",
-    "modules_to_save", "init_lora_weights",
+    "modules_to_save", "init_lora_weights", "target_modules", "exclude_modules",
+    "layers_to_transform", "ensure_weight_tying",
 )  # fmt: skip
 _HARMLESS: Final = (
     "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision",
     "inference_mode", "lora_dropout", "megatron_config", "megatron_core", "eva_config",
-    "qalora_group_size", "runtime_config", "ensure_weight_tying", "target_modules",
-    "exclude_modules", "layers_to_transform", "layers_pattern", "bias", "lora_bias",
+    "qalora_group_size", "runtime_config", "layers_pattern", "bias", "lora_bias",
 )  # fmt: skip
 """Keys that concern only training, or that the adapter's tensors show by themselves."""
 _PLAIN_STARTS: Final = (True, False, "gaussian", "eva", "orthogonal")
@@ -40,6 +40,21 @@ class LoraSettings:
     alphas: Mapping[str, float]
     saved_modules: tuple[str, ...]
     """The ends of the names of modules that were trained whole."""
+    keeps_tie: bool
+    """Whether a tied head follows an embedding that was trained whole."""
+    targets: re.Pattern[str]
+    excluded: re.Pattern[str]
+    layers: frozenset[int] | None
+
+    def trains_whole(self, module: str) -> bool:
+        """Whether a module is, or lies in, one of `modules_to_save`."""
+        return any(f".{name}." in f".{module}." for name in self.saved_modules)
+
+    def adapts(self, module: str, layer: int | None) -> bool:
+        """Whether the config gives LoRA matrices to a module, which may lie in a layer."""
+        is_left_out = self.trains_whole(module) or self.excluded.fullmatch(module)
+        in_layers = self.layers is None or layer in self.layers
+        return bool(self.targets.fullmatch(module)) and in_layers and not is_left_out
 
     def rank_of(self, module: str) -> int:
         """The rank that a module's matrices must have."""
@@ -65,6 +80,11 @@ def read_lora_config(config: Any) -> LoraSettings:
         raise ModelError(f"an adapter's config must be a dict or a LoraConfig, not {config!r:.60}")
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise ModelError(f"the adapter has peft_type={kind!s:.40}, and only LORA can be merged")
+    if config.get("target_parameters"):
+        raise ModelError(
+            "the adapter sets target_parameters, as PEFT does for one on a model's experts, and "
+            "this engine cannot merge those; send the model that merge_and_unload gives"
+        )
     if unknown := [key for key, value in config.items() if value and key not in _READ + _HARMLESS]:
         raise ModelError(
             f"the adapter sets {', '.join(map(str, unknown)):.200}, which this engine cannot "
@@ -86,6 +106,10 @@ def read_lora_config(config: Any) -> LoraSettings:
             ranks=_patterns(config, "rank_pattern", rank),
             alphas=_patterns(config, "alpha_pattern", alpha),
             saved_modules=tuple(checks.text("modules_to_save", name) for name in saved),
+            keeps_tie=bool(config.get("ensure_weight_tying")),
+            targets=_module_pattern(config, "target_modules"),
+            excluded=_module_pattern(config, "exclude_modules"),
+            layers=_layers(config.get("layers_to_transform")),
         )
     except InvalidRequestError as error:
         raise ModelError(f"the adapter's config is not valid: {error}") from None
@@ -95,8 +119,26 @@ def _patterns(config: Mapping[str, Any], field: str, check: Any) -> dict[str, An
     if not isinstance(patterns := config.get(field) or {}, Mapping):
         raise checks.refuse(field, "a dict", patterns)
     for key in patterns:
-        try:
-            re.compile(rf"({checks.text(field, key)})")
-        except re.error as error:
-            raise InvalidRequestError(field, f"{key!r:.60} is no pattern: {error}") from None
+        _compiled(field, f"({checks.text(field, key)})")
     return {key: check(field, value) for key, value in patterns.items()}
+
+
+def _module_pattern(config: Mapping[str, Any], field: str) -> re.Pattern[str]:
+    """PEFT takes a pattern for a module's whole name, or a list of the ends of names."""
+    if isinstance(given := config.get(field), str):
+        return _compiled(field, r".*_proj" if given == "all-linear" else given)
+    ends = [re.escape(checks.text(field, end)) for end in checks.items(field, given, 1 << 20)]
+    return re.compile(rf"(.*\.)?({'|'.join(ends) or '(?!)'})")
+
+
+def _layers(given: Any) -> frozenset[int] | None:
+    field = "layers_to_transform"
+    listed = checks.items(field, [given] if isinstance(given, int) else given, 1 << 20)
+    return frozenset(checks.integer(field, layer, 0) for layer in listed) or None
+
+
+def _compiled(field: str, pattern: str) -> re.Pattern[str]:
+    try:
+        return re.compile(pattern)
+    except re.error as error:
+        raise InvalidRequestError(field, f"{pattern!r:.60} is no pattern: {error}") from None

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import math
+import re
 from collections.abc import Collection, Iterator
 from typing import Any, Final
 
@@ -12,10 +14,12 @@ from fd_backends.contract import Floats, ModelError
 from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.engine.lora.config import LoraSettings
+from fd_backends.support.checkpoint_files import some_names
 from fd_backends.support.host_tensors import Arrays
 
 _HEAD: Final = "lm_head"
 _EMBEDDING: Final = "model.embed_tokens"
+_OUTSIDE_LAYERS: Final = (_EMBEDDING, "model.norm", _HEAD)
 
 
 def brings_its_base(adapter: LoraAdapter) -> bool:
@@ -43,6 +47,7 @@ def merged_tensors(
         stored = base.names()
     names = dict.fromkeys([*stored, *whole])
     _check_places(adapter, names, is_tied=bool(stored) and f"{_HEAD}.weight" not in stored)
+    _check_complete(adapter, names, base.num_layers() if base and stored else math.inf)
     for name in names:
         tensor = whole[name] if name in whole else BaseCheckpoint.read(stored[name])
         module, _, kind = name.rpartition(".")
@@ -57,10 +62,11 @@ def merged_tensors(
 
 
 def _check_places(adapter: LoraAdapter, names: Collection[str], *, is_tied: bool) -> None:
-    modules, saved = adapter._modules, adapter._settings.saved_modules
-    ends = [one for one in (_HEAD, _EMBEDDING) if one in modules or one.endswith(saved)]
+    modules, settings = adapter._modules, adapter._settings
+    ends = [one for one in (_HEAD, _EMBEDDING) if one in modules or settings.trains_whole(one)]
     # Where both ends are given whole, the runner checks that they are still equal.
-    if is_tied and ends and (len(ends) == 1 or ends[0] in modules or ends[1] in modules):
+    stays_tied = len(ends) == 2 or settings.keeps_tie
+    if is_tied and ends and (not stays_tied or modules.keys() & ends):
         raise ModelError(
             f"the adapter changes {' and '.join(ends)}, but in this model the head and the "
             "embedding are one tensor; merge it with PEFT, and load that as an untied model"
@@ -68,9 +74,27 @@ def _check_places(adapter: LoraAdapter, names: Collection[str], *, is_tied: bool
     needed = [f"{module}.weight" for module in modules]
     needed += [f"{module}.bias" for module, parts in modules.items() if "B.bias" in parts]
     if missing := [name for name in needed if name not in names]:
-        more = f" and {len(missing) - 5} more" if len(missing) > 5 else ""
+        raise ModelError(f"the adapter changes weights that the model lacks: {some_names(missing)}")
+
+
+def _check_complete(adapter: LoraAdapter, names: Collection[str], num_layers: float) -> None:
+    """A piece that was lost on its way must not pass for a module that was never adapted."""
+    settings, missing = adapter._settings, []
+    adapts_experts = any(".experts." in module for module in adapter._modules)
+    for name in names:
+        module, _, kind = name.rpartition(".")
+        found = re.match(r"model\.layers\.(\d+)\.", name)
+        layer = int(found[1]) if found else None
+        is_in_model = module in _OUTSIDE_LAYERS if layer is None else layer < num_layers
+        if kind != "weight" or not is_in_model or (".experts." in name and not adapts_experts):
+            continue
+        if settings.adapts(module, layer) and module not in adapter._modules:
+            missing.append(module)
+        elif settings.trains_whole(module) and name not in adapter._whole:
+            missing += [] if module == _HEAD and settings.keeps_tie else [module]
+    if missing:
         raise ModelError(
-            f"the adapter changes weights that the model lacks: {', '.join(missing[:5])}{more}"
+            f"the adapter's config names {some_names(missing)}, whose tensors it lacks"
         )
 
 

@@ -14,6 +14,7 @@ from fd_backends.models.checkpoints.formats import FORMATS, StoredTensors
 from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
 from fd_backends.models.checkpoints.quantized.formats import QuantizedTensors
 from fd_backends.models.weights import Location, WeightSpec
+from fd_backends.support.checkpoint_files import some_names
 
 _CHUNK_VALUES: Final = 4 << 20
 
@@ -38,11 +39,6 @@ def row_slices(rows: range, width: int) -> Iterator[slice]:
     """Cut some rows into pieces of a few megabytes."""
     step = max(1, _CHUNK_VALUES // width)
     return (slice(row, min(row + step, rows.stop)) for row in rows[::step])
-
-
-def _some(names: Iterable[str]) -> str:
-    names = [*dict.fromkeys(names)]
-    return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
 class Checkpoint:
@@ -118,9 +114,13 @@ class Checkpoint:
             expected = {at.name for locations in wanted.values() for at in locations}
             extra = [name for name in names if name not in expected]
             raise ModelError(
-                f"the checkpoint lacks the weights {_some(at[0].name for at in missing)}"
+                f"the checkpoint lacks the weights {some_names(at[0].name for at in missing)}"
                 + (f" ({first} may also be stored in {' or '.join(others)})" if others else "")
-                + (f"; and the model has no place for the weights {_some(extra)}" if extra else "")
+                + (
+                    f"; and the model has no place for the weights {some_names(extra)}"
+                    if extra
+                    else ""
+                )
             )
         return found
 
@@ -145,7 +145,7 @@ class Checkpoint:
                             "the embedding)"
                         )
         if extra := [name for name in names if name not in used]:
-            raise ModelError(f"the model has no place for the weights {_some(extra)}{hint}")
+            raise ModelError(f"the model has no place for the weights {some_names(extra)}{hint}")
 
     def _are_equal(self, original: Location, copy: Location) -> bool:
         """Whether a tied head has the embedding's values, in whichever type."""

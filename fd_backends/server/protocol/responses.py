@@ -28,7 +28,7 @@ NOTHING_IS_STORED: Final = "this server stores nothing; send the whole conversat
 _NEEDED: Final = {
     "message": ("role",),
     "function_call": ("call_id", "name"),
-    "function_call_output": ("call_id",),
+    "function_call_output": ("call_id", "output"),
     "reasoning": (),
 }
 """The kinds of input item, and the fields that each must have."""
@@ -97,6 +97,9 @@ class InputItem(RequestModel):
         for field in _NEEDED[checks.one_of("type", kind, _NEEDED)]:
             if field not in given:
                 raise InvalidRequestError(field, MISSING)
+        if kind == "message" and given["role"] != "assistant" and "content" not in given:
+            raise InvalidRequestError("content", MISSING)
+        refuse_fields(given, ["tool_calls"], "belongs to a chat; send `function_call` items")
         if kind == "reasoning" and not given.keys() & {"content", "summary"}:
             refuse_fields(
                 given, ["encrypted_content"], "can be read only by the server that wrote it"
@@ -177,8 +180,8 @@ class TextOptions(RequestModel):
 
     format: TextFormat | None = None
     """Plain text, any JSON object, or JSON that satisfies a schema."""
-    verbosity: Annotated[Literal["medium"], only("medium")] = "medium"
-    """Only `medium` is accepted."""
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    """It has no effect, and `warnings` say so. openai-agents sends it by default."""
 
 
 class ReasoningOptions(RequestModel):

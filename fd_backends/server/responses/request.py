@@ -45,6 +45,8 @@ def read_response_request(parser: RequestParser, body: ResponsesRequest) -> Pars
     parsed.aliases = {name: _own_name(alias) for name, alias in parsed.aliases.items()}
     if body.store:
         parsed.warnings += (f"store has no effect: {NOTHING_IS_STORED}",)
+    if body.text and body.text.verbosity != "medium":
+        parsed.warnings += ("text.verbosity has no effect; ask for a length in `instructions`",)
     parsed.repeated_fields = _repeated_fields(body)
     return parsed
 
