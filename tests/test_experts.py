@@ -14,6 +14,8 @@ from conformance_tests.kit.script import Seq
 from fd_backends import EngineOptions, InvalidRequestError, ModelError, SamplingParams
 from fd_backends.contract import ModelSpec, Rank, RunnerOptions
 from fd_backends.models.checkpoints.config import read_config
+from fd_backends.models.checkpoints.loading import open_checkpoint
+from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
 from fd_backends.ops.torch import experts as torch_experts
@@ -183,7 +185,11 @@ def test_memory_estimates_count_every_expert_and_each_ranks_share(models):
         return read_config(model.config | changes, fd_backends_get_models()).decoder
 
     for ranks in (1, 2):
-        needed = weight_bytes(NumpyOps(), "float32", decoder(), None, Rank(size=ranks))
+        config = read_config(model.config, fd_backends_get_models())
+        sources = describe_weights(
+            config.decoder, open_checkpoint(config, None), Rank(size=ranks), None
+        )
+        needed = weight_bytes(NumpyOps(), "float32", sources)
         assert needed == 4 * (on_every_rank + (total - on_every_rank) // ranks)
     spec = ModelSpec(folder=model.folder, config=model.config)
     few, many = (working_bytes(NumpyOps(), decoder(num_experts_per_tok=k), spec) for k in (1, 8))

@@ -9,7 +9,7 @@ from fd_backends import ModelError, SamplingParams
 from fd_backends.contract import FreeMemory, ModelSpec, Rank, RunnerOptions
 from fd_backends.engine.lifecycle import startup
 from fd_backends.ops import NumpyOps, host_memory
-from fd_backends.runner import OpsRunner, shared
+from fd_backends.runner import OpsRunner
 from fd_backends.support import host
 from tests.test_checkpoints import scores
 
@@ -33,7 +33,7 @@ def test_weights_beyond_free_memory_are_refused_unread(
 ):
     needed = value_bytes * count_values(model)
     monkeypatch.setattr(host_memory, "host_memory", lambda: (needed - 1, 2 * needed))
-    monkeypatch.setattr(shared, "load_weights", None)
+    monkeypatch.setattr("fd_backends.runner.weight_loader.load_weights", None)
     folder = edited(config={"torch_dtype": None, "dtype": "bfloat16"})
     with pytest.raises(ModelError, match=rf"\({needed:,} bytes\).*\({needed - 1:,} bytes\).*host"):
         make_llm(folder, **options)

@@ -14,6 +14,7 @@ from fd_backends.contract import Rank, StepResult
 from fd_backends.models.checkpoints.config import check_divisible, read_config
 from fd_backends.models.checkpoints.formats import SafetensorsFiles
 from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
+from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
 from tests.test_conformance_runs import assert_passed
@@ -47,7 +48,8 @@ def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
 
     monkeypatch.setattr(SafetensorsFiles, "read", counted)
     for index in range(2):
-        load_weights(NumpyOps(), config.decoder, checkpoint, Rank(index=index, size=2))
+        rank = Rank(index=index, size=2)
+        load_weights(NumpyOps(), describe_weights(config.decoder, checkpoint, rank, None))
         means = {counts.mean() for counts in shared}
         assert means == {(index + 1) / 2}
     assert all((counts == 1).all() for counts in shared)

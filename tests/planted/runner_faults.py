@@ -273,15 +273,18 @@ class ActivationAssumed(OpsRunner):
 @planted("engine.weight_update", features=["weight_update"])
 class PackedHeadOutlivesAnUpdate(OpsRunner):
     def update_weights(self, update):
-        head = self._weights["head"]
+        head = self._weights.handles["head"]
         super().update_weights(update)
-        self._install(self._weights | {"head": head})
+        self._install(replace(self._weights, handles=self._weights.handles | {"head": head}))
 
 
 @planted("engine.bad_update_changes_nothing", features=["weight_update"])
 class BadUpdateIsHalfApplied(OpsRunner):
     def check_weights(self, update):
-        self._install(self._weights | {"final_norm": self._weights["layers.0.mlp_norm"]})
+        old = self._weights.handles
+        self._install(
+            replace(self._weights, handles=old | {"final_norm": old["layers.0.mlp_norm"]})
+        )
         super().check_weights(update)
 
 

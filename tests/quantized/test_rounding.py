@@ -118,8 +118,8 @@ def test_a_weight_that_is_not_finite_is_refused(make_llm, models):
 
 
 def test_an_unknown_mode_and_one_that_the_backend_lacks_are_refused(make_llm):
-    with pytest.raises(ConfigError, match=r"quantization.*wint8.*'awq'"):
-        make_llm(quantization="awq")
+    with pytest.raises(ConfigError, match=r"quantization.*wint8.*'int3'"):
+        make_llm(quantization="int3")
     with pytest.raises(UnsupportedError, match="does not declare int8_activations; 'wint8' keeps"):
         make_llm(backend="torch-cpu", quantization="w8a8")
 
