@@ -78,6 +78,10 @@ class Recorder:
         """Watch a check's teardown too."""
         self._arm()  # pytest cancels the watchdog at a failure.
 
+    def pytest_collectreport(self) -> None:
+        """Collecting the checks of many backends takes minutes, which is no hang."""
+        self.note_progress()
+
     def _emit(self, kind: str, **content: Any) -> None:
         if self._events:
             with self._events.open("a", encoding="utf-8") as file:
@@ -106,6 +110,7 @@ class Recorder:
         self, name: str, backend: Backend, device: str, dtypes: list[str], block_size: int
     ) -> dict[str, Inventory]:
         """Record what is being checked, and return what the backend is made of in each dtype."""
+        self._arm()
         capabilities = backend.capabilities
         self._emit(
             "backend",
