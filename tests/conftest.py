@@ -13,6 +13,7 @@ from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.tokenizer import TOKENIZERS
 from fd_backends import LLM, ModelError
 from fd_backends.cli import main
+from fd_backends.contract import weight_files
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.plugins import discover
 from fd_backends.support.host import collect_garbage_rarely
@@ -53,6 +54,7 @@ def smol():
     try:
         files = ModelFiles(SMOL, None)
         files.fetch_weights()
+        weight_files(files.folder)  # A mirror may list weights that it does not hand over.
     except ModelError as error:
         pytest.skip(f"the hub cannot serve {SMOL}: {error}")
     return Model(SMOL, files.folder, real=True)

@@ -63,7 +63,7 @@ def widen_missing_kernels(monkeypatch):
     monkeypatch.setattr(paddle, "index_select", index_select)
     monkeypatch.setattr(paddle, "scatter_", scatter_)
     for owner, names in (
-        (paddle, ("matmul",)),
+        (paddle, ("matmul", "index_sample")),
         (paddle.Tensor, ("__add__", "__mul__")),
         (paddle.nn.functional, ("silu",)),
     ):
