@@ -33,7 +33,10 @@ INTERPRETED = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize("dtype", INTERPRETED)
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(one, marks=() if one == "float32" else pytest.mark.slow) for one in INTERPRETED],
+)
 def test_kernels_pass_under_the_interpreter(dtype):
     report = run_suite("gpu", Settings(emulate=True, dtypes=(dtype,), checks=INTERPRETED[dtype]))
     assert report.passed, report.problem or [c.explain() for c in report.checks if not c.ok]
@@ -42,6 +45,7 @@ def test_kernels_pass_under_the_interpreter(dtype):
     assert report.implementations[dtype]["rope_attention"] == "fd_backends_gpu.ops.TritonOps"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     dtypes = plugins.backends["gpu"].capabilities.dtypes

@@ -74,6 +74,7 @@ def v1_ops(install):
     install("v1_ops", OPS_PLUGIN.read_text())
 
 
+@pytest.mark.slow
 def test_the_strict_version_1_ops_pass_the_suite(v1_ops):
     report = run_suite("v1-ops", Settings())
     assert_passed(report)
