@@ -13,6 +13,7 @@ import transformers
 from conformance_tests.kit.reference_routing import reference_routing
 from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, ModelError, SamplingParams
+from fd_backends.contract import QuantizedFormat
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from tests.conftest import ROOT
 from tests.server.conftest import running
@@ -74,22 +75,55 @@ def test_it_is_served_under_a_schema_with_its_experts(llm):
     assert routed.shape == (reply["usage"]["total_tokens"] - 1, 24, 8) and routed.max() == 31
 
 
-@pytest.mark.parametrize(
-    ("mode", "loss"), [("wint8", 0.03), ("w8a8", 0.05), ("wint4", 0.4), ("w4a8", 0.4)]
-)
-def test_each_mode_stays_near_the_16_bit_model_and_scores_its_reply_exactly(
-    llm, folder, mode, loss
-):
-    def logprobs(entries, tokens):
-        return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
+def logprobs(entries, tokens):
+    return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
 
-    def scored(engine, tokens):
-        [result] = engine.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=0))
-        return np.array(logprobs(result.prompt_logprobs[1:], tokens[1:]))
 
+def scored(llm, tokens):
+    [result] = llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=0))
+    return np.array(logprobs(result.prompt_logprobs[1:], tokens[1:]))
+
+
+def reply_and_score(folder, mode):
+    """A text's tokens and logprobs in one mode. Scoring must repeat what decoding gave."""
     with LLM(folder, backend="cpu", quantization=mode, enable_prefix_caching=False) as rounded:
         [result] = rounded.generate(PASSAGE, SamplingParams(max_tokens=6, seed=1, logprobs=0))
         [output] = result.outputs
         actual = scored(rounded, tokens := result.prompt_token_ids + output.token_ids)
     assert actual[-len(output.token_ids) :].tolist() == logprobs(output.logprobs, output.token_ids)
+    return tokens, actual
+
+
+@torch.no_grad()
+def scored_by_transformers(folder, tokens, round_groups):
+    """The logprobs of a text, after each 32 weights of all but the routers have been rounded."""
+    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+    for name, weight in reference.named_parameters():
+        if weight.ndim > 1 and "router" not in name:
+            weight.copy_(round_groups(weight.view(-1, 32)).view_as(weight))
+    rows = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    return rows[range(len(rows)), tokens[1:]].numpy()
+
+
+def test_wint8_matches_transformers_on_its_weights_and_loses_no_more_than_plain_rounding(
+    llm, folder
+):
+    def as_we_round(groups):
+        format = QuantizedFormat(codes="int8", group_size=32)
+        rounded = llm.engine.runner.ops.round_weights(groups.view(-1, 512).numpy(), format)
+        return torch.from_numpy(rounded.dequantize(format))
+
+    def plainly(groups):
+        scales = (groups.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
+        return (groups / scales).round() * scales
+
+    tokens, actual = reply_and_score(folder, "wint8")
+    assert actual == pytest.approx(scored_by_transformers(folder, tokens, as_we_round), abs=1e-3)
+    unrounded, plain = scored(llm, tokens), scored_by_transformers(folder, tokens, plainly)
+    assert 0 < abs(actual - unrounded).mean() <= abs(plain - unrounded).mean()
+
+
+@pytest.mark.parametrize(("mode", "loss"), [("w8a8", 0.05), ("wint4", 0.4), ("w4a8", 0.4)])
+def test_each_other_mode_stays_near_the_16_bit_model(llm, folder, mode, loss):
+    tokens, actual = reply_and_score(folder, mode)
     assert 0 < np.median(abs(actual - scored(llm, tokens))) < loss
