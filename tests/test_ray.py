@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 import sys
+import threading
 import time
 
 import httpx
@@ -27,13 +28,20 @@ def command(*arguments):
 def python(*arguments):
     pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
     with psutil.Popen([sys.executable, *map(str, arguments)], text=True, **pipes) as process:
+        # A process that is stuck, as on a full pipe, must fail its test and not hang it.
+        (watchdog := threading.Timer(400, kill_tree, [process])).start()
         try:
             yield process
         finally:
+            watchdog.cancel()
+            kill_tree(process)
+
+
+def kill_tree(process):
+    with contextlib.suppress(psutil.Error):
+        for own in (*process.children(recursive=True), process):
             with contextlib.suppress(psutil.Error):
-                for own in (*process.children(recursive=True), process):
-                    with contextlib.suppress(psutil.Error):
-                        own.kill()
+                own.kill()
 
 
 def descendants(process, title):

@@ -69,6 +69,7 @@ def run_job(
     seed = file.earlier_seed(settings) if file and resume else None
     if seed is None:
         seed = random.getrandbits(64) if load.options.seed is None else load.options.seed
+    out = sys.stdout  # Taken now, because it points at standard error for as long as Ray runs.
     with contextlib.ExitStack() as stack:
         given, task = stack.enter_context(open_input(source)), make_task(seed)
         lines, progress = given.lines(), _Progress(given.num_lines)
@@ -83,8 +84,6 @@ def run_job(
                 out = stack.enter_context(file.writing(seed, settings))
             elif target and target != STANDARD_STREAM:
                 out = stack.enter_context(target.open("w", -1, "utf-8", "backslashreplace"))
-            else:
-                out = sys.stdout
             _write(task, itertools.chain(first, answered), out, progress)
         except KeyboardInterrupt:
             advice = "; add --resume to the same command to carry on" * bool(file and progress.done)
