@@ -138,7 +138,7 @@ def _measure(work: Work, plain: LLM, drafting: LLM, seed: int) -> tuple[float, i
     for prompts in [work.prompts] if work.is_batch else [(one,) for one in work.prompts]:
         runs = [_Run(llm, prompts, params) for llm in (plain, drafting)]
         while any(run.engine.has_unfinished_requests() for run in runs):
-            goal = min(run.num_tokens for run in runs) + 8 * len(prompts)
+            goal = min(run.num_tokens for run in runs) + max(8, len(prompts))
             for run in runs:
                 run.advance_to(goal)
         for id_, result in runs[1].results.items():
