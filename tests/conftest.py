@@ -49,15 +49,20 @@ def either_model(request, models):
     return models[llama if request.param == "byte-level" else llama.with_sentencepiece()]
 
 
-@pytest.fixture(scope="session")
-def smol():
+def downloaded(name):
+    """The folder of a published model. The test is skipped if the hub cannot serve it."""
     try:
-        files = ModelFiles(SMOL, None)
+        files = ModelFiles(name, None)
         files.fetch_weights()
         weight_files(files.folder)  # A mirror may list weights that it does not hand over.
     except ModelError as error:
-        pytest.skip(f"the hub cannot serve {SMOL}: {error}")
-    return Model(SMOL, files.folder, real=True)
+        pytest.skip(f"the hub cannot serve {name}: {error}")
+    return files.folder
+
+
+@pytest.fixture(scope="session")
+def smol():
+    return Model(SMOL, downloaded(SMOL), real=True)
 
 
 @pytest.fixture(scope="session")

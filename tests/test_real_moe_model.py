@@ -12,10 +12,9 @@ import transformers
 
 from conformance_tests.kit.reference_routing import reference_routing
 from conformance_tests.runner.test_models import PASSAGE
-from fd_backends import LLM, ModelError, SamplingParams
+from fd_backends import LLM, SamplingParams
 from fd_backends.contract import QuantizedFormat
-from fd_backends.engine.lifecycle.model_files import ModelFiles
-from tests.conftest import ROOT
+from tests.conftest import ROOT, downloaded
 from tests.server.conftest import running
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -24,17 +23,17 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("granite")]
 
 @pytest.fixture(scope="module")
 def folder():
-    try:
-        (files := ModelFiles(GRANITE, None)).fetch_weights()
-    except ModelError as error:
-        pytest.skip(f"the hub cannot serve {GRANITE}: {error}")
-    return files.folder
+    return downloaded(GRANITE)
 
 
 @pytest.fixture(scope="module")
 def llm(folder):
     with LLM(folder, backend="cpu") as llm:
         yield llm
+
+
+def logprobs(entries, tokens):
+    return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
 
 
 def test_logprobs_and_experts_match_transformers_up_to_a_true_near_tie(llm, folder):
@@ -51,8 +50,7 @@ def test_logprobs_and_experts_match_transformers_up_to_a_true_near_tie(llm, fold
 
     with torch.no_grad():
         expected = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    entries = result.prompt_logprobs[1:] + output.logprobs
-    actual = [entry[token].logprob for entry, token in zip(entries, tokens[1:], strict=True)]
+    actual = logprobs(result.prompt_logprobs[1:] + output.logprobs, tokens[1:])
     assert actual[:end] == pytest.approx(
         expected[range(end), tokens[1 : end + 1]].tolist(), abs=1e-3
     )
@@ -73,10 +71,6 @@ def test_it_is_served_under_a_schema_with_its_experts(llm):
     assert "Paris" in answer.values()
     routed = np.load(io.BytesIO(base64.b64decode(choice["routed_experts"])))
     assert routed.shape == (reply["usage"]["total_tokens"] - 1, 24, 8) and routed.max() == 31
-
-
-def logprobs(entries, tokens):
-    return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
 
 
 def scored(llm, tokens):
