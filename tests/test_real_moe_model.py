@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.overrides import TorchFunctionMode
 
 from conformance_tests.kit.reference_routing import reference_routing
 from conformance_tests.runner.test_models import PASSAGE
@@ -32,16 +33,20 @@ def llm(folder):
         yield llm
 
 
+@pytest.fixture(scope="module")
+def reference(folder):
+    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
+
+
 def logprobs(entries, tokens):
     return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
 
 
-def test_logprobs_and_experts_match_transformers_up_to_a_true_near_tie(llm, folder):
+def test_logprobs_and_experts_match_transformers_up_to_a_true_near_tie(llm, reference):
     asked = {"prompt_logprobs": 0, "logprobs": 0, "return_routed_experts": True}
     [result] = llm.generate(PASSAGE, SamplingParams(max_tokens=8, temperature=0, **asked))
     [output] = result.outputs
     tokens = result.prompt_token_ids + output.token_ids
-    reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     routing = reference_routing(reference, tokens[:-1])
     differing = np.argwhere((np.sort(output.routed_experts) != routing.ids).any(axis=2))
     end = differing[0, 0] if len(differing) else len(tokens) - 1
@@ -79,24 +84,42 @@ def scored(llm, tokens):
 
 
 def reply_and_score(folder, mode):
-    """A text's tokens and logprobs in one mode. Scoring must repeat what decoding gave."""
+    """A text's tokens, logprobs and experts in one mode. Scoring must repeat what decoding gave."""
+    params = SamplingParams(max_tokens=6, seed=1, logprobs=0, return_routed_experts=True)
     with LLM(folder, backend="cpu", quantization=mode, enable_prefix_caching=False) as rounded:
-        [result] = rounded.generate(PASSAGE, SamplingParams(max_tokens=6, seed=1, logprobs=0))
+        [result] = rounded.generate(PASSAGE, params)
         [output] = result.outputs
         actual = scored(rounded, tokens := result.prompt_token_ids + output.token_ids)
     assert actual[-len(output.token_ids) :].tolist() == logprobs(output.logprobs, output.token_ids)
-    return tokens, actual
+    return tokens, actual, output.routed_experts
 
 
 @torch.no_grad()
-def scored_by_transformers(folder, tokens, round_groups):
-    """The logprobs of a text, after each 32 weights of all but the routers have been rounded."""
+def scored_by_transformers(reference, tokens):
+    rows = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
+    return rows[range(len(rows)), tokens[1:]].numpy()
+
+
+@torch.no_grad()
+def with_rounded_weights(folder, round_groups):
+    """The reference, after each 32 weights of all but the routers have been rounded."""
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
     for name, weight in reference.named_parameters():
         if weight.ndim > 1 and "router" not in name:
             weight.copy_(round_groups(weight.view(-1, 32)).view_as(weight))
-    rows = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    return rows[range(len(rows)), tokens[1:]].numpy()
+    return reference
+
+
+class ReplayedRouting(TorchFunctionMode):
+    """Has each layer's router in transformers choose the given experts."""
+
+    def __init__(self, routed):
+        self._layers = iter(torch.tensor(routed.astype(np.int64)).unbind(1))
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        if func is torch.Tensor.topk:
+            return args[0].gather(1, ids := next(self._layers)), ids
+        return func(*args, **kwargs or {})
 
 
 def test_wint8_matches_transformers_on_its_weights_and_loses_no_more_than_plain_rounding(
@@ -111,13 +134,24 @@ def test_wint8_matches_transformers_on_its_weights_and_loses_no_more_than_plain_
         scales = (groups.abs().amax(1, keepdim=True) / 127).clamp_min(1e-30)
         return (groups / scales).round() * scales
 
-    tokens, actual = reply_and_score(folder, "wint8")
-    assert actual == pytest.approx(scored_by_transformers(folder, tokens, as_we_round), abs=1e-3)
-    unrounded, plain = scored(llm, tokens), scored_by_transformers(folder, tokens, plainly)
+    tokens, actual, _ = reply_and_score(folder, "wint8")
+    same, plain = (
+        scored_by_transformers(with_rounded_weights(folder, rounding), tokens)
+        for rounding in (as_we_round, plainly)
+    )
+    assert actual == pytest.approx(same, abs=1e-3)
+    unrounded = scored(llm, tokens)
     assert 0 < abs(actual - unrounded).mean() <= abs(plain - unrounded).mean()
 
 
 @pytest.mark.parametrize(("mode", "loss"), [("w8a8", 0.05), ("wint4", 0.4), ("w4a8", 0.4)])
-def test_each_other_mode_stays_near_the_16_bit_model(llm, folder, mode, loss):
-    tokens, actual = reply_and_score(folder, mode)
-    assert 0 < np.median(abs(actual - scored(llm, tokens))) < loss
+def test_each_other_mode_stays_near_the_16_bit_model(folder, reference, mode, loss):
+    """The reference takes our experts, as a trainer would.
+
+    With rounded activations, a last bit can send a token to another expert. Without the replay,
+    the loss would be a matter of chance, and differ by half between AVX2 and AVX-512.
+    """
+    tokens, actual, routed = reply_and_score(folder, mode)
+    with ReplayedRouting(routed):
+        expected = scored_by_transformers(reference, tokens)
+    assert 1e-3 < np.median(abs(actual - expected)) < loss
