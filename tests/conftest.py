@@ -1,5 +1,6 @@
 import contextlib
 import json
+import logging
 import os
 import shutil
 import sys
@@ -30,6 +31,13 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def default_log_levels():
+    """Importing Paddle changes the root's level, and a command changes ours."""
+    logging.getLogger().setLevel(logging.WARNING)
+    logging.getLogger("fd_backends").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")
