@@ -70,15 +70,16 @@ def test_the_whole_suite_passes(backend, device, name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
 @pytest.mark.parametrize("backend", ATTENTION_KERNELS)
-def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(install, backend, dtype):
+def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(install, backend):
     install("pretended", module="tests.paddle_devices.pretended_chips")
-    report = run_suite(f"pretended-{backend}", Settings(dtypes=(dtype,)))
+    report = run_suite(f"pretended-{backend}", Settings())
     assert_passed(report)
-    idle = {kernel.name for kernel in report.kernels if not kernel.calls}
-    assert not report.given_up and idle <= ({"batched_gemm"} if dtype == "float16" else set())
-    assert {kernel.name for kernel in report.kernels} >= ATTENTION_KERNELS[backend]
+    idle = {(kernel.name, kernel.dtype) for kernel in report.kernels if not kernel.calls}
+    assert not report.given_up and idle <= {("batched_gemm", "float16")}
+    for dtype in ("bfloat16", "float16"):
+        declared = {kernel.name for kernel in report.kernels if kernel.dtype == dtype}
+        assert declared >= ATTENTION_KERNELS[backend]
 
 
 @pytest.mark.slow

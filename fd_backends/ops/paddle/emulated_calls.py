@@ -65,18 +65,23 @@ def _attend(
     (count, heads, dim), kv_heads = queries.shape, keys.shape[1]
     wide: Any = np.float64 if queries.dtype == np.float64 else np.float32
     grouped = queries.astype(wide).reshape(count, kv_heads, -1, dim).transpose(1, 2, 0, 3)
-    keys, values = (part.astype(wide).transpose(1, 0, 2)[:, None] for part in (keys, values))
-    out, run = np.empty_like(grouped), max(1, _SCORES_AT_ONCE // (heads * keys.shape[2]))
+    keys, values = (part.astype(wide, copy=False).swapaxes(0, 1) for part in (keys, values))
+    out, run = np.empty_like(grouped), max(1, _SCORES_AT_ONCE // (heads * keys.shape[1]))
     for start in range(0, count, run):
         rows = grouped[:, :, start : start + run]
-        seen = min(keys.shape[2], start + run + offset)
-        hidden = ~np.tri(rows.shape[2], seen, start + offset, bool)
+        seen = min(keys.shape[1], start + run + offset)
+        by_all = min(max(0, start + offset), seen)  # Every row sees so many keys.
+        hidden = ~np.tri(rows.shape[2], seen - by_all, start + offset - by_all, bool)
         with np.errstate(invalid="ignore"):
-            scores = rows @ keys[:, :, :seen].swapaxes(2, 3) * wide(scale)
-            scores[:, :, hidden] = -np.inf
-            weights = np.exp(scores - scores.max(3, keepdims=True))
-            sums = weights @ values[:, :, :seen]
-            out[:, :, start : start + run] = sums / weights.sum(3, keepdims=True)
+            # The heads of a group count as more rows, which makes one large product.
+            scores = rows.reshape(kv_heads, -1, dim) @ keys[:, :seen].swapaxes(1, 2)
+            scores *= wide(scale)
+            by_head = scores.reshape(*rows.shape[:3], seen)
+            np.copyto(by_head[..., by_all:], -np.inf, where=hidden)
+            scores -= scores.max(2, keepdims=True)
+            weights = np.exp(scores, out=scores)
+            sums = weights @ values[:, :seen] / weights.sum(2, keepdims=True)
+            out[:, :, start : start + run] = sums.reshape(rows.shape)
     return out.transpose(2, 0, 1, 3).reshape(queries.shape)
 
 
