@@ -192,7 +192,7 @@ def test_bad_word_loses_its_last_token(llm, word, text, kept):
         {"max_tokens": -1},
         {"min_tokens": 17},
         {"n": 2, "max_tokens": 0},
-        {"seed": -1},
+        {"seed": -2},
         {"seed": 2**64},
         {"logprobs": -2},
         {"logprobs": 332},

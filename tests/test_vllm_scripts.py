@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import itertools
 import json
 import logging
 import pickle
@@ -246,6 +247,41 @@ def test_a_truncated_prompt_is_what_transformers_would_keep(make_llm, either_mod
         expected = reference.encode(text, truncation=True, max_length=kept)
         assert llm.generate(text, params)[0].prompt_token_ids == expected
         assert llm.generate([*range(50)], params)[0].prompt_token_ids == [*range(50 - kept, 50)]
+
+
+def test_tokenization_kwargs_act_as_they_do_in_transformers(make_llm, either_model):
+    llm, text, params = make_llm(either_model.folder), "the 是 and, " * 5, SamplingParams()
+    reference = transformers.AutoTokenizer.from_pretrained(
+        either_model.folder, truncation_side="left"
+    )
+    for special, kept in itertools.product((True, False), (None, 9)):
+        asked = {"add_special_tokens": special, "truncate_prompt_tokens": kept}
+        [result] = llm.generate(text, params, tokenization_kwargs=asked)
+        assert result.prompt_token_ids == reference.encode(
+            text, add_special_tokens=special, truncation=bool(kept), max_length=kept
+        )
+    [cut] = llm.chat(HELLO, params, tokenization_kwargs={"truncate_prompt_tokens": 5})
+    assert cut.prompt_token_ids == llm.chat(HELLO, params)[0].prompt_token_ids[-5:]
+    assert params == SamplingParams()
+
+
+@pytest.mark.parametrize(
+    ("asked", "cause"),
+    [
+        ({"padding": "max_length"}, "not .'padding'"),
+        ({"add_special_tokens": "no"}, "add_special_tokens"),
+        ({"add_special_tokens": True}, "the template writes them"),
+        ({"truncate_prompt_tokens": 4}, "differs"),
+        (["truncate_prompt_tokens"], "a dict"),
+    ],
+)
+def test_tokenization_kwargs_that_cannot_be_followed_are_refused(llm, asked, cause):
+    with pytest.raises(InvalidRequestError, match=cause):
+        llm.chat(HELLO, SamplingParams(truncate_prompt_tokens=3), tokenization_kwargs=asked)
+
+
+def test_a_seed_of_minus_one_is_no_seed():
+    assert SamplingParams(seed=-1) == SamplingParams() != SamplingParams(seed=0)
 
 
 def test_the_prefix_cache_can_be_reset(llm, model):

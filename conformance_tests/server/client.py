@@ -12,7 +12,7 @@ import httpx
 MOST_REQUESTS: Final = 100
 _MOST_BYTES: Final = 64 << 20
 _REFUSALS: Final = (400, 404, 405, 422, 501)
-# FastDeploy samples a temperature of 0 at 1, and its `top_p` goes no lower than this.
+# Older versions of FastDeploy sample a temperature of 0 at 1. Its `top_p` goes no lower than this.
 _GREEDY: Final = {"temperature": 0, "top_p": 1e-5, "seed": 1}
 
 

@@ -79,7 +79,7 @@ class SamplingParams:
     allowed_token_ids: Sequence[int] | None = None
     """The only tokens that may be drawn."""
     seed: int | None = None
-    """From 0 to 2**64 - 1."""
+    """From 0 to 2**64 - 1. As in vLLM, -1 is the same as None."""
     stop: str | Sequence[str] | None = ()
     stop_token_ids: Sequence[int] | None = ()
     ignore_eos: bool = False
@@ -176,6 +176,10 @@ def _temperature(field: str, value: Any) -> float:
     return temperature
 
 
+def _seed(field: str, value: Any) -> int | None:
+    return None if (seed := checks.integer(field, value, -1, 2**64 - 1)) == -1 else seed
+
+
 def _logit_bias(field: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.refuse(field, "a dict from token id to bias", value)
@@ -238,7 +242,7 @@ _CHECKS: Final[Mapping[str, Callable[[str, Any], object]]] = {
     "frequency_penalty": partial(checks.number, low=-2, high=2),
     "logit_bias": _logit_bias,
     "bad_words": partial(_strings, most=10_000),
-    "seed": partial(checks.integer, low=0, high=2**64 - 1),
+    "seed": _seed,
     "stop": partial(_strings, most=256),
     "stop_token_ids": _token_ids,
     "ignore_eos": checks.boolean,

@@ -46,7 +46,9 @@ def test_a_trainers_round(server, root, make_llm):
         held = pool.submit(server.complete)
         until(lambda: server.metric("num_requests_waiting") == 1)
         assert post("/v1/sleep?tags=weight,kv_cache").is_success
-        assert post("/v1/update_weights", json={"version": "step-1"}).is_success
+        assert post("/v1/update_weights?version=step-1&verify_checksum=false").is_success
+        update = {"version": "step-1", "verify_checksum": False}
+        assert post("/v1/update_weights", json=update).is_success
         assert post("/v1/wakeup").json()["is_paused"]
         assert server.http.get("/health").is_success and not held.done()
         assert post("/v1/resume").json() == {"is_paused": False, "weight_version": "step-1"}
@@ -97,6 +99,7 @@ def test_nothing_outside_the_folder_is_read_and_a_refusal_changes_nothing(server
         ({"path": "pickled"}, "safetensors"),
         ({"path": "short"}, "cannot read"),
         ({"path": "step-1", "rsync_config": {"a": 1}}, "rsync_config"),
+        ({"path": "step-1", "verify_checksum": True}, "verify_checksum"),
     ):
         response = server.http.post("/v1/update_weights", json=body)
         assert response.status_code == 400 and cause in response.json()["error"]["message"], body

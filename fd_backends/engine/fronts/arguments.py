@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine.engine import Engine
+from fd_backends.engine.fronts.tokenization import Tokenization
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.keywords import read_options
@@ -37,10 +37,22 @@ def each_prompt(prompts: Any) -> list[Prompt]:
 
 
 def prepare_prompts(
-    engine: Engine, prompts: Sequence[Prompt], params: Params, *, stream: bool
+    engine: Engine,
+    prompts: Sequence[Prompt],
+    params: Params,
+    *,
+    stream: bool,
+    tokenization_kwargs: Mapping[str, Any] | None = None,
 ) -> list[Request]:
     """Prepare a request for each prompt."""
-    return prepare_each(partial(engine.prepare, stream=stream), prompts, params)
+    asked = Tokenization.read(tokenization_kwargs)
+    special = asked.add_special_tokens is not False
+
+    def prepare(prompt: Prompt, own: SamplingParams) -> Request:
+        own = asked.applied_to(own)
+        return engine.prepare(prompt, own, add_special_tokens=special, stream=stream)
+
+    return prepare_each(prepare, prompts, params)
 
 
 def prepare_each(

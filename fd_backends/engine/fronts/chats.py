@@ -6,12 +6,13 @@ import dataclasses
 import json
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine.engine import Engine
 from fd_backends.engine.fronts.arguments import Params, prepare_each
+from fd_backends.engine.fronts.tokenization import Tokenization
 from fd_backends.engine.inputs.chat import render_with_tools
 from fd_backends.engine.inputs.request import Request, report_tool_calls
 from fd_backends.guided import GuidedDecodingParams
@@ -73,13 +74,25 @@ class ChatOptions:
 
 
 def prepare_chats(
-    engine: Engine, messages: Any, params: Params, options: ChatOptions, *, stream: bool
+    engine: Engine,
+    messages: Any,
+    params: Params,
+    options: ChatOptions,
+    *,
+    stream: bool,
+    tokenization_kwargs: Mapping[str, Any] | None = None,
 ) -> list[Request]:
     """Prepare a request for one conversation, or for each in a list of them."""
     several = (
         isinstance(messages, list | tuple) and messages and isinstance(messages[0], list | tuple)
     )
-    prepare = partial(prepare_chat, engine, options=options, stream=stream)
+    if (asked := Tokenization.read(tokenization_kwargs)).add_special_tokens:
+        raise InvalidRequestError("add_special_tokens", "must be False: the template writes them")
+
+    def prepare(conversation: Any, own: SamplingParams) -> Request:
+        own = asked.applied_to(own)
+        return prepare_chat(engine, conversation, own, options=options, stream=stream)
+
     return prepare_each(prepare, messages if several else [messages], params)
 
 

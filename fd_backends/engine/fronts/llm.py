@@ -63,14 +63,19 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **foreign: Any,
     ) -> list[RequestOutput]:
         """Return one output per prompt, in order. `use_tqdm` shows progress on a terminal.
 
+        `tokenization_kwargs` may hold `add_special_tokens` and `truncate_prompt_tokens`.
         `foreign` takes vLLM's other arguments when they ask for nothing, as `lora_request=None`.
         """
         check_foreign_arguments("generate", foreign)
-        return self._gather(self._prepare(prompts, sampling_params, stream=False), use_tqdm)
+        requests = self._prepare(
+            prompts, sampling_params, stream=False, tokenization_kwargs=tokenization_kwargs
+        )
+        return self._gather(requests, use_tqdm)
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
@@ -93,6 +98,7 @@ class LLM:
         chat_template: str | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **foreign: Any,
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template.
@@ -109,7 +115,8 @@ class LLM:
             tool_choice,
         )
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
-        return self._gather(run_uninterrupted(partial(prepare, stream=False)), use_tqdm)
+        whole = partial(prepare, stream=False, tokenization_kwargs=tokenization_kwargs)
+        return self._gather(run_uninterrupted(whole), use_tqdm)
 
     def stream_chat(
         self,
@@ -198,8 +205,8 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    def _prepare(self, prompts: Any, params: Params, *, stream: bool) -> list[Request]:
-        prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), params, stream=stream)
+    def _prepare(self, prompts: Any, params: Params, **how: Any) -> list[Request]:
+        prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), params, **how)
         return run_uninterrupted(prepare)
 
     def _control(self, action: Callable[[Step], _T]) -> _T:

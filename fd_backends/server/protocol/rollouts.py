@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, WithJsonSchema
 
-from fd_backends.server.protocol.base import Described, NonEmptyString, RequestModel
+from fd_backends.server.protocol.base import Described, NonEmptyString, RequestModel, only
 
 
 class PauseRequest(RequestModel):
@@ -53,3 +53,9 @@ class UpdateWeightsRequest(RequestModel):
     """The name of the new weights, which replies report as `weight_version`."""
     path: NonEmptyString | None = None
     """A folder under `--weights-dir`. The default is `version`, or else `--weights-dir` itself."""
+    verify_checksum: Annotated[
+        Literal[False],
+        only(False),
+        BeforeValidator(lambda value: False if value == "false" else value),  # From a query.
+    ] = False
+    """FastDeploy's field for weights that come over a network. Only false is accepted."""
