@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fd_backends.contract import InvalidRequestError
@@ -47,4 +47,6 @@ class Tokenization:
             raise InvalidRequestError(
                 "truncate_prompt_tokens", "differs between SamplingParams and tokenization_kwargs"
             )
-        return replace(params, truncate_prompt_tokens=self.truncate_prompt_tokens)
+        copy = params.clone()  # Assigning checks this one field, and not all for each prompt.
+        copy.truncate_prompt_tokens = self.truncate_prompt_tokens  # type: ignore[misc]
+        return copy
