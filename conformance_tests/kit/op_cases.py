@@ -14,7 +14,14 @@ from conformance_tests.kit.experiments import first_broken_basic
 from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.script import Blocks, Script, Seq, describe, ints
 from conformance_tests.kit.shadow import Shadow
-from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions, Tensor
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    HeadNorm,
+    RopeOptions,
+    Tensor,
+)
 from fd_backends.kernels.limits import nearest
 
 _READS_UNUSED_SLOTS: Final = (
@@ -182,3 +189,23 @@ def far_block_script(block_size: int, num_blocks: int) -> Script:
         [seq[block_size : block_size + 2] for seq in seqs],
         [seq[block_size + 2] for seq in seqs],
     ]
+
+
+def rope_options(
+    shadow: Shadow,
+    heads: int,
+    kv_heads: int,
+    dim: int,
+    *,
+    normed: bool = False,
+    interleaved: bool = False,
+) -> RopeOptions:
+    """The options of a rotation, with seeded weights for the heads' norms if it is `normed`."""
+    weights = [shadow.weight("norm", part) for part in 1 + noise(2, dim) / 4]
+    return RopeOptions(
+        num_heads=heads,
+        num_kv_heads=kv_heads,
+        head_dim=dim,
+        interleaved=interleaved,
+        norm=HeadNorm(query=weights[0], key=weights[1], eps=1e-6) if normed else None,
+    )

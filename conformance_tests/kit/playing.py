@@ -13,6 +13,7 @@ from conformance_tests.kit.experiments import first_broken_basic, simpler_recipe
 from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.models import Model
 from conformance_tests.kit.played import Played
+from conformance_tests.kit.recipes import Recipe
 from conformance_tests.kit.script import Script, Seq, cut_to_fit
 from conformance_tests.kit.shadow import Shadow
 from conformance_tests.kit.subject import Subject
@@ -144,3 +145,16 @@ def _trace_to_an_op(
             "none: each op of the forward pass agrees with its definition, so look at the runner, "
             "`logprobs` or `draw`"
         )
+
+
+def ragged_script() -> Script:
+    """Two sequences of odd lengths, which take turns to prefill and decode."""
+    a, b = Seq("A", 69), Seq("B", 7)
+    return [[a[:65], b[:5]], [b[5], a[65:68]], [a[68], b[6]]]
+
+
+def play_briefly(subject: Subject, recipe: Recipe, script: Script | None = None) -> None:
+    """Play a short script on one of many models, and then let the reference's weights go."""
+    model, blocks = subject.model_of(recipe), subject.blocks_for(200)
+    play(subject, script or ragged_script(), model, num_blocks=blocks, warm_up=False)
+    model.unload()

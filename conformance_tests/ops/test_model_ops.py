@@ -3,9 +3,10 @@
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import pytest
 
-from conformance_tests.kit.op_cases import angles, attend, noise
+from conformance_tests.kit.op_cases import angles, attend, noise, rope_options
 from conformance_tests.kit.script import Seq, ints
 from fd_backends.contract import Feature, HeadNorm, RopeOptions
+from fd_backends.kernels.limits import nearest
 
 FORMATS = ("float32", "bfloat16", "float16")
 
@@ -239,3 +240,40 @@ def test_deterministic_ops(subject, judge):
     test_attention_long(shadow, judge)
     a = Seq("A", 603)
     attend(shadow, judge, [[a[:600]], [a[600]], [a[601:603]]], 2, 1, 128, window=70)
+
+
+def test_outliers(subject, shadow, judge):
+    """A few values may be thousands of times the others, as in real models, and harm none."""
+    peak, width = subject.outlier_peak, 1024
+    x = noise(6, width)
+    x[::2, [5, 700, 1023]] = peak, -peak / 4, peak / 16
+    judge.scenario = f"[6, {width}], where three values of every other row reach up to {peak:g}"
+    tensor = shadow.activations(x)
+    for residual in (None, tensor):
+        shadow.add_rms_norm(tensor, residual, shadow.weight("norm", 1 + noise(width) / 4), 1e-6)
+    for damping in (1, 1 / 1024):  # The weights of an outlier's channel are often small.
+        values = noise(64, width) / 8
+        values[:, [5, 700, 1023]] *= damping
+        shadow.linear(tensor, shadow.weight("linear", values.astype("bfloat16")))
+        shadow.logits(tensor, shadow.weight("linear", values.astype("bfloat16")))
+    x[:, 5], x[:, 6], x[:, width // 2 + 5], x[:, 700 - width // 2] = 400, -400, peak / 400, 1
+    x[:, 1023 - width // 2] = 1
+    shadow.gated_silu(shadow.activations(x))
+    for normed in (False, True):
+        rope = rope_options(shadow, 4, 2, 128, normed=normed)
+        shadow.rope(tensor, angles(shadow, [0, 1, 2, 50, 900, 31], 64), rope)
+
+    def with_outliers(heads):
+        """Keys have one large channel that the queries hardly use, and values have another."""
+        heads[:, :-4, 3] /= 256
+        heads[:, -4:-2, 3] *= 256
+        heads[::3, -2:, 9] *= peak / 5
+
+    a = Seq("A", 40)
+    attend(
+        shadow,
+        judge,
+        [[a[:38]], [a[38]], [a[39]]],
+        dim=nearest(64, shadow.aim.head_dims),
+        edit=with_outliers,
+    )

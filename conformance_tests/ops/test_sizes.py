@@ -7,7 +7,7 @@ import pytest
 
 from conformance_tests.kit import sampling_checks
 from conformance_tests.kit.long_attention import LongContext
-from conformance_tests.kit.op_cases import angles, attend, far_block_script, noise
+from conformance_tests.kit.op_cases import angles, attend, far_block_script, noise, rope_options
 from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, VOCAB_SIZE
 from conformance_tests.kit.sampling_cases import crowd, high_ids, many_wide_rows
 from conformance_tests.kit.script import Seq, ints
@@ -18,19 +18,8 @@ from conformance_tests.kit.sizes import (
     WINDOWS,
     large_cache_blocks,
 )
-from fd_backends.contract import CacheShape, HeadNorm, RopeOptions
+from fd_backends.contract import CacheShape
 from fd_backends.kernels.limits import nearest
-
-
-def rope_options(shadow, heads, kv_heads, dim, *, normed=False, interleaved=False):
-    weights = [shadow.weight("norm", part) for part in 1 + noise(2, dim) / 4]
-    return RopeOptions(
-        num_heads=heads,
-        num_kv_heads=kv_heads,
-        head_dim=dim,
-        interleaved=interleaved,
-        norm=HeadNorm(query=weights[0], key=weights[1], eps=1e-6) if normed else None,
-    )
 
 
 def product(shadow, judge, inputs, outputs, row_counts, op="linear", biased=False):
@@ -183,43 +172,6 @@ def test_large_cache(subject, shadow, judge):
     block_bytes, free = shadow.cache_block_bytes(shape), shadow.free_memory().num_bytes
     blocks = large_cache_blocks(subject.sizes, size, block_bytes, free)
     attend(shadow, judge, far_block_script(size, blocks), kv_heads=1, dim=dim, num_blocks=blocks)
-
-
-def test_outliers(subject, shadow, judge):
-    """A few values may be thousands of times the others, as in real models, and harm none."""
-    peak, width = subject.outlier_peak, 1024
-    x = noise(6, width)
-    x[::2, [5, 700, 1023]] = peak, -peak / 4, peak / 16
-    judge.scenario = f"[6, {width}], where three values of every other row reach up to {peak:g}"
-    tensor = shadow.activations(x)
-    for residual in (None, tensor):
-        shadow.add_rms_norm(tensor, residual, shadow.weight("norm", 1 + noise(width) / 4), 1e-6)
-    for damping in (1, 1 / 1024):  # The weights of an outlier's channel are often small.
-        values = noise(64, width) / 8
-        values[:, [5, 700, 1023]] *= damping
-        shadow.linear(tensor, shadow.weight("linear", values.astype("bfloat16")))
-        shadow.logits(tensor, shadow.weight("linear", values.astype("bfloat16")))
-    x[:, 5], x[:, 6], x[:, width // 2 + 5], x[:, 700 - width // 2] = 400, -400, peak / 400, 1
-    x[:, 1023 - width // 2] = 1
-    shadow.gated_silu(shadow.activations(x))
-    for normed in (False, True):
-        rope = rope_options(shadow, 4, 2, 128, normed=normed)
-        shadow.rope(tensor, angles(shadow, [0, 1, 2, 50, 900, 31], 64), rope)
-
-    def with_outliers(heads):
-        """Keys have one large channel that the queries hardly use, and values have another."""
-        heads[:, :-4, 3] /= 256
-        heads[:, -4:-2, 3] *= 256
-        heads[::3, -2:, 9] *= peak / 5
-
-    a = Seq("A", 40)
-    attend(
-        shadow,
-        judge,
-        [[a[:38]], [a[38]], [a[39]]],
-        dim=nearest(64, shadow.aim.head_dims),
-        edit=with_outliers,
-    )
 
 
 def test_largest_vocabulary(shadow, judge):

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from conformance_tests.kit import crafted_models as crafted
 from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.playing import play
+from conformance_tests.kit.playing import play, play_briefly
 from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Seq, prefill_then_decode
 from fd_backends import ModelError, SamplingParams
@@ -138,3 +139,15 @@ def test_model_info_and_close(subject, judge):
     driver.step(batch := driver.batch([Seq("A", 9)[:]]), None)
     driver.runner.forward(batch)
     driver.runner.close()
+
+
+def test_outliers(subject):
+    """A few activations may be thousands of times the others, as in real models."""
+    play_briefly(subject, crafted.outlier_model(subject.recipe, subject.outlier_peak))
+
+
+def test_long_sums(subject):
+    """A product over 25,600 values is as precise as a sum in float32 makes it."""
+    a = Seq("A", 40)
+    script = [[a[:34]], *([a[at]] for at in range(34, 40))]
+    play_briefly(subject, crafted.long_sum_model(subject.recipe), script)

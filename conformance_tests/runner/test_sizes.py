@@ -9,7 +9,7 @@ from conformance_tests.kit import crafted_models as crafted
 from conformance_tests.kit import sampling_checks
 from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.op_cases import far_block_script
-from conformance_tests.kit.playing import play
+from conformance_tests.kit.playing import play, play_briefly
 from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, RECIPES
 from conformance_tests.kit.sampling_cases import crowd, high_ids, many_wide_rows
 from conformance_tests.kit.script import Seq, ints
@@ -24,20 +24,6 @@ from conformance_tests.kit.sizes import (
     large_cache_blocks,
 )
 from fd_backends.contract import LogitEdits
-
-
-def ragged_script():
-    a, b = Seq("A", 69), Seq("B", 7)
-    return [[a[:65], b[:5]], [b[5], a[65:68]], [a[68], b[6]]]
-
-
-def play_briefly(subject, recipe, script=None):
-    """The reference's weights are let go afterwards, since there are many such models."""
-    model = subject.model_of(recipe)
-    play(
-        subject, script or ragged_script(), model, num_blocks=subject.blocks_for(200), warm_up=False
-    )
-    model.unload()
 
 
 def with_shape(subject, model, hidden):
@@ -221,18 +207,6 @@ def test_large_scores(subject):
     c = Seq("C", 2, [crafted.REPELLED] * 3)
     model = subject.model_of(needle_recipe(subject, 256, score=150))
     play(subject, [[a[:54], c[:]], [a[54], b[0]], [a[55]]], model)
-
-
-def test_outliers(subject):
-    """A few activations may be thousands of times the others, as in real models."""
-    play_briefly(subject, crafted.outlier_model(subject.recipe, subject.outlier_peak))
-
-
-def test_long_sums(subject):
-    """A product over 25,600 values is as precise as a sum in float32 makes it."""
-    a = Seq("A", 40)
-    script = [[a[:34]], *([a[at]] for at in range(34, 40))]
-    play_briefly(subject, crafted.long_sum_model(subject.recipe), script)
 
 
 def test_large_step(subject):
