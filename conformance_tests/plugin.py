@@ -44,7 +44,8 @@ _PASSED_SELF_TESTS: Final = pytest.StashKey[dict[str, set[Hashable]]]()
 _FILE_ORDER: Final = (
     "test_model_ops", "test_sampling_ops", "test_kernels", "test_schedules", "test_models",
     "test_sampling", "test_same_bits", "test_generation", "test_guided", "test_updates",
-    "test_plugin", "test_experts", "test_sizes", "test_memory",
+    "test_plugin", "test_experts", "test_quantized", "test_speculation", "test_sizes",
+    "test_memory",
 )  # fmt: skip
 """Within a tier, the simplest checks come first, so that the first failure is near its cause."""
 
@@ -60,6 +61,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--block-size", type=int, help="by default, the backend's own")
     add("--model", help="a real checkpoint to check as well")
     add("--check", action="append", default=[], help="run only this check, or this tier")
+    add("--quick", action="store_true", help="leave out the checks of size and the soak")
     add("--thorough", action="store_true", help="a 128k context, real layers and a long soak")
     add(
         "--check-timeout",
@@ -73,7 +75,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    """Register the suite's marker."""
+    """Register the suite's markers."""
+    config.addinivalue_line("markers", "size: a check of size or a soak, which --quick leaves out")
     config.addinivalue_line("markers", "thorough: a check that runs only with --thorough")
 
 
@@ -82,6 +85,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
     config, option = session.config, session.config.option
     if not option.backend:
         raise pytest.UsageError("name the backend to check with --backend")
+    if option.quick and option.thorough:
+        raise pytest.UsageError("give either --quick or --thorough")
     settings = config.stash[_SETTINGS] = Settings(
         dtypes=tuple(option.dtype),
         emulate=option.emulate,
@@ -90,6 +95,7 @@ def pytest_sessionstart(session: pytest.Session) -> None:
         block_size=option.block_size,
         model=option.model,
         checks=tuple(option.check),
+        quick=option.quick,
         thorough=option.thorough,
         timeout=option.check_timeout,
     )
@@ -149,30 +155,30 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
     settings = config.stash[_SETTINGS]
     names = {item: check_name(item) for item in items}
 
-    for pattern in settings.checks:
-        if not any(selects(pattern, name) for name in names.values()):
-            raise pytest.UsageError(f"there is no check or tier named {pattern!r}")
-
     def place(item: pytest.Item) -> tuple[int, int]:
         """Tests from outside the suite, which pytest may have collected too, come last."""
         tier, file = item.path.parent.name, item.path.stem
-        return (
-            (TIERS.index(tier), _FILE_ORDER.index(file))
-            if tier in TIERS and file in _FILE_ORDER
-            else (len(TIERS), 0)
-        )
+        if not item.path.is_relative_to(Path(__file__).parent):
+            return len(TIERS), 0
+        return TIERS.index(tier), _FILE_ORDER.index(file)
 
-    def is_wanted(item: pytest.Item) -> bool:
-        return (
-            any(selects(pattern, names[item]) for pattern in settings.checks or [names[item]])
-            and bool(settings.model or "real_model" not in getattr(item, "fixturenames", ()))
-            and (settings.thorough or item.get_closest_marker("thorough") is None)
-        )
+    def why_left_out(item: pytest.Item) -> str | None:
+        if not settings.model and "real_model" in getattr(item, "fixturenames", ()):
+            return "needs --model"
+        if not settings.thorough and item.get_closest_marker("thorough"):
+            return "needs --thorough"
+        if settings.quick and item.get_closest_marker("size"):
+            return "is left out by --quick"
+        return None
 
-    items[:] = filter(is_wanted, sorted(items, key=place))
+    asked = set() if settings.checks else set(items)
     for pattern in settings.checks:
-        if not any(selects(pattern, names[item]) for item in items) and "real_layer" in pattern:
-            raise pytest.UsageError(f"the check {pattern!r} needs --thorough")
+        if not (named := [item for item in items if selects(pattern, names[item])]):
+            raise pytest.UsageError(f"there is no check or tier named {pattern!r}")
+        if all(map(why_left_out, named)):
+            raise pytest.UsageError(f"the check {pattern!r} {why_left_out(named[0])}")
+        asked.update(named)
+    items[:] = [one for one in sorted(items, key=place) if one in asked and not why_left_out(one)]
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -26,6 +26,7 @@ class Settings:
     block_size: int | None = None
     model: str | None = None
     checks: tuple[str, ...] = ()
+    quick: bool = False
     thorough: bool = False
     exitfirst: bool = False
     timeout: float = DEFAULT_TIMEOUT
@@ -45,13 +46,15 @@ class Settings:
         pairs += [("tensor-parallel-size", str(self.ranks))] * (self.ranks > 1)
         pairs += [("block-size", str(self.block_size))] * bool(self.block_size)
         pairs += [("check-timeout", f"{self.timeout:g}")] * (self.timeout != DEFAULT_TIMEOUT)
-        switches = [name for name in ("emulate", "thorough", "exitfirst") if getattr(self, name)]
+        switches = [
+            name for name in ("emulate", "quick", "thorough", "exitfirst") if getattr(self, name)
+        ]
         return [f"--{name}={value}" for name, value in pairs] + [f"--{name}" for name in switches]
 
     def rerun(self, backend: str, dtype: str, check: str) -> str:
         """The command that runs one check again with these settings."""
         model = self.model if check == "runner.real_model" else None
         one = dataclasses.replace(
-            self, dtypes=(dtype,), checks=(check,), model=model, exitfirst=False
+            self, dtypes=(dtype,), checks=(check,), model=model, quick=False, exitfirst=False
         )
         return shlex.join(["fd-backends", "conform", *one.flags(backend)])

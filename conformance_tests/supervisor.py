@@ -42,8 +42,9 @@ def run_suite(
         emulated=settings.emulate,
         created=datetime.datetime.now(datetime.timezone.utc).isoformat(timespec="seconds"),
         model=settings.model,
-        complete=not (settings.checks or settings.dtypes),
+        complete=not (settings.checks or settings.dtypes or settings.quick),
         selected=list(settings.checks),
+        quick=settings.quick,
         thorough=settings.thorough,
     )
     with tempfile.TemporaryDirectory() as folder:

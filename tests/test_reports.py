@@ -67,7 +67,7 @@ def test_report_opens_whole(tmp_path, encoding):
 @pytest.mark.parametrize(
     ("change", "cause"),
     [
-        ({"format_version": 3}, "format version 3"),
+        ({"format_version": 4}, "format version 4"),
         ({"checks": [{"name": "x"}]}, "checks.0.dtype"),
         ({"emulated": []}, "emulated"),
     ],
@@ -78,14 +78,18 @@ def test_unreadable_report_names_the_cause(tmp_path, change, cause):
         read_report(tmp_path / "r.json")
 
 
-def test_a_version_1_report_opens_whole_and_shows_its_graphs_as_given_up():
-    path = ROOT / "tests" / "stored_reports" / "version-1.json"
-    stored, report = json.loads(path.read_text()), read_report(path)
-    again = json.loads(report.to_json())
-    assert stored.pop("format_version") == 1
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_stored_report_opens_whole(version):
+    path = ROOT / "tests" / "stored_reports" / f"version-{version}.json"
+    stored, again = json.loads(path.read_text()), json.loads(read_report(path).to_json())
+    assert stored.pop("format_version") == version
     for old, new in zip(stored.pop("checks"), again["checks"], strict=True):
         assert old.items() <= new.items()
-    assert stored.items() <= again.items()
+    assert stored.items() <= again.items() and not again["quick"]
+
+
+def test_a_version_1_report_shows_its_graphs_as_given_up():
+    report = read_report(ROOT / "tests" / "stored_reports" / "version-1.json")
     assert report.checked_features == ["weight_update"]
     assert report.given_up["graphs"].startswith("CUDAGraph: it raised ValueError")
     assert "Not checked: graphs" in to_html([report])

@@ -100,6 +100,7 @@ def test_uneven_experts(shadow, judge):
         apply(shadow, noise(rows, 32), ids, projections)
 
 
+@pytest.mark.size
 def test_experts_at_size(subject, shadow, judge):
     """`apply_experts` is right, and sums in float32, at real widths and in a large step."""
     for count, hidden, inner, rows in ((3, 2048, 768, 5), (4, 16, 8, subject.sizes.step_rows)):

@@ -200,6 +200,7 @@ def test_attention_window(shadow, judge):
         attend(shadow, judge, [[b[:20]], [b[20]], [b[21:29]], [b[29]]], dim=dim, window=7)
 
 
+@pytest.mark.size
 def test_attention_long(shadow, judge):
     """Attention is right over long contexts, in prefill and in decode."""
     a, b = Seq("A", 1100), Seq("B", 258)

@@ -70,6 +70,7 @@ def test_quantized_linear(shadow, judge, format):
             shadow.quantized_linear(shadow.activations(x), weight)
 
 
+@pytest.mark.size
 @pytest.mark.parametrize("codes", ["int4", "int8"])
 def test_quantized_linear_at_size(subject, shadow, judge, codes):
     """It is right at real widths and in a large step, in the groups that kernels mostly take."""

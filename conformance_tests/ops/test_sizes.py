@@ -21,6 +21,8 @@ from conformance_tests.kit.sizes import (
 from fd_backends.contract import CacheShape
 from fd_backends.kernels.limits import nearest
 
+pytestmark = pytest.mark.size
+
 
 def product(shadow, judge, inputs, outputs, row_counts, op="linear", biased=False):
     """Every dtype holds the weight exactly, so a product has only the errors of its sum."""

@@ -11,7 +11,7 @@ from typing import Any, Final, Literal
 
 from fd_backends.contract import FDBackendsError
 
-FORMAT_VERSION: Final = 2
+FORMAT_VERSION: Final = 3
 TIERS: Final = ("ops", "runner", "engine")
 NO_EXCEPTION: Final = "no exception"
 """`Failure.expected` of a check that ended with one."""
@@ -150,6 +150,8 @@ class Report:
     """Why the run ended before its last check."""
     selected: list[str] = field(default_factory=list)
     """The checks or tiers that were asked for, if not all were."""
+    quick: bool = False
+    """Whether the checks of size and the soak were left out. Version 3 added it."""
     thorough: bool = False
     model: str | None = None
     interface_version: int | None = None
@@ -200,6 +202,8 @@ class Report:
     def left_out(self) -> list[str]:
         """Why a pass is only a pass in part."""
         reasons = []
+        if self.quick:
+            reasons.append("--quick left out the checks of size and the soak")
         if self.selected:
             reasons.append(f"only these checks were asked for: {', '.join(self.selected)}")
         if missing := [d for d in self.dtypes if d not in {check.dtype for check in self.checks}]:

@@ -34,6 +34,7 @@ def to_junit(report: Report) -> str:
     for name, value in {
         "device": report.device,
         "emulated": report.emulated,
+        **({"partial": "; ".join(report.left_out())} if report.left_out() else {}),
         **report.limits,
         **report.versions,
     }.items():

@@ -18,7 +18,7 @@ def to_markdown(reports: Sequence[Report]) -> str:
     for report in reports:
         how = "emulated; not yet run on the chip" if report.emulated else "real"
         device = f"{report.device or 'no device'} ({how})"
-        verdict = report.verdict() + ", thorough" * report.thorough
+        verdict = report.verdict() + ", quick" * report.quick + ", thorough" * report.thorough
         verdict += f", within {report.limits_text()}" * bool(report.limits)
         verdict += f", without {', '.join(report.absent_ops())}" * bool(report.absent_ops())
         rows.append(

@@ -27,6 +27,7 @@ def skew(weights, config):
     router[:, 0], router[40:60, 0], router[77, 0] = 0, -2, 0.5
 
 
+@pytest.mark.size
 def test_many_experts(subject):
     """With 128 experts, one may get every row and others none. No row is dropped."""
     recipe = subject.sparse_family("qwen3-moe").with_one_sparse_layer()

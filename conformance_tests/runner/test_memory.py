@@ -12,6 +12,8 @@ from conformance_tests.kit.soak import STEADY_STEPS, Soak
 from conformance_tests.runner.test_same_bits import assert_same
 from fd_backends.contract import Feature, RunnerOptions
 
+pytestmark = pytest.mark.size
+
 ROWS = 1024
 
 

@@ -28,6 +28,7 @@ def test_sampling(subject, judge, case):
         check_runner(driver, judge, batch)
 
 
+@pytest.mark.size
 def test_sampling_wide_vocabulary(subject, judge):
     """Sampling holds over 152,003 ids, where a running float32 sum drifts."""
     driver = Driver(subject, subject.wide_model)

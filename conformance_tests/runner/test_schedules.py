@@ -76,6 +76,7 @@ def test_span_query(subject, asked):
     play(subject, [[a[:2], b[:4]], [a[2:8]], [b[4], a[8]]], asked=asked)
 
 
+@pytest.mark.size
 def test_long_span_over_a_wide_vocabulary(subject):
     """A span that is scored in several slices keeps each row's target, query and results."""
     a, b = Seq("A", 60), Seq("B", 3)
@@ -158,6 +159,7 @@ def test_shared_prefix(subject):
     play(subject, [[a[: n + 4]], [b[0]], [b[n - 1]], [stranger[3].only()], [a[n + 4]]])
 
 
+@pytest.mark.size
 def test_long_sequence(subject):
     """Prefill and decode agree with the reference past 256, 512 and 1,024 positions."""
     a = Seq("A", 1027)
@@ -169,6 +171,7 @@ def test_long_sequence(subject):
     play(subject, script)
 
 
+@pytest.mark.size
 def test_large_batch(subject):
     """A step may hold more than 256 sequences."""
     texts = [Seq(f"T{number}", 4).tokens for number in range(7)]

@@ -25,6 +25,8 @@ from conformance_tests.kit.sizes import (
 )
 from fd_backends.contract import LogitEdits
 
+pytestmark = pytest.mark.size
+
 
 def with_shape(subject, model, hidden):
     """One layer with a published model's heads and MLP, in the family that is most like it."""

@@ -29,6 +29,9 @@ def conform(
     block_size: Annotated[int | None, Option(min=1, max=512, help="By default, its own.")] = None,
     model: Annotated[str | None, Option(help="A real checkpoint to check as well.")] = None,
     check: Annotated[list[str] | None, Option(help="Run only this check, or this tier.")] = None,
+    quick: Annotated[
+        bool, Option("--quick", help="Leave out the checks of size and the soak: a partial run.")
+    ] = False,
     thorough: Annotated[
         bool,
         Option("--thorough", help="For a real chip: a 128k context, real layers, a long soak."),
@@ -55,8 +58,10 @@ def conform(
         raise ConfigError("give either --backend or --url")
     if url is not None and (emulate or device or tensor_parallel_size > 1):
         raise ConfigError("--emulate, --device and --tensor-parallel-size are not for --url")
-    if url is not None and (block_size or time_limit or thorough):
-        raise ConfigError("--block-size, --time-limit and --thorough are not for --url")
+    if url is not None and (block_size or time_limit or quick or thorough):
+        raise ConfigError("--block-size, --time-limit, --quick and --thorough are not for --url")
+    if quick and thorough:
+        raise ConfigError("give either --quick or --thorough")
     check_writable(report, junit, html)
     settings = Settings(
         dtypes=tuple(dtype or ()),
@@ -66,6 +71,7 @@ def conform(
         block_size=block_size,
         model=model,
         checks=tuple(check or ()),
+        quick=quick,
         thorough=thorough,
         exitfirst=exitfirst,
         timeout=check_timeout,
