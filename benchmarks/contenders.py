@@ -66,7 +66,7 @@ class Ours:
             slot_mapping=rows,
             query_starts=np.array([0, len(rows)], np.int32),
             seq_lens=np.array([len(rows)], np.int32),
-            block_tables=rows[None, : -(-len(rows) // self._llm.engine.options.block_size)],
+            block_tables=rows[None, : -(-len(rows) // (self._llm.engine.options.block_size or 1))],
         )
         batch = StepBatch(token_ids=np.array(tokens, np.int32), layout=layout, sample_rows=rows)
         return runner.read_logits(runner.forward(batch), LogitEdits(), rows)

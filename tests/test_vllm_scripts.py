@@ -152,7 +152,7 @@ def test_parameters_can_be_cloned_and_assigned(make_llm, edited):
         llm.generate("a", params)
 
 
-def test_released_uses_of_parameters_still_work(llm):
+def test_parameters_can_be_hashed_and_subclassed(llm):
     @dataclasses.dataclass(frozen=True, kw_only=True)
     class Labelled(SamplingParams):
         label: str = ""

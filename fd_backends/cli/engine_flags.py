@@ -17,7 +17,6 @@ from fd_backends.contract import ConfigError
 from fd_backends.engine import LLM, EngineOptions
 from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
 from fd_backends.engine.keywords import ALIASES, keywords_of, read_options
-from fd_backends.engine.options import option_fields
 
 if TYPE_CHECKING:
     from fd_backends.cluster.workers import Workers
@@ -113,7 +112,7 @@ def _option_flags() -> list[inspect.Parameter]:
     hints = typing.get_type_hints(EngineOptions) | as_text
     return [
         _flag(field.name, hints[field.name], field.default, help=field.metadata["help"])
-        for field in option_fields()
+        for field in dataclasses.fields(EngineOptions)
     ]
 
 

@@ -11,21 +11,14 @@ import threading
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from typer import Argument, Context, Option
+from typer import Argument, Option
 
-from fd_backends.cli.engine_flags import Load, was_given
+from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.terminal import escape_logs, start_logging
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
-from fd_backends.tool_calls.detection import check_parser_name
 
 logger = logging.getLogger(__name__)
-
-
-def _tool_call_parser(context: Context, name: str) -> str:
-    """Check the flag's value. Its released default, hermes, counts only if it is really given."""
-    check_parser_name(name)
-    return name if was_given(context, "tool_call_parser") else "auto"
 
 
 def serve(
@@ -58,14 +51,6 @@ def serve(
     reasoning_parser: Annotated[
         str | None, Option(help="Any name. Thinking is split off by the model's </think> token.")
     ] = None,
-    tool_call_parser: Annotated[
-        str,
-        Option(
-            callback=_tool_call_parser,
-            show_default="chosen from the chat template",
-            help="The format of tool calls, such as hermes, qwen3_xml, llama3_json or mistral.",
-        ),
-    ] = "hermes",
     weights_dir: Annotated[
         Path | None,
         Option(exists=True, file_okay=False, help="Allow weight updates from under this folder."),
@@ -104,7 +89,6 @@ def serve(
     load.take(
         model=name,
         guided_decoding_backend=guided_decoding_backend if guided else "auto",
-        tool_call_parser=tool_call_parser,
     )
     model = load.model
 

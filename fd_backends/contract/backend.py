@@ -62,7 +62,7 @@ class RunnerLimits:
     max_num_batched_tokens: int | None = None
     """The most rows in a step."""
     max_num_seqs: int | None = None
-    """The most sequences in a step."""
+    """The most sequences in a step, and the most sampled rows."""
     max_cache_slots: int | None = None
     """The most tokens that the cache may hold: its blocks times their size."""
     max_vocab_size: int | None = None

@@ -36,11 +36,18 @@ class ModelSpec:
     max_num_batched_tokens: int = 512
     """The most rows in a step."""
     max_num_seqs: int = 64
-    """The most sequences in a step, and the most sampled rows."""
+    """The most sequences in a step."""
+    max_draft_rows: int = 0
+    """With speculative decoding, the most rows that a step samples beyond one for each sequence."""
     on_progress: Callable[[int, int], None] | None = None
     """May be called while loading, with the units done and their total."""
     quantization: QuantizationMode | None = None
     """How to round the weights, here and in every update. Set only if `ModelRunner.quantizes`."""
+
+    @property
+    def max_sampled_rows(self) -> int:
+        """The most rows that a step samples, by which a runner sizes its logits and graphs."""
+        return min(self.max_num_seqs + self.max_draft_rows, self.max_num_batched_tokens)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -11,7 +11,7 @@ from typing import Any, Final
 
 from fd_backends.contract import ConfigError
 from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
-from fd_backends.engine.options import EngineOptions, option_fields
+from fd_backends.engine.options import EngineOptions
 from fd_backends.support.text_files import read_text
 
 ALIASES: Final = {"num_gpu_blocks_override": "num_blocks"}
@@ -30,8 +30,7 @@ def read_options(keywords: Mapping[str, Any], *, as_flags: bool = False) -> Engi
     known = [field.name for field in dataclasses.fields(EngineOptions)]
     if unknown := keywords.keys() - {*known, *ALIASES, *FOREIGN_OPTIONS}:
         raise ConfigError(
-            f"there is no option {', '.join(sorted(unknown))}; there are: "
-            + ", ".join(field.name for field in option_fields())
+            f"there is no option {', '.join(sorted(unknown))}; there are: {', '.join(known)}"
         )
     # In vLLM, None asks for any option's default.
     own = {name: value for name, value in keywords.items() if name in known and value is not None}

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 from fd_backends.contract import ConfigError, InvalidRequestError, QuantizationMode
-from fd_backends.contract.backend import USUAL_BLOCK_SIZE
 from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.speculation.config import read_speculative_config
 from fd_backends.sampling import LogprobsMode
@@ -23,10 +22,6 @@ CheckpointFormat = Literal[
 """vLLM's names for quantized checkpoints. As `quantization`, one must describe the checkpoint."""
 
 _DTYPE_ALIASES: Final = {"half": "float16", "float": "float32"}
-
-
-class _DefaultBlockSize(int):
-    """It reads as 16, yet tells the engine that no block size was asked for."""
 
 
 def _option(default: Any, help_: str, low: int = 1, high: int = 2**31 - 1) -> Any:
@@ -66,15 +61,10 @@ class EngineOptions:
     max_num_batched_tokens: int | None = _option(
         None, "The most tokens in one step; by default, the backend's.", high=1 << 20
     )
-    block_size: int = _option(
-        _DefaultBlockSize(USUAL_BLOCK_SIZE),
-        "Tokens per cache block; by default, the backend's own size, or else 16.",
-        high=4096,
+    block_size: int | None = _option(
+        None, "Tokens per cache block; by default, the backend's own size, or else 16.", high=4096
     )
-    num_blocks: int | None = _option(
-        None,
-        "Cache blocks, of 16 tokens unless the block size is given; by default, from free memory.",
-    )
+    num_blocks: int | None = _option(None, "Cache blocks; by default, from free memory.")
     gpu_memory_utilization: float | None = _option(
         None, "The share of the device's memory that may be in use once the cache is made."
     )
@@ -114,33 +104,15 @@ class EngineOptions:
         None, 'JSON that turns speculative decoding on, such as {"method": "ngram"}.'
     )
 
-    _block_size_is_unset: bool = dataclasses.field(default=False, repr=False, compare=False)
-    """A field, so that `dataclasses.replace` and pickling keep it."""
-
     def __post_init__(self) -> None:
         hints = typing.get_type_hints(EngineOptions)
-        if isinstance(
-            self.block_size, _DefaultBlockSize
-        ):  # The check below makes a plain int of it.
-            object.__setattr__(self, "_block_size_is_unset", True)
-        for field in option_fields():
+        for field in dataclasses.fields(self):
             if (value := getattr(self, field.name)) is not None or field.default is not None:
                 try:
                     object.__setattr__(self, field.name, _checked(field, hints[field.name], value))
                 except InvalidRequestError as error:
                     raise ConfigError(str(error)) from None
         check_parser_name(self.tool_call_parser)
-
-
-def option_fields() -> list[dataclasses.Field[Any]]:
-    """The fields of `EngineOptions` that a user sets, each with its help in `metadata`."""
-    return [field for field in dataclasses.fields(EngineOptions) if field.metadata]
-
-
-def asked_block_size(options: EngineOptions) -> int | None:
-    """The block size that the user gave, if any."""
-    is_unset = options._block_size_is_unset and options.block_size == USUAL_BLOCK_SIZE
-    return None if is_unset else options.block_size
 
 
 def _usual_spelling(name: str, value: Any) -> Any:

@@ -32,7 +32,7 @@ def largest_step(
 
     It writes no slot and reads only block 0, so its results mean nothing.
     """
-    count = min(spec.max_num_seqs, spec.max_num_batched_tokens)
+    count = spec.max_sampled_rows
     spare = spec.max_num_batched_tokens - count
     longest = info.max_model_len - 1
     lengths = 1 + np.clip(spare - longest * np.arange(count), 0, longest).astype(np.int32)

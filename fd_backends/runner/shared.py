@@ -206,7 +206,7 @@ class OpsRunner(ModelRunner[_Step]):
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches, spec = self._new_caches(num_blocks), self._spec
         if not self._enforce_eager:
-            rows = min(spec.max_num_seqs, spec.max_num_batched_tokens, MOST_ROWS)
+            rows = min(spec.max_sampled_rows, MOST_ROWS)
             blocks = -(-self._info.max_model_len // spec.block_size)
             graphs = self.ops.make_graphs(self._cache_shape, rows, blocks)
             self._graphs = DecodeGraphs(graphs, rows) if graphs else None

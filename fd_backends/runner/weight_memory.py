@@ -47,7 +47,9 @@ def working_bytes(ops: Ops, decoder: Decoder, spec: ModelSpec) -> int:
 
     experts = (weight.tensors for weight in weights if weight.role == "experts")
     gathered = 2 * max((sum(math.prod(one.shape) for one in all_) for all_ in experts), default=0)
-    logit_bytes = max(4 * spec.max_num_seqs * decoder.embedding.vocab_size, ops.logits_slice_bytes)
+    logit_bytes = max(
+        4 * spec.max_sampled_rows * decoder.embedding.vocab_size, ops.logits_slice_bytes
+    )
     return (
         4 * spec.max_num_batched_tokens * (max(map(row_floats, weights)) + 8 * hidden)
         + gathered * (ops.weight_value_bytes or 0)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from functools import partial
-from typing import Any, Final, Literal, TypeVar, cast, get_args
+from typing import Any, Final, Literal, TypeVar, get_args
 
 from typing_extensions import Self
 
@@ -27,13 +27,6 @@ _MOST_STOP_CHARACTERS: Final = 4096
 
 _T = TypeVar("_T")
 _Params = TypeVar("_Params", bound="SamplingParams")
-
-
-UNSET_MODE: Final = cast(LogprobsMode, b"raw_logprobs".decode())
-"""It equals "raw_logprobs", and its identity says that the engine's option decides.
-
-A subclass of `str` would say so too, but msgspec, YAML and `torch.load` all refuse one.
-"""
 
 
 def _assignable(kind: type[_T]) -> type[_T]:
@@ -96,7 +89,7 @@ class SamplingParams:
     """Report each drawn token and this many top ones. -1 is the whole vocabulary."""
     prompt_logprobs: int | None = None
     """The same for each prompt token."""
-    logprobs_mode: LogprobsMode = UNSET_MODE
+    logprobs_mode: LogprobsMode | None = None
     """By default, the engine's option of this name."""
     entropy: bool = False
     """Report each step's entropy; with `prompt_logprobs`, the prompt's too."""
@@ -116,11 +109,6 @@ class SamplingParams:
             object.__setattr__(self, name, _checked(name, getattr(self, name)))
         _check_together(self)
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle it without a mode that is unset, since a string's identity would not survive."""
-        values = ((field.name, getattr(self, field.name)) for field in fields(self) if field.init)
-        return partial(type(self), **{name: v for name, v in values if v is not UNSET_MODE}), ()
-
     def clone(self) -> Self:
         """Return a copy that can be changed on its own. Hooks are shared, and not copied."""
         copy = _shallow_copy(self)
@@ -134,7 +122,7 @@ def settled(params: SamplingParams, usual_mode: LogprobsMode) -> SamplingParams:
     Raises `InvalidRequestError` if assignments have left its fields at odds with each other.
     """
     _check_together(copy := _shallow_copy(params))
-    if copy.logprobs_mode is UNSET_MODE:
+    if copy.logprobs_mode is None:
         object.__setattr__(copy, "logprobs_mode", usual_mode)
     object.__setattr__(copy, "guided_decoding", copy.guided_decoding or copy.structured_outputs)
     object.__setattr__(copy, "structured_outputs", None)
@@ -274,5 +262,5 @@ MODEL_DEFAULTS: Final = {
 _OPTIONAL: Final = {
     *MODEL_DEFAULTS, "max_tokens", "logit_bias", "seed", "logprobs", "prompt_logprobs",
     "guided_decoding", "structured_outputs", "enable_thinking", "allowed_token_ids",
-    "truncate_prompt_tokens",
+    "truncate_prompt_tokens", "logprobs_mode",
 }  # fmt: skip

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import hmac
 import time
 from collections.abc import AsyncIterator
@@ -49,8 +48,6 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     """
     if options.weights_dir and not options.api_keys:
         raise ConfigError("the routes for weight updates need an API key")
-    if options.tool_call_parser == "auto":
-        options = dataclasses.replace(options, tool_call_parser=engine.options.tool_call_parser)
     service = Service(engine, options)
 
     @contextlib.asynccontextmanager
@@ -163,7 +160,7 @@ def _keyed_routes(
     @router.get("/tokenizer_info")
     async def tokenizer_info() -> Response:
         """Describes the tokenizer, with its special tokens and its chat template."""
-        return JSONResponse(tokenizing.tokenizer_info(engine, options))
+        return JSONResponse(tokenizing.tokenizer_info(engine))
 
     @router.get("/openapi.json")
     async def openapi() -> Response:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from fd_backends.contract import InvalidRequestError
+from fd_backends.engine import Engine
 from fd_backends.engine.inputs.chat import render_with_tools, template_in_use
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.base import MISSING, UNSUPPORTED
 from fd_backends.server.protocol.chat import ChatFields, ChatMessage, ToolCall
 from fd_backends.support import checks
-from fd_backends.tokenizer import Tokenizer
 from fd_backends.tokenizer.messages import content_text
 from fd_backends.tool_calls.conversation import (
     prepare_conversation,
@@ -77,25 +77,25 @@ def _template_options(body: ChatFields, options: ServerOptions) -> dict[str, Any
     own = body.chat_template or given.get("chat_template")
     if own and not options.trust_request_chat_template:  # A template is a program.
         raise InvalidRequestError("chat_template", "needs --trust-request-chat-template")
-    template = checks.text("chat_template", own) if own else options.chat_template
+    template = checks.text("chat_template", own) if own else None
     documents = {} if body.documents is None else {"documents": body.documents}
     effort = {} if body.reasoning_effort is None else {"reasoning_effort": body.reasoning_effort}
     return effort | given | documents | ({"chat_template": template} if template else {})
 
 
-def format_without_template(
-    tools: Tools | None, tokenizer: Tokenizer, options: ServerOptions
-) -> CallFormat:
+def format_without_template(tools: Tools | None, engine: Engine) -> CallFormat:
     """Return the format of the reply's calls, for a prompt that the client has rendered itself."""
+    tokenizer = engine.tokenizer
     own = None if tokenizer.loaded is None else tokenizer.loaded.chat_template
-    template = template_source(options.chat_template or own, has_tools=True) if tools else ""
-    return reply_format(tools, choose_format(template, options.tool_call_parser))
+    template = template_source(own, has_tools=True) if tools else ""
+    return reply_format(tools, choose_format(template, engine.options.tool_call_parser))
 
 
 def read_chat(
-    body: ChatFields, tools: Tools | None, tokenizer: Tokenizer, options: ServerOptions
+    body: ChatFields, tools: Tools | None, engine: Engine, options: ServerOptions
 ) -> Chat:
     """Render the request's messages and tools with the chat template."""
+    tokenizer = engine.tokenizer
     tokenizer.require("messages")
     kwargs = _template_options(body, options)
     template = template_in_use(tokenizer, kwargs, tools)
@@ -113,8 +113,8 @@ def read_chat(
     )
     thinking_off = kwargs.get("enable_thinking") is False
     if body.disable_chat_template:
-        plain = prepare_conversation(turns, None, "", options.tool_call_parser).messages
-        call_format = format_without_template(tools, tokenizer, options)
+        plain = prepare_conversation(turns, None, "", engine.options.tool_call_parser).messages
+        call_format = format_without_template(tools, engine)
         return Chat(
             "".join(content_text(turn["content"]) for turn in plain), thinking_off, "", call_format
         )
@@ -123,7 +123,7 @@ def read_chat(
         turns,
         tools,
         kwargs,
-        tool_call_parser=options.tool_call_parser,
+        tool_call_parser=engine.options.tool_call_parser,
         add_generation_prompt=opens_reply,
         continue_final_message=continues,
     )

@@ -6,10 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
-from fd_backends.sampling import LogprobsMode
-from fd_backends.sampling.params import UNSET_MODE
-from fd_backends.tool_calls.detection import check_parser_name
-
 MOST_BODY_BYTES: Final = 32 << 20
 MOST_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
 MOST_EDITS: Final = 1 << 22
@@ -32,10 +28,6 @@ class ServerOptions:
     """The most sequences that are being read, queued, run or sent."""
     max_logprobs: int = -1
     """The most top tokens at one position. -1 allows the whole vocabulary."""
-    logprobs_mode: LogprobsMode = UNSET_MODE
-    """The values reported as logprobs, unless a request chooses. By default, the engine's."""
-    chat_template: str | None = None
-    """The text of a Jinja template to use in place of the model's."""
     trust_request_chat_template: bool = False
     """Whether a request may bring its own chat template, which is a program."""
     guided_decoding: bool = True
@@ -48,10 +40,5 @@ class ServerOptions:
     """Turns on the routes for weight updates, which read only under it. It needs `api_keys`."""
     client_timeout: float = 60.0
     """The seconds for which a body or a reply may stall before its client is dropped."""
-    tool_call_parser: str = "auto"
-    """Names the format of the model's tool calls. "auto" leaves that to the engine's option."""
     log_stats: bool = True
     """Whether to log the throughput and the load every ten seconds, while there is work."""
-
-    def __post_init__(self) -> None:
-        check_parser_name(self.tool_call_parser)

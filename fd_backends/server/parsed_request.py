@@ -106,13 +106,13 @@ class RequestParser:
         tools, constraints = read_tools(body), read_constraints(body)
         text, echo = "", ""
         if body.messages or not body.prompt_token_ids:
-            chat = read_chat(body, tools, self._engine.tokenizer, self._options)
+            chat = read_chat(body, tools, self._engine, self._options)
             sampling["enable_thinking"] = False if chat.thinking_off else None
             text, echo, call_format = chat.text, chat.continued, chat.call_format
             if isinstance(text, ChatPrompt) and not body.prompt_token_ids:
                 parsed.warnings = text.warnings
         else:
-            call_format = format_without_template(tools, self._engine.tokenizer, self._options)
+            call_format = format_without_template(tools, self._engine)
         if body.continue_final_message:
             call_format = replace(call_format, answer_tags=None)
         if tools and tools.choice != "none":
@@ -155,7 +155,7 @@ class RequestParser:
 
     def _start(self, body: GenerationRequest) -> tuple[ParsedRequest, dict[str, Any]]:
         """Read the fields that both routes share. Also returns `SamplingParams`' arguments."""
-        sampling = read_sampling(body, self._options, self._engine.tokenizer.table.size)
+        sampling = read_sampling(body, self._engine.tokenizer.table.size)
         streaming = body.stream_options
         if streaming and not body.stream:
             raise InvalidRequestError("stream_options", "needs stream=true")

@@ -8,7 +8,6 @@ from typing import Any, Final
 from fd_backends.contract import InvalidRequestError
 from fd_backends.sampling import Edits
 from fd_backends.sampling.builtin import FixedEdits
-from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.generation import GenerationRequest
 from fd_backends.support import checks
 
@@ -43,9 +42,7 @@ def _processors(body: GenerationRequest, vocab_size: int) -> Collection[Any]:
     return hooks
 
 
-def read_sampling(
-    body: GenerationRequest, options: ServerOptions, vocab_size: int
-) -> dict[str, Any]:
+def read_sampling(body: GenerationRequest, vocab_size: int) -> dict[str, Any]:
     """Translate the request's sampling fields into keyword arguments for `SamplingParams`."""
     sampling = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
     if body.best_of not in (1, body.n):
@@ -53,7 +50,7 @@ def read_sampling(
     if body.seed is not None and body.seed != -1:
         sampling["seed"] = body.seed % 2**64  # OpenAI's seeds are signed, and vLLM's -1 means none.
     scaled = "temperature_logprobs" if body.temp_scaled_logprobs else None
-    sampling["logprobs_mode"] = body.logprobs_mode or scaled or options.logprobs_mode
+    sampling["logprobs_mode"] = body.logprobs_mode or scaled
     if scaled and sampling["logprobs_mode"] != scaled:
         raise InvalidRequestError("temp_scaled_logprobs", "contradicts logprobs_mode")
     sampling["logit_bias"] = _logit_bias(body)

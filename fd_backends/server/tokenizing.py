@@ -29,7 +29,7 @@ def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> d
     tokenizer, name = engine.tokenizer, "messages" if body.messages else "prompt"
     tokenizer.require(name)
     if name == "messages":
-        text = read_chat(body, read_tools(body), tokenizer, options).text
+        text = read_chat(body, read_tools(body), engine, options).text
     elif body.prompt is None:
         raise InvalidRequestError(name, MISSING)
     else:
@@ -92,7 +92,7 @@ def detokenize(engine: Engine, body: DetokenizeRequest) -> dict[str, str]:
     return {"prompt": engine.tokenizer.decode(ids)}
 
 
-def tokenizer_info(engine: Engine, options: ServerOptions) -> dict[str, Any]:
+def tokenizer_info(engine: Engine) -> dict[str, Any]:
     """Answer `/tokenizer_info` with the tokenizer's class, special tokens and chat template."""
     engine.tokenizer.require("tokenizer_info")
     loaded = engine.tokenizer.loaded
@@ -100,7 +100,7 @@ def tokenizer_info(engine: Engine, options: ServerOptions) -> dict[str, Any]:
         "tokenizer_class": type(loaded).__name__,
         "vocab_size": engine.tokenizer.table.size,
         "model_max_length": engine.options.max_model_len,
-        "chat_template": options.chat_template or loaded.chat_template,
+        "chat_template": loaded.chat_template,
         **{
             name: getattr(loaded, name)
             for name in ("bos_token", "eos_token", "pad_token", "unk_token")

@@ -10,7 +10,7 @@ from typing import Any, Final
 from fd_backends import ops as portable
 from fd_backends.contract import Backend, ConfigError, ModelRunner, Ops, RunnerOptions
 from fd_backends.engine.lifecycle.startup import start
-from fd_backends.engine.options import EngineOptions, asked_block_size
+from fd_backends.engine.options import EngineOptions
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import choose_backend, choose_block_size
 from fd_backends.runner import OpsRunner
@@ -127,11 +127,11 @@ def _sized_for(workload: Workload, options: EngineOptions, plugins: Plugins) -> 
     if options.tensor_parallel_size > 1:
         raise ConfigError("--ops times one device; leave --tensor-parallel-size out")
     backend, _ = choose_backend(plugins, options.backend, emulate=options.emulate)
-    block_size = choose_block_size(backend, asked_block_size(options))
+    block_size = choose_block_size(backend, options.block_size)
     needs = {
         "max_num_seqs": workload.sequences,
         "max_num_batched_tokens": max(workload.sequences, workload.prefill),
-        "num_blocks": workload.num_blocks(block_size) * block_size // options.block_size,
+        "num_blocks": workload.num_blocks(block_size),
     }
     limits = backend.capabilities.limits.stated()
     for name, flag in (("max_num_seqs", "--sequences"), ("max_num_batched_tokens", "--prefill")):

@@ -53,6 +53,7 @@ def measure_runner(
     runner, options = started.runner, started.options
     assert options.max_num_batched_tokens
     recorder = getattr(runner, "ops", None)
+    assert options.block_size
     sizes = options.block_size, options.max_num_batched_tokens, started.vocab_size
     steps = {}
     for name, run in prepare_steps(runner, workload, *sizes):

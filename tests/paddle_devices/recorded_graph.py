@@ -28,7 +28,6 @@ OPERATORS = (
     (paddle._C_ops, ("_run_custom_op",)),
     (fused.incubating, ("fused_rms_norm", "fused_rotary_position_embedding")),
     (calls.incubating, ("block_multihead_attention",)),
-    (fused, ("flash_attn_unpadded",)),
     (calls, ("flash_attn_unpadded",)),
 )  # fmt: skip
 # A capture cannot wait for the device, and a replay would copy from host memory that is long gone.

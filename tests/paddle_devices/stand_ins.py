@@ -80,7 +80,6 @@ class Chip:
             (fused.incubating, "fused_rms_norm", "fused_rms_norm_quant"),
             (fused.functional, "swiglu", "swiglu"),
             (fused.incubating, *["fused_rotary_position_embedding"] * 2),
-            (fused, *["flash_attn_unpadded"] * 2),
             (calls, *["flash_attn_unpadded"] * 2),
             (calls.incubating, *["block_multihead_attention"] * 2),
             (calls.incubating, *["batched_gemm"] * 2),

@@ -7,7 +7,7 @@ from conformance_tests.kit.recipes import MOE_RECIPES
 from fd_backends import SamplingParams
 from fd_backends.contract import RunnerOptions
 from fd_backends.kernels import kernels_of
-from fd_backends.ops import FusedPaddleOps, PaddleOps
+from fd_backends.ops import FlashPaddleOps, PaddleOps
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.paddle_devices import work
 from tests.paddle_devices.stand_ins import Chip
@@ -23,7 +23,7 @@ def test_decoding_stays_in_its_graph_and_reports_its_routing(
     """The graph's stand-in refuses any wait for the device, and freezes what Python decided."""
     Chip(monkeypatch)
     model, prompts = models[MOE_RECIPES[name]], work.prompts(sequences)
-    llm = llm_on(FusedPaddleOps("cpu", "float32", (), graphs=True), model)
+    llm = llm_on(FlashPaddleOps("cpu", "float32", graphs=True), model)
     actual, expected = (one.generate(prompts, GREEDY) for one in (llm, make_llm(model.folder)))
     assert llm.engine.runner.graph_replays == 3
     for [got], [wanted] in zip(

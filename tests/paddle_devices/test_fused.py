@@ -12,7 +12,7 @@ from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.ops import test_model_ops as checks
 from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions
 from fd_backends.kernels import kernels_of as kernels_of_ops
-from fd_backends.ops import FlashPaddleOps, FusedPaddleOps
+from fd_backends.ops import FlashPaddleOps
 from fd_backends.ops.paddle import fused, ranks
 from fd_backends.ops.paddle.emulated_calls import to_host
 from fd_backends.runner import OpsRunner
@@ -72,32 +72,6 @@ def test_a_graph_follows_a_context_across_its_sizes(monkeypatch, llm_on, models)
         llm = llm_on(make_ops("gpu-paddle"), model, block_size=block_size, max_num_seqs=3)
         assert work.error_of(llm, model, lengths=(60, 120, 62), tokens=12) < 2e-4
         assert llm.engine.runner.graph_replays == 11
-
-
-class Released(FusedPaddleOps):
-    """A vendor's subclass from before `FlashPaddleOps`, which relies on the fused cache."""
-
-    def __init__(self):
-        super().__init__("cpu", HALF, graphs=True)
-        self.prompts = []
-
-    def flash(self, queries, keys, values, bounds, scale):
-        self.prompts.append([bound.tolist() for bound in bounds])
-        return super().flash(queries, keys, values, bounds, scale)
-
-    def write_slots(self, cache, slots, rows):
-        assert cache.shape[1:] == rows.shape[1:] and cache.shape[1] == 4
-        super().write_slots(cache, slots, rows)
-
-
-def test_a_subclass_of_the_fused_ops_keeps_its_cache_and_its_hooks(monkeypatch, llm_on, models):
-    Chip(monkeypatch)
-    ops, model = Released(), models[RECIPES["qwen3"]]
-    llm = llm_on(ops, model, max_num_batched_tokens=32)
-    ops.prompts.clear()
-    assert work.error_of(llm, model) < TOLERANCES["float32"].logprob
-    assert ops.replaced == {} and llm.engine.runner.graph_replays > 0
-    assert ops.prompts[:2] == [[[0, 23], [0, 23]], [[0, 9], [0, 9]]]
 
 
 @pytest.mark.parametrize("aligns_at_end", [False, True])

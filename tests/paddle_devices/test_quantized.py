@@ -12,7 +12,7 @@ from conformance_tests.kit.quantized_models import rounded_model
 from conformance_tests.kit.recipes import RECIPES
 from fd_backends.contract import QuantizedFormat, QuantizedRows, QuantizedSource, RunnerOptions
 from fd_backends.kernels import kernels_of
-from fd_backends.ops import FusedPaddleOps, PaddleOps
+from fd_backends.ops import FlashPaddleOps, PaddleOps
 from fd_backends.ops.paddle.quantized import PackedProducts
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.paddle_devices import work
@@ -52,7 +52,7 @@ def test_each_packages_checkpoint_runs_packed(llm_on, name):
 def test_packed_products_stay_in_the_decode_graph(monkeypatch, llm_on, make_llm, name):
     Chip(monkeypatch)
     model, prompts = Model(name, CHECKPOINTS / name), [[1, 2, 3], [9] * 7]
-    llm = llm_on(FusedPaddleOps("cpu", "float32", (), graphs=True), model, max_model_len=32)
+    llm = llm_on(FlashPaddleOps("cpu", "float32", graphs=True), model, max_model_len=32)
     actual, expected = (
         [
             result.outputs[0].token_ids

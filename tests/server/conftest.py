@@ -3,7 +3,7 @@ import json
 import socket
 import threading
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import httpx
 import openai
@@ -12,9 +12,11 @@ import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
 from conformance_tests.kit.tokenizer import TOKENIZER
-from fd_backends import LLM
+from fd_backends import LLM, EngineOptions
 from fd_backends.server import ServerOptions, create_app
 from tests.scripted import Says
+
+ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)}
 
 
 @dataclass
@@ -84,7 +86,13 @@ def running(llm, wrap=lambda app: app, **options):
 @pytest.fixture
 def serve(make_llm):
     with contextlib.ExitStack() as stack:
-        yield lambda llm=None, **options: stack.enter_context(running(llm or make_llm(), **options))
+
+        def start(llm=None, **options):
+            own = {name: options.pop(name) for name in ENGINE_OPTIONS & options.keys()}
+            assert not (llm and own), "give the engine's options to make_llm"
+            return stack.enter_context(running(llm or make_llm(**own), **options))
+
+        yield start
 
 
 @pytest.fixture(scope="session")

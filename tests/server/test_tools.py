@@ -1,16 +1,12 @@
 import json
-from typing import get_type_hints
 
 import jsonschema
 import pytest
-import typer
-from typer.testing import CliRunner
 
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
-from fd_backends.cli.serve import serve as serve_command
+from fd_backends import EngineOptions
 from fd_backends.contract import ConfigError
 from fd_backends.sampling import Edits, Processor
-from fd_backends.server import ServerOptions
 from tests.server.conftest import chunks_of
 
 
@@ -98,23 +94,9 @@ def test_a_parser_that_is_named_replaces_the_templates_format(serve):
     assert written.lstrip().startswith("<|tool_call|>")
 
 
-@pytest.mark.parametrize(
-    ("flags", "parser"), [([], "auto"), (["--tool-call-parser", "hermes"], "hermes")]
-)
-def test_the_flag_names_a_parser_only_if_it_is_given(flags, parser):
-    app = typer.Typer()
-
-    def show(tool_call_parser="hermes"):
-        print(tool_call_parser)
-
-    show.__annotations__ = get_type_hints(serve_command, include_extras=True)
-    app.command()(show)
-    assert CliRunner().invoke(app, flags).output == f"{parser}\n"
-
-
 def test_an_unknown_parser_is_refused_by_name():
     with pytest.raises(ConfigError, match="'pythonic' is not known; give one of auto, hermes"):
-        ServerOptions(model_names=("m",), tool_call_parser="pythonic")
+        EngineOptions(tool_call_parser="pythonic")
 
 
 def test_a_reply_names_the_turns_that_its_template_leaves_out(serve):

@@ -196,4 +196,5 @@ def test_memory_is_sized_for_drafted_rows_and_for_both_caches(make_llm, model, m
         make_llm(max_num_seqs=5, speculative_config=c) for c in (None, itself(model))
     )
     assert drafting.engine.stats().num_blocks == plain.engine.stats().num_blocks // 2
-    assert [one.engine.runner._spec.max_num_seqs for one in (plain, drafting)] == [5, 20]
+    assert [one.engine.runner._spec.max_sampled_rows for one in (plain, drafting)] == [5, 20]
+    assert drafting.engine.runner._spec.max_num_seqs == 5

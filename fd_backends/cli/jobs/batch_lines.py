@@ -66,7 +66,7 @@ def prepare(
         raise InvalidRequestError("stream", "must be false in a batch")
     body = {**defaults, "max_output_tokens" if url == _RESPONSE else "max_tokens": max_tokens}
     body |= {key: value for key, value in given.items() if value is not None}
-    options = ServerOptions(model_names=(model,), tool_call_parser=engine.options.tool_call_parser)
+    options = ServerOptions(model_names=(model,))
     parser = RequestParser(engine, options)
     kind: type[replies.ReplyWriter]
     if url == _CHAT:

@@ -126,6 +126,7 @@ class Executor:
         self, chunks: list[Chunk], drafts: dict[Sequence, Draft] | None = None
     ) -> _StepInFlight:
         scored = scored_chunks(chunks)
+        assert self._options.block_size
         batch = build_batch(chunks, scored, self._options.block_size)
         step = _StepInFlight(
             chunks,

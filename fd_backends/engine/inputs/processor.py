@@ -106,6 +106,7 @@ class InputProcessor:
         if not isinstance(params, SamplingParams):
             raise checks.refuse("sampling_params", "a SamplingParams", params)
         params = settled(params, self.options.logprobs_mode)
+        assert params.logprobs_mode
         for field in ("stop", "bad_words", "guided_decoding"):
             if getattr(params, field):
                 self.tokenizer.require(field)
@@ -224,6 +225,7 @@ class InputProcessor:
     def _settings(
         self, prompt: tuple[int, ...], params: SamplingParams, max_tokens: int
     ) -> Settings:
+        assert params.logprobs_mode
         table = self.tokenizer.table
         value = {
             key: default if getattr(params, key) is None else getattr(params, key)

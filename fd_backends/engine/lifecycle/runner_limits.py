@@ -25,6 +25,7 @@ def check_options(options: EngineOptions, backend: Backend) -> None:
         asked, limit = getattr(options, name), getattr(limits, name)
         if asked and limit and asked > limit:
             raise UnsupportedError(f"{name}={asked}: {_stated(backend, name)}")
+    assert options.block_size
     blocks, limit = options.num_blocks or 1, limits.max_cache_slots
     if limit and blocks * options.block_size > limit:
         raise UnsupportedError(

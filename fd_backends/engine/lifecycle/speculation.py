@@ -36,11 +36,7 @@ _MOST_DRAFTED_ROWS: Final = 256  # With more, even a GPU is bound by arithmetic,
 def max_sampled_rows(
     options: EngineOptions, config: SpeculativeConfig | None, backend: Backend
 ) -> int:
-    """The most rows that a step samples.
-
-    A runner gets this as `ModelSpec.max_num_seqs`, by which every released one sizes its logits and
-    its graphs.
-    """
+    """The most rows that a step samples: one for each sequence, and those of drafts."""
     sequences, rows = options.max_num_seqs, options.max_num_batched_tokens
     assert sequences and rows
     if config is None:
@@ -117,6 +113,7 @@ def start_speculator(
 ) -> Speculator:
     """Make the speculator for runners that are ready, and time their steps if it is adaptive."""
     assert options.max_num_batched_tokens and options.max_model_len and options.num_blocks
+    assert options.block_size
     max_rows = options.max_num_batched_tokens
     trials = TrialSteps(
         runner=runner,

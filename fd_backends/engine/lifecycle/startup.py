@@ -36,7 +36,7 @@ from fd_backends.engine.lifecycle.loading import chosen_tokenizer, load_weights
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.lifecycle.speculation import DraftModel, max_sampled_rows, start_speculator
 from fd_backends.engine.lora.base import BaseCheckpoint
-from fd_backends.engine.options import CheckpointFormat, EngineOptions, asked_block_size
+from fd_backends.engine.options import CheckpointFormat, EngineOptions
 from fd_backends.engine.speculation.config import read_speculative_config
 from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.plugins import Plugins, discover
@@ -94,6 +94,8 @@ def start(
     backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
     _check_dtype(options.dtype, backend, plugins)
     options = _fit_to_backend(options, backend, found)
+    assert options.block_size
+    block_size = options.block_size
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
     options = _without_checkpoint_format(options, config)
@@ -137,7 +139,7 @@ def start(
             defaults=defaults,
             hooks=plugins.sampling_hooks,
             max_model_len=info.max_model_len,
-            cache_slots=num_blocks * options.block_size,
+            cache_slots=num_blocks * block_size,
             experts=info.experts,
         )
         for loaded_runner, _ in models:
@@ -159,7 +161,7 @@ def start(
         options.backend,
         device,
         options.dtype,
-        f"{num_blocks * options.block_size:,}",
+        f"{num_blocks * block_size:,}",
         decimal(cache_bytes),
     )
     return Started(
@@ -197,7 +199,7 @@ def _spec(
     sampled_rows: int,
     on_progress: Callable[[int, int], None] | None,
 ) -> ModelSpec:
-    assert options.max_num_batched_tokens
+    assert options.block_size and options.max_num_batched_tokens and options.max_num_seqs
     return ModelSpec(
         folder=folder,
         config=config,
@@ -205,7 +207,8 @@ def _spec(
         max_model_len=options.max_model_len,
         block_size=options.block_size,
         max_num_batched_tokens=options.max_num_batched_tokens,
-        max_num_seqs=sampled_rows,
+        max_num_seqs=options.max_num_seqs,
+        max_draft_rows=sampled_rows - options.max_num_seqs,
         on_progress=on_progress,
         quantization=cast(QuantizationMode | None, options.quantization),
     )
@@ -264,18 +267,11 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
             f"quantization={options.quantization!r}: the backend {backend.name!r} does not declare "
             f"{Feature.INT8_ACTIVATIONS}; 'wint{options.quantization[1]}' keeps float activations"
         )
-    block_size, num_blocks = (
-        choose_block_size(backend, asked_block_size(options)),
-        options.num_blocks,
-    )
-    if num_blocks:  # A given number of blocks means the same memory on every backend.
-        num_blocks = -(-num_blocks * options.block_size // block_size)
     limits = backend.capabilities.limits
     options = dataclasses.replace(
         options,
         backend=backend.name,
-        block_size=block_size,
-        num_blocks=num_blocks,
+        block_size=choose_block_size(backend, options.block_size),
         dtype=dtypes[0] if options.dtype == "auto" else options.dtype,
         max_num_seqs=options.max_num_seqs or _capped(backend.max_num_seqs, limits.max_num_seqs),
         max_num_batched_tokens=options.max_num_batched_tokens
@@ -327,6 +323,7 @@ def _size_cache(
     models: list[tuple[ModelRunner[Any], ModelInfo]], options: EngineOptions, limits: RunnerLimits
 ) -> tuple[int, int | None]:
     """The main model comes first. A draft model has a block of its own for each of its blocks."""
+    assert options.block_size and options.max_num_seqs
     free = min((runner.free_memory() for runner, _ in models), key=lambda one: one.num_bytes)
     info = dataclasses.replace(models[0][1], block_bytes=sum(one.block_bytes for _, one in models))
     fitting = free.num_bytes // info.block_bytes
@@ -346,7 +343,6 @@ def _size_cache(
         )
     if not free.shared_with_host:
         return num_blocks, None
-    assert options.max_num_seqs
     spare = _SPARE_HOST_BYTES // info.block_bytes
     contexts = max(options.max_num_seqs, _CACHED_CONTEXTS if options.enable_prefix_caching else 0)
     return min(num_blocks, contexts * -(-info.max_model_len // options.block_size) + spare), spare

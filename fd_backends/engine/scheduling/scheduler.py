@@ -34,7 +34,7 @@ class Scheduler:
         spare_blocks: int | None,
         experts: ExpertLayers | None = None,
     ) -> None:
-        assert options.max_num_seqs and options.max_num_batched_tokens
+        assert options.block_size and options.max_num_seqs and options.max_num_batched_tokens
         self.num_preemptions = 0
         self.num_drafted_tokens = self.num_accepted_tokens = 0
         self.updated: dict[Sequence, None] = {}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Final, NamedTuple
 
 import paddle
@@ -13,7 +13,7 @@ from fd_backends.ops.gather_plan import HostGroup, group_arrays
 _UNSEEN: Final = -1e30  # Finite: not every device's softmax is known to take -inf.
 
 
-@dataclass(slots=True)
+@dataclass(frozen=True, slots=True)
 class Group:
     """A `HostGroup` on the device. One with several rows per sequence is one sequence."""
 
@@ -23,8 +23,6 @@ class Group:
     slots: Tensor
     columns: Tensor
     """[L]: the keys' positions."""
-    bounds: list[Tensor] = field(default_factory=list)
-    """For a fused kernel to keep what it needs in every layer."""
 
 
 class Plan(NamedTuple):

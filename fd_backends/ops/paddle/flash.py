@@ -12,12 +12,12 @@ import numpy as np
 import paddle
 
 from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor, Weight
-from fd_backends.kernels import StepFacts, kernel, kernels_of
+from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
 from fd_backends.ops.gather_plan import slots_per_gather
 from fd_backends.ops.paddle import experts
 from fd_backends.ops.paddle.calls import ChipCalls
+from fd_backends.ops.paddle.capture_probe import why_no_capture
 from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
-from fd_backends.ops.paddle.fused import FLASH_LIMITS, FUSED_OPS, ONE_PROMPT_KERNELS
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.split_cache import Heads, SplitCache
 from fd_backends.ops.paddle.split_graphs import SplitCacheGraphs
@@ -29,6 +29,10 @@ _DECODE: Final = "flash_attn_unpadded for decoding"
 _PROMPTS: Final = "flash_attn_unpadded for prompts"
 _CHUNKS: Final = "flash_attn_unpadded for chunks"
 _MOST_GATHER_BYTES: Final = 1 << 30
+# Flash attention takes only 16-bit types or, on some devices, rounds float32.
+FLASH_LIMITS: Final = Limits(
+    dtypes=("bfloat16", "float16"), head_dims=range(32, 257, 8), sliding_window=False
+)
 
 
 class FlashPaddleOps(WeightOnlyOps):
@@ -38,23 +42,19 @@ class FlashPaddleOps(WeightOnlyOps):
     layout that the kernel reads. With `emulated`, stand-ins take the attention kernels' places.
     """
 
+    graphs_refresh_kept_tensors = True
     flash_ignores_scale = False
     """True where flash attention always divides by the root of the head's size."""
     flash_lengths_on_host = False
     """True where it reads its lengths on the host, and would otherwise wait to fetch them."""
 
     def __init__(
-        self,
-        device: str,
-        dtype: str,
-        fused: Sequence[str] = FUSED_OPS,
-        *,
-        graphs: bool = False,
-        emulated: bool = False,
+        self, device: str, dtype: str, *, graphs: bool = False, emulated: bool = False
     ) -> None:
-        super().__init__(device, dtype, fused, graphs=graphs, emulated=emulated)
+        super().__init__(device, dtype, emulated=emulated)
         table = kernels_of(self)
-        table.leave_out(*ONE_PROMPT_KERNELS)
+        if not graphs:
+            table.leave_out("make_graphs")
         self.calls = ChipCalls()
         """Paddle's attention kernels and special products, or their stand-ins."""
         if emulated:
@@ -90,7 +90,10 @@ class FlashPaddleOps(WeightOnlyOps):
     def _joins_prefills(self) -> bool:
         return kernels_of(self).uses(_CHUNKS) or not kernels_of(self).uses(_PROMPTS)
 
-    def _new_graphs(self, shape: CacheShape) -> Graphs:
+    @kernel("CUDAGraph", optional=True)
+    def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
+        if isinstance(self.place, paddle.CustomPlace) and (cause := why_no_capture(self._device)):
+            raise NotImplementedError(cause)
         return SplitCacheGraphs(self, shape, self._graph_slots)
 
     def _graph_slots(self, facts: StepFacts, rows: int, slots: int) -> int | None:

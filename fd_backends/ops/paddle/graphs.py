@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any, Final
 
-import numpy as np
 import paddle
 from paddle.device.cuda import graphs
 
@@ -15,11 +14,8 @@ from fd_backends.contract import (
     CacheShape,
     Graphs,
     Ints,
-    StagedStep,
     Tensor,
 )
-from fd_backends.ops.gather_plan import gather_group
-from fd_backends.ops.paddle.attention import plan_arrays, plan_of
 from fd_backends.ops.paddle.portable import PaddleOps
 
 _LEAST_CONTEXT: Final = 128
@@ -83,20 +79,3 @@ class PaddleGraphs(Graphs):
         while self._graphs:  # On a custom device, one that is left to its destructor may crash.
             self._graphs.pop().reset()
         self._buffers.clear()
-
-
-class FusedCacheGraphs(PaddleGraphs):
-    """Stages decode steps for a cache that holds keys and values in one tensor.
-
-    It declines a step that needs more than one gather, because launching kernels is then not what
-    limits the step's speed.
-    """
-
-    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
-        key = rows, context = len(layout.positions), context_of(layout)
-        if rows * context > self._ops._gather_slots(self._shape):
-            return None
-        everyone, block_size = np.arange(rows, dtype=np.int32), self._shape.block_size
-        group = gather_group(layout, block_size, everyone, everyone[:, None], context)
-        static = self._static(key, [layout.positions, *plan_arrays(layout, [group], block_size)])
-        return StagedStep(key, static[0], plan_of(static[1:]), self._ops.upload(arrays))

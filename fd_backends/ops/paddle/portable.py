@@ -290,9 +290,6 @@ class PaddleOps(Ops):
     ) -> Tensor:
         return attend_densely(queries, keys, values, group, options, self.gather_bytes // 4)
 
-    # A group is decoding rows, a whole prompt, or a chunk of one. Kernels may replace the last two.
-    _attend_prompt = _attend_chunk = _attend_densely
-
     def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
         heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
         queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
@@ -301,10 +298,7 @@ class PaddleOps(Ops):
         for group in plan.groups:
             keys, values = paddle.split(paddle.index_select(cache, group.slots), 2, axis=1)
             own = paddle.index_select(queries, group.rows)
-            count, length = group.positions.shape[1], group.columns.shape[0]
-            prefill = self._attend_prompt if count == length else self._attend_chunk
-            attend = self._attend_densely if count == 1 else prefill
-            attended.append(attend(own, keys, values, group, options))
+            attended.append(self._attend_densely(own, keys, values, group, options))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
         return paddle.index_select(joined, plan.places)
 

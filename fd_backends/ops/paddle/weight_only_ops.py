@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
 from typing import Final
 
 from fd_backends.contract import QuantizedSource, Tensor, Weight
@@ -29,10 +28,8 @@ class WeightOnlyOps(SplitCacheOps):
     calls: ChipCalls
     _has_warned_of_packed = False
 
-    def __init__(
-        self, device: str, dtype: str, fused: Sequence[str], *, graphs: bool, emulated: bool
-    ) -> None:
-        super().__init__(device, dtype, fused, graphs=graphs)
+    def __init__(self, device: str, dtype: str, *, emulated: bool) -> None:
+        super().__init__(device, dtype)
         chip, sizes = self.weight_only, dict(self.quantization_group_sizes)
         for codes, name in _KERNELS.items():
             if chip and codes in chip.codes and (emulated or dtype in chip.dtypes):
