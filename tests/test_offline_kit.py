@@ -14,13 +14,12 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tests.conftest import ROOT
-from tools.offline_kit.__main__ import write_kit
+from tools.offline_kit.__main__ import _check_backend, write_kit
 from tools.offline_kit.errors import KitError
 from tools.offline_kit.installed import read_installed
 from tools.offline_kit.project import Project
-from tools.offline_kit.selection import Selection, Selector
 from tools.offline_kit.target import Target
-from tools.offline_kit.wheels import Downloader, Wheel
+from tools.offline_kit.wheels import download, resolve
 
 TARGET = Target(python=Version("3.10"), machine="x86_64", glibc=Version("2.17"))
 LISTS = {
@@ -71,9 +70,26 @@ def test_a_bad_list_is_refused_with_its_cause(tmp_path, content, message):
         read_installed(path)
 
 
-def fetch(name, versions):
-    version = next(versions.filter(INDEX[name]))
-    return Wheel(ROOT, Version(version), tuple(map(Requirement, INDEX[name][version])))
+def write_wheel(folder, name, version, needs=(), tag="py3-none-any"):
+    stem = f"{name.replace('-', '_')}-{version}"
+    with zipfile.ZipFile(folder / f"{stem}-{tag}.whl", "w") as wheel:
+        about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\nProvides-Extra: viz\n"
+        about += "".join(f"Requires-Dist: {one}\n" for one in needs)
+        wheel.writestr(f"{stem}.dist-info/METADATA", about)
+        wheel.writestr(f"{stem}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
+
+
+@pytest.fixture
+def index(tmp_path, monkeypatch):
+    """A folder of wheels, which pip is set to use in place of any index."""
+    (folder := tmp_path / "index").mkdir()
+    for name, versions in INDEX.items():
+        for version, needs in versions.items():
+            write_wheel(folder, name, version, needs)
+    monkeypatch.setenv("PIP_CONFIG_FILE", os.devnull)
+    monkeypatch.setenv("PIP_NO_INDEX", "1")
+    monkeypatch.setenv("PIP_FIND_LINKS", str(folder))
+    return folder
 
 
 @pytest.mark.parametrize(
@@ -83,39 +99,49 @@ def fetch(name, versions):
         pytest.param("torch>=2", {"torch": "2+cu130"}, "", id="nor what it needs"),
         pytest.param("torch>=2", {"torch": "2.1.dev5"}, "", id="a vendor's build"),
         pytest.param("torch>=2", {"torch": "1", "cuda": "1"}, "torch-3", id="too old"),
-        pytest.param("torch[viz]", {"torch": "2+cu130"}, "plots-1", id="an installed one's extra"),
+        pytest.param("torch>=2", {"torch": "2"}, "", id="a version that the index has too"),
+        pytest.param("torch>=2", {"torch": None}, "", id="no known version"),
+        pytest.param("torch[viz]", {"torch": "2+cu130", "cuda": "1"}, "plots-1", id="its extra"),
         pytest.param("core app", {}, "app-2 core-1 old-1", id="a later pin, and markers"),
         pytest.param("core app", {"core": "2"}, "app-2 core-1 old-1", id="too new for a wheel"),
     ],
 )
-def test_only_what_the_machine_lacks_is_carried(wanted, installed, carried):
-    selector = Selector(TARGET, {name: Version(v) for name, v in installed.items()}, fetch)
-    selection = selector.select([*map(Requirement, wanted.split())])
-    assert (
-        sorted(f"{n}-{wheel.version}" for n, wheel in selection.carried.items()) == carried.split()
-    )
-    assert set(selection.expected) == set(installed) - set(selection.carried)
+def test_only_what_the_machine_lacks_is_carried(index, tmp_path, wanted, installed, carried):
+    versions = {name: version and Version(version) for name, version in installed.items()}
+    found = resolve(wanted.split(), TARGET, versions, "", tmp_path)
+    assert [str(pin).replace("==", "-") for pin in found.carried] == carried.split()
+    assert set(found.expected) == set(installed) - {pin.name for pin in found.carried}
 
 
-def test_pip_takes_the_tested_version_if_it_has_a_wheel_for_the_target(tmp_path, monkeypatch):
+@pytest.mark.parametrize(("tested", "expected"), [(1, 1), (3, 2), (4, 2)])
+def test_the_tested_version_is_taken_if_it_has_a_wheel_for_the_target(
+    index, tmp_path, tested, expected
+):
     for version, tag in [
         (1, "cp310-cp310-linux_x86_64"),
         (2, "cp310-cp310-manylinux2014_x86_64"),
         (3, "cp310-cp310-manylinux_2_28_x86_64"),
         (4, "cp312-cp312-manylinux2014_x86_64"),
     ]:
-        with zipfile.ZipFile(tmp_path / f"a-{version}-{tag}.whl", "w") as wheel:
-            about = f"Metadata-Version: 2.1\nName: a\nVersion: {version}\nRequires-Dist: b\n"
-            wheel.writestr(f"a-{version}.dist-info/METADATA", about)
-            wheel.writestr(f"a-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\n")
-    monkeypatch.setenv("PIP_NO_INDEX", "1")
-    monkeypatch.setenv("PIP_FIND_LINKS", str(tmp_path))
-    for tested, expected in (("1", "1"), ("4", "2")):
-        downloader = Downloader(TARGET, tmp_path, {"a": Version(tested)})
-        wheel = downloader.fetch("a", SpecifierSet())
-        assert (wheel.version, wheel.requirements) == (Version(expected), (Requirement("b"),))
-    with pytest.raises(KitError, match=r"no wheel of a>=3 for Python 3\.10 on x86_64"):
-        downloader.fetch("a", SpecifierSet(">=3"))
+        write_wheel(index, "a", version, tag=tag)
+    found = resolve(["a"], TARGET, {}, f"a=={tested}  # A remark.", tmp_path)
+    [wheel] = download(found.carried, TARGET, tmp_path / "wheels")
+    assert wheel.name.startswith(f"a-{expected}-")
+
+
+def test_a_requirement_with_no_wheel_is_named(index, tmp_path):
+    with pytest.raises(KitError, match=r"(?s)fits Python 3\.10 on x86_64.*torch>=9"):
+        resolve(["torch>=9"], TARGET, {}, "", tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("backend", "build"), [("xpu", "paddlepaddle-xpu"), ("metax", "paddle-metax-gpu")]
+)
+def test_no_index_is_asked_for_a_vendors_paddle(backend, build):
+    assert build not in (ROOT / "pyproject.toml").read_text()
+    _check_backend(backend, {build})
+    with pytest.raises(KitError, match=f"needs {build}, .* name that in WHEELS"):
+        _check_backend(backend, {"paddlepaddle"})
 
 
 @pytest.fixture
@@ -138,13 +164,13 @@ def test_requirements_come_from_the_metadata_and_the_extras(project):
 
 
 def test_a_kit_replaces_an_earlier_one_but_none_of_the_users_files(project, tmp_path):
-    write_kit(kit := tmp_path / "kit", project, Selection(), TARGET, "cpu")
+    write_kit(kit := tmp_path / "kit", project, [], {}, TARGET, "cpu")
     (kit / "wheels" / "stale.whl").touch()
-    write_kit(kit, project, Selection(), TARGET, "xpu")
+    write_kit(kit, project, [], {}, TARGET, "xpu")
     assert os.listdir(kit / "wheels") == []
     (kit / "notes.txt").touch()
     with pytest.raises(KitError, match=r"holds notes\.txt"):
-        write_kit(kit, project, Selection(), TARGET, "cpu")
+        write_kit(kit, project, [], {}, TARGET, "cpu")
     assert json.loads((kit / "kit.json").read_text())["backend"] == "xpu"
 
 
@@ -162,8 +188,7 @@ def test_a_kit_replaces_an_earlier_one_but_none_of_the_users_files(project, tmp_
 def test_the_kits_script_says_why_it_stops(project, tmp_path, python, expected, arguments, message):
     version = Version(python or platform.python_version())
     target = Target(python=version, machine=platform.machine(), glibc=TARGET.glibc)
-    selection = Selection(expected={name: SpecifierSet(text) for name, text in expected.items()})
-    write_kit(tmp_path / "my kit", project, selection, target, "cpu")
+    write_kit(tmp_path / "my kit", project, [], expected, target, "cpu")
     command = [sys.executable, "my kit/run.py", *arguments]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode and message in run.stderr and "Traceback" not in run.stderr

@@ -39,10 +39,12 @@ class Project:
             raise KitError(
                 f"there is no extra named {unknown[0]!r}; there are: {', '.join(offered)}"
             )
+        on_target = {"sys_platform": "linux", "python_version": target.python_series}
         return [
-            requirement
-            for requirement in (*(self.metadata.requires_dist or ()), *self.build_requirements)
-            if any(target.needs(requirement, extra) for extra in ("", *extras))
+            Requirement(str(one).partition(";")[0])
+            for one in (*(self.metadata.requires_dist or ()), *self.build_requirements)
+            if not one.marker
+            or any(one.marker.evaluate(on_target | {"extra": e}) for e in ("", *extras))
         ]
 
 

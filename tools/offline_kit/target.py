@@ -5,10 +5,10 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Final
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 _OLDEST_GLIBC: Final = 5  # That of manylinux1.
+_GLIBCS_OF_UV: Final = (17, 28, *range(31, 41))
 _OLDER_NAMES: Final = {5: "manylinux1", 12: "manylinux2010", 17: "manylinux2014"}
 
 
@@ -26,26 +26,11 @@ class Target:
         """Python's major and minor version, such as "3.12", without the patch level."""
         return f"{self.python.major}.{self.python.minor}"
 
-    def needs(self, requirement: Requirement, extra: str = "") -> bool:
-        """Tell whether a requirement's marker holds on the target.
-
-        pip would test it on this machine instead.
-        """
-        full_version = f"{self.python_series}.{self.python.micro}"
-        return requirement.marker is None or requirement.marker.evaluate(
-            {
-                "extra": extra,
-                "implementation_name": "cpython",
-                "implementation_version": full_version,
-                "os_name": "posix",
-                "platform_machine": self.machine,
-                "platform_python_implementation": "CPython",
-                "platform_system": "Linux",
-                "python_full_version": full_version,
-                "python_version": self.python_series,
-                "sys_platform": "linux",
-            }
-        )
+    def uv_flags(self) -> list[str]:
+        """Return the flags with which uv resolves for that machine."""
+        minor = max((one for one in _GLIBCS_OF_UV if one <= self.glibc.minor), default=17)
+        platform = f"{self.machine}-manylinux_2_{minor}"
+        return [f"--python-version={self.python}", f"--python-platform={platform}"]
 
     def pip_flags(self) -> list[str]:
         """Return the flags with which `pip download` chooses wheels that run there."""

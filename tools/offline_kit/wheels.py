@@ -1,83 +1,132 @@
-"""Downloading one wheel at a time with pip, which brings the user's own indexes and proxies."""
+"""Choosing the wheels that a machine lacks with uv's resolver, and downloading them with pip.
+
+A resolver takes every package from an index, where the machine's own build of torch may not be, or
+may need gigabytes that the machine has no use for. So each package of the machine is offered to it
+as a placeholder: an empty wheel of the same version, which needs nothing, and which it prefers.
+"""
 
 from __future__ import annotations
 
+import ast
+import re
 import subprocess
 import sys
-import tempfile
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Final
 
-from packaging.metadata import parse_email
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
-from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
 from tools.offline_kit.errors import KitError
+from tools.offline_kit.installed import Installed
 from tools.offline_kit.target import Target
+
+_PLACEHOLDER: Final = "placeholder"  # A local version, which no index has.
+_PIP_SETTINGS: Final = ("index-url", "extra-index-url", "find-links")
 
 
 @dataclass(frozen=True, slots=True)
-class Wheel:
-    """A downloaded wheel, with its version and the packages that it requires."""
+class Resolution:
+    """What a kit carries, and what it leaves out because the machine has it."""
 
-    path: Path
-    version: Version
-    requirements: tuple[Requirement, ...]
-
-
-def _read_wheel(path: Path) -> Wheel:
-    with zipfile.ZipFile(path) as archive:
-        [name] = (
-            name
-            for name in archive.namelist()
-            if name.endswith(".dist-info/METADATA") and name.count("/") == 1
-        )
-        fields = parse_email(archive.read(name))[0]
-    requirements = tuple(map(Requirement, fields.get("requires_dist", ())))
-    return Wheel(path, parse_wheel_filename(path.name)[1], requirements)
+    carried: list[Requirement]
+    expected: list[str]
 
 
-def tested_versions(constraints: Path, target: Target) -> dict[str, Version]:
-    """Return the versions that a constraints file pins for the target. Of a range, its top."""
-    lines = (line.partition("#")[0].strip() for line in constraints.read_text().splitlines())
-    return {
-        canonicalize_name(pin.name): Version(specifier.version)
-        for pin in map(Requirement, filter(None, lines))
-        for specifier in pin.specifier
-        if specifier.operator in ("==", "<=") and target.needs(pin)
+def resolve(
+    requirements: Sequence[str], target: Target, installed: Installed, tested: str, scratch: Path
+) -> Resolution:
+    """Choose a version of each package: the machine's if it fits, or else the one that CI tests.
+
+    `tested` is the text of a constraints file. A package of unknown version is taken to fit.
+    """
+    versions = {name: version for name, version in installed.items() if version}
+    unknown = installed.keys() - versions.keys()
+    offered = set(versions)
+    while True:
+        pins = _compile(requirements, target, versions, offered, unknown, tested, scratch)
+        # Only the real package can say what its extras need.
+        if not (with_extras := {pin.name for pin in pins if pin.extras} & offered):
+            break
+        offered -= with_extras
+
+    def is_on_machine(pin: Requirement) -> bool:
+        chosen = {Version(one.version).public for one in pin.specifier}
+        return pin.name in versions and chosen == {versions[pin.name].public}
+
+    wanted = {Requirement(text).name for text in requirements}
+    expected = {pin.name for pin in pins if is_on_machine(pin)} | (unknown & wanted)
+    return Resolution([pin for pin in pins if pin.name not in expected], sorted(expected))
+
+
+def _compile(
+    requirements: Sequence[str],
+    target: Target,
+    versions: dict[str, Version],
+    offered: set[str],
+    excluded: set[str],
+    tested: str,
+    scratch: Path,
+) -> list[Requirement]:
+    (placeholders := scratch / f"placeholders-{len(offered)}").mkdir()
+    preferred = {
+        found[1]: found[0] for found in re.finditer(r"^([\w-]+)==[\w.]+", tested, re.MULTILINE)
     }
+    for name, version in versions.items():
+        own = _write_placeholder(placeholders, name, version) if name in offered else version.public
+        preferred[name] = f"{name}=={own}"
+    files = {"wanted": requirements, "excluded": excluded, "pins": preferred.values()}
+    for name, lines in files.items():
+        (scratch / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
+    _run(
+        f"no set of wheels fits Python {target.python} on {target.machine} with glibc {target.glibc}",
+        "uv", "pip", "compile", str(scratch / "wanted.txt"), *target.uv_flags(), *_pips_indexes(),
+        f"--find-links={placeholders}", f"--excludes={scratch / 'excluded.txt'}",
+        f"--output-file={scratch / 'pins.txt'}",  # uv keeps the versions that it finds there.
+        f"--python={sys.executable}", "--only-binary=:all:", "--no-strip-extras", "--no-annotate",
+        "--no-header", "--no-config", "--system-certs", "--index-strategy=unsafe-best-match",
+    )  # fmt: skip
+    return [Requirement(line) for line in (scratch / "pins.txt").read_text().splitlines()]
 
 
-class Downloader:
-    """Fetches wheels for a target into a scratch folder, preferring the versions that CI tests."""
+def _write_placeholder(folder: Path, name: str, version: Version) -> str:
+    """Returns the placeholder's own version."""
+    own = f"{version.public}+{_PLACEHOLDER}"
+    stem = f"{name.replace('-', '_')}-{own}"
+    with zipfile.ZipFile(folder / f"{stem}-py3-none-any.whl", "w") as wheel:
+        about = f"Metadata-Version: 2.1\nName: {name}\nVersion: {own}\n"
+        wheel.writestr(f"{stem}.dist-info/METADATA", about)
+    return own
 
-    def __init__(self, target: Target, scratch: Path, tested: Mapping[str, Version]) -> None:
-        self._target, self._scratch, self._tested = target, scratch, tested
 
-    def fetch(self, name: str, versions: SpecifierSet) -> Wheel:
-        """Download a package's wheel in one of `versions`, and in the tested one if possible."""
-        if (tested := self._tested.get(name)) and tested in versions:
-            try:
-                return self._download(f"{name}=={tested}")
-            except KitError:
-                print(f"{name} {tested}, which CI tests, cannot be had; taking another version")
-        return self._download(f"{name}{versions}")
+def _pips_indexes() -> list[str]:
+    """uv's flags for the indexes that pip is set to use, so that both see the same wheels."""
+    listed = _run("pip's settings cannot be read", "pip", "config", "list").splitlines()
+    settings: dict[str, str] = {}
+    for section in ("global", "download", ":env:"):  # A later one wins, as in pip.
+        for key, _, value in (line.partition("=") for line in listed):
+            if key.startswith(f"{section}."):
+                settings[key.removeprefix(f"{section}.")] = ast.literal_eval(value)
+    flags = [f"--{name}={one}" for name in _PIP_SETTINGS for one in settings.get(name, "").split()]
+    return flags + ["--no-index"] * (settings.get("no-index", "").lower() in ("1", "true", "yes"))
 
-    def _download(self, requirement: str) -> Wheel:
-        folder, target = Path(tempfile.mkdtemp(dir=self._scratch)), self._target
-        command = [sys.executable, "-m", "pip", "download", "--no-deps", f"--dest={folder}"]
-        run = subprocess.run(
-            [*command, *target.pip_flags(), requirement], capture_output=True, text=True
-        )
-        if run.returncode:
-            raise KitError(
-                f"pip found no wheel of {requirement} for Python {target.python} on "
-                f"{target.machine} with glibc {target.glibc}. If it comes from a vendor's index, "
-                f"name that in PIP_EXTRA_INDEX_URL. pip said:\n{run.stderr.strip()[-2000:]}"
-            )
-        [path] = folder.iterdir()
-        return _read_wheel(path)
+
+def download(pins: Sequence[Requirement], target: Target, folder: Path) -> list[Path]:
+    """Fetch exactly these wheels into a new folder."""
+    folder.mkdir()
+    if pins:
+        _run(
+            "a wheel cannot be downloaded",
+            "pip", "download", "--no-deps", f"--dest={folder}", *target.pip_flags(), *map(str, pins),
+        )  # fmt: skip
+    return sorted(folder.iterdir())
+
+
+def _run(failure: str, module: str, *arguments: str) -> str:
+    run = subprocess.run([sys.executable, "-m", module, *arguments], capture_output=True, text=True)
+    if run.returncode:
+        raise KitError(f"{failure}. {module} said:\n{run.stderr.strip()[-2000:]}")
+    return run.stdout
