@@ -18,6 +18,7 @@ from fd_backends.contract import weight_files
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.plugins import discover
 from fd_backends.support.host import collect_garbage_rarely
+from tests.levels import CI, TIMEOUTS
 
 ROOT = Path(__file__).parent.parent
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -31,6 +32,16 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A test on a published model needs the hub. Each level has a timeout of its own."""
+    for item in items:
+        if "smol" in item.fixturenames:
+            item.add_marker(CI)
+        if level := next(filter(item.get_closest_marker, TIMEOUTS), None):
+            item.add_marker(pytest.mark.timeout(TIMEOUTS[level]))
 
 
 @pytest.fixture(autouse=True)

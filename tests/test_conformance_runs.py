@@ -14,8 +14,12 @@ from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER_SIZE
 from conformance_tests.kit.tolerances import TOLERANCES
+from conformance_tests.reports.format import read_report
+from conformance_tests.reports.junit import to_junit
+from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
+from tests.levels import CI, FULL_SUITES
 from tests.test_plugins import ABSENT, PLUGIN
 
 
@@ -25,6 +29,24 @@ def assert_passed(report):
     )
 
 
+def test_cpu_passes_the_quick_suite_whose_report_says_that_it_is_partial(cli, tmp_path):
+    status, out, _ = cli("conform", "--backend=cpu", "--quick", "--report=r.json", "--html=r.html")
+    assert_passed(report := read_report(tmp_path / "r.json"))
+    assert (status, report.quick, report.complete) == (0, True, False)
+    names = {check.name for check in report.checks}
+    assert {"ops.outliers", "runner.long_sums", "engine.seeds"} <= names
+    assert not {"ops.long_context", "runner.large_step", "runner.soak"} & names
+    for shown in (out, (tmp_path / "r.html").read_text(), to_junit(report)):
+        assert "--quick left out the checks of size and the soak" in shown
+    assert "passed in part" in to_markdown([report]) and ", quick" in to_markdown([report])
+
+
+def test_a_run_is_not_both_quick_and_thorough(cli):
+    status, _, err = cli("conform", "--backend=cpu", "--quick", "--thorough")
+    assert status == 1 and "either --quick or --thorough" in err
+
+
+@CI
 def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
     command = [
         sys.executable,
@@ -60,7 +82,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
     )
     assert report["implementations"]["float32"]["attention"] == "fd_backends_cpu.ops.CpuOps"
     assert (report["format_version"], report["emulated"], report["versions"]["numpy"]) == (
-        2,
+        3,
         False,
         np.__version__,
     )
@@ -74,16 +96,20 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("backend", "dtypes"),
+    ("backend", "dtypes", "quick"),
     [
-        ("numpy", {"float32"}),
-        pytest.param("torch-cpu", {"float32", "bfloat16", "float16"}, marks=pytest.mark.slow),
+        pytest.param("numpy", ("float32",), True, marks=CI),
+        pytest.param("torch-cpu", ("float32", "float16"), True, marks=CI),
+        pytest.param("torch-cpu", ("bfloat16",), False, marks=CI),
+        pytest.param("numpy", ("float32",), False, marks=FULL_SUITES),
+        pytest.param("torch-cpu", ("float32", "float16"), False, marks=FULL_SUITES),
     ],
+    ids=lambda value: {True: "quick", False: "whole"}.get(value) or "".join(value),
 )
-def test_portable_backend_passes_in_each_dtype(backend, dtypes):
-    report = run_suite(backend, Settings())
+def test_portable_backend_passes(backend, dtypes, quick):
+    report = run_suite(backend, Settings(dtypes=dtypes, quick=quick))
     assert_passed(report)
-    assert {check.dtype for check in report.checks} == dtypes
+    assert {check.dtype for check in report.checks} == set(dtypes)
 
 
 def test_real_model_is_added_with_the_model_option(smol):
@@ -92,12 +118,14 @@ def test_real_model_is_added_with_the_model_option(smol):
     assert [(check.name, check.limit) for check in report.checks] == [("runner.real_model", 1e-3)]
 
 
+@CI
 @pytest.mark.parametrize(
     ("backend", "settings", "problem"),
     [
         ("mine", Settings(), "no chip"),
         ("cpu", Settings(dtypes=("float16",)), "cannot check float16"),
         ("cpu", Settings(checks=("ops.nothing",)), "no check or tier named 'ops.nothing'"),
+        ("cpu", Settings(checks=("runner.soak",), quick=True), "is left out by --quick"),
         ("numpy", Settings(checks=("runner.overlap",)), "no check ran"),
     ],
 )
@@ -107,6 +135,7 @@ def test_run_that_checks_nothing_fails(install, backend, settings, problem):
     assert not report.passed and problem in report.problem
 
 
+@CI
 @pytest.mark.parametrize(
     ("arguments", "status"),
     [

@@ -17,13 +17,21 @@ from fd_backends.support import host
 from fd_backends_cpu import variants
 from fd_backends_cpu.ops import CpuOps
 from fd_backends_cpu.plugin import CpuBackend
+from tests.levels import QUICK_OR_WHOLE
+
+SAME_BITS = (
+    "runner.repeatable",
+    "runner.batch_invariance",
+    "runner.batch_invariance_when_quantized",
+)
 
 
-@pytest.mark.slow
+@QUICK_OR_WHOLE
 @pytest.mark.parametrize("variant", native.variants()[1:])
-def test_narrower_variant_conforms(monkeypatch, variant):
+def test_narrower_variant_conforms(monkeypatch, variant, quick):
     monkeypatch.setenv("FD_BACKENDS_CPU_VARIANT", variant)
-    report = run_suite("cpu", Settings(checks=("ops", "runner")))
+    checks = ("ops", *SAME_BITS) if quick else ("ops", "runner")
+    report = run_suite("cpu", Settings(checks=checks, quick=quick))
     assert variant in report.device
     assert report.passed, [check.explain() for check in report.checks if not check.ok]
 

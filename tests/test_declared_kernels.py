@@ -17,6 +17,7 @@ from fd_backends.ops import NumpyOps
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
 from tests import paged_vendor
+from tests.levels import FULL_SUITES
 from tests.paddle_devices.work import error_of
 from tests.test_conformance_runs import assert_passed
 from tests.test_vendor_kit import fd_backends
@@ -66,13 +67,9 @@ def test_a_kernel_that_disagrees_is_given_up_with_a_warning(start, caplog):
     assert error_of(llm, model) < 2e-4 and counts(llm) == [(0, 0)]
 
 
-@pytest.mark.parametrize(
-    ("options", "size", "blocks"),
-    [({"num_blocks": 41}, 64, 11), ({"num_blocks": 41, "block_size": 64}, 64, 41)],
-)
-def test_num_blocks_alone_keeps_its_meaning_in_tokens(start, options, size, blocks):
-    chosen = start(**options)[0].engine.options
-    assert (chosen.block_size, chosen.num_blocks) == (size, blocks)
+def test_num_blocks_counts_the_backends_own_blocks(start):
+    engine = start(num_blocks=41)[0].engine
+    assert (engine.options.block_size, engine.stats().num_blocks) == (64, 41)
 
 
 def test_an_undeclared_block_size_is_refused_or_works_with_a_warning(start, caplog, monkeypatch):
@@ -151,7 +148,7 @@ def conform(install):
     return lambda backend, *checks, **more: run_suite(backend, Settings(checks=checks, **more))
 
 
-@pytest.mark.slow
+@FULL_SUITES
 def test_the_whole_suite_runs_through_a_kernel_for_blocks_of_64(conform):
     report = conform("paged")
     assert_passed(report)

@@ -11,6 +11,7 @@ from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
+from tests.levels import CI
 from tests.scripted import drain
 from tests.speculation.drafting import dictate
 
@@ -104,9 +105,7 @@ MODELS = [
     ("qwen2", "wint4"),
     ("glm4.5", "w4a8"),
 ]
-MODELS += [
-    pytest.param(case, marks=pytest.mark.slow) for case in (("llama", "w8a8"), ("glm4.5", "wint8"))
-]
+MODELS += [pytest.param(case, marks=CI) for case in (("llama", "w8a8"), ("glm4.5", "wint8"))]
 
 
 @pytest.fixture(scope="module", params=MODELS, ids=str)

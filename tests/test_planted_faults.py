@@ -16,6 +16,7 @@ from conformance_tests.reports.format import NO_EXCEPTION, STOPPED_AT_A_FAILURE,
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from tests.conftest import ROOT, write_entry_point
+from tests.levels import CI, FULL_FAULTS
 from tests.planted import PLANTED, narrow_sums, size_faults
 
 NEEDING_SIZE = {
@@ -26,7 +27,7 @@ NEEDING_SIZE = {
 PAIRS = [(name, check) for name, backend in PLANTED.items() for check in backend.caught_by]
 AROUND_SILU = ("ops.take_rows", "ops.gated_silu", "ops.rope_angles")
 # They all go to one worker, so that each run of the suite is made once.
-pytestmark = pytest.mark.xdist_group("planted")
+pytestmark = [CI, pytest.mark.xdist_group("planted")]
 
 
 def run_planted(site, names):
@@ -76,14 +77,14 @@ def test_fault_is_caught(results, backend, check):
     )
 
 
-@pytest.mark.slow
+@FULL_FAULTS
 @pytest.mark.parametrize(("backend", "check"), [p for p in PAIRS if p[0] in NEEDING_SIZE])
 def test_fault_of_size_or_time_is_caught(results_at_size, backend, check):
     found = results_at_size[backend, check]
     assert found.outcome == "failed" and found.failure.expected != NO_EXCEPTION, found.explain()
 
 
-@pytest.mark.slow
+@FULL_FAULTS
 @pytest.mark.parametrize(
     ("backend", "check", "words"),
     [

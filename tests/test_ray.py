@@ -15,6 +15,7 @@ import pytest
 
 from conformance_tests.kit.script import Seq
 from fd_backends import SamplingParams
+from tests.levels import FULL_RAY
 from tests.server.conftest import chunks_of
 
 LINES = 1500
@@ -62,7 +63,7 @@ def source(tmp_path):
     return path
 
 
-@pytest.mark.slow
+@FULL_RAY
 def test_two_workers_give_one_processs_bits_though_one_is_killed(model, source):
     usual = ["generate", "--input", source, "--model", model.folder, "--backend", "cpu"]
     usual += ["--seed", 7, "--max-tokens", 60, "--logprobs", 0]
@@ -137,7 +138,7 @@ with on_ray("none", EngineOptions(backend="chip"), 2, None):
 """
 
 
-@pytest.mark.slow
+@FULL_RAY
 def test_a_cluster_deals_out_a_backends_own_resource(model, source, install, tmp_path, monkeypatch):
     install("chip", CHIP)
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")

@@ -16,10 +16,11 @@ from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, SamplingParams
 from fd_backends.contract import QuantizedFormat
 from tests.conftest import ROOT, downloaded
+from tests.levels import FULL_MODELS
 from tests.server.conftest import running
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
-pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("granite")]
+pytestmark = [FULL_MODELS, pytest.mark.xdist_group("granite")]
 
 
 @pytest.fixture(scope="module")

@@ -9,6 +9,7 @@ from conformance_tests.supervisor import run_suite
 from fd_backends import InvalidRequestError, ModelError, SamplingParams, UnsupportedError
 from fd_backends.contract import RunnerLimits
 from fd_backends.plugins import Plugins
+from tests.levels import FULL_SUITES
 from tests.limited_vendor import Limited
 from tests.test_conformance_runs import assert_passed
 
@@ -78,7 +79,7 @@ def test_a_malformed_limit_names_itself(limit):
         RunnerLimits(**limit)
 
 
-@pytest.mark.slow
+@FULL_SUITES
 def test_the_suite_stays_within_the_limits_and_the_report_shows_them(install):
     install("limited", module="tests.limited_vendor")
     report = run_suite("limited", Settings())

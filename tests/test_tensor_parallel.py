@@ -17,15 +17,25 @@ from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
+from tests.levels import CI, FULL_PADDLE, FULL_SUITES
 from tests.test_conformance_runs import assert_passed
 
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
+SHARDING_CHECKS = ("runner.family", "runner.moe_family", "runner.sampling", "engine.weight_update")
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(("backend", "emulate"), [("torch-cpu", False), ("xpu", True)])
-def test_two_ranks_over_gloo_pass_the_suite(backend, emulate):
-    report = run_suite(backend, Settings(ranks=2, emulate=emulate, dtypes=("float32",)))
+@pytest.mark.parametrize(
+    ("backend", "checks"),
+    [
+        pytest.param("torch-cpu", SHARDING_CHECKS, marks=CI, id="torch-cpu"),
+        pytest.param("xpu", SHARDING_CHECKS, marks=CI, id="xpu"),
+        pytest.param("torch-cpu", (), marks=FULL_SUITES, id="torch-cpu-whole"),
+        pytest.param("xpu", (), marks=FULL_PADDLE, id="xpu-whole"),
+    ],
+)
+def test_two_ranks_over_gloo_pass_the_suite(backend, checks):
+    settings = Settings(ranks=2, emulate=backend == "xpu", dtypes=("float32",), checks=checks)
+    report = run_suite(backend, settings)
     assert_passed(report)
     passed = {check.name for check in report.checks if check.outcome == "passed"}
     assert report.device.endswith(", 2 ranks")

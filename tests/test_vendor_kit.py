@@ -14,6 +14,7 @@ from conformance_tests.reports.format import read_report
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from tests.conftest import ROOT
+from tests.levels import CI, FULL_SUITES, QUICK_OR_WHOLE
 from tests.test_conformance_runs import assert_passed
 
 
@@ -48,9 +49,9 @@ def pip_install(tmp_path, monkeypatch):
     return install
 
 
-@pytest.mark.slow
+@CI
 @pytest.mark.parametrize("ops", ["torch", "paddle"])
-def test_new_backend_is_small_and_its_own_test_passes_at_once(tmp_path, pip_install, ops):
+def test_new_backend_is_small_installs_and_passes_checks_at_once(tmp_path, pip_install, ops):
     assert fd_backends("new-backend", "acme-x1", "--ops", ops, cwd=tmp_path).returncode == 0
     folder = tmp_path / "fd-backends-acme-x1"
     files = [path for path in folder.rglob("*") if path.is_file()]
@@ -61,12 +62,20 @@ def test_new_backend_is_small_and_its_own_test_passes_at_once(tmp_path, pip_inst
     assert commands == ["pip install ." + " paddlepaddle" * (ops == "paddle"), "pytest"]
 
     pip_install(folder)
+    assert_passed(report := run_suite("acme-x1", Settings(checks=("ops.linear", "ops.rope"))))
+    assert report.implementations["float32"]["linear"].endswith(f"{ops.title()}Ops")
+
+
+@FULL_SUITES
+@pytest.mark.parametrize("ops", ["torch", "paddle"])
+def test_a_new_backends_own_test_passes(tmp_path, pip_install, ops):
+    fd_backends("new-backend", "acme", "--ops", ops, cwd=tmp_path, check=True)
+    pip_install(folder := tmp_path / "fd-backends-acme")
     run = subprocess.run(
         [sys.executable, "-m", "pytest"], cwd=folder, capture_output=True, text=True
     )
     assert_passed(report := read_report(folder / "report.json"))
     assert run.returncode == 0 and "1 passed" in run.stdout and report.complete
-    assert report.implementations["float32"]["linear"].endswith(f"{ops.title()}Ops")
 
 
 @pytest.mark.parametrize(
@@ -97,6 +106,7 @@ def acme(tmp_path, pip_install, monkeypatch):
     return package, (package / "ops.py").read_text().partition("class AcmeOps")[0]
 
 
+@CI
 def test_vendor_guide_overrides_and_breaks_an_op(acme, model):
     (package, start), (override, mistake) = acme, CODE[:2]
     check, check_broken, bench = COMMANDS[2:5]
@@ -112,17 +122,18 @@ def test_vendor_guide_overrides_and_breaks_an_op(acme, model):
         assert re.sub(r"-?\d+\.\d+", "N", line) in re.sub(r"-?\d+\.\d+", "N", failed.stdout)
 
 
-@pytest.mark.slow
-def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_whole_suite(acme, models):
+@QUICK_OR_WHOLE
+def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_suite(acme, models, quick):
     (package, start), (stand_in, block_sizes, paged, tiled) = acme, CODE[2:]
     (package / "ops.py").write_text("\n".join([start, "import torch", stand_in, paged, tiled]))
     entry = package / "__init__.py"
     entry.write_text(entry.read_text().replace("    priority =", f"{block_sizes}    priority ="))
     conform, bench = COMMANDS[5:]
-    fd_backends(*conform)
+    fd_backends(*conform, *["--quick"] * quick)
     assert_passed(report := read_report(Path("acme.json")))
     [kernel] = report.kernels
-    assert report.complete and kernel.calls and kernel.fallbacks and not kernel.given_up
+    assert report.complete != quick
+    assert kernel.calls and kernel.fallbacks and not kernel.given_up
     assert report.implementations["float32"]["linear"] == "fd_backends_acme.ops.AcmeOps"
 
     tied = models[RECIPES["llama3"].with_heads(4, 2, 64)]
@@ -138,8 +149,8 @@ def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_whole_suite(acm
     ]
 
 
-@pytest.mark.slow
-def test_runner_written_from_the_contract_alone_passes(tmp_path, pip_install):
+@QUICK_OR_WHOLE
+def test_runner_written_from_the_contract_alone_passes(tmp_path, pip_install, quick):
     folder = shutil.copytree(ROOT / "examples" / "transformers_backend", tmp_path / "example")
     imports = {
         line
@@ -148,6 +159,6 @@ def test_runner_written_from_the_contract_alone_passes(tmp_path, pip_install):
     }
     assert imports == {"from fd_backends import contract"}
     pip_install(folder)
-    report = run_suite("transformers", Settings())
+    report = run_suite("transformers", Settings(quick=quick))
     assert_passed(report)
     assert {check.outcome for check in report.checks if check.tier == "ops"} == {"skipped"}

@@ -12,6 +12,7 @@ from conformance_tests.supervisor import run_suite
 from fd_backends_gpu.kernels import attention, edits, experts, layers, matmul, quantized, sampling
 from tests.conftest import ROOT
 from tests.gpu.compiling import SHARED_BYTES
+from tests.levels import CI, FULL_GPU
 
 # The interpreter takes hours over the whole suite. docs/nvidia.md lists this subset.
 INTERPRETED = {
@@ -34,8 +35,7 @@ INTERPRETED = {
 
 
 @pytest.mark.parametrize(
-    "dtype",
-    [pytest.param(one, marks=() if one == "float32" else pytest.mark.slow) for one in INTERPRETED],
+    "dtype", [pytest.param("float32", marks=CI), pytest.param("float16", marks=FULL_GPU)]
 )
 def test_kernels_pass_under_the_interpreter(dtype):
     report = run_suite("gpu", Settings(emulate=True, dtypes=(dtype,), checks=INTERPRETED[dtype]))
@@ -45,7 +45,7 @@ def test_kernels_pass_under_the_interpreter(dtype):
     assert report.implementations[dtype]["rope_attention"] == "fd_backends_gpu.ops.TritonOps"
 
 
-@pytest.mark.slow
+@FULL_GPU
 @pytest.mark.parametrize("capability", SHARED_BYTES)
 def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     dtypes = plugins.backends["gpu"].capabilities.dtypes
@@ -68,6 +68,7 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     assert max(shared for *_, shared in built) <= SHARED_BYTES[capability]
 
 
+@CI
 def test_no_kernel_is_compiled_after_warm_up():
     command = [sys.executable, "-m", "tests.gpu.variants"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

@@ -13,7 +13,10 @@ from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import GuidedDecodingParams, SamplingParams
+from tests.levels import CI, FULL_PADDLE
 from tests.test_conformance_runs import assert_passed
+
+pytestmark = CI
 
 FLASH = {f"flash_attn_unpadded for {kind}" for kind in ("decoding", "prompts", "chunks")}
 ATTENTION_KERNELS = {
@@ -44,12 +47,13 @@ def python(source, *arguments):
     return json.loads(run.stdout.splitlines()[-1])
 
 
+@FULL_PADDLE
 @pytest.mark.parametrize(
     ("backend", "device", "name"),
     [
         ("xpu", 0, "Paddle's CPU"),
-        pytest.param("gpu-paddle", 0, "Paddle's CPU", marks=pytest.mark.slow),
-        pytest.param("metax", 1, "Simulated MetaX device", marks=pytest.mark.slow),
+        ("gpu-paddle", 0, "Paddle's CPU"),
+        ("metax", 1, "Simulated MetaX device"),
     ],
 )
 def test_the_whole_suite_passes(backend, device, name):
@@ -69,7 +73,25 @@ def test_the_whole_suite_passes(backend, device, name):
         assert report.block_size == 64 and "graphs" not in to_markdown([report])
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("backend", ATTENTION_KERNELS)
+def test_the_quick_suite_passes_in_bfloat16_on_stand_ins_for_the_chips_kernels(install, backend):
+    install("pretended", module="tests.paddle_devices.pretended_chips")
+    report = run_suite(f"pretended-{backend}", Settings(dtypes=("bfloat16",), quick=True))
+    assert_passed(report)
+    assert {kernel.name for kernel in report.kernels if kernel.calls} >= ATTENTION_KERNELS[backend]
+
+
+@pytest.mark.parametrize("backend", ["gpu-paddle", "metax"])
+def test_a_paged_kernel_passes_at_the_sizes_of_attention(install, backend):
+    install("pretended", module="tests.paddle_devices.pretended_chips")
+    checks = ("ops.long_context", "ops.large_step_in_attention", "ops.large_cache")
+    report = run_suite(f"pretended-{backend}", Settings(dtypes=("bfloat16",), checks=checks))
+    assert_passed(report)
+    [paged] = ATTENTION_KERNELS[backend] - FLASH
+    assert paged in {kernel.name for kernel in report.kernels if kernel.calls}
+
+
+@FULL_PADDLE
 @pytest.mark.parametrize("backend", ATTENTION_KERNELS)
 def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(install, backend):
     install("pretended", module="tests.paddle_devices.pretended_chips")
@@ -82,7 +104,7 @@ def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(instal
         assert declared >= ATTENTION_KERNELS[backend]
 
 
-@pytest.mark.slow
+@FULL_PADDLE
 def test_metax_passes_on_its_first_device_too():
     assert_passed(run_suite("metax", Settings(emulate=True, checks=("ops", "runner.pause"))))
 

@@ -15,6 +15,7 @@ from fd_backends.contract import RunnerOptions, WeightSource
 from fd_backends.plugins import discover
 from fd_backends.workbench.comparing import profile_ops
 from fd_backends.workbench.steps import Workload
+from tests.levels import QUICK_OR_WHOLE
 from tests.surface.facts import SNAPSHOT, breaks, current
 from tests.test_conformance_runs import assert_passed
 
@@ -51,9 +52,9 @@ def v1(install):
     install("v1", PLUGIN.read_text())
 
 
-@pytest.mark.slow
-def test_the_version_1_plugin_passes_the_suite(v1):
-    assert_passed(run_suite("v1", Settings()))
+@QUICK_OR_WHOLE
+def test_the_version_1_plugin_passes_the_suite(v1, quick):
+    assert_passed(run_suite("v1", Settings(quick=quick)))
 
 
 def test_its_subclass_and_hooks_work(v1, make_llm):
@@ -74,9 +75,9 @@ def v1_ops(install):
     install("v1_ops", OPS_PLUGIN.read_text())
 
 
-@pytest.mark.slow
-def test_the_strict_version_1_ops_pass_the_suite(v1_ops):
-    report = run_suite("v1-ops", Settings())
+@QUICK_OR_WHOLE
+def test_the_strict_version_1_ops_pass_the_suite(v1_ops, quick):
+    report = run_suite("v1-ops", Settings(quick=quick))
     assert_passed(report)
     assert report.implementations["float32"]["runner"].endswith(".OpsRunner")
     assert {"select_experts", "apply_experts", "scale_activations"} <= {*report.absent_ops()}
