@@ -29,6 +29,15 @@ set(native fd_backends_cpu/native)
 # Contraction would let the compiler round one row differently in different tile shapes.
 set(flags -O3 -ffp-contract=off -fno-math-errno -Wall -Wextra -Wno-psabi)
 
+set(FD_SANITIZE "" CACHE STRING "clang's sanitizers to build with: see .ci/check-sanitizers")
+if(FD_SANITIZE)
+  list(APPEND flags -O1 -gline-tables-only -fsanitize=${FD_SANITIZE} -fno-sanitize-recover=all)
+  add_link_options(-fsanitize=${FD_SANITIZE} -shared-libsan)
+  if(FD_SANITIZE MATCHES address)
+    add_compile_definitions(FD_GUARD_BUFFERS)
+  endif()
+endif()
+
 nanobind_add_module(_fd_backends_cpu NOMINSIZE
   ${native}/module.cpp ${native}/device.cpp ${native}/stream.cpp
   ${native}/layer_ops.cpp ${native}/attention_ops.cpp ${native}/expert_ops.cpp

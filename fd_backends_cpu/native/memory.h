@@ -5,6 +5,7 @@
 
 #include <algorithm>
 #include <bit>
+#include <map>
 #include <memory>
 #include <new>
 #include <utility>
@@ -12,22 +13,46 @@
 
 #include "kernels.h"
 
+#if defined(FD_GUARD_BUFFERS)
+#include <sanitizer/asan_interface.h>
+#endif
+
 namespace fd {
 
 using Memory = std::shared_ptr<char>;
 
+// AddressSanitizer knows only where the heap's blocks end. So a build for it gives each weight and
+// tensor pages of its own, and marks all that lies around its exact size as out of bounds.
+#if defined(FD_GUARD_BUFFERS)
+constexpr size_t kGuardBytes = 4096;
+inline void forbid(void* start, size_t bytes) { ASAN_POISON_MEMORY_REGION(start, bytes); }
+inline void allow(void* start, size_t bytes) { ASAN_UNPOISON_MEMORY_REGION(start, bytes); }
+#else
+constexpr size_t kGuardBytes = 0;
+inline void forbid(void*, size_t) {}
+inline void allow(void*, size_t) {}
+#endif
+
 // Zeroed pages that cost nothing until they are touched; huge ones where the system allows.
 inline Memory map_pages(size_t bytes) {
   constexpr size_t kHugePage = 2 << 20;
-  const size_t alignment = bytes >= kHugePage ? kHugePage : 1, length = bytes + alignment;
+  const size_t alignment = bytes >= kHugePage ? kHugePage : 1;
+  const size_t length = bytes + alignment + 2 * kGuardBytes;
   void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE,
                     MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
   if (base == MAP_FAILED) throw std::bad_alloc();
-  char* start = reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(base), alignment));
+  char* start =
+      reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(base) + kGuardBytes, alignment));
 #ifdef MADV_HUGEPAGE
   if (bytes >= kHugePage) madvise(start, bytes, MADV_HUGEPAGE);
 #endif
-  return Memory(start, [=](char*) { munmap(base, length); });
+  forbid(start - kGuardBytes, kGuardBytes);
+  forbid(start + bytes, kGuardBytes);
+  return Memory(start, [=](char*) {
+    allow(start - kGuardBytes, kGuardBytes);
+    allow(start + bytes, kGuardBytes);
+    munmap(base, length);
+  });
 }
 
 // Lays weights end to end, so that small ones share huge pages too.
@@ -35,6 +60,7 @@ class Arena {
  public:
   Memory take(size_t bytes) {
     constexpr size_t kChunk = 64 << 20;
+    if (kGuardBytes) return map_pages(bytes);
     bytes = round_up(bytes, 64);
     if (!chunk_ || used_ + bytes > size_) {
       chunk_ = map_pages(std::max(bytes, kChunk));
@@ -53,33 +79,35 @@ class Arena {
 // whatever writes it next is queued behind them. So only an idle stream allows `trim`.
 class Pool {
  public:
-  static int size_class(size_t bytes) { return std::bit_width(std::max<size_t>(bytes, 4096) - 1); }
+  static size_t capacity_for(size_t bytes) {
+    return kGuardBytes ? bytes : std::bit_ceil(std::max<size_t>(bytes, 4096));
+  }
 
-  Memory take(int size_class) {
-    std::vector<Memory>& spare = spare_[size_class];
-    if (spare.empty()) return map_pages(size_t(1) << size_class);
+  Memory take(size_t capacity) {
+    std::vector<Memory>& spare = spare_[capacity];
+    if (spare.empty()) return map_pages(capacity);
     Memory memory = std::move(spare.back());
     spare.pop_back();
-    spare_bytes_ -= size_t(1) << size_class;
+    spare_bytes_ -= capacity;
     return memory;
   }
 
-  void give_back(int size_class, Memory memory) {
-    spare_[size_class].push_back(std::move(memory));
-    spare_bytes_ += size_t(1) << size_class;
+  void give_back(size_t capacity, Memory memory) {
+    spare_[capacity].push_back(std::move(memory));
+    spare_bytes_ += capacity;
   }
 
+  // The largest buffers go first.
   void trim(size_t keep_bytes) {
-    for (int size_class = kClasses - 1; spare_bytes_ > keep_bytes;)
-      if (spare_[size_class].empty())
-        --size_class;
+    for (auto at = spare_.rbegin(); spare_bytes_ > keep_bytes;)
+      if (at->second.empty())
+        ++at;
       else
-        take(size_class);
+        take(at->first);
   }
 
  private:
-  static constexpr int kClasses = 64;
-  std::vector<Memory> spare_[kClasses];
+  std::map<size_t, std::vector<Memory>> spare_;  // By capacity.
   size_t spare_bytes_ = 0;
 };
 
@@ -93,10 +121,10 @@ class Tensor {
         columns(columns),
         is_int(is_int),
         pool_(std::move(pool)),
-        memory_(pool_->take(Pool::size_class(bytes()))) {}
+        memory_(pool_->take(Pool::capacity_for(bytes()))) {}
   Tensor(Tensor&&) = default;
   ~Tensor() {
-    if (memory_) pool_->give_back(Pool::size_class(bytes()), std::move(memory_));
+    if (memory_) pool_->give_back(Pool::capacity_for(bytes()), std::move(memory_));
   }
 
   int width() const { return columns == kVector ? 1 : columns; }
