@@ -9,7 +9,9 @@ DOCS_VENV ?= .venv-docs
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
-.PHONY: run test test-slow lint docs wheel-check bench chart reports table offline-kit
+TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
+
+.PHONY: run test test-ci test-full lint docs wheel-check bench chart reports table offline-kit
 
 run: $(VENV)/.installed
 	$(BIN)/fd-backends generate "Describe the city of Paris, France as JSON." --backend cpu \
@@ -18,11 +20,23 @@ run: $(VENV)/.installed
 # Each worker has one core. Without huge pages, the emulators lose much time to page faults.
 PYTEST := OMP_NUM_THREADS=1 GLIBC_TUNABLES=glibc.malloc.hugetlb=1 $(BIN)/pytest --numprocesses 2 --dist loadgroup
 
+# The three levels, which docs/contributing.md describes.
 test: $(VENV)/.dev
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not ci and not full"
 
-test-slow: $(VENV)/.dev
-	$(PYTEST) -m slow
+test-ci: $(VENV)/.dev
+	$(PYTEST) -m "ci and not full"
+
+TEST_PARTS := $(addprefix test-full-,suites paddle gpu faults models ray)
+SCRIPT_PARTS := $(addprefix test-full-,sanitizers floors triton-floor offline-kit)
+.PHONY: $(TEST_PARTS) $(SCRIPT_PARTS)
+test-full: $(TEST_PARTS) $(SCRIPT_PARTS)
+
+$(TEST_PARTS): test-full-%: $(VENV)/.dev
+	$(PYTEST) -m "full(part='$*')"
+
+$(SCRIPT_PARTS): test-full-%: $(VENV)/.dev
+	VENV=$(VENV) .ci/check-$*
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -74,17 +88,18 @@ table:
 	sed -i.bak -e '/^<!-- support table/,/^<!-- end/{/^|/d;}' \
 		-e '/^<!-- support table/r README.md.table' README.md && rm README.md.bak README.md.table
 
-# Collects what a machine with no network needs: see docs/offline.md. The settings reach the tool
-# through the environment, so that the shell never reads a path as code.
-KIT_SETTINGS := TARGET_PYTHON BACKEND INSTALLED EXTRAS TARGET_MACHINE TARGET_GLIBC KIT
+# Collects what a machine with no network needs: see docs/installing.md. The settings reach the
+# tool through the environment, so that the shell never reads a path as code.
+KIT_SETTINGS := TARGET_PYTHON BACKEND INSTALLED WHEELS EXTRAS TARGET_MACHINE TARGET_GLIBC KIT
 $(foreach name,$(KIT_SETTINGS),$(eval offline-kit: export FD_KIT_$(name) := $$(value $(name))))
 unexport $(KIT_SETTINGS)
 offline-kit: $(VENV)/.installed
-	$(INSTALL) build
+	$(INSTALL) build uv
 	@$(BIN)/python -m tools.offline_kit \
 		--python="$${FD_KIT_TARGET_PYTHON:?give the Python there, as in TARGET_PYTHON=3.12}" \
 		--backend="$${FD_KIT_BACKEND:?give the backend to check, as in BACKEND=gpu}" \
 		$${FD_KIT_INSTALLED:+--installed="$$FD_KIT_INSTALLED"} \
+		$${FD_KIT_WHEELS:+--wheels="$$FD_KIT_WHEELS"} \
 		$${FD_KIT_EXTRAS:+--extras="$$FD_KIT_EXTRAS"} \
 		$${FD_KIT_TARGET_MACHINE:+--machine="$$FD_KIT_TARGET_MACHINE"} \
 		$${FD_KIT_TARGET_GLIBC:+--glibc="$$FD_KIT_TARGET_GLIBC"} \
@@ -94,7 +109,14 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) --upgrade pip
 
-$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+# On Linux, PyPI's torch brings gigabytes of NVIDIA's libraries, which only an NVIDIA card can use.
+$(VENV)/.torch: constraints.txt | $(BIN)/pip
+	[ "$$(uname)" != Linux ] || nvidia-smi -L > /dev/null 2>&1 || \
+		$(INSTALL) --no-deps --retries 1 --timeout 15 --index-url $(TORCH_CPU_INDEX) torch || \
+		echo "torch's CPU build cannot be fetched, so PyPI's much larger one is taken." >&2
+	touch $@
+
+$(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) $(VENV)/.torch
 	$(INSTALL) --editable .
 	touch $@
 
@@ -105,6 +127,6 @@ $(DOCS_VENV)/.installed: constraints.txt
 	$(DOCS_VENV)/bin/pip install $(PIP_OPTIONS) mkdocs mkdocs-material mkdocstrings-python ruff
 	touch $@
 
-$(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) | $(BIN)/pip
+$(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) $(VENV)/.torch
 	$(INSTALL) --editable '.[dev]'
 	touch $@ $(VENV)/.installed

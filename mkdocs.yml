@@ -43,7 +43,9 @@ plugins:
 
 nav:
   - Overview: README.md
+  - Changes: CHANGELOG.md
   - Using it:
+      - docs/installing.md
       - docs/usage.md
       - docs/command-line.md
       - docs/coming-from-vllm.md
@@ -62,7 +64,6 @@ nav:
   - Hardware:
       - docs/nvidia.md
       - docs/paddle-devices.md
-      - docs/offline.md
       - docs/performance.md
   - Writing a backend:
       - docs/vendor-guide.md

@@ -32,6 +32,8 @@ if TYPE_CHECKING:
     from fd_backends.guided import GuidedDecodingParams, StructuredOutputsParams
     from fd_backends.sampling import SamplingParams
 
+__version__ = "0.2.0"
+
 _HOMES = {
     "contract": (
         "BackendUnavailableError",

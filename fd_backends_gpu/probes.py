@@ -10,7 +10,7 @@ from typing import Final
 
 from fd_backends.contract import Probe
 
-INSTALL: Final = "pip install 'fd-backends[gpu]'"
+INSTALL: Final = "pip install '.[gpu]'  # In a clone of fd-backends."
 _REINSTALL: Final = f"pip uninstall torch && {INSTALL}"
 NEEDED: Final = "it needs an NVIDIA GPU of compute capability 8.0 or more"
 _OLDEST: Final = (8, 0)  # The first with bfloat16 matrix instructions.

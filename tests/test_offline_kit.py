@@ -10,7 +10,6 @@ import zipfile
 import pytest
 from packaging.metadata import Metadata
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from tests.conftest import ROOT

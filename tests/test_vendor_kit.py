@@ -59,7 +59,8 @@ def test_new_backend_is_small_installs_and_passes_checks_at_once(tmp_path, pip_i
     assert "bench --backend acme-x1 --ops" in (folder / "README.md").read_text()
     workflow = yaml.safe_load((folder / ".github/workflows/conformance.yml").read_text())
     commands = [step["run"] for step in workflow["jobs"]["conformance"]["steps"] if "run" in step]
-    assert commands == ["pip install ." + " paddlepaddle" * (ops == "paddle"), "pytest"]
+    core = 'pip install "fd-backends @ ${FD_BACKENDS_URL:?}"' + " paddlepaddle" * (ops == "paddle")
+    assert commands[1:] == [core, "pip install --no-deps .", "pytest"]
 
     pip_install(folder)
     assert_passed(report := run_suite("acme-x1", Settings(checks=("ops.linear", "ops.rope"))))

@@ -7,8 +7,11 @@ be rewritten, and MkDocs' own validation reports every link that leads nowhere.
 
 from __future__ import annotations
 
+import ast
+import json
 import posixpath
 import re
+import runpy
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Final
@@ -16,6 +19,7 @@ from typing import Any, Final
 from mkdocs.structure.files import File, Files, InclusionLevel
 
 ROOT: Final = Path(__file__).resolve().parent.parent
+_DOCUMENTED: Final = runpy.run_path(str(ROOT / "tools" / "documented.py"))  # A hook is no package.
 _LINK_TARGET: Final = re.compile(r"\]\(([^)#:\s]+)[)#]")
 _NOT_PUBLIC: Final = ("fd_backends.cli",)  # Its interface is the command line.
 _MOST_HIGHLIGHTED_CHARACTERS: Final = 40_000
@@ -41,6 +45,17 @@ def _public_packages() -> list[str]:
         if "__all__" in path.read_text(encoding="utf-8")
     )
     return [name for folder in folders if (name := ".".join(folder.parts)) not in _NOT_PUBLIC]
+
+
+def _reference_page(package: str, shown: frozenset[str]) -> str:
+    """The page of a package, which lists only the names that the user docs show."""
+    folder = ROOT.joinpath(*package.split("."))
+    source = (folder / "__init__.py").read_text(encoding="utf-8")
+    exported = ast.literal_eval(source[source.index("__all__ = ") + 10 :].partition("]")[0] + "]")
+    options = {"members": [name for name in exported if name in shown]}
+    if package != _DOCUMENTED["SPECIFIED_BY_DOCSTRINGS"]:
+        options["filters"] = [f"^({'|'.join(sorted(filter(str.isidentifier, shown)))})$", "!^_"]
+    return f"# {package}\n\n::: {package}\n    options: {json.dumps(options)}\n"
 
 
 def _linked_paths(page: File) -> Iterator[Path]:
@@ -80,7 +95,7 @@ def on_config(config: Any) -> None:
 
 def on_files(files: Files, config: Any) -> Files:
     """Move the pages to their repository paths, and add the generated ones."""
-    names = ["README.md"]
+    names = ["README.md", "CHANGELOG.md"]
     for file in list(files):
         if file.src_dir == config.docs_dir:
             files.remove(file)
@@ -95,7 +110,8 @@ def on_files(files: Files, config: Any) -> Files:
             files.append(_source_page(config, path))
             linked += _entries(path) if path.is_dir() else []
 
+    shown = _DOCUMENTED["shown_words"]()
     for package in _public_packages():
-        content = f"# {package}\n\n::: {package}\n"
+        content = _reference_page(package, shown)
         files.append(File.generated(config, f"api/{package}.md", content=content))
     return files

@@ -7,12 +7,12 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from importlib.metadata import version
 from typing import Annotated, Any
 
 import typer
 from typer.core import TyperGroup
 
+from fd_backends import __version__
 from fd_backends.cli import conform
 from fd_backends.cli.bench import bench
 from fd_backends.cli.chat import chat
@@ -66,7 +66,7 @@ app = typer.Typer(
 
 def _print_version(asked: bool) -> None:
     if asked:
-        print(f"fd-backends {version('fd-backends')}")
+        print(f"fd-backends {__version__}")
         raise typer.Exit
 
 

@@ -59,5 +59,5 @@ def new_backend(
             template.render(name=name, title=title, package=package, framework=ops),
             encoding="utf-8",
         )
-    install = f"pip install -e {shlex.quote(str(folder.absolute()))}"
+    install = f"pip install --no-deps -e {shlex.quote(str(folder.absolute()))}"
     print(harmless(f"Wrote {folder}. Next:\n  {install}\n  fd-backends conform --backend {name}"))

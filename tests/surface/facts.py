@@ -18,15 +18,16 @@ import typer.main
 
 from conformance_tests.kit.models import Models
 from conformance_tests.kit.recipes import RECIPES
-from fd_backends import LLM
+from fd_backends import LLM, EngineOptions
 from fd_backends.cli.app import app
 from fd_backends.engine import Request
 from fd_backends.plugins import discover
 from fd_backends.plugins import specs as hook_specs
 from fd_backends.server import ServerOptions, create_app
+from tools.documented import ROOT, SPECIFIED_BY_DOCSTRINGS, shown_words
 
-ROOT = Path(__file__).parents[2]
 SNAPSHOT = Path(__file__).with_name("snapshot.json")
+OPTIONS = {field.name for field in dataclasses.fields(EngineOptions)}
 
 
 def _is_ours(thing):
@@ -139,6 +140,40 @@ def _plugins():
 
 def current():
     return dict(sorted([*_python(), *_commands(), *_routes(), *_plugins()]))
+
+
+def documented(surface):
+    """The part of a surface that a user's page or an example shows."""
+    words = shown_words()
+
+    def is_shown(name):
+        kind, _, rest = name.removesuffix("()").rpartition(" ")
+        if kind:  # A command, route, hook or backend.
+            return rest in words
+        parts = rest.split(".")
+        if rest.startswith(f"{SPECIFIED_BY_DOCSTRINGS}."):
+            return parts[2] in words
+        classes = [part for part in parts[:-1] if part[0].isupper()]
+        return {*classes, parts[-1].replace("__enter__", "close")} <= words
+
+    def is_kept(name, fact):
+        word = re.sub(r"^(\d+:|base |abstract )", "", fact).partition("=")[0]
+        is_required, as_keyword = "=" not in fact, word.removeprefix("--").replace("-", "_")
+        # docs/usage.md says that each option is also a flag.
+        is_option = word.startswith("--") and as_keyword in OPTIONS & words
+        return is_required or is_option or word in words or name.startswith(SPECIFIED_BY_DOCSTRINGS)
+
+    return {
+        name: [fact for fact in facts if is_kept(name, fact)]
+        for name, facts in surface.items()
+        if is_shown(name)
+    }
+
+
+def unrecorded(recorded, now):
+    """What the docs show, and the snapshot lacks."""
+    shown = documented(now).items()
+    return [name for name, facts in shown if name not in recorded or {*facts} - {*recorded[name]}]
 
 
 def breaks(released, now):

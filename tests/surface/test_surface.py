@@ -1,11 +1,13 @@
 import dataclasses
 import hashlib
+import importlib.metadata
 import json
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+import fd_backends
 from conformance_tests.kit.recipes import MOE_RECIPES
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
@@ -15,8 +17,9 @@ from fd_backends.contract import RunnerOptions, WeightSource
 from fd_backends.plugins import discover
 from fd_backends.workbench.comparing import profile_ops
 from fd_backends.workbench.steps import Workload
+from tests.conftest import ROOT
 from tests.levels import QUICK_OR_WHOLE
-from tests.surface.facts import SNAPSHOT, breaks, current
+from tests.surface.facts import SNAPSHOT, breaks, current, documented, unrecorded
 from tests.test_conformance_runs import assert_passed
 
 PLUGIN = Path(__file__).with_name("plugin_v1.py")
@@ -26,7 +29,28 @@ OPS_PLUGIN = Path(__file__).with_name("plugin_v1_ops.py")
 def test_the_snapshot_still_holds_and_is_whole():
     released, now = json.loads(SNAPSHOT.read_text()), current()
     assert breaks(released, now) == []
-    assert now == released, "the public surface has grown: run `python -m tests.surface`"
+    assert unrecorded(released, now) == [], "the docs show more: run `python -m tests.surface`"
+
+
+def test_only_what_the_docs_show_is_guarded():
+    surface = {
+        "fd_backends.LLM.chat()": ["0:messages", "tools=None", "unheard_of=1"],
+        "fd_backends.LLM.unheard_of()": [],
+        "fd_backends.UnheardOf.chat()": [],
+        "fd-backends serve": ["--max-num-seqs=None", "--unheard-of=None"],
+        "POST /unheard_of": [],
+        "POST /v1/responses": [],
+    }
+    assert documented(surface) == {
+        "fd_backends.LLM.chat()": ["0:messages", "tools=None"],
+        "fd-backends serve": ["--max-num-seqs=None"],
+        "POST /v1/responses": [],
+    }
+
+
+def test_the_version_is_the_distributions_and_the_changelogs():
+    assert fd_backends.__version__ == importlib.metadata.version("fd-backends")
+    assert f"\n## {fd_backends.__version__}\n" in (ROOT / "CHANGELOG.md").read_text()
 
 
 @pytest.mark.parametrize(

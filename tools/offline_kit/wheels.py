@@ -81,8 +81,9 @@ def _compile(
     files = {"wanted": requirements, "excluded": excluded, "pins": preferred.values()}
     for name, lines in files.items():
         (scratch / f"{name}.txt").write_text("".join(f"{line}\n" for line in lines))
+    machine = f"Python {target.python} on {target.machine} with glibc {target.glibc}"
     _run(
-        f"no set of wheels fits Python {target.python} on {target.machine} with glibc {target.glibc}",
+        f"no set of wheels fits {machine}",
         "uv", "pip", "compile", str(scratch / "wanted.txt"), *target.uv_flags(), *_pips_indexes(),
         f"--find-links={placeholders}", f"--excludes={scratch / 'excluded.txt'}",
         f"--output-file={scratch / 'pins.txt'}",  # uv keeps the versions that it finds there.
@@ -118,10 +119,8 @@ def download(pins: Sequence[Requirement], target: Target, folder: Path) -> list[
     """Fetch exactly these wheels into a new folder."""
     folder.mkdir()
     if pins:
-        _run(
-            "a wheel cannot be downloaded",
-            "pip", "download", "--no-deps", f"--dest={folder}", *target.pip_flags(), *map(str, pins),
-        )  # fmt: skip
+        flags = "--no-deps", f"--dest={folder}", *target.pip_flags()
+        _run("a wheel cannot be downloaded", "pip", "download", *flags, *map(str, pins))
     return sorted(folder.iterdir())
 
 
