@@ -153,7 +153,7 @@ def test_generation_config_supplies_defaults_that_a_request_overrides(make_llm, 
         )
 
     assert (
-        reply(tuned, max_tokens=None)
+        reply(tuned, max_tokens=None, **dict.fromkeys(defaults))
         == reply(llm, max_tokens=9, **defaults)
         != reply(llm, max_tokens=9)
     )
@@ -162,7 +162,11 @@ def test_generation_config_supplies_defaults_that_a_request_overrides(make_llm, 
 
 def test_do_sample_false_is_greedy_and_unapplied_options_are_named(make_llm, edited, model, caplog):
     llm = make_llm(edited(generation_config={"do_sample": False, "num_beams": 4}))
-    [token] = llm.generate([PROMPT], SamplingParams(max_tokens=1))[0].outputs[0].token_ids
+    [token] = (
+        llm.generate([PROMPT], SamplingParams(max_tokens=1, temperature=None))[0]
+        .outputs[0]
+        .token_ids
+    )
     assert token == model.logits(PROMPT)[-1, :280].argmax()
     assert "num_beams" in caplog.text
 

@@ -252,16 +252,32 @@ def test_pool_evicts_old_prefixes_before_it_touches_more_memory():
     assert pool.find(b"0-0") is None
 
 
-@pytest.mark.parametrize(("share", "blocks"), [(None, 540), (1.0, 600), (0.75, 350), (0.4, 0)])
-def test_cache_fills_the_device_up_to_the_utilization(make_llm, monkeypatch, share, blocks):
+@pytest.mark.parametrize(
+    ("options", "used", "blocks"),
+    [
+        ({}, 100, 540),
+        ({"gpu_memory_utilization": 0.3}, 100, 200),
+        ({"gpu_memory_utilization": 0.7}, 100, 600),
+        ({"gpu_memory_utilization": 0.9}, 100, 540),
+        ({"gpu_memory_utilization": 0.1}, 100, 0),
+        ({"gpu_memory_utilization": 0.75}, None, 350),
+        ({"gpu_memory_utilization": 0.3, "kv_cache_memory_bytes": "80K"}, 100, 10),
+    ],
+)
+def test_the_cache_keeps_the_engine_within_its_own_share(
+    make_llm, monkeypatch, options, used, blocks
+):
+    """Of 1,000 blocks' memory the model takes 100, and a trainer 300."""
     block = 16 * 2 * 2 * 2 * 16 * 4  # Tokens, layers, keys and values, heads, their size, bytes.
-    free = FreeMemory(num_bytes=600 * block, total_bytes=1000 * block, shared_with_host=False)
+    sizes = {
+        "num_bytes": 600 * block,
+        "total_bytes": 1000 * block,
+        "used_bytes": used and used * block,
+    }
+    free = FreeMemory(**sizes, shared_with_host=False)
     monkeypatch.setattr(OpsRunner, "free_memory", lambda self: free)
     with contextlib.nullcontext() if blocks else pytest.raises(ConfigError, match="too few"):
-        assert (
-            make_llm(backend="numpy", gpu_memory_utilization=share).engine.stats().num_blocks
-            == blocks
-        )
+        assert make_llm(backend="numpy", **options).engine.stats().num_blocks == blocks
 
 
 def test_a_long_prefix_raises_the_allowance_only_once():

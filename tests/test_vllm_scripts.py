@@ -76,7 +76,7 @@ def test_the_usual_keywords_change_no_result(make_llm, model, llm, caplog):
     [
         ("kv_cache_dtype", "fp8", "kv_cache_dtype='fp8' is not supported"),
         ("enable_lora", True, "lora_adapter"),
-        ("generation_config", "vllm", "the model's defaults"),
+        ("distributed_executor_backend", "external_launcher", "device=LOCAL_RANK"),
         ("task", "embed", "only generates"),
         ("load_format", "gguf", "must be one of"),
         ("quantization", "awq", "this one is not quantized; round it with wint8"),

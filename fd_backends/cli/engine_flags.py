@@ -17,6 +17,7 @@ from fd_backends.contract import ConfigError
 from fd_backends.engine import LLM, EngineOptions
 from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
 from fd_backends.engine.keywords import ALIASES, keywords_of, read_options
+from fd_backends.engine.options import SIZE_OPTIONS
 
 if TYPE_CHECKING:
     from fd_backends.cluster.workers import Workers
@@ -108,7 +109,7 @@ def was_given(invocation: typer.Context, name: str) -> bool:
 
 
 def _option_flags() -> list[inspect.Parameter]:
-    as_text = dict.fromkeys((*_JSON_OPTIONS, "lora_adapter"), str | None)
+    as_text = dict.fromkeys((*_JSON_OPTIONS, *SIZE_OPTIONS, "lora_adapter"), str | None)
     hints = typing.get_type_hints(EngineOptions) | as_text
     return [
         _flag(field.name, hints[field.name], field.default, help=field.metadata["help"])

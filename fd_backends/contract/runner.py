@@ -84,6 +84,9 @@ class FreeMemory:
     leaves room for other programs and touches as few blocks as it can."""
     total_bytes: int | None = None
     """All of the device's memory. The option `gpu_memory_utilization` needs it."""
+    used_bytes: int | None = None
+    """What this runner's weights and largest step take, which that option counts. With None, it
+    counts all memory that is not free, other programs' too."""
 
 
 class ModelRunner(ABC, Generic[_Handle]):

@@ -25,12 +25,14 @@ class ForeignOption:
     is_refused: bool = False
     """Whether another value would change results or devices. If not, it only gets a warning."""
     flag_default: Any = None
+    refused: tuple[Any, ...] = ()
+    """Single values that are refused, of an option whose others only get a warning."""
 
     def check(self, name: str, value: Any) -> None:
         """Accept a value, warn that it has no effect, or raise `ConfigError`."""
         if value is None or value in self.usual:
             return
-        if self.is_refused:
+        if self.is_refused or value in self.refused:
             raise ConfigError(f"{name}={value!r:.60} is not supported: {self.reason}")
         logger.warning("%s has no effect: %s", name, self.reason)
 
@@ -47,7 +49,7 @@ _ALWAYS_ON: Final = ForeignOption(bool, "it is always on", (True,), flag_default
 _ONE_ADAPTER: Final = "one adapter can be merged into the weights, with lora_adapter"
 _TEXT_ONLY: Final = "the models that run here take only text"
 _GENERATES: Final = "this engine only generates and scores text"
-_IN_REQUESTS: Final = "the model's defaults apply to whatever a request leaves unset"
+_IN_REQUESTS: Final = "give these values in each request"
 _IN_OVERRIDES: Final = "give it in hf_overrides"
 
 FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
@@ -77,8 +79,13 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "swap_space": _unneeded(float, "a preempted request is computed again, and never swapped"),
     "download_dir": _unneeded(str, "set the environment variable HF_HUB_CACHE"),
     "hf_token": _unneeded(str, "set the environment variable HF_TOKEN"),
-    "distributed_executor_backend": _unneeded(str, "ranks are processes on this machine"),
-    "kv_cache_memory_bytes": _unneeded(int, "size the cache with num_blocks"),
+    "distributed_executor_backend": ForeignOption(
+        str,
+        "the engine starts its own ranks on this machine; under torchrun, give each process "
+        "device=LOCAL_RANK",
+        ("mp", "uni"),
+        refused=("external_launcher",),
+    ),
     "max_logprobs": _unneeded(int, "only the server limits the top tokens"),
     "served_model_name": _unneeded(str, "only the server names its model"),
     "reasoning_parser": _unneeded(str, "thinking ends at </think>, or at reasoning_end"),
@@ -105,10 +112,14 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "engine_worker_queue_port": _unneeded(float),
     "kv_cache_ratio": _unneeded(float),
     "max_num_partial_prefills": _unneeded(float),
+    "load_choices": _unneeded(str, "there is one loader"),
+    "graph_optimization_config": _unneeded(str, "graphs are on unless enforce_eager is set"),
+    "static_decode_blocks": _unneeded(int, "blocks are taken as a reply needs them"),
     # These would change results, or which devices are used.
     "data_parallel_size": ForeignOption(
         int, "start several engines, as --replicas does", (1,), is_refused=True, flag_default=1
     ),
+    "scheduler_name": _lacking(str, "each engine has a scheduler of its own", "local"),
     "pipeline_parallel_size": _lacking(int, "shard the model with tensor_parallel_size", 1),
     "kv_cache_dtype": _lacking(str, "the cache has the type that the backend computes in", "auto"),
     "calculate_kv_scales": _lacking(bool, "the cache is never quantized", False),
@@ -119,7 +130,6 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "runner": _lacking(str, _GENERATES, "auto", "generate"),
     "convert": _lacking(str, _GENERATES, "auto", "none"),
     "pooler_config": _lacking(str, _GENERATES),
-    "generation_config": _lacking(str, _IN_REQUESTS, "auto"),
     "override_generation_config": _lacking(str, _IN_REQUESTS, {}),
     "rope_scaling": _lacking(str, _IN_OVERRIDES, {}),
     "rope_theta": _lacking(float, _IN_OVERRIDES),

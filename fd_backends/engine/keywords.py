@@ -39,7 +39,7 @@ def read_options(keywords: Mapping[str, Any], *, as_flags: bool = False) -> Engi
             if own.get(name) not in (None, value):
                 raise ConfigError(f"{spelled(name)} is given in two ways")
             own[name] = value
-    if own.get("max_model_len") == -1:
+    if own.get("max_model_len") in (-1, "-1", "auto"):
         del own["max_model_len"]
     if isinstance(own.get("device"), str):
         own = _with_named_device(own)

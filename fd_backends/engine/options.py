@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 import typing
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any, Final, Literal
 
 from fd_backends.contract import ConfigError, InvalidRequestError, QuantizationMode
@@ -22,6 +24,8 @@ CheckpointFormat = Literal[
 """vLLM's names for quantized checkpoints. As `quantization`, one must describe the checkpoint."""
 
 _DTYPE_ALIASES: Final = {"half": "float16", "float": "float32"}
+SIZE_OPTIONS: Final = ("max_model_len", "max_num_batched_tokens", "kv_cache_memory_bytes")
+"""As in vLLM, these may be written as 32k for 32,000, or as 32K for 32,768."""
 
 
 def _option(default: Any, help_: str, low: int = 1, high: int = 2**31 - 1) -> Any:
@@ -66,7 +70,10 @@ class EngineOptions:
     )
     num_blocks: int | None = _option(None, "Cache blocks; by default, from free memory.")
     gpu_memory_utilization: float | None = _option(
-        None, "The share of the device's memory that may be in use once the cache is made."
+        None, "The share of the device's memory that this engine may take, with its weights."
+    )
+    kv_cache_memory_bytes: int | None = _option(
+        None, "The size of the cache on each device, in place of a share.", high=2**60
     )
     enable_prefix_caching: bool = _option(True, "Reuse the cache and scores of shared prefixes.")
     async_scheduling: bool | None = _option(
@@ -76,6 +83,9 @@ class EngineOptions:
     enforce_eager: bool = _option(False, "Launch every op, and replay no captured graph.")
     seed: int | None = _option(
         None, "Gives their seeds to requests that have none.", low=0, high=2**64 - 1
+    )
+    generation_config: Literal["auto", "vllm"] = _option(
+        "auto", "auto takes the model's sampling defaults where none are given; vllm takes none."
     )
     guided_decoding_backend: Literal["auto", "xgrammar", "guidance"] = _option(
         "auto", "The grammar engine; auto takes the one that is exact."
@@ -115,12 +125,23 @@ class EngineOptions:
         check_parser_name(self.tool_call_parser)
 
 
+def _size(text: str) -> int | str:
+    """Text that is no size is returned as it is, for the option's own check to refuse."""
+    if not (found := re.fullmatch(r"(\d{1,19}(?:\.\d{1,9})?)([kmgtKMGT]?)", text.strip())):
+        return text
+    number, unit = Fraction(found[1]), found[2]
+    size = number * (1024 if unit.isupper() else 1000) ** " kmgt".index(unit.lower())
+    return int(size) if size.denominator == 1 else text
+
+
 def _usual_spelling(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if name == "dtype" and (isinstance(value, str) or type(value).__module__ == "torch"):
         dtype = str(value).removeprefix("torch.")
         return _DTYPE_ALIASES.get(dtype, dtype)
+    if name in SIZE_OPTIONS and isinstance(value, str):
+        return _size(value)
     if name == "load_format" and value == "auto":
         return "safetensors"
     return value

@@ -46,8 +46,8 @@ def _assignable(kind: type[_T]) -> type[_T]:
 class SamplingParams:
     """The settings for continuing one prompt. docs/sampling.md defines each step.
 
-    Where `temperature`, `top_p`, `top_k`, `min_p` or `repetition_penalty` is None, the model's
-    `generation_config.json` supplies it; if that is silent too, the step changes nothing.
+    The defaults leave the model's distribution as it is. Set `temperature`, `top_p`, `top_k`,
+    `min_p` or `repetition_penalty` to None to take it from the model's `generation_config.json`.
 
     Fields may be assigned. That changes no request that has been made already.
     """
@@ -58,13 +58,13 @@ class SamplingParams:
     """0 only scores the prompt. None runs to the model's `max_new_tokens` or the context's end."""
     min_tokens: int = 0
     """No stop token is drawn, and no stop string counts, until this many tokens are out."""
-    temperature: float | None = None
+    temperature: float | None = 1.0
     """0 is a true argmax."""
-    top_p: float | None = None
-    top_k: int | None = None
+    top_p: float | None = 1.0
+    top_k: int | None = 0
     """0, -1 and values past the vocabulary keep every token."""
-    min_p: float | None = None
-    repetition_penalty: float | None = None
+    min_p: float | None = 0.0
+    repetition_penalty: float | None = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logit_bias: Mapping[int, float] | None = None

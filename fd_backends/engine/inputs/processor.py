@@ -60,7 +60,9 @@ class InputProcessor:
         self._bad_words = lru_cache(8)(partial(_spell_bad_words, self.tokenizer))
         self._allowed_mask = lru_cache(8)(partial(_allowed_mask, self.tokenizer.table))
         self._numbers = itertools.count()
-        self._seeds = random.Random(self.options.seed)
+        # A generator's state would be copied by a fork, whose children would all draw the same.
+        seed = self.options.seed
+        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
         self.thinking = find_thinking_marks(self.tokenizer, self.options)
 
     @cached_property

@@ -99,7 +99,11 @@ def start(
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
     options = _without_checkpoint_format(options, config)
-    defaults = read_defaults(files.read("generation_config.json"), config)
+    defaults = read_defaults(
+        files.read("generation_config.json"),
+        config,
+        only_stop_ids=options.generation_config == "vllm",
+    )
     make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
     asked = options.speculative_config
     speculation = None if asked is None else read_speculative_config(asked)
@@ -308,15 +312,35 @@ def _check_model(
     runner_limits.check_model(config, backend)
 
 
-def _room_for_cache(free: FreeMemory, options: EngineOptions) -> int:
+def _room_for_cache(free: FreeMemory, used: list[int | None], options: EngineOptions) -> int:
+    """`used` has the memory that each of the engine's runners takes, if it tells."""
+    usual = int(free.num_bytes * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE))
     if (utilization := options.gpu_memory_utilization) is None:
-        return int(free.num_bytes * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE))
+        return usual
     if free.total_bytes is None:
         raise UnsupportedError(
             f"gpu_memory_utilization: the backend {options.backend!r} does not tell its total "
             "memory; set num_blocks"
         )
-    return max(0, free.num_bytes - int((1 - utilization) * free.total_bytes))
+    own = free.total_bytes - free.num_bytes if None in used else sum(filter(None, used))
+    room = max(0, int(utilization * free.total_bytes) - own)
+    if room > free.num_bytes:
+        logger.warning(
+            "gpu_memory_utilization=%g allows a cache of %s, but other programs leave only %s, so "
+            "the cache takes %s",
+            *(utilization, decimal(room), decimal(free.num_bytes), decimal(usual)),
+        )
+        return usual
+    return room
+
+
+def _asked_blocks(options: EngineOptions, block_bytes: int) -> int | None:
+    """As in vLLM, a number of blocks overrides a size, and either overrides the utilization."""
+    if options.num_blocks or not (size := options.kv_cache_memory_bytes):
+        return options.num_blocks
+    if not (num_blocks := size * options.tensor_parallel_size // block_bytes):
+        raise ConfigError(f"kv_cache_memory_bytes={size}, but one block takes {block_bytes:,}")
+    return num_blocks
 
 
 def _size_cache(
@@ -324,17 +348,19 @@ def _size_cache(
 ) -> tuple[int, int | None]:
     """The main model comes first. A draft model has a block of its own for each of its blocks."""
     assert options.block_size and options.max_num_seqs
-    free = min((runner.free_memory() for runner, _ in models), key=lambda one: one.num_bytes)
+    memories = [runner.free_memory() for runner, _ in models]
+    free = min(memories, key=lambda one: one.num_bytes)
     info = dataclasses.replace(models[0][1], block_bytes=sum(one.block_bytes for _, one in models))
     fitting = free.num_bytes // info.block_bytes
-    if (num_blocks := options.num_blocks) is not None:  # As in vLLM, it overrides the utilization.
+    if num_blocks := _asked_blocks(options, info.block_bytes):
         if num_blocks > fitting:
+            option = "num_blocks" if options.num_blocks else "kv_cache_memory_bytes"
             raise ConfigError(
-                f"num_blocks={num_blocks}, but only {fitting} blocks of {info.block_bytes:,} "
-                f"bytes ({options.block_size} tokens) fit in free memory"
+                f"{option}={getattr(options, option)}, but only {fitting} blocks of "
+                f"{info.block_bytes:,} bytes ({options.block_size} tokens) fit in free memory"
             )
-        return num_blocks, None
-    room = _room_for_cache(free, options)
+        return min(num_blocks, (limits.max_cache_slots or 2**31 - 1) // options.block_size), None
+    room = _room_for_cache(free, [one.used_bytes for one in memories], options)
     slots = _capped(_EMULATED_SLOTS if options.emulate else 2**31 - 1, limits.max_cache_slots)
     if (num_blocks := min(room // info.block_bytes, slots // options.block_size)) == 0:
         raise ConfigError(
