@@ -14,6 +14,7 @@ from conformance_tests.kit import oracle
 from conformance_tests.kit.tokenizer import TOKENIZER
 from fd_backends import SamplingParams
 from fd_backends.tokenizer.loading import load_tokenizer
+from tests.levels import CI
 
 
 def total_logprob(model, text):
@@ -178,6 +179,7 @@ def test_mistake_is_one_line_and_a_failure(cli, model, arguments, cause):
     assert err.startswith("error: ") and cause in err and err.count("\n") == 1
 
 
+@CI
 def test_output_is_utf_8_and_a_retried_line_loses_its_old_error(model, tmp_path):
     (tmp_path / "in.jsonl").write_text('{"text": "\\u662fa", "error": "old"}')
     command = [
@@ -208,6 +210,7 @@ def test_no_network_is_one_line(tmp_path):
     assert "cannot be fetched from the hub" in run.stderr
 
 
+@CI
 def test_terminal_gets_progress_bars_and_colours(model):
     reader, writer = pty.openpty()
     command = [sys.executable, "-m", "fd_backends", "score", "hello", "--model", model.folder]

@@ -17,7 +17,7 @@ from fd_backends.ops import NumpyOps
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
 from tests import paged_vendor
-from tests.levels import FULL_SUITES
+from tests.levels import CI, FULL_FAULTS, FULL_SUITES
 from tests.paddle_devices.work import error_of
 from tests.test_conformance_runs import assert_passed
 from tests.test_vendor_kit import fd_backends
@@ -81,6 +81,7 @@ def test_an_undeclared_block_size_is_refused_or_works_with_a_warning(start, capl
     assert "block_size=16 works, but more slowly" in caplog.text and error_of(llm, model) < 2e-4
 
 
+@CI
 def test_the_command_line_leaves_the_block_size_to_the_backend(install, model):
     install("vendor", module="tests.paged_vendor")
     command = "generate", "a", "--model", model.folder, "--backend=paged"
@@ -156,6 +157,7 @@ def test_the_whole_suite_runs_through_a_kernel_for_blocks_of_64(conform):
     assert report.block_size == 64 and used.calls > 1000 and used.fallbacks > 100
 
 
+@CI
 @pytest.mark.parametrize(
     ("backend", "cause"),
     [("ignores-windows", "it is off by"), ("forgot-block-sizes", "it never ran")],
@@ -165,6 +167,7 @@ def test_a_kernel_that_is_given_up_or_never_runs_fails_the_suite(conform, backen
     assert check.outcome == "failed" and cause in check.failure.actual
 
 
+@FULL_SUITES
 def test_the_suite_takes_a_block_size(conform):
     report = conform("forgot-block-sizes", "ops.declared_kernels", "runner.pause", block_size=64)
     assert_passed(report)
@@ -172,6 +175,7 @@ def test_the_suite_takes_a_block_size(conform):
     assert "made for blocks of 64" in conform("paged", block_size=32).problem
 
 
+@FULL_FAULTS
 def test_graphs_that_were_never_replayed_do_not_pass(conform):
     report = conform("no-graphs", "engine.declared_option[graphs]")
     assert [check.outcome for check in report.checks] == ["failed"]

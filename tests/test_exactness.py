@@ -11,7 +11,7 @@ from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
-from tests.levels import CI
+from tests.levels import CI, FULL_SUITES
 from tests.scripted import drain
 from tests.speculation.drafting import dictate
 
@@ -100,12 +100,13 @@ def prompt_of(request):
 
 MODELS = [
     ("llama", None),
-    ("qwen2", None),
-    ("glm4.5", None),
-    ("qwen2", "wint4"),
     ("glm4.5", "w4a8"),
+    pytest.param(("qwen2", "wint4"), marks=CI),
+    pytest.param(("glm4.5", None), marks=CI),
+    pytest.param(("qwen2", None), marks=FULL_SUITES),
+    pytest.param(("llama", "w8a8"), marks=FULL_SUITES),
+    pytest.param(("glm4.5", "wint8"), marks=FULL_SUITES),
 ]
-MODELS += [pytest.param(case, marks=CI) for case in (("llama", "w8a8"), ("glm4.5", "wint8"))]
 
 
 @pytest.fixture(scope="module", params=MODELS, ids=str)

@@ -23,6 +23,7 @@ from fd_backends.runner import OpsRunner
 from fd_backends.runner.weight_memory import weight_bytes, working_bytes
 from fd_backends.workbench.comparing import profile_ops
 from fd_backends.workbench.steps import Workload
+from tests.levels import FULL_SUITES
 
 PROMPT = Seq("A", 39).tokens
 SCORE = SamplingParams(max_tokens=0, prompt_logprobs=0)
@@ -91,6 +92,7 @@ def test_a_paddle_checkpoint_gives_the_same_bits(
     assert scores(llm) == expected
 
 
+@FULL_SUITES
 def test_ranks_share_a_paddle_checkpoint(make_llm, models, tmp_path):
     model = models[MOE_RECIPES["ernie4.5-moe"]]
     stored = in_paddles_format(

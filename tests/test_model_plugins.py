@@ -18,6 +18,7 @@ from fd_backends.contract import Rank
 from fd_backends.models import Attention, DecoderLayer, ModelFamily, Rotary, Section, TensorSpec
 from fd_backends.plugins import discover
 from tests.conftest import ROOT
+from tests.levels import CI
 
 EXAMPLE = ROOT / "examples" / "smollm3"
 FAMILY, CHECK, OWN_LAYER = re.findall(
@@ -65,6 +66,7 @@ def smollm3(smollm3_site, monkeypatch):
     return discover()
 
 
+@CI
 @pytest.mark.xdist_group("smollm3")
 @pytest.mark.parametrize(
     "options",
@@ -92,6 +94,7 @@ def test_the_example_is_short_and_is_needed(smollm3, cli, make_llm, models):
         make_llm(models[SMOLLM3].folder, plugins=without)
 
 
+@CI
 def test_the_guides_family_passes_its_check_and_is_sharded(install, make_llm, models):
     install("my_models", FAMILY)
     exec(CHECK, {})

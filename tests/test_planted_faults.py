@@ -145,6 +145,7 @@ def test_exception_is_shown_as_one_and_with_no_error_figure(results):
     assert "Expected" not in found.explain() and found.error_text() == ""
 
 
+@FULL_FAULTS
 def test_wrong_results_come_first_in_the_simplest_check_and_are_explained_once(install):
     install("planted", module="tests.planted")
     checks = ("runner.scoring_memory_is_bounded", "runner.family", "runner.one_sequence")
@@ -156,6 +157,7 @@ def test_wrong_results_come_first_in_the_simplest_check_and_are_explained_once(i
     assert cause.title == "The op `gated_silu` is wrong" and len(cause.checks) == len(failed) == 13
 
 
+@FULL_FAULTS
 @pytest.mark.parametrize(
     ("backend", "outcome"), [("gate-and-up-swapped", "failed"), ("crashes", "crashed")]
 )
@@ -193,6 +195,7 @@ def test_failure_is_shrunk_and_explained(results):
     )
 
 
+@FULL_FAULTS
 @pytest.mark.parametrize(
     ("backend", "outcome", "cause"),
     [("crashes", "crashed", "signal 11"), ("hangs", "hung", "no answer within 25 s")],
@@ -208,6 +211,7 @@ def test_death_is_reported_with_its_check(install, backend, outcome, cause):
     assert not report.passed
 
 
+@FULL_FAULTS
 def test_after_a_device_fault_the_suite_goes_on_in_a_new_process(install):
     install("planted", module="tests.planted")
     report = run_suite("faults-the-device", Settings(checks=AROUND_SILU))
@@ -215,6 +219,7 @@ def test_after_a_device_fault_the_suite_goes_on_in_a_new_process(install):
     assert "illegal memory access" in report.checks[1].failure.actual and not report.problem
 
 
+@FULL_FAULTS
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_run_that_is_cut_short_writes_its_report_and_leaves_no_process(install, tmp_path, ending):
     install("planted", module="tests.planted")

@@ -87,6 +87,7 @@ def test_two_workers_give_one_processs_bits_though_one_is_killed(model, source):
         assert shared.wait(120) == 1 and "line 701: it is not JSON" in shared.stderr.read()
 
 
+@FULL_RAY
 def test_replicas_serve_and_drain(model, llm):
     flags = ["--backend", "cpu", "--port", 0, "--replicas", 2, "--api-key", "k"]
     flags += ["--enable-log-requests"]

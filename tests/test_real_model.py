@@ -10,6 +10,7 @@ import transformers
 from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 from tests.conftest import ROOT
+from tests.levels import FULL_MODELS
 
 
 @pytest.fixture(scope="module")
@@ -95,6 +96,7 @@ def test_bad_word_is_banned_behind_a_space_too(llm):
     assert free.outputs[0].text == " Paris" != banned.outputs[0].text
 
 
+@FULL_MODELS
 @pytest.mark.usefixtures("smol")
 @pytest.mark.parametrize(
     ("name", "expected"),

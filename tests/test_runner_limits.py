@@ -9,7 +9,7 @@ from conformance_tests.supervisor import run_suite
 from fd_backends import InvalidRequestError, ModelError, SamplingParams, UnsupportedError
 from fd_backends.contract import RunnerLimits
 from fd_backends.plugins import Plugins
-from tests.levels import FULL_SUITES
+from tests.levels import FULL_FAULTS, FULL_SUITES
 from tests.limited_vendor import Limited
 from tests.test_conformance_runs import assert_passed
 
@@ -91,6 +91,7 @@ def test_the_suite_stays_within_the_limits_and_the_report_shows_them(install):
     assert checks["head_size[96]"].note == "it needs 96, and the backend states head_dims=(64, 80)"
 
 
+@FULL_FAULTS
 def test_a_limit_that_is_overstated_by_one_fails(install):
     install("limited", module="tests.limited_vendor")
     [check] = run_suite("overstated", Settings(checks=("runner.long_context",))).checks

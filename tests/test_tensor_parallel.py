@@ -17,7 +17,7 @@ from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
-from tests.levels import CI, FULL_PADDLE, FULL_SUITES
+from tests.levels import CI, FULL_FAULTS, FULL_PADDLE, FULL_SUITES
 from tests.test_conformance_runs import assert_passed
 
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
@@ -71,7 +71,8 @@ def sharded(make_llm):
     return llm, llm.engine._started.runner._group
 
 
-@pytest.mark.parametrize("victim", [0, 1])
+@CI
+@pytest.mark.parametrize("victim", [pytest.param(0, marks=FULL_FAULTS), 1])
 def test_a_rank_that_dies_in_a_collective_is_an_error_and_no_process_stays(sharded, victim):
     """Stopped first, so that the other rank is waiting for it when it dies."""
     llm, group = sharded
@@ -87,6 +88,7 @@ def test_a_rank_that_dies_in_a_collective_is_an_error_and_no_process_stays(shard
         llm.generate("a")
 
 
+@FULL_FAULTS
 def test_ranks_that_disagree_on_a_token_are_an_error(sharded, monkeypatch):
     llm, group = sharded
     exchange = group._exchange

@@ -79,6 +79,7 @@ def test_a_new_backends_own_test_passes(tmp_path, pip_install, ops):
     assert run.returncode == 0 and "1 passed" in run.stdout and report.complete
 
 
+@CI
 @pytest.mark.parametrize(
     ("name", "cause"),
     [("cpu", "is taken"), ("../up", "lower-case"), ('a"b', "lower-case"), ("used", "not empty")],

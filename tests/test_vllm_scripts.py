@@ -32,7 +32,6 @@ from fd_backends import (
 )
 from fd_backends.cli.app import app
 from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
-from fd_backends.engine.options import option_fields
 from tests.scripted import say
 from tests.server.conftest import running
 
@@ -96,7 +95,7 @@ def test_serve_has_a_flag_for_each_keyword():
     flags = [
         flag for one in typer.main.get_command(app).commands["serve"].params for flag in one.opts
     ]
-    names = [*FOREIGN_OPTIONS, *(field.name for field in option_fields())]
+    names = [*FOREIGN_OPTIONS, *(field.name for field in dataclasses.fields(EngineOptions))]
     assert {f"--{name.replace('_', '-')}" for name in names} <= set(flags)
 
 

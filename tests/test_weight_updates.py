@@ -20,6 +20,7 @@ from fd_backends.contract import Capabilities
 from fd_backends.plugins import Plugins
 from fd_backends_cpu.plugin import CpuBackend
 from tests.conftest import ROOT
+from tests.levels import FULL_MODELS
 from tests.server.conftest import until
 
 LONG = SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
@@ -249,6 +250,7 @@ def test_a_backend_without_the_feature_refuses(make_llm, other):
             call()
 
 
+@FULL_MODELS
 def test_the_example_learns_and_stays_on_policy():
     script = ROOT / "examples" / "policy_gradient.py"
     lines = subprocess.check_output([sys.executable, script, "cpu"], text=True).splitlines()[1:]

@@ -68,7 +68,7 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     assert max(shared for *_, shared in built) <= SHARED_BYTES[capability]
 
 
-@CI
+@FULL_GPU
 def test_no_kernel_is_compiled_after_warm_up():
     command = [sys.executable, "-m", "tests.gpu.variants"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)

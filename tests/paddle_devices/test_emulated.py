@@ -132,7 +132,9 @@ SCHEMA = {
 }
 
 
-@pytest.mark.parametrize("backend", ATTENTION_KERNELS)
+@pytest.mark.parametrize(
+    "backend", ["xpu", *(pytest.param(one, marks=FULL_PADDLE) for one in ("gpu-paddle", "metax"))]
+)
 def test_a_real_model_answers_under_a_schema(smol, make_llm, backend):
     """It agrees with `cpu`, and every call of attention goes to one of the chip's kernels."""
     prompt, guided = "The capital of France, as JSON: ", GuidedDecodingParams(json=SCHEMA)
@@ -193,6 +195,7 @@ print(json.dumps([(paddle.device.max_memory_reserved(0) - before) / ops.gather_b
 """
 
 
+@FULL_PADDLE
 def test_a_growing_context_stays_within_the_memory_set_aside_for_gathers():
     gathers, trims = python(GROWING)
     assert gathers < 12 and 0 < trims < 4
@@ -225,6 +228,7 @@ print(json.dumps([text, before, touched]))
 """
 
 
+@FULL_PADDLE
 @pytest.mark.parametrize("order", ["paddle first", "torch first"])
 @pytest.mark.parametrize("backend", ["xpu", "metax"])
 def test_neither_cuda_nor_a_triton_driver_is_initialised(model, backend, order):

@@ -17,6 +17,7 @@ from fd_backends.ops.paddle import fused, ranks
 from fd_backends.ops.paddle.emulated_calls import to_host
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
+from tests.levels import CI
 from tests.paddle_devices import pretended_chips, work
 from tests.paddle_devices.recorded_graph import RecordedGraph
 from tests.paddle_devices.stand_ins import HALF, Chip, widen_missing_kernels
@@ -183,6 +184,7 @@ def test_a_capture_that_fails_as_it_begins(monkeypatch, still_capturing):
         assert make_ops("gpu-paddle").replaced["make_graphs"].startswith("CUDAGraph: it raised")
 
 
+@CI
 def test_a_custom_device_tries_its_first_capture_in_another_process(monkeypatch):
     chip = Chip(monkeypatch, ignores_scale=True)
     monkeypatch.setattr(paddle, "CustomPlace", paddle.CPUPlace)

@@ -10,7 +10,7 @@ from paddle.base.core import _get_phi_kernel_name
 
 from conformance_tests.kit.models import Model
 from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
-from fd_backends import BackendUnavailableError
+from fd_backends import BackendUnavailableError, kernels
 from fd_backends.ops import PaddleOps
 from fd_backends_xpu import cache_writes
 from fd_backends_xpu.ops import XpuOps
@@ -69,9 +69,14 @@ def test_every_kernel_is_in_xpu3s_list(monkeypatch, launches, dtypes, fusing):
         Chip, "xpu_types", lambda _, name, __: name not in lacking and LISTED.get(name)
     )
     chip = Chip(monkeypatch)
-    if not fusing:
-        monkeypatch.setattr("fd_backends.ops.FlashPaddleOps.__init__.__defaults__", ((),))
-    launched = launches(lambda: XpuOps("cpu", "float32" if dtypes == ("float32",) else HALF))
+
+    def make_ops():
+        ops = XpuOps("cpu", "float32" if dtypes == ("float32",) else HALF)
+        if not fusing:
+            kernels.kernels_of(ops).leave_out("add_rms_norm", "gated_silu", "rope", "attention")
+        return ops
+
+    launched = launches(make_ops)
     assert {"matmul", "topk", "argsort", "index_select"} <= {
         name.rstrip("_") for name, _ in launched
     }

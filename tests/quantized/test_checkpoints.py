@@ -11,6 +11,7 @@ from safetensors.torch import load_file, save_file
 
 from fd_backends import ConfigError, ModelError, SamplingParams
 from fd_backends.plugins import discover
+from tests.levels import CI
 from tests.surface.test_surface import OPS_PLUGIN
 
 CHECKPOINTS = Path(__file__).with_name("checkpoints")
@@ -56,6 +57,7 @@ def test_it_matches_transformers_on_the_weights_that_its_package_dequantized(
     assert error_of(make_llm(CHECKPOINTS / name, backend=backend), name) < 5e-5
 
 
+@CI
 def test_ranks_cut_every_format_without_changing_a_weight(make_llm):
     """A rank has 32 of `o_proj`'s inputs, or 16 of an expert's, which is less than most groups."""
     engines = [

@@ -16,6 +16,7 @@ from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.models.checkpoints.quantized.columns import plan_columns
 from fd_backends.ops import NumpyOps
 from fd_backends_cpu.ops import CpuOps
+from tests.levels import FULL_SUITES
 from tests.paddle_devices.work import error_of
 
 
@@ -124,6 +125,7 @@ def test_an_unknown_mode_and_one_that_the_backend_lacks_are_refused(make_llm):
         make_llm(backend="torch-cpu", quantization="w8a8")
 
 
+@FULL_SUITES
 def test_a_sharded_model_has_the_same_rounded_weights_after_an_update_too(make_llm, model, models):
     other, params = (
         models[RECIPES["llama"].retrained()],

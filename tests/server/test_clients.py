@@ -17,6 +17,7 @@ from conformance_tests.kit import oracle
 from conformance_tests.server.running import check_server
 from conformance_tests.settings import Settings
 from tests.conftest import SMOL
+from tests.levels import FULL_MODELS
 
 pytestmark = pytest.mark.xdist_group("real server")
 
@@ -170,6 +171,7 @@ QUESTIONS = [
 PASSAGES = [{"text": "The river rose all night, and by morning the lower field was a lake."}]
 
 
+@FULL_MODELS
 def test_lm_eval_gets_transformers_log_likelihoods(real, smol, tmp_path, monkeypatch):
     monkeypatch.setattr("datasets.config.HF_HUB_OFFLINE", True)  # Or it reports each load.
     import lm_eval

@@ -19,6 +19,7 @@ from fd_backends.cli.flag_aliases import resolve_aliases
 from fd_backends.guided.routing import Router
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MOST_BODY_BYTES
+from tests.levels import CI
 from tests.server.conftest import Running, chunks_of, until
 
 LONG = {"max_tokens": 2000, "ignore_eos": True}
@@ -163,6 +164,7 @@ def test_a_failed_device_fails_waiting_requests_and_health(serve, monkeypatch, p
     assert server.http.get("/health").status_code == server.complete().status_code == 503
 
 
+@CI
 def test_the_command_takes_peers_flags_logs_no_prompt_and_drains(model, tmp_path):
     (template := tmp_path / "t.jinja").write_bytes(b"\xef\xbb\xbf{{ messages[0].content }}\r\n!")
     flags = (

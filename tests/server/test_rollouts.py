@@ -6,6 +6,7 @@ import pytest
 
 from conformance_tests.kit.recipes import RECIPES
 from fd_backends import ConfigError, SamplingParams
+from tests.levels import FULL_FAULTS
 from tests.server.conftest import chunks_of, until
 
 ROUTES = ["pause", "resume", "sleep", "wakeup", "update_weights"]
@@ -115,6 +116,7 @@ def test_what_was_put_to_sleep_is_all_that_must_be_woken(server, tag):
     assert server.complete().json()["choices"] == before
 
 
+@FULL_FAULTS
 @pytest.mark.parametrize("holding", [False, True])
 def test_a_rank_that_dies_between_steps_is_seen(serve, make_llm, holding):
     llm = make_llm(backend="torch-cpu", tensor_parallel_size=2)
