@@ -12,7 +12,7 @@ from fd_backends.engine.outputs.results import RequestOutput
 
 
 class OutputQueue(ABC):
-    """Receives the outputs of one call's requests."""
+    """Receives the outputs of one call's requests, which have one share of the batch together."""
 
     event_loop: asyncio.AbstractEventLoop | None = None
     """If it is set, `put` and `fail` are called on that event loop."""
@@ -21,6 +21,10 @@ class OutputQueue(ABC):
         self.requests = requests
         self.stream = stream
         """Whether its reader wants each output as it comes, or only all of them at the end."""
+        call = object()
+        for state in filter(None, [request._state for request in requests]):
+            for sequence in state.sequences:
+                sequence.call = call
 
     @abstractmethod
     def put(self, outputs: list[RequestOutput]) -> None:

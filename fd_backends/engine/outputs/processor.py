@@ -46,6 +46,8 @@ class OutputProcessor:
     def add(self, request: RequestState) -> None:
         """Start to follow a request."""
         request.unfinished = set(range(len(request.sequences)))
+        for sequence in request.sequences[1:]:
+            sequence.share_prompt_hashes(request.sequences[0])
         self.requests[request.request_id] = request
 
     def process(self, updated: Iterable[Sequence]) -> list[RequestOutput]:

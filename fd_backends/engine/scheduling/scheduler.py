@@ -5,14 +5,14 @@ from __future__ import annotations
 import itertools
 import queue
 from array import array
-from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Hashable
 
 from fd_backends.contract import ExpertLayers
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import FinishReason, SampleError
 from fd_backends.engine.outputs.routed_experts import CachedRoutes
 from fd_backends.engine.scheduling.block_pool import BlockPool
+from fd_backends.engine.scheduling.fair_share import FairShare, WaitingQueue
 from fd_backends.engine.scheduling.prefix_cache import PrefixCache
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk, StepOutput, Verification
@@ -22,9 +22,9 @@ from fd_backends.sampling.hook_calls import HookError
 class Scheduler:
     """Decides which sequences run, and is the only one that changes a sequence.
 
-    Running sequences come first, in order of arrival, and then waiting ones. A prefill that takes
-    several steps leaves up to half of each to the short work behind it. A step looks at no more
-    than `max_num_seqs` sequences, however long the queue is.
+    Running sequences come first, in order of arrival, and then the waiting ones that `FairShare`
+    has given a place. A prefill that takes several steps leaves up to half of each to the short
+    work behind it. A step's work depends on `max_num_seqs`, and not on the length of the queue.
     """
 
     def __init__(
@@ -47,12 +47,13 @@ class Scheduler:
         self._block_size = options.block_size
         self._pool_sizes = num_blocks, spare_blocks
         self._experts = experts
+        self._fair_share = FairShare(self._max_seqs, self._max_rows, num_blocks, self._block_size)
         self.reset()
 
     def reset(self) -> None:
         """Start again with no sequence and an empty cache."""
         self.pool = BlockPool(*self._pool_sizes)
-        self.waiting: OrderedDict[Sequence, None] = OrderedDict()
+        self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}
         caches_prefixes = self._options.enable_prefix_caching
         self._prefixes = PrefixCache(self.pool, self._block_size) if caches_prefixes else None
@@ -62,24 +63,28 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Put a sequence at the end of the queue."""
-        self.waiting[sequence] = None
+        self.waiting.add(sequence)
 
     # Before a step
 
     def schedule(self) -> list[Chunk]:
         """Choose the next step's chunks, and count their tokens as on the way."""
         chunks: list[Chunk] = []
+        entering = self._make_way() if self.waiting else []
         budget, preemptions = self._max_rows, self.num_preemptions
         size, only_short = self._block_size, False
         for sequence in list(self.running):  # This runs for every token, so it makes few calls.
-            if budget == 0 or sequence.status != "running":  # It and all behind it were preempted.
+            if budget == 0:
                 break
+            if sequence.status != "running":  # It was preempted in this step.
+                continue
             start, known = sequence.num_computed, sequence.length + sequence.num_pending
             end = known if known <= sequence.max_computed else sequence.max_computed
             if end - start > budget:
                 if only_short:
                     continue
-                end, only_short = start + budget - self._rows_behind(sequence, budget // 2), True
+                end = start + budget - self._rows_behind(sequence, entering, budget // 2)
+                only_short = True
             if end <= start or ((guide := sequence.sampling.guide) and guide.busy):
                 continue
             if end <= len(sequence.blocks) * size or self._grow(sequence, end):
@@ -87,20 +92,29 @@ class Scheduler:
                 chunks.append(Chunk(sequence, start, end, end == known, admission, source))
                 sequence.num_computed = end
                 budget -= end - start
-        if self.num_preemptions == preemptions and self.waiting:
-            self._admit(chunks, budget, only_short)
+        if self.num_preemptions != preemptions:
+            chunks = [chunk for chunk in chunks if chunk.sequence.status == "running"]
+        elif entering and budget:
+            self._admit(entering, chunks, budget, only_short)
         for row, sequence in enumerate([chunk.sequence for chunk in chunks if chunk.samples]):
             sequence.num_pending += 1
             sequence.pending_row = row
         return chunks
 
-    def _rows_behind(self, prefilling: Sequence, most: int) -> int:
+    def _make_way(self) -> list[Sequence]:
+        """Return the waiting sequences that have a place, and preempt those that lose theirs."""
+        entering, leaving = self._fair_share.choose(self.waiting, self.running, self.pool.num_free)
+        for sequence in leaving:
+            self._put_back(sequence)
+        self.num_preemptions += len(leaving)
+        return entering
+
+    def _rows_behind(self, prefilling: Sequence, entering: list[Sequence], most: int) -> int:
         """The rows, up to `most`, with which later sequences would reach their next token."""
         later = itertools.takewhile(lambda one: one is not prefilling, reversed(self.running))
         needs = [one.num_needed - one.num_computed for one in later][::-1]
         if self.pool.num_free:
-            waiting = itertools.islice(self.waiting, self._max_seqs - len(self.running))
-            needs += [one.num_needed for one in waiting]
+            needs += [one.num_needed for one in entering]
         rows = 0
         for need in needs:
             rows += need if rows + need <= most else 0
@@ -110,15 +124,15 @@ class Scheduler:
         return -(-positions // self._block_size)
 
     def _grow(self, sequence: Sequence, end: int) -> bool:
-        """Make room up to `end` by preempting the newest sequences; False if this is among them."""
+        """Make room up to `end` by preempting sequences; False if this one is among them."""
         while len(sequence.blocks) < self._blocks_for(end):
             if self.pool.num_free:
                 sequence.blocks.append(self.pool.allocate())
                 continue
-            newest = next(reversed(self.running))
-            self._put_back(newest)
+            surplus = self._fair_share.beyond_block_share(self.running)
+            self._put_back(victim := surplus or next(reversed(self.running)))
             self.num_preemptions += 1
-            if newest is sequence:
+            if victim is sequence:
                 return False
         return True
 
@@ -126,20 +140,22 @@ class Scheduler:
         """Free a sequence's blocks, and make it the first to be admitted again."""
         self._release(sequence)
         sequence.status = "waiting"
-        self.add(sequence)
-        self.waiting.move_to_end(sequence, last=False)
+        self.waiting.add(sequence, first=True)
 
-    def _admit(self, chunks: list[Chunk], budget: int, only_short: bool) -> None:
-        """Start waiting sequences, as far as the step's budget of rows and the cache allow."""
-        free_slots, prefixes = self._max_seqs - len(self.running), self._prefixes
-        if free_slots == 0 or budget == 0:
-            return
-        admitted, answered = [], []
+    def _admit(
+        self, entering: list[Sequence], chunks: list[Chunk], budget: int, only_short: bool
+    ) -> None:
+        """Start these sequences, as far as the step's budget of rows and the cache allow."""
+        prefixes, answered = self._prefixes, []
         coming = prefixes.coming(self.running) if prefixes else {}
-        for sequence, _ in zip(self.waiting, range(free_slots), strict=False):
+        following: set[str] = set()  # The requests whose samples wait for a block of their prompt.
+        stalled: set[Hashable] = set()  # The calls whose next sequence does not fit the cache.
+        for sequence in entering:
             if budget == 0:
                 break
-            if only_short and sequence.num_needed > budget:
+            if (only_short and sequence.num_needed > budget) or sequence.call in stalled:
+                continue
+            if sequence.request_id in following:
                 continue
             shared, start = prefixes.match(sequence) if prefixes else ([], 0)
             if sequence.is_answered(num_routed=start):
@@ -147,9 +163,11 @@ class Scheduler:
                 self._take_cached_routes(sequence, shared, start)
                 answered.append(sequence)  # The prefix cache has given it all that it asks for.
             elif prefixes and prefixes.is_coming(sequence, shared, coming):
-                continue  # It keeps its place in the queue, and its share of `max_num_seqs`.
+                # It keeps its place. If it lacks only scores, the other samples may go on.
+                if not sequence.prompt_scores:
+                    following.add(sequence.request_id)
             elif self._start(sequence, shared, start):
-                admitted.append(sequence)
+                self.waiting.discard(sequence)
                 sequence.num_computed = end = min(sequence.num_needed, start + budget)
                 samples = end == sequence.length + sequence.num_pending
                 admission, source = sequence.num_admissions, sequence.pending_row
@@ -157,10 +175,10 @@ class Scheduler:
                 budget -= end - start
                 if prefixes:
                     coming |= prefixes.coming([sequence])
-            else:
+            elif any(one.call == sequence.call for one in self.running):
+                stalled.add(sequence.call)
+            else:  # Nobody passes a call that has nothing running, or it might wait forever.
                 break
-        for sequence in admitted:
-            del self.waiting[sequence]
         for sequence in answered:
             self.finish(sequence, "length")
 
@@ -372,7 +390,7 @@ class Scheduler:
             self.updated[sequence] = None
 
     def _release(self, sequence: Sequence) -> None:
-        self.waiting.pop(sequence, None)
+        self.waiting.discard(sequence)
         self.running.pop(sequence, None)
         self.pool.release(sequence.blocks)
         sequence.blocks = array("i")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from array import array
+from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any, Literal
 
@@ -41,8 +42,11 @@ class Sequence:
         streams: bool,
         starts_text: bool,
         routes: SequenceRoutes | None = None,
+        cache_salt: bytes = b"",
     ) -> None:
         self.request_id = request_id
+        self.call: Hashable = request_id
+        """Names the sequences that came in one call, and have one share of the batch together."""
         self.index = index
         self.prompt = prompt
         self.output: list[int] = []
@@ -101,7 +105,10 @@ class Sequence:
         self._params = params
         self._stop_ids = settings.stop_ids
         self._is_observed = bool(settings.observers)
-        self._hashes: list[bytes] = []
+        self._salt_hash = hashlib.blake2b(cache_salt, digest_size=20, person=b"salt").digest()
+        self._prompt_hashes: list[bytes] = []
+        """Those of the blocks that hold only the prompt. A request's samples share the list."""
+        self._output_hashes: list[bytes] = []
         self._end: tuple[FinishReason, int | str | None, SampleError | None, dict[str, Any]]
 
     @property
@@ -131,14 +138,20 @@ class Sequence:
             return output[start - len(prompt) : end - len(prompt)]
         return [*prompt[start:end], *output[: max(0, end - len(prompt))]]
 
+    def share_prompt_hashes(self, sibling: Sequence) -> None:
+        """Use the hashes of another sample of the request, so that the prompt is hashed once."""
+        self._prompt_hashes = sibling._prompt_hashes
+
     def prefix_hash(self, block: int, block_size: int) -> bytes:
-        """The prefix cache's key for all tokens up to the end of a full block."""
-        while (done := len(self._hashes)) <= block:
+        """The prefix cache's key for the salt and all tokens up to the end of a full block."""
+        hashes, first = self._prompt_hashes, 0
+        if block >= (prompt_blocks := len(self.prompt) // block_size):
+            hashes, first = self._output_hashes, prompt_blocks
+        while (done := first + len(hashes)) <= block:
+            before = self.prefix_hash(done - 1, block_size) if done else self._salt_hash
             tokens = array("i", self.tokens(done * block_size, (done + 1) * block_size))
-            self._hashes.append(
-                hashlib.blake2b(b"".join([*self._hashes[-1:], tokens]), digest_size=20).digest()
-            )
-        return self._hashes[block]
+            hashes.append(hashlib.blake2b(before + tokens.tobytes(), digest_size=20).digest())
+        return hashes[block - first]
 
     def append_token(self, token: int, logprobs: TokenLogprobs | None) -> None:
         """Take a sampled token, and finish if a stop rule says so. This runs for every token."""
