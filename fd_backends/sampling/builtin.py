@@ -5,7 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
-from fd_backends.contract import hookimpl
+import numpy as np
+
+from fd_backends.contract import Ints, hookimpl
+from fd_backends.guided import bitmask
 from fd_backends.sampling.hooks import Edits, Observer, Processor, SampledToken, SequenceView
 from fd_backends.support import checks
 
@@ -57,10 +60,25 @@ def fd_backends_get_sampling_hooks() -> dict[str, Callable[..., object]]:
 
 
 class FixedEdits(Processor):
-    """A logits processor that bans the same tokens at every step."""
+    """A logits processor that bans the same tokens at every step.
+
+    Its bans become one mask, which `SamplingState` applies, so their number costs a step nothing.
+    """
 
     def __init__(self, edits: Edits) -> None:
-        self._edits = edits
+        if edits.ban is None or edits.bias is not None or edits.allow is not None:
+            raise ValueError("FixedEdits takes only Edits(ban=...)")
+        self._banned = np.unique(np.fromiter(edits.ban, np.int64))
+        self._masks: dict[int, Ints] = {}
 
-    def edits(self, sequence: SequenceView) -> Edits:
-        return self._edits
+    def mask(self, vocab_size: int) -> Ints:
+        """The mask of the tokens that are left."""
+        if vocab_size not in self._masks:
+            if ((self._banned < 0) | (self._banned >= vocab_size)).any():
+                raise ValueError(f"the banned token ids must be from 0 to {vocab_size - 1}")
+            allowed = np.delete(np.arange(vocab_size, dtype=np.int32), self._banned)
+            self._masks[vocab_size] = bitmask.of(allowed, vocab_size)
+        return self._masks[vocab_size]
+
+    def edits(self, sequence: SequenceView) -> None:
+        return None

@@ -166,7 +166,11 @@ def _join(
     grammar_masks: TokenMasks | None,
 ) -> LogitEdits:
     replaced = {row: e.replacement for row, e in edits.items() if e.replacement is not None}
-    biased = {row: _summed(e.biases) for row, e in edits.items() if e.biases}
+    biased = {
+        row: _summed(e.biases) if len(e.biases) > 1 or e.may_repeat else e.biases[0]
+        for row, e in edits.items()
+        if e.biases
+    }
     masked = {row: e.mask for row, e in edits.items() if e.mask is not None}
     return LogitEdits(
         replacements=Replacements(

@@ -12,6 +12,7 @@ import numpy as np
 from fd_backends.contract import Floats, Ints
 from fd_backends.guided import bitmask
 from fd_backends.guided.guide import Guide
+from fd_backends.sampling.builtin import FixedEdits
 from fd_backends.sampling.history import History
 from fd_backends.sampling.hook_calls import SparseEdits, call_row, call_sparse, calling
 from fd_backends.sampling.hooks import Processor, RowProcessor, SampledToken
@@ -48,6 +49,8 @@ class RowEdits:
 
     replacement: Floats | None = None
     biases: list[tuple[Ints, Floats]] = field(default_factory=list)
+    may_repeat: bool = False
+    """Whether one of `biases` may hold an id twice, as only a hook's can."""
     mask: Ints | None = None
 
     def ban(self, ids: Ints) -> None:
@@ -108,9 +111,13 @@ class SamplingState:
         self._hooks_have_edited = False
         self._processors = [(hook, _View(self)) for hook in settings.processors]
         self._observers = [(hook, _View(self)) for hook in settings.observers]
+        self._masks = [] if settings.allowed_mask is None else [settings.allowed_mask]
+        """The masks that hold for every token."""
         for hook, view in (*self._processors, *self._observers):
             with calling(hook):
                 hook.start(view)
+                if isinstance(hook, FixedEdits):
+                    self._masks.append(hook.mask(settings.vocab_size))
 
     def follow(self, new_guide: Callable[[bool], Guide], *, starts_text: bool) -> None:
         """Put the answer under a grammar. `new_guide` is told whether text comes before it."""
@@ -140,20 +147,20 @@ class SamplingState:
         """
         settings = self.settings
         too_early = len(self.output) + len(self.drafts) < settings.min_tokens
-        has_own = settings.logit_bias or settings.bad_words or settings.allowed_mask is not None
+        has_own = settings.logit_bias or settings.bad_words or self._masks
         if not (too_early or self.guide or self._processors or has_own):
             return None
-        edits = RowEdits(mask=settings.allowed_mask)
+        edits = RowEdits()
+        for mask in self._masks:
+            edits.restrict(mask)
         if row is None and settings.logit_bias:
             edits.biases.append(settings.logit_bias)
         if self._processors and not (
             self.distrusts_logits and row is not None and np.isnan(row).any()
         ):
             self._run_processors(edits, row)
-        for length, endings in settings.bad_words.items():
-            recent = (*self.output[-length:], *self.drafts)[-length:] if length else ()
-            if (banned := endings.get(recent)) is not None:
-                edits.ban(banned)
+        if settings.bad_words:
+            self._ban_bad_words(edits)
         # A guided reply cannot end while the model still thinks. After that, its mask decides.
         if (too_early or self.guide) and not self.active_guide:
             edits.ban(settings.stop_array)
@@ -164,10 +171,19 @@ class SamplingState:
             edits.restrict(bitmask.of(ids, settings.vocab_size))
         return edits
 
+    def _ban_bad_words(self, edits: RowEdits) -> None:
+        longest = max(self.settings.bad_words)
+        recent = (*self.output[max(0, len(self.output) - longest) :], *self.drafts)
+        for length, endings in self.settings.bad_words.items():
+            start = len(recent) - length
+            if start >= 0 and (banned := endings.get(recent[start:])) is not None:
+                edits.ban(banned)
+
     def _run_processors(self, edits: RowEdits, row: Floats | None) -> None:
         if row is None:
             for sparse in self.ask_processors():
                 edits.biases.append((sparse.ids, sparse.values))
+                edits.may_repeat = True
                 if sparse.allowed is not None:
                     edits.restrict(bitmask.of(sparse.allowed, self.settings.vocab_size))
             return

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import codecs
 from collections.abc import Sequence
 
@@ -10,12 +11,13 @@ class Detokenizer:
     """Turns a sample's bytes into text, and finds its stop strings.
 
     Text is released only once it is final: never half a character, or the start of a stop string.
+    No Python statement runs for each stop string, so many of them cost a step little more than one.
     """
 
     def __init__(self, stops: Sequence[str], include_stop: bool, errors: str = "replace") -> None:
         self._errors = errors
         self._undecoded = b""
-        self._stops = stops
+        self._stops = tuple(sorted(stops))
         self._include_stop = include_stop
         self._held = ""
 
@@ -27,16 +29,12 @@ class Detokenizer:
         if not self._stops:
             return text, None
         text, seen = self._held + text, len(self._held)
-        places = [
-            (text.find(stop, max(0, seen - len(stop) + 1)), stop)
-            for stop in self._stops
-            if may_stop
-        ]
-        if found := [(at + len(stop), at, stop) for at, stop in places if at >= 0]:
-            end, start, stop = min(found)
-            self._held, self._undecoded = "", b""
-            return text[: end if self._include_stop else start], stop
-        final = min(_start_of_prefix(text, stop) for stop in self._stops)
+        for end in range(seen + 1, len(text) + 1) if may_stop else ():
+            if text.endswith(self._stops, 0, end):
+                stop = max(filter(text[:end].endswith, self._stops), key=len)
+                self._held, self._undecoded = "", b""
+                return text[: end if self._include_stop else end - len(stop)], stop
+        final = _start_of_prefix(text, self._stops)
         self._held = text[final:]
         return text[:final], None
 
@@ -47,11 +45,10 @@ class Detokenizer:
         return text
 
 
-def _start_of_prefix(text: str, stop: str) -> int:
-    """Where the longest unfinished `stop` at the end of `text` begins."""
-    at = max(0, len(text) - len(stop) + 1)
-    while (at := text.find(stop[0], at)) >= 0:
-        if stop.startswith(text[at:]):
+def _start_of_prefix(text: str, stops: tuple[str, ...]) -> int:
+    """Where the longest unfinished one of the sorted `stops` begins, at the end of `text`."""
+    for at in range(len(text)):
+        following = bisect.bisect_right(stops, tail := text[at:])
+        if following < len(stops) and stops[following].startswith(tail):
             return at
-        at += 1
     return len(text)
