@@ -22,7 +22,12 @@ LogprobsMode = Literal[
 _LEAST_TEMPERATURE: Final = 1e-20
 _MOST_BIAS: Final = 1e4
 _MOST_IDS: Final = 1 << 20
-_MOST_STOP_CHARACTERS: Final = 4096
+# These bound what a sample adds to each step.
+_MAX_BIASES: Final = 4096
+_MAX_BAD_WORDS: Final = 4096
+_MAX_STOP_IDS: Final = 1024
+_MAX_STOP_STRINGS: Final = 128
+_MAX_STRING_CHARACTERS: Final = 256
 
 
 _T = TypeVar("_T")
@@ -173,7 +178,7 @@ def _logit_bias(field: str, value: Any) -> dict[int, float]:
         raise checks.refuse(field, "a dict from token id to bias", value)
     return {
         checks.integer(field, token, 0): checks.number(field, bias, -_MOST_BIAS, _MOST_BIAS)
-        for token, bias in checks.items(field, value.items(), _MOST_IDS)
+        for token, bias in checks.items(field, value.items(), _MAX_BIASES)
     }
 
 
@@ -182,15 +187,15 @@ def _strings(field: str, value: Any, most: int) -> tuple[str, ...]:
         checks.text(field, item)
         for item in checks.items(field, [value] if isinstance(value, str) else value, most)
     )
-    if any(len(string) > _MOST_STOP_CHARACTERS for string in strings):
+    if any(len(string) > _MAX_STRING_CHARACTERS for string in strings):
         raise InvalidRequestError(
-            field, f"an entry is longer than {_MOST_STOP_CHARACTERS:,} characters"
+            field, f"an entry is longer than {_MAX_STRING_CHARACTERS:,} characters"
         )
     return strings
 
 
-def _token_ids(field: str, value: Any) -> tuple[int, ...]:
-    return tuple(checks.integer(field, token, 0) for token in checks.items(field, value, _MOST_IDS))
+def _token_ids(field: str, value: Any, most: int = _MOST_IDS) -> tuple[int, ...]:
+    return tuple(checks.integer(field, token, 0) for token in checks.items(field, value, most))
 
 
 def _allowed_ids(field: str, value: Any) -> tuple[int, ...]:
@@ -229,10 +234,10 @@ _CHECKS: Final[Mapping[str, Callable[[str, Any], object]]] = {
     "presence_penalty": partial(checks.number, low=-2, high=2),
     "frequency_penalty": partial(checks.number, low=-2, high=2),
     "logit_bias": _logit_bias,
-    "bad_words": partial(_strings, most=10_000),
+    "bad_words": partial(_strings, most=_MAX_BAD_WORDS),
     "seed": _seed,
-    "stop": partial(_strings, most=256),
-    "stop_token_ids": _token_ids,
+    "stop": partial(_strings, most=_MAX_STOP_STRINGS),
+    "stop_token_ids": partial(_token_ids, most=_MAX_STOP_IDS),
     "ignore_eos": checks.boolean,
     "include_stop_str_in_output": checks.boolean,
     "skip_special_tokens": checks.boolean,

@@ -40,6 +40,7 @@ if TYPE_CHECKING:
     from fd_backends.guided.compiler import GrammarCompiler
 
 _MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
+_MAX_BAD_WORD_TOKENS: Final = 64  # Each token of a reply is looked up once for each length.
 
 
 @dataclass(kw_only=True)
@@ -306,6 +307,10 @@ def _spell_bad_words(
         for ids in _spellings(tokenizer, word):
             if not ids or max(ids) >= len(pieces):
                 raise InvalidRequestError("bad_words", f"{word!r} has no tokens in the model")
+            if len(ids) > _MAX_BAD_WORD_TOKENS:
+                raise InvalidRequestError(
+                    "bad_words", f"{word!r} has more than {_MAX_BAD_WORD_TOKENS} tokens"
+                )
             if len(ids) > 1 and pieces[ids[0]] == b" ":
                 ids = ids[1:]
             endings.setdefault(len(ids) - 1, {}).setdefault(ids[:-1], set()).add(ids[-1])
