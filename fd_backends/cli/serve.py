@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import logging
+import os
 import signal
 import socket
 import threading
@@ -32,7 +33,11 @@ def serve(
     served_model_name: Annotated[list[str] | None, Option(help="May be repeated.")] = None,
     api_key: Annotated[
         list[str] | None,
-        Option(envvar=["FD_API_KEY", "VLLM_API_KEY"], help="A Bearer token; may be repeated."),
+        Option(help="A Bearer token; may be repeated. By default, FD_API_KEY or VLLM_API_KEY."),
+    ] = None,
+    admin_key: Annotated[
+        str | None,
+        Option(help="The only key for the routes of --weights-dir. By default, FD_ADMIN_KEY."),
     ] = None,
     max_concurrency: Annotated[
         int, Option(min=1, help="The most sequences that run or wait. More get a 429.")
@@ -73,12 +78,15 @@ def serve(
 ) -> None:
     """Serve a model through OpenAI's API."""
     from fd_backends.server import ServerOptions, create_app
+    from fd_backends.server.options import check_keys
 
     start_logging(logging.INFO)
-    if "" in (api_key or ()):
-        raise ConfigError("--api-key is empty")
-    if weights_dir and not api_key:
-        raise ConfigError("--weights-dir needs --api-key")
+    api_keys = tuple(api_key or keys_from_environment("FD_API_KEY", "VLLM_API_KEY"))
+    if admin_key is None:
+        admin_key = next(iter(keys_from_environment("FD_ADMIN_KEY")), None)
+    check_keys(api_keys, admin_key, updates_weights=bool(weights_dir))
+    if admin_key and not weights_dir:
+        logger.warning("the admin key has no routes of its own until --weights-dir turns them on")
     if dynamic_load_weight and not weights_dir:
         raise ConfigError("--dynamic-load-weight: updates come from files, so give --weights-dir")
     if load.uses_ray and (weights_dir or metrics_port):
@@ -102,7 +110,8 @@ def serve(
         options = ServerOptions(
             model_names=tuple(served_model_name or [model]),
             model_root=model,
-            api_keys=tuple(api_key or ()),
+            api_keys=api_keys,
+            admin_key=admin_key,
             max_concurrency=max_concurrency,
             max_logprobs=max_logprobs,
             trust_request_chat_template=trust_request_chat_template,
@@ -133,6 +142,16 @@ def serve(
             prometheus_client.start_http_server(metrics_port or 0, host, app.state.metrics)
         gc.freeze()  # Or each full collection would hold the GIL while it walks all of torch.
         _run(app, listener, shutdown_timeout, access_log=access_log)
+
+
+def keys_from_environment(*names: str) -> tuple[str, ...]:
+    """The one key in the first of these variables that is set, or none.
+
+    Typer would split the value at spaces, and take an empty one for unset.
+    """
+    from fd_backends.server.options import check_key
+
+    return tuple(check_key(name, os.environ[name]) for name in names if name in os.environ)[:1]
 
 
 def _bind(host: str, port: int) -> socket.socket:

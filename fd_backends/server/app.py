@@ -1,27 +1,26 @@
-"""Builds the ASGI app, with its routes and the check of the API key."""
+"""Builds the ASGI app, with its routes and the keys that each needs."""
 
 from __future__ import annotations
 
 import asyncio
 import contextlib
-import hmac
 import time
 from collections.abc import AsyncIterator
 from functools import partial
 from importlib.metadata import version
-from typing import Annotated, Any, Final
+from typing import Any, Final
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
+from fastapi import APIRouter, FastAPI, Request, Response
 from fastapi.responses import JSONResponse
-from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
-from fd_backends.contract import ConfigError, InvalidRequestError
+from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
 from fd_backends.server.access_log import note_refusal
 from fd_backends.server.errors import ApiError
+from fd_backends.server.keys import require_key
 from fd_backends.server.openapi import ERROR_RESPONSES, DocumentedApp
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import RequestParser
@@ -34,7 +33,6 @@ from fd_backends.server.responses.writer import ResponseWriter
 from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service
 
-_BEARER: Final = HTTPBearer(auto_error=False, description="One of the server's API keys.")
 _DESCRIPTION: Final = (
     "An OpenAI-compatible server. In a request, null and an empty list mean that a field is unset. "
     "An unknown field is refused, unless it is unset or an empty object."
@@ -46,8 +44,6 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
 
     The app steps the engine from its start-up to its shutdown. The caller closes the engine.
     """
-    if options.weights_dir and not options.api_keys:
-        raise ConfigError("the routes for weight updates need an API key")
     service = Service(engine, options)
 
     @contextlib.asynccontextmanager
@@ -73,8 +69,8 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     @app.get("/ping")
     @app.post("/ping")
     async def health() -> Response:
-        """Answers 200, or 503 once the device has failed."""
-        service.stepping.check_health()
+        """Answers 200, or 503 while the engine sleeps or has no weights, and once it has failed."""
+        service.stepping.check_ready()
         return Response()
 
     @app.get("/metrics")
@@ -83,6 +79,11 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
         return Response(generate_latest(app.state.metrics), media_type=CONTENT_TYPE_LATEST)
 
     app.include_router(_keyed_routes(app, engine, options, service))
+    if options.weights_dir:
+        admin_keys = [options.admin_key] if options.admin_key else options.api_keys
+        admin = APIRouter(dependencies=[require_key(admin_keys, others=options.api_keys)])
+        add_rollout_routes(app, admin, engine, options.weights_dir, service)
+        app.include_router(admin)
     return app
 
 
@@ -99,14 +100,8 @@ async def _refuse(request: Request, error: Exception) -> Response:
 def _keyed_routes(
     app: DocumentedApp, engine: Engine, options: ServerOptions, service: Service
 ) -> APIRouter:
-    async def check_key(
-        bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
-    ) -> None:
-        given = bearer.credentials.strip().encode("latin-1") if bearer else b""
-        if not any(hmac.compare_digest(given, key.encode()) for key in options.api_keys):
-            raise ApiError(401, "the API key is missing or wrong; send it as a Bearer token")
-
-    router = APIRouter(dependencies=[Depends(check_key)] if options.api_keys else [])
+    keys = [*options.api_keys, *filter(None, [options.admin_key])]
+    router = APIRouter(dependencies=[require_key(keys)] if options.api_keys else [])
     parser, created = RequestParser(engine, options), int(time.time())
 
     def card(name: str) -> dict[str, Any]:
@@ -167,6 +162,4 @@ def _keyed_routes(
         """Returns this document."""
         return JSONResponse(await asyncio.to_thread(app.openapi))
 
-    if options.weights_dir:
-        add_rollout_routes(app, router, engine, options.weights_dir, service)
     return router

@@ -17,6 +17,7 @@ logger = logging.getLogger(__name__)
 SHUTTING_DOWN: Final = "the server is shutting down"
 _CODES: Final = {
     401: "invalid_api_key",
+    403: "permission_denied",
     404: "not_found",
     405: "method_not_allowed",
     408: "request_timeout",

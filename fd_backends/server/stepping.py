@@ -74,6 +74,12 @@ class Stepping:
         if cause := self._engine.failure:
             raise ApiError(503, f"{_FAILED}: {cause}")
 
+    def check_ready(self) -> None:
+        """Raise a 503 as `check_health` does, and also while sleep has taken the weights away."""
+        self.check_health()
+        if "sleep" in (reason := self._engine.hold_reason or ""):  # A pause keeps the weights.
+            raise ApiError(503, reason)
+
     async def drain(self, seconds: float) -> None:
         """For a shutdown: answer with a 503 whatever still runs after so many seconds.
 
