@@ -28,6 +28,7 @@ _TINY: Final = {
 }  # fmt: skip
 _COMPLETIONS, _CHAT = "/v1/completions", "/v1/chat/completions"
 _QUOTE, _LETTER_A, _END = "18", "81", "2"  # SmolLM2's token ids.
+_EIGHTY_HASHES: Final = 45855
 
 
 class Load(NamedTuple):
@@ -48,7 +49,37 @@ def _slow_schema(name: int) -> dict[str, Any]:
     return _closed({f"group{name}_{number}": group for number in range(40)})
 
 
+def _loads_on_each_step() -> Iterator[Load]:
+    """Requests that fill the batch, each with some fields at their limits."""
+    full = {"prompt": "a", "n": 256, "max_tokens": 100, "ignore_eos": True}
+    stops = [f"{'#' * 120}{number}".ljust(255, "c") + "#" for number in range(127)]
+    every_edit = {
+        "logit_bias": dict.fromkeys(map(str, range(100, 4195)), 1) | {_LETTER_A: 100},
+        "bad_words": ["a" + "".join(word) for word in itertools.product("bcdefghi", repeat=4)],
+        "stop_token_ids": [*range(5000, 6024)],
+        "min_tokens": 100,
+    }
+    fields_by_name: dict[str, dict[str, Any]] = {
+        "256 samples": {},
+        "1,024 prompts": {
+            "prompt": [[100 + n] * 100 for n in range(1024)],
+            "n": 1,
+            "max_tokens": 1,
+        },
+        "256 samples with 128 stop strings": {
+            "stop": ["#" * 255 + "b", *stops],
+            "allowed_token_ids": [_EIGHTY_HASHES],
+        },
+        "256 samples with 2 million banned ids": {"bad_words_token_ids": [*range(40_000)] * 50},
+        "256 samples with the most biases, bad words and stop ids": every_edit,
+        "256 samples with 255 top logprobs": {"logprobs": 255, "max_tokens": 8},
+    }
+    for name, fields in fields_by_name.items():
+        yield Load(name, _COMPLETIONS, [full | fields])
+
+
 def _loads() -> Iterator[Load]:
+    yield from _loads_on_each_step()
     backtracking = {"type": "string", "minLength": 60, "maxLength": 60}
     backtracking["pattern"] = "^(?=(a|aa)+$)(a|aa)+(?<!a)$"
     bias = {_LETTER_A: 100, _QUOTE: 50, _END: 70}

@@ -21,7 +21,7 @@ from fd_backends.support.checks import MAX_NESTING
 _CHUNK_BYTES: Final = 1 << 18
 _LIMITS: Final = (
     (b"[{", MOST_BRACKETS, "opening brackets"),
-    (b":", 300_000, "keys"),  # Above a logit bias for each token of the largest vocabularies.
+    (b":", 300_000, "keys"),  # Those of a chat of 150,000 messages.
     (b",", 1 << 21, "values"),  # Twice the token ids of the longest contexts.
 )
 """The marks that are counted outside strings, the most of them, and what they stand for."""
