@@ -141,13 +141,10 @@ class StaticSteps(Graphs):
     """Runs decode steps as graphs, with their inputs at fixed addresses.
 
     All batch sizes share one buffer, and a step copies only as much of it as it fills. A graph
-    cannot leave a launch out, so each batch size has one with `merge_parts` and one without. Both
-    are captured at once, and the plan that was staged last chooses between them.
+    cannot leave a launch out, so each batch size has one with `merge_parts` and one without.
     """
 
     takes_drafts = True  # The RoPE kernel writes the cache, before attention is launched.
-
-    _staged: Plan
 
     def __init__(
         self, attention: Attention, shape: CacheShape, max_rows: int, max_blocks: int
@@ -162,24 +159,23 @@ class StaticSteps(Graphs):
         self._may_merge = may_split(max_blocks * shape.block_size)
 
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep:
-        staged = self._attention.upload(arrays, layout, self._shape, self._buffer)
-        self._staged = staged[1]
-        return StagedStep(len(layout.positions), *staged)
+        positions, plan, tensors = self._attention.upload(arrays, layout, self._shape, self._buffer)
+        return StagedStep((len(positions), plan.merging), positions, plan, tensors)
+
+    def variants(self, step: StagedStep) -> Iterator[StagedStep]:
+        for merging in (True, False) if self._may_merge else (False,):
+            step.plan.merging = merging
+            yield step._replace(key=(len(step.positions), merging))
 
     def capture(
         self, forward: Callable[[Tensor], Tensor], ids: Tensor
     ) -> Callable[[Tensor], Tensor]:
-        plan, replays = self._staged, {}  # `forward` reads this plan.
-        needed = plan.merging
         with torch.inference_mode(False):
             static = ids.clone()
-            for merging in (True, False) if self._may_merge else (False,):
-                plan.merging = merging
-                replays[merging] = self._attention.device.capture(lambda: forward(static))
-        plan.merging = needed
+            replay = self._attention.device.capture(lambda: forward(static))
 
         def run(ids: Tensor) -> Tensor:
             static.copy_(ids)
-            return replays[self._staged.merging]()
+            return replay()
 
         return run

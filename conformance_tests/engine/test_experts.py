@@ -14,7 +14,7 @@ ASKED = {"max_tokens": 5, "temperature": 0, "ignore_eos": True, "logprobs": 0}
 
 
 def test_routed_experts(subject, judge):
-    """`routed_experts` holds the reference's choices, also for a prefix from the cache."""
+    """`routed_experts` holds the reference's choices, also for cached and long contexts."""
     model = subject.model_of(subject.sparse_family(*MOE_RECIPES))
     llm, shared = subject.llm(model, max_num_batched_tokens=24), 2 * subject.block_span
     prompts = [Seq("A", shared + 3).tokens, Seq("A", shared + 3).tokens[:shared], [5, 6, 7]]
@@ -25,6 +25,10 @@ def test_routed_experts(subject, judge):
     except InvalidRequestError:
         pytest.skip("the runner does not report its routing in `ModelInfo.experts`")
     judge.equal("num_cached_tokens", results[0].num_cached_tokens, shared)
+    # It passes 128 tokens as it decodes, and there a backend may change to another graph.
+    long = Seq("B", min(126, llm.engine.max_sequence_length - ASKED["max_tokens"])).tokens
+    judge.scenario += f"; then for a prompt of {len(long)} tokens"
+    results += llm.generate([long], SamplingParams(**ASKED, return_routed_experts=True))
     for result in results:
         [output], start = result.outputs, len(result.prompt_token_ids) - 1
         judge.equal("a reply's error", output.error, None)

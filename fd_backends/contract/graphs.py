@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fd_backends.contract.arrays import Ints, Tensor
@@ -52,8 +52,16 @@ class Graphs(ABC):
     ) -> Callable[[Tensor], Tensor]:
         """Record the ops of `forward(ids)`, which may be called repeatedly. Return their replay.
 
-        A replay takes other ids, and its result stays valid until any graph is next replayed.
+        A replay takes other ids, and its result stays valid until any graph is next replayed. Make
+        one recording: steps that need different launches must have different keys.
         """
+
+    def variants(self, step: StagedStep) -> Iterator[StagedStep]:
+        """Yield a staged step of padding once for each graph that warming up should capture.
+
+        Override it if one batch size has several keys. Each is run before the next is asked for.
+        """
+        yield step
 
     def close(self) -> None:
         """Release what dropping the replays does not."""

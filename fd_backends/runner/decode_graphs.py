@@ -128,7 +128,8 @@ class DecodeGraphs:
         )
         for rows in reversed(self._buckets):  # Smaller graphs then fit in the largest one's memory.
             if step := self.stage(np.zeros(rows, np.int32), [], empty):
-                self.run(forward, step.tensors[0], step)
+                for variant in self._graphs.variants(step):
+                    self.run(forward, variant.tensors[0], variant)
 
     def close(self) -> None:
         """Drop the graphs, and release their buffers."""

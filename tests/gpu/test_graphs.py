@@ -145,8 +145,8 @@ def test_parts_are_merged_only_in_steps_that_cut_a_row(models, device, eager):
         device.ran.clear()
         np.testing.assert_allclose(rig.step([part]), reference.step([part]), atol=2e-5)
         merges.append(device.ran.count("merge_parts"))
-        assert device.captured == ([] if eager or len(merges) == 1 else [1, 1])
     assert merges == [0, 0, 1, 0, 1]
+    assert device.captured == ([] if eager else [1, 1])
 
 
 @pytest.mark.parametrize("prompt_rows", [1, 3], ids=["decode", "prefill"])
@@ -188,3 +188,23 @@ def test_one_graph_serves_any_routing_and_reports_it(models, device):
         assert rigs[0].routed.tolist() == rigs[1].routed.tolist()
         routings.add(rigs[0].routed.tobytes())
     assert (device.captured, device.replayed, len(routings)) == ([4], [4] * 3, 3)
+
+
+@pytest.mark.parametrize("warm", [False, True], ids=["cold", "warm"])
+def test_routing_is_reported_on_both_sides_of_the_first_cut_row(models, device, warm):
+    """From a row's 129th key on, another graph runs, and writes other tensors of expert ids."""
+    recipe = MOE_RECIPES["qwen3-moe"].with_one_sparse_layer().but("thin", num_key_value_heads=1)
+    rig, reference = (
+        Rig(models, ops, length=160, recipe=recipe)
+        for ops in (TritonOps(device, "float32"), NumpyOps())
+    )
+    if warm:
+        rig.runner._graphs._buckets = [1]  # The interpreter is slow.
+        rig.runner.warm_up()
+        assert device.captured == [1, 1]
+    long, short = Seq("A", 131), Seq("B", 2)
+    for part in (long[:127], long[127], long[128], short[0], long[129]):
+        rig.step([part])
+        reference.step([part])
+        assert rig.routed.tolist() == reference.routed.tolist()
+    assert device.captured == [1, 1]
