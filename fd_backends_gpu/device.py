@@ -16,7 +16,7 @@ from torch import Tensor
 
 from fd_backends.contract import Download, Ints
 from fd_backends_gpu.packing import pack, unpack
-from fd_backends_gpu.ptxas import warn_of_old_ptxas
+from fd_backends_gpu.ptxas import use_sound_ptxas
 
 
 class Device(ABC):
@@ -119,7 +119,7 @@ class Cuda(Device):
         properties: Any = torch.cuda.get_device_properties(index)
         self.processors = properties.multi_processor_count
         self.shared_bytes = properties.shared_memory_per_block_optin
-        warn_of_old_ptxas((properties.major, properties.minor))
+        self._ptxas_options = use_sound_ptxas((properties.major, properties.minor))
         self._capturing = _own_stream(self)
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -135,7 +135,7 @@ class Cuda(Device):
 
     def launch(self, kernel: Any, grid: tuple[int, ...], *args: Any, **options: Any) -> None:
         with torch.cuda.device(self.place.index):  # Triton uses the calling thread's device.
-            kernel[grid](*args, enable_fp_fusion=True, **options)
+            kernel[grid](*args, enable_fp_fusion=True, **self._ptxas_options, **options)
 
     def wide_product(self, x: Tensor, weight: Tensor) -> Tensor:
         if x.dtype == torch.float32:
