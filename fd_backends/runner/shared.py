@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import functools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, TypeVar, cast
 
 import numpy as np
 
@@ -53,6 +55,7 @@ from fd_backends.runner.weight_loader import WeightLoader
 from fd_backends.runner.weight_memory import working_bytes
 
 _UPDATE_ADVICE: Final = "call sleep(level=2) first, which discards the old weights"
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 
 
 class _BoundModel(NamedTuple):
@@ -76,11 +79,25 @@ class _Step:
     routed: Callable[[], Ints] | None = None
 
 
+def _exclusive(method: _Method) -> _Method:
+    """Mark a method of the runner that uses the device, so that it runs in `exclusive_use`."""
+
+    @functools.wraps(method)
+    def run(self: OpsRunner, *args: Any, **options: Any) -> Any:
+        with self._exclusive_use():
+            return method(self, *args, **options)
+
+    return cast(_Method, run)
+
+
 class OpsRunner(ModelRunner[_Step]):
     """Runs every supported architecture on the given `Ops`, with overlap and weight updates.
 
     It is batch invariant if the ops are, replays decode steps if they make graphs, and holds one
     rank's shard if they have collectives. The last two follow `options`.
+
+    Ops whose framework has state for the whole process, as Paddle has, may have a method
+    `exclusive_use` that returns a context manager. The runner calls them only inside it.
     """
 
     quantizes = True
@@ -102,9 +119,11 @@ class OpsRunner(ModelRunner[_Step]):
         self._rank = options.rank
         self._dtype = options.dtype
         self._families: Mapping[str, Any] = {**fd_backends_get_models(), **options.models}
-        if self._rank.size > 1:
-            ops.join_ranks(self._rank)
-        kernels_of(ops).self_test(self._rank.size)
+        self._exclusive_use = getattr(ops, "exclusive_use", contextlib.nullcontext)
+        with self._exclusive_use():
+            if self._rank.size > 1:
+                ops.join_ranks(self._rank)
+            kernels_of(ops).self_test(self._rank.size)
         self._weights = LoadedWeights()
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
@@ -119,6 +138,7 @@ class OpsRunner(ModelRunner[_Step]):
         """The least memory that the loaded model's weights take on this rank."""
         return self._loader.num_bytes
 
+    @_exclusive
     def check_before_download(self, spec: ModelSpec) -> None:
         try:
             config = read_config(spec.config, self._families)
@@ -138,6 +158,7 @@ class OpsRunner(ModelRunner[_Step]):
     def _new_loader(self, config: ModelConfig, spec: ModelSpec) -> WeightLoader:
         return WeightLoader(self.ops, self._dtype, self._rank, config, spec)
 
+    @_exclusive
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         config = read_config(spec.config, self._families)
         decoder = config.decoder
@@ -195,6 +216,7 @@ class OpsRunner(ModelRunner[_Step]):
         self.collect(step)
         self._caches, self._last_drawn = [], None
 
+    @_exclusive
     def free_memory(self) -> FreeMemory:
         free = self.ops.free_memory()
         return dataclasses.replace(free, num_bytes=max(0, free.num_bytes - self._working_bytes))
@@ -203,6 +225,7 @@ class OpsRunner(ModelRunner[_Step]):
         layers = self._config.decoder.layers
         return [self.ops.allocate_cache(self._cache_shape, num_blocks) for _ in layers]
 
+    @_exclusive
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches, spec = self._new_caches(num_blocks), self._spec
         if not self._enforce_eager:
@@ -211,9 +234,11 @@ class OpsRunner(ModelRunner[_Step]):
             graphs = self.ops.make_graphs(self._cache_shape, rows, blocks)
             self._graphs = DecodeGraphs(graphs, rows) if graphs else None
 
+    @_exclusive
     def allocate_host(self, rows: int, columns: int) -> Ints:
         return self.ops.allocate_host(rows, columns)
 
+    @_exclusive
     def warm_up(self) -> None:
         self.ops.warm_up()
         if self._graphs:
@@ -229,6 +254,7 @@ class OpsRunner(ModelRunner[_Step]):
     def _carry(self, ids: Tensor, links: list[Tensor]) -> Tensor:
         return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
 
+    @_exclusive
     def forward(self, batch: StepBatch) -> _Step:
         layout, carried = batch.layout, batch.carried
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
@@ -278,11 +304,13 @@ class OpsRunner(ModelRunner[_Step]):
     def _ask(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Download:
         return self.ops.download(self.ops.logprobs(logits, ids, query))
 
+    @_exclusive
     def read_logits(self, step: _Step, edits: LogitEdits, rows: Ints) -> Floats:
         [wanted] = self.ops.upload([rows])
         edited = self.ops.take_rows(self.ops.edit_logits(step.logits, edits), wanted)
         return self.ops.download([edited])()[0]
 
+    @_exclusive
     def sample(self, step: _Step, plan: SamplingPlan) -> None:
         ops, raw = self.ops, step.logits
         step.logits = None
@@ -295,6 +323,7 @@ class OpsRunner(ModelRunner[_Step]):
         if plan.processed_query is not None:
             step.processed_scores = self._ask(processed, ids, plan.processed_query)
 
+    @_exclusive
     def collect(self, step: _Step) -> StepResult:
         if step.drawn is None:  # Nothing else may depend on the forward pass, so wait for it here.
             step.drawn = self.ops.download(self.ops.upload([np.empty(0, np.int32)]))
@@ -315,6 +344,7 @@ class OpsRunner(ModelRunner[_Step]):
     def check_weights(self, update: WeightUpdate) -> None:
         self._open(update)
 
+    @_exclusive
     def update_weights(self, update: WeightUpdate) -> None:
         try:
             advice = _UPDATE_ADVICE if self._weights.handles else "free some memory"
@@ -322,20 +352,24 @@ class OpsRunner(ModelRunner[_Step]):
         finally:
             self.ops.release_memory()
 
+    @_exclusive
     def release_cache(self) -> None:
         if self._graphs:
             self._graphs.close()
         self._graphs, self._caches, self._last_drawn = None, [], None
         self.ops.release_memory()
 
+    @_exclusive
     def offload_weights(self, *, discard: bool) -> None:
         self._weights = LoadedWeights() if discard else self._weights.moved(self.ops, to_host=True)
         vars(self).pop("_model", None)
         self.ops.release_memory()
 
+    @_exclusive
     def restore_weights(self) -> None:
         self._install(self._weights.moved(self.ops, to_host=False))
 
+    @_exclusive
     def close(self) -> None:
         self.release_cache()
         self.offload_weights(discard=True)

@@ -16,6 +16,7 @@ from fd_backends.contract import (
     Probe,
     RunnerOptions,
 )
+from fd_backends.ops.paddle.process_lock import PADDLE_LOCK
 
 
 class PaddleBackend(Backend):
@@ -96,4 +97,5 @@ class PaddleBackend(Backend):
 
         if not self.emulating:  # Or a missing kernel would run on the CPU, with no word of it.
             paddle.set_flags({"FLAGS_enable_api_kernel_fallback": False})
-        return OpsRunner(self.create_ops(options), options)
+        with PADDLE_LOCK:
+            return OpsRunner(self.create_ops(options), options)

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
@@ -40,6 +41,7 @@ from fd_backends.ops.paddle.attention import (
     plan_of,
 )
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.process_lock import PADDLE_LOCK
 from fd_backends.ops.paddle.quantized import PackedProducts
 from fd_backends.ops.paddle.sampling import Sampler
 
@@ -65,16 +67,29 @@ class PaddleOps(Ops):
     """Attention gathers keys and values, and makes scores, in groups of about this size."""
 
     def __init__(self, device: str, dtype: str) -> None:
-        self.place: Any = paddle.set_device(device)
+        with PADDLE_LOCK:
+            self.place: Any = paddle.set_device(device)
+            self._device = paddle.get_device()
         self.dtype: Any = dtype
         self.weight_value_bytes = 4 if dtype == "float32" else 2
-        self._device = paddle.get_device()
         self._in_transit: list[Tensor] = []
         self._usual_reserved = sys.maxsize
         self._sampler = Sampler(self.upload)
         self._on_host = isinstance(self.place, paddle.CPUPlace)
         if self._on_host:  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20
+
+    @contextlib.contextmanager
+    def exclusive_use(self) -> Iterator[None]:
+        """Make this device current, and keep other engines away from Paddle for the block.
+
+        `OpsRunner` enters it for each of its calls. A device goes on with its queued work while
+        another engine has its turn.
+        """
+        with PADDLE_LOCK:
+            # Even if Paddle names it as current: the driver keeps one device for each thread.
+            paddle.set_device(self._device)
+            yield
 
     def _make_current(self) -> None:
         if paddle.get_device() != self._device:
