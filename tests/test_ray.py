@@ -16,6 +16,7 @@ import pytest
 from conformance_tests.kit.script import Seq
 from fd_backends import SamplingParams
 from tests.levels import FULL_RAY
+from tests.listening import LOOPBACK, listening_addresses
 from tests.server.conftest import chunks_of
 
 LINES = 1500
@@ -79,10 +80,7 @@ def test_two_workers_give_one_processs_bits_though_one_is_killed(model, source):
             assert time.monotonic() < deadline, "no worker was at work"
         busy[0].kill()
         assert not descendants(shared, "dashboard.py")
-        for child in descendants(shared, "ray"):
-            with contextlib.suppress(psutil.Error):
-                heard = {c.laddr.ip for c in child.net_connections() if c.status == "LISTEN"}
-                assert heard <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}, child.cmdline()
+        assert listening_addresses(shared.children(recursive=True)) <= LOOPBACK
         assert [first, *shared.stdout] == expected
         assert shared.wait(120) == 1 and "line 701: it is not JSON" in shared.stderr.read()
 
@@ -98,6 +96,7 @@ def test_replicas_serve_and_drain(model, llm):
             assert line, log
             log += line
         assert len(descendants(server, "ServeReplica")) == 2
+        assert listening_addresses([server, *server.children(recursive=True)]) <= LOOPBACK
         http = httpx.Client(base_url=found[1], headers={"authorization": "Bearer k"}, timeout=60)
         asked = {"seed": 3, "max_tokens": 1500, "ignore_eos": True}
         [expected] = llm.generate("the", SamplingParams(**asked))[0].outputs

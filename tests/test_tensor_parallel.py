@@ -4,6 +4,7 @@ import signal
 import threading
 
 import numpy as np
+import psutil
 import pytest
 
 from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
@@ -18,6 +19,7 @@ from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
 from tests.levels import CI, FULL_FAULTS, FULL_PADDLE, FULL_SUITES
+from tests.listening import LOOPBACK, listening_addresses
 from tests.test_conformance_runs import assert_passed
 
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
@@ -63,6 +65,18 @@ def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
         means = {counts.mean() for counts in shared}
         assert means == {(index + 1) / 2}
     assert all((counts == 1).all() for counts in shared)
+
+
+@CI
+@pytest.mark.parametrize(("backend", "emulate"), [("torch-cpu", False), ("xpu", True)])
+def test_ranks_listen_only_on_the_loopback(make_llm, llm, monkeypatch, backend, emulate):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "trainers-network")
+    two = make_llm(backend=backend, emulate=emulate, tensor_parallel_size=2)
+    greedy = SamplingParams(max_tokens=4, temperature=0)
+    actual, expected = (one.generate("the", greedy)[0].outputs[0].token_ids for one in (two, llm))
+    assert actual == expected
+    ranks = [psutil.Process(rank.pid) for rank in two.engine._started.runner._group._processes]
+    assert set() < listening_addresses(ranks) <= LOOPBACK
 
 
 @pytest.fixture

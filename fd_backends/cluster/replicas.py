@@ -11,12 +11,35 @@ from fd_backends.contract import ConfigError, EngineError
 from fd_backends.engine import Engine
 
 _NAME: Final = "fd-backends"
+_LOOPBACKS: Final = {"127.0.0.1": "127.0.0.1", "::1": "[::1]"}
+
+
+def _keep_grpc_on_loopback() -> None:
+    """On a node that is on the loopback, make this process's gRPC servers listen only there.
+
+    Serve opens one in each replica, after the replica's constructor. It asks for every interface,
+    and has no setting for that.
+    """
+    import ray
+    from grpc.aio._server import Server
+
+    if (host := _LOOPBACKS.get(ray.util.get_node_ip_address())) is None:
+        return
+
+    def on_loopback(add_port: Callable[..., int]) -> Callable[..., int]:
+        return lambda server, address, *args, **options: add_port(
+            server, f"{host}:{address.rpartition(':')[2]}", *args, **options
+        )
+
+    for name in ("add_insecure_port", "add_secure_port"):
+        setattr(Server, name, on_loopback(getattr(Server, name)))
 
 
 class _Replica:
     """The Ray Serve deployment, which starts one engine and serves its app."""
 
     def __init__(self, workers: Workers, create_app: Callable[[Engine], Any]) -> None:
+        _keep_grpc_on_loopback()
         self._served = create_app(workers.start_engine())
 
     def __serve_build_asgi_app__(self) -> Any:

@@ -69,6 +69,8 @@ def _start_local_ray(backend: Backend, devices: int, workers: Workers) -> None:
     """On the loopback alone. It sends nothing anywhere, and has no dashboard."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this binds it there.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    # With either of these, Serve listens on every interface.
+    os.environ["RAY_SERVE_ENABLE_HA_PROXY"] = os.environ["RAY_SERVE_ENABLE_DIRECT_INGRESS"] = "0"
     own = {} if backend.ray_resource in _BUILT_IN else {backend.ray_resource: devices}
     if own:
         os.environ[_NUMBERED] = backend.ray_resource

@@ -22,6 +22,16 @@ from fd_backends.contract import EngineError, Rank
 from fd_backends.support.host import python_command, usable_cpus
 
 _STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
+_COLLECTIVES: Final = ("GLOO", "NCCL", "BKCL", "MCCL")
+
+
+def _environment(size: int) -> dict[str, str]:
+    """All ranks are on this machine, so a network that is named for a trainer is not for them."""
+    environment = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // size)), **os.environ}
+    for library in _COLLECTIVES:
+        environment[f"{library}_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # The loopback.
+        environment.pop(f"{library}_COMM_ID", None)  # It is an address to listen at.
+    return environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
 
 def _end(processes: list[subprocess.Popen[bytes]], folder: str) -> None:
@@ -47,12 +57,7 @@ class Group:
         with socket.create_server(("127.0.0.1", 0)) as free:
             port = free.getsockname()[1]
         self.ranks = [Rank(index=n, size=size, folder=Path(folder), port=port) for n in range(size)]
-        usual = {
-            "OMP_NUM_THREADS": str(max(1, usable_cpus() // size)),
-            "GLOO_SOCKET_IFNAME": (loopback := socket.if_nameindex()[0][1]),
-            "NCCL_SOCKET_IFNAME": loopback,
-        }
-        environment = {**usual, **os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+        environment = _environment(size)
         for _ in range(size):
             ours, theirs = connection.Pipe()
             with theirs:

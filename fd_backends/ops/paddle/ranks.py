@@ -7,6 +7,7 @@ import os
 import paddle
 
 from fd_backends.contract import Rank
+from fd_backends.ops.paddle import loopback_store
 
 # Left to itself, Paddle would take gloo and the CPU for a custom device.
 _COLLECTIVES = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}
@@ -31,4 +32,5 @@ def join(device: str, rank: Rank) -> None:
             **({f"FLAGS_selected_{kind}s": index} if index else {}),
         }
     )
+    loopback_store.connect(rank)
     paddle.distributed.init_parallel_env()
