@@ -11,6 +11,7 @@ from typer import Argument, Option
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.jobs.running import OutputFlag, ResumeFlag, check_job_flags, run_job
 from fd_backends.cli.jobs.scoring import Scoring
+from fd_backends.cli.long_texts import encode_long_text
 from fd_backends.cli.scores import SCORE_ONLY, own_scores, score_summary, show_scores, totals
 from fd_backends.cli.terminal import write_json
 from fd_backends.cli.texts import file_text, text_argument
@@ -50,7 +51,7 @@ def score(
         return run_job(load, lambda seed: Scoring(), source, target, resume)
     whole = file_text(file) if file else text_argument("TEXT", text or "", "--file would read it")
     with load() as llm:
-        if not (ids := llm.engine.tokenizer.encode(whole, add_special_tokens=True)):
+        if not (ids := encode_long_text(llm.engine.tokenizer, whole)):
             raise InvalidRequestError("the text", "has no tokens")
         scores, windows = _score_in_windows(llm, ids, stride)
         if as_json:

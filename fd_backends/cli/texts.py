@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
-from typing import Final
 
 from fd_backends.cli.terminal import report
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.support.text_files import (
+    read_all,
     read_text,
     refuse_utf_16,
     refusing_other_encodings,
     standard_input,
 )
-
-MOST_CHARACTERS: Final = 16 << 20
 
 
 def text_argument(name: str, argument: str, advice: str) -> str:
@@ -35,11 +33,9 @@ def file_text(path: Path) -> str:
     """Return all the text of a file or, for `-`, of standard input."""
     if path == Path("-"):
         with refusing_other_encodings(name := "standard input"):
-            text = standard_input().read(MOST_CHARACTERS + 1)
+            text = read_all(standard_input(), name)
     else:
-        name, text = str(path), read_text(path, MOST_CHARACTERS + 1)
-    if len(text) > MOST_CHARACTERS:
-        raise InvalidRequestError(name, f"has more than {MOST_CHARACTERS:,} characters; split it")
+        name, text = str(path), read_text(path)
     refuse_utf_16(name, text)
     if not text:
         raise InvalidRequestError(name, "is empty")

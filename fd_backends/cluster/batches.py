@@ -35,6 +35,7 @@ def map_batches(
 
     Each result comes exactly once and in order, even if a worker dies.
     """
+    import pyarrow
     import ray.data
 
     logging.getLogger("ray.data").setLevel(logging.CRITICAL)  # It also raises what it logs.
@@ -43,9 +44,11 @@ def map_batches(
     context = ray.data.DataContext.get_current()
     context.execution_options.preserve_order = True
     context.enable_progress_bars = context.print_on_execution_start = False
-    if not (rows := [{"batch": pickle.dumps(batch)} for batch in batches]):
+    # One at a time into Ray's object store, which spills to disk what does not fit in it.
+    blocks = [ray.put(pyarrow.table({"batch": [pickle.dumps(batch)]})) for batch in batches]
+    if not blocks:
         return
-    results = ray.data.from_items(rows, override_num_blocks=len(rows)).map(
+    results = ray.data.from_arrow_refs(blocks).map(
         _Worker,
         fn_constructor_args=(workers, work),
         compute=ray.data.ActorPoolStrategy(size=workers.count),

@@ -8,15 +8,37 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TextIO
+from typing import Final, TextIO
 
 from fd_backends.errors import ConfigError, InvalidRequestError
 
+MAX_CHARACTERS: Final = 16 << 20
 
-def read_text(path: Path, limit: int = -1) -> str:
-    """Read up to `limit` characters of a UTF-8 file that the user named; by default, all of it."""
+
+def read_text(path: Path, limit: int | None = None) -> str:
+    """Read the first `limit` characters of a UTF-8 file that the user named.
+
+    Without a limit it reads the whole file, and refuses one of more than `MAX_CHARACTERS`.
+    """
     with refusing_other_encodings(str(path)), path.open(encoding="utf-8-sig") as file:
-        return file.read(limit)
+        return read_all(file, str(path)) if limit is None else file.read(limit)
+
+
+def read_all(file: TextIO, name: str) -> str:
+    """Read an open file to its end. Refuses more than `MAX_CHARACTERS`."""
+    return _within_limit(name, file.read(MAX_CHARACTERS + 1))
+
+
+def read_lines(file: TextIO, name: str) -> Iterator[str]:
+    """Yield an open file's lines, without newlines. Refuses one of more than `MAX_CHARACTERS`."""
+    while line := file.readline(MAX_CHARACTERS + 1):
+        yield _within_limit(f"a line of {name}", line.removesuffix("\n"))
+
+
+def _within_limit(name: str, text: str) -> str:
+    if len(text) > MAX_CHARACTERS:
+        raise InvalidRequestError(name, f"has more than {MAX_CHARACTERS:,} characters; split it")
+    return text
 
 
 def standard_input() -> TextIO:

@@ -6,6 +6,7 @@ import contextlib
 import io
 import itertools
 import json
+import os
 import re
 import shutil
 import sys
@@ -21,6 +22,10 @@ from fd_backends.support.text_files import refuse_utf_16
 
 STANDARD_STREAM: Final = Path("-")
 LONGEST_LINE: Final = 16 << 20
+MAX_VALUES: Final = 2 << 20
+"""The most keys and values in a line. Parsed, each takes far more memory than its text."""
+_BYTES_PER_VALUE: Final = 100
+_STRING: Final = re.compile(r'"[^"]*"')
 _UNDECODED: Final = re.compile("[\udc80-\udcff]")  # What "surrogateescape" makes of a bad byte.
 
 
@@ -34,12 +39,16 @@ class Line:
     text: str
     fields: dict[str, Any] = field(default_factory=dict)
     result: dict[str, Any] | None = None
+    num_bytes: int = field(init=False)
+    """An estimate of the memory that it takes once it is parsed."""
+
+    def __post_init__(self) -> None:
+        self.num_bytes = sys.getsizeof(self.text) + _BYTES_PER_VALUE * _count_marks(self.text)
 
     def parse(self) -> None:
         """Turn its text into its fields. Raises `ValueError`."""
         text, self.text = self.text, ""
-        if len(text) > LONGEST_LINE:
-            raise ValueError(f"it is longer than {LONGEST_LINE:,} characters")
+        _check_size(text)
         try:
             record = json.loads(text.removeprefix("\ufeff"))  # Joined files each bring a mark.
         except json.JSONDecodeError as error:
@@ -52,12 +61,39 @@ class Line:
         self.fields = record
 
 
+def _count_marks(text: str) -> int:
+    """In JSON, one of these marks stands before each key and each inner value."""
+    return sum(map(text.count, "[{,:"))
+
+
+def _check_size(text: str) -> None:
+    if len(text) - text.endswith("\n") > LONGEST_LINE:
+        raise ValueError(f"it is longer than {LONGEST_LINE:,} characters")
+    if _count_marks(text) > MAX_VALUES:
+        unescaped = text.replace("\\\\", "").replace('\\"', "")
+        if _count_marks(_STRING.sub("", unescaped)) > MAX_VALUES:
+            raise ValueError(f"it holds more than {MAX_VALUES:,} keys and values")
+
+
 class InputFile:
     """A file of JSON lines. Making one reads it through, and refuses another kind of file."""
 
     def __init__(self, file: TextIO, name: str) -> None:
-        self._file = file
+        self._file, self._name = file, name
+        self._stamp = self._present_stamp()
         self.num_lines = self._count_lines(name)
+
+    def _present_stamp(self) -> tuple[int, int]:
+        status = os.fstat(self._file.fileno())
+        return status.st_size, status.st_mtime_ns
+
+    def _read_line(self) -> str:
+        text = self._file.readline(LONGEST_LINE + 1)
+        if self._present_stamp() != self._stamp:
+            raise InvalidRequestError(
+                self._name, "has changed while the job read it; a job needs a finished file"
+            )
+        return text
 
     def _count_lines(self, name: str) -> int:
         first = last = ""
@@ -68,7 +104,8 @@ class InputFile:
                 raise InvalidRequestError(
                     name, f"is not UTF-8 text (first in line {line.number}); save it as UTF-8"
                 )
-        refuse_utf_16(name, first)
+            if count == 1:
+                refuse_utf_16(name, first)
         if first.lstrip().startswith("[") and _is_one_array(first, last, count):
             raise InvalidRequestError(
                 name, "is one JSON array; write each item on a line, as `jq -c '.[]'` does"
@@ -78,18 +115,19 @@ class InputFile:
     def lines(self) -> Iterator[Line]:
         """Yield each line that is not blank, from the file's start. One too long is cut short."""
         self._file.seek(0)
-        texts, places = iter(lambda: self._file.readline(LONGEST_LINE + 1), ""), itertools.count()
-        for number, text in enumerate(texts, start=1):
+        places = itertools.count()
+        for number, text in enumerate(iter(self._read_line, ""), start=1):
+            if text.strip() or len(text.removesuffix("\n")) > LONGEST_LINE:
+                yield Line(number, next(places), text)
             rest = text
             while rest and not rest.endswith("\n"):
-                rest = self._file.readline(LONGEST_LINE)
-            if text.strip():
-                yield Line(number, next(places), text)
+                rest = self._read_line()
 
 
 def _is_one_array(first: str, last: str, count: int) -> bool:
     """A line may be a list of token ids, so a bracket at the start is not enough."""
     try:
+        _check_size(first)
         items = json.loads(first)
     except (ValueError, RecursionError):
         is_closed = last.rstrip().endswith("]") or (count == 1 and len(last) > LONGEST_LINE)
@@ -105,6 +143,7 @@ def open_input(source: Path) -> Iterator[InputFile]:
         file: BinaryIO = sys.stdin.buffer if is_stdin else stack.enter_context(source.open("rb"))
         if is_stdin or not file.seekable():
             shutil.copyfileobj(file, copy := stack.enter_context(tempfile.TemporaryFile()))
+            copy.flush()
             file = copy
         text = io.TextIOWrapper(file, encoding="utf-8-sig", errors="surrogateescape")
         yield InputFile(text, "standard input" if is_stdin else str(source))

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
-import itertools
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.cli.jobs.input_file import Line
 from fd_backends.engine import Engine, Request, RequestOutput
+
+MAX_WINDOW_BYTES: Final = 128 << 20
+"""No further line is read while those that have no row yet take this much memory."""
 
 
 @dataclass(slots=True)
@@ -73,18 +75,21 @@ class Task(ABC):
         window: deque[Line] = deque()
         running: dict[str, tuple[Line, Work]] = {}
         unread, most = iter(lines), 4 * (engine.options.max_num_seqs or 1)
+        held = 0
         while True:
-            for line in itertools.islice(unread, most - len(window)):
+            while len(window) < most and held < MAX_WINDOW_BYTES and (line := next(unread, None)):
                 window.append(line)
+                held += line.num_bytes
                 self._submit(engine, running, line)
             if not window:
                 return
             for output in engine.step():
-                line, work = running[output.request_id]
-                line.result = work.take(output)
+                owner, work = running[output.request_id]
+                owner.result = work.take(output)
                 if output.finished:
                     del running[output.request_id]
             while window and window[0].result is not None:
+                held -= window[0].num_bytes
                 yield window.popleft()
 
     def _submit(self, engine: Engine, running: dict[str, tuple[Line, Work]], line: Line) -> None:

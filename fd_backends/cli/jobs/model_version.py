@@ -1,0 +1,95 @@
+"""Which version of a model, its tokenizer and its adapter a job runs, so that it never runs two."""
+
+from __future__ import annotations
+
+import contextlib
+import hashlib
+import os
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Final
+
+from fd_backends.cli.engine_flags import Load
+from fd_backends.contract import ModelError, weight_files
+from fd_backends.engine.lifecycle.model_files import ModelFiles
+
+# What may be read beside the weights. A trainer's state and a job's own files are left out.
+_PATTERNS: Final = (
+    "*config.json", "adapter_model.*", "tokenizer.*", "special_tokens_map.json",
+    "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json",
+    "chat_template.*", "additional_chat_templates/*",
+)  # fmt: skip
+_CHUNK_BYTES: Final = 1 << 20
+_HASHING_THREADS: Final = 8
+
+
+class ModelVersion:
+    """The files that a job's engines load. Making one pins `load` to the hub's present commits."""
+
+    def __init__(self, load: Load) -> None:
+        self._folders: dict[str, Path] = {}
+        self._commits: dict[str, str] = {}
+        options = load.options
+        if commit := self._add("model", load.model, options.revision):
+            load.take(model=None, revision=commit)
+        tokenizer = options.tokenizer or load.model
+        is_apart = Path(tokenizer) != Path(load.model) or options.tokenizer_revision
+        if is_apart and (commit := self._add("tokenizer", tokenizer, options.tokenizer_revision)):
+            load.take(model=None, tokenizer_revision=commit)
+        if isinstance(options.lora_adapter, str | Path):
+            self._folders["lora_adapter"] = Path(options.lora_adapter).expanduser()
+        self._stamps = self._present_stamps()
+
+    def _add(self, option: str, name: str | Path, revision: str | None) -> str | None:
+        """Returns the commit, if the name is one on the hub."""
+        folder = ModelFiles(name, revision).folder
+        if folder == Path(name).expanduser():
+            self._folders[option] = folder
+        else:
+            self._commits[option] = folder.name
+        return self._commits.get(option)
+
+    def fingerprints(self) -> dict[str, str]:
+        """By option, the hub's commit or a hash of the folder's files, which are read for it."""
+        found = {option: f"commit {commit}" for option, commit in self._commits.items()}
+        with ThreadPoolExecutor(_HASHING_THREADS) as pool:
+            for option, folder in self._folders.items():
+                hashes = b"".join(pool.map(_hash, _files(option, folder)))
+                found[option] = f"sha256 {hashlib.sha256(hashes).hexdigest()}"
+        return found
+
+    def check_unchanged(self) -> None:
+        """Raise if an engine that has started by now may have loaded another version."""
+        for option, stamps in self._present_stamps().items():
+            if stamps != self._stamps[option]:
+                raise ModelError(
+                    f"the files in {self._folders[option]} changed while the job needed them; "
+                    "give it a copy that nothing writes to"
+                )
+
+    def _present_stamps(self) -> dict[str, list[tuple[int, ...]]]:
+        return {
+            option: [_stamp(path) for path in _files(option, folder)]
+            for option, folder in self._folders.items()
+        }
+
+
+def _files(option: str, folder: Path) -> list[Path]:
+    paths = {path for pattern in _PATTERNS for path in folder.glob(pattern)}
+    if option == "model":
+        with contextlib.suppress(ModelError):  # Dummy weights need no file.
+            paths.update(weight_files(folder))
+    return sorted(filter(os.path.isfile, paths))
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    status = path.stat()
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _hash(path: Path) -> bytes:
+    digest = hashlib.sha256(os.fsencode(path.name))
+    with path.open("rb") as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            digest.update(chunk)
+    return digest.digest()
