@@ -33,6 +33,7 @@ set(FD_SANITIZE "" CACHE STRING "clang's sanitizers to build with: see .ci/check
 if(FD_SANITIZE)
   list(APPEND flags -O1 -gline-tables-only -fsanitize=${FD_SANITIZE} -fno-sanitize-recover=all)
   add_link_options(-fsanitize=${FD_SANITIZE} -shared-libsan)
+  add_compile_definitions(FD_SANITIZED)
   if(FD_SANITIZE MATCHES address)
     add_compile_definitions(FD_GUARD_BUFFERS)
   endif()

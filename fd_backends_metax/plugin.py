@@ -35,8 +35,9 @@ class MetaxBackend(PaddleBackend):
     block_sizes = (64,)
     distribution = "paddle-metax-gpu"
     install = (
-        "pip install paddlepaddle==3.3.0 && pip install --no-deps paddle-metax-gpu==3.3.0 "
-        "-i https://www.paddlepaddle.org.cn/packages/stable/maca/"
+        "pip install paddlepaddle==3.3.0 && "
+        "pip install --isolated --no-deps paddle-metax-gpu==3.3.0 "
+        "--index-url https://www.paddlepaddle.org.cn/packages/stable/maca/"
     )
     visible_devices = VISIBLE_DEVICES
 

@@ -30,8 +30,8 @@ class XpuBackend(PaddleBackend):
     )
     distribution = "paddlepaddle-xpu"
     install = (
-        "pip install 'paddlepaddle-xpu>=3.3.0.dev0' "
-        "-i https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
+        "pip install --isolated 'paddlepaddle-xpu>=3.3.0.dev0' "
+        "--index-url https://www.paddlepaddle.org.cn/packages/stable/xpu-p800/"
     )
     visible_devices = VISIBLE_DEVICES
 

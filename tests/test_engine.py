@@ -280,6 +280,15 @@ def test_the_cache_keeps_the_engine_within_its_own_share(
         assert make_llm(backend="numpy", **options).engine.stats().num_blocks == blocks
 
 
+def test_memory_that_other_programs_take_does_not_count_against_the_share(make_llm, monkeypatch):
+    def blocks_when_free(num_bytes):
+        free = FreeMemory(num_bytes=num_bytes, total_bytes=10**9, shared_with_host=False)
+        monkeypatch.setattr("fd_backends.ops.NumpyOps.free_memory", lambda self: free)
+        return make_llm(backend="numpy", gpu_memory_utilization=0.3).engine.stats().num_blocks
+
+    assert 0 < blocks_when_free(5 * 10**8) == blocks_when_free(10**9) < 3 * 10**8 // 8192
+
+
 def test_a_long_prefix_raises_the_allowance_only_once():
     pool = BlockPool(1000, spare_blocks=6)
     blocks = [pool.allocate() for _ in range(4)]

@@ -123,7 +123,7 @@ def on_ray(
 ) -> Iterator[Workers]:
     """Join the cluster at `address`, or start one on this machine."""
     if importlib.util.find_spec("ray") is None:
-        raise ConfigError("--replicas and --ray-address need Ray: pip install 'fd-backends[ray]'")
+        raise ConfigError("--replicas and --ray-address need Ray. In a clone: pip install '.[ray]'")
     if address == "local":  # Ray would start one with its defaults, on every interface.
         raise ConfigError("for a Ray on this machine, leave --ray-address out and give --replicas")
     if options.device:

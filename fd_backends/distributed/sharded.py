@@ -96,7 +96,10 @@ class ShardedRunner(ModelRunner[int]):
         least = min(frees, key=lambda free: free.num_bytes)
         count = 1 if least.shared_with_host else len(frees)
         total = least.total_bytes and count * least.total_bytes
-        return dataclasses.replace(least, num_bytes=count * least.num_bytes, total_bytes=total)
+        used = least.used_bytes and len(frees) * max(free.used_bytes or 0 for free in frees)
+        return dataclasses.replace(
+            least, num_bytes=count * least.num_bytes, total_bytes=total, used_bytes=used
+        )
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._all("allocate_cache", num_blocks)

@@ -219,7 +219,11 @@ class OpsRunner(ModelRunner[_Step]):
     @_exclusive
     def free_memory(self) -> FreeMemory:
         free = self.ops.free_memory()
-        return dataclasses.replace(free, num_bytes=max(0, free.num_bytes - self._working_bytes))
+        return dataclasses.replace(
+            free,
+            num_bytes=max(0, free.num_bytes - self._working_bytes),
+            used_bytes=self.weight_bytes + self._working_bytes,
+        )
 
     def _new_caches(self, num_blocks: int) -> list[LayerCache]:
         layers = self._config.decoder.layers

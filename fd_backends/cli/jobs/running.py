@@ -31,8 +31,8 @@ _BYTES_PER_BATCH: Final = 16 << 20
 _INTERRUPTED: Final = 130  # The status that a shell gives a command which Ctrl-C has ended.
 _SCHEDULING_OPTIONS: Final = (
     "device", "num_threads", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks",
-    "gpu_memory_utilization", "enable_prefix_caching", "async_scheduling", "enforce_eager",
-    "speculative_config",
+    "gpu_memory_utilization", "kv_cache_memory_bytes", "enable_prefix_caching", "async_scheduling",
+    "enforce_eager", "speculative_config",
 )  # fmt: skip
 """The options that a resumed job may change, as it must if the first run ran out of memory."""
 _REVISIONS: Final = ("revision", "tokenizer_revision")

@@ -1,7 +1,12 @@
 // The vector type, and the few operations on it that differ between instruction sets.
 #pragma once
 
+// With a sanitizer's checks in every inlined copy, one variant would take minutes to compile.
+#if defined(FD_SANITIZED)
+#define FD_INLINE inline
+#else
 #define FD_INLINE inline __attribute__((always_inline))
+#endif
 #define FD_UNROLL _Pragma("GCC unroll 32")
 
 namespace fd::FD_VARIANT {
