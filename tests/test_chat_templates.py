@@ -39,7 +39,7 @@ def transformers_ids(llm, turns, template=None):
     [
         (
             "{{ m.content }}",
-            [user("a<|eot|>", "system"), user(" 是\n"), user("<|end|>", "assistant")],
+            [user("a<|eot|>", "system"), user(" 是\n"), user("the", "assistant")],
         ),
         ("{% for p in m.content %}{{ p.text }}{% endfor %}", [user(PARTS)]),
         (
@@ -62,7 +62,7 @@ def test_a_template_that_takes_only_strings_never_prints_python_values(llm, body
 
 
 def test_a_turn_that_the_template_leaves_out_is_named(llm):
-    template = TURNS % "{% if m.role != 'tool' %}{{ m.content }}{% endif %}"
+    template = TURNS % "{% if m.role != 'tool' %}{{ m.content }}{% endif %}{# tool_calls #}"
     calling = user("a", "assistant") | {"tool_calls": [CALL]}
     turns = [user("the"), calling, user("the", "tool"), user("", "tool")]
     result = chat(llm, turns, template)

@@ -9,6 +9,8 @@ from typing import Any, Final
 from fd_backends.support import checks
 
 MOST_MESSAGES: Final = 100_000
+SYSTEM_ROLES: Final = ("system", "developer")
+"""The roles whose content is the operator's, and so may spell control tokens."""
 _PART_TYPES: Final = ("text", "image", "image_url", "audio", "input_audio", "video", "file")
 
 
@@ -37,12 +39,12 @@ def checked_message(message: Any) -> dict[str, Any]:
     ):
         raise checks.refuse("messages", "a list of dicts with `role` and `content`", message)
     content = message.get("content")
-    if message["role"] in ("tool", "ipython") and _is_data(content):
+    if message["role"] in ("tool", "ipython") and is_data(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     return {**message, "content": content_text(content)}
 
 
-def _is_data(content: Any) -> bool:
+def is_data(content: Any) -> bool:
     """Whether a tool's result is a JSON value, and not content parts such as images."""
     if isinstance(content, list):
         return not is_text_parts(content) and not any(

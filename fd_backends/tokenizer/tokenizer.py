@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import io
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
@@ -14,6 +15,7 @@ from fd_backends.errors import ContextLengthError
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt, render_chat
 from fd_backends.tokenizer.codec import Codec, JsonCodec
+from fd_backends.tokenizer.control_tokens import ControlTokenEscaper
 from fd_backends.tokenizer.loading import sentencepiece_model
 from fd_backends.tokenizer.token_table import TokenTable
 
@@ -31,13 +33,18 @@ class Tokenizer:
 
     def __init__(self, loaded: Any, vocab_size: int, *, trust_control_tokens: bool = False) -> None:
         self.loaded = loaded
-        """The transformers tokenizer, or None if the model has none."""
+        """The transformers tokenizer, or None if the model has none. It must not be changed."""
         self.table = TokenTable.without_tokenizer(vocab_size)
         """The bytes that each token id stands for."""
         self._trust_control_tokens = trust_control_tokens
         if loaded is not None:
             self._codec = _codec_of(loaded, vocab_size)
             self.table = self._codec.table
+
+    @cached_property
+    def callers_copy(self) -> Any:
+        """A copy of `loaded` for users, since transformers keeps each call's settings on it."""
+        return copy.deepcopy(self.loaded)
 
     def require(self, field: str) -> None:
         """Refuse the request's `field`, which needs a tokenizer, if the model has none."""
@@ -116,6 +123,15 @@ class Tokenizer:
     def _longest_piece(self) -> int:
         return max(map(len, self.table.pieces))
 
+    def escaper(
+        self, options: Mapping[str, Any], thinking_marks: Collection[str] = ()
+    ) -> ControlTokenEscaper | None:
+        """Make what keeps one chat's untrusted text as text. None if all text is trusted."""
+        if self._trust_control_tokens:
+            return None
+        template = options.get("chat_template") or self.loaded.chat_template
+        return ControlTokenEscaper(self.loaded, str(template), thinking_marks)
+
     def render_chat(
         self,
         messages: Sequence[Mapping[str, Any]],
@@ -123,11 +139,13 @@ class Tokenizer:
         add_generation_prompt: bool,
         continue_final_message: bool,
         options: Mapping[str, Any],
+        escaper: ControlTokenEscaper | None = None,
     ) -> ChatPrompt:
         """Render a conversation with the chat template, and return the prompt's text.
 
         Pass the result on unchanged, since it also records which control tokens are only a user's
         text. `options` holds the template's variables, and may hold another `chat_template`.
+        Give `escaper` if it has already escaped a part of the conversation.
         Raises `InvalidRequestError` if a message is malformed or the template refuses it.
         """
         self.require("messages")
@@ -137,7 +155,7 @@ class Tokenizer:
             add_generation_prompt=add_generation_prompt,
             continue_final_message=continue_final_message,
             options=options,
-            guards_control_tokens=not self._trust_control_tokens,
+            escaper=escaper or self.escaper(options),
         )
 
 
