@@ -26,7 +26,7 @@ def chat(
     load: Load,
     system: Annotated[str | None, Option(help="A system message.")] = None,
     max_tokens: Annotated[
-        int | None, Option(min=1, help="The longest reply; by default, to the context's end.")
+        int | None, Option(min=1, help="The longest reply; by default, the model's or no limit.")
     ] = None,
     temperature: Annotated[
         float | None, Option(help="0 is greedy; by default, the model's.")
@@ -36,7 +36,12 @@ def chat(
 ) -> None:
     """Hold a conversation, one line for each turn. The earlier turns stay in the cache."""
     params = SamplingParams(
-        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        min_p=None,
+        repetition_penalty=None,
     )
     opening = [] if system is None else [{"role": "system", "content": system}]
     turns, has_failed = opening, False

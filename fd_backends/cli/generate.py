@@ -81,6 +81,8 @@ def generate(
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
+        min_p=None,
+        repetition_penalty=None,
         stop=stop,
         guided_decoding=guided,
         logprobs=logprobs,

@@ -11,6 +11,7 @@ from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.constraints import ResponseFormat, StructuredOutputs
 from fd_backends.server.protocol.generation import GenerationRequest
 
+GUIDED_DECODING_IS_OFF: Final = "the server was started with guided decoding off"
 _FASTDEPLOY_FIELDS: Final = (
     "guided_json", "guided_regex", "guided_choice", "guided_grammar", "structural_tag",
 )  # fmt: skip
@@ -78,7 +79,7 @@ def one_constraint(
     if others:
         raise InvalidRequestError(others[0].field, f"cannot be combined with {field}")
     if not options.guided_decoding:
-        raise InvalidRequestError(field, "the server was started with guided decoding off")
+        raise InvalidRequestError(field, GUIDED_DECODING_IS_OFF)
     return GuidedDecodingParams(
         **{kind: value}, max_whitespace=1 if compact else options.max_whitespace
     )

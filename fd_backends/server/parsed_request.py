@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
+from fd_backends.engine.fronts.translation import translate
+from fd_backends.engine.inputs.chat import Chat, rendered_by_caller
 from fd_backends.engine.outputs import routed_experts
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
-from fd_backends.server.constraints import RequestedConstraint, one_constraint, read_constraints
+from fd_backends.server.constraints import GUIDED_DECODING_IS_OFF, one_constraint, read_constraints
 from fd_backends.server.logprob_memory import (
     PROMPT_LOGPROB_BYTES,
     SAMPLED_LOGPROB_BYTES,
     USUAL_TOP_LOGPROBS,
 )
-from fd_backends.server.messages import format_without_template, read_chat
+from fd_backends.server.messages import chat_options, read_chat
 from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
 from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.generation import (
@@ -27,8 +29,8 @@ from fd_backends.server.protocol.generation import (
     CompletionRequest,
     GenerationRequest,
 )
+from fd_backends.server.responses.tools import DeclaredTool
 from fd_backends.server.sampling_fields import read_sampling, token_ids
-from fd_backends.server.tools import constrain_calls, read_tools
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tool_calls.parser import CallPatterns
@@ -70,6 +72,8 @@ class ParsedRequest:
     """The request's own names for fields of `SamplingParams`."""
     repeated_fields: dict[str, Any] = field(default_factory=dict)
     """The fields of the request that a reply of `/v1/responses` repeats."""
+    declared_tools: dict[str, DeclaredTool] = field(default_factory=dict)
+    """For `/v1/responses`: how the client declared each tool, by the name that the model sees."""
     reply_id: str | None = None
     """Fixes the reply's id, its calls' ids and its time, for a file that must come out the same."""
 
@@ -94,8 +98,8 @@ class RequestParser:
         self._engine = engine
         self._options = options
 
-    def chat(self, body: ChatCompletionRequest) -> ParsedRequest:
-        """Render and tokenize a chat, and prepare its one engine request."""
+    def chat(self, body: ChatCompletionRequest, *, client: str = "") -> ParsedRequest:
+        """Render and tokenize a chat, and prepare its one engine request for this client."""
         parsed, sampling = self._start(body)
         if body.max_completion_tokens is not None:
             sampling["max_tokens"] = body.max_completion_tokens
@@ -103,31 +107,27 @@ class RequestParser:
         parsed.aliases |= {"logprobs": "top_logprobs", "prompt": "messages"}
         if body.logprobs:
             parsed.logprobs = self._top("top_logprobs", body.top_logprobs)
-        tools, constraints = read_tools(body), read_constraints(body)
-        text, echo = "", ""
         if body.messages or not body.prompt_token_ids:
-            chat = read_chat(body, tools, self._engine, self._options)
-            sampling["enable_thinking"] = False if chat.thinking_off else None
-            text, echo, call_format = chat.text, chat.continued, chat.call_format
-            if isinstance(text, ChatPrompt) and not body.prompt_token_ids:
-                parsed.warnings = text.warnings
+            chat = read_chat(body, self._engine, self._options)
         else:
-            call_format = format_without_template(tools, self._engine)
-        if body.continue_final_message:
-            call_format = replace(call_format, answer_tags=None)
-        if tools and tools.choice != "none":
-            rules, constraints = constrain_calls(tools, call_format, constraints)
-            parsed.call_patterns = CallPatterns(rules)
-        elif not constraints and all(call_format.answer_tags or ()):
-            parsed.answer_tags = call_format.answer_tags
+            options = chat_options(body, self._options)
+            chat = rendered_by_caller(self._engine, body.prompt_token_ids, options)
+        if isinstance(chat.prompt, ChatPrompt) and not body.prompt_token_ids:
+            parsed.warnings = chat.prompt.warnings
+        if body.verbosity != "medium":
+            parsed.warnings += ("verbosity has no effect; ask for a length in a system message",)
+        if chat.tools and chat.tools.choice != "none":
+            if not self._options.guided_decoding:
+                raise InvalidRequestError("tools", GUIDED_DECODING_IS_OFF)
+            parsed.aliases["guided_decoding"] = "tools"
         with parsed.errors_under_aliases():
-            ids = self._ids(body.prompt_token_ids or text, body.add_special_tokens)
+            ids = self._ids(body.prompt_token_ids or chat.prompt, body.add_special_tokens)
         ids += token_ids("completion_token_ids", body.completion_token_ids, self._engine.vocab_size)
-        parsed.echoes = [echo]
+        parsed.echoes = [chat.continued]
         parsed.starts_text = not (body.continue_final_message or body.completion_token_ids)
-        return self._finish(parsed, sampling, constraints, [ids])
+        return self._finish(body, client, parsed, sampling, [ids], chat)
 
-    def completion(self, body: CompletionRequest) -> ParsedRequest:
+    def completion(self, body: CompletionRequest, *, client: str = "") -> ParsedRequest:
         """Tokenize a completion's prompts, and prepare an engine request for each."""
         parsed, sampling = self._start(body)
         if body.logprobs is not None:
@@ -151,7 +151,7 @@ class RequestParser:
             parsed.echo_offsets = [
                 offsets(one) if isinstance(one, str) else None for one in prompts
             ]
-        return self._finish(parsed, sampling, read_constraints(body), ids)
+        return self._finish(body, client, parsed, sampling, ids)
 
     def _start(self, body: GenerationRequest) -> tuple[ParsedRequest, dict[str, Any]]:
         """Read the fields that both routes share. Also returns `SamplingParams`' arguments."""
@@ -190,7 +190,7 @@ class RequestParser:
             raise InvalidRequestError(name, f"is {value}, and --max-logprobs is {most}")
         return count
 
-    def _ids(self, prompt: str | list[int], add_special_tokens: bool) -> list[int]:
+    def _ids(self, prompt: str | Sequence[int], add_special_tokens: bool) -> list[int]:
         if not isinstance(prompt, str):
             if len(prompt) > (limit := self._engine.max_sequence_length):
                 raise ContextLengthError.of("prompt", f"has {len(prompt):,} tokens", limit)
@@ -204,28 +204,35 @@ class RequestParser:
 
     def _finish(
         self,
+        body: GenerationRequest,
+        client: str,
         parsed: ParsedRequest,
         sampling: dict[str, Any],
-        constraints: list[RequestedConstraint],
         prompts: list[list[int]],
+        chat: Chat | None = None,
     ) -> ParsedRequest:
-        if constraints:
+        """Prepare an engine request for each prompt. A chat has one, which its ids stand for."""
+        constraints = read_constraints(body)
+        forces_calls = chat and chat.tools and chat.tools.choice in ("required", "named")
+        # Forced calls leave no content for a JSON constraint, so a fault then lies in the tools.
+        if constraints and not (forces_calls and "json" in constraints[0].kind):
             parsed.aliases["guided_decoding"] = constraints[0].field
         if parsed.prompt_logprobs is not None:
             sampling["prompt_logprobs"] = max(parsed.prompt_logprobs, sampling["prompt_logprobs"])
         with parsed.errors_under_aliases():
-            # Without max_tokens, a chat has one prompt and runs to the context's end.
-            sampling.setdefault(
-                "max_tokens", max(1, self._engine.max_sequence_length - len(prompts[0]))
-            )
             guided = one_constraint(constraints, self._options)
             params = SamplingParams(**sampling, logprobs=parsed.logprobs, guided_decoding=guided)
-            parsed.is_guided = guided is not None
             parsed.logprob_bytes = self._check_volume(params, prompts, parsed.echo)
-            parsed.requests = [
-                self._engine.prepare(prompt, params, starts_text=parsed.starts_text)
-                for prompt in prompts
-            ]
+            for ids in prompts:
+                request, parsed.call_patterns, parsed.answer_tags = translate(
+                    self._engine,
+                    replace(chat, prompt=ids) if chat else ids,
+                    params,
+                    max_whitespace=self._options.max_whitespace,
+                    starts_text=parsed.starts_text,
+                )
+                parsed.requests.append(request)
+        parsed.is_guided = guided is not None or parsed.call_patterns is not None
         return parsed
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> int:
@@ -238,7 +245,8 @@ class RequestParser:
             )
         length, volumes = self._engine.max_sequence_length, {"logprobs": 0, "prompt_logprobs": 0}
         for prompt in prompts:
-            new_tokens = min(params.max_tokens or 0, max(0, length - len(prompt)))
+            room = max(0, length - len(prompt))
+            new_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
             scored = len(prompt) if len(prompt) <= length else 0  # The engine refuses the others.
             positions += params.n * (scored + new_tokens)
             for name, count in (("logprobs", new_tokens), ("prompt_logprobs", scored)):

@@ -6,17 +6,19 @@ from collections.abc import Collection
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.sampling import Edits
-from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.engine.fronts.translation import processors_for
 from fd_backends.server.protocol.generation import GenerationRequest
 from fd_backends.support import checks
 
 _SAME_NAME: Final = (
-    "max_tokens", "min_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
-    "presence_penalty", "frequency_penalty", "bad_words", "stop", "stop_token_ids", "ignore_eos",
-    "include_stop_str_in_output", "skip_special_tokens", "prompt_logprobs", "entropy", "n",
-    "return_routed_experts",
+    "min_tokens", "presence_penalty", "frequency_penalty", "bad_words", "stop", "stop_token_ids",
+    "ignore_eos", "include_stop_str_in_output", "skip_special_tokens", "prompt_logprobs", "entropy",
+    "n", "return_routed_experts",
 )  # fmt: skip
+_MODEL_DECIDES: Final = (
+    "max_tokens", "temperature", "top_p", "top_k", "min_p", "repetition_penalty",
+)  # fmt: skip
+"""For these, None is passed on, and asks for the model's default."""
 
 
 def token_ids(field: str, value: list[int] | None, vocab_size: int) -> list[int]:
@@ -34,17 +36,13 @@ def _logit_bias(body: GenerationRequest) -> dict[int, Any] | None:
 
 
 def _processors(body: GenerationRequest, vocab_size: int) -> Collection[Any]:
-    hooks: list[Any] = []
-    if banned := token_ids("bad_words_token_ids", body.bad_words_token_ids, vocab_size):
-        hooks.append(FixedEdits(Edits(ban=banned)))
-    if body.reasoning_max_tokens is not None:
-        hooks.append(("thinking_budget", {"max_tokens": body.reasoning_max_tokens}))
-    return hooks
+    return processors_for(body.bad_words_token_ids, body.reasoning_max_tokens, vocab_size)
 
 
 def read_sampling(body: GenerationRequest, vocab_size: int) -> dict[str, Any]:
     """Translate the request's sampling fields into keyword arguments for `SamplingParams`."""
     sampling = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
+    sampling |= {name: getattr(body, name) for name in _MODEL_DECIDES}
     if body.best_of not in (1, body.n):
         raise InvalidRequestError("best_of", "must be 1 or equal n on this server")
     if body.seed is not None and body.seed != -1:

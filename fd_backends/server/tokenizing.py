@@ -17,7 +17,6 @@ from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 from fd_backends.server.sampling_fields import token_ids
 from fd_backends.server.text_windows import encode_in_windows
-from fd_backends.server.tools import read_tools
 from fd_backends.tokenizer import Tokenizer
 
 _CHARACTERS_AT_ONCE: Final = 1 << 16
@@ -29,7 +28,8 @@ def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> d
     tokenizer, name = engine.tokenizer, "messages" if body.messages else "prompt"
     tokenizer.require(name)
     if name == "messages":
-        text = read_chat(body, read_tools(body), engine, options).text
+        text = read_chat(body, engine, options).prompt
+        assert isinstance(text, str)
     elif body.prompt is None:
         raise InvalidRequestError(name, MISSING)
     else:

@@ -41,6 +41,9 @@ def _parameters(function):
     for number, p in enumerate(taken):
         if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
             facts.append(f"{'*' if p.kind is p.VAR_POSITIONAL else '**'}=")
+            if keywords := re.fullmatch(r"Unpack\[(\w+)\]", str(p.annotation)):
+                names = function.__globals__[keywords[1]].__annotations__
+                facts += [f"{name}=None" for name in names]
             continue
         opaque = _is_ours(p.default) and not isinstance(p.default, int | str)
         shown = type(p.default).__name__ if opaque else repr(p.default)

@@ -4,24 +4,21 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Final
+from functools import partial
+from typing import Any
 
 import msgspec
 
 from fd_backends.cli.jobs import batch_lines
 from fd_backends.cli.jobs.input_file import Line
-from fd_backends.cli.jobs.line_params import SCORE_FIELDS, line_params
+from fd_backends.cli.jobs.line_params import SCORE_FIELDS, line_chat_options, line_params
 from fd_backends.cli.jobs.task import Task, Work, prompt_of
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
-from fd_backends.engine.fronts.chats import ChatOptions, prepare_chat
+from fd_backends.engine.fronts.chats import prepare_chat
+from fd_backends.engine.fronts.translation import translate
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
-
-_CHAT_FIELDS: Final = (
-    "tools", "tool_choice", "chat_template_kwargs", "add_generation_prompt",
-    "continue_final_message", "parallel_tool_calls",
-)  # fmt: skip
 
 
 def first_turns(system: str | None, prompt: str) -> list[dict[str, str]]:
@@ -43,7 +40,9 @@ class Generating(Task):
     """Whether `max_tokens` was given. Its default does not cut the replies to batch lines."""
     result_keys = (
         "output", "outputs", "token_ids", "finish_reason", "logprobs", "prompt_logprobs", "entropy",
-        "prompt_entropy", "tool_calls", "observations", "routed_experts",
+        "prompt_entropy", "tool_calls", "observations", "routed_experts", "output_answer",
+        "stop_reason", "cumulative_logprob", "error_code", "input_token_ids", "rendered_prompt",
+        "warnings", "weight_version",
     )  # fmt: skip
     telling_keys = ("output", "outputs")
 
@@ -65,27 +64,17 @@ class Generating(Task):
         kind, prompt = prompt_of(line.fields)
         if self.system is not None and kind != "prompt":
             raise InvalidRequestError("--system", f"goes with a text, and this line has {kind}")
-        params = line_params(self.params, line.fields, seed)
-        chat = {
-            name: value for name in _CHAT_FIELDS if (value := line.fields.get(name)) is not None
-        }
-        if line.fields.get("chat_template") is not None:  # A template is a program.
-            raise InvalidRequestError(
-                "chat_template", "is not run from a line; use --chat-template"
-            )
-        if (effort := line.fields.get("reasoning_effort")) is not None:
-            variables = chat.get("chat_template_kwargs", {})
-            if isinstance(variables, dict):
-                chat["chat_template_kwargs"] = {"reasoning_effort": effort} | variables
-        if kind == "prompt_token_ids" or (kind == "prompt" and self.raw):
-            if chat:
-                raise InvalidRequestError(min(chat), "needs a prompt that uses the chat template")
-            return Work([engine.prepare({kind: prompt}, params, stream=False)], _summarize)
+        params = line_params(engine, self.params, line.fields, seed)
+        is_raw = kind == "prompt_token_ids" or (kind == "prompt" and self.raw)
+        options = line_chat_options(engine, line.fields, is_raw=is_raw)
+        if is_raw:
+            request = translate(engine, {kind: prompt}, params, stream=False).request
+            return Work([request], partial(_summarize, is_chat=False))
         turns = (
             prompt if kind == "messages" else first_turns(self.system, checks.text(kind, prompt))
         )
-        request = prepare_chat(engine, turns, params, options=ChatOptions(**chat), stream=False)
-        return Work([request], _summarize)
+        request = prepare_chat(engine, turns, params, options=options, stream=False)
+        return Work([request], partial(_summarize, is_chat=True))
 
     def _prepare_batch_line(self, engine: Engine, line: Line, seed: int) -> Work:
         params = self.params
@@ -129,16 +118,30 @@ class Generating(Task):
         return super().refusal(line, error)
 
 
-def _summarize(results: list[RequestOutput]) -> dict[str, Any]:
-    """One sample's fields stand in the row itself. Several stand in its list `outputs`."""
+def _summarize(results: list[RequestOutput], *, is_chat: bool) -> dict[str, Any]:
+    """One sample's fields stand in the row itself. Several stand in its list `outputs`.
+
+    The counts of cached and drafted tokens are left out, since they depend on the schedule.
+    """
     [result] = results
     samples = [*map(_sample, result.outputs)]
-    errors = [{"error": output.error} for output in result.outputs if output.error]
+    errors = [
+        {"error": output.error, "error_code": output.error_code}
+        for output in result.outputs
+        if output.error
+    ]
     if len(samples) == 1 and errors:
         return errors[0]
-    scores = {"prompt_logprobs": result.prompt_logprobs, "prompt_entropy": result.prompt_entropy}
+    about_prompt = {
+        "input_token_ids": result.prompt_token_ids,
+        "rendered_prompt": result.prompt if is_chat else None,
+        "prompt_logprobs": result.prompt_logprobs,
+        "prompt_entropy": result.prompt_entropy,
+        "warnings": result.warnings or None,
+        "weight_version": result.weight_version,
+    }
     row = samples[0] if len(samples) == 1 else {"outputs": samples}
-    return row | _plain(scores) | (errors[0] if errors else {})
+    return row | _plain(about_prompt) | (errors[0] if errors else {})
 
 
 def _sample(output: CompletionOutput) -> dict[str, Any]:
@@ -146,14 +149,18 @@ def _sample(output: CompletionOutput) -> dict[str, Any]:
     return _plain(
         {
             "output": output.text,
+            "output_answer": output.answer,  # Many data sets have an `answer` of their own.
             "token_ids": output.token_ids,
             "finish_reason": output.finish_reason,
+            "stop_reason": output.stop_reason,
             "logprobs": output.logprobs,
+            "cumulative_logprob": output.cumulative_logprob,
             "entropy": output.entropy,
             "tool_calls": output.tool_calls or None,
             "observations": output.observations or None,
             "routed_experts": None if experts is None else experts.tolist(),
             "error": output.error,
+            "error_code": output.error_code,
         }
     )
 

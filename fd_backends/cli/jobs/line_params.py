@@ -1,15 +1,18 @@
-"""The sampling and guided fields that a line may set, over those of the command's flags."""
+"""Reads a line's sampling fields, constraint and chat options, over the command's flags."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping
-from typing import Any, Final
+from typing import Any, Final, cast
 
 from fd_backends.contract import InvalidRequestError
+from fd_backends.engine import Engine
+from fd_backends.engine.fronts.translation import processors_for
+from fd_backends.engine.inputs.chat import template_in_use
+from fd_backends.engine.inputs.chat_options import CHAT_OPTIONS, ChatOptions
 from fd_backends.guided import GuidedDecodingParams, StructuredOutputsParams
-from fd_backends.sampling import Edits, HookSpec, SamplingParams
-from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 
 SCORE_FIELDS: Final = ("logprobs", "prompt_logprobs", "entropy")
@@ -23,7 +26,9 @@ _KINDS: Final = {
 _CONSTRAINT_FIELDS: Final = (*_OBJECTS, *_KINDS, "response_format")
 
 
-def line_params(usual: SamplingParams, fields: Mapping[str, Any], seed: int) -> SamplingParams:
+def line_params(
+    engine: Engine, usual: SamplingParams, fields: Mapping[str, Any], seed: int
+) -> SamplingParams:
     """Return a line's parameters. Its own constraint replaces that of the flags."""
     given = {name: value for name, value in fields.items() if value is not None}
     own = {name: given[name] for name in _SAMPLING_FIELDS if name in given and name not in _OBJECTS}
@@ -38,7 +43,8 @@ def line_params(usual: SamplingParams, fields: Mapping[str, Any], seed: int) -> 
         own["max_tokens"] = given["max_completion_tokens"]
     if isinstance(bias := own.get("logit_bias"), dict):
         own["logit_bias"] = {int(key) if key.isdecimal() else key: bias[key] for key in bias}
-    if hooks := _hooks(given):
+    banned, budget = given.get("bad_words_token_ids"), given.get("reasoning_max_tokens")
+    if hooks := processors_for(banned, budget, engine.tokenizer.table.size):
         named = checks.items("logits_processors", own.get("logits_processors"), 64)
         own["logits_processors"] = [*named, *hooks]
     if names := [name for name in _CONSTRAINT_FIELDS if given.get(name, False) is not False]:
@@ -49,17 +55,19 @@ def line_params(usual: SamplingParams, fields: Mapping[str, Any], seed: int) -> 
     return dataclasses.replace(usual, **own)
 
 
-def _hooks(given: Mapping[str, Any]) -> list[HookSpec]:
-    """The processors for the two sampling fields that only the server has."""
-    hooks: list[HookSpec] = []
-    if banned := checks.items("bad_words_token_ids", given.get("bad_words_token_ids"), 1 << 20):
-        hooks.append(
-            FixedEdits(Edits(ban=checks.token_ids("bad_words_token_ids", banned, 1 << 31)))
-        )
-    if "reasoning_max_tokens" in given:
-        most = checks.integer("reasoning_max_tokens", given["reasoning_max_tokens"], 0)
-        hooks.append(("thinking_budget", {"max_tokens": most}))
-    return hooks
+def line_chat_options(engine: Engine, fields: Mapping[str, Any], *, is_raw: bool) -> ChatOptions:
+    """The chat options that a line sets. Its `documents` may also be just data to be copied."""
+    given = {name: value for name in CHAT_OPTIONS if (value := fields.get(name)) is not None}
+    variables = given.get("chat_template_kwargs")
+    if "chat_template" in given or (isinstance(variables, dict) and variables.get("chat_template")):
+        # A template is a program.
+        raise InvalidRequestError("chat_template", "is not run from a line; use --chat-template")
+    template = template_in_use(engine.tokenizer, {}, has_tools=bool(given.get("tools")))
+    if is_raw or "documents" not in template:
+        given.pop("documents", None)
+    if is_raw and given:
+        raise InvalidRequestError(min(given), "needs a prompt that uses the chat template")
+    return cast(ChatOptions, given)
 
 
 def _constraint(name: str, value: Any) -> GuidedDecodingParams | None:

@@ -3,14 +3,20 @@
 from __future__ import annotations
 
 from functools import partial
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.cli.jobs.input_file import Line
+from fd_backends.cli.jobs.line_params import line_chat_options
 from fd_backends.cli.jobs.task import Task, Work, prompt_of
 from fd_backends.cli.scores import SCORE_ONLY, own_scores, score_summary
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, RequestOutput
+from fd_backends.engine.inputs.chat import render_conversation
+from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.support import checks
+
+_CLOSED: Final[ChatOptions] = {"add_generation_prompt": False, "continue_final_message": False}
+"""The options with which a conversation ends after its last turn."""
 
 
 class Scoring(Task):
@@ -25,10 +31,11 @@ class Scoring(Task):
         if any(fields.get(key) is not None for key in ("text", "prompt", "prompt_token_ids")):
             fields.pop("messages", None)
         kind, prompt = prompt_of(fields)
+        options = line_chat_options(engine, fields, is_raw=False) if kind == "messages" else {}
         if fields.get("text") is None and (completion := fields.get("completion")) is not None:
-            prompt, start = _with_completion(engine, kind, prompt, completion)
+            prompt, start = _with_completion(engine, kind, prompt, completion, options)
         elif kind == "messages":
-            prompt = _chat_ids(engine, prompt, opens_reply=False)
+            prompt = _chat_ids(engine, prompt, _CLOSED | options)
         else:
             prompt = {kind: prompt}
         return Work([engine.prepare(prompt, SCORE_ONLY, stream=False)], partial(_summarize, start))
@@ -42,7 +49,7 @@ def _summarize(start: int, results: list[RequestOutput]) -> dict[str, Any]:
 
 
 def _with_completion(
-    engine: Engine, kind: str, prompt: Any, completion: Any
+    engine: Engine, kind: str, prompt: Any, completion: Any, options: ChatOptions
 ) -> tuple[list[int], int]:
     """Return the token ids of both, and the number of the completion's first.
 
@@ -60,9 +67,9 @@ def _with_completion(
             kind, prompt + checks.text("completion", completion), add_special_tokens=True
         )
     else:
-        before = _chat_ids(engine, prompt, opens_reply=True)
+        before = _chat_ids(engine, prompt, options)
         if isinstance(completion, list):
-            whole = _chat_ids(engine, [*prompt, *completion], opens_reply=False)
+            whole = _chat_ids(engine, [*prompt, *completion], options | _CLOSED)
         else:
             whole = before + encode("completion", completion, add_special_tokens=False)
     shared = zip(before, whole, strict=False)
@@ -74,9 +81,8 @@ def _with_completion(
     return whole, start
 
 
-def _chat_ids(engine: Engine, messages: Any, *, opens_reply: bool) -> list[int]:
-    text = engine.tokenizer.render_chat(
-        messages, add_generation_prompt=opens_reply, continue_final_message=False, options={}
-    )
+def _chat_ids(engine: Engine, messages: Any, options: ChatOptions) -> list[int]:
+    text = render_conversation(engine, messages, options).prompt
+    assert isinstance(text, str)
     limit = engine.max_sequence_length
     return engine.tokenizer.encode_prompt("messages", text, limit, add_special_tokens=False)

@@ -10,6 +10,7 @@ from typing import Any
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine.engine import Engine
 from fd_backends.engine.fronts.tokenization import Tokenization
+from fd_backends.engine.fronts.translation import translate
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.keywords import read_options
@@ -50,17 +51,20 @@ def prepare_prompts(
 
     def prepare(prompt: Prompt, own: SamplingParams) -> Request:
         own = asked.applied_to(own)
-        return engine.prepare(prompt, own, add_special_tokens=special, stream=stream)
+        return translate(engine, prompt, own, add_special_tokens=special, stream=stream).request
 
-    return prepare_each(prepare, prompts, params)
+    return prepare_each(engine, prepare, prompts, params)
 
 
 def prepare_each(
-    prepare: Callable[[Any, SamplingParams], Request], prompts: Sequence[Any], params: Params
+    engine: Engine,
+    prepare: Callable[[Any, SamplingParams], Request],
+    prompts: Sequence[Any],
+    params: Params,
 ) -> list[Request]:
     """Check all of a call's requests, and wait for their grammars, before any is queued."""
     shared = params is None or isinstance(params, SamplingParams)
-    each: Any = [params or SamplingParams()] * len(prompts) if shared else params
+    each: Any = [params or _default_params(engine)] * len(prompts) if shared else params
     if not isinstance(each, list | tuple) or len(each) != len(prompts):
         raise checks.refuse(
             "sampling_params",
@@ -80,3 +84,10 @@ def prepare_each(
         place = f" (in request {number}, counted from 0)" if len(prompts) > 1 else ""
         raise type(error)(error.field, error.problem + place) from error.__cause__
     return requests
+
+
+def _default_params(engine: Engine) -> SamplingParams:
+    """The parameters of a call that gives none, which follow the model's defaults."""
+    return SamplingParams(
+        temperature=None, top_p=None, top_k=None, min_p=None, repetition_penalty=None
+    )

@@ -5,22 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from fd_backends.engine.engine import PauseMode
 from fd_backends.engine.fronts.arguments import Params, each_prompt, prepare_prompts, start_engine
-from fd_backends.engine.fronts.chats import (
-    ChatOptions,
-    Conversation,
-    Tool,
-    ToolChoice,
-    prepare_chats,
-)
+from fd_backends.engine.fronts.chats import Conversation, own_options, prepare_chats
+from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate
@@ -67,51 +62,25 @@ class AsyncLLM:
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template.
 
         With `tools`, each finished output has its calls in `tool_calls`.
         """
-        options = ChatOptions(
-            add_generation_prompt,
-            continue_final_message,
-            chat_template_kwargs,
-            chat_template,
-            tools,
-            tool_choice,
-        )
-        prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
+        own = own_options("chat", options)
+        prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
         return await self._gather(prepare)
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
+        **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answer conversations as `chat` does, and yield their deltas as `stream` does."""
-        options = ChatOptions(
-            add_generation_prompt,
-            continue_final_message,
-            chat_template_kwargs,
-            chat_template,
-            tools,
-            tool_choice,
-        )
-        prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
+        own = own_options("stream_chat", options)
+        prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
         return self._run(prepare, stream=True)
 
     @property
@@ -163,8 +132,8 @@ class AsyncLLM:
         return self.engine.default_sampling_params()
 
     def get_tokenizer(self) -> Any:
-        """The transformers tokenizer, or None if the model has none."""
-        return self.engine.tokenizer.loaded
+        """A copy of the transformers tokenizer, or None. Using it never changes the engine."""
+        return self.engine.tokenizer.callers_copy
 
     async def close(self) -> None:
         """Release the model. Calls that are still waiting raise `EngineError`. Safe to repeat."""

@@ -10,18 +10,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
 
-from typing_extensions import Self
+from typing_extensions import Self, Unpack
 
 from fd_backends.engine.engine import PauseMode, Step
 from fd_backends.engine.foreign_options import check_foreign_arguments
 from fd_backends.engine.fronts.arguments import Params, each_prompt, prepare_prompts, start_engine
-from fd_backends.engine.fronts.chats import (
-    ChatOptions,
-    Conversation,
-    Tool,
-    ToolChoice,
-    prepare_chats,
-)
+from fd_backends.engine.fronts.chats import Conversation, own_options, prepare_chats
+from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.staging import StagedUpdate
@@ -92,29 +87,15 @@ class LLM:
         sampling_params: Params = None,
         *,
         use_tqdm: bool = True,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
         tokenization_kwargs: Mapping[str, Any] | None = None,
-        **foreign: Any,
+        **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template.
 
         With `tools`, each finished output has its calls in `tool_calls`.
         """
-        check_foreign_arguments("chat", foreign)
-        options = ChatOptions(
-            add_generation_prompt,
-            continue_final_message,
-            chat_template_kwargs,
-            chat_template,
-            tools,
-            tool_choice,
-        )
-        prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
+        own = own_options("chat", options)
+        prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
         whole = partial(prepare, stream=False, tokenization_kwargs=tokenization_kwargs)
         return self._gather(run_uninterrupted(whole), use_tqdm)
 
@@ -122,24 +103,11 @@ class LLM:
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
-        *,
-        add_generation_prompt: bool = True,
-        continue_final_message: bool = False,
-        chat_template_kwargs: Mapping[str, Any] | None = None,
-        chat_template: str | None = None,
-        tools: Sequence[Tool] | None = None,
-        tool_choice: ToolChoice = "auto",
+        **options: Unpack[ChatOptions],
     ) -> Generator[RequestOutput, None, None]:
         """Answer conversations as `chat` does, and yield their deltas as `stream` does."""
-        options = ChatOptions(
-            add_generation_prompt,
-            continue_final_message,
-            chat_template_kwargs,
-            chat_template,
-            tools,
-            tool_choice,
-        )
-        prepare = partial(prepare_chats, self.engine, messages, sampling_params, options)
+        own = own_options("stream_chat", options)
+        prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
         return self._run(run_uninterrupted(partial(prepare, stream=True)), stream=True)
 
     @property
@@ -192,8 +160,8 @@ class LLM:
         return self.engine.default_sampling_params()
 
     def get_tokenizer(self) -> Any:
-        """The transformers tokenizer, or None if the model has none."""
-        return self.engine.tokenizer.loaded
+        """A copy of the transformers tokenizer, or None. Using it never changes the engine."""
+        return self.engine.tokenizer.callers_copy
 
     def close(self) -> None:
         """Release the model. Calls that are still waiting raise `EngineError`. Safe to repeat."""

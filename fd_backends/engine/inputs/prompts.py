@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence, Set, Sized
-from typing import Any, TypeAlias
+from typing import Any, Final, TypeAlias
 
 from typing_extensions import NotRequired, TypedDict
 
@@ -11,6 +11,8 @@ from fd_backends.contract import InvalidRequestError
 from fd_backends.errors import ContextLengthError
 from fd_backends.support import checks
 from fd_backends.tokenizer import Tokenizer
+
+_MULTI_MODAL_KEYS: Final = ("multi_modal_data", "multi_modal_uuids", "mm_processor_kwargs")
 
 
 class TextPrompt(TypedDict):
@@ -63,6 +65,9 @@ def _text_and_ids(prompt: Any) -> tuple[str | None, Any]:
     text = None
     if isinstance(prompt, Mapping):  # As in vLLM, a key may be there and unset.
         prompt = {key: value for key, value in prompt.items() if value is not None}
+        for key in _MULTI_MODAL_KEYS:
+            if not isinstance(data := prompt.pop(key, {}), Mapping) or data:
+                raise InvalidRequestError(key, "must be empty, since this engine reads only text")
     if isinstance(prompt, Mapping) and prompt and prompt.keys() <= {"prompt", "prompt_token_ids"}:
         if not isinstance(prompt.get("prompt", ""), str):
             raise checks.refuse("prompt", "text", prompt["prompt"])

@@ -32,6 +32,7 @@ _WANTED: Final = {
     "float_type": "a number",
     "string_type": "a string",
     "string_too_short": "a string that is not empty",
+    "string_too_long": "a string of at most {max_length} characters",
     "list_type": "a list",
     "dict_type": "a JSON object",
     "model_type": "a JSON object",
@@ -45,6 +46,7 @@ _WANTED: Final = {
 TokenIds = Annotated[list[int], Field(fail_fast=True)]
 Strings = Annotated[list[str], Field(fail_fast=True)]
 NonEmptyString = Annotated[str, Field(min_length=1)]
+CacheSalt = Annotated[str, Field(min_length=1, max_length=256)]
 
 
 class RequestModel(BaseModel):
@@ -118,9 +120,9 @@ class Described:
         )
 
 
-AS_TEXT, AS_LIST, AS_OBJECT = "<text>", "<list>", "<object>"
+AS_TEXT, AS_LIST, AS_OBJECT, AS_OTHER = "<text>", "<list>", "<object>", "<other>"
 """Tags for the members of a union whose errors keep their own paths. No path shows a tag."""
-_TAGS: Final[Collection[str]] = (AS_TEXT, AS_LIST, AS_OBJECT)
+_TAGS: Final[Collection[str]] = (AS_TEXT, AS_LIST, AS_OBJECT, AS_OTHER)
 
 Body = TypeVar("Body", bound=RequestModel)
 

@@ -192,6 +192,30 @@ class NamedToolChoice(RequestModel):
     """The function to call."""
 
 
+class AllowedTools(RequestModel):
+    """The functions that an `allowed_tools` choice leaves."""
+
+    mode: Literal["auto", "required"] = "auto"
+    """Whether one of them must be called."""
+    tools: Annotated[list[NamedToolChoice], Field(max_length=MOST_TOOLS, fail_fast=True)]
+    """The functions that the model is shown, and may call."""
+
+
+class AllowedToolsChoice(RequestModel):
+    """A `tool_choice` that allows only some of the request's tools."""
+
+    type: Literal["allowed_tools"]
+    """The kind of choice."""
+    allowed_tools: AllowedTools
+    """Which tools, and whether one must be called."""
+
+
+def _kind_of_choice(value: Any) -> str:
+    if not isinstance(value, dict):
+        return AS_TEXT
+    return AS_LIST if value.get("type") == "allowed_tools" else AS_OBJECT
+
+
 class ChatFields(RequestModel):
     """The fields that make a prompt from a conversation, in a chat request or for `/tokenize`."""
 
@@ -205,10 +229,11 @@ class ChatFields(RequestModel):
     """The functions that the model may call."""
     tool_choice: Annotated[
         Annotated[Literal["none", "auto", "required"], Tag(AS_TEXT)]
-        | Annotated[NamedToolChoice, Tag(AS_OBJECT)],
-        Discriminator(lambda value: AS_OBJECT if isinstance(value, dict) else AS_TEXT),
+        | Annotated[NamedToolChoice, Tag(AS_OBJECT)]
+        | Annotated[AllowedToolsChoice, Tag(AS_LIST)],
+        Discriminator(_kind_of_choice),
     ] = "auto"
-    """Whether the model must not, may or must call tools, or which function it must call."""
+    """Whether the model must not, may or must call tools, or which ones."""
     parallel_tool_calls: bool = True
     """If false, the reply ends after one call."""
     chat_template: str | None = None

@@ -15,6 +15,7 @@ from fd_backends.sampling import LogprobsMode
 from fd_backends.server.options import MOST_SAMPLES
 from fd_backends.server.protocol.base import (
     UNSUPPORTED,
+    CacheSalt,
     Described,
     RequestModel,
     Strings,
@@ -73,7 +74,7 @@ class GenerationRequest(RequestModel):
     best_of: Annotated[int, BeforeValidator(_whole_number_as_integer)] = 1
     """Only 1, or the value of `n`, is accepted."""
     max_tokens: int | None = None
-    """The most tokens to draw. Without it, the reply may run to the end of the context."""
+    """The most tokens to draw. The default is the model's, or else to the context's end."""
     min_tokens: int = 0
     """No stop token is drawn, and no stop string counts, until this many tokens are out."""
     temperature: float | None = None
@@ -144,6 +145,10 @@ class GenerationRequest(RequestModel):
     """An EBNF grammar that starts at the rule `root`."""
     structural_tag: JsonDocument = None
     """Free text, in which tagged parts must satisfy their schemas."""
+
+    # The prefix cache.
+    cache_salt: CacheSalt | None = None
+    """The request shares cached prefixes only with requests that have the same salt."""
 
     # The reply.
     stream: bool = False
@@ -221,6 +226,8 @@ class ChatCompletionRequest(GenerationRequest, ChatFields):
     """Let the tokenizer add its special tokens. A chat template usually writes them itself."""
     max_completion_tokens: int | None = None
     """An alias of `max_tokens`. If both are set, this one is used."""
+    verbosity: Literal["low", "medium", "high"] = "medium"
+    """It has no effect, and `warnings` say so."""
     logprobs: bool = False
     """Report the logprob of each drawn token."""
     top_logprobs: int = 0

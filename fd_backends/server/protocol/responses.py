@@ -4,14 +4,16 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Final, Literal
 
-from pydantic import ConfigDict, Discriminator, Field, Tag
+from pydantic import AfterValidator, ConfigDict, Discriminator, Field, Tag
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.protocol.base import (
     AS_LIST,
     AS_OBJECT,
+    AS_OTHER,
     AS_TEXT,
     MISSING,
+    CacheSalt,
     NonEmptyString,
     RequestModel,
     Strings,
@@ -29,16 +31,18 @@ _NEEDED: Final = {
     "message": ("role",),
     "function_call": ("call_id", "name"),
     "function_call_output": ("call_id", "output"),
+    "custom_tool_call": ("call_id", "name"),
+    "custom_tool_call_output": ("call_id", "output"),
     "reasoning": (),
 }
 """The kinds of input item, and the fields that each must have."""
 
 
-def _require_function(given: dict[str, Any]) -> None:
-    if (kind := given.get("type", "function")) != "function":
+def _refuse_hosted(given: dict[str, Any]) -> None:
+    if (kind := given.get("type", "function")) not in ("function", "custom"):
         raise InvalidRequestError(
             "type",
-            f"is {kind!r:.60}, and this server has no hosted or custom tools, only functions",
+            f"is {kind!r:.60}, and this server has no hosted tools, only those that a client runs",
         )
 
 
@@ -72,7 +76,10 @@ class InputItem(RequestModel):
 
     model_config = ConfigDict(extra="ignore")
 
-    type: Literal["message", "function_call", "function_call_output", "reasoning"] = "message"
+    type: Literal[
+        "message", "function_call", "function_call_output", "custom_tool_call",
+        "custom_tool_call_output", "reasoning",
+    ] = "message"  # fmt: skip
     """The kind of item."""
     role: Literal["system", "developer", "user", "assistant"] | None = None
     """Who speaks a `message`."""
@@ -82,8 +89,12 @@ class InputItem(RequestModel):
     """The id that joins a `function_call` and its output."""
     name: NonEmptyString | None = None
     """The function of a `function_call`."""
+    namespace: str | None = None
+    """The namespace that the tool stands in."""
     arguments: str = ""
     """Its arguments, as JSON text."""
+    input: str = ""
+    """The text of a `custom_tool_call`."""
     output: _Text = ""
     """The result in a `function_call_output`."""
     summary: _Text = ""
@@ -106,41 +117,136 @@ class InputItem(RequestModel):
             )
 
 
-class FunctionTool(FunctionDefinition):
-    """One entry of `tools`."""
+def _called_directly(callers: list[str]) -> list[str]:
+    if "direct" not in callers:
+        raise checks.refuse("", "a list with 'direct', since this server runs no programs", callers)
+    return callers
 
-    type: Literal["function"] = "function"
-    """Functions are the only kind of tool."""
-    output_schema: Any = None
-    """The schema of its result, for the model to read."""
+
+class ClientTool(RequestModel):
+    """The fields that all tools share which the client runs."""
+
+    allowed_callers: Annotated[Strings, AfterValidator(_called_directly)] | None = None
+    """It must hold `direct`, which is how the model calls every tool."""
+    async_: Annotated[Literal[False], only(False)] = Field(False, alias="async")
+    """Only false is accepted."""
     defer_loading: Annotated[Literal[False], only(False)] = False
     """Only false is accepted."""
 
     @classmethod
     def _refuse_kinds(cls, given: dict[str, Any]) -> None:
-        _require_function(given)
+        _refuse_hosted(given)
+
+
+class FunctionTool(ClientTool, FunctionDefinition):
+    """A tool that takes JSON arguments."""
+
+    type: Literal["function"] = "function"
+    """The kind of tool."""
+    output_schema: Any = None
+    """The schema of its result, for the model to read."""
+
+
+class CustomFormat(RequestModel):
+    """The form of a custom tool's input."""
+
+    type: Literal["text", "grammar"]
+    """Any text, or text that follows a grammar."""
+    syntax: Literal["lark", "regex"] = "lark"
+    """The language of the grammar."""
+    definition: str = ""
+    """The grammar. The model is shown it, and is not held to it."""
+
+
+class CustomTool(ClientTool):
+    """A tool that takes one text. The model sees a function with the one argument `input`."""
+
+    type: Literal["custom"]
+    """The kind of tool."""
+    name: NonEmptyString
+    """The tool's name."""
+    description: str = ""
+    """What the tool does, for the model to read."""
+    format: CustomFormat | None = None
+    """The form of its input."""
+
+
+def _kind_of_member(tool: Any) -> str:
+    kind = tool.get("type") if isinstance(tool, dict) else getattr(tool, "type", None)
+    return AS_TEXT if kind == "custom" else AS_OBJECT
+
+
+_Function = Annotated[FunctionTool, Tag(AS_OBJECT)]
+_Custom = Annotated[CustomTool, Tag(AS_TEXT)]
+
+
+class NamespaceTool(RequestModel):
+    """A group of tools, whose calls carry the group's name."""
+
+    type: Literal["namespace"]
+    """The kind of tool."""
+    name: Annotated[str, Field(min_length=1, max_length=256)]
+    """The namespace's name."""
+    description: str = ""
+    """What its tools are for, for the model to read."""
+    tools: Annotated[
+        list[Annotated[_Function | _Custom, Discriminator(_kind_of_member)]],
+        Field(max_length=MOST_TOOLS, fail_fast=True),
+    ] = Field(default_factory=list)
+    """Its functions and custom tools."""
+
+
+class CachedSearchTool(RequestModel):
+    """A search in the server's cache of the web, which Codex offers by default. There is none."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    type: Literal["web_search"]
+    """The model is not shown this tool, and `warnings` say so."""
+    external_web_access: Literal[False]
+    """Only false is accepted."""
+
+
+def _kind_of_tool(tool: Any) -> str:
+    fields = tool if isinstance(tool, dict) else getattr(tool, "__dict__", {})
+    if fields.get("type") == "web_search" and fields.get("external_web_access") is False:
+        return AS_OTHER
+    return AS_LIST if fields.get("type") == "namespace" else _kind_of_member(tool)
+
+
+_Tool = Annotated[
+    _Function
+    | _Custom
+    | Annotated[NamespaceTool, Tag(AS_LIST)]
+    | Annotated[CachedSearchTool, Tag(AS_OTHER)],
+    Discriminator(_kind_of_tool),
+]
 
 
 class ChosenFunction(RequestModel):
     """Names one of the request's tools."""
 
-    type: Literal["function"] = "function"
-    """Functions are the only kind of tool."""
+    type: Literal["function", "custom"] = "function"
+    """The kind of tool."""
     name: NonEmptyString
-    """The name of a function in `tools`."""
+    """The name of a tool in `tools`."""
+    namespace: str | None = None
+    """The namespace that it stands in, if several tools have that name."""
 
     @classmethod
     def _refuse_kinds(cls, given: dict[str, Any]) -> None:
-        _require_function(given)
+        _refuse_hosted(given)
 
 
 class ToolSelection(RequestModel):
     """A `tool_choice` that names one function, or that allows only some."""
 
-    type: Literal["function", "allowed_tools"]
+    type: Literal["function", "custom", "allowed_tools"]
     """Whether `name` or `tools` is given."""
     name: NonEmptyString | None = None
     """The function that must be called."""
+    namespace: str | None = None
+    """The namespace that it stands in, if several tools have that name."""
     tools: Annotated[list[ChosenFunction], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
         default_factory=list
     )
@@ -151,7 +257,7 @@ class ToolSelection(RequestModel):
     @classmethod
     def _refuse_kinds(cls, given: dict[str, Any]) -> None:
         if given.get("type") != "allowed_tools":
-            _require_function(given)
+            _refuse_hosted(given)
 
     @classmethod
     def _select_fields(cls, given: dict[str, Any]) -> None:
@@ -159,7 +265,9 @@ class ToolSelection(RequestModel):
         if (needed := "tools" if is_list else "name") not in given:
             raise InvalidRequestError(needed, MISSING)
         refuse_fields(
-            given, ["name"] if is_list else ["tools", "mode"], "does not go with this type"
+            given,
+            ["name", "namespace"] if is_list else ["tools", "mode"],
+            "does not go with this type",
         )
 
 
@@ -189,6 +297,10 @@ class ReasoningOptions(RequestModel):
 
     effort: NonEmptyString | None = None
     """Passed to the chat template as `reasoning_effort`."""
+    context: Literal["auto", "current_turn", "all_turns"] = "auto"
+    """With `current_turn`, the template gets no thinking from before the user's last message."""
+    mode: NonEmptyString = "standard"
+    """Any other than `standard` has no effect, and `warnings` say so."""
     summary: Any = None
     """It has no effect, because a `reasoning` item holds all of the thinking."""
     generate_summary: Any = None
@@ -206,7 +318,7 @@ class ResponsesRequest(RequestModel):
     """What the user says, or the conversation's items. It is required without `instructions`."""
     instructions: str | None = None
     """A system message, which comes before `input`."""
-    tools: Annotated[list[FunctionTool], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
+    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
         default_factory=list
     )
     """The functions that the model may call."""
@@ -223,7 +335,7 @@ class ResponsesRequest(RequestModel):
     reasoning: ReasoningOptions | None = None
     """How a thinking model thinks."""
     max_output_tokens: int | None = None
-    """The most tokens to draw. Without it, the reply may run to the end of the context."""
+    """The most tokens to draw. The default is the model's, or else to the context's end."""
     temperature: float | None = None
     """Divides the logits. 0 is greedy. The default is the model's, or 1."""
     top_p: float | None = None
@@ -242,6 +354,8 @@ class ResponsesRequest(RequestModel):
     """It is repeated in the reply."""
 
     # Beyond OpenAI's fields.
+    cache_salt: CacheSalt | None = None
+    """As in a chat."""
     seed: Any = None
     """As in a chat."""
     stop: Any = None
@@ -270,6 +384,8 @@ class ResponsesRequest(RequestModel):
     """It has no effect, because it limits only hosted tools."""
     stream_options: Any = None
     """It has no effect."""
+    client_metadata: Any = None
+    """Codex sends it. It has no effect."""
     user: Any = None
     """It has no effect."""
     service_tier: Any = None

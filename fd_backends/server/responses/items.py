@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import json
+from collections.abc import Mapping
 from typing import Any, Final
+
+from fd_backends.server.responses.tools import DeclaredTool
 
 Event = dict[str, Any]
 
 _TEXT_KINDS: Final = {"reasoning": "reasoning_text", "message": "output_text"}
-_ID_PREFIXES: Final = {"reasoning": "rs", "message": "msg", "function_call": "fc"}
+_ID_PREFIXES: Final = {
+    "reasoning": "rs",
+    "message": "msg",
+    "function_call": "fc",
+    "custom_tool_call": "ctc",
+}
 
 
 class OutputItems:
     """Takes a chat's deltas in order. One item is open, until one of another kind comes."""
 
-    def __init__(self, reply_id: str) -> None:
+    def __init__(self, reply_id: str, tools: Mapping[str, DeclaredTool]) -> None:
+        self._tools = tools
         self._reply_id = reply_id
         self.finished: list[dict[str, Any]] = []
         self._open: dict[str, Any] | None = None
@@ -37,9 +48,16 @@ class OutputItems:
         """Add a call in the chat's format, or the next piece of its arguments."""
         function, events = call["function"], []
         if "id" in call:
-            own = {"call_id": call["id"], "name": function["name"], "arguments": ""}
-            events += self._start("function_call", own)
+            tool = self._tools[function["name"]]
+            own = {"call_id": call["id"], "name": tool.name}
+            own |= {"namespace": tool.namespace} if tool.namespace else {}
+            if tool.is_custom:
+                events += self._start("custom_tool_call", own | {"input": ""})
+            else:
+                events += self._start("function_call", own | {"arguments": ""})
         self._pieces.append(function["arguments"])
+        if self._open and self._open["type"] == "custom_tool_call":
+            return events  # Its input is known once the JSON around it is whole.
         return [*events, self._event("function_call_arguments.delta", delta=function["arguments"])]
 
     def close(self, status: str = "completed", logprobs: list[Any] | None = None) -> list[Event]:
@@ -51,6 +69,13 @@ class OutputItems:
             item = item | {"arguments": text}
             events = [
                 self._event("function_call_arguments.done", name=item["name"], arguments=text)
+            ]
+        elif kind == "custom_tool_call":
+            with contextlib.suppress(ValueError):  # A call that was cut short has no input.
+                item = item | {"input": json.loads(text)["input"]}
+            events = [
+                self._event("custom_tool_call_input.delta", delta=item["input"]),
+                self._event("custom_tool_call_input.done", input=item["input"]),
             ]
         else:
             self._logprobs += logprobs or ()

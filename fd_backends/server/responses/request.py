@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from typing import Any, Final
 
@@ -11,17 +12,18 @@ from fd_backends.server.protocol.base import RequestModel, validate
 from fd_backends.server.protocol.generation import ChatCompletionRequest
 from fd_backends.server.protocol.responses import (
     NOTHING_IS_STORED,
-    FunctionTool,
     InputItem,
+    ReasoningOptions,
     ResponsesRequest,
     TextFormat,
     TextPart,
 )
+from fd_backends.server.responses.tools import ChatTools, flat_name
 
 _SAME_NAME: Final = (
     "parallel_tool_calls", "temperature", "top_p", "stream", "seed", "stop", "top_k", "min_p",
     "repetition_penalty", "presence_penalty", "frequency_penalty", "logit_bias", "ignore_eos",
-    "chat_template_kwargs",
+    "chat_template_kwargs", "cache_salt",
 )  # fmt: skip
 _OWN_NAMES: Final = (
     (r"^messages.*", "input"),
@@ -30,16 +32,20 @@ _OWN_NAMES: Final = (
     (r"(?<=\])\.function", ""),
 )
 """How the name of a chat's field, in an error, becomes the name that the client used."""
+_CALLS: Final = ("function_call", "custom_tool_call")
 _REPEATED: Final = {
     "instructions", "max_output_tokens", "metadata", "parallel_tool_calls", "temperature", "top_p",
     "top_logprobs", "truncation",
 }  # fmt: skip
 
 
-def read_response_request(parser: RequestParser, body: ResponsesRequest) -> ParsedRequest:
+def read_response_request(
+    parser: RequestParser, body: ResponsesRequest, *, client: str = ""
+) -> ParsedRequest:
     """Prepare the request as the chat route would prepare the same conversation."""
+    tools = ChatTools(body)
     try:
-        parsed = parser.chat(validate(ChatCompletionRequest, _as_chat(body)))
+        parsed = parser.chat(validate(ChatCompletionRequest, _as_chat(body, tools)), client=client)
     except InvalidRequestError as error:
         raise type(error)(_own_name(error.field), error.problem) from None
     parsed.aliases = {name: _own_name(alias) for name, alias in parsed.aliases.items()}
@@ -47,6 +53,10 @@ def read_response_request(parser: RequestParser, body: ResponsesRequest) -> Pars
         parsed.warnings += (f"store has no effect: {NOTHING_IS_STORED}",)
     if body.text and body.text.verbosity != "medium":
         parsed.warnings += ("text.verbosity has no effect; ask for a length in `instructions`",)
+    if body.reasoning and body.reasoning.mode != "standard":
+        parsed.warnings += ("reasoning.mode has no effect; the model has one way to think",)
+    parsed.warnings += tuple(tools.warnings)
+    parsed.declared_tools = tools.declared
     parsed.repeated_fields = _repeated_fields(body)
     return parsed
 
@@ -70,40 +80,16 @@ def _repeated_fields(body: ResponsesRequest) -> dict[str, Any]:
     }
 
 
-def _as_chat(body: ResponsesRequest) -> dict[str, Any]:
-    tools, choice = _tools_and_choice(body)
+def _as_chat(body: ResponsesRequest, tools: ChatTools) -> dict[str, Any]:
     return {name: getattr(body, name) for name in _SAME_NAME} | {
         "messages": _messages(body),
-        "tools": [{"type": "function", "function": _function(tool)} for tool in tools],
-        "tool_choice": choice,
+        "tools": tools.definitions,
+        "tool_choice": tools.choice,
         "max_tokens": body.max_output_tokens,
         "response_format": _response_format(body.text.format if body.text else None),
         "reasoning_effort": body.reasoning.effort if body.reasoning else None,
         "logprobs": bool(body.top_logprobs) or "message.output_text.logprobs" in body.include,
         "top_logprobs": body.top_logprobs,
-    }
-
-
-def _tools_and_choice(body: ResponsesRequest) -> tuple[list[FunctionTool], Any]:
-    if isinstance(choice := body.tool_choice, str):
-        return body.tools, choice
-    if choice.type == "function":
-        return body.tools, {"type": "function", "function": {"name": choice.name}}
-    allowed = {tool.name for tool in choice.tools}
-    if unknown := allowed - {tool.name for tool in body.tools}:
-        raise InvalidRequestError(
-            "tool_choice", f"names {min(unknown)!r:.80}, which is not in tools"
-        )
-    return [tool for tool in body.tools if tool.name in allowed], choice.mode
-
-
-def _function(tool: FunctionTool) -> dict[str, Any]:
-    return {
-        "name": tool.name,
-        "description": tool.description,
-        "parameters": tool.parameters,
-        "strict": tool.strict,
-        "return": tool.output_schema or tool.return_,
     }
 
 
@@ -120,8 +106,8 @@ def _messages(body: ResponsesRequest) -> list[dict[str, Any]]:
         turns.append({"role": "system", "content": body.instructions})
     if isinstance(body.input, str):
         return [*turns, {"role": "user", "content": body.input}]
-    for item in body.input:
-        if item.type == "function_call_output":
+    for item in _in_context(body.input, body.reasoning):
+        if item.type in ("function_call_output", "custom_tool_call_output"):
             result = _joined(item.output, "\n")
             turns.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
         elif item.type == "message" and item.role != "assistant":
@@ -133,17 +119,28 @@ def _messages(body: ResponsesRequest) -> list[dict[str, Any]]:
     return turns
 
 
+def _in_context(items: list[InputItem], reasoning: ReasoningOptions | None) -> list[InputItem]:
+    """Leave out the thinking of earlier turns, if `reasoning.context` asks for that."""
+    if not (reasoning and reasoning.context == "current_turn"):
+        return items
+    start = max((at for at, item in enumerate(items) if item.role == "user"), default=0)
+    return [item for at, item in enumerate(items) if at >= start or item.type != "reasoning"]
+
+
 def _continues(turn: dict[str, Any], item: InputItem) -> bool:
     if turn["role"] != "assistant":
         return False
     if item.type == "reasoning":
         return not turn.keys() & {"content", "tool_calls"}
-    return item.type == "function_call" or "tool_calls" in turn or "content" not in turn
+    return item.type in _CALLS or "tool_calls" in turn or "content" not in turn
 
 
 def _add_to_reply(turn: dict[str, Any], item: InputItem) -> None:
-    if item.type == "function_call":
-        function = {"name": item.name, "arguments": item.arguments}
+    if item.type in _CALLS:
+        arguments = item.arguments
+        if item.type == "custom_tool_call":
+            arguments = json.dumps({"input": item.input}, ensure_ascii=False)
+        function = {"name": flat_name(item.namespace, item.name or ""), "arguments": arguments}
         turn.setdefault("tool_calls", []).append({"id": item.call_id, "function": function})
     else:
         key = "reasoning_content" if item.type == "reasoning" else "content"

@@ -31,7 +31,7 @@ class ResponseWriter(ChatWriter):
             "background": False,
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
-        self._items = OutputItems(id_)
+        self._items = OutputItems(id_, parsed.declared_tools)
         self._numbers = itertools.count()
         self._token_ids_so_far: list[int] = []
         self._has_thought = self._has_text = False
