@@ -1,11 +1,18 @@
 """Where a model's `generation_config.json` applies, and where draws must stay neutral."""
 
+import asyncio
+import io
+import json
 import os
+import sys
 
 import pytest
+from fastapi.testclient import TestClient
 from transformers import GenerationConfig
 
-from fd_backends import ConfigError, EngineOptions, SamplingParams
+from fd_backends import AsyncLLM, ConfigError, EngineOptions, SamplingParams
+from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.server import ServerOptions, create_app
 
 NARROW = {"top_k": 2, "top_p": 0.8, "repetition_penalty": 1.05, "temperature": 0.7}
 UNSET = dict.fromkeys(NARROW)
@@ -20,6 +27,59 @@ def test_only_a_field_that_is_none_takes_the_models_default(make_llm, edited, ll
     narrow = make_llm(edited(generation_config=NARROW))
     assert draws(narrow) == draws(llm)
     assert draws(narrow, **UNSET) == draws(llm, **NARROW) != draws(llm)
+
+
+@pytest.fixture
+def applied(monkeypatch):
+    """The length and the five sampling fields with which each sequence runs."""
+    found, init = [], Sequence.__init__
+
+    def recording(*arguments, settings, max_tokens, **others):
+        found.append(
+            {name: getattr(settings, name) for name in ("temperature", "top_p", "top_k", "min_p")}
+            | {"repetition_penalty": (settings.penalties or [1])[0], "max_new_tokens": max_tokens}
+        )
+        init(*arguments, settings=settings, max_tokens=max_tokens, **others)
+
+    monkeypatch.setattr(Sequence, "__init__", recording)
+    return found
+
+
+OWN = NARROW | {"min_p": 0.1, "max_new_tokens": 20}
+TURNS = [{"role": "user", "content": "a"}]
+
+
+def test_a_call_without_params_takes_the_models_defaults(make_llm, edited, applied):
+    llm = make_llm(folder := edited(generation_config=OWN))
+    llm.generate("a"), llm.chat(TURNS), [*llm.stream("a")], [*llm.stream_chat(TURNS)]
+
+    async def ask():
+        async with AsyncLLM(folder, backend="cpu") as other:
+            await other.generate("a"), await other.chat(TURNS)
+
+    asyncio.run(ask())
+    assert applied == [OWN] * 6
+
+
+def test_the_server_fills_in_the_models_defaults_and_says_so(make_llm, edited, applied, caplog):
+    engine = make_llm(edited(generation_config=OWN)).engine
+    with TestClient(create_app(engine, ServerOptions(model_names=("m",)))) as client:
+        client.post("/v1/chat/completions", json={"messages": TURNS})
+        client.post("/v1/completions", json={"prompt": "a", "max_tokens": None})
+        client.post("/v1/responses", json={"input": "a"})
+        client.post("/v1/completions", json={"prompt": "a", "max_tokens": 16, "top_p": 1})
+    assert applied == [OWN] * 3 + [OWN | {"max_new_tokens": 16, "top_p": 1}]
+    assert "top_k=2" in caplog.messages[0] and "max_tokens=20" in caplog.messages[0]
+
+
+def test_the_commands_fill_in_the_models_defaults(cli, edited, applied, tmp_path, monkeypatch):
+    flags = "--model", edited(generation_config=OWN)
+    lines = [{"prompt": "a"}, {"url": "/v1/completions", "body": {"prompt": "a"}}]
+    (tmp_path / "in").write_text("\n".join(map(json.dumps, lines)))
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"a\n")))
+    cli("chat", *flags), cli("generate", "a", *flags), cli("generate", "--input", "in", *flags)
+    cli("generate", "--input", "in", *flags, "--max-tokens", 30, "--top-k", 3)
+    assert applied == [OWN] * 4 + [OWN | {"max_new_tokens": 30, "top_k": 3}] * 2
 
 
 def test_generation_config_vllm_keeps_only_the_stop_tokens(make_llm, edited, llm, caplog):

@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.jobs.generating import Generating, first_turns
+from fd_backends.cli.jobs.generating import Generating, first_turns, with_models_length
 from fd_backends.cli.jobs.running import OutputFlag, ResumeFlag, check_job_flags, run_job
 from fd_backends.cli.replies import follow
 from fd_backends.cli.terminal import report, write_json
@@ -39,7 +39,9 @@ def generate(
         bool, Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
     system: Annotated[str | None, Option(help="A system message.")] = None,
-    max_tokens: Annotated[int, Option(help="The longest reply.")] = 256,
+    max_tokens: Annotated[
+        int, Option(help="The longest reply. The model's max_new_tokens replaces the default.")
+    ] = 256,
     temperature: Annotated[
         float | None, Option(help="0 is greedy; by default, the model's.")
     ] = None,
@@ -95,12 +97,14 @@ def generate(
             raw=raw,
             system=system,
             model=load.model,
-            limits_batch_lines=load.was_given("max_tokens"),
+            max_tokens_is_given=load.was_given("max_tokens"),
         )
         return run_job(load, lambda seed: task(seed=seed), source, target, resume)
     prompt = text_argument("prompt", prompt or "", "to send its text, give - and redirect it")
     with load() as llm:
         turns = first_turns(system, prompt)
+        if not load.was_given("max_tokens"):
+            params = with_models_length(llm.engine, params)
         stream = llm.stream(prompt, params) if raw else llm.stream_chat(turns, params)
         result = follow(llm, stream, shown=not as_json)
     if as_json:

@@ -143,6 +143,11 @@ class Engine:
             return "the engine is closed"
         return self.runner.failure if isinstance(self.runner, ShardedRunner) else None
 
+    @property
+    def model_defaults(self) -> dict[str, Any]:
+        """The fields of `SamplingParams` that the model's `generation_config.json` changes."""
+        return self._inputs.defaults.of_the_model()
+
     def default_sampling_params(self) -> SamplingParams:
         """New `SamplingParams`, filled in with what the model's `generation_config.json` sets."""
         defaults = self._inputs.defaults

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 import time
 from collections.abc import AsyncIterator
 from functools import partial
@@ -33,6 +34,8 @@ from fd_backends.server.responses.writer import ResponseWriter
 from fd_backends.server.rollouts import add_rollout_routes
 from fd_backends.server.service import Service
 
+logger = logging.getLogger(__name__)
+
 _DESCRIPTION: Final = (
     "An OpenAI-compatible server. In a request, null and an empty list mean that a field is unset. "
     "An unknown field is refused, unless it is unset or an empty object."
@@ -45,6 +48,12 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     The app steps the engine from its start-up to its shutdown. The caller closes the engine.
     """
     service = Service(engine, options)
+    if defaults := engine.model_defaults:
+        logger.warning(
+            "requests get the model's defaults for what they leave out: %s; "
+            "--generation-config vllm turns them off",
+            ", ".join(f"{name}={value}" for name, value in defaults.items()),
+        )
 
     @contextlib.asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:

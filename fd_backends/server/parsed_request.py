@@ -97,6 +97,7 @@ class RequestParser:
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
         self._engine = engine
         self._options = options
+        self._default_max_tokens: int | None = engine.model_defaults.get("max_tokens")
 
     def chat(self, body: ChatCompletionRequest, *, client: str = "") -> ParsedRequest:
         """Render and tokenize a chat, and prepare its one engine request for this client."""
@@ -130,6 +131,8 @@ class RequestParser:
     def completion(self, body: CompletionRequest, *, client: str = "") -> ParsedRequest:
         """Tokenize a completion's prompts, and prepare an engine request for each."""
         parsed, sampling = self._start(body)
+        if "max_tokens" not in body.model_fields_set and self._default_max_tokens:
+            sampling["max_tokens"] = None  # The model's limit comes before OpenAI's 16.
         if body.logprobs is not None:
             parsed.logprobs = self._top("logprobs", body.logprobs)
         given: Any = body.prompt_token_ids or body.prompt
@@ -244,9 +247,10 @@ class RequestParser:
                 "logit_bias", f"with stop_token_ids, over all prompts it exceeds {MOST_EDITS:,} ids"
             )
         length, volumes = self._engine.max_sequence_length, {"logprobs": 0, "prompt_logprobs": 0}
+        if (wanted := params.max_tokens) is None:
+            wanted = max(params.min_tokens, self._default_max_tokens or length)
         for prompt in prompts:
-            room = max(0, length - len(prompt))
-            new_tokens = room if params.max_tokens is None else min(params.max_tokens, room)
+            new_tokens = min(wanted, max(0, length - len(prompt)))
             scored = len(prompt) if len(prompt) <= length else 0  # The engine refuses the others.
             positions += params.n * (scored + new_tokens)
             for name, count in (("logprobs", new_tokens), ("prompt_logprobs", scored)):

@@ -125,8 +125,8 @@ def test_of_two_top_tokens_with_one_text_the_best_survives(tiny, model):
     assert top["top_logprobs"][0][""] == pytest.approx(padded.max(), abs=2e-4)
 
 
-def test_chat_runs_to_the_contexts_end_unless_told(serve, make_llm, edited):
-    server = serve(make_llm(edited(generation_config={"max_new_tokens": 3}), max_model_len=50))
+def test_chat_runs_to_the_contexts_end_unless_told(serve):
+    server = serve(max_model_len=50)
     assert server.chat(max_tokens=None, ignore_eos=True).json()["usage"]["total_tokens"] == 50
     reply = server.chat(max_tokens=9, max_completion_tokens=2, ignore_eos=True).json()
     assert reply["usage"]["completion_tokens"] == 2

@@ -27,6 +27,12 @@ def first_turns(system: str | None, prompt: str) -> list[dict[str, str]]:
     return [{"role": role, "content": text} for role, text in pairs if text is not None]
 
 
+def with_models_length(engine: Engine, params: SamplingParams) -> SamplingParams:
+    """Replace the default of `--max-tokens` with the model's `max_new_tokens`, if it has one."""
+    has_length = "max_tokens" in engine.model_defaults
+    return dataclasses.replace(params, max_tokens=None) if has_length else params
+
+
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Generating(Task):
     """A line's seed follows from its place in the file, so no result depends on where it ran."""
@@ -36,8 +42,8 @@ class Generating(Task):
     raw: bool
     system: str | None
     model: str
-    limits_batch_lines: bool
-    """Whether `max_tokens` was given. Its default does not cut the replies to batch lines."""
+    max_tokens_is_given: bool
+    """The flag's default gives way to the model's, and does not cut the replies to batch lines."""
     result_keys = (
         "output", "outputs", "token_ids", "finish_reason", "logprobs", "prompt_logprobs", "entropy",
         "prompt_entropy", "tool_calls", "observations", "routed_experts", "output_answer",
@@ -54,7 +60,7 @@ class Generating(Task):
         return params | {
             "raw": self.raw,
             "system": self.system,
-            "whether --max-tokens is given": self.limits_batch_lines,
+            "whether --max-tokens is given": self.max_tokens_is_given,
         }
 
     def prepare(self, engine: Engine, line: Line) -> Work:
@@ -64,7 +70,8 @@ class Generating(Task):
         kind, prompt = prompt_of(line.fields)
         if self.system is not None and kind != "prompt":
             raise InvalidRequestError("--system", f"goes with a text, and this line has {kind}")
-        params = line_params(engine, self.params, line.fields, seed)
+        usual = self.params if self.max_tokens_is_given else with_models_length(engine, self.params)
+        params = line_params(engine, usual, line.fields, seed)
         is_raw = kind == "prompt_token_ids" or (kind == "prompt" and self.raw)
         options = line_chat_options(engine, line.fields, is_raw=is_raw)
         if is_raw:
@@ -89,7 +96,7 @@ class Generating(Task):
                 raise InvalidRequestError(flag, "does not go with a batch line; set it in `body`")
         defaults = {name: getattr(params, name) for name in ("temperature", "top_p", "top_k")}
         defaults |= {"stop": list(params.stop or ()), "seed": seed}
-        most = params.max_tokens if self.limits_batch_lines else None
+        most = params.max_tokens if self.max_tokens_is_given else None
         return batch_lines.prepare(engine, line, self.model, defaults, most)
 
     def copied_fields(self, line: Line) -> dict[str, Any]:

@@ -64,7 +64,7 @@ def prepare_each(
 ) -> list[Request]:
     """Check all of a call's requests, and wait for their grammars, before any is queued."""
     shared = params is None or isinstance(params, SamplingParams)
-    each: Any = [params or _default_params(engine)] * len(prompts) if shared else params
+    each: Any = [params or engine.default_sampling_params()] * len(prompts) if shared else params
     if not isinstance(each, list | tuple) or len(each) != len(prompts):
         raise checks.refuse(
             "sampling_params",
@@ -84,10 +84,3 @@ def prepare_each(
         place = f" (in request {number}, counted from 0)" if len(prompts) > 1 else ""
         raise type(error)(error.field, error.problem + place) from error.__cause__
     return requests
-
-
-def _default_params(engine: Engine) -> SamplingParams:
-    """The parameters of a call that gives none, which follow the model's defaults."""
-    return SamplingParams(
-        temperature=None, top_p=None, top_k=None, min_p=None, repetition_penalty=None
-    )

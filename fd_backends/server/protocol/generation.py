@@ -266,7 +266,7 @@ class CompletionRequest(GenerationRequest):
     add_special_tokens: bool = True
     """Let the tokenizer add its special tokens, such as a first one, to a prompt that is text."""
     max_tokens: int = 16
-    """The most tokens to draw. 0 only scores the prompt."""
+    """The most tokens to draw. The model may have another default. 0 only scores the prompt."""
     logprobs: int | None = None
     """Report each token's logprob, and list this many top tokens. -1 lists all; false is unset."""
     suffix: Literal[""] = ""
