@@ -183,16 +183,18 @@ class Engine:
         add_special_tokens: bool = True,
         stream: bool = True,
         starts_text: bool | None = None,
+        cache_salt: str = "",
     ) -> Request:
         """Tokenize and check a request, and start compiling its grammar.
 
         Without `stream` it has one output, at its end, and steps cost less. `starts_text` says
         that the reply is a text of its own, whose first space a SentencePiece tokenizer drops. By
-        default that holds for a chat that `tokenizer.render_chat` returned. Raises
-        `InvalidRequestError`.
+        default that holds for a chat that `tokenizer.render_chat` returned. Requests share cached
+        prefixes only if they have the same `cache_salt`, to which a prompt's own is appended.
+        Raises `InvalidRequestError`.
         """
         return self._inputs.prepare(
-            prompt, params, request_id, add_special_tokens, stream, starts_text
+            prompt, params, request_id, add_special_tokens, stream, starts_text, cache_salt
         )
 
     def add(self, request: Request) -> None:

@@ -21,7 +21,7 @@ from fd_backends.engine import Engine
 from fd_backends.server import tokenizing
 from fd_backends.server.access_log import note_refusal
 from fd_backends.server.errors import ApiError
-from fd_backends.server.keys import require_key
+from fd_backends.server.keys import client_of, require_key
 from fd_backends.server.openapi import ERROR_RESPONSES, DocumentedApp
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import RequestParser
@@ -119,19 +119,21 @@ def _keyed_routes(
         return {"id": name, "object": "model", "created": created, **about}
 
     @router.post("/v1/chat/completions", openapi_extra=app.request_body(ChatCompletionRequest))
-    async def chat() -> Response:
+    async def chat(request: Request) -> Response:
         """Generates the assistant's next turn, whole or as a stream."""
-        return service.generate(ChatCompletionRequest, parser.chat, ChatWriter)
+        read = partial(parser.chat, client=client_of(request))
+        return service.generate(ChatCompletionRequest, read, ChatWriter)
 
     @router.post("/v1/completions", openapi_extra=app.request_body(CompletionRequest))
-    async def completions() -> Response:
+    async def completions(request: Request) -> Response:
         """Continues one prompt or several, whole or as a stream."""
-        return service.generate(CompletionRequest, parser.completion, CompletionWriter)
+        read = partial(parser.completion, client=client_of(request))
+        return service.generate(CompletionRequest, read, CompletionWriter)
 
     @router.post("/v1/responses", openapi_extra=app.request_body(ResponsesRequest))
-    async def responses() -> Response:
+    async def responses(request: Request) -> Response:
         """Generates a conversation's next output items, whole or as a stream. Nothing is stored."""
-        read = partial(read_response_request, parser)
+        read = partial(read_response_request, parser, client=client_of(request))
         return service.generate(ResponsesRequest, read, ResponseWriter)
 
     async def stored(request: Request) -> Response:

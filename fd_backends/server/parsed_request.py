@@ -233,6 +233,8 @@ class RequestParser:
                     params,
                     max_whitespace=self._options.max_whitespace,
                     starts_text=parsed.starts_text,
+                    # All clients' names have one length, so no salt can spell another's.
+                    cache_salt=client + (body.cache_salt or ""),
                 )
                 parsed.requests.append(request)
         parsed.is_guided = guided is not None or parsed.call_patterns is not None

@@ -17,6 +17,7 @@ from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.engine.fronts.chats import prepare_chat
 from fd_backends.engine.fronts.translation import translate
+from fd_backends.engine.inputs.prompts import read_cache_salt
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 
@@ -74,13 +75,14 @@ class Generating(Task):
         params = line_params(engine, usual, line.fields, seed)
         is_raw = kind == "prompt_token_ids" or (kind == "prompt" and self.raw)
         options = line_chat_options(engine, line.fields, is_raw=is_raw)
+        how: dict[str, Any] = {"stream": False, "cache_salt": read_cache_salt(line.fields)}
         if is_raw:
-            request = translate(engine, {kind: prompt}, params, stream=False).request
+            request = translate(engine, {kind: prompt}, params, **how).request
             return Work([request], partial(_summarize, is_chat=False))
         turns = (
             prompt if kind == "messages" else first_turns(self.system, checks.text(kind, prompt))
         )
-        request = prepare_chat(engine, turns, params, options=options, stream=False)
+        request = prepare_chat(engine, turns, params, options=options, **how)
         return Work([request], partial(_summarize, is_chat=True))
 
     def _prepare_batch_line(self, engine: Engine, line: Line, seed: int) -> Work:

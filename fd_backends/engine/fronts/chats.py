@@ -57,11 +57,14 @@ def prepare_chats(
 
 
 def prepare_chat(
-    engine: Engine, messages: Any, params: SamplingParams, *, options: ChatOptions, stream: bool
+    engine: Engine, messages: Any, params: SamplingParams, *, options: ChatOptions, **how: Any
 ) -> Request:
-    """Prepare the request for one conversation. Its finished samples hold their `tool_calls`."""
+    """Prepare the request for one conversation. Its finished samples hold their `tool_calls`.
+
+    `how` holds the keywords of `Engine.prepare`.
+    """
     chat = render_conversation(engine, messages, options)
-    request, patterns, _ = translate(engine, chat, params, stream=stream)
+    request, patterns, _ = translate(engine, chat, params, **how)
     if patterns:
         report_tool_calls(request, patterns)
     return request

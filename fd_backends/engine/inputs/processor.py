@@ -13,7 +13,7 @@ import numpy as np
 
 from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
-from fd_backends.engine.inputs.prompts import Prompt, read_prompt
+from fd_backends.engine.inputs.prompts import Prompt, read_cache_salt, read_prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
@@ -104,6 +104,7 @@ class InputProcessor:
         add_special_tokens: bool,
         stream: bool,
         starts_text: bool | None,
+        cache_salt: str,
     ) -> Request:
         """Do the work of `Engine.prepare`."""
         if not isinstance(params, SamplingParams):
@@ -133,7 +134,10 @@ class InputProcessor:
                 len(ids),
             )
         experts = self._experts_to_report(params, len(ids) + max_tokens - 1)
-        new_sequence = partial(Sequence, prompt=ids, params=params, settings=settings)
+        salt = checks.text("cache_salt", cache_salt, may_be_empty=True) + read_cache_salt(prompt)
+        new_sequence = partial(
+            Sequence, prompt=ids, params=params, settings=settings, cache_salt=salt.encode()
+        )
         request_id = str(next(self._numbers)) if request_id is None else request_id
         try:
             sequences = [

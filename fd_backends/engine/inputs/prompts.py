@@ -19,6 +19,8 @@ class TextPrompt(TypedDict):
     """A prompt that is text."""
 
     prompt: str
+    cache_salt: NotRequired[str]
+    """The prompt shares cached prefixes only with prompts that have the same salt."""
 
 
 class TokensPrompt(TypedDict):
@@ -27,6 +29,8 @@ class TokensPrompt(TypedDict):
     prompt_token_ids: list[int]
     prompt: NotRequired[str]
     """The text that the ids came from. It is only passed on to `RequestOutput.prompt`."""
+    cache_salt: NotRequired[str]
+    """The prompt shares cached prefixes only with prompts that have the same salt."""
 
 
 Prompt: TypeAlias = str | Sequence[int] | Mapping[str, Any]
@@ -61,10 +65,18 @@ def read_prompt(
     return text, checks.token_ids("prompt", ids, len(tokenizer.table.pieces))
 
 
+def read_cache_salt(prompt: Any) -> str:
+    """Return a prompt's own salt. That is empty if it has none."""
+    if not isinstance(prompt, Mapping) or (salt := prompt.get("cache_salt")) is None:
+        return ""
+    return checks.text("cache_salt", salt)
+
+
 def _text_and_ids(prompt: Any) -> tuple[str | None, Any]:
     text = None
     if isinstance(prompt, Mapping):  # As in vLLM, a key may be there and unset.
         prompt = {key: value for key, value in prompt.items() if value is not None}
+        prompt.pop("cache_salt", None)
         for key in _MULTI_MODAL_KEYS:
             if not isinstance(data := prompt.pop(key, {}), Mapping) or data:
                 raise InvalidRequestError(key, "must be empty, since this engine reads only text")
