@@ -289,23 +289,6 @@ def test_memory_that_other_programs_take_does_not_count_against_the_share(make_l
     assert 0 < blocks_when_free(5 * 10**8) == blocks_when_free(10**9) < 3 * 10**8 // 8192
 
 
-def test_a_long_prefix_raises_the_allowance_only_once():
-    pool = BlockPool(1000, spare_blocks=6)
-    blocks = [pool.allocate() for _ in range(4)]
-    for block in blocks:
-        pool.remember(block, b"%d" % block, None)
-    for _ in range(50):
-        pool.release(blocks)
-        for block in blocks:
-            pool.hold(block)
-    touched = set()
-    for number in range(100):
-        touched.add(block := pool.allocate())
-        pool.remember(block, b"short %d" % number, None)
-        pool.release([block])
-    assert len(touched) == 1 + 6 + 4
-
-
 def test_a_short_request_runs_beside_prefills_that_take_many_steps(make_llm):
     engine = make_llm(max_num_batched_tokens=16).engine
     params = SamplingParams(max_tokens=3, temperature=0, ignore_eos=True)

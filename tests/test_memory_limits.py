@@ -7,7 +7,6 @@ from safetensors.numpy import load_file
 
 from fd_backends import ModelError, SamplingParams
 from fd_backends.contract import FreeMemory, ModelSpec, Rank, RunnerOptions
-from fd_backends.engine.lifecycle import startup
 from fd_backends.ops import NumpyOps, host_memory
 from fd_backends.runner import OpsRunner
 from fd_backends.support import host
@@ -88,16 +87,15 @@ def test_a_limit_on_an_enclosing_control_group_counts(
     assert host.host_memory() == (450, 1000)
 
 
-@pytest.mark.parametrize(("blocks", "first_full_turn"), [(10, 1), (3, 2)])
-def test_chats_that_take_turns_keep_their_prefixes(make_llm, monkeypatch, blocks, first_full_turn):
-    """Long ones keep them from the start, and short ones once they have been seen to come back."""
-    block_bytes = 16 * 2 * 2 * 2 * 16 * 4
-    monkeypatch.setattr(startup, "_SPARE_HOST_BYTES", 15 * block_bytes)
+@pytest.mark.parametrize(("num_chats", "cached"), [(5, 48), (12, 0)])
+def test_prefixes_take_a_sixteenth_of_the_hosts_free_memory(
+    make_llm, monkeypatch, num_chats, cached
+):
+    """That is 15 blocks here, and each chat leaves 3."""
+    free = FreeMemory(num_bytes=240 * 16 * 2 * 2 * 2 * 16 * 4, shared_with_host=True)
+    monkeypatch.setattr(OpsRunner, "free_memory", lambda self: free)
     llm = make_llm(backend="numpy", max_num_seqs=1, max_model_len=200)
-    one_token = SamplingParams(max_tokens=1)
-    chats = [[first] * (16 * blocks + 1) for first in range(12)]
-    cached = [
-        [llm.generate([chat], one_token)[0].num_cached_tokens for chat in chats] for _ in range(3)
-    ]
-    full = [16 * blocks] * len(chats)
-    assert cached.index(full) == first_full_turn and cached[-1] == full
+    chats = [[first] * 49 for first in range(num_chats)]
+    for _ in range(3):
+        results = [llm.generate([chat], SamplingParams(max_tokens=1))[0] for chat in chats]
+    assert [result.num_cached_tokens for result in results] == [cached] * num_chats

@@ -55,7 +55,7 @@ logger = logging.getLogger(__name__)
 _DEVICE_SHARE: Final = 0.9
 _HOST_SHARE: Final = 0.5
 _EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
-_SPARE_HOST_BYTES: Final = 96 << 20  # What short prefixes that nobody reuses may add to a process.
+_PREFIX_SHARE: Final = 0.125  # Of a cache in host memory, for prefixes that nothing is using.
 _CACHED_CONTEXTS: Final = 64  # Even if few sequences run at once, this many chats may take turns.
 
 
@@ -369,6 +369,6 @@ def _size_cache(
         )
     if not free.shared_with_host:
         return num_blocks, None
-    spare = _SPARE_HOST_BYTES // info.block_bytes
+    spare = int(room * _PREFIX_SHARE) // info.block_bytes
     contexts = max(options.max_num_seqs, _CACHED_CONTEXTS if options.enable_prefix_caching else 0)
-    return min(num_blocks, contexts * -(-info.max_model_len // options.block_size) + spare), spare
+    return min(num_blocks, contexts * -(-info.max_model_len // options.block_size)), spare

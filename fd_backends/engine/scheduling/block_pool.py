@@ -4,11 +4,8 @@ from __future__ import annotations
 
 from collections import OrderedDict
 from collections.abc import Sequence
-from typing import Final
 
 from fd_backends.engine.outputs.logprobs import BlockScores
-
-_MOST_EVICTED_HASHES: Final = 1 << 16  # They take about 10 MB.
 
 
 class BlockPool:
@@ -16,19 +13,11 @@ class BlockPool:
 
     A block that was never used costs nothing in host memory. So with `spare_blocks`, old prefixes
     are evicted before more than that many blocks beyond the greatest need so far are touched.
-    That allowance grows, up to the whole cache, for the prefixes that are worth their memory: long
-    ones, and those that had to be computed again after they were evicted.
     """
 
     def __init__(self, num_blocks: int, spare_blocks: int | None = None) -> None:
         self.num_blocks = num_blocks
         self._spare = num_blocks if spare_blocks is None else spare_blocks
-        self._long_prefix = self._spare / 3
-        """From this many blocks on, a prefix is long: a few of them would use up the allowance."""
-        self._evicted: OrderedDict[bytes, None] = OrderedDict()
-        """The hashes of the blocks that were evicted most recently to spare memory."""
-        self._counted: set[int] = set()
-        """The blocks of long prefixes by which the allowance has grown, each only once."""
         self._holders: dict[int, int] = {}
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -56,18 +45,10 @@ class BlockPool:
             self._touched += 1
         else:
             block, _ = self._evictable.popitem(last=False)
-            del self._by_hash[prefix_hash := self._hashes.pop(block)]
+            del self._by_hash[self._hashes.pop(block)]
             self._scores.pop(block, None)
-            self._note_eviction(prefix_hash)
-            self._counted.discard(block)
         self._holders[block] = 1
         return block
-
-    def _note_eviction(self, prefix_hash: bytes) -> None:
-        if self._touched < self.num_blocks:  # Otherwise no allowance could have kept the block.
-            self._evicted[prefix_hash] = None
-            if len(self._evicted) > _MOST_EVICTED_HASHES:
-                self._evicted.popitem(last=False)
 
     def hold(self, block: int) -> None:
         """Add a holder to a block that the prefix cache has found."""
@@ -76,16 +57,12 @@ class BlockPool:
 
     def release(self, blocks: Sequence[int]) -> None:
         """Give up one sequence's hold on its blocks."""
-        is_long = len(blocks) >= self._long_prefix
         for block in reversed(blocks):  # A prefix's end is evicted before its start.
             self._holders[block] -= 1
             if self._holders[block] == 0:
                 del self._holders[block]
                 if block in self._hashes:
                     self._evictable[block] = None
-                    if is_long and block not in self._counted:
-                        self._counted.add(block)
-                        self._spare += 1
                 else:
                     self._empty.append(block)
 
@@ -108,9 +85,6 @@ class BlockPool:
 
     def remember(self, block: int, prefix_hash: bytes, scores: BlockScores | None) -> None:
         """Offer a full block to later sequences. If another has that prefix, it gets the scores."""
-        if prefix_hash in self._evicted:
-            del self._evicted[prefix_hash]
-            self._spare += 1
         block = self._by_hash.setdefault(prefix_hash, block)
         self._hashes[block] = prefix_hash
         known = self._scores.get(block)
