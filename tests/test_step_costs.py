@@ -1,13 +1,16 @@
 """What a request asks for is converted once, and not again for each token of each sample."""
 
 import sys
+from collections import Counter
 
+import numpy as np
 import pytest
 
 from fd_backends import SamplingParams
 from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.sampling import Edits, plan
 from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.sampling.history import History
 
 
 def lines_run(work):
@@ -67,3 +70,16 @@ def test_banned_ids_and_a_bias_are_not_merged_again_for_each_token(llm, sorted_i
     params.logit_bias = {9: 100, 8: 50}
     assert llm.generate("a", params)[0].outputs[0].token_ids == [8] * 4
     assert sorted_ids == []
+
+
+def test_a_history_counts_as_a_counter_does_and_shares_the_prompts_ids():
+    rng = np.random.default_rng(0)
+    prompt_ids = np.unique(rng.integers(0, 400, 100, np.int32))
+    history, output = History(prompt_ids), rng.integers(0, 400, 500).tolist()
+    for end, token in enumerate(output, start=1):
+        history.add(token)
+        drafts = output[end : end + end % 3] * 2
+        ids, counts = history.row(drafts)
+        expected = dict.fromkeys(prompt_ids.tolist(), 0) | Counter(output[:end] + drafts)
+        assert sorted(zip(ids.tolist(), counts.tolist(), strict=True)) == sorted(expected.items())
+    assert lines_run(lambda: History(np.arange(50_000, dtype=np.int32))) < 50

@@ -43,6 +43,8 @@ class Settings:
     top_p: float
     penalties: tuple[float, float, float] | None
     """Repetition, presence and frequency."""
+    penalized_prompt_ids: Ints
+    """The distinct ids of the prompt, sorted, if there is a repetition penalty."""
     logit_bias: tuple[Ints, Floats] | None
     bad_words: Mapping[int, Mapping[tuple[int, ...], Ints]]
     """By length, the starts of banned token sequences, and the tokens that would complete them."""

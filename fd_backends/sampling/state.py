@@ -136,8 +136,7 @@ class SamplingState:
     def history(self) -> tuple[Ints, Floats]:
         """The tokens that penalties apply to, and how often the output has each."""
         if self._history is None:  # Made at the first draw, so that a long queue stays small.
-            repetition = self.settings.penalties and self.settings.penalties[0] != 1
-            self._history = History(self.prompt if repetition else ())
+            self._history = History(self.settings.penalized_prompt_ids)
         return self._history.row(self.drafts)
 
     def edits(self, row: Floats | None) -> RowEdits | None:

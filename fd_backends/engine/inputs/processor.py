@@ -273,6 +273,7 @@ class InputProcessor:
             top_k=value["top_k"] if 0 < value["top_k"] < table.size else 0,
             top_p=value["top_p"],
             penalties=None if penalties == (1, 0, 0) else penalties,
+            penalized_prompt_ids=np.unique(_array(prompt if penalties[0] != 1 else ())),
             logit_bias=(_array(bias_ids), np.array([*bias.values()], np.float32)) if bias else None,
             bad_words=self._bad_words(tuple(params.bad_words or ())),
             stop_ids=frozenset(stops),
