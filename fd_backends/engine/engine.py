@@ -131,10 +131,15 @@ class Engine:
         return self._residency.weight_version
 
     @property
+    def unready_reason(self) -> str | None:
+        """Why the device lacks its weights or its cache, if it does. A pause takes neither."""
+        return self._residency.missing
+
+    @property
     def hold_reason(self) -> str | None:
         """Why new requests are held, and what to call to release them. None if they are not."""
         paused = "the engine is paused; call resume" if self._paused else None
-        return self._residency.missing or paused
+        return self.unready_reason or paused
 
     @property
     def failure(self) -> str | None:

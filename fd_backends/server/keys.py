@@ -22,7 +22,7 @@ def require_key(allowed: Collection[str], others: Collection[str] = ()) -> Any:
         request: Request,
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
     ) -> None:
-        given = bearer.credentials.strip().encode("latin-1") if bearer else b""
+        given = bearer.credentials.encode("latin-1").strip() if bearer else b""
         if _is_among(given, allowed):
             request.state.client = hashlib.sha256(given).hexdigest()
         elif _is_among(given, others):

@@ -75,9 +75,9 @@ class Stepping:
             raise ApiError(503, f"{_FAILED}: {cause}")
 
     def check_ready(self) -> None:
-        """Raise a 503 as `check_health` does, and also while sleep has taken the weights away."""
+        """Raise a 503 as `check_health` does, and also while the weights or the cache are gone."""
         self.check_health()
-        if "sleep" in (reason := self._engine.hold_reason or ""):  # A pause keeps the weights.
+        if reason := self._engine.unready_reason:
             raise ApiError(503, reason)
 
     async def drain(self, seconds: float) -> None:

@@ -56,6 +56,12 @@ def test_a_variable_is_one_key_and_never_empty(cli, monkeypatch, name):
     assert status != 0 and f"{name} is empty" in errors
 
 
+def test_an_engine_whose_cache_did_not_fit_again_is_not_ready(serve, monkeypatch):
+    server = serve()
+    monkeypatch.setattr(server.llm.engine._residency, "_has_cache", False)
+    assert "cache did not fit" in server.http.get("/health").json()["error"]["message"]
+
+
 @pytest.mark.parametrize("level", [1, 2])
 def test_an_engine_without_weights_is_not_ready(serve, tmp_path, level):
     server = serve(api_keys=("k",), weights_dir=tmp_path)
