@@ -10,7 +10,9 @@ import contextlib
 import http.client
 import itertools
 import json
+import re
 import statistics
+import sys
 import threading
 import time
 from collections.abc import Iterator
@@ -72,7 +74,26 @@ def _loads_on_each_step() -> Iterator[Load]:
         },
         "256 samples with 2 million banned ids": {"bad_words_token_ids": [*range(40_000)] * 50},
         "256 samples with the most biases, bad words and stop ids": every_edit,
-        "256 samples with 255 top logprobs": {"logprobs": 255, "max_tokens": 8},
+        "256 samples with 20 top logprobs": {"logprobs": 20},
+        "256 samples of 8,000 tokens with penalties": {
+            "prompt": [*range(100, 8100)],
+            "max_tokens": 10,
+            "repetition_penalty": 1.1,
+            "frequency_penalty": 1,
+        },
+        "256 echoes of 8,000 long tokens": {
+            "prompt": [_EIGHTY_HASHES] * 8000,
+            "max_tokens": 1,
+            "echo": True,
+            "return_token_ids": True,
+        },
+        "1,024 prompts with 40,000 allowed ids": {
+            "prompt": ["a"] * 1024,
+            "n": 1,
+            "max_tokens": 4,
+            "allowed_token_ids": [*range(40_000)],
+        },
+        "256 texts of 8,000 tokens": {"prompt": ["1" * 8000] * 256, "n": 1, "max_tokens": 1},
     }
     for name, fields in fields_by_name.items():
         yield Load(name, _COMPLETIONS, [full | fields])
@@ -95,23 +116,25 @@ def _loads() -> Iterator[Load]:
         [{"prompt": "a", "max_tokens": 1, "guided_json": _slow_schema(n)} for n in range(8)],
     )
     yield Load(
-        "4 million prompt logprobs",
+        "a million prompt logprobs",
         _COMPLETIONS,
-        [{"prompt": [*range(100, 8100)], "max_tokens": 1, "prompt_logprobs": 520}],
+        [{"prompt": [[*range(n, n + 8000)] for n in range(6)], "prompt_logprobs": 20}],
     )
     yield Load(
-        "2 requests for 256 copies of 16,000 prompt logprobs",
+        "2 requests for 256 copies of 4,000 prompt logprobs",
         _COMPLETIONS,
-        [{"prompt": [*range(100, 870)], "n": 256, "max_tokens": 1, "prompt_logprobs": 20}] * 2,
+        [{"prompt": [*range(100, 290)], "n": 256, "max_tokens": 1, "prompt_logprobs": 20}] * 2,
     )
-    wide = {"max_tokens": 4000, "ignore_eos": True, "logprobs": True, "top_logprobs": 1000}
+    wide = {"n": 64, "max_tokens": 780, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
     yield Load(
-        "4 million logprobs of a chat's reply",
+        "a million logprobs of a chat's replies",
         _CHAT,
         [{"messages": [{"role": "user", "content": "a"}], **wide}],
     )
+    digits = {"prompt": "1" * (2 << 20), "return_token_strs": True}
+    yield Load("3 texts of 2 million tokens for `/tokenize`", "/tokenize", [digits] * 3)
     yield Load(
-        "3 texts of 12 MB for `/tokenize`", "/tokenize", [{"prompt": "漢字" * (2 << 20)}] * 3
+        "3 bodies of 32 MB", _COMPLETIONS, [{"prompt": "漢字 " * 4_500_000, "max_tokens": 1}] * 3
     )
     yield Load(
         "3 chats of 90,000 messages",
@@ -177,8 +200,8 @@ def _cores_in_use(server: psutil.Process) -> float:
     return max(0, seconds() - before) / 0.5
 
 
-def main() -> None:
-    """Send each load in turn with small requests beside it, and print a table of their waits."""
+def main(pattern: str = "") -> None:
+    """Send each load whose name matches, with small requests beside it, and print their waits."""
     flags = "--load-format=dummy", f"--hf-overrides={json.dumps(_TINY)}", "--num-threads=1"
     numbers = itertools.count()
     with serving(*flags, "--max-num-batched-tokens=64") as (port, server):
@@ -186,6 +209,8 @@ def main() -> None:
         print(f"A small request alone takes {statistics.median(quiet) * 1000:.0f} ms.")
         print("| Beside | Status | Small requests | The longest | Peak memory | Cores afterwards |")
         for load in _loads():
+            if not re.search(pattern, load.name):
+                continue
             bodies = [json.dumps(body, ensure_ascii=False).encode() for body in load.bodies]
             with _under_the_cap(server) as sizes, ThreadPoolExecutor(len(bodies)) as pool:
                 replies = [pool.submit(_post, port, load.path, body) for body in bodies]
@@ -201,4 +226,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(*sys.argv[1:2])

@@ -42,7 +42,7 @@ def serve(
     max_concurrency: Annotated[
         int, Option(min=1, help="The most sequences that run or wait. More get a 429.")
     ] = 2048,
-    max_logprobs: Annotated[int, Option(min=-1, help="The most top tokens; -1 for all.")] = -1,
+    max_logprobs: Annotated[int, Option(min=-1, help="The most top tokens; -1 for all.")] = 20,
     trust_request_chat_template: Annotated[
         bool, Option("--trust-request-chat-template", help="Run templates that requests bring.")
     ] = False,
@@ -151,7 +151,8 @@ def keys_from_environment(*names: str) -> tuple[str, ...]:
     """
     from fd_backends.server.options import check_key
 
-    return tuple(check_key(name, os.environ[name]) for name in names if name in os.environ)[:1]
+    are_set = [name for name in names if name in os.environ]
+    return tuple(check_key(name, os.environ[name]) for name in are_set[:1])
 
 
 def _bind(host: str, port: int) -> socket.socket:

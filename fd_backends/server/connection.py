@@ -6,7 +6,7 @@ import asyncio
 import codecs
 import contextlib
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Final
 
 import async_timeout
@@ -174,24 +174,6 @@ class Connection(Response):
         headers = {"content-type": "application/json", "content-length": str(len(data))}
         await self._start(status, headers | ({"retry-after": "1"} if status == 429 else {}))
         await self.write(data, last=True)
-
-    async def write_pieces(self, batches: AsyncIterator[list[bytes]]) -> None:
-        """Send events as they are built. A piece may end in the middle of one."""
-        async for pieces in batches:
-            for piece in pieces:
-                await self.write(piece)
-                self._between_events = piece.endswith(b"\n\n")
-
-    async def send_json_in_pieces(self, batches: AsyncIterator[list[bytes]]) -> None:
-        """Send a whole reply as it is built. Only one of a single piece can state its length."""
-        if len(first := await anext(batches)) == 1:
-            return await self.send_json(first[0])
-        await self._start(200, {"content-type": "application/json"})
-        for piece in first:
-            await self.write(piece)
-            self._between_events = False
-        await self.write_pieces(batches)
-        return await self._send({"type": "http.response.body", "body": b""})
 
     async def start_stream(self, failure: Callable[[ApiError], bytes]) -> None:
         """Send the headers of server-sent events. `failure` encodes the events for an error."""

@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
+import msgspec
+
 from fd_backends.engine import Logprob
-from fd_backends.server.lazy_json import list_of
 from fd_backends.support.safe_output import MINUS_INFINITY
 from fd_backends.tokenizer.token_table import TokenTable
 
 Entry = dict[int, Logprob]
 """The logprobs at one position: its own token first, and then the top tokens in order."""
+
+
+def _encoded(position: Any) -> msgspec.Raw:
+    """One position as JSON, which takes less memory than its dicts and is quick to copy."""
+    return msgspec.Raw(msgspec.json.encode(position))
 
 
 def _value(logprob: Logprob) -> float:
@@ -34,7 +40,7 @@ def _by_rank(entry: Entry, top: int) -> list[tuple[int, Logprob]]:
     return sorted(_up_to(entry, top), key=lambda pair: pair[1].rank)
 
 
-def for_prompt(entries: Iterable[Entry | None], top: int, decodes: bool, lazy: bool) -> Any:
+def for_prompt(entries: Iterable[Entry | None], top: int, decodes: bool) -> list[msgspec.Raw]:
     """Format a prompt's logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
 
     def item(entry: Entry | None) -> dict[int, Any] | None:
@@ -47,10 +53,10 @@ def for_prompt(entries: Iterable[Entry | None], top: int, decodes: bool, lazy: b
             for id_, one in _up_to(entry, top)
         }
 
-    return list_of(lambda: map(item, entries), lazy)
+    return [_encoded(item(entry)) for entry in entries]
 
 
-def for_chat(entries: Sequence[Entry], top: int, as_ids: bool, lazy: bool) -> dict[str, Any]:
+def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]:
     """Format the logprobs of drawn tokens for a choice of a chat completion."""
 
     def token(id_: int, one: Logprob) -> dict[str, Any]:
@@ -64,23 +70,18 @@ def for_chat(entries: Sequence[Entry], top: int, as_ids: bool, lazy: bool) -> di
         best = [token(*pair) for pair in _by_rank(entry, top)[:top]]
         return token(*next(iter(entry.items()))) | {"top_logprobs": best}
 
-    return {"content": list_of(lambda: map(item, entries), lazy)}
+    return {"content": [_encoded(item(entry)) for entry in entries]}
 
 
 def for_completion(
     table: TokenTable,
     ids: Sequence[int],
-    entries: Callable[[], Iterable[Entry | None]],
+    entries: Iterable[Entry | None],
     offsets: list[int],
     top: int,
     as_ids: bool,
-    lazy: bool,
 ) -> dict[str, Any]:
     """Format the logprobs of some tokens for a choice of `/v1/completions`."""
-
-    def own_values() -> Iterator[float | None]:
-        for id_, entry in zip(ids, entries(), strict=True):
-            yield _value(entry[id_]) if entry else None
 
     def best(entry: Entry | None) -> dict[str, float] | None:
         values: dict[str, float] = {}
@@ -88,10 +89,14 @@ def for_completion(
             values.setdefault(_text(id_, one, as_ids), _value(one))
         return values if entry else None
 
+    own_values, top_values = [], []
+    for id_, entry in zip(ids, entries, strict=True):
+        own_values.append(_value(entry[id_]) if entry else None)
+        top_values.append(_encoded(best(entry)))
     own = (Logprob(0, 0, table.texts[id_], table.pieces[id_]) for id_ in ids)
     return {
         "tokens": [_text(id_, one, as_ids) for id_, one in zip(ids, own, strict=True)],
-        "token_logprobs": list_of(own_values, lazy),
-        "top_logprobs": list_of(lambda: map(best, entries()), lazy),
+        "token_logprobs": own_values,
+        "top_logprobs": top_values,
         "text_offset": offsets,
     }

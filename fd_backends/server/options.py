@@ -13,8 +13,10 @@ MOST_BODY_BYTES: Final = 32 << 20
 MOST_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
 MOST_EDITS: Final = 1 << 22
 MOST_SAMPLES: Final = 256
-MOST_LOGPROBS: Final = 1 << 22
-MOST_TOKENIZED_CHARACTERS: Final = 4 << 20
+MOST_LOGPROBS: Final = 1 << 20
+MAX_SEQUENCES: Final = 1024  # Half of the default queue, so that one request cannot fill it.
+MAX_PROMPT_TOKENS: Final = 1 << 21  # Over all sequences, since each may repeat or penalize its own.
+MAX_TOKENIZED_BYTES: Final = 2 << 20  # A byte may be a token, for which a tokenizer needs 300.
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -31,7 +33,7 @@ class ServerOptions:
     """The only key for the routes of `weights_dir`. Without it, a sole API key serves for them."""
     max_concurrency: int = 2048
     """The most sequences that are being read, queued, run or sent."""
-    max_logprobs: int = -1
+    max_logprobs: int = 20
     """The most top tokens at one position. -1 allows the whole vocabulary."""
     trust_request_chat_template: bool = False
     """Whether a request may bring its own chat template, which is a program."""

@@ -16,13 +16,14 @@ from fd_backends.engine.outputs import routed_experts
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.constraints import GUIDED_DECODING_IS_OFF, one_constraint, read_constraints
-from fd_backends.server.logprob_memory import (
-    PROMPT_LOGPROB_BYTES,
-    SAMPLED_LOGPROB_BYTES,
-    USUAL_TOP_LOGPROBS,
-)
 from fd_backends.server.messages import chat_options, read_chat
-from fd_backends.server.options import MOST_EDITS, MOST_LOGPROBS, ServerOptions
+from fd_backends.server.options import (
+    MAX_PROMPT_TOKENS,
+    MAX_SEQUENCES,
+    MOST_EDITS,
+    MOST_LOGPROBS,
+    ServerOptions,
+)
 from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.generation import (
     ChatCompletionRequest,
@@ -66,8 +67,6 @@ class ParsedRequest:
     echo_offsets: list[list[int] | None] = field(default_factory=list)
     """For each prompt that was given as text, where its tokens start in that text."""
     is_guided: bool = False
-    logprob_bytes: int = 0
-    """What its logprobs may take in memory, if it asks for more top tokens than is usual."""
     aliases: dict[str, str] = field(default_factory=dict)
     """The request's own names for fields of `SamplingParams`."""
     repeated_fields: dict[str, Any] = field(default_factory=dict)
@@ -124,6 +123,9 @@ class RequestParser:
         with parsed.errors_under_aliases():
             ids = self._ids(body.prompt_token_ids or chat.prompt, body.add_special_tokens)
         ids += token_ids("completion_token_ids", body.completion_token_ids, self._engine.vocab_size)
+        _check_prompt_tokens(len(ids), parsed.samples)
+        if sampling.get("max_tokens") is None:
+            sampling |= self._length_for_logprobs(parsed, len(ids))
         parsed.echoes = [chat.continued]
         parsed.starts_text = not (body.continue_final_message or body.completion_token_ids)
         return self._finish(body, client, parsed, sampling, [ids], chat)
@@ -141,7 +143,10 @@ class RequestParser:
         several = isinstance(given, list) and isinstance(given[0], str | list)
         prompts = given if several else [given]
         self._check_sequences(len(prompts) * parsed.samples)
-        ids = [self._ids(prompt, body.add_special_tokens) for prompt in prompts]
+        ids, total = [], 0
+        for prompt in prompts:
+            ids.append(self._ids(prompt, body.add_special_tokens))
+            _check_prompt_tokens(total := total + len(ids[-1]), parsed.samples)
         parsed.echoes = [
             prompt if isinstance(prompt, str) else self._engine.tokenizer.decode(tokens)
             for prompt, tokens in zip(prompts, ids, strict=True)
@@ -180,11 +185,23 @@ class RequestParser:
         return parsed, sampling
 
     def _check_sequences(self, count: int) -> None:
-        if count > (most := self._options.max_concurrency):
+        if count > (most := min(self._options.max_concurrency, MAX_SEQUENCES)):
             raise InvalidRequestError(
                 "n",
                 f"the request asks for {count:,} replies, and the server takes {most:,} at once",
             )
+
+    def _length_for_logprobs(self, parsed: ParsedRequest, prompt_length: int) -> dict[str, int]:
+        """The `max_tokens` of a chat that gives none, if its logprobs could exceed their limit."""
+        if parsed.logprobs is None:
+            return {}
+        room = MOST_LOGPROBS // parsed.samples
+        if parsed.prompt_logprobs is not None:
+            room -= prompt_length * (parsed.prompt_logprobs + 1)
+        most = max(1, room // (parsed.logprobs + 1))
+        if most >= self._engine.max_sequence_length - prompt_length:
+            return {}
+        return {"max_tokens": min(most, self._default_max_tokens or most)}
 
     def _top(self, name: str, value: int) -> int:
         size, most = self._engine.vocab_size, self._options.max_logprobs
@@ -225,7 +242,7 @@ class RequestParser:
         with parsed.errors_under_aliases():
             guided = one_constraint(constraints, self._options)
             params = SamplingParams(**sampling, logprobs=parsed.logprobs, guided_decoding=guided)
-            parsed.logprob_bytes = self._check_volume(params, prompts, parsed.echo)
+            self._check_volume(params, prompts, parsed.echo)
             for ids in prompts:
                 request, parsed.call_patterns, parsed.answer_tags = translate(
                     self._engine,
@@ -240,9 +257,9 @@ class RequestParser:
         parsed.is_guided = guided is not None or parsed.call_patterns is not None
         return parsed
 
-    def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> int:
-        """Refuse a request that is too large, and return its `logprob_bytes`."""
-        size = positions = 0
+    def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:
+        """Refuse a request whose edits or whose reply would be too large."""
+        positions = 0
         edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
         if edits * len(prompts) > MOST_EDITS:
             raise InvalidRequestError(
@@ -258,12 +275,6 @@ class RequestParser:
             for name, count in (("logprobs", new_tokens), ("prompt_logprobs", scored)):
                 if (top := getattr(params, name)) is not None:
                     volumes["logprobs" if echo else name] += params.n * count * (top + 1)
-                    each = (
-                        SAMPLED_LOGPROB_BYTES * params.n
-                        if name == "logprobs"
-                        else PROMPT_LOGPROB_BYTES
-                    )
-                    size += count * (top + 1) * each if top > USUAL_TOP_LOGPROBS else 0
         if params.return_routed_experts and (layers := self._engine.expert_layers):
             routed_experts.check_volume(layers, positions)
         if (volume := sum(volumes.values())) > MOST_LOGPROBS:
@@ -272,4 +283,12 @@ class RequestParser:
                 f"the reply could hold {volume:,} logprobs, and the limit is {MOST_LOGPROBS:,}; "
                 "ask for fewer top tokens, prompts, samples or max_tokens",
             )
-        return size
+
+
+def _check_prompt_tokens(count: int, samples: int) -> None:
+    if count * samples > MAX_PROMPT_TOKENS:
+        raise InvalidRequestError(
+            "n" if samples > 1 else "prompt",
+            f"{count:,} prompt tokens times n={samples} exceed the limit of {MAX_PROMPT_TOKENS:,}; "
+            "divide the prompts or samples between several requests",
+        )

@@ -26,6 +26,7 @@ from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import ToolCallParser, write_call
 
 _DONE: Final = b"data: [DONE]\n\n"
+_EXPERT_IDS_PER_VALUE: Final = 256  # So many take about as long to write as one logprob.
 
 
 def _as_npy_in_base64(array: NDArray[Any]) -> str:
@@ -44,8 +45,6 @@ class ReplyWriter(ABC):
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         self.failed: list[CompletionOutput] = []
         """The last output of each sample that ended with an error."""
-        self.is_lazy = False
-        """Whether logprobs are left for `json_pieces` to build as the reply is sent."""
         self._parsed = parsed
         self._engine = engine
         self._head = {
@@ -72,6 +71,22 @@ class ReplyWriter(ABC):
         """Return the fields that only the first chunk has at its top level."""
         warnings = self._parsed.warnings + first.warnings
         return {"warnings": warnings} if warnings else {}
+
+    def count_values(self, deltas: Mapping[int, RequestOutput]) -> int:
+        """About how many tokens and logprobs the chunks for these deltas will hold."""
+        parsed, values = self._parsed, 0
+        scores_prompt = parsed.prompt_logprobs is not None
+        repeats_prompt = parsed.echo or parsed.return_token_ids or scores_prompt
+        per_token = 1 + max(parsed.prompt_logprobs or 0, parsed.logprobs or 0)
+        for number, result in deltas.items():
+            for output in result.outputs:
+                values += len(output.token_ids) * (1 + (parsed.logprobs or 0))
+                if output.routed_experts is not None:
+                    values += output.routed_experts.size // _EXPERT_IDS_PER_VALUE
+                index = number * parsed.samples + output.index
+                if repeats_prompt and index not in self._started_choices:
+                    values += len(result.prompt_token_ids) * per_token
+        return values
 
     def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[dict[str, Any]]:
         """Make a chunk for each choice that has a delta. The keys are the prompts' numbers."""
@@ -103,6 +118,14 @@ class ReplyWriter(ABC):
         chunks = self.chunks(dict(sorted(results.items())))
         choices = [chunk["choices"][0] for chunk in chunks]
         return chunks[0] | {"choices": choices, "usage": self._usage()}
+
+    def encode_whole(self, results: Mapping[int, RequestOutput]) -> bytes:
+        """Encode `whole` one choice at a time: encoding holds the GIL, and joining does not."""
+        reply, encode = self.whole(results), msgspec.json.encode
+        if len(reply.get("choices", ())) < 2:
+            return encode(reply)
+        choices = [part for choice in reply.pop("choices") for part in (b",", encode(choice))]
+        return b"".join([b'{"choices":[', *choices[1:], b"],", encode(reply)[1:]])
 
     def failure_of_all(self) -> ApiError | None:
         """If all samples have failed, the first error: a 500 if the engine caused it, or a 400."""
@@ -178,7 +201,7 @@ class ReplyWriter(ABC):
             choice["prompt_logprobs"] = None
         if first and first.prompt_logprobs and parsed.prompt_logprobs is not None:
             choice["prompt_logprobs"] = logprobs.for_prompt(
-                first.prompt_logprobs, parsed.prompt_logprobs, parsed.decodes_tokens, self.is_lazy
+                first.prompt_logprobs, parsed.prompt_logprobs, parsed.decodes_tokens
             )
         if first and first.prompt_entropy:
             choice["prompt_entropy"] = first.prompt_entropy
@@ -254,9 +277,7 @@ class ChatWriter(ReplyWriter):
         message |= self._token_ids(output, first)
         if parsed.logprobs is not None:
             entries = output.logprobs or ()
-            body["logprobs"] = logprobs.for_chat(
-                entries, parsed.logprobs, parsed.tokens_as_ids, self.is_lazy
-            )
+            body["logprobs"] = logprobs.for_chat(entries, parsed.logprobs, parsed.tokens_as_ids)
         return body
 
 
@@ -295,11 +316,10 @@ class CompletionWriter(ReplyWriter):
         lists = logprobs.for_completion(
             table,
             ids,
-            lambda: chain(echoed, entries),
+            chain(echoed, entries),
             offsets,
             parsed.logprobs,
             parsed.tokens_as_ids,
-            self.is_lazy,
         )
         return body | {"logprobs": lists}
 

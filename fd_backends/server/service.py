@@ -6,9 +6,8 @@ import asyncio
 import contextlib
 import logging
 import traceback
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from functools import partial
-from itertools import islice
 from typing import Any, Final, TypeVar
 
 import msgspec
@@ -19,8 +18,6 @@ from fd_backends.server.connection import Connection, parse
 from fd_backends.server.errors import ApiError
 from fd_backends.server.gil import SWITCHING
 from fd_backends.server.lanes import Lanes
-from fd_backends.server.lazy_json import json_pieces
-from fd_backends.server.logprob_memory import LogprobMemory
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.parsed_request import ParsedRequest
 from fd_backends.server.protocol.base import Body
@@ -31,7 +28,6 @@ logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
 _MOST_VALUES_ON_THE_LOOP: Final = 1024
-_EXPERT_IDS_PER_VALUE: Final = 256  # So many take about as long to write as one logprob.
 _SMALL_REPLY_BYTES: Final = 256 << 10
 _MOST_UNSENT_BYTES: Final = 256 << 20
 
@@ -46,7 +42,6 @@ class Service:
         self._num_reserved = 0
         self._unsent_bytes = 0
         self._lanes = Lanes()
-        self._logprob_memory = LogprobMemory()
 
     async def prepare(self, connection: Connection, work: Callable[[bytearray], _T]) -> _T:
         """Read a request's body, and run `work` on it in a thread of the lane for its size."""
@@ -94,10 +89,16 @@ class Service:
 
         async def handle(connection: Connection) -> None:
             self.stepping.check_health()
-            with self._reserve(1):
+            with contextlib.ExitStack() as places:
+                places.enter_context(self._reserve(1))
                 parsed = await self.prepare(connection, parse_request)
-                with self._reserve(len(parsed.requests) * parsed.samples - 1):
-                    await connection.unless_client_leaves(self._run(connection, parsed, writer))
+                places.enter_context(self._reserve(len(parsed.requests) * parsed.samples - 1))
+
+                async def run() -> None:
+                    await self._run(connection, parsed, writer)
+                    places.close()  # Now, or the client's next request could find them taken.
+
+                await connection.unless_client_leaves(run())
 
         return self.connection(handle)
 
@@ -125,14 +126,11 @@ class Service:
         await self.stepping.unless_ended(_wait_for_grammars(parsed))
         writer = kind(parsed, self._engine, self._options.model_names[0])
         mailbox = Mailbox(parsed.requests, connection.arrival, stream=parsed.stream)
-        if parsed.logprob_bytes:
-            await self.stepping.unless_ended(self._logprob_memory.take(parsed.logprob_bytes))
         try:
             self.stepping.submit(parsed.requests, mailbox)
-            await (_stream if parsed.stream else _send_whole)(connection, parsed, mailbox, writer)
+            await (_stream if parsed.stream else _send_whole)(connection, mailbox, writer)
         finally:
             self.stepping.withdraw(mailbox)
-            self._logprob_memory.give_back(parsed.logprob_bytes)
 
 
 def _forget_locals(error: BaseException | None) -> None:
@@ -156,70 +154,43 @@ def _raise_if_all_failed(writer: ReplyWriter) -> None:
         raise failure
 
 
-async def _send_whole(
-    connection: Connection, parsed: ParsedRequest, mailbox: Mailbox, writer: ReplyWriter
-) -> None:
-    results = await mailbox.take()
-
-    def pieces() -> Iterator[bytes]:
-        reply = writer.whole(results)
-        _raise_if_all_failed(writer)
-        yield from json_pieces(reply)
-        _free_logprobs(results)
-
-    writer.is_lazy = not _is_quick_to_write(parsed, results)
-    if writer.is_lazy:
-        await connection.send_json_in_pieces(_built_off_the_loop(pieces()))
-    else:
-        await connection.send_json(b"".join(pieces()))
+async def _send_whole(connection: Connection, mailbox: Mailbox, writer: ReplyWriter) -> None:
+    reply = await _encode_next(mailbox, writer, writer.encode_whole)
+    _raise_if_all_failed(writer)
+    await connection.send_json(reply)
 
 
-async def _stream(
-    connection: Connection, parsed: ParsedRequest, mailbox: Mailbox, writer: ReplyWriter
-) -> None:
-    def pieces(deltas: dict[int, RequestOutput]) -> Iterator[bytes]:
-        for chunk in writer.chunks(deltas):
-            yield from json_pieces(chunk, writer.event_start(chunk), b"\n\n")
-        _free_logprobs(deltas)
+async def _stream(connection: Connection, mailbox: Mailbox, writer: ReplyWriter) -> None:
+    def encode(deltas: dict[int, RequestOutput]) -> bytes:
+        return writer.encode(writer.chunks(deltas))
 
     await connection.start_stream(writer.failure)
     await connection.write(writer.encode(writer.opening()))
     while not mailbox.exhausted:
-        deltas = await mailbox.take()
-        writer.is_lazy = not _is_quick_to_write(parsed, deltas)
-        if writer.is_lazy:
-            await connection.write_pieces(_built_off_the_loop(pieces(deltas)))
-        else:
-            await connection.write(writer.encode(writer.chunks(deltas)))
+        await connection.write(await _encode_next(mailbox, writer, encode))
     _raise_if_all_failed(writer)
     await connection.write(writer.ending(), last=True)
 
 
-def _is_quick_to_write(parsed: ParsedRequest, outputs: dict[int, RequestOutput]) -> bool:
-    """Whether these are few enough tokens and logprobs to be written on the event loop."""
-    values = 0
-    for result in outputs.values():
-        values += sum(len(one.token_ids) for one in result.outputs) * (1 + (parsed.logprobs or 0))
-        routed = (one.routed_experts for one in result.outputs)
-        values += sum(ids.size for ids in routed if ids is not None) // _EXPERT_IDS_PER_VALUE
-        if result.prompt_logprobs or (parsed.return_token_ids and not parsed.stream):
-            top = max(parsed.prompt_logprobs or 0, parsed.logprobs or 0)
-            values += parsed.samples * len(result.prompt_token_ids) * (1 + top)
-    return values <= _MOST_VALUES_ON_THE_LOOP
+async def _encode_next(
+    mailbox: Mailbox, writer: ReplyWriter, encode: Callable[[dict[int, RequestOutput]], bytes]
+) -> bytes:
+    """Wait for a request's next outputs, and encode them: in another thread, if they are many."""
+    outputs = await mailbox.take()
+    if writer.count_values(outputs) <= _MOST_VALUES_ON_THE_LOOP:
+        return encode(outputs)
 
-
-async def _built_off_the_loop(pieces: Iterator[bytes]) -> AsyncIterator[list[bytes]]:
-    """Build a reply in another thread, two pieces at a time. Fewer than two are its last."""
-    while True:
+    def encode_and_free() -> bytes:
         with SWITCHING.frequent():
-            some = await asyncio.to_thread(lambda: [*islice(pieces, 2)])
-        yield some
-        if len(some) < 2:
-            return
+            encoded = encode(outputs)
+            _free_logprobs(outputs)
+        return encoded
+
+    return await asyncio.to_thread(encode_and_free)
 
 
 def _free_logprobs(results: dict[int, RequestOutput]) -> None:
-    """Free them one token at a time, since freeing millions in one go would hold the GIL."""
+    """Free them one token at a time, since freeing a million in one go would hold the GIL."""
     for result in results.values():
         for output in result.outputs:
             while output.logprobs:

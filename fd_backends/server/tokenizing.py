@@ -2,25 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from functools import partial
 from typing import Any, Final
-
-import msgspec
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
 from fd_backends.server.gil import rest_after
 from fd_backends.server.messages import read_chat
-from fd_backends.server.options import MOST_TOKENIZED_CHARACTERS, ServerOptions
+from fd_backends.server.options import MAX_TOKENIZED_BYTES, ServerOptions
 from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
 from fd_backends.server.sampling_fields import token_ids
-from fd_backends.server.text_windows import encode_in_windows
-from fd_backends.tokenizer import Tokenizer
 
-_CHARACTERS_AT_ONCE: Final = 1 << 16
-_MOST_DETOKENIZED_BYTES: Final = 4 * MOST_TOKENIZED_CHARACTERS  # All that `/tokenize` can take.
+_MOST_DETOKENIZED_BYTES: Final = 16 << 20
 
 
 def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> dict[str, Any]:
@@ -34,49 +27,19 @@ def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> d
         raise InvalidRequestError(name, MISSING)
     else:
         text = body.prompt
-    if len(text) > MOST_TOKENIZED_CHARACTERS:
-        raise InvalidRequestError(name, f"has more than {MOST_TOKENIZED_CHARACTERS:,} characters")
+    if (size := len(text.encode())) > MAX_TOKENIZED_BYTES:
+        raise InvalidRequestError(
+            name, f"has {size:,} bytes, and the limit is {MAX_TOKENIZED_BYTES:,}; send it in parts"
+        )
     add_special = name == "prompt" if body.add_special_tokens is None else body.add_special_tokens
-    count, ids, strings = 0, _JsonList(), _JsonList()
-    for run in _encode(tokenizer, name, text, add_special):
-        count += len(run)
-        ids.extend(run)
-        if body.return_token_strs:
-            strings.extend(tokenizer.loaded.convert_ids_to_tokens(run))
+    ids = tokenizer.encode(text, add_special_tokens=add_special)
+    strings = tokenizer.loaded.convert_ids_to_tokens(ids) if body.return_token_strs else None
     return {
-        "count": count,
+        "count": len(ids),
         "max_model_len": engine.options.max_model_len,
-        "tokens": ids.close(),
-        "token_strs": strings.close() if body.return_token_strs else None,
+        "tokens": ids,
+        "token_strs": strings,
     }
-
-
-class _JsonList:
-    """A list that is kept as JSON, in a fraction of the memory that Python objects would take."""
-
-    def __init__(self) -> None:
-        self._json = bytearray(b"[")
-
-    def extend(self, values: list[Any]) -> None:
-        """Add some values at the end."""
-        if values:
-            self._json += b"," * (len(self._json) > 1) + msgspec.json.encode(values)[1:-1]
-
-    def close(self) -> msgspec.Raw:
-        """End the list, and return it in the form that msgspec writes out as it is."""
-        self._json += b"]"
-        return msgspec.Raw(memoryview(self._json))
-
-
-def _encode(tokenizer: Tokenizer, field: str, text: str, add_special: bool) -> Iterator[list[int]]:
-    """Yield a text's token ids in runs, with the special tokens that belong around it."""
-    if len(text) <= _CHARACTERS_AT_ONCE:
-        yield tokenizer.encode(text, add_special_tokens=add_special)
-        return
-    before, after = tokenizer.frame() if add_special else ([], [])
-    yield before
-    yield from encode_in_windows(field, text, partial(tokenizer.encode, add_special_tokens=False))
-    yield after
 
 
 def detokenize(engine: Engine, body: DetokenizeRequest) -> dict[str, str]:

@@ -97,7 +97,8 @@ def serve(make_llm):
 
 @pytest.fixture(scope="session")
 def tiny(model, plugins):
-    with LLM(model.folder, backend="cpu", plugins=plugins) as llm, running(llm) as server:
+    llm = LLM(model.folder, backend="cpu", plugins=plugins)
+    with llm, running(llm, max_logprobs=-1) as server:
         yield server
 
 

@@ -1,5 +1,6 @@
 """Clients that leave, stall or ask too much, a device that fails, and the process's own life."""
 
+import asyncio
 import json
 import os
 import queue
@@ -78,8 +79,8 @@ def test_a_hang_up_frees_the_request_by_the_next_step(serve, monkeypatch, stream
 
 
 def test_a_reader_that_stalls_delays_nobody_and_is_dropped(serve):
-    server = serve(max_concurrency=2, client_timeout=1)
-    with server.open_raw(stream=True, logprobs=-1, **LONG):
+    server = serve(max_concurrency=2, client_timeout=1, max_logprobs=-1)
+    with server.open_raw(stream=True, logprobs=300, **LONG):
         until(lambda: server.metric("generation_tokens_total") > 0)
         assert server.complete().status_code == 200
         until(lambda: server.complete(n=2, max_tokens=1).status_code == 200)  # It was dropped.
@@ -114,6 +115,33 @@ def test_a_full_queue_answers_429_and_the_metrics_show_it(serve, make_llm, monke
     assert server.complete(n=4).json()["error"]["param"] == "n"
     names = "generation_tokens_total", "prompt_tokens_total", "time_to_first_token_seconds_count"
     assert [*map(server.metric, names), server.metric("refused_requests_total")] == [12, 1, 1, 2]
+
+
+def test_a_place_in_the_queue_is_free_as_soon_as_its_reply_is_sent(serve):
+    statuses = []
+
+    def asks_again_at_once(app):
+        async def wrapped(scope, receive, send):
+            async def ask():
+                transport = httpx.ASGITransport(app)
+                async with httpx.AsyncClient(transport=transport, base_url="http://app") as http:
+                    reply = await http.post("/v1/completions", json={"prompt": "the"})
+                statuses.append(reply.status_code)
+
+            async def send_and_ask(message):
+                await send(message)
+                if message["type"] == "http.response.body" and not message["more_body"]:
+                    asking.append(asyncio.create_task(ask()))
+
+            asking = []
+            await app(scope, receive, send_and_ask)
+            await asyncio.gather(*asking)
+
+        return wrapped
+
+    serve(wrap=asks_again_at_once, max_concurrency=1).complete()
+    until(lambda: statuses)
+    assert statuses == [200]
 
 
 def test_preemptions_are_counted(serve, make_llm):

@@ -22,12 +22,12 @@ from fd_backends.server import (
     http_server,
     json_limits,
     lanes,
-    logprob_memory,
+    parsed_request,
     service,
-    text_windows,
     tokenizing,
 )
 from fd_backends.server.errors import ApiError
+from fd_backends.server.replies import ReplyWriter
 from tests.server.conftest import Running, chunks_of, until
 
 
@@ -41,7 +41,7 @@ def test_every_overflow_of_the_context_has_openais_code_and_sentence(serve, make
         server.complete([5] * 65),
         server.complete([5] * 64),
         server.complete(["fine", "x" * 100]),
-        server.complete("x" * 20_000, prompt_logprobs=-1),
+        server.complete("x" * 20_000, prompt_logprobs=20),
         server.complete([5] * 60, min_tokens=10),
     ):
         error = response.json()["error"]
@@ -84,27 +84,6 @@ def test_entries_are_counted_only_outside_strings(entry, most, name):
         json_limits.check_json_size(entry * (most + 1))
 
 
-@pytest.mark.parametrize("kind", ["bytes", "digit groups", "spaces"])
-def test_windows_give_the_ids_of_the_whole_text(monkeypatch, kind):
-    monkeypatch.setattr(text_windows, "_WINDOW", 401)
-    monkeypatch.setattr(text_windows, "_OVERLAP", 200)
-    parts = "the cat sat, then left. " * 40, "1" * 2000, " " * 1500, "漢字\n" * 300, "ab" * 900
-    core, splitters = tokenizers.Tokenizer(tokenizers.models.BPE()), tokenizers.pre_tokenizers
-    core.pre_tokenizer = {
-        "bytes": splitters.ByteLevel(),
-        "digit groups": splitters.Split(tokenizers.Regex(r"\d{1,3}| ?\p{L}+"), "isolated"),
-        "spaces": splitters.Metaspace(prepend_scheme="first", split=False),
-    }[kind]
-    trainer = tokenizers.trainers.BpeTrainer(max_token_length=9, show_progress=False)
-    core.train_from_iterator([part[:60] for part in parts], trainer)
-    text, lengths = "".join(parts), []
-    runs = text_windows.encode_in_windows(
-        "prompt", text, lambda part: lengths.append(len(part)) or core.encode(part).ids
-    )
-    assert [id_ for run in runs for id_ in run] == core.encode(text).ids
-    assert max(lengths) < 1100
-
-
 def test_a_long_text_is_tokenized_as_the_tokenizer_does(serve, monkeypatch):
     server, text = serve(), "the cat <|turn|> 漢字 " * 4000
     core = server.llm.engine.tokenizer.loaded.backend_tokenizer
@@ -116,6 +95,8 @@ def test_a_long_text_is_tokenized_as_the_tokenizer_does(serve, monkeypatch):
     whole = core.encode(text)
     assert (reply["tokens"], reply["token_strs"]) == (whole.ids, whole.tokens)
     assert reply["count"] == len(whole.ids)
+    refused = server.http.post("/tokenize", json={"prompt": "漢" * 700_000})
+    assert "has 2,100,000 bytes, and the limit is 2,097,152" in refused.json()["error"]["message"]
     monkeypatch.setattr(tokenizing, "_MOST_DETOKENIZED_BYTES", 13)
     refused = server.http.post("/detokenize", json={"tokens": whole.ids[-1:] * 2})
     assert "stand for 14 bytes" in refused.json()["error"]["message"]
@@ -257,14 +238,35 @@ def test_a_users_control_token_stays_text_in_a_long_chat(tiny):
     assert tokens == tokenizer.encode(prompt, add_special_tokens=False)
 
 
-def test_requests_for_many_top_logprobs_take_turns(serve, monkeypatch):
-    monkeypatch.setattr(logprob_memory, "_MOST_BYTES", 1 << 20)
-    server = serve()
-    wide = {"logprobs": 100, "ignore_eos": True, "stream": True}
-    with server.open_raw(max_tokens=2000, n=8, **wide) as first, ThreadPoolExecutor(1) as pool:
-        until(lambda: server.metric("generation_tokens_total"))
-        second = pool.submit(server.complete, max_tokens=50, **wide)
-        assert server.complete(max_tokens=50, logprobs=20).status_code == 200
-        assert not second.done()
-        first.close()
-        assert second.result().status_code == 200
+@pytest.mark.parametrize(
+    ("fields", "cause"),
+    [
+        ({"logprobs": 21}, "is 21, and --max-logprobs is 20"),
+        ({"logprobs": 20, "n": 256, "max_tokens": 200}, "could hold 1,075,200 logprobs"),
+        ({"prompt": [[5]] * 5, "n": 205}, "1,025 replies, and the server takes 1,024"),
+        ({"prompt": [[5] * 300] * 2, "n": 2}, "600 prompt tokens times n=2 exceed"),
+        ({"prompt": [[5] * 300] * 9}, "1,200 prompt tokens times n=1 exceed"),
+    ],
+)
+def test_a_request_beyond_a_limit_is_told_which(serve, monkeypatch, fields, cause):
+    monkeypatch.setattr(parsed_request, "MAX_PROMPT_TOKENS", 1000)
+    assert cause in serve().complete(**fields).json()["error"]["message"]
+
+
+def test_a_chat_without_max_tokens_ends_at_the_limit_on_logprobs(tiny, monkeypatch):
+    monkeypatch.setattr(parsed_request, "MOST_LOGPROBS", 100)
+    reply = tiny.chat(max_tokens=None, n=2, logprobs=True, top_logprobs=4, ignore_eos=True).json()
+    ends = [(len(one["logprobs"]["content"]), one["finish_reason"]) for one in reply["choices"]]
+    assert ends == [(10, "length")] * 2
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("field", ["echo", "return_token_ids", "prompt_logprobs"])
+def test_copies_of_a_prompt_are_written_off_the_event_loop(serve, monkeypatch, field, stream):
+    loops, choice = [], ReplyWriter._choice
+    monkeypatch.setattr(
+        ReplyWriter, "_choice", lambda *a: loops.append(asyncio._get_running_loop()) or choice(*a)
+    )
+    asked = {field: 0 if field == "prompt_logprobs" else True}
+    serve(max_num_seqs=1).complete([5] * 1100, n=3, max_tokens=1, stream=stream, **asked)
+    assert loops == [None] * 3

@@ -20,7 +20,10 @@ def model(either_model):
 
 @pytest.fixture(scope="module")
 def tiny(model, plugins):
-    with LLM(model.folder, backend="cpu", plugins=plugins) as llm, running(llm) as server:
+    with (
+        LLM(model.folder, backend="cpu", plugins=plugins) as llm,
+        running(llm, max_logprobs=-1) as server,
+    ):
         yield server
 
 
@@ -323,14 +326,13 @@ def test_a_chat_starts_a_text_and_a_completion_continues_one(tiny):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-def test_a_reply_that_is_written_in_pieces_has_the_librarys_logprobs(tiny, llm, stream):
+def test_a_reply_that_is_written_off_the_loop_has_the_librarys_logprobs(tiny, llm, stream):
     prompt, top = PROMPT * 40, 300
     asked = {"max_tokens": 60, "ignore_eos": True, "logprobs": top, "prompt_logprobs": top}
     [expected] = llm.generate([prompt], SamplingParams(seed=1, **asked))
     reply = tiny.complete(
         prompt, stream=stream, echo=True, return_tokens_as_token_ids=True, **asked
     )
-    assert "content-length" not in reply.headers
     choices = [one["choices"][0] for one in (chunks_of(reply) if stream else [reply.json()])]
     entries = expected.prompt_logprobs[1:] + expected.outputs[0].logprobs
     listed = [one for choice in choices for one in choice["logprobs"]["top_logprobs"]]

@@ -66,7 +66,7 @@ def prepare(
         raise InvalidRequestError("stream", "must be false in a batch")
     body = {**defaults, "max_output_tokens" if url == _RESPONSE else "max_tokens": max_tokens}
     body |= {key: value for key, value in given.items() if value is not None}
-    options = ServerOptions(model_names=(model,))
+    options = ServerOptions(model_names=(model,), max_logprobs=-1)
     parser = RequestParser(engine, options)
     kind: type[replies.ReplyWriter]
     if url == _CHAT:
@@ -98,7 +98,7 @@ def refusal(line: Line, error: Exception) -> dict[str, Any]:
 def _summarize(line: Line, writer: Any, results: list[RequestOutput]) -> dict[str, Any]:
     for result in results:
         result.num_cached_tokens = result.num_drafted_tokens = result.num_accepted_tokens = 0
-    body = msgspec.to_builtins(writer.whole(dict(enumerate(results))))
+    body = msgspec.json.decode(msgspec.json.encode(writer.whole(dict(enumerate(results)))))
     for key in ("prompt_tokens_details", "completion_tokens_details"):
         body["usage"].pop(key, None)
     failure = writer.failure_of_all()

@@ -45,7 +45,6 @@ class ResponseWriter(ChatWriter):
         return self._numbered([{"type": name, "response": self._response} for name in names])
 
     def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[Event]:
-        self.is_lazy = False  # A reply has at most 20 top tokens, and several events repeat them.
         for result in deltas.values():
             self._token_ids_so_far += [id_ for one in result.outputs for id_ in one.token_ids]
         return self._numbered(
