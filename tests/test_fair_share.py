@@ -71,10 +71,11 @@ def test_calls_within_their_share_run_whole_and_in_order_of_arrival(make_llm):
     assert engine.stats().num_preemptions == 0
 
 
-def test_the_samples_of_a_long_prompt_hash_it_once(make_llm, monkeypatch):
+def test_the_samples_of_a_long_prompt_hash_it_once_before_any_step(make_llm, monkeypatch):
     engine, read, tokens = make_llm(max_num_batched_tokens=64).engine, [], Sequence.tokens
     monkeypatch.setattr(Sequence, "tokens", lambda *a: read.append(a[2] - a[1]) or tokens(*a))
     add_call(engine, "large", [[5] * 321], dataclasses.replace(ONE, n=16))
+    assert sum(read) == 320
     drain(engine)
     assert sum(read) == 320 + 321 + 15  # For the hashes, the prefill, and each other first row.
 

@@ -156,6 +156,8 @@ class InputProcessor:
         except HookError as error:
             field = "observers" if isinstance(error.hook, Observer) else "logits_processors"
             raise InvalidRequestError(field, str(error)) from error
+        if self.options.enable_prefix_caching and self.options.block_size:
+            sequences[0].hash_prompt(self.options.block_size)
         guided = params.guided_decoding
         state = RequestState(
             request_id=request_id,

@@ -138,6 +138,11 @@ class Sequence:
             return output[start - len(prompt) : end - len(prompt)]
         return [*prompt[start:end], *output[: max(0, end - len(prompt))]]
 
+    def hash_prompt(self, block_size: int) -> None:
+        """Make the keys of the prompt's blocks now, so that no step has to."""
+        if blocks := len(self.prompt) // block_size:
+            self.prefix_hash(blocks - 1, block_size)
+
     def share_prompt_hashes(self, sibling: Sequence) -> None:
         """Use the hashes of another sample of the request, so that the prompt is hashed once."""
         self._prompt_hashes = sibling._prompt_hashes
