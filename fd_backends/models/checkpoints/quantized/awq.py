@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Iterable
 from typing import Final
 
 import numpy as np
@@ -23,14 +24,16 @@ _FIELDS: Final = np.array([0, 4, 1, 5, 2, 6, 3, 7])
 
 
 class Awq(CheckpointFormat):
-    """Reads the checkpoints of AutoAWQ. Their channel scales are part of the stored weights."""
+    """Reads the checkpoints of AutoAWQ and AutoRound. Channel scales are part of the weights."""
 
     method = "awq"
 
-    def __init__(self, options: Options) -> None:
+    def __init__(self, options: Options, other_sizes: Iterable[object] = ()) -> None:
         options.choose("bits", "w_bit", among=[4], default=4)
         size = options.group_size("group_size", "q_group_size", default=128)
-        options.choose("zero_point", among=[True], default=True)
+        self._sizes = {size, *(one for one in other_sizes if isinstance(one, int))}
+        # A symmetric checkpoint stores its zero points too.
+        options.choose("zero_point", among=(True, False), default=True)
         for name in ("version", "format", "checkpoint_format"):
             options.choose(name, among=["gemm"], default="gemm")
         options.choose("pack_dtype", among=["int32"], default="int32")
@@ -46,7 +49,7 @@ class Awq(CheckpointFormat):
         if not module.has("qweight"):
             return None
         inputs, words = module.expect("qweight", ["I32"], None, None)
-        size = min(self.usual.group_size or inputs, inputs)
+        size = module.group_size(self._sizes, inputs)
         count = -(-inputs // size)
         module.expect("qzeros", ["I32"], count, words)
         scale_format = module.expect_scales("scales", count, 8 * words)

@@ -5,13 +5,30 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Floats, Ints, ModelError, QuantizedFormat, QuantizedRows
 from fd_backends.models.checkpoints.formats import FORMATS, StoredTensors
+
+AUTO_ROUND_NOTES: Final = (
+    "amp", "autoround_version", "batch_size", "block_name_to_quantize", "dataset",
+    "enable_minmax_tuning", "enable_norm_bias_tuning", "enable_quanted_input",
+    "gradient_accumulate_steps", "iters", "low_gpu_mem_usage", "lr", "minmax_lr", "model_free",
+    "nsamples", "provider", "quant_block_list", "scale_dtype", "seqlen", "to_quant_block_names",
+    "train_bs",
+)  # fmt: skip
+"""What AutoRound writes into each of its exports about how it calibrated them."""
+ACTIVATION_OPTIONS: Final = (
+    "act_bits",
+    "act_data_type",
+    "act_dynamic",
+    "act_group_size",
+    "act_sym",
+)
+"""How AutoRound would round activations, which stay in float here."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -151,6 +168,19 @@ class Module:
         self.expect(tensor, [*FORMATS.values()], *(found if flat else shape))
         return self.dtype(tensor)
 
+    def group_size(self, sizes: Collection[int], inputs: int) -> int:
+        """Of the config's group sizes, the one that fits this module's zero points."""
+        possible = {min(size if size > 0 else inputs, inputs) for size in sizes}
+        if len(possible) > 1:
+            count, _ = self.expect("qzeros", ["I32"], None, None)
+            possible = {size for size in possible if -(-inputs // size) == count}
+            if len(possible) != 1:
+                raise ModelError(
+                    f"{self.name} has {count} groups of {inputs} inputs, which must fit exactly "
+                    f"one of quantization_config's group sizes, {sorted(sizes)}"
+                )
+        return possible.pop()
+
     def skip(self, *tensors: str) -> None:
         """Note tensors that are of no use here, such as the scales of rounded activations."""
         self.used += [f"{self.name}.{tensor}" for tensor in tensors if self.has(tensor)]
@@ -176,9 +206,16 @@ class Module:
 
 
 def unpack(words: NDArray[np.int32], bits: int) -> NDArray[np.uint8]:
-    """Split each int32 along the last axis into its fields of 4 or 8 bits, the lowest first."""
+    """Split the int32 along the last axis into fields of 8 bits or fewer, the lowest first."""
     octets = np.ascontiguousarray(words).view(np.uint8)
     if bits == 8:
         return octets
+    if bits != 4:  # Fields of 3 bits run on from one word into the next.
+        stream = np.unpackbits(octets, axis=-1, bitorder="little")
+        stream = stream[..., : stream.shape[-1] // bits * bits]
+        fields = stream[..., ::bits].copy()
+        for bit in range(1, bits):
+            fields |= stream[..., bit::bits] << bit
+        return fields
     pairs = octets.astype(np.uint16)  # Each byte's high half moves into a byte of its own.
     return ((pairs | pairs << 4) & 0x0F0F).view(np.uint8)

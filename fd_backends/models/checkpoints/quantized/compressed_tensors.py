@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError, QuantizedFormat, QuantizedRows
 from fd_backends.models.checkpoints.quantized.base import (
+    AUTO_ROUND_NOTES,
     CheckpointFormat,
     Module,
     Options,
@@ -104,6 +105,7 @@ class CompressedTensors(CheckpointFormat):
             "run_compressed",
             "dequantize",
             "use_optimized_inference",
+            *AUTO_ROUND_NOTES,
         )
         self.usual = self._schemes[0].format
         self.rounds_activations = any(scheme.rounds_activations for scheme in self._schemes)

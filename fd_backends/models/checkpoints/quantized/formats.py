@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError, QuantizedFormat, QuantizedRows
 from fd_backends.models.checkpoints.formats import StoredTensors
+from fd_backends.models.checkpoints.quantized.auto_round import AutoRound
 from fd_backends.models.checkpoints.quantized.awq import Awq
 from fd_backends.models.checkpoints.quantized.base import (
     CheckpointFormat,
@@ -27,8 +28,8 @@ from fd_backends.models.checkpoints.quantized.gptq import Gptq
 CONFIG_KEYS: Final = ("quantization_config", "compression_config")
 """The keys of `config.json` that describe a checkpoint's quantization. The second is older."""
 _READERS: Final[Mapping[str, Any]] = {
-    reader.method: reader for reader in (Gptq, Awq, CompressedTensors, BlockFp8)
-}
+    reader.method: reader for reader in (Gptq, Awq, CompressedTensors, BlockFp8, AutoRound)
+} | {"intel/auto-round": AutoRound}
 
 
 def read_format(config: Mapping[str, Any]) -> CheckpointFormat | None:

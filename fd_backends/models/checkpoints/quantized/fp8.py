@@ -10,6 +10,8 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError, QuantizedFormat, QuantizedRows
 from fd_backends.models.checkpoints.quantized.base import (
+    ACTIVATION_OPTIONS,
+    AUTO_ROUND_NOTES,
     CheckpointFormat,
     Module,
     Options,
@@ -42,10 +44,15 @@ class BlockFp8(CheckpointFormat):
         options.choose("activation_scheme", among=("dynamic", "static"), default="dynamic")
         options.choose("scale_fmt", among=("float", "ue8m0"), default="float")
         options.choose("expert_dtype", among=["fp8"], default="fp8")
-        # The tensors show which modules are quantized.
+        # AutoRound says the same again, in its own words.
+        options.choose("bits", among=[8], default=8)
+        options.choose("data_type", among=("fp", "fp8"), default="fp")
+        options.choose("sym", among=[True], default=True)
         options.finish(
-            "modules_to_not_convert", "ignored_layers", "modules_to_convert", "dequantize"
-        )
+            *AUTO_ROUND_NOTES, *ACTIVATION_OPTIONS, "group_size", "extra_config",
+            # The tensors show which modules are quantized.
+            "modules_to_not_convert", "ignored_layers", "modules_to_convert", "dequantize",
+        )  # fmt: skip
         self.usual = QuantizedFormat(codes="fp8", group_size=size, scale_format="float32")
 
     def open(self, module: Module) -> QuantizedMatrix | None:

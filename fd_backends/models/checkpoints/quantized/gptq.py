@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError, QuantizedFormat, QuantizedRows
 from fd_backends.models.checkpoints.quantized.base import (
+    AUTO_ROUND_NOTES,
     CheckpointFormat,
     Module,
     Options,
@@ -18,15 +19,12 @@ from fd_backends.models.checkpoints.quantized.base import (
 
 INERT_OPTIONS: Final = (
     # How the checkpoint was calibrated, and which kernels its writer would run it with.
-    "act_group_aware", "batch_size", "block_name_to_quantize", "cache_block_outputs",
-    "damp_auto_increment", "damp_percent", "dataset", "disable_exllama", "exllama_config",
+    "act_group_aware", "cache_block_outputs",
+    "damp_auto_increment", "damp_percent", "disable_exllama", "exllama_config",
     "max_input_length", "meta", "model_file_base_name", "model_name_or_path", "model_seqlen",
     "module_name_preceding_first_block", "mse", "pad_token_id", "static_groups", "tokenizer",
     "true_sequential", "use_cuda_fp16", "use_exllama",
-    # The same for checkpoints that auto-round exports.
-    "amp", "autoround_version", "enable_minmax_tuning", "enable_norm_bias_tuning",
-    "enable_quanted_input", "gradient_accumulate_steps", "iters", "low_gpu_mem_usage", "lr",
-    "minmax_lr", "nsamples", "provider", "scale_dtype", "seqlen", "to_quant_block_names",
+    *AUTO_ROUND_NOTES,
     # Which modules are quantized, which their tensors show.
     "lm_head", "modules_in_block_to_quantize", "modules_to_not_convert",
 )  # fmt: skip
@@ -39,7 +37,9 @@ class Gptq(CheckpointFormat):
     method = "gptq"
 
     def __init__(self, options: Options) -> None:
-        bits = options.choose("bits", "w_bit", "wbits", among=(4, 8))
+        self._subtracted_by_word = "gptqmodel" in str(options.take("meta"))
+        self._widths = (4, 8) if self._subtracted_by_word else (2, 3, 4, 8)
+        self._bits = bits = options.choose("bits", "w_bit", "wbits", among=self._widths)
         size = options.group_size("group_size", "q_group_size", default=128)
         self._layout = options.choose(
             "checkpoint_format", "format", among=("gptq", "gptq_v2"), default="gptq"
@@ -53,35 +53,41 @@ class Gptq(CheckpointFormat):
             not isinstance(own, dict) or own.keys() - _PER_MODULE for own in overrides.values()
         ):
             raise options.refusal("dynamic", overrides, f"overrides of {sorted(_PER_MODULE)}")
+        self._scattered |= any(own.get("desc_act") for own in overrides.values())
         self._varies = any(overrides.values())
         """Whether a module may have other sizes than the config's. Its tensors then show them."""
-        self._subtracted_by_word = "gptqmodel" in str(options.take("meta"))
+        own_sizes = (own.get("group_size") for own in overrides.values())
+        self._sizes = {size, *(one for one in own_sizes if isinstance(one, int))}
         options.finish(*INERT_OPTIONS, "backend")
         self.usual = QuantizedFormat(
-            codes="int4" if bits == 4 else "int8",
+            codes="int8" if bits == 8 else "int4",
             group_size=size,
             scale_format="float16",
-            has_zeros=self._varies or not symmetric,
+            has_zeros=self._varies or not symmetric or bits < 4,
         )
 
     def open(self, module: Module) -> QuantizedMatrix | None:
         if not module.has("qweight"):
             return None
         words, outputs = module.expect("qweight", ["I32"], None, None)
-        bits, size = self.usual.bits, self.usual.group_size
+        bits = self._bits
         if self._varies:
             count, zero_words = module.expect("qzeros", ["I32"], None, None)
-            if (bits := 32 * zero_words // outputs) not in (4, 8):
-                raise ModelError(f"{module.name} has codes of {bits} bits; supported: 4, 8")
-            size = -(-words * 32 // bits // count)
+            if (bits := 32 * zero_words // outputs) not in self._widths:
+                raise ModelError(
+                    f"{module.name} has codes of {bits} bits; supported: {self._widths}"
+                )
         inputs = words * 32 // bits
-        size = min(size or inputs, inputs)
+        if self._varies and module.has("g_idx"):
+            size = -(-inputs // count)
+        else:
+            size = module.group_size(self._sizes, inputs)
         count = -(-inputs // size)
         module.expect("qzeros", ["I32"], count, -(-outputs * bits // 32))
-        if self._scattered or self._varies:
+        if self._scattered:
             module.expect("g_idx", ["I32", "I64"], inputs)
         format = QuantizedFormat(
-            codes="int4" if bits == 4 else "int8",
+            codes="int8" if bits == 8 else "int4",  # Narrower codes are widened.
             group_size=size,
             scale_format=module.expect_scales("scales", count, outputs),
             has_zeros=self.usual.has_zeros,
