@@ -19,6 +19,7 @@ from fd_backends.contract import (
     ModelSpec,
     weight_files,
 )
+from fd_backends.engine.lifecycle.config_overrides import with_overrides
 from fd_backends.engine.lora.adapter import holds_adapter
 
 logger = logging.getLogger(__name__)
@@ -72,12 +73,7 @@ class ModelFiles:
             config["quantization_config"] = {
                 "quant_method": "gptq"
             } | apart  # As AutoGPTQ wrote it.
-        removed = {key for key, value in (overrides or {}).items() if value is None}
-        return {
-            key: value
-            for key, value in {**config, **(overrides or {})}.items()
-            if key not in removed
-        }
+        return with_overrides(config, overrides or {})
 
     def read(self, name: str) -> dict[str, Any] | None:
         """A JSON file's object, or None if the model has no such file."""

@@ -47,6 +47,7 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
     refuse_unread_options(
         {k: v for k, v in raw.items() if k not in family.unused_options}, config_class
     )
+    raw = _with_one_name_each(raw, config_class.attribute_map)
     try:
         config = config_class.from_dict(
             copy.deepcopy(with_one_rope_format({**family.option_defaults, **raw}))
@@ -60,6 +61,12 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
         raise ModelError(f"config.json is not valid: {' '.join(str(error).split())}") from error
     stored_dtype = str(config.dtype or "bfloat16").removeprefix("torch.")
     return dataclasses.replace(_build(family, config, stored_dtype), quantized=quantized)
+
+
+def _with_one_name_each(raw: Mapping[str, Any], aliases: Mapping[str, str]) -> dict[str, Any]:
+    """Of an option's two names, keep the later one, which is the user's override."""
+    last = {aliases.get(key, key): key for key in raw}
+    return {key: raw[key] for key in last.values()}
 
 
 def _config_class(family: ModelFamily, architecture: str) -> Any:

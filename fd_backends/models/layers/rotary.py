@@ -91,7 +91,7 @@ def _read_rotary(config: Any, *, partial: bool) -> Rotary:
         if key not in _ALWAYS_READ | _READ_BY_TYPE[kind] and value is not None:
             raise ModelError(
                 f"the RoPE option {key}={value!r} would be ignored by rope_type {kind!r}; "
-                "if it does not matter, give the others in hf_overrides"
+                "if it does not matter, set it to null in the rope_parameters of hf_overrides"
             )
     if not partial and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
         raise ModelError(f"partial_rotary_factor={fraction} would be ignored by this architecture")
