@@ -18,6 +18,8 @@ from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
+from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.tensor_files import TensorFiles
 from tests.levels import CI, FULL_FAULTS, FULL_PADDLE, FULL_SUITES
 from tests.listening import LOOPBACK, listening_addresses
 from tests.test_conformance_runs import assert_passed
@@ -49,7 +51,10 @@ def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
     model, read = models[(RECIPES | MOE_RECIPES)[name]], SafetensorsFiles.read
     config = read_config(model.config, fd_backends_get_models())
     checkpoint = open_checkpoint(config, model.folder)
-    reads = {name: np.zeros(shape) for name, shape in SafetensorsFiles(model.folder).shapes.items()}
+    reads = {
+        name: np.zeros(shape)
+        for name, shape in SafetensorsFiles(TensorFiles(FolderVersion(model.folder))).shapes.items()
+    }
     shared = [
         counts for name, counts in reads.items() if not re.search(r"norm|router|gate\.", name)
     ]

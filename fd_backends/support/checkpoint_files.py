@@ -13,6 +13,15 @@ from numpy.typing import NDArray
 
 from fd_backends.errors import ModelError
 
+SINGLE_FILE: Final = "model.safetensors"
+INDEX_FILE: Final = "model.safetensors.index.json"
+ADAPTER_CONFIG_FILE: Final = "adapter_config.json"
+ADAPTER_FILES: Final = (ADAPTER_CONFIG_FILE, "adapter_model.safetensors")
+DESCRIBING_FILES: Final = (
+    "config.json", "quantize_config.json", SINGLE_FILE, INDEX_FILE, *ADAPTER_FILES,
+)  # fmt: skip
+"""The files that decide a folder's weights, beside the shards that the index names."""
+
 _SHARD_BYTES: Final = 256 << 20
 _LEFTOVER: Final = re.compile(
     r"(^|\.)(rotary_(pos_)?emb\.(\w*inv_freq\w*|_?(cos|sin)_cached)"
@@ -45,9 +54,9 @@ def some_names(names: Iterable[str]) -> str:
 
 def weight_files(folder: Path) -> list[Path]:
     """Return a checkpoint's safetensors file, or the shards that its index names."""
-    if (single := folder / "model.safetensors").exists():
+    if (single := folder / SINGLE_FILE).exists():
         return [single]
-    index = folder / "model.safetensors.index.json"
+    index = folder / INDEX_FILE
     if not index.exists():
         raise ModelError(
             f"{folder} has neither {single.name} nor {index.name}; "
@@ -81,6 +90,6 @@ def write_checkpoint(tensors: Iterable[tuple[str, NDArray[Any]]], folder: Path) 
         for number, shard in enumerate(shards()):
             save_file(shard, folder / (name := f"model-{number}.safetensors"))
             files |= dict.fromkeys(shard, name)
-        (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+        (folder / INDEX_FILE).write_text(json.dumps({"weight_map": files}))
     except (OSError, SafetensorError) as error:
         raise ModelError(f"cannot write the weights to {folder}: {error}; set TMPDIR") from error

@@ -26,6 +26,8 @@ from fd_backends.models.checkpoints.quantized.formats import (
     find_matrices,
 )
 from fd_backends.models.checkpoints.sources import Source
+from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.tensor_files import TensorFiles
 
 _MOVERS: Final = {
     "load_weight": "move_weight",
@@ -41,8 +43,12 @@ def open_checkpoint(
     """Open a folder or arrays, and check every name, shape and type. None gives dummy weights."""
     if weights is None:
         return _dummy_checkpoint(config)
+    if isinstance(weights, Path):
+        weights = TensorFiles(FolderVersion(weights))
     stored: StoredTensors
-    stored = SafetensorsFiles(weights) if isinstance(weights, Path) else ArrayTensors(weights)
+    stored = (
+        SafetensorsFiles(weights) if isinstance(weights, TensorFiles) else ArrayTensors(weights)
+    )
     wanted = wanted_by(config.family.relocate(config.decoder.weights(), stored.shapes))
     if config.quantized:
         names = {location.name for locations in wanted.values() for location in locations}
