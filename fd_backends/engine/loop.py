@@ -10,7 +10,7 @@ import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 
@@ -19,6 +19,7 @@ from fd_backends.engine.engine import Engine, Step
 from fd_backends.engine.inputs.request import leave_prompt_logprobs_unbuilt
 from fd_backends.engine.output_queues import BlockingOutputQueue, OutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
+from fd_backends.support.interrupts import interrupts_deferred
 
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -34,6 +35,39 @@ class _Command(NamedTuple):
     """Called in its place if the loop has stopped."""
     is_control: bool = False
     """A control command may run steps of its own, during which other such commands wait."""
+
+
+class _Cancellable:
+    """A control command whose caller may stop waiting. It then ends at its next step.
+
+    Between steps it may be reading the caller's tensors, so the caller must wait for those parts.
+    """
+
+    def __init__(self, action: Callable[[Step], object]) -> None:
+        self._action = action
+        self._is_cancelled = False
+        self._is_working = False
+
+    def run(self, step: Step) -> object:
+        """Run the command, in the loop's thread."""
+
+        def step_unless_cancelled() -> None:
+            self._go_on(is_working=False)
+            step()
+            self._go_on(is_working=True)
+
+        self._go_on(is_working=True)
+        return self._action(step_unless_cancelled)
+
+    def cancel(self) -> bool:
+        """Stop it if it can be stopped. Return whether the caller must wait for its end."""
+        self._is_cancelled = True
+        return self._is_working
+
+    def _go_on(self, *, is_working: bool) -> None:
+        self._is_working = is_working  # Before the test, so that one side always sees the other.
+        if self._is_cancelled:
+            raise CancelledError
 
 
 class EngineLoop:
@@ -107,19 +141,37 @@ class EngineLoop:
     def call(self, action: Callable[[Step], _T]) -> _T:
         """Run a control command, such as a pause, between steps, and return its result.
 
-        It gets the loop's own step, with which it can let the running requests end.
+        It gets the loop's own step, with which it can let the running requests end. After Ctrl-C
+        it has either ended or will not take effect.
         """
         if threading.current_thread() is self._thread:
             raise EngineError("a hook cannot control the engine that is running it")
         outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        self._control(action, lambda *both: outcome.put(both))
-        result, error = outcome.get()
+        command, ended = _Cancellable(action), []
+
+        def settle(result: Any, error: BaseException | None) -> None:
+            ended.append(True)
+            outcome.put((result, error))
+
+        try:
+            self._control(command.run, settle)
+            result, error = outcome.get()
+        except BaseException:
+            with interrupts_deferred():
+                if command.cancel() and not ended:
+                    outcome.get()
+            raise
         if error:
             raise error
         return result  # type: ignore[no-any-return]
 
-    async def call_async(self, action: Callable[[Step], _T]) -> _T:
-        """`call`, for an event loop. The command runs to its end even if the task is cancelled."""
+    async def call_async(
+        self, action: Callable[[Step], _T], *, wait_if_cancelled: bool = False
+    ) -> _T:
+        """`call`, for an event loop. The command runs to its end even if the task is cancelled.
+
+        `wait_if_cancelled` is for a command that reads memory which the caller may then reuse.
+        """
         future: Future[_T] = Future()
         future.set_running_or_notify_cancel()
 
@@ -127,7 +179,13 @@ class EngineLoop:
             future.set_exception(error) if error else future.set_result(result)
 
         self._control(action, settle)
-        return await asyncio.wrap_future(future)
+        try:
+            return await asyncio.wrap_future(future)
+        except asyncio.CancelledError:
+            while wait_if_cancelled and not future.done():
+                with contextlib.suppress(asyncio.CancelledError, Exception):
+                    await asyncio.wrap_future(future)
+            raise
 
     def stop(self, *, close_engine: bool = False) -> None:
         """End the thread after the commands given so far. Waiting callers get an `EngineError`."""
