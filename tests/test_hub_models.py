@@ -14,6 +14,7 @@ from conformance_tests.kit.recipes import RECIPES
 from fd_backends import ModelError
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from tests.test_checkpoints import scores
+from tests.test_lora import trained
 
 NAME, COMMIT = "mock/model", "a" * 40
 
@@ -116,3 +117,17 @@ def test_a_model_that_cannot_fit_is_not_downloaded(repository, make_llm, tmp_pat
     with pytest.raises(ModelError, match="the weights need"):
         make_llm(NAME, hf_overrides={"vocab_size": 1 << 40})
     assert not [*(tmp_path / "cache").rglob("*.safetensors")]
+
+
+def test_a_hub_name_is_an_update(make_llm, repository, sharded):
+    llm = make_llm(sharded.folder, load_format="dummy")
+    llm.update_weights(NAME)
+    assert scores(llm) == scores(make_llm(sharded.folder))
+
+
+def test_a_hub_name_is_an_adapter(make_llm, repository, sharded):
+    shutil.rmtree(repository)
+    trained(sharded).save_pretrained(repository)
+    expected = scores(make_llm(sharded.folder, lora_adapter=repository))
+    (llm := make_llm(sharded.folder)).update_weights(NAME)
+    assert scores(llm) == scores(make_llm(sharded.folder, lora_adapter=NAME)) == expected

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
 from fd_backends import ConfigError, LoraAdapter, ModelError, SamplingParams
 from tests.server.conftest import running
 
@@ -30,21 +30,30 @@ KINDS = {
 }
 
 
-def trained(model, seed=0, **config):
+def trained(model, seed=0, vocab_size=None, step=0.05, **config):
     """A PEFT model whose trainable tensors have all moved."""
     base = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype="float32")
     torch.manual_seed(seed)
+    if vocab_size:
+        base.resize_token_embeddings(vocab_size, mean_resizing=False)
     usual = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"}
     adapted = peft.get_peft_model(base, peft.LoraConfig(**usual | config))
     with torch.no_grad():
         for tensor in filter(lambda one: one.requires_grad, adapted.parameters()):
-            tensor += 0.05 * torch.randn_like(tensor)
+            tensor += step * torch.randn_like(tensor)
     return adapted
 
 
 def expected(adapted):
     with torch.no_grad():
         logits = copy.deepcopy(adapted).merge_and_unload().double()(torch.tensor([IDS])).logits[0]
+    return pytest.approx(logits.log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].tolist(), abs=2e-4)
+
+
+def unmerged(adapted):
+    """What PEFT's own forward pass gives. Its merge would add to both ends of a tied model."""
+    with torch.no_grad():
+        logits = adapted.eval()(torch.tensor([IDS])).logits[0]
     return pytest.approx(logits.log_softmax(-1)[range(len(IDS) - 1), IDS[1:]].tolist(), abs=2e-4)
 
 
@@ -144,7 +153,7 @@ Q = "base_model.model.model.layers.0.self_attn.q_proj"
         ({"r": 8}, None, r"has the shape \[4, \d+\], but .* imply \[8, "),
         ({"peft_type": "IA3"}, None, "peft_type=IA3"),
         ({"init_lora_weights": "pissa"}, None, "init_lora_weights='pissa'"),
-        ({"target_parameters": ["experts"]}, None, "sets target_parameters"),
+        ({"target_parameters": ["norm.weight"]}, None, "names model.norm.weight, whose"),
         ({"lora_alpha": None}, None, "lora_alpha: must be a number"),
         ({"rank_pattern": {"(": 2}}, None, "is no pattern"),
         ({"use_dora": True}, None, "lacks the tensor .*lora_magnitude_vector"),
@@ -166,15 +175,115 @@ def test_a_bad_adapter_is_refused_and_changes_nothing(llm, model, config, change
     assert (scores(llm), llm.weight_version) == (before, "0")
 
 
+ENDS = [
+    {"modules_to_save": ["embed_tokens", "lm_head"]},
+    {"modules_to_save": ["embed_tokens"]},
+    {"modules_to_save": ["lm_head"]},
+    {"modules_to_save": ["lm_head"], "ensure_weight_tying": True},
+    {"target_modules": ["embed_tokens"]},
+    {"target_modules": ["lm_head"]},
+    {"target_modules": ["embed_tokens"], "ensure_weight_tying": True},
+    {"trainable_token_indices": [21, 25]},
+    {"trainable_token_indices": {"embed_tokens": [21], "lm_head": [25]}},
+]
+TIED = RECIPES["llama"].but("tied", tie_word_embeddings=True)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("config", ENDS, ids=str)
+def test_an_adapter_may_part_a_tied_head_from_its_embedding(make_llm, models, tmp_path, config):
+    (adapted := trained(model := models[TIED], **config)).save_pretrained(tmp_path)
+    plain = make_llm(model.folder)
+    before, right = scores(plain), unmerged(adapted)
+    started = make_llm(model.folder, lora_adapter=tmp_path)
+    assert scores(started) == right
+    started.update_weights(model.folder)
+    assert scores(started) == before
+    for update in tmp_path, LoraAdapter(adapted.state_dict(), adapted.peft_config["default"]):
+        plain.update_weights(update)
+        plain.sleep()
+        plain.wake_up()
+        assert scores(plain) == right
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 @pytest.mark.parametrize(
-    "config", [{"target_modules": ["embed_tokens"]}, {"modules_to_save": ["embed_tokens"]}], ids=str
+    ("recipe", "size", "config"),
+    [
+        *((TIED, 340, config) for config in [{}, *ENDS[:5], ENDS[7]]),
+        (RECIPES["llama"], 340, ENDS[0]),
+        (RECIPES["llama"], 330, {}),
+    ],
 )
-def test_an_adapter_may_not_part_a_tied_head_from_its_embedding(make_llm, models, tmp_path, config):
-    model = models[RECIPES["llama"].but("tied", tie_word_embeddings=True)]
-    trained(model, **config).save_pretrained(tmp_path)
-    with pytest.raises(ModelError, match="are one tensor"):
-        make_llm(model.folder, lora_adapter=tmp_path)
+def test_an_adapter_may_change_the_vocabulary(make_llm, models, tmp_path, recipe, size, config):
+    (adapted := trained(model := models[recipe], 0, size, **config)).save_pretrained(tmp_path)
+    llm = make_llm(model.folder, lora_adapter=tmp_path)
+    assert (llm.engine.vocab_size, scores(llm)) == (size, unmerged(adapted))
+    llm.update_weights(tmp_path)
+    assert scores(llm) == unmerged(adapted)
+    with pytest.raises(ModelError, match="start a new engine with it as lora_adapter"):
+        make_llm(model.folder).update_weights(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_tokens_that_were_added_for_an_adapter_are_known(make_llm, model, tmp_path):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(model.folder)
+    tokenizer.add_tokens(["<added>"])
+    tokenizer.save_pretrained(tmp_path)
+    trained(model, vocab_size=340).save_pretrained(tmp_path)
+    [result] = make_llm(lora_adapter=tmp_path).generate("<added>")
+    assert result.prompt_token_ids[-1] == len(tokenizer) - 1
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+@pytest.mark.parametrize("family", MOE_RECIPES)
+@pytest.mark.parametrize(
+    "config",
+    [{}, {"target_modules": [], "target_parameters": ["down_proj", "gate_up_proj"], "r": 3}],
+    ids=["all-linear", "parameters"],
+)
+def test_an_adapter_on_experts(make_llm, models, tmp_path, family, config):
+    (adapted := trained(model := models[MOE_RECIPES[family]], **config)).save_pretrained(tmp_path)
+    llm, right = make_llm(model.folder, lora_adapter=tmp_path), unmerged(adapted)
+    assert scores(llm) == right
+    for _ in "before", "after merge_adapter":
+        llm.update_weights(LoraAdapter(adapted.state_dict(), adapted.peft_config["default"]))
+        assert scores(llm) == right
+        adapted.merge_adapter()
+
+
+def test_an_adapter_that_lacks_some_experts_is_refused(make_llm, models):
+    adapted = trained(model := models[MOE_RECIPES["mixtral"]])
+    tensors = peft.get_peft_model_state_dict(adapted)
+    tensors = {name: one for name, one in tensors.items() if "1.mlp.experts.lora" not in name}
+    with pytest.raises(ModelError, match=r"names model\.layers\.1\.mlp\.experts\.down_proj"):
+        make_llm(model.folder, lora_adapter=LoraAdapter(tensors, adapted.peft_config["default"]))
+
+
+@pytest.mark.parametrize("config", [{}, {"step": 1e-3}, {"use_dora": True}], ids=str)
+def test_a_state_dict_that_was_merged_already_counts_once(llm, model, config):
+    right = expected(adapted := trained(model, **config))
+    for change in adapted.merge_adapter, adapted.unmerge_adapter, adapted.merge_adapter:
+        change()
+        llm.update_weights(LoraAdapter(adapted.state_dict(), adapted.peft_config["default"]))
+        assert scores(llm) == right
+
+
+def test_without_a_base_to_compare_with_the_user_must_say_if_it_was_merged(make_llm, models):
+    right = expected(adapted := trained(models[RECIPES["llama"].retrained()], step=1e-3))
+    adapted.merge_adapter()
+    llm, arguments = make_llm(), (adapted.state_dict(), adapted.peft_config["default"])
+    with pytest.raises(ModelError, match="cannot tell whether merge_adapter"):
+        llm.update_weights(LoraAdapter(*arguments))
+    llm.update_weights(LoraAdapter(*arguments, merged=True))
+    assert scores(llm) == right
+
+
+def test_an_adapter_is_not_added_to_the_model_that_it_was_merged_into(make_llm, model, tmp_path):
+    (adapted := trained(model)).save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    with pytest.raises(ModelError, match="would count twice"):
+        make_llm(tmp_path / "merged", lora_adapter=tmp_path / "adapter")
 
 
 def test_mistakes_at_load(make_llm, model, tmp_path):

@@ -149,7 +149,7 @@ NORM = "model.norm.weight"
         (lambda good: [*good.items(), (NORM, good[NORM])], f"{NORM} is given twice"),
         (lambda good: [*good.values()], "pairs of a name and a tensor"),
         (lambda good: None, "a folder or named tensors"),
-        (lambda good: "no/such/folder", "is not a folder"),
+        (lambda good: "./no/such/folder", "is not a folder"),
     ],
 )
 def test_a_bad_update_is_named_and_disturbs_nothing(llm, other, change, cause):

@@ -18,7 +18,7 @@ from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request, added_already, take_over
 from fd_backends.engine.lifecycle.residency import Residency, checked_tags
 from fd_backends.engine.lifecycle.startup import start
-from fd_backends.engine.lifecycle.updates import Weights, checked_version, open_update
+from fd_backends.engine.lifecycle.updates import Weights, checked_version, downloaded, open_update
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.processor import OutputProcessor, RequestState
 from fd_backends.engine.outputs.results import FinishReason, RequestOutput, SampleError
@@ -28,6 +28,7 @@ from fd_backends.guided.guide import Guide
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
+from fd_backends.support.interrupts import interrupts_deferred
 
 PauseMode = Literal["wait", "abort"]
 """What `pause` does with the requests that have started."""
@@ -57,7 +58,7 @@ class EngineStats:
 class Engine:
     """Runs a model's requests one step at a time, for a caller who has a loop of their own.
 
-    `prepare` and the properties are thread-safe. Other calls must not overlap with each other.
+    `prepare`, `fetch_weights` and the properties are thread-safe. Other calls must not overlap.
     `plugins` stands in for the installed ones, and `on_progress` follows the loading of weights.
     """
 
@@ -70,6 +71,7 @@ class Engine:
         on_progress: Callable[[int, int], None] | None = None,
     ) -> None:
         self._started = started = start(model, options or EngineOptions(), plugins, on_progress)
+        self._model = model
         self.options = started.options
         """The options, with every automatic choice filled in."""
         self.device_name = started.device
@@ -332,6 +334,13 @@ class Engine:
         """Undo `pause`."""
         self._paused = False
 
+    def fetch_weights(self, weights: Weights) -> Weights:
+        """Download an update that is a hub name, and return what `update_weights` should get.
+
+        It is thread-safe, so steps can go on meanwhile. The model's own name keeps its `revision`.
+        """
+        return downloaded(weights, self._model, self.options.revision)
+
     def update_weights(
         self, weights: Weights, *, version: str | int | None = None, step: Step | None = None
     ) -> str:
@@ -342,10 +351,14 @@ class Engine:
         self._check_open()
         self._residency.require_support("update_weights")
         version = checked_version(version)
-        with open_update(weights, self.options, self._residency.base) as (update, base):
-            self.runner.check_weights(update)
+        weights = self.fetch_weights(weights)
+        last = self._residency.base
+        with open_update(weights, self.options, last, self.vocab_size) as (update, base):
+            with interrupts_deferred():
+                self.runner.check_weights(update)
             self._drain(step)
-            self._residency.update_weights(update, version, base)
+            with interrupts_deferred():
+                self._residency.update_weights(update, version, base)
         return self.weight_version
 
     def reset_prefix_cache(self, *, step: Step | None = None) -> bool:

@@ -85,7 +85,7 @@ class WeightLoader:
         return load_weights(self._ops, sources, on_progress)
 
     def _describe(self, checkpoint: Checkpoint, advice: str) -> list[Source]:
-        sources = describe_weights(self._config.decoder, checkpoint, self._rank, self._rounding)
+        sources = describe_weights(checkpoint.decoder, checkpoint, self._rank, self._rounding)
         if is_default(
             self._ops, "load_quantized"
         ):  # Only `move_expert_weight` knows those handles.

@@ -13,7 +13,7 @@ from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
 from fd_backends.engine.engine import Step
 from fd_backends.engine.lifecycle.updates import checked_version
-from fd_backends.engine.lora.adapter import CONFIG_FILE, WEIGHTS_FILE, holds_adapter
+from fd_backends.engine.lora.adapter import holds_adapter
 from fd_backends.server.connection import Connection, parse
 from fd_backends.server.openapi import DocumentedApp
 from fd_backends.server.protocol.base import Body
@@ -26,6 +26,7 @@ from fd_backends.server.protocol.rollouts import (
 )
 from fd_backends.server.service import Service
 from fd_backends.support import checks
+from fd_backends.support.checkpoint_files import DESCRIBING_FILES
 
 _Action = Callable[[Step], object]
 """What a route has the stepping thread do between two steps."""
@@ -42,7 +43,7 @@ def _confined(root: Path, name: str) -> Path:
     try:
         if not (folder := inside(root / name)).is_dir():
             raise InvalidRequestError("path", f"{name!r:.80} is no folder under --weights-dir")
-        for file in ("config.json", "model.safetensors.index.json", CONFIG_FILE, WEIGHTS_FILE):
+        for file in DESCRIBING_FILES:
             inside(folder / file)
         for path in () if holds_adapter(folder) else weight_files(folder):
             inside(path)
@@ -124,5 +125,6 @@ def add_rollout_routes(
     @route("/v1/update_weights", UpdateWeightsRequest)
     def update_weights(body: UpdateWeightsRequest) -> _Action:
         version = checked_version(body.version)
-        folder = _confined(root, body.path or version or ".")
-        return lambda step: engine.update_weights(folder, version=version, step=step)
+        name = body.path or version or "."
+        # The folder is looked at when its turn comes, since a trainer may change it until then.
+        return lambda step: engine.update_weights(_confined(root, name), version=version, step=step)

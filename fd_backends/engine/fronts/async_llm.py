@@ -101,9 +101,10 @@ class AsyncLLM:
 
         Raises `ModelError` for a bad update, and the old weights then go on serving.
         """
-        arrays = await asyncio.to_thread(on_the_host, weights)
+        arrays = await asyncio.to_thread(lambda: on_the_host(self.engine.fetch_weights(weights)))
         return await self._loop.call_async(
-            lambda step: self.engine.update_weights(arrays, version=version, step=step)
+            lambda step: self.engine.update_weights(arrays, version=version, step=step),
+            wait_if_cancelled=isinstance(arrays, dict),
         )
 
     def begin_weight_update(

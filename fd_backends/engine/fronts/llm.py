@@ -129,7 +129,7 @@ class LLM:
         Raises `ModelError` for a bad update, and the old weights then go on serving.
         """
         # This runs in the caller's thread, whose streams and modes the trainer has set.
-        arrays = on_the_host(weights)
+        arrays = on_the_host(self.engine.fetch_weights(weights))
         return self._control(
             lambda step: self.engine.update_weights(arrays, version=version, step=step)
         )

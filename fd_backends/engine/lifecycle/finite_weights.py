@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from pathlib import Path
 from typing import Any, Final
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
 
-from fd_backends.contract import ModelError, weight_files
-from fd_backends.support.checkpoint_files import is_leftover
+from fd_backends.contract import ModelError
+from fd_backends.support.tensor_files import TensorFiles
 
 _CHUNK_VALUES: Final = 1 << 20
 _FLOAT_FORMATS: Final = ("F64", "F32", "F16", "BF16", "U16")  # Paddle labels bfloat16 as U16.
@@ -23,12 +19,12 @@ _Chunks = Iterator[tuple[str, NDArray[Any]]]
 """Runs of whole rows, each with the name of its tensor."""
 
 
-def require_finite(weights: Path | Mapping[str, NDArray[Any]], dtype: str) -> None:
+def require_finite(weights: Mapping[str, NDArray[Any]], dtype: str) -> None:
     """Raise `ModelError` for the first tensor with a value that is not finite in `dtype`.
 
     It looks at a few megabytes at a time. Names, shapes and types are for the runner to check.
     """
-    chunks = _file_chunks(weights) if isinstance(weights, Path) else _array_chunks(weights)
+    chunks = _file_chunks(weights) if isinstance(weights, TensorFiles) else _array_chunks(weights)
     for name, chunk in chunks:
         with np.errstate(over="ignore", invalid="ignore"):
             largest = np.abs(chunk.astype(np.float32, copy=False)).max(initial=0)  # Or NaN.
@@ -52,24 +48,8 @@ def _array_chunks(arrays: Mapping[str, NDArray[Any]]) -> _Chunks:
         yield from ((name, array[rows]) for rows in _row_slices(array.shape))
 
 
-def _file_chunks(folder: Path) -> _Chunks:
-    for path in weight_files(folder):
-        try:
-            for name, shape in _float_shapes(path).items():
-                for rows in _row_slices(shape or [1]):
-                    # Mapped pages count as this process's memory until the file is closed.
-                    with safe_open(path, "numpy") as file:
-                        chunk = file.get_slice(name)[rows] if shape else file.get_tensor(name)
-                    yield name, chunk.view(ml_dtypes.bfloat16) if chunk.dtype == "u2" else chunk
-        except (OSError, SafetensorError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from error
-
-
-def _float_shapes(path: Path) -> dict[str, list[int]]:
-    with safe_open(path, "numpy") as file:
-        names = itertools.filterfalse(is_leftover, file.keys())
-        return {
-            name: tensor.get_shape()
-            for name in names
-            if (tensor := file.get_slice(name)).get_dtype() in _FLOAT_FORMATS
-        }
+def _file_chunks(files: TensorFiles) -> _Chunks:
+    for name, tensor in files.stored.items():
+        if tensor.dtype in _FLOAT_FORMATS:
+            for rows in _row_slices(tensor.shape or [1]):
+                yield name, files.read(name, (rows,) if tensor.shape else ())

@@ -21,13 +21,19 @@ from fd_backends.contract import (
 )
 from fd_backends.engine.lifecycle.config_overrides import with_overrides
 from fd_backends.engine.lora.adapter import holds_adapter
+from fd_backends.support.checkpoint_files import (
+    ADAPTER_CONFIG_FILE,
+    ADAPTER_FILES,
+    INDEX_FILE,
+    SINGLE_FILE,
+)
+from fd_backends.support.folder_version import FolderVersion
 
 logger = logging.getLogger(__name__)
 
-_SINGLE_FILE: Final = "model.safetensors"
-_INDEX_FILE: Final = "model.safetensors.index.json"
 _SMALL_FILES: Final = (
-    "config.json", "generation_config.json", "quantize_config.json", _INDEX_FILE,
+    "config.json", "generation_config.json", "quantize_config.json", INDEX_FILE,
+    ADAPTER_CONFIG_FILE,
     "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt",
     "*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja",
 )  # fmt: skip
@@ -62,7 +68,13 @@ class ModelFiles:
             raise ModelError(
                 f"{model} is not a folder; name the folder that holds config.json, or a hub model"
             )
-        self.folder = path if self._local else self._fetch_small_files()
+        self.folder = path.resolve() if self._local else self._fetch_small_files()
+        self._version = FolderVersion(self.folder) if self._local else None
+
+    @property
+    def version(self) -> FolderVersion:
+        """The files' versions from before any was read. A hub model's only ever gains files."""
+        return self._version or FolderVersion(self.folder)
 
     def config(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
         """`config.json`, with the user's overrides. An override of None removes its key."""
@@ -94,9 +106,13 @@ class ModelFiles:
 
     def load_into(self, runner: ModelRunner[Any], spec: ModelSpec) -> ModelInfo:
         """Have a runner load the model. Its weights are downloaded first, if they can fit."""
-        if spec.load_format != "dummy":
-            self.fetch_for(runner, spec)
-        return runner.load_model(spec)
+        if spec.load_format == "dummy":
+            return runner.load_model(spec)
+        self.fetch_for(runner, spec)
+        info = runner.load_model(spec)
+        if self._version:
+            self._version.require_unchanged()
+        return info
 
     def fetch_for(self, runner: ModelRunner[Any], spec: ModelSpec) -> None:
         """Download the weights, unless the runner can tell beforehand that they will not fit."""
@@ -106,20 +122,26 @@ class ModelFiles:
 
     def fetch_weights(self) -> None:
         """Download the weights that would be read from a folder: the single file, or the shards."""
-        if self._local or (self.folder / _SINGLE_FILE).exists():
+        if self._local or (self.folder / SINGLE_FILE).exists():
             return
         self._revision = self.folder.name  # The commit, in case the branch has moved since.
-        if (self.folder / _INDEX_FILE).exists():
+        if (self.folder / INDEX_FILE).exists():
             # A repository may hold a single file beside an index, and the single file then wins.
             # The hub warns if no pattern matches, so the index is named too.
             with contextlib.suppress(_NotFetchedError):  # Offline, the cached shards will do.
-                self._download([_SINGLE_FILE, _INDEX_FILE], quiet=not self.lacks_weights)
+                self._download([SINGLE_FILE, INDEX_FILE], quiet=not self.lacks_weights)
         if missing := self._missing_weights():
             self._download([glob.escape(name) for name in missing], quiet=False)
 
+    def fetch_adapter(self) -> None:
+        """Download an adapter's tensors."""
+        if not (self._local or all((self.folder / name).exists() for name in ADAPTER_FILES)):
+            self._revision = self.folder.name
+            self._download(ADAPTER_FILES, quiet=False)
+
     def _missing_weights(self) -> list[str]:
-        if not any((self.folder / name).exists() for name in (_SINGLE_FILE, _INDEX_FILE)):
-            return [_SINGLE_FILE]
+        if not any((self.folder / name).exists() for name in (SINGLE_FILE, INDEX_FILE)):
+            return [SINGLE_FILE]
         paths = weight_files(self.folder)
         return [os.path.relpath(path, self.folder) for path in paths if not path.exists()]
 
@@ -132,8 +154,11 @@ class ModelFiles:
         except _NotFetchedError as error:
             if folder := self._fetch_by_name(error.__cause__):
                 return folder
-            config = try_to_load_from_cache(self._name, "config.json", revision=self._revision)
-            if not isinstance(config, str):
+            cached = (
+                try_to_load_from_cache(self._name, name, revision=self._revision)
+                for name in ("config.json", ADAPTER_CONFIG_FILE)
+            )
+            if not (config := next((path for path in cached if isinstance(path, str)), None)):
                 raise
             logger.warning(
                 "using the cached files of %s, because the hub cannot supply the others (%s)",

@@ -23,8 +23,9 @@ class Residency:
 
     def __init__(self, started: Started) -> None:
         self.weight_version = "0"
+        assert started.base
         self.base = started.base
-        """The checkpoint that an adapter is merged into, if the weights came from one."""
+        """The checkpoint that an adapter is merged into."""
         self._started = started
         self._runner, self._draft = started.runner, started.draft_runner
         self._runners = [self._runner] if self._draft is None else [self._runner, self._draft]
@@ -72,7 +73,7 @@ class Residency:
             self._restore()
 
     def update_weights(
-        self, update: WeightUpdate, version: str | None, base: BaseCheckpoint | None
+        self, update: WeightUpdate, version: str | None, base: BaseCheckpoint
     ) -> None:
         """Put new weights on the device. They need the cache's room, beside the old ones."""
         with self.cache_released():

@@ -47,10 +47,14 @@ class _Pieces:
             raise ModelError("this update has been committed or abandoned; begin another")
         return self._arrays
 
-    def _whole(self) -> Weights:
+    def _whole(self, merged: bool | None) -> Weights:
         with self._lock:
             arrays = dict(self._held())
-        return LoraAdapter(arrays, self._lora_config) if self._lora_config else arrays
+        if self._lora_config:
+            return LoraAdapter(arrays, self._lora_config, merged=merged)
+        if merged is not None:
+            raise ModelError("merged is for an adapter, and this update has no lora_config")
+        return arrays
 
 
 class StagedUpdate(_Pieces):
@@ -69,12 +73,14 @@ class StagedUpdate(_Pieces):
         """Take a bucket of named tensors, or one name and its tensor. They are copied at once."""
         self._add(tensors, tensor)
 
-    def commit(self, *, version: str | int | None = None) -> str:
+    def commit(self, *, version: str | int | None = None, merged: bool | None = None) -> str:
         """Replace every weight with the pieces, as `update_weights` does. Return the new version.
 
         After a `ModelError` nothing has changed, and missing pieces can still be added.
+        `merged` is for an adapter, as in `LoraAdapter`.
         """
-        new = self._apply(self._whole(), version=self._version if version is None else version)
+        whole = self._whole(merged)
+        new = self._apply(whole, version=self._version if version is None else version)
         self.abandon()
         return new
 
@@ -102,9 +108,9 @@ class AsyncStagedUpdate(_Pieces):
         """Take a bucket of named tensors, or one name and its tensor, and copy them."""
         await asyncio.to_thread(self._add, tensors, tensor)
 
-    async def commit(self, *, version: str | int | None = None) -> str:
+    async def commit(self, *, version: str | int | None = None, merged: bool | None = None) -> str:
         """Do what `StagedUpdate.commit` does."""
-        whole = await asyncio.to_thread(self._whole)
+        whole = await asyncio.to_thread(self._whole, merged)
         new = await self._apply(whole, version=self._version if version is None else version)
         self.abandon()
         return new

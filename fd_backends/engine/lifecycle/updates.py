@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import numbers
 import tempfile
 from collections.abc import Iterator
@@ -14,14 +15,15 @@ from fd_backends.engine.lifecycle.finite_weights import require_finite
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.lora.adapter import LoraAdapter, holds_adapter, warn_of_unused_adapter
 from fd_backends.engine.lora.base import BaseCheckpoint
-from fd_backends.engine.lora.merging import brings_its_base, merged_tensors
+from fd_backends.engine.lora.merging import MergedModel
 from fd_backends.engine.options import EngineOptions
 from fd_backends.support import checks
 from fd_backends.support.checkpoint_files import write_checkpoint
 from fd_backends.support.host_tensors import Tensors, host_arrays
+from fd_backends.support.tensor_files import TensorFiles
 
 Weights: TypeAlias = str | Path | Tensors | LoraAdapter
-"""A checkpoint's or an adapter's folder, tensors under a checkpoint's names, or a `LoraAdapter`."""
+"""A checkpoint's or an adapter's folder or hub name, named tensors, or a `LoraAdapter`."""
 
 
 def checked_version(version: Any) -> str | None:
@@ -36,10 +38,22 @@ def on_the_host(weights: Weights) -> Weights:
     return weights if isinstance(weights, str | Path | LoraAdapter) else host_arrays(weights)
 
 
+def downloaded(weights: Weights, model: str | Path, revision: str | None) -> Weights:
+    """The folder for a hub name, and anything else as it is. `revision` is that of `model`."""
+    if not isinstance(weights, str) or Path(weights).expanduser().is_dir():
+        return weights
+    files = ModelFiles(weights, revision if weights == model else None)
+    if holds_adapter(files.folder) and files.read("config.json") is None:
+        files.fetch_adapter()
+    else:
+        files.fetch_weights()
+    return files.folder
+
+
 @contextlib.contextmanager
 def open_update(
-    weights: Weights, options: EngineOptions, base: BaseCheckpoint | None
-) -> Iterator[tuple[WeightUpdate, BaseCheckpoint | None]]:
+    weights: Weights, options: EngineOptions, base: BaseCheckpoint, vocab_size: int
+) -> Iterator[tuple[WeightUpdate, BaseCheckpoint]]:
     """The update that a runner gets, with finite values. It is valid only inside the block.
 
     An adapter is merged into `base`. The update comes with the base for the next adapter.
@@ -47,28 +61,51 @@ def open_update(
     if isinstance(weights, str | Path) and holds_adapter(Path(weights).expanduser()):
         weights = LoraAdapter.from_folder(weights)
     if isinstance(weights, str | Path):
-        files = ModelFiles(Path(weights), None)
-        warn_of_unused_adapter(files.folder)
-        has_config = files.read("config.json") is not None
-        config = files.config(options.hf_overrides) if has_config else None
-        base = BaseCheckpoint(files.folder)
-        require_finite(files.folder, options.dtype)
-        yield WeightUpdate(weights=files.folder, config=config), base
-        return
-    if isinstance(weights, LoraAdapter):
-        arrays = dict(merged_tensors(weights, base, options.dtype))
-        base = None if brings_its_base(weights) else base
+        update, base = _from_folder(Path(weights), options, base)
+    elif isinstance(weights, LoraAdapter):
+        update, base = _from_adapter(weights, options, base, vocab_size)
     else:
-        arrays, base = host_arrays(weights), None
-        if any(".lora_A." in name for name in arrays):
-            raise ModelError(
-                "these tensors hold an adapter; give them as LoraAdapter(tensors, config)"
-            )
-    require_finite(arrays, options.dtype)
+        update = WeightUpdate(weights=host_arrays(weights))
+        base = dataclasses.replace(base, is_current=False)
+    tensors, config = update.weights, update.config
+    assert not isinstance(tensors, Path)
+    if any(".lora_A." in name for name in tensors):
+        raise ModelError("these tensors hold an adapter; give them as LoraAdapter(tensors, config)")
+    require_finite(tensors, options.dtype)
     if options.tensor_parallel_size == 1:
-        yield WeightUpdate(weights=arrays), base
-    else:  # From files, each rank reads only its shard.
-        with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
-            write_checkpoint(arrays.items(), Path(folder))
-            del arrays  # They may be copies, which the ranks' loading should not sit beside.
-            yield WeightUpdate(weights=Path(folder)), base
+        yield update, base
+        return
+    # Each rank reads its shard from files. These cannot change, so no rank can fail alone.
+    with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
+        if isinstance(tensors, TensorFiles):
+            tensors.copy_to(Path(folder))
+        else:
+            write_checkpoint(tensors.items(), Path(folder))
+        del tensors, update  # They may be copies, which the ranks' loading should not sit beside.
+        yield WeightUpdate(weights=Path(folder), config=config), base
+
+
+def _from_folder(
+    folder: Path, options: EngineOptions, last: BaseCheckpoint
+) -> tuple[WeightUpdate, BaseCheckpoint]:
+    files = ModelFiles(folder, None)
+    warn_of_unused_adapter(files.folder)
+    has_config = files.read("config.json") is not None
+    config = files.config(options.hf_overrides) if has_config else None
+    files.version.require_unchanged()
+    files.version.require_whole_save(last.version)
+    base = BaseCheckpoint(version=files.version, config=config or last.config)
+    return WeightUpdate(weights=TensorFiles(files.version), config=config), base
+
+
+def _from_adapter(
+    adapter: LoraAdapter, options: EngineOptions, base: BaseCheckpoint, vocab_size: int
+) -> tuple[WeightUpdate, BaseCheckpoint]:
+    merged = MergedModel(adapter, base, options.dtype)
+    if (size := merged.config.get("vocab_size", vocab_size)) != vocab_size:
+        raise ModelError(
+            f"with this adapter the vocabulary has {size} tokens, and the engine's has "
+            f"{vocab_size}; start a new engine with it as lora_adapter"
+        )
+    update = WeightUpdate(weights=dict(merged.tensors()), config=merged.config)
+    return update, dataclasses.replace(base, is_current=not merged.brings_its_base)

@@ -8,31 +8,37 @@ import re
 from pathlib import Path
 from typing import Any, Final
 
+import numpy as np
+
 from fd_backends.contract import ModelError
 from fd_backends.engine.lora.config import read_lora_config
+from fd_backends.support import checks
+from fd_backends.support.checkpoint_files import ADAPTER_CONFIG_FILE, ADAPTER_FILES
+from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.host_tensors import Arrays, Tensors, host_arrays
+from fd_backends.support.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
-
-CONFIG_FILE: Final = "adapter_config.json"
-WEIGHTS_FILE: Final = "adapter_model.safetensors"
 
 # A live model's names hold the adapter's own name, such as "default". A saved adapter's do not.
 _PART: Final = re.compile(
     r"(?P<module>.+)\.lora_(?P<part>A|B|embedding_A|embedding_B|magnitude_vector)"
     r"(?:\.(?!weight$|bias$)[^.]+)?(?:\.weight|(?P<bias>\.bias))?"
 )
-_WRAPPED: Final = re.compile(r"\.(?:base_layer|modules_to_save\.[^.]+)(?=\.)")
+_TOKEN_ROWS: Final = re.compile(r"(?P<module>.+)\.token_adapter\.trainable_tokens_delta(\.[^.]+)?")
+_WRAPPED: Final = re.compile(
+    r"\.(?:base_layer|token_adapter|modules_to_save(?:\.(?!weight$|bias$)[^.]+)?)(?=\.)"
+)
 
 
 def holds_adapter(folder: Path) -> bool:
     """Whether a folder holds an adapter, and no whole model beside it."""
-    return (folder / CONFIG_FILE).exists() and not any(folder.glob("model*.safetensors"))
+    return (folder / ADAPTER_CONFIG_FILE).exists() and not any(folder.glob("model*.safetensors"))
 
 
 def warn_of_unused_adapter(folder: Path) -> None:
     """transformers would apply an adapter that lies beside a model's weights, so say so."""
-    if (folder / CONFIG_FILE).exists():
+    if (folder / ADAPTER_CONFIG_FILE).exists():
         logger.warning(
             "%s also holds an adapter, which is not applied; give it as lora_adapter, or update "
             "with LoraAdapter.from_folder",
@@ -45,15 +51,20 @@ class LoraAdapter:
 
     `tensors` have PEFT's names, as `get_peft_model_state_dict` or the model's own `state_dict`
     gives them, and are copied. `config` is a `LoraConfig`, or the dict in `adapter_config.json`.
-    Raises `ModelError` for an adapter that cannot be merged.
+    `merged` says whether the base weights hold the adapter already, as they do after PEFT's
+    `merge_adapter()`. By default their values tell. Raises `ModelError` for an adapter that cannot
+    be merged.
     """
 
-    def __init__(self, tensors: Tensors, config: Any) -> None:
+    def __init__(self, tensors: Tensors, config: Any, *, merged: bool | None = None) -> None:
+        self._is_merged = None if merged is None else checks.boolean("merged", merged)
         self._settings = read_lora_config(config)
         self._modules: dict[str, Arrays] = {}
         """For each adapted module, its tensors by their parts: "A", "B", "B.bias" and so on."""
         self._whole: Arrays = {}
         """Tensors that replace the base's, by their names in a checkpoint."""
+        self._token_rows: Arrays = {}
+        """The rows of `trainable_token_indices`, by their module."""
         for given, array in host_arrays(tensors, copy=True).items():
             name = given.removeprefix("base_model.model.")
             if ".original_module." in name:  # The frozen twin of a module that was trained whole.
@@ -61,31 +72,33 @@ class LoraAdapter:
             if found := _PART.fullmatch(name):
                 place = self._modules.setdefault(found["module"], {})
                 key = found["part"] + (found["bias"] or "")
+            elif found := _TOKEN_ROWS.fullmatch(name):
+                place, key = self._token_rows, found["module"]
             else:
                 place, key = self._whole, _WRAPPED.sub("", name)
-            if key in place:
+            # PEFT saves a resized table that was trained whole under two names.
+            if key in place and not (place is self._whole and np.array_equal(place[key], array)):
                 raise ModelError(f"the tensors hold {given} beside its like; give only one adapter")
             place[key] = array
         if not self._modules:
             raise ModelError("the adapter has no LoRA tensors, with names such as lora_A.weight")
 
     @classmethod
-    def from_folder(cls, folder: str | Path) -> LoraAdapter:
+    def from_folder(cls, folder: str | Path, *, merged: bool | None = None) -> LoraAdapter:
         """Read the folder that PEFT's `save_pretrained` wrote."""
-        from safetensors import SafetensorError
-        from safetensors.numpy import load_file
-
-        path = Path(folder).expanduser()
-        if missing := [name for name in (CONFIG_FILE, WEIGHTS_FILE) if not (path / name).is_file()]:
+        version = FolderVersion(Path(folder).expanduser())
+        config_path, weights_path = paths = [version.folder / name for name in ADAPTER_FILES]
+        if missing := [path.name for path in paths if not path.is_file()]:
             raise ModelError(
                 f"{folder} is not an adapter's folder: it lacks {' and '.join(missing)}"
             )
         try:
-            config = json.loads((path / CONFIG_FILE).read_bytes())
-            tensors = load_file(path / WEIGHTS_FILE)
-        except (OSError, ValueError, TypeError, RecursionError, SafetensorError) as error:
+            config = json.loads(config_path.read_bytes())
+        except (OSError, ValueError, RecursionError) as error:
             raise ModelError(f"cannot read the adapter in {folder}: {error}") from error
-        return cls(tensors, config)
+        tensors = dict(TensorFiles(version, [weights_path]))
+        version.require_unchanged()
+        return cls(tensors, config, merged=merged)
 
     def __repr__(self) -> str:
         return f"<LoraAdapter of rank {self._settings.rank} on {len(self._modules)} modules>"

@@ -15,12 +15,13 @@ from fd_backends.support import checks
 _READ: Final = (
     "peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora",
     "modules_to_save", "init_lora_weights", "target_modules", "exclude_modules",
-    "layers_to_transform", "ensure_weight_tying",
+    "layers_to_transform", "ensure_weight_tying", "target_parameters", "trainable_token_indices",
 )  # fmt: skip
 _HARMLESS: Final = (
     "task_type", "auto_mapping", "peft_version", "base_model_name_or_path", "revision",
     "inference_mode", "lora_dropout", "megatron_config", "megatron_core", "eva_config",
     "qalora_group_size", "runtime_config", "layers_pattern", "bias", "lora_bias",
+    "modules_to_tie", "target_modules_to_tie",
 )  # fmt: skip
 """Keys that concern only training, or that the adapter's tensors show by themselves."""
 _PLAIN_STARTS: Final = (True, False, "gaussian", "eva", "orthogonal")
@@ -45,6 +46,27 @@ class LoraSettings:
     targets: re.Pattern[str]
     excluded: re.Pattern[str]
     layers: frozenset[int] | None
+    parameters: re.Pattern[str]
+    """The parameters that are adapted without being a linear module, such as fused experts."""
+    transposes_experts: bool
+    """Whether the factors of experts are for [in, out], as PEFT wrote them before 0.19.1."""
+    token_ids: Mapping[str, tuple[int, ...]]
+    """The rows that were trained whole, by the end of their module's name."""
+
+    def trained_tokens(self, module: str) -> tuple[int, ...]:
+        """The ids of the tokens whose rows in a module were trained whole."""
+        return next((ids for end, ids in self.token_ids.items() if module.endswith(end)), ())
+
+    def targets_parameter(self, name: str) -> bool:
+        """Whether `target_parameters` names a parameter."""
+        return bool(self.parameters.fullmatch(name))
+
+    def adapts_parameter(self, name: str, layer: int | None) -> bool:
+        """Whether an adapter must have LoRA matrices for a parameter, which may lie in a layer."""
+        module = name.rpartition(".")[0]
+        is_left_out = self.trains_whole(module) or any(map(self.excluded.fullmatch, (name, module)))
+        in_layers = self.layers is None or layer in self.layers
+        return self.targets_parameter(name) and in_layers and not is_left_out
 
     def trains_whole(self, module: str) -> bool:
         """Whether a module is, or lies in, one of `modules_to_save`."""
@@ -80,11 +102,6 @@ def read_lora_config(config: Any) -> LoraSettings:
         raise ModelError(f"an adapter's config must be a dict or a LoraConfig, not {config!r:.60}")
     if (kind := config.get("peft_type") or "LORA") != "LORA":
         raise ModelError(f"the adapter has peft_type={kind!s:.40}, and only LORA can be merged")
-    if config.get("target_parameters"):
-        raise ModelError(
-            "the adapter sets target_parameters, as PEFT does for one on a model's experts, and "
-            "this engine cannot merge those; send the model that merge_and_unload gives"
-        )
     if unknown := [key for key, value in config.items() if value and key not in _READ + _HARMLESS]:
         raise ModelError(
             f"the adapter sets {', '.join(map(str, unknown)):.200}, which this engine cannot "
@@ -110,6 +127,9 @@ def read_lora_config(config: Any) -> LoraSettings:
             targets=_module_pattern(config, "target_modules"),
             excluded=_module_pattern(config, "exclude_modules"),
             layers=_layers(config.get("layers_to_transform")),
+            parameters=_module_pattern(config, "target_parameters"),
+            transposes_experts=_is_older(config.get("peft_version"), (0, 19, 1)),
+            token_ids=_token_ids(config.get("trainable_token_indices")),
         )
     except InvalidRequestError as error:
         raise ModelError(f"the adapter's config is not valid: {error}") from None
@@ -135,6 +155,24 @@ def _layers(given: Any) -> frozenset[int] | None:
     field = "layers_to_transform"
     listed = checks.items(field, [given] if isinstance(given, int) else given, 1 << 20)
     return frozenset(checks.integer(field, layer, 0) for layer in listed) or None
+
+
+def _is_older(version: Any, than: tuple[int, ...]) -> bool:
+    numbers = tuple(map(int, re.findall(r"\d{1,9}", str(version))[:3]))
+    return bool(numbers) and numbers < than
+
+
+def _token_ids(given: Any) -> dict[str, tuple[int, ...]]:
+    """PEFT takes the embedding's ids, or a dict from modules to their ids."""
+    field = "trainable_token_indices"
+    return {
+        checks.text(field, module): tuple(
+            checks.integer(field, id_, 0) for id_ in checks.items(field, ids, 1 << 24)
+        )
+        for module, ids in (
+            given if isinstance(given, Mapping) else {"embed_tokens": given}
+        ).items()
+    }
 
 
 def _compiled(field: str, pattern: str) -> re.Pattern[str]:

@@ -13,6 +13,7 @@ from fd_backends.contract import ModelError
 from fd_backends.models.checkpoints.formats import FORMATS, StoredTensors
 from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
 from fd_backends.models.checkpoints.quantized.formats import QuantizedTensors
+from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import Location, WeightSpec
 from fd_backends.support.checkpoint_files import some_names
 
@@ -50,11 +51,14 @@ class Checkpoint:
 
     def __init__(
         self,
+        decoder: Decoder,
         stored: StoredTensors,
         wanted: Wanted,
         copies: Wanted,
         skipped_prefixes: tuple[str, ...] = (),
     ) -> None:
+        self.decoder = decoder
+        """The model that it holds."""
         self._stored = stored
         self.skipped = [name for name in stored.shapes if name.startswith(skipped_prefixes)]
         """The stored tensors that the model does not use."""

@@ -120,7 +120,7 @@ def check_divisible(decoder: Decoder, ranks: int) -> None:
 def read_update_config(
     loaded: ModelConfig, raw: Mapping[str, Any], families: Mapping[str, ModelFamily]
 ) -> ModelConfig:
-    """Read an update's `config.json`, which may differ from the loaded one only in storage."""
+    """Read an update's `config.json`, which may differ only in storage and in tying the head."""
     named = raw.get("architectures")
     family = families.get(str(named[0])) if isinstance(named, list) and named else None
     if type(family) is not type(loaded.family):

@@ -59,7 +59,7 @@ def open_checkpoint(
         _, head = dataclasses.replace(embedding, tied_head=False).weights()
         [head] = config.family.relocate([head], stored.shapes)
         copies[f"{embedding.module}.weight"] = head.tensors[0].locations
-    return Checkpoint(stored, wanted, copies, config.skipped_prefixes)
+    return Checkpoint(config.decoder, stored, wanted, copies, config.skipped_prefixes)
 
 
 def _dummy_checkpoint(config: ModelConfig) -> Checkpoint:
@@ -72,7 +72,7 @@ def _dummy_checkpoint(config: ModelConfig) -> Checkpoint:
         names = (tensor.locations[0].name for spec in products for tensor in spec.tensors)
         usual = config.quantized.usual
         stored = QuantizedTensors(stored, {n: dummy_matrix(n, shapes[n], usual) for n in names})
-    return Checkpoint(stored, wanted, {})
+    return Checkpoint(config.decoder, stored, wanted, {})
 
 
 @dataclass(frozen=True, slots=True)

@@ -17,8 +17,8 @@ class Embedding(Layer):
 
     vocab_size: int
     hidden_size: int
-    tied_head: bool
-    """Whether the head is the embedding itself."""
+    tied_head: bool = dataclasses.field(compare=False)
+    """Whether the head is the embedding itself. A weight update may change that."""
     module: str = "model.embed_tokens"
     head_module: str = "lm_head"
     head_bias: bool = False
@@ -65,7 +65,7 @@ class Embedding(Layer):
 
     def bind_head(self, device: Device) -> Callable[[Tensor], Tensor]:
         """Return the function from hidden states to float32 logits."""
-        name = "embedding" if self._is_one_weight else "head"
+        name = "head" if f"{device.prefix}head" in device.weights else "embedding"
         ops, head = device.ops, device.weight(name)
         op = "quantized_logits" if device.is_quantized(name) else "logits"
         # The hidden states are scaled, since they are far narrower than the logits.
