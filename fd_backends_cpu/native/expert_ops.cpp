@@ -14,7 +14,7 @@ namespace {
 // Working memory that belongs to the calling thread.
 template <class T, class Tag>
 T* scratch(size_t count) {
-  static thread_local std::vector<T> memory;
+  auto& memory = per_thread<std::vector<T>, Tag>();
   if (memory.size() < count) memory.resize(count);
   return memory.data();
 }

@@ -22,6 +22,16 @@ constexpr Range part_of(int size, int parts, int index) {
   return {int(int64_t(size) * index / parts), int(int64_t(size) * (index + 1) / parts)};
 }
 
+// The calling thread's own T, which starts as T{}. Each Tag has its own.
+//
+// Never declare a thread_local anywhere else. clang keeps values in the registers xmm16 to xmm31
+// across the lookup of one, and a thread's first lookup calls the C library, which overwrites them.
+template <class T, class Tag>
+__attribute__((noinline)) T& per_thread() {
+  static thread_local T value{};
+  return value;
+}
+
 enum class Format { kFloat32, kFloat16, kBfloat16, kInt4, kInt8, kFp8 };
 
 constexpr bool is_quantized(Format format) { return format >= Format::kInt4; }

@@ -195,7 +195,7 @@ void reuse_panels(const Matrix& m, Inputs x, float* out, int rows, Range panels)
 // starts one cache line further on. Tasks with the same key share the copy.
 inline Inputs spread_rows(const float* x, int rows, size_t inputs, uint64_t key) {
   if (rows < 4 || inputs % 512) return {x, inputs};
-  static thread_local uint64_t copied_key = kNoKey;
+  auto& copied_key = per_thread<uint64_t, struct CopiedKey>();
   const size_t stride = inputs + kCacheLine / 4;
   float* copy = scratch<struct Spread>(rows * stride);
   if (std::exchange(copied_key, key) != key || key == kNoKey)

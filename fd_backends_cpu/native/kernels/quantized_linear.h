@@ -100,7 +100,7 @@ void multiply_codes(const Matrix& m, const float* x, float* out, int rows, Range
 
 inline void quantized_linear(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                              uint64_t key) {
-  static thread_local uint64_t prepared_key = kNoKey;
+  auto& prepared_key = per_thread<uint64_t, struct PreparedKey>();
   const bool is_prepared = std::exchange(prepared_key, kNoKey) == key && key != kNoKey;
   with_path(m, [&]<class P>() {
     multiply_codes<P>(m, x + size_t(rows.begin) * m.inputs, out + size_t(rows.begin) * m.outputs,

@@ -1,13 +1,14 @@
 // The vector type, and the few operations on it that differ between instruction sets.
 #pragma once
 
-// With a sanitizer's checks in every inlined copy, one variant would take minutes to compile.
+// With a sanitizer's checks in every inlined and unrolled copy, a variant takes minutes to compile.
 #if defined(FD_SANITIZED)
 #define FD_INLINE inline
+#define FD_UNROLL
 #else
 #define FD_INLINE inline __attribute__((always_inline))
-#endif
 #define FD_UNROLL _Pragma("GCC unroll 32")
+#endif
 
 namespace fd::FD_VARIANT {
 
@@ -181,7 +182,7 @@ FD_INLINE void with_rows(int rows, Body&& body) {
 // Working memory that belongs to the calling thread. Each Tag has its own.
 template <class Tag>
 float* scratch(size_t floats) {
-  static thread_local std::vector<float> memory;
+  auto& memory = per_thread<std::vector<float>, Tag>();
   if (memory.size() < floats + kLanes) memory.resize(floats + kLanes);
   return reinterpret_cast<float*>(round_up(reinterpret_cast<size_t>(memory.data()), sizeof(Vec)));
 }
