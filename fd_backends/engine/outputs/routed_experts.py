@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
 
-_MOST_IDS: Final = 1 << 28  # Each takes a byte, or two with over 256 experts.
+_MOST_IDS: Final = 1 << 27  # Each takes a byte, or two with over 256 experts.
 
 
 def check_volume(layers: ExpertLayers, positions: int) -> None:
