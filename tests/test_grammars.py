@@ -102,9 +102,9 @@ ENFORCED = [
     ("guidance", {"type": "string", "pattern": "^a(bc+)?$"}),
     ("guidance", {"type": "string", "pattern": "^a+$", "maxLength": 2}),
     ("guidance", {"type": "object", "required": ["a"]}),
-    ("guidance", {"allOf": [{"type": "integer"}, {"minimum": 3}]}),
+    ("xgrammar", {"allOf": [{"type": "integer"}, {"minimum": 3}]}),
     ("guidance", {"type": "string", "enum": ["a", 1]}),
-    ("guidance", {"$ref": "#/$defs/n", "maximum": 5, "$defs": {"n": {"type": "integer"}}}),
+    ("xgrammar", {"$ref": "#/$defs/n", "maximum": 5, "$defs": {"n": {"type": "integer"}}}),
     ("guidance", {"type": "array", "minItems": 2, "uniqueItems": False}),
 ]
 CHECKED = [
@@ -116,7 +116,7 @@ CHECKED = [
     ("contains", {"type": "array", "contains": {"const": 1}}, "[]"),
     ("pattern", {"type": "string", "pattern": "^(?!a)"}, '"a"'),
     ("dependentRequired", {"type": "object", "dependentRequired": {"a": ["b"]}}, '{"a":1}'),
-    ("minProperties", {"type": "object", "properties": {"a": {}}, "minProperties": 1}, "{}"),
+    ("minProperties", {"properties": {"a": {}, "b": {}, "c": {}}, "minProperties": 2}, "{}"),
     (
         "patternProperties",
         {"type": "object", "patternProperties": {"a": {"type": "null"}, "b": {}}},
@@ -150,7 +150,7 @@ def test_keyword_that_no_engine_enforces_is_named_and_validated(keyword, schema,
 def test_relaxing_keeps_what_can_be_enforced():
     fields = {
         "a": {"type": "string", "pattern": "^(?!x)", "maxLength": 2},
-        "b": {"type": "string", "pattern": "^b$", "format": "odd"},
+        "b": {"type": "string", "pattern": "^b$", "format": "regex"},
     }
     grammar = grammar_of(json={"type": "object", "properties": fields})
     texts = ['{"a":"x"}', '{"a":"abc"}', '{"b":"b"}', '{"b":"c"}']

@@ -6,7 +6,7 @@ It is draft 2020-12 with no annotations and no ids. Each `$ref` is `#` or `#/$de
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 import jsonschema
 import jsonschema_specifications
@@ -14,6 +14,7 @@ import referencing.exceptions
 from referencing import jsonschema as drafts
 
 from fd_backends.guided.grammar import GrammarError
+from fd_backends.guided.keywords import ignored_in
 
 MAX_SUBSCHEMAS: Final = 30_000
 UNRESOLVED: Final = "x-unresolved"
@@ -22,16 +23,16 @@ UNRESOLVED: Final = "x-unresolved"
 Node = dict[str, Any]
 
 _REFS: Final = ("$ref", "$dynamicRef", "$recursiveRef")
-_HOLD_BY_NAME: Final = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
-_HOLD: Final = {
+HOLD_BY_NAME: Final = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
+HOLD: Final = {
     "items", "prefixItems", "unevaluatedItems", "contains", "additionalProperties",
     "unevaluatedProperties", "propertyNames", "allOf", "anyOf", "oneOf", "not", "if", "then",
     "else",
 }  # fmt: skip
-_KEPT: Final = {
+ASSERTIONS: Final = {
     *jsonschema.Draft202012Validator.VALIDATORS,
-    *_HOLD,
-    *_HOLD_BY_NAME,
+    *HOLD,
+    *HOLD_BY_NAME,
     "minContains",
     "maxContains",
 } - {*_REFS}
@@ -50,9 +51,9 @@ def map_children(node: Node, change: Callable[[Node], Any]) -> Node:
         return change(value) if isinstance(value, dict) else value
 
     def field(key: str, value: Any) -> Any:
-        if key in _HOLD_BY_NAME and isinstance(value, dict):
+        if key in HOLD_BY_NAME and isinstance(value, dict):
             return {name: one(child) for name, child in value.items()}
-        if key in _HOLD:
+        if key in HOLD:
             return [one(child) for child in value] if isinstance(value, list) else one(value)
         return value
 
@@ -67,8 +68,18 @@ def map_subschemas(node: Node, change: Callable[[Node], Node]) -> Node:
     return change(copy)
 
 
-def to_plain(root: Node) -> tuple[Node, list[str]]:
-    """Return the plain schema, and the `$ref`s in it that lead to other documents.
+class Plain(NamedTuple):
+    """A schema in the plain form, and what that leaves out."""
+
+    root: Node
+    unresolved: list[str]
+    """The `$ref`s that lead to other documents."""
+    ignored: list[tuple[str, str]]
+    """The unknown keywords and formats, each as its kind and its name."""
+
+
+def to_plain(root: Node) -> Plain:
+    """Rewrite a schema into the plain form.
 
     Drafts differ in how ids move a `$ref`. The named one is tried first, then each that might fit.
     """
@@ -81,11 +92,11 @@ def to_plain(root: Node) -> tuple[Node, list[str]]:
             errors.append(error)
         except (AttributeError, TypeError, ValueError) as error:
             errors.append(GrammarError(f"an $id, $ref or subschema is malformed: {error}"))
-        if results and not results[-1][1]:
+        if results and not results[-1].unresolved:
             break
     if not results:
         raise errors[0]
-    return min(results, key=lambda result: len(result[1]))
+    return min(results, key=lambda result: len(result.unresolved))
 
 
 class _Rewriter:
@@ -96,11 +107,12 @@ class _Rewriter:
         self._names: dict[int, str] = {}
         self._targets: list[Any] = []
         self._unresolved: list[str] = []
+        self._ignored: list[tuple[str, str]] = []
         self._count = self._documents = 0
         self._dynamic = False
 
-    def rewrite(self, root: Node) -> tuple[Node, list[str]]:
-        """Return the plain schema, and the `$ref`s in it that lead to other documents."""
+    def rewrite(self, root: Node) -> Plain:
+        """Do the work of `to_plain` for this draft."""
         self._names[id(root)] = "#"
         plain = self._copy(
             root,
@@ -115,7 +127,8 @@ class _Rewriter:
             raise GrammarError(
                 "$dynamicRef and $recursiveRef are not supported beside a nested $id"
             )
-        return plain | ({"$defs": definitions} if definitions else {}), self._unresolved
+        plain |= {"$defs": definitions} if definitions else {}
+        return Plain(plain, self._unresolved, self._ignored)
 
     def _copy(self, node: Node | bool, resolver: Any) -> Node:
         if isinstance(node, bool):
@@ -124,6 +137,7 @@ class _Rewriter:
         self._documents += "$id" in node and self._count > 1
         if self._count > MAX_SUBSCHEMAS:
             raise GrammarError(f"it has more than the limit of {MAX_SUBSCHEMAS:,} subschemas")
+        self._ignored += ignored_in(node, ASSERTIONS)
         ignores_siblings = self._is_old and "$ref" in node
         plain = map_children(
             {} if ignores_siblings else _modern(node, is_old=self._is_old),
@@ -135,7 +149,9 @@ class _Rewriter:
         first, *others = [self._link(node[key], resolver) for key in _REFS if key in node] or [{}]
         if others:
             plain["allOf"] = [*plain.get("allOf", ()), *others]
-        return first if UNRESOLVED in first else first | plain
+        plain = first if UNRESOLVED in first else first | plain
+        # OpenAPI has this keyword, and transformers writes it for the type hint `X | None`.
+        return {"anyOf": [plain, {"type": "null"}]} if node.get("nullable") is True else plain
 
     def _link(self, reference: str, resolver: Any) -> Node:
         try:
@@ -160,7 +176,7 @@ def _modern(node: Node, *, is_old: bool) -> Node:
     plain = {
         key: value
         for key, value in node.items()
-        if key in _KEPT and not (is_old and key == "prefixItems")
+        if key in ASSERTIONS and not (is_old and key == "prefixItems")
     }
     for key, value in plain.items():
         if (

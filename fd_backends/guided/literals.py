@@ -14,7 +14,7 @@ from typing import Any, Final
 
 from fd_backends.guided.dialects import Node, map_subschemas
 
-MOST_ALTERNATIVES: Final = 100
+MAX_ALTERNATIVES: Final = 100
 """A longer list of values becomes a trie."""
 
 
@@ -45,7 +45,7 @@ class LongEnums:
         return map_subschemas(schema, self._mark)
 
     def _mark(self, node: Node) -> Node:
-        if len(node.get("enum", ())) <= MOST_ALTERNATIVES or node.keys() - {
+        if len(node.get("enum", ())) <= MAX_ALTERNATIVES or node.keys() - {
             "enum",
             "type",
             "$defs",

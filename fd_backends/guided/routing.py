@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Final
 
+from fd_backends.guided.dialects import ASSERTIONS
 from fd_backends.guided.exactness import inexact_in_guidance, inexact_in_xgrammar
 from fd_backends.guided.first_space import FirstSpaceMatcher
 from fd_backends.guided.grammar import (
@@ -19,6 +20,7 @@ from fd_backends.guided.grammar import (
     one_line,
 )
 from fd_backends.guided.guide import next_tokens
+from fd_backends.guided.keywords import describe_ignored
 from fd_backends.guided.params import Constraint
 from fd_backends.guided.recipe import Recipe, load_validator
 from fd_backends.guided.relaxing import relax
@@ -35,6 +37,7 @@ if TYPE_CHECKING:
     from fd_backends.guided.xgrammar_engine import Xgrammar
 
 NO_CHOICE: Final = "the reply is none of the choices"
+_MAX_NAMED: Final = 20
 _MOST_XGRAMMAR_VALUES: Final = 1000  # llguidance is quicker with longer lists of values.
 
 
@@ -223,6 +226,10 @@ def _warnings(engine: str, keywords: Sequence[str], schemas: Sequence[Schema]) -
             f"{engine} may not enforce {names} while decoding; "
             'a reply that breaks the schema ends with finish_reason="error"'
         )
+    if ignored := [*dict.fromkeys(entry for schema in schemas for entry in schema.ignored)]:
+        shown = [describe_ignored(*entry, ASSERTIONS) for entry in ignored[:_MAX_NAMED]]
+        more = f" and {len(ignored) - len(shown)} more" if len(ignored) > len(shown) else ""
+        warnings.append(f"these are not known, and so constrain nothing: {', '.join(shown)}{more}")
     if remote := sorted({reference for schema in schemas for reference in schema.unresolved}):
         warnings.append(
             "a `$ref` to another document is never fetched, so replies leave out what needs one: "

@@ -8,8 +8,10 @@ from typing import Any, Final
 import jsonschema
 import regex
 
+from fd_backends.guided.closing import close_objects
 from fd_backends.guided.dialects import Node, map_children, to_plain
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
+from fd_backends.guided.keywords import unwrap
 from fd_backends.guided.params import MAX_ENTRIES
 from fd_backends.guided.simplifying import simplify
 
@@ -39,10 +41,10 @@ class Schema:
 
     def __init__(self, source: str) -> None:
         self.source = source
-        given = json.loads(source)
+        given = unwrap(json.loads(source))
         if not isinstance(given, dict | bool):
             raise GrammarError(f"a schema must be a JSON object, not {source:.40}")
-        self.root, self.unresolved = to_plain(
+        self.root, self.unresolved, self.ignored = to_plain(
             given if isinstance(given, dict) else {"allOf": [given]}
         )
         self.nodes: list[Node] = []
@@ -50,6 +52,15 @@ class Schema:
         self._walk()
         self._check_nodes()
         self._check_satisfiable()
+        self._simplify()
+        self.for_validation = self.root
+        """Allows exactly what the given schema does. `root` is for the engines, and allows less."""
+        self.root, self.nodes = close_objects(self.root), []
+        self._walk()
+        self._simplify()
+        self._check_satisfiable()
+
+    def _simplify(self) -> None:
         for node in self.nodes:
             simplify(node, self.target)
         self.nodes = []

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 from fd_backends.guided.dialects import UNRESOLVED, Node
-from fd_backends.guided.literals import MOST_ALTERNATIVES
+from fd_backends.guided.literals import MAX_ALTERNATIVES
 
 
 def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
@@ -55,7 +55,7 @@ def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
 def _long_union(options: list[Any]) -> list[str | int]:
     """The values of a long union of different constants, which is quicker as an `enum`."""
     values = []
-    for option in options if len(options) > MOST_ALTERNATIVES else ():
+    for option in options if len(options) > MAX_ALTERNATIVES else ():
         if not isinstance(option, dict) or option.keys() - {"type"} != {"const"}:
             return []
         kinds = {str: ("string",), int: ("integer", "number")}.get(type(option["const"]), ())

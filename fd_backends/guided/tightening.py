@@ -12,20 +12,9 @@ from decimal import Decimal
 from typing import Any, Final
 
 from fd_backends.guided.dialects import Node, map_subschemas
+from fd_backends.guided.string_formats import CALENDAR, PATTERNS
 
-_YEAR: Final = "([1-9][0-9]{3}|0[1-9][0-9]{2}|00[1-9][0-9]|000[1-9])"
-_FOURTH: Final = "(0[48]|[2468][048]|[13579][26])"  # Two digits that four divides, except 00.
-_DAY: Final = (
-    "((0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-)
-_DATE: Final = f"({_YEAR}-{_DAY}|([0-9]{{2}}{_FOURTH}|{_FOURTH}00)-02-29)"
-_CLOCK: Final = "([01][0-9]|2[0-3]):[0-5][0-9]"
-_ZONE: Final = f"([Zz]|[+-]{_CLOCK})"
-# xgrammar would read an optional fraction, `(\.[0-9]+)?`, as if its dot were optional too.
-_TIME: Final = rf"{_CLOCK}:[0-5][0-9]({_ZONE}|\.[0-9]+{_ZONE})"
-# The engines' own patterns allow second 60, the year 0, and 29 February in every year.
-_FORMATS: Final = {"date": f"^{_DATE}$", "time": f"^{_TIME}$", "date-time": f"^{_DATE}[Tt]{_TIME}$"}
-_KEY_FORMATS: Final = _FORMATS | {"uuid": "^[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}$"}
+_FORMATS: Final = {name: f"^({pattern})$" for name, pattern in PATTERNS.items()}
 
 # A float tells apart any two decimals of 15 digits.
 _DIGITS: Final = decimal.Context(prec=15)
@@ -61,7 +50,7 @@ def name_keys_by_pattern(node: Node, target_of: Callable[[Node], Any]) -> None:
     elif rules.keys() <= {"minLength", "maxLength"}:
         pattern = rf"^[\s\S]{{{rules.get('minLength', 0)},{rules.get('maxLength', '')}}}$"
     elif rules.keys() == {"format"}:
-        pattern = _KEY_FORMATS.get(rules["format"])
+        pattern = _FORMATS.get(rules["format"])
     else:
         pattern = rules["pattern"] if rules.keys() == {"pattern"} else None
     if pattern is not None:
@@ -82,7 +71,7 @@ def tightened_for_xgrammar(schema: Node) -> Node:
                 for name, child in node["properties"].items()
                 if child != {"not": {}} or name in node.get("required", ())
             }
-        if node.get("format") not in _FORMATS:
+        if node.get("format") not in CALENDAR:
             return node
         rest = {key: value for key, value in node.items() if key != "format"}
         return rest | {"pattern": _FORMATS[node["format"]]}  # xgrammar takes only one pattern.

@@ -14,11 +14,13 @@ import jsonschema
 import referencing
 import regex
 
-from fd_backends.guided.dialects import UNRESOLVED
+from fd_backends.guided.dialects import UNRESOLVED, Node
 from fd_backends.guided.grammar import one_line
 from fd_backends.guided.schema import Schema
+from fd_backends.guided.string_formats import fits_format
 
 VALIDATION_SECONDS: Final = 1.0
+_FITTING_SECONDS: Final = 10.0
 _LARGEST_EXPONENT: Final = 10_000  # An exact fraction takes a digit for each power of ten.
 _DEADLINE: Final = ContextVar[float]("deadline")
 
@@ -53,6 +55,11 @@ def _matches(pattern: str, text: str) -> bool:
 def _pattern(validator: Any, pattern: str, value: Any, node: Any) -> Iterator[Any]:
     if isinstance(value, str) and not _matches(pattern, value):
         yield jsonschema.ValidationError(f"{value!r} does not match {pattern!r}")
+
+
+def _format(validator: Any, name: str, value: Any, node: Any) -> Iterator[Any]:
+    if not fits_format(name, value, _time_left()):
+        yield jsonschema.ValidationError(f"{value!r} is not a {name!r}")
 
 
 def _pattern_properties(validator: Any, patterns: Any, value: Any, node: Any) -> Iterator[Any]:
@@ -105,6 +112,7 @@ def _unresolved(validator: Any, reference: str, value: Any, node: Any) -> NoRetu
 _KEYWORDS: Final = {
     UNRESOLVED: _unresolved,
     "pattern": _pattern,
+    "format": _format,
     "patternProperties": _pattern_properties,
     "additionalProperties": _additional_properties,
     "multipleOf": _multiple_of,
@@ -116,11 +124,21 @@ _KEYWORDS: Final = {
 _Dialect: Final = jsonschema.validators.extend(jsonschema.Draft202012Validator, _KEYWORDS)  # type: ignore[no-untyped-call]
 
 
+def fitting(values: list[Any], node: Node, root: Node) -> list[Any]:
+    """Return those of the values that fit a node of the plain schema `root`."""
+    rest = node | {"$defs": root.get("$defs", {})}
+    if values is node.get("enum"):
+        del rest["enum"]
+    validator = _Dialect(rest, registry=referencing.Registry())
+    _DEADLINE.set(time.monotonic() + _FITTING_SECONDS)
+    return [value for value in values if validator.is_valid(value)]
+
+
 class Validator:
     """Checks finished replies against a JSON schema, without relying on a grammar engine."""
 
     def __init__(self, schema: Schema) -> None:
-        self._root = schema.root  # It holds nothing else, so that it can be pickled.
+        self._root = schema.for_validation  # Nothing else, so that it can be pickled.
 
     def text_violation(self, text: str) -> str | None:
         """Return why a text is not JSON that fits the schema, or None if it is."""
@@ -132,11 +150,7 @@ class Validator:
     def violation(self, value: Any) -> str | None:
         """Return why a parsed value breaks the schema, or None if it fits."""
         _DEADLINE.set(time.monotonic() + VALIDATION_SECONDS)
-        validator = _Dialect(
-            self._root,
-            registry=referencing.Registry(),
-            format_checker=jsonschema.Draft202012Validator.FORMAT_CHECKER,
-        )
+        validator = _Dialect(self._root, registry=referencing.Registry())
         try:
             error = next(validator.iter_errors(value), None)
         except TimeoutError:
