@@ -21,8 +21,7 @@ from fd_backends.guided.grammar import (
 )
 from fd_backends.guided.patterns import to_rust
 from fd_backends.guided.recipe import Source
-from fd_backends.tool_calls.lark_rules import write_lark
-from fd_backends.tool_calls.tools import CallRules
+from fd_backends.tool_calls.lark_rules import literal
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
@@ -119,7 +118,7 @@ class Guidance:
 
     def choice(self, choices: list[str]) -> Source:
         """Write the source for a list of the replies that are allowed."""
-        return _source(f"start: CHOICE\nCHOICE: {' | '.join(map(_literal, choices))}")
+        return _source(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
 
     def ebnf(self, source: str) -> Source:
         """Write the source for an EBNF grammar that starts at the rule `root`."""
@@ -134,9 +133,10 @@ class Guidance:
         write = _json_or_tags if format_["type"] == "or" else _triggered_tags
         return _source("\n".join(write(format_, max_whitespace)))
 
-    def tool_calls(self, rules: CallRules, max_whitespace: int) -> Source:
-        """Write the source for the rules of a reply's tool calls, if they pass `fits_lark`."""
-        return _source("\n".join(write_lark(rules, lambda schema: _json(schema, max_whitespace))))
+    def scalar(self, schema: Any) -> str:
+        """Write the Lark expression for the schema of a string or a number."""
+        options = {"whitespace_flexible": False}
+        return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
 
     def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
         """Compile a source into a factory of matchers. `after_space` puts one space before it."""
@@ -158,7 +158,7 @@ def _triggered_tags(format_: Any, max_whitespace: int) -> list[str]:
     """Free text, in which each trigger must start one of the tags."""
     rules, calls = ["TEXT: /(?s:.*)/"], []
     for number, trigger in enumerate(format_["triggers"]):
-        rules.append(f"trigger_{number}[lazy]: TEXT {_literal(trigger)}")
+        rules.append(f"trigger_{number}[lazy]: TEXT {literal(trigger)}")
         calls.append(f"trigger_{number} ({_one_of(format_['tags'], max_whitespace, trigger)})")
     rest = " | TEXT" if format_.get("stop_after_first") else "* TEXT"
     return [f"start: ({' | '.join(calls)}){rest}", *rules]
@@ -166,7 +166,7 @@ def _triggered_tags(format_: Any, max_whitespace: int) -> list[str]:
 
 def _json_or_tags(format_: Any, max_whitespace: int) -> list[str]:
     whole, tags = format_["elements"]
-    rest = "" if tags.get("stop_after_first") else f" ({_literal(tags['separator'])} call)*"
+    rest = "" if tags.get("stop_after_first") else f" ({literal(tags['separator'])} call)*"
     return [
         f"start: {_json(whole['json_schema'], max_whitespace)} | call{rest}",
         f"call: {_one_of(tags['tags'], max_whitespace)}",
@@ -176,8 +176,8 @@ def _json_or_tags(format_: Any, max_whitespace: int) -> list[str]:
 def _one_of(tags: Sequence[Any], max_whitespace: int, trigger: str = "") -> str:
     """The tags that begin with the trigger, from its end on."""
     return " | ".join(
-        f"{_literal(tag['begin'].removeprefix(trigger))} "
-        f"{_json(tag['content']['json_schema'], max_whitespace)} {_literal(tag['end'])}"
+        f"{literal(tag['begin'].removeprefix(trigger))} "
+        f"{_json(tag['content']['json_schema'], max_whitespace)} {literal(tag['end'])}"
         for tag in tags
         if tag["begin"].startswith(trigger)
     )
@@ -189,10 +189,6 @@ def _error(matcher: llguidance.LLMatcher) -> GrammarError:
     if message == "NoExtensionBias":
         return UnsatisfiableError()
     return GrammarError(re.sub(r"^at \d+\(\d+\): (failed to compile JSON schema: )?", "", message))
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")
 
 
 def _json(schema: Any, max_whitespace: int) -> str:

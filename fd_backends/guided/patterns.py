@@ -26,11 +26,28 @@ _OUTSIDE: Final = regex.compile(
     rf"{_ESCAPE}|\[\^?\]?(?:\\.|\[:\w+:\]|[^\]\\])*+\]|\{{(?:\d+,?\d*|,\d+)\}}|[{{}}]", regex.DOTALL
 )
 _INSIDE: Final = regex.compile(rf"(?:\\[dwDW]-)|{_ESCAPE}|\[:\w+:\]|\[|&&|~~", regex.DOTALL)
+_PIECE: Final = regex.compile(f"{_OUTSIDE.pattern}|.", regex.DOTALL)
+_ANY_TEXT: Final = "(?s:.*)"
 
 
 def to_rust(pattern: str) -> str:
     """Translate a Python or JavaScript pattern into the Rust dialect that llguidance reads."""
     return _OUTSIDE.sub(_outside_a_class, pattern)
+
+
+def to_whole_match(pattern: str) -> str:
+    """Return the Rust pattern that a whole text matches if it holds a match of `pattern`."""
+    branches, depth = [list[str]()], 0
+    for piece in _PIECE.findall(pattern):
+        depth += (piece == "(") - (piece == ")")
+        if piece == "|" and not depth:
+            branches.append([])
+        else:
+            branches[-1].append(piece)
+    for pieces in branches:
+        pieces[:1] = [] if pieces[:1] in (["^"], [r"\A"]) else [_ANY_TEXT, *pieces[:1]]
+        pieces[-1:] = [] if pieces[-1:] in (["$"], [r"\Z"]) else [*pieces[-1:], _ANY_TEXT]
+    return to_rust("|".join(map("".join, branches)))
 
 
 def _outside_a_class(found: regex.Match[str]) -> str:

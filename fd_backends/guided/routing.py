@@ -22,15 +22,12 @@ from fd_backends.guided.grammar import (
 from fd_backends.guided.guide import next_tokens
 from fd_backends.guided.keywords import describe_ignored
 from fd_backends.guided.params import Constraint
-from fd_backends.guided.recipe import Recipe, load_validator
+from fd_backends.guided.recipe import Recipe, Source, load_validator
 from fd_backends.guided.relaxing import relax
 from fd_backends.guided.schema import Schema
 from fd_backends.guided.tags import StructuralTag
-from fd_backends.guided.tool_call_tag import ToolCallTag
 from fd_backends.guided.validation import Validator
-from fd_backends.tool_calls.lark_rules import fits_lark
 from fd_backends.tool_calls.tools import CallRules
-from fd_backends.tool_calls.xgrammar_format import is_slow_in_xgrammar, write_format
 
 if TYPE_CHECKING:
     from fd_backends.guided.guidance_engine import Guidance
@@ -169,35 +166,28 @@ class Router:
         )
 
     def _tool_calls(self, rules: CallRules, max_whitespace: int) -> Recipe:
-        tag, dropped, source = ToolCallTag(rules), list[str](), None
+        """Only llguidance can let keys come in any order, and still demand the required ones."""
+        from fd_backends.guided.lark_values import JsonRules
+        from fd_backends.guided.tool_call_tag import ToolCallTag
 
-        def relaxed(schema: Schema) -> Any:
-            root, keywords = self._relax(schema, max_whitespace)
-            dropped.extend(keywords)
-            return root
+        guidance, tag = self._guidance, ToolCallTag(rules)
 
-        is_hard = (
-            tag.inexact
-            or any(map(_is_long_for_xgrammar, tag.schemas))
-            or is_slow_in_xgrammar(rules)
+        def scalar(node: Any) -> tuple[str, list[str]]:
+            root, dropped = self._relax(Schema(json.dumps(node)), max_whitespace)
+            return guidance.scalar(root), dropped
+
+        values = JsonRules(
+            max_whitespace, scalar, lambda lark: guidance.compile(Source("lark", lark))
         )
-        if fits_lark(rules) and self._engine(suits_xgrammar=not is_hard).name == "guidance":
-            try:
-                source = self._guidance.tool_calls(tag.rules_with(relaxed), max_whitespace)
-                self._guidance.compile(source)
-            except GrammarError as error:
-                source = None
-                if self._backend != "auto" or isinstance(error, UnsatisfiableError):
-                    raise
-        engine, inexact = ("guidance", dropped) if source else ("xgrammar", tag.inexact)
-        warnings = _warnings(engine, inexact, tag.schemas)
-        if not source:
-            plain = tag.rules_with(lambda schema: schema.root)
-            source = self._xgrammar.format(write_format(plain, max_whitespace))
-            if self._backend == "guidance":
-                warnings += ("guidance cannot express these tool calls, so xgrammar enforces them",)
+        source = Source("lark", tag.write(values))
+        warnings = _warnings(guidance.name, [*values.unenforced], tag.schemas)
+        if self._backend == "xgrammar":
+            warnings += ("xgrammar cannot express tool calls, so guidance enforces them",)
         return Recipe(
-            engine=engine, source=source, validator=pickle.dumps(tag.violation), warnings=warnings
+            engine=guidance.name,
+            source=source,
+            validator=pickle.dumps(tag.violation),
+            warnings=warnings,
         )
 
 

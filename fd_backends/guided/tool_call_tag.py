@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
-from fd_backends.guided.exactness import inexact_in_xgrammar
+from fd_backends.guided.lark_values import JsonRules
+from fd_backends.guided.lark_xml import XmlRules
 from fd_backends.guided.schema import Schema
 from fd_backends.guided.validation import Validator
+from fd_backends.tool_calls.lark_rules import write_lark
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
 from fd_backends.tool_calls.tools import CallRules
 
@@ -26,18 +26,21 @@ class ToolCallTag:
         self._arguments = {name: _checked(schema) for name, schema in rules.schemas.items()}
         self._content = None if rules.content_schema is None else _checked(rules.content_schema)
         self.schemas = [*self._arguments.values(), *filter(None, [self._content])]
-        self.inexact = sorted({word for one in self.schemas for word in inexact_in_xgrammar(one)})
-        """The keywords that xgrammar may let a reply break."""
         self._validators = {name: Validator(one) for name, one in self._arguments.items()}
         self._content_validator = Validator(self._content) if self._content else None
 
-    def rules_with(self, convert: Callable[[Schema], Any]) -> CallRules:
-        """Return the rules with each schema in the form that a grammar engine needs."""
-        return replace(
-            self._rules,
-            schemas={name: convert(schema) for name, schema in self._arguments.items()},
-            content_schema=convert(self._content) if self._content else None,
+    def write(self, values: JsonRules) -> str:
+        """Return the Lark grammar of a reply, with the rules for its values written by `values`."""
+        style, strict = self._rules.format.xml, self._rules.strict
+        root = XmlRules(values, style).arguments if style else values.value
+        arguments = {
+            name: values.write(schema, root, in_order=name in strict)
+            for name, schema in self._arguments.items()
+        }
+        content = (
+            values.write(self._content, values.value, in_order=True) if self._content else None
         )
+        return "\n".join([*write_lark(self._rules, arguments, content), *values.lines])
 
     def violation(self, text: str) -> str | None:
         """Return why a finished reply breaks one of the schemas, or None if it breaks none."""

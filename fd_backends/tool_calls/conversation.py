@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import contextlib
 import hashlib
 import itertools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.tool_calls import formats
@@ -18,6 +17,8 @@ from fd_backends.tool_calls.template import TemplateTraits
 from fd_backends.tool_calls.tools import Tools
 
 Message = dict[str, Any]
+
+_BROKEN_KEY: Final = "invalid_arguments"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,9 +47,10 @@ def prepare_conversation(
     format_ = known or formats.HERMES
     traits = TemplateTraits.of(template)
     turns = [turn for message in messages for turn in _adapt(message, traits, format_)]
-    has_unknown_role = not traits.result_role and any(turn["role"] == "tool" for turn in turns)
-    if has_unknown_role and render and not _shows_results(render):
-        turns = _with_results_from_user(turns)
+    role = format_.result_role
+    has_unknown_role = not traits.result_role and any(turn["role"] == role for turn in turns)
+    if has_unknown_role and render and not _shows_results(render, role):
+        turns = _with_results_from_user(turns, role)
     if not tools:
         return ToolConversation(messages=turns, template_variables={}, format=format_)
     variables = {}
@@ -63,6 +65,8 @@ def prepare_conversation(
         variables["tools"] = tools.definitions
         if traits.tools_in_message:
             listed = tools.definitions
+            if format_.lists_bare_functions:
+                listed = [definition["function"] for definition in listed]
             _system_turn(turns).setdefault(
                 "tools", _to_json(listed) if traits.tools_as_text else listed
             )
@@ -79,20 +83,20 @@ def reply_format(tools: Tools | None, known: CallFormat | None) -> CallFormat:
     return known or forced.get(tools.choice if tools else "none", formats.HERMES)
 
 
-def _shows_results(render: Callable[[list[Message]], str]) -> bool:
+def _shows_results(render: Callable[[list[Message]], str], result_role: str) -> bool:
     """Try the template on a small conversation that ends with a tool's result."""
-    roles = ("user", "assistant", "tool")
+    roles = ("user", "assistant", result_role)
     try:
         text = render([{"role": role, "content": f"(Said by the {role}.)"} for role in roles])
     except InvalidRequestError:
         return False
-    return "(Said by the tool.)" in text
+    return f"(Said by the {result_role}.)" in text
 
 
-def _with_results_from_user(turns: list[Message]) -> list[Message]:
+def _with_results_from_user(turns: list[Message], role: str) -> list[Message]:
     """Make one user turn of each run of results, for a template that has no turn for tools."""
     adapted = []
-    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == "tool"):
+    for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == role):
         if are_results:
             results = (f"<tool_response>\n{_text_of(turn)}\n</tool_response>" for turn in run)
             adapted.append({"role": "user", "content": "\n".join(results)})
@@ -128,7 +132,7 @@ def _adapt(message: Message, traits: TemplateTraits, format_: CallFormat) -> lis
     """Return the turns that stand for one message."""
     turn = dict(message)
     if turn["role"] == "tool":
-        turn["role"] = traits.result_role or ("observation" if format_ is formats.GLM_4 else "tool")
+        turn["role"] = traits.result_role or format_.result_role
         if traits.demands_short_ids:
             turn["tool_call_id"] = _short_id(turn.get("tool_call_id"))
     if not (calls := turn.pop("tool_calls", None)):
@@ -165,12 +169,17 @@ def _adapt_call(call: Message, traits: TemplateTraits, format_: CallFormat) -> M
     return {**call, **id_, "function": {**function, "arguments": arguments}}
 
 
-def _arguments_object(function: Message) -> Any:
-    """The arguments of a call that was cut short are no JSON, and stay text."""
-    arguments: Any = function.get("arguments") or {}
-    with contextlib.suppress(TypeError, ValueError, RecursionError):
-        return json.loads(arguments)
-    return arguments
+def _arguments_object(function: Message) -> Message:
+    """Templates walk through the arguments. So text that is no JSON object is put under one key."""
+    text = _arguments_text(function)
+    try:
+        arguments = json.loads(text)
+        _to_json(arguments).encode()  # An escape may stand for a lone surrogate.
+    except (ValueError, RecursionError):
+        return {_BROKEN_KEY: text}
+    if arguments is None:
+        return {}
+    return arguments if isinstance(arguments, dict) else {_BROKEN_KEY: text}
 
 
 def _arguments_text(function: Message) -> str:
@@ -195,17 +204,18 @@ def write_calls(functions: Sequence[Message], format_: CallFormat) -> str:
         for function in functions
     ]
     if format_.in_array:
-        return f"{format_.opening}[{', '.join(calls)}]"
+        return f"{format_.opening}{format_.bracket}{', '.join(calls)}]{format_.closing}"
     text = format_.gap.join(format_.opening + format_.gap + call for call in calls)
     return text.removeprefix(format_.opening) if format_.bare_starts else text
 
 
-def _write_arguments(arguments: Any, format_: CallFormat) -> str:
-    if not (style := format_.xml) or not isinstance(arguments, dict):
+def _write_arguments(arguments: Message, format_: CallFormat) -> str:
+    if not (style := format_.xml):
         return _to_json(arguments)
+    as_text = (str, bool, type(None)) if style.python_words else (str,)
     return "".join(
         f"{style.before_key}{key}{style.after_key}{style.before_value}{style.padding}"
-        f"{value if isinstance(value, str) else _to_json(value)}"
+        f"{value if isinstance(value, as_text) else _to_json(value)}"
         f"{style.padding}{style.after_value}{format_.gap}"
         for key, value in arguments.items()
     )

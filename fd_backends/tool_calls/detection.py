@@ -9,13 +9,18 @@ from fd_backends.contract import ConfigError
 from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.formats import CallFormat
 
+# What is neither a list nor an object goes through `string`, and not through `tojson`.
+_PYTHON_WORDS: Final = r"tojson[^{}]*\belse\s+\w+\s*\|\s*string"
 _SIGNS: Final = (
     (formats.GLM_45, ("<tool_call>", "<arg_key>")),
+    (formats.QWEN_CODER, ("<tool_call>", "<function=", "<parameter=", _PYTHON_WORDS)),
     (formats.QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
     (formats.ERNIE, ("<tool_call>", "<response>")),
     (formats.HERMES, ("<tool_call>",)),
     (formats.MISTRAL_ARGS, (r"\[TOOL_CALLS\]", r"\[ARGS\]")),
     (formats.MISTRAL_ARRAY, (r"\[TOOL_CALLS\]",)),
+    (formats.FUNCTOOLS, (r"functools\[",)),
+    (formats.PHI4_MINI, (r"<\|/tool(_call)?\|>",)),
     (formats.GRANITE, (r"<\|tool_call\|>",)),
     (formats.LLAMA, (r'"name\\?":', r'"parameters\\?":', "ipython|python_tag|start_header_id")),
     (formats.GLM_4, (r"<\|assistant\|>", r"observation|\bmetadata\b")),
@@ -25,7 +30,7 @@ _SIGNS: Final = (
 _PARSERS: Final[dict[str, tuple[CallFormat, ...]]] = {
     "auto": (),
     **dict.fromkeys(("hermes", "qwen25", "granite4"), (formats.HERMES,)),
-    **dict.fromkeys(("qwen3_xml", "qwen3_coder"), (formats.QWEN_XML,)),
+    **dict.fromkeys(("qwen3_xml", "qwen3_coder"), (formats.QWEN_XML, formats.QWEN_CODER)),
     **dict.fromkeys(("llama3_json", "llama4_json"), (formats.LLAMA,)),
     "mistral": (formats.MISTRAL_ARRAY, formats.MISTRAL_ARGS),
     "mistral_array": (formats.MISTRAL_ARRAY,),
@@ -34,6 +39,7 @@ _PARSERS: Final[dict[str, tuple[CallFormat, ...]]] = {
     **dict.fromkeys(("glm45", "glm47"), (formats.GLM_45,)),
     **dict.fromkeys(("ernie45", "ernie-x1", "ernie_x1", "ernie-45-vl-thinking"), (formats.ERNIE,)),
     "granite": (formats.GRANITE,),
+    "phi4_mini_json": (formats.PHI4_MINI, formats.FUNCTOOLS),
 }
 """The formats that each parser's name stands for. The template decides between several."""
 

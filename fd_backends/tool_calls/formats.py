@@ -37,13 +37,14 @@ def with_name(pieces: Pieces, name: str) -> Pieces:
 class XmlStyle:
     """Describes arguments that are written as one element each, with strings unquoted."""
 
-    xgrammar_name: str
     before_key: str
     after_key: str
     before_value: str
     after_value: str
     padding: str
     """What stands on both sides of each value without being part of it."""
+    python_words: bool = False
+    """Whether the template writes `True`, `False` and `None` for JSON's true, false and null."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,6 +63,8 @@ class CallFormat:
     tails: tuple[Pieces, ...] = ((),)
     in_array: bool = False
     """Whether one opening is followed by a JSON array that holds all the calls."""
+    closing: str = ""
+    """The marker that usually follows that array."""
     xml: XmlStyle | None = None
     """How the arguments are written, if they are not JSON."""
     bare_starts: tuple[Pieces, ...] = ()
@@ -75,6 +78,15 @@ class CallFormat:
     """Whether the id of a call is nine letters or digits."""
     gap: str = ""
     """What the family usually writes in a gap, and between two calls."""
+    result_role: str = "tool"
+    """The role of a tool's result, if the template names none."""
+    lists_bare_functions: bool = False
+    """Whether the template gets each tool without OpenAI's `{"type", "function"}` around it."""
+
+    @property
+    def bracket(self) -> str:
+        """What starts the array of calls after the opening, which may end with it already."""
+        return "[" if self.in_array and not self.opening.endswith("[") else ""
 
 
 _JSON_HEAD: Final = ('{"name": ', QUOTED_NAME, ', "arguments": ')
@@ -94,21 +106,24 @@ ERNIE: Final = replace(
     markers=(*_TAGS, "<response>", "</response>"),
     answer_tags=("<response>", "</response>"),
 )
+_QWEN_STYLE: Final = XmlStyle(
+    before_key="<parameter=",
+    after_key=">",
+    before_value="",
+    after_value="</parameter>",
+    padding="\n",
+)
 QWEN_XML: Final = CallFormat(
     name="qwen3_xml",
     opening="<tool_call>",
     heads=(("<function=", NAME, ">\n"),),
     tails=(("</function>", GAP, "</tool_call>"),),
-    xml=XmlStyle(
-        xgrammar_name="qwen_xml",
-        before_key="<parameter=",
-        after_key=">",
-        before_value="",
-        after_value="</parameter>",
-        padding="\n",
-    ),
+    xml=_QWEN_STYLE,
     markers=(*_TAGS, "<function=", "</function>", "<parameter=", "</parameter>"),
     gap="\n",
+)
+QWEN_CODER: Final = replace(
+    QWEN_XML, name="qwen3_coder", xml=replace(_QWEN_STYLE, python_words=True)
 )
 GLM_45: Final = CallFormat(
     name="glm45",
@@ -116,7 +131,6 @@ GLM_45: Final = CallFormat(
     heads=((NAME,),),
     tails=(("</tool_call>",),),
     xml=XmlStyle(
-        xgrammar_name="glm_xml",
         before_key="<arg_key>",
         after_key="</arg_key>",
         before_value="<arg_value>",
@@ -134,6 +148,7 @@ GLM_4: Final = CallFormat(
     bare_starts=((NAME, "\n{"),),
     markers=("<|assistant|>",),
     answer_tags=("", ""),
+    result_role="observation",
 )
 LLAMA: Final = CallFormat(
     name="llama3_json",
@@ -171,6 +186,18 @@ GRANITE: Final = CallFormat(
     in_array=True,
     markers=("<|tool_call|>",),
 )
+PHI4_MINI: Final = replace(
+    GRANITE,
+    name="phi4_mini_json",
+    heads=(_JSON_HEAD, ('{"name":', QUOTED_NAME, ',"arguments":')),
+    closing="<|/tool_call|>",
+    bare_starts=(('[{"name": ', QUOTED_NAME), ('[{"name":', QUOTED_NAME)),
+    markers=("<|tool_call|>", "<|/tool_call|>"),
+    result_role="tool_response",
+    lists_bare_functions=True,
+)
+# vLLM's own template for Phi-4-mini teaches this one.
+FUNCTOOLS: Final = replace(GRANITE, name="functools", opening="functools[", markers=())
 # These two belong to no family. They serve forced calls where a template teaches no known format.
 PLAIN_ARRAY: Final = replace(GRANITE, name="plain_array", opening="", markers=())
 PLAIN_ARGUMENTS: Final = CallFormat(name="plain_arguments", opening="", heads=((),))
@@ -178,8 +205,8 @@ PLAIN_ARGUMENTS: Final = CallFormat(name="plain_arguments", opening="", heads=((
 FORMATS: Final = {
     format_.name: format_
     for format_ in (
-        HERMES, ERNIE, QWEN_XML, GLM_45, GLM_4, LLAMA, MISTRAL_ARRAY, MISTRAL_ARGS, GRANITE,
-        PLAIN_ARRAY, PLAIN_ARGUMENTS,
+        HERMES, ERNIE, QWEN_XML, QWEN_CODER, GLM_45, GLM_4, LLAMA, MISTRAL_ARRAY, MISTRAL_ARGS,
+        GRANITE, PHI4_MINI, FUNCTOOLS, PLAIN_ARRAY, PLAIN_ARGUMENTS,
     )
 }  # fmt: skip
 MARKERS: Final = frozenset(marker for format_ in FORMATS.values() for marker in format_.markers)

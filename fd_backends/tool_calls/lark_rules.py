@@ -7,38 +7,33 @@ terminal, together with the gap before it.
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Iterable
-from typing import Any
+import re
+from collections.abc import Iterable, Mapping
 
-from fd_backends.tool_calls.formats import GAP, SLOT_PATTERNS, Pieces, Slot, with_name
+from fd_backends.tool_calls.formats import GAP, QUOTED_NAME, SLOT_PATTERNS, Pieces, Slot, with_name
 from fd_backends.tool_calls.tools import CallRules
 
 
-def fits_lark(rules: CallRules) -> bool:
-    """Tell whether `write_lark` can express these rules.
+def write_lark(rules: CallRules, arguments: Mapping[str, str], content: str | None) -> list[str]:
+    """Return the grammar's lines, given the expressions for each function's arguments.
 
-    llguidance has no XML arguments, and its lexer cannot tell JSON content from a bare call.
+    XML arguments start after the "<" of their first tag, and end with that of the tag after them.
+    `content` is the expression for the rules' `content_schema`.
     """
-    competes = rules.content_schema is not None and rules.format.bare_starts
-    return not (rules.format.xml or competes)
+    return [*_reply(rules, content), *_calls(rules, arguments)]
 
 
-def write_lark(rules: CallRules, write_json: Callable[[Any], str]) -> list[str]:
-    """Return the grammar's lines. `write_json` makes the expression for a JSON schema."""
-    return [*_reply(rules, write_json), *_calls(rules, write_json)]
-
-
-def _reply(rules: CallRules, write_json: Callable[[Any], str]) -> list[str]:
+def _reply(rules: CallRules, content: str | None) -> list[str]:
     format_, lines = rules.format, [r"TRAILING: /[ \n]{1,4}/"]
     if not rules.allows_text:
         first = more = ""
         if format_.opening:
-            lines.append(f"OPENING: {_terminal((GAP, format_.opening))}")
+            lines.append(f"OPENING: {terminal((GAP, format_.opening))}")
             first = "OPENING?" if format_.bare_starts else "OPENING"
             more = "(OPENING calls)*" if rules.parallel and not format_.in_array else ""
-        content = "" if rules.content_schema is None else f" | {write_json(rules.content_schema)}"
-        return [f"start: {first} calls {more} TRAILING?{content}", *lines]
-    opening = _terminal((format_.opening,))
+        instead = f" | {content}" if content else ""
+        return [f"start: {first} calls {more} TRAILING?{instead}", *lines]
+    opening = terminal((format_.opening,))
     lines += ["TEXT: /(?s:.*)/", f"opening[lazy]: TEXT {opening}"]
     more = " (opening calls)* TEXT" if rules.parallel else " TRAILING?"
     if not format_.bare_starts:
@@ -52,32 +47,61 @@ def _reply(rules: CallRules, write_json: Callable[[Any], str]) -> list[str]:
     ]
 
 
-def _calls(rules: CallRules, write_json: Callable[[Any], str]) -> list[str]:
+def _calls(rules: CallRules, arguments: Mapping[str, str]) -> list[str]:
     """Define `calls`, which is all that follows one opening: a call, or an array of calls."""
-    format_, lines, options = rules.format, [], []
-    for number, (name, schema) in enumerate(rules.schemas.items()):
-        heads = _any_of((GAP, *with_name(head, name)) for head in format_.heads)
-        if any(format_.heads):
-            lines.append(f"HEAD_{number}: {heads}")
-        options.append(f"HEAD_{number} " * any(format_.heads) + write_json(schema))
-    if any(format_.tails):
-        lines.append(f"TAIL: {_any_of(format_.tails)}")
-    lines.append(f"call: ({' | '.join(options)})" + " TAIL" * any(format_.tails))
+    format_, lines = rules.format, []
+    before_xml, tails = (GAP, "<") if format_.xml else (), format_.tails
+    if format_.xml:
+        tails = tuple((str(first).removeprefix("<"), *rest) for first, *rest in tails)
+    if any(tails):
+        lines.append(f"TAIL: {_any_of(tails)}")
+    # JSON content may begin as a call does, so both must be cut into the same terminals.
+    is_like_content = (
+        rules.content_schema is not None and format_.bare_starts and QUOTED_NAME in format_.heads[0]
+    )
+
+    def define(rule: str, mark: str) -> None:
+        """Define a rule for one call, with the array's bracket or comma that stands before it."""
+        options, before = [], (GAP, mark) if mark else ()
+        for number, (name, expression) in enumerate(arguments.items()):
+            heads, head = [with_name(one, name) for one in format_.heads if one], ""
+            if is_like_content:
+                start = "TRAILING?" + f" {literal(mark)} TRAILING?" * bool(mark)
+                head = f"{start} ({' | '.join(map(_as_json_tokens, heads))})"
+            elif heads:
+                head = f"{rule.upper()}_{number}"
+                spellings = ((*before, GAP, *one, *before_xml) for one in heads)
+                lines.append(f"{head}: {_any_of(spellings)}")
+            options.append(f"{head} {expression}")
+        lines.append(f"{rule}: ({' | '.join(options)})" + " TAIL" * any(tails))
+
+    define("call", format_.bracket)
     if not format_.in_array:
         return [*lines, "calls: call"]
-    for terminal, text in (("BEGIN", "["), ("COMMA", ","), ("END", "]")):
-        lines.append(f"{terminal}: {_terminal((GAP, text))}")
-    return [*lines, f"calls: BEGIN call {'(COMMA call)*' * rules.parallel} END"]
+    if rules.parallel:
+        define("next_call", ",")
+    marks = {"END": "]", "CLOSING": format_.closing}
+    lines += [f"{name}: {terminal((GAP, text))}" for name, text in marks.items() if text]
+    closing = "CLOSING?" * bool(format_.closing)
+    return [*lines, f"calls: call {'next_call*' * rules.parallel} END {closing}"]
+
+
+def _as_json_tokens(pieces: Pieces) -> str:
+    return " ".join(map(literal, re.findall(r'"(?:\\.|[^"\\])*"|.', "".join(map(str, pieces)))))
 
 
 def _any_of(options: Iterable[Pieces]) -> str:
-    return " | ".join(map(_terminal, options))
+    return " | ".join(map(terminal, options))
 
 
-def _terminal(pieces: Pieces) -> str:
+def terminal(pieces: Pieces) -> str:
+    """Write a stretch of a call's text as the definition of a terminal."""
     return " ".join(
-        f"/{SLOT_PATTERNS[piece]}/"
-        if isinstance(piece, Slot)
-        else json.dumps(piece, ensure_ascii=False).replace("\x7f", "\\u007f")
+        f"/{SLOT_PATTERNS[piece]}/" if isinstance(piece, Slot) else literal(piece)
         for piece in pieces
     )
+
+
+def literal(text: str) -> str:
+    """Write a text as a Lark string."""
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", "\\u007f")

@@ -63,7 +63,7 @@ class CallPatterns:
         # A head is whole only once its arguments begin, since one name may be the start of another.
         arguments = f"{re.escape(format_.xml.before_key)}|{tails}" if format_.xml else r"\S"
         heads = rf"\s*(?:{'|'.join(map(self._pattern, format_.heads))})(?=\s*(?:{arguments}))"
-        bracket = r"\s*\[" * format_.in_array
+        bracket = r"\s*\[" if format_.bracket else ""
         self.first_head = re.compile(rf"(?:\s*{re.escape(format_.opening)})?{bracket}{heads}")
         self.next_head = re.compile(rf"\s*,{heads}") if format_.in_array else self.first_head
 
@@ -81,6 +81,7 @@ class _Place(Enum):
     JSON_CONTENT = auto()
     CALL = auto()
     REST_OF_ARRAY = auto()
+    AFTER_ARRAY = auto()
 
 
 class ToolCallParser:
@@ -140,6 +141,13 @@ class ToolCallParser:
         if self._place is _Place.JSON_CONTENT:
             self._text = ""
             return text
+        if self._place is _Place.AFTER_ARRAY:
+            rest, closing = text.lstrip(), self._rules.format.closing
+            if closing and rest.startswith(closing):
+                self._text = text = rest.removeprefix(closing)
+            elif closing.startswith(rest) and not last:
+                return ""
+            self._place = _Place.TEXT
         if self._place is not _Place.TEXT:
             return ""
         if opening and (at := text.find(opening)) >= 0:
@@ -157,7 +165,7 @@ class ToolCallParser:
         if self._place not in (_Place.CALL, _Place.REST_OF_ARRAY):
             return False
         if self._place is _Place.REST_OF_ARRAY and (bracket := _ARRAY_END.match(text)):
-            self._place, self._text = _Place.TEXT, text[bracket.end() :]
+            self._place, self._text = _Place.AFTER_ARRAY, text[bracket.end() :]
             return True
         heads = patterns.first_head if self._place is _Place.CALL else patterns.next_head
         if not (head := heads.match(text)):

@@ -13,6 +13,7 @@ Choice = Literal["none", "auto", "required", "named"]
 
 MOST_TOOLS: Final = 512
 _NO_PARAMETERS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
+_SAY_NOTHING: Final = {"type", "properties", "required", "title", "description", "$schema"}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -25,6 +26,8 @@ class Tools:
     schemas: dict[str, Any]
     """The schema of the arguments of each function that may be called, by its name."""
     parallel: bool
+    strict: tuple[str, ...] = ()
+    """The names of the functions that are marked as strict."""
 
 
 def check_tools(
@@ -42,6 +45,9 @@ def check_tools(
                 f"tools[{number}].function.name", f"{function['name']!r:.80} is defined twice"
             )
         parameters = function.get("parameters") or _NO_PARAMETERS
+        lists_none = parameters.get("properties") == {} and not parameters.get("required")
+        if lists_none and parameters.keys() <= _SAY_NOTHING:
+            parameters = _NO_PARAMETERS
         schemas[function["name"]] = {"type": "object", **parameters}
     if choice == "named":
         if name not in schemas:
@@ -51,7 +57,10 @@ def check_tools(
         raise InvalidRequestError("tool_choice", "is required, and there are no tools")
     if not schemas:
         return None
-    return Tools(definitions=[*definitions], choice=choice, schemas=schemas, parallel=parallel)
+    strict = tuple(one["function"]["name"] for one in definitions if one["function"].get("strict"))
+    return Tools(
+        definitions=[*definitions], choice=choice, schemas=schemas, parallel=parallel, strict=strict
+    )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -65,6 +74,8 @@ class CallRules:
     """Whether the reply may hold more than one call."""
     content_schema: Any = None
     """Under "auto", the JSON schema that a reply without calls must fit. None allows any text."""
+    strict: tuple[str, ...] = ()
+    """The functions whose arguments keep the order of their schema."""
 
     @classmethod
     def of(cls, tools: Tools, format_: CallFormat, content_schema: Any = None) -> CallRules:
@@ -75,6 +86,7 @@ class CallRules:
             choice=tools.choice,
             parallel=tools.parallel and format_.allows_parallel and tools.choice != "named",
             content_schema=content_schema if tools.choice == "auto" else None,
+            strict=tools.strict,
         )
 
     @property
@@ -99,6 +111,7 @@ class CallRules:
                 "choice": self.choice,
                 "parallel": self.parallel,
                 "content_schema": self.content_schema,
+                "strict": [*self.strict],
             }
         }
 
@@ -113,6 +126,7 @@ class CallRules:
                     "choice": "auto" | "required" | "named" as choice,
                     "parallel": bool(parallel),
                     "content_schema": content_schema,
+                    "strict": [*strict],
                 }
             } if name in FORMATS and schemas and len(tag) == 1:
                 return cls(
@@ -121,5 +135,6 @@ class CallRules:
                     choice=choice,
                     parallel=parallel,
                     content_schema=content_schema,
+                    strict=tuple(strict),
                 )
         return None

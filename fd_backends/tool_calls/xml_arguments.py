@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import json
 import re
+from collections.abc import Iterator
 from typing import Any, Final, NoReturn
 from urllib.parse import unquote
 
 import regex
 
-from fd_backends.tool_calls.formats import XmlStyle
+from fd_backends.tool_calls.formats import GAP, SLOT_PATTERNS, XmlStyle
 
 _SPACE: Final = re.compile(r"[ \t\r\n]*")
+_PYTHON_WORDS: Final = {"True": True, "False": False, "None": None}
 _PATTERN_SECONDS: Final = 0.01
 _TYPE_NAMES: Final = {
     str: {"string"},
@@ -74,28 +76,33 @@ def _read_key(text: str, at: int, style: XmlStyle, schema: Any) -> tuple[str, in
 
 
 def _read_value(text: str, at: int, style: XmlStyle, wanted: _Property) -> tuple[str, int] | None:
-    """Return the value as JSON text, and the position of the tag that closes it."""
-    start = skip_space(text, at)
-    try:
-        value, end = _DECODER.raw_decode(text, start)
-    except (ValueError, RecursionError):
-        pass
-    else:
-        closing = skip_space(text, end)
-        is_whole = text.startswith(style.after_value, closing)
-        if is_whole and not isinstance(value, str) and wanted.admits(value):
-            return text[start:end], closing  # As it was written: 1.10 must not become 1.1.
-    if (closing := text.find(style.after_value, at)) < 0:
+    """Return the value as JSON text, and the position of the tag that closes it.
+
+    Of the readings that the schema allows, the one that the template would spell this way is taken.
+    """
+    closing = re.compile(f"{re.escape(style.after_value)}(?={SLOT_PATTERNS[GAP]}<)")
+    if not (found := closing.search(text, at)):
         return None
-    written = text[at:closing]
-    usual = written.removeprefix(style.padding).removesuffix(style.padding)
-    # The grammar lets whitespace stand around a string that has an enum, a pattern or a length.
-    for string in (usual, usual.strip(" \t\r\n"), written):
-        if wanted.admits(string, is_padded=string != string.strip()):
-            return json.dumps(string, ensure_ascii=False), closing
-    if written.lstrip().startswith(("[", "{")):
-        return None  # The closing tag stands in a string of a JSON value that is unfinished.
-    return json.dumps(usual, ensure_ascii=False), closing
+    string = text[at : found.start()].removeprefix(style.padding).removesuffix(style.padding)
+    as_string = json.dumps(string, ensure_ascii=False), found.start()
+    is_string = wanted.admits(string)
+    if string in _PYTHON_WORDS and wanted.admits(_PYTHON_WORDS[string]):
+        is_word = style.python_words or not is_string
+        return (json.dumps(_PYTHON_WORDS[string]), found.start()) if is_word else as_string
+    is_foreign = style.python_words and string in ("true", "false", "null")
+    if is_string and (is_foreign or string != string.strip()):
+        return as_string
+    try:
+        value, end = _DECODER.raw_decode(text, start := skip_space(text, at))
+    except (ValueError, RecursionError):
+        # The closing tag may stand in a string of a JSON value that is unfinished.
+        return None if not is_string and string.lstrip().startswith(("[", "{")) else as_string
+    # Where a string may stand, the grammar has ended the value at the first closing tag.
+    tag = skip_space(text, end)
+    is_whole = tag == found.start() if is_string else text.startswith(style.after_value, tag)
+    if is_whole and not isinstance(value, str) and (not is_string or wanted.admits(value)):
+        return text[start:end], tag  # As it was written: 1.10 must not become 1.1.
+    return as_string
 
 
 class _Property:
@@ -109,37 +116,32 @@ class _Property:
         self._root = root
         self._key = key
 
-    def admits(self, value: Any, *, is_padded: bool = False) -> bool:
-        """Tell whether the key may have this value. A padded string is checked more closely."""
-        verdicts: dict[tuple[int, bool], bool] = {}
+    def admits(self, value: Any) -> bool:
+        """Tell whether the key may have this value."""
+        verdicts: dict[tuple[int, int], bool] = {}
+        arguments = {self._key: value}
 
-        def check(node: Any, is_arguments: bool) -> bool:
+        def check(node: Any, value: Any) -> bool:
             if not isinstance(node, dict):
                 return node is not False
-            if (place := (id(node), is_arguments)) not in verdicts:
+            if value is None and node.get("nullable") is True:
+                return True
+            if (place := (id(node), id(value))) not in verdicts:
                 verdicts[place] = True  # A reference may lead back here.
                 verdicts[place] = (
-                    check(self._schema_in(node), False)
-                    if is_arguments
-                    else _fits(node, value, is_padded)
-                ) and all(
-                    any(check(option, is_arguments) for option in options)
-                    for options in self._alternatives(node)
+                    (value is arguments or _fits(node, value))
+                    and all(check(*child) for child in _children(node, value))
+                    and all(
+                        any(check(option, value) for option in options)
+                        for options in self._alternatives(node)
+                    )
                 )
             return verdicts[place]
 
         try:
-            return check(self._root, True)
+            return check(self._root, arguments)
         except RecursionError:
             return isinstance(value, str)
-
-    def _schema_in(self, node: dict[str, Any]) -> Any:
-        if self._key in node.get("properties", ()):
-            return node["properties"][self._key]
-        for pattern, child in node.get("patternProperties", {}).items():
-            if _matches(pattern, self._key):
-                return child
-        return node.get("additionalProperties", True)
 
     def _alternatives(self, node: dict[str, Any]) -> list[list[Any]]:
         """Return lists of schemas. A value must fit one schema of each list."""
@@ -158,7 +160,18 @@ class _Property:
         return node
 
 
-def _fits(node: dict[str, Any], value: Any, is_padded: bool) -> bool:
+def _children(node: dict[str, Any], value: Any) -> Iterator[tuple[Any, Any]]:
+    """Yield each item or member of a value, after the schema that it must fit."""
+    if isinstance(value, list) and "prefixItems" not in node:
+        yield from ((node.get("items", True), item) for item in value)
+    for key, member in value.items() if isinstance(value, dict) else ():
+        patterns = node.get("patternProperties", {})
+        schemas = [child for pattern, child in patterns.items() if _matches(pattern, key)]
+        schemas += [node["properties"][key]] if key in node.get("properties", ()) else []
+        yield from ((one, member) for one in schemas or [node.get("additionalProperties", True)])
+
+
+def _fits(node: dict[str, Any], value: Any) -> bool:
     names = _TYPE_NAMES[int if isinstance(value, float) and value.is_integer() else type(value)]
     kinds = node.get("type", "any")
     if kinds != "any" and names.isdisjoint([kinds] if isinstance(kinds, str) else kinds):
@@ -169,9 +182,18 @@ def _fits(node: dict[str, Any], value: Any, is_padded: bool) -> bool:
     if isinstance(value, str):
         if not node.get("minLength", 0) <= len(value) <= node.get("maxLength", len(value)):
             return False
-        return not is_padded or ("format" not in node and _matches(node.get("pattern", ""), value))
+        if "format" in node and value.lower() in ("true", "false", "null", "none"):
+            return False
+        return _matches(node.get("pattern", ""), value)
     if "number" in names:
+        low, high = (node.get(key) for key in ("exclusiveMinimum", "exclusiveMaximum"))
+        if (type(low) in (int, float) and value <= low) or (
+            type(high) in (int, float) and value >= high
+        ):
+            return False
         return bool(node.get("minimum", value) <= value <= node.get("maximum", value))
+    if isinstance(value, dict) and isinstance(required := node.get("required"), list):
+        return all(name in value for name in required)
     return True
 
 

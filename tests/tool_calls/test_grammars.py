@@ -16,7 +16,7 @@ from fd_backends.tool_calls.tools import CallRules
 from tests.test_grammars import VOCABULARY, finished_walks, grammar_of
 
 FAMILIES = [name for name, format_ in formats.FORMATS.items() if format_.opening]
-XML = ["qwen3_xml", "glm45"]
+XML = ["qwen3_xml", "qwen3_coder", "glm45"]
 
 
 def holding(value, key="v"):
@@ -58,16 +58,15 @@ def written(family, *values, name="add"):
     return write_calls([{"name": name, "arguments": {"v": value}} for value in values], format_)
 
 
-@pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
 @pytest.mark.parametrize("family", formats.FORMATS)
-def test_every_forced_reply_holds_valid_calls(family, backend):
+def test_every_forced_reply_holds_valid_calls(family):
     awkward = 'say "是"\\/(.*)>'
     schemas = {awkward: holding({"enum": ["}", "1", 2]}, 'k">'), "t": holding({"type": "boolean"})}
     choice = "named" if family == "plain_arguments" else "required"
     if choice == "named":
         del schemas["t"]
     rules, names = rules_of(family, schemas, choice, parallel=choice != "named"), set()
-    grammar = compiled(rules, backend)
+    grammar = compiled(rules)
     for text in finished_walks(grammar, count=15):
         content, calls = parse(rules, text)
         assert calls and (content, grammar.violation(text)) == ("", None), text
@@ -79,12 +78,11 @@ def test_every_forced_reply_holds_valid_calls(family, backend):
 
 @pytest.mark.parametrize("content", [None, {"const": {"name": "x"}}], ids=["text", "json"])
 @pytest.mark.parametrize("parallel", [True, False])
-@pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
 @pytest.mark.parametrize("family", FAMILIES)
-def test_auto_enforces_the_schema_and_the_number_of_calls(family, backend, parallel, content):
+def test_auto_enforces_the_schema_and_the_number_of_calls(family, parallel, content):
     schemas = {"add": holding({"enum": [7, 14]}), "加": holding({"enum": [1]})}
     rules = rules_of(family, schemas, parallel=parallel, content=content)
-    grammar, opening = compiled(rules, backend), formats.FORMATS[family].opening
+    grammar, opening = compiled(rules), formats.FORMATS[family].opening
     call = written(family, 14)
     opened = opening + call.removeprefix(opening)
     allowed = {call: True, opened: True, f" {call}": True, written(family, 14, 7): parallel}
@@ -105,7 +103,7 @@ def test_multiple_of_is_enforced_in_every_format(family, choice):
     grammar = compiled(rules_of(family, {"add": schema}, choice))
     assert accepts(grammar, VOCABULARY, written(family, 14))
     assert not accepts(grammar, VOCABULARY, written(family, 15))
-    assert bool(grammar.warnings) == (family in XML)
+    assert grammar.warnings == ()
 
 
 OPTIONAL_TEXT = {"anyOf": [{"type": "string"}, {"type": "null"}]}
@@ -144,6 +142,8 @@ TEXTS = {
         "a <b <t",
     ),
     "granite": (f'Ok\n<|tool_call|>[ {CALL} ,\n{CALL}, {{"name": "a', 'Ok, {"name": "a'),
+    "phi4_mini_json": (f"Ok <|tool_call|>[{CALL}, {CALL}] <|/tool_call|> <|/a", "Ok <|/a"),
+    "functools": (f"import functools functools[{CALL}, {CALL}]", "import functools"),
     "mistral_args": (f'[x] [TOOL_CALLS]a:"b[ARGS]{ARGUMENTS}' * 2, "[x][x]"),
     "glm4": (f'a:"b\n{ARGUMENTS}<|assistant|>a:"b\n{ARGUMENTS}\n', ""),
     "ernie45": (
@@ -187,9 +187,8 @@ def test_replayed_arguments_take_the_shape_that_the_template_uses(use, arguments
     assert turn["tool_calls"][0]["function"]["arguments"] == arguments
 
 
-def test_many_bare_calls_are_left_to_guidance():
+def test_many_bare_calls_are_told_apart():
     schemas = {f"tool_{number}": holding({"enum": [7]}) for number in range(100)}
     grammar = compiled(rules_of("llama3_json", schemas, parallel=False))
     texts = [written("llama3_json", value, name="tool_99") for value in (7, 8)]
     assert [accepts(grammar, VOCABULARY, text) for text in texts] == [True, False]
-    assert grammar.engine == "guidance"
