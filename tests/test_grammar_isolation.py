@@ -44,7 +44,12 @@ def is_gone(pid):
 
 def job(function, *arguments, seconds=60):
     return Job(
-        function=function, arguments=arguments, size=0, group=None, seconds=seconds, subject="it"
+        function=function,
+        arguments=arguments,
+        size=0,
+        group=object(),
+        seconds=seconds,
+        subject="it",
     )
 
 
@@ -93,10 +98,20 @@ def test_job_that_kills_its_worker_fails_alone(pool, call):
     assert pool.submit(job(abs, -3)).result() == 3
 
 
-def test_job_that_outgrows_the_first_lane_finishes_at_a_lower_priority(pool):
-    source = "import time\nend = time.process_time() + 0.1\nwhile time.process_time() < end: pass"
-    niceness = f"exec({source!r}, {{}}) or __import__('os').nice(0)"
-    assert pool.submit(job(eval, niceness)).result() == min(os.nice(0) + 5, 19)
+def test_slow_jobs_take_turns_and_leave_workers_for_a_quick_one(pool, tmp_path):
+    gate = tmp_path / "gate"
+    source = f"import os, time\nwhile not os.path.exists({str(gate)!r}): time.sleep(0.01)"
+    slow = [pool.submit(job(exec, source, {})) for _ in range(6)]
+    until(lambda: len(pool._running) == 4)
+    assert pool.submit(job(abs, -3)).result() == 3
+    assert not any(future.done() for future in slow)
+    gate.touch()
+    assert [future.result() for future in slow] == [None] * 6
+
+
+def test_long_job_runs_on_at_a_lower_priority(pool):
+    source = f"import os, time\nwhile os.nice(0) < {min(os.nice(0) + 5, 19)}: time.sleep(0.01)"
+    assert pool.submit(job(exec, source, {})).result() is None
 
 
 def test_small_grammars_overtake_slow_ones_which_are_then_refused(grammars, monkeypatch):

@@ -18,15 +18,14 @@ from fd_backends.guided.validation import VALIDATION_SECONDS
 
 CHECK_SECONDS: Final = 30.0
 """How long a reply's check may take in all, waiting for a worker included."""
-CHECK_MEMORY: Final = 512 << 20
 _MOST_INLINE_CHARACTERS: Final = 1 << 16  # Python parses so much JSON in about a millisecond.
 
 
 class ReplyChecker:
     """Gives each grammar the function that checks its replies in the background. Thread-safe."""
 
-    def __init__(self) -> None:
-        self._processes = ProcessPool(CHECK_MEMORY)
+    def __init__(self, processes: ProcessPool) -> None:
+        self._processes = processes
 
     def for_grammar(self, constraint: Constraint, recipe: Recipe) -> Check:
         """Return the `Grammar.check` of a compiled constraint."""
@@ -46,10 +45,6 @@ class ReplyChecker:
             return self._submit(recipe, text, cut=False)
 
         return check
-
-    def close(self) -> None:
-        """Kill the worker processes. Each unfinished check gives a violation that says so."""
-        self._processes.close()
 
     def _submit(self, recipe: Recipe, text: str, *, cut: bool) -> Future[str | None]:
         # The validator stops by itself where it can. The margin lets it, and saves the worker.

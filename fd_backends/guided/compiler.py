@@ -1,8 +1,8 @@
 """Compiling constraints in the background, within limits, with a bounded cache.
 
 A worker process checks a constraint and compiles it as a trial, and is killed if that takes too
-much. Neither engine's grammar can be moved between processes, so a thread of this process then
-compiles the source that has passed the trial.
+much. The trial is over a vocabulary of single bytes, so a thread of this process then compiles the
+source that has passed it for the model's tokens.
 """
 
 from __future__ import annotations
@@ -31,7 +31,7 @@ from fd_backends.guided.workers import Workers, run_into, start_daemon
 logger = logging.getLogger(__name__)
 
 COMPILE_SECONDS: Final = 10.0
-COMPILE_MEMORY: Final = 1 << 30
+WORKER_MEMORY: Final = 1 << 30
 _CACHED_GRAMMARS: Final = 256
 _CACHED_BYTES: Final = 1 << 30
 _BYTES_PER_CHARACTER: Final = 256  # What a grammar is charged at least, for the size of its source.
@@ -48,8 +48,8 @@ class GrammarCompiler:
         self.vocabulary = vocabulary
         self._backend = backend
         self._router = Router(vocabulary, backend)
-        self._processes = ProcessPool(COMPILE_MEMORY)
-        self._checker = ReplyChecker()
+        self._processes = ProcessPool(WORKER_MEMORY)
+        self._checker = ReplyChecker(self._processes)
         self._threads: dict[str, Workers] = {}
         self._lock = threading.Lock()
         self._cache: OrderedDict[Constraint, Future[Grammar]] = OrderedDict()
@@ -87,7 +87,6 @@ class GrammarCompiler:
     def close(self) -> None:
         """Kill the worker processes. Unfinished compilations and validations end with an error."""
         self._processes.close()
-        self._checker.close()
 
     def _charge(self, constraint: Constraint, memory: int) -> None:
         """Record a cached grammar's size, and evict the least recently used to make room."""

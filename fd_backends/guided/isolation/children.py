@@ -15,6 +15,7 @@ import select
 import signal
 import socket
 import sys
+import threading
 import types
 from multiprocessing.connection import Connection
 from typing import Any, Final, NoReturn
@@ -58,10 +59,10 @@ def _serve_forks(control: socket.socket, parent: int) -> None:
             message, sockets, _, _ = socket.recv_fds(control, COMMAND.size, 1)
             if not message:
                 break
-            number, niceness, memory = COMMAND.unpack(message)
+            number, memory = COMMAND.unpack(message)
             if sockets:
                 if not (pid := os.fork()):
-                    _become_worker(Connection(sockets[0]), niceness, memory)
+                    _become_worker(Connection(sockets[0]), memory)
                 workers[number] = pid
                 os.close(sockets[0])
             elif number in workers:
@@ -82,12 +83,11 @@ def _reap(workers: dict[int, int]) -> None:
                 del workers[number]
 
 
-def _become_worker(connection: Connection, niceness: int, memory: int) -> NoReturn:
+def _become_worker(connection: Connection, memory: int) -> NoReturn:
     try:
         nowhere = os.open(os.devnull, os.O_RDWR)
         for stream in range(3):  # A native library's last words may quote a user's constraint.
             os.dup2(nowhere, stream)
-        os.nice(niceness)
         start_daemon("fd-backends-worker", lambda: _serve_jobs(connection, memory)).join()
     finally:
         os._exit(0)
@@ -100,7 +100,8 @@ def _serve_jobs(connection: Connection, memory: int) -> None:
     limit, hard = resource.getrlimit(resource.RLIMIT_AS)
     if limit == resource.RLIM_INFINITY or limit > at_start.vms + memory:
         resource.setrlimit(resource.RLIMIT_AS, (at_start.vms + memory, hard))
-    connection.send(None)
+    # On Linux, each thread has a priority of its own.
+    connection.send(threading.get_native_id() if sys.platform == "linux" else os.getpid())
     while True:
         function, arguments, cpu_seconds = connection.recv()
         # The timer's signal has no handler, so it ends the process even inside native code.

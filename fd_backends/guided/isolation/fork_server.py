@@ -22,8 +22,8 @@ from typing import Any, ClassVar, Final, NamedTuple
 from fd_backends.support.host import python_command
 
 _EXIT_SECONDS: Final = 0.25
-COMMAND: Final = struct.Struct("qqq")
-"""A worker's number, its niceness, and the bytes of memory that it may take."""
+COMMAND: Final = struct.Struct("qq")
+"""A worker's number, and the bytes of memory that it may take."""
 
 
 class Reply(NamedTuple):
@@ -55,7 +55,7 @@ class ForkServer:
         """Return this process's fork server, which lives for as long as someone holds it."""
         return cls._shared.setdefault(os.getpid(), cls())
 
-    def fork(self, niceness: int, memory: int) -> tuple[int, Connection]:
+    def fork(self, memory: int) -> tuple[int, Connection]:
         """Start a worker, and return its number and the connection on which it will greet us."""
         ours, theirs = socket.socketpair()
         with self._lock, ours, theirs:
@@ -64,14 +64,14 @@ class ForkServer:
             for end in (ours, theirs):  # `socket.setdefaulttimeout` makes new sockets non-blocking.
                 end.setblocking(True)
             number = next(self._numbers)
-            command = COMMAND.pack(number, niceness, memory)
+            command = COMMAND.pack(number, memory)
             socket.send_fds(self._control, [command], [theirs.fileno()])
             return number, Connection(ours.detach())
 
     def kill(self, number: int) -> None:
         """Kill a worker, unless it has ended already."""
         with self._lock, contextlib.suppress(OSError):
-            self._control.sendall(COMMAND.pack(number, 0, 0))
+            self._control.sendall(COMMAND.pack(number, 0))
 
     def _start(self) -> None:
         self._control, theirs = socket.socketpair()
