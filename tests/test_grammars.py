@@ -343,7 +343,7 @@ def test_json_inside_a_composed_tag_is_validated():
     grammar = grammar_of(
         structural_tag={"type": "structural_tag", "format": {"type": "sequence", "elements": parts}}
     )
-    assert grammar.engine == "xgrammar" and "`maxLength`" in grammar.warnings[0]
+    assert grammar.engine == "guidance" and "`maxLength`" in grammar.warnings[0]
     assert grammar.violation('go <f=a>"ab"</f>') is None
     assert "after '<f=a>'" in grammar.violation('go <f=a>"\t"</f>')
 

@@ -168,7 +168,7 @@ def test_slow_grammar_stalls_nobody_and_then_gives_the_same_reply(
     make_llm, monkeypatch, gate, slow, overlap
 ):
     params = dataclasses.replace(PLAIN, guided_decoding=Guided(regex="[a-z]{9}"))
-    quick = dataclasses.replace(PLAIN, guided_decoding=Guided(grammar="root ::= [a-z]{20}"))
+    quick = dataclasses.replace(PLAIN, guided_decoding=LETTERS["xgrammar"](20))
     expected, engine = reply(make_llm(), params), make_llm(async_scheduling=overlap).engine
     engine.prepare(OFF, quick).wait()
     monkeypatch.setattr(guide, "MASK_SECONDS", 1e9)
@@ -205,7 +205,7 @@ def test_grammar_past_its_time_fails_alone(llm, monkeypatch, gate):
 
 
 LETTERS = {
-    "xgrammar": lambda count: Guided(grammar=f"root ::= [a-z]{{{count}}}"),
+    "xgrammar": lambda count: Guided(choice=[letter * count for letter in "qxz"]),
     "guidance": lambda count: Guided(regex=f"[a-z]{{{count}}}"),
 }
 ENGINES = {"xgrammar": xgrammar_engine, "guidance": guidance_engine}

@@ -88,7 +88,7 @@ class EngineOptions:
         "auto", "auto takes the model's sampling defaults where none are given; vllm takes none."
     )
     guided_decoding_backend: Literal["auto", "xgrammar", "guidance"] = _option(
-        "auto", "The grammar engine; auto takes the one that is exact."
+        "auto", "The grammar engine; auto takes one that is exact and bounded."
     )
     reasoning_start: str | None = _option(
         None, "The mark that opens thinking; by default <think>, if the model uses it."

@@ -9,7 +9,6 @@ from typing import Any, Final
 
 import llguidance
 import llguidance.numpy
-from llguidance.gbnf_to_lark import gbnf_to_lark
 
 from fd_backends.contract import Ints
 from fd_backends.guided.grammar import (
@@ -119,14 +118,6 @@ class Guidance:
     def choice(self, choices: list[str]) -> Source:
         """Write the source for a list of the replies that are allowed."""
         return _source(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
-
-    def ebnf(self, source: str) -> Source:
-        """Write the source for an EBNF grammar that starts at the rule `root`."""
-        try:
-            lark = gbnf_to_lark(source)
-        except Exception as error:  # Its parser raises plain exceptions.
-            raise GrammarError(str(error)) from error
-        return _source(lark.removeprefix("%llguidance {}"))
 
     def format(self, format_: Any, max_whitespace: int) -> Source:
         """Write the source for the `format` of a structural tag that `is_simple`."""

@@ -1,4 +1,8 @@
-"""Choosing, for each constraint, the engine that enforces it exactly, or comes closest."""
+"""Choosing, for each constraint, the engine that enforces it exactly, or comes closest.
+
+xgrammar sets no limit on the memory of a mask, which grows with the number of ways to read a text.
+So "auto" gives it only grammars that leave one way. llguidance limits each mask's work.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +11,10 @@ import pickle
 import re
 from collections.abc import Sequence
 from functools import cached_property, partial
+from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Final
 
+from fd_backends.guided.ambiguity import is_ambiguous
 from fd_backends.guided.dialects import ASSERTIONS
 from fd_backends.guided.exactness import inexact_in_guidance, inexact_in_xgrammar
 from fd_backends.guided.first_space import FirstSpaceMatcher
@@ -86,8 +92,8 @@ class Router:
                 validator=pickle.dumps(partial(_choice_violation, choices)),
             )
         if kind == "grammar":
-            engine = self._engine(suits_xgrammar=True)
-            return Recipe(engine=engine.name, source=engine.ebnf(text))
+            engine = self._engine(suits_xgrammar=False)
+            return Recipe(engine=engine.name, source=self._for(engine, self._xgrammar.ebnf(text)))
         if kind == "structural_tag":
             if rules := CallRules.from_structural_tag(json.loads(text)):
                 return self._tool_calls(rules, max_whitespace)
@@ -117,19 +123,23 @@ class Router:
             warnings=recipe.warnings,
         )
 
+    def _for(self, engine: Xgrammar | Guidance, source: Source) -> Source:
+        """Return a source that was written for xgrammar, in the form that `engine` takes."""
+        return source if engine.name == "xgrammar" else self._xgrammar.as_lark(source)
+
     def _json(self, schema: Schema, max_whitespace: int) -> Recipe:
-        inexact, root = inexact_in_xgrammar(schema), schema.root
-        engine = self._engine(suits_xgrammar=not (inexact or _is_long_for_xgrammar(schema)))
+        engine = self._engine(suits_xgrammar=_suits_xgrammar(schema))
+        source, inexact = None, inexact_in_xgrammar(schema)
         if engine.name == "guidance":
             try:
                 root, inexact = self._relax(schema, max_whitespace)
+                source = engine.json(root, max_whitespace)
             except GrammarError as error:
-                if self._backend != "auto" or isinstance(error, UnsatisfiableError):
+                if isinstance(error, UnsatisfiableError):
                     raise
-                engine = self._xgrammar
         return Recipe(
             engine=engine.name,
-            source=engine.json(root, max_whitespace),
+            source=source or self._for(engine, self._xgrammar.json(schema.root, max_whitespace)),
             validator=pickle.dumps(Validator(schema).text_violation),
             warnings=_warnings(engine.name, inexact, [schema]),
         )
@@ -142,22 +152,20 @@ class Router:
         return root, [*dropped, *inexact_in_guidance(schema)]
 
     def _tag(self, tag: StructuralTag, max_whitespace: int) -> Recipe:
-        inexact = tag.inexact
-        is_hard = inexact or any(_is_long_for_xgrammar(part.schema) for part in tag.parts)
-        engine = self._engine(suits_xgrammar=not (is_hard and tag.is_simple))
-        if engine.name == "xgrammar":
-            source = self._xgrammar.format(tag.format)
-        elif tag.is_simple:
+        inexact, begins = tag.inexact, sorted(part.begin or "" for part in tag.parts)
+        engine = self._engine(
+            suits_xgrammar=tag.is_simple
+            and all(_suits_xgrammar(part.schema) for part in tag.parts)
+            and not any(one and later.startswith(one) for one, later in pairwise(begins))
+        )
+        if engine.name == "guidance" and tag.is_simple:
             inexact = []
             for part in tag.parts:
                 part.format["json_schema"], dropped = self._relax(part.schema, max_whitespace)
                 inexact += dropped
             source = self._guidance.format(tag.format, max_whitespace)
         else:
-            raise GrammarError(
-                "guidance takes only JSON tags that each start with one trigger; "
-                "set guided_decoding_backend to auto or xgrammar"
-            )
+            source = self._for(engine, self._xgrammar.format(tag.format))
         return Recipe(
             engine=engine.name,
             source=source,
@@ -193,6 +201,12 @@ class Router:
 
 def _choice_violation(choices: list[str], text: str) -> str | None:
     return None if text in choices else NO_CHOICE
+
+
+def _suits_xgrammar(schema: Schema) -> bool:
+    return not (
+        inexact_in_xgrammar(schema) or _is_long_for_xgrammar(schema) or is_ambiguous(schema)
+    )
 
 
 def _is_long_for_xgrammar(schema: Schema) -> bool:

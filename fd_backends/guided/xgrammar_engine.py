@@ -15,6 +15,7 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 import xgrammar
 
 from fd_backends.contract import Ints
+from fd_backends.guided.ebnf_to_lark import to_lark
 from fd_backends.guided.grammar import (
     Batcher,
     GrammarError,
@@ -104,6 +105,11 @@ class Xgrammar:
         return _with_tries(
             lambda change: Source("structural_tag", _dumps(_map_schemas(format_, change)))
         )
+
+    def as_lark(self, source: Source) -> Source:
+        """Translate one of these sources for llguidance."""
+        with _as_grammar_errors():
+            return Source("lark", to_lark(_parse(source)))
 
     def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
         """Compile a source into a factory of matchers. `after_space` puts one space before it."""
