@@ -145,7 +145,7 @@ class FunctionDefinition(RequestModel):
     ] = None
     """The JSON schema of its arguments. Without one, the function takes no arguments."""
     strict: Any = None
-    """It is shown to the model, and has no other effect, because every schema is enforced."""
+    """Whether the arguments keep the order of their schema. Every schema is enforced."""
     return_: Any = Field(None, alias="return")
     """The schema of its result, for the model to read. transformers writes it from type hints."""
 
