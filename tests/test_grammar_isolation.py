@@ -10,6 +10,7 @@ import threading
 import time
 import weakref
 
+import msgspec
 import numpy as np
 import psutil
 import pytest
@@ -160,6 +161,7 @@ def test_checks_that_only_wait_end_at_their_limit_too(grammars, monkeypatch):
     monkeypatch.setattr(checking, "CHECK_SECONDS", 0.2)
     slow = [one.check(ENDLESS, cut=False) for _ in range(64)]
     assert all("took more than 0.2 s, waiting included" in future.result() for future in slow)
+    assert msgspec.json.decode(msgspec.json.encode(slow[0].result())) == slow[0].result()
 
 
 def test_collected_compiler_lets_go_of_the_fork_server(monkeypatch):

@@ -22,7 +22,7 @@ from typing import Final
 from fd_backends.guided import jobs
 from fd_backends.guided.checking import ReplyChecker
 from fd_backends.guided.grammar import Grammar, GrammarError, Vocabulary, one_line
-from fd_backends.guided.isolation.pool import Failure, Job, ProcessPool
+from fd_backends.guided.isolation.pool import Job, ProcessPool
 from fd_backends.guided.params import Constraint
 from fd_backends.guided.recipe import Recipe
 from fd_backends.guided.routing import Router
@@ -36,6 +36,12 @@ _CACHED_GRAMMARS: Final = 256
 _CACHED_BYTES: Final = 1 << 30
 _BYTES_PER_CHARACTER: Final = 256  # What a grammar is charged at least, for the size of its source.
 _QUICK_SECONDS: Final = 0.02  # Slower sources are compiled on threads of their own.
+
+
+class _Failure(str):
+    """Says why a trial did not return, which is no verdict on its constraint."""
+
+    __slots__ = ()
 
 
 class GrammarCompiler:
@@ -78,6 +84,7 @@ class GrammarCompiler:
                 group=constraint,
                 seconds=COMPILE_SECONDS,
                 subject="compiling it",
+                failure=_Failure,
             )
             self._processes.submit(job).add_done_callback(
                 lambda planned: self._after_trial(constraint, planned.result(), future)
@@ -106,7 +113,7 @@ class GrammarCompiler:
             queue = f"{outcome.engine}-{'slow' if outcome.seconds > _QUICK_SECONDS else 'quick'}"
             self._compile_on(queue, constraint, lambda: outcome, future)
             return
-        if isinstance(outcome, Failure):  # The machine may just have been busy.
+        if isinstance(outcome, _Failure):  # The machine may just have been busy.
             with self._lock:
                 self._forget(constraint)
         future.set_exception(constraint.refuse(str(outcome)))

@@ -46,8 +46,10 @@ class Job:
     """How long it may take, waiting included."""
     subject: str
     """Starts the sentence that is its result if it fails, such as "compiling it"."""
+    failure: type[str] = str
+    """The type of that sentence, if it must be told from the function's own strings."""
     future: Future[Any] = field(default_factory=Future)
-    """Gives the function's value, or a `Failure`. Cancelling it stops the job, even as it runs."""
+    """Gives the function's value, or a `failure`. Cancelling it stops the job, even as it runs."""
     submitted: float = field(default_factory=time.monotonic)
     is_slow: bool = False
     """Whether it, or a job of its group, has been stopped to make room."""
@@ -59,13 +61,7 @@ class Job:
 
     def fail(self, problem: str) -> None:
         """End the job with a sentence that says what went wrong."""
-        self.finish(Failure(f"{self.subject} {problem}"))
-
-
-class Failure(str):
-    """The result of a job that did not return, in words for the user."""
-
-    __slots__ = ()
+        self.finish(self.failure(f"{self.subject} {problem}"))
 
 
 class _Worker:
