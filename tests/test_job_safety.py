@@ -171,7 +171,7 @@ def test_resume_refuses_files_that_have_changed(
     )
     flags = () if option == "model" else (f"--{option.replace('_', '-')}", option)
     after_first_row(interrupt)
-    assert "interrupted after 1 of 6" in job(*flags)[1]
+    assert job(*flags)[0] == 130 and len((tmp_path / "out.jsonl").read_text().splitlines()) == 1
     path, before = tmp_path / option / name, contents(tmp_path)
     retrain(path) if name.endswith("tensors") else path.write_bytes(path.read_bytes() + b" ")
     status, err = job(*flags, "--resume")

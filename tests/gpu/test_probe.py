@@ -40,7 +40,7 @@ def test_auto_takes_an_nvidia_gpu_and_lists_only_usable_ones(machine, plugins):
         ([("NVIDIA GeForce RTX 4090 [ZLUDA]", (8, 8))], {}, "needs an NVIDIA GPU"),
         ([T4], {}, "capability 8.0 or more"),
         ([], {}, "finds no device. To mend it: check CUDA_VISIBLE_DEVICES"),
-        ([], {"cuda": None}, r"without CUDA. To mend it: .*fd-backends\[gpu\]"),
+        ([], {"cuda": None}, r"without CUDA. To mend it: .*pip install .\.\[gpu\]"),
     ],
 )
 def test_other_stacks_that_say_cuda_are_refused(machine, plugins, devices, build, reason):

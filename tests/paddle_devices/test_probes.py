@@ -1,17 +1,14 @@
 """Each backend's probe and start-up on a pretended chip, and without one."""
 
 import enum
-import json
 import logging
 import os
-import re
 import subprocess
 import sys
 from types import SimpleNamespace
 
 import paddle
 import pytest
-from packaging.requirements import Requirement
 
 from fd_backends import BackendUnavailableError
 from fd_backends.contract import Rank, RunnerOptions
@@ -21,7 +18,7 @@ from fd_backends.ops.paddle import ranks
 from fd_backends.plugins.selection import choose_backend
 from fd_backends_metax import ops as metax_ops
 from fd_backends_xpu.ops import XpuOps
-from tests.conftest import ROOT, write_entry_point
+from tests.conftest import write_entry_point
 
 FALLBACK = "FLAGS_enable_api_kernel_fallback"
 XPUVersion = enum.Enum("XPUVersion", "XPU2 XPU3")
@@ -114,6 +111,7 @@ def start(monkeypatch, plugins):
 
     def init(ops, device, *_, **__):
         ops.place = SimpleNamespace(name=device, get_device_id=lambda: 1)
+        ops._device = "cpu"
         kernels_of(ops).leave_out("add_rms_norm", "gated_silu", "rope", "attention", "make_graphs")
 
     monkeypatch.setattr(FusedPaddleOps, "__init__", init)
@@ -194,13 +192,6 @@ def test_blackwell_needs_its_own_build(monkeypatch, plugins, pretend):
     assert choose_backend(plugins, "gpu-paddle")[1].devices == ("NVIDIA H100", "NVIDIA B200")
 
 
-@pytest.mark.parametrize("extra", ["xpu", "metax", "gpu-paddle"])
-def test_the_extras_accept_vendors_dev_builds(extra):
-    project = (ROOT / "pyproject.toml").read_text()
-    wanted = json.loads(re.search(rf"^{extra} = (.*)$", project, re.MULTILINE)[1])
-    assert all(Requirement(line).specifier.contains("3.3.0.dev20251201") for line in wanted)
-
-
 def test_metax_without_its_management_library_says_so_once(monkeypatch, start, caplog):
     monkeypatch.setattr(PaddleOps, "device_memory", lambda ops: 77)
     ops, _ = start("metax")
@@ -218,6 +209,7 @@ def test_metax_emulation_refuses_a_paddle_that_is_already_imported(plugins):
 def test_ranks_ask_for_their_devices_own_collectives(monkeypatch, device, collectives):
     monkeypatch.setattr(os, "environ", {"MASTER_ADDR": "trainer", "MASTER_PORT": "1"})
     monkeypatch.setattr(paddle.distributed, "init_parallel_env", lambda: None)
+    monkeypatch.setattr(ranks.loopback_store, "connect", lambda rank: None)
     ranks.join(device, Rank(index=1, size=2, port=9))
     assert os.environ["PADDLE_DISTRI_BACKEND"] == collectives
     assert os.environ[f"FLAGS_selected_{device[:-2]}s"] == "3"

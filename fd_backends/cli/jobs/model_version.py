@@ -37,17 +37,16 @@ class ModelVersion:
         if is_apart and (commit := self._add("tokenizer", tokenizer, options.tokenizer_revision)):
             load.take(model=None, tokenizer_revision=commit)
         if isinstance(options.lora_adapter, str | Path):
-            self._folders["lora_adapter"] = Path(options.lora_adapter).expanduser()
+            self._add("lora_adapter", options.lora_adapter, None)
         self._stamps = self._present_stamps()
 
     def _add(self, option: str, name: str | Path, revision: str | None) -> str | None:
         """Returns the commit, if the name is one on the hub."""
-        folder = ModelFiles(name, revision).folder
-        if folder == Path(name).expanduser():
-            self._folders[option] = folder
+        if commit := ModelFiles(name, revision).commit:
+            self._commits[option] = commit
         else:
-            self._commits[option] = folder.name
-        return self._commits.get(option)
+            self._folders[option] = Path(name).expanduser()
+        return commit
 
     def fingerprints(self) -> dict[str, str]:
         """By option, the hub's commit or a hash of the folder's files, which are read for it."""

@@ -189,8 +189,8 @@ def _write(task: Task, lines: Iterable[Line], out: TextIO, progress: _Progress) 
     warned: set[str] = set()
     with progress_bar("Lines", shown=not out.isatty()) as update:
         for line in lines:
-            progress.done += 1  # First, so that Ctrl-C never leaves a row that is not counted.
             write_json(row_start(task, line) | (result := line.result or {}), out)
+            progress.done += 1
             update(progress.done, progress.total)
             if keys := [key for key in task.lost_keys(line) if key not in warned]:
                 warned.update(keys)

@@ -72,6 +72,11 @@ class ModelFiles:
         self._version = FolderVersion(self.folder) if self._local else None
 
     @property
+    def commit(self) -> str | None:
+        """The hub's commit that the files are from, or None for a folder."""
+        return None if self._local else self.folder.name
+
+    @property
     def version(self) -> FolderVersion:
         """The files' versions from before any was read. A hub model's only ever gains files."""
         return self._version or FolderVersion(self.folder)
