@@ -16,9 +16,9 @@ import typer
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.jobs.input_file import STANDARD_STREAM, Line, open_input
-from fd_backends.cli.jobs.model_version import ModelVersion
 from fd_backends.cli.jobs.output_file import Notes, OutputFile, failure_of, row_start
 from fd_backends.cli.jobs.task import Task
+from fd_backends.cli.model_version import ModelVersion
 from fd_backends.cli.terminal import report, write_json
 from fd_backends.contract import EngineError, InvalidRequestError
 from fd_backends.engine import Engine
