@@ -22,7 +22,9 @@ def require_key(allowed: Collection[str], others: Collection[str] = ()) -> Any:
         request: Request,
         bearer: Annotated[HTTPAuthorizationCredentials | None, Depends(_BEARER)],
     ) -> None:
-        given = bearer.credentials.encode("latin-1").strip() if bearer else b""
+        # FastAPI's `credentials` lose a last byte that is white space in Latin-1, as that of à is.
+        header = request.headers["authorization"].encode("latin-1") if bearer else b""
+        given = header.partition(b" ")[2].strip()
         if _is_among(given, allowed):
             request.state.client = hashlib.sha256(given).hexdigest()
         elif _is_among(given, others):
@@ -39,4 +41,4 @@ def client_of(request: Request) -> str:
 
 
 def _is_among(given: bytes, keys: Collection[str]) -> bool:
-    return any(hmac.compare_digest(given, key.encode()) for key in keys)
+    return any(hmac.compare_digest(given, key.encode(errors="surrogateescape")) for key in keys)

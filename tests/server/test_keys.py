@@ -74,3 +74,19 @@ def test_an_engine_without_weights_is_not_ready(serve, tmp_path, level):
     assert health_after(f"sleep?level={level}") == 503
     assert "asleep" in server.http.get("/ping").json()["error"]["message"]
     assert health_after("wakeup") == (200 if level == 1 else 503)
+
+
+def test_a_key_may_end_in_any_letter(serve):
+    """In Latin-1, the last byte of each is white space."""
+    server = serve(api_keys=("voilà", "ÅÅ"))
+    statuses = [
+        server.http.get("/v1/models", headers={"authorization": b"Bearer " + key}).status_code
+        for key in ("voilà".encode(), "ÅÅ".encode(), "voilà".encode()[:-1], b"voil")
+    ]
+    assert statuses == [200, 200, 401, 401]
+
+
+def test_a_variable_that_is_not_used_may_be_empty(monkeypatch):
+    monkeypatch.setenv("FD_API_KEY", "mine")
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert keys_from_environment("FD_API_KEY", "VLLM_API_KEY") == ("mine",)
