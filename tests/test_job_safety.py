@@ -1,5 +1,6 @@
 """A job never destroys or mixes data, and holds only a bounded part of its input."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -9,6 +10,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from fd_backends import LLM
 from fd_backends.cli.jobs import input_file, running, task
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 
@@ -66,6 +68,19 @@ def retrain(path):
     weights[max(weights)].flat[-1] += 1
     save_file(weights, path)
     os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
+
+
+def write_adapter(adapter, model):
+    adapter.mkdir()
+    module = "model.layers.0.self_attn.o_proj"
+    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": [module]}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    rows, columns = load_file(model.folder / "model.safetensors")[f"{module}.weight"].shape
+    factors = {"A": np.ones((1, columns), np.float32), "B": np.ones((rows, 1), np.float32)}
+    save_file(
+        {f"base_model.model.{module}.lora_{side}.weight": one for side, one in factors.items()},
+        adapter / "adapter_model.safetensors",
+    )
 
 
 def test_a_job_that_the_release_began_is_resumed(job, out, tmp_path):
@@ -159,16 +174,7 @@ def test_resume_refuses_files_that_have_changed(
     job, model, tmp_path, after_first_row, option, name
 ):
     shutil.copytree(model.folder, tmp_path / "tokenizer")
-    (adapter := tmp_path / "lora_adapter").mkdir()
-    module = "model.layers.0.self_attn.o_proj"
-    config = {"peft_type": "LORA", "r": 1, "lora_alpha": 1, "target_modules": [module]}
-    (adapter / "adapter_config.json").write_text(json.dumps(config))
-    rows, columns = load_file(model.folder / "model.safetensors")[f"{module}.weight"].shape
-    factors = {"A": np.ones((1, columns), np.float32), "B": np.ones((rows, 1), np.float32)}
-    save_file(
-        {f"base_model.model.{module}.lora_{side}.weight": one for side, one in factors.items()},
-        adapter / "adapter_model.safetensors",
-    )
+    write_adapter(tmp_path / "lora_adapter", model)
     flags = () if option == "model" else (f"--{option.replace('_', '-')}", option)
     after_first_row(interrupt)
     assert job(*flags)[0] == 130 and len((tmp_path / "out.jsonl").read_text().splitlines()) == 1
@@ -203,6 +209,40 @@ def test_a_hub_model_is_resumed_only_at_its_commit(
     status, err = job("--resume", model="owner/tiny")
     assert status == 1 and f"was at commit {old}" in err
     assert job("--resume", "--revision", old, model="owner/tiny")[0] == 0
+
+
+def test_a_hub_adapter_is_resumed_only_while_it_is_the_same(
+    job, model, tmp_path, after_first_row, monkeypatch
+):
+    old, new = tmp_path / ("a" * 40), tmp_path / ("b" * 40)
+    for commit in old, new:
+        write_adapter(commit, model)
+    retrain(new / "adapter_model.safetensors")
+    branch = [old]
+    monkeypatch.setattr(ModelFiles, "_download", lambda *_, **__: branch[-1])
+    after_first_row(interrupt)
+    job(*(flags := ("--lora-adapter", "owner/adapter")))
+    branch.append(new)
+    status, err = job(*flags, "--resume")
+    assert status == 1 and "the files of lora_adapter have changed" in err
+    branch.pop()
+    assert job(*flags, "--resume")[0] == 0
+
+
+def test_a_servers_later_replica_refuses_other_weights(cli, model, tmp_path, monkeypatch):
+    folder, started = shutil.copytree(model.folder, tmp_path / "model"), []
+
+    def replicated(workers, create_app, *_, **__):
+        for _ in range(2):
+            with LLM(folder, backend="cpu") as llm:
+                started.append(create_app(llm.engine))
+            retrain(folder / "model.safetensors")
+        pytest.fail("the second replica started")
+
+    monkeypatch.setattr(running.Load, "on_ray", lambda load: contextlib.nullcontext())
+    monkeypatch.setattr("fd_backends.cluster.replicas.replicated", replicated)
+    status, _, err = cli("serve", "model", "--replicas", 2)
+    assert (status, len(started)) == (1, 1) and "another version" in err
 
 
 def test_weights_that_are_replaced_as_the_job_starts_give_no_row(job, out, tmp_path, monkeypatch):

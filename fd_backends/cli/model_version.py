@@ -1,10 +1,11 @@
-"""Which version of a model, its tokenizer and its adapter a job runs, so that it never runs two."""
+"""Which version of a model, its tokenizer and its adapter a job or a server's replicas run."""
 
 from __future__ import annotations
 
 import contextlib
 import hashlib
 import os
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Final
@@ -24,29 +25,37 @@ _HASHING_THREADS: Final = 8
 
 
 class ModelVersion:
-    """The files that a job's engines load. Making one pins `load` to the hub's present commits."""
+    """The files that a command's engines load.
+
+    Making one pins `load` to the hub's present commits, and to the folders that links lead to now.
+    """
 
     def __init__(self, load: Load) -> None:
         self._folders: dict[str, Path] = {}
         self._commits: dict[str, str] = {}
         options = load.options
-        if commit := self._add("model", load.model, options.revision):
-            load.take(model=None, revision=commit)
         tokenizer = options.tokenizer or load.model
         is_apart = Path(tokenizer) != Path(load.model) or options.tokenizer_revision
-        if is_apart and (commit := self._add("tokenizer", tokenizer, options.tokenizer_revision)):
-            load.take(model=None, tokenizer_revision=commit)
+        load.model, commit = self._add("model", load.model, options.revision)
+        load.take(model=None, revision=commit, tokenizer=options.tokenizer and load.model)
+        if is_apart:
+            tokenizer, commit = self._add("tokenizer", tokenizer, options.tokenizer_revision)
+            load.take(model=None, tokenizer=tokenizer, tokenizer_revision=commit)
         if isinstance(options.lora_adapter, str | Path):
-            self._add("lora_adapter", options.lora_adapter, None)
+            # No option names an adapter's revision, so one from the hub is given as its folder.
+            (adapter := ModelFiles(options.lora_adapter, None)).fetch_adapter()
+            self._folders["lora_adapter"] = adapter.folder
+            load.take(model=None, lora_adapter=str(adapter.folder))
         self._stamps = self._present_stamps()
 
-    def _add(self, option: str, name: str | Path, revision: str | None) -> str | None:
-        """Returns the commit, if the name is one on the hub."""
-        if commit := ModelFiles(name, revision).commit:
-            self._commits[option] = commit
-        else:
-            self._folders[option] = Path(name).expanduser()
-        return commit
+    def _add(self, option: str, name: str, revision: str | None) -> tuple[str, str | None]:
+        """Returns a hub name and its commit, or a folder's real path and None."""
+        files = ModelFiles(name, revision)
+        if files.commit:
+            self._commits[option] = files.commit
+            return name, files.commit
+        self._folders[option] = files.folder
+        return str(files.folder), None
 
     def fingerprints(self) -> dict[str, str]:
         """By option, the hub's commit or a hash of the folder's files, which are read for it."""
@@ -56,6 +65,15 @@ class ModelVersion:
                 hashes = b"".join(pool.map(_hash, _files(option, folder)))
                 found[option] = f"sha256 {hashlib.sha256(hashes).hexdigest()}"
         return found
+
+    def check_fingerprints(self, earlier: Mapping[str, str]) -> None:
+        """Raise if the files differ from those of `earlier`, which may be another machine's."""
+        for option, fingerprint in self.fingerprints().items():
+            if fingerprint != earlier[option]:
+                raise ModelError(
+                    f"{self._folders[option]} holds another version than the server started with; "
+                    "restore its files, or restart the server"
+                )
 
     def check_unchanged(self) -> None:
         """Raise if an engine that has started by now may have loaded another version."""

@@ -15,6 +15,7 @@ from typing import Annotated, Any, Literal
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
+from fd_backends.cli.model_version import ModelVersion
 from fd_backends.cli.terminal import escape_logs, start_logging
 from fd_backends.contract import ConfigError
 from fd_backends.engine import Engine
@@ -128,9 +129,16 @@ def serve(
 
         address = host, port or _free_port(host)
         limits = {"most_requests": max_concurrency, "drain_seconds": shutdown_timeout}
+        version = ModelVersion(load)
+        fingerprints = version.fingerprints()
+
+        def replica_app(engine: Engine) -> Any:
+            version.check_fingerprints(fingerprints)  # Ray may start a replica at any time.
+            return app_for(engine)
+
         with (
             load.on_ray() as replicas,
-            replicated(replicas, app_for, address, access_log=access_log, **limits),
+            replicated(replicas, replica_app, address, access_log=access_log, **limits),
         ):
             _wait_for_sigterm(address)
         return
