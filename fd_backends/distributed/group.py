@@ -23,13 +23,14 @@ from fd_backends.support.host import python_command, usable_cpus
 
 _STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
 _COLLECTIVES: Final = ("GLOO", "NCCL", "BKCL", "MCCL")
+_LOOPBACK: Final = "lo" if sys.platform == "linux" else "lo0"  # It is not always listed first.
 
 
 def _environment(size: int) -> dict[str, str]:
     """All ranks are on this machine, so a network that is named for a trainer is not for them."""
     environment = {"OMP_NUM_THREADS": str(max(1, usable_cpus() // size)), **os.environ}
     for library in _COLLECTIVES:
-        environment[f"{library}_SOCKET_IFNAME"] = socket.if_nameindex()[0][1]  # The loopback.
+        environment[f"{library}_SOCKET_IFNAME"] = _LOOPBACK
         environment.pop(f"{library}_COMM_ID", None)  # It is an address to listen at.
     return environment | {"PYTHONPATH": os.pathsep.join(sys.path)}
 
