@@ -111,6 +111,47 @@ def test_an_adapter_may_be_saved_beside_its_base(make_llm, model, edited):
     assert scores(llm) == scores(make_llm(lora_adapter=folder)) != scores(make_llm())
 
 
+@pytest.mark.parametrize(
+    "change",
+    [lambda path: path.chmod(0o400), lambda path: os.link(path, path.with_name("backup"))],
+    ids=["chmod", "link"],
+)
+def test_a_base_may_get_another_mode_or_link(make_llm, model, edited, change):
+    llm = make_llm(folder := edited())
+    trained(model).save_pretrained(adapter := folder / "adapter")
+    change(folder / "model.safetensors")
+    llm.update_weights(adapter)
+    assert scores(llm) == scores(make_llm(lora_adapter=adapter))
+
+
+def test_a_base_that_was_rewritten_with_its_old_time_is_refused(make_llm, model, other, edited):
+    llm = make_llm(folder := edited())
+    trained(model).save_pretrained(folder / "adapter")
+    rewrite(folder / "model.safetensors", other.folder / "model.safetensors")
+    with pytest.raises(ModelError, match="have changed since they were loaded"):
+        llm.update_weights(folder / "adapter")
+
+
+def test_a_small_adapter_is_refused_on_the_folder_of_its_merge(make_llm, model, tmp_path):
+    adapted = trained(model, step=1e-3)
+    adapted.save_pretrained(tmp_path / "adapter")
+    adapted.merge_and_unload().save_pretrained(tmp_path / "merged")
+    trained(model, seed=1, step=1e-3).save_pretrained(tmp_path / "next")
+    (llm := make_llm()).update_weights(tmp_path / "merged")
+    with pytest.raises(ModelError, match="would count twice"):
+        llm.update_weights(tmp_path / "adapter")
+    llm.update_weights(tmp_path / "next")
+    assert scores(llm) == scores(make_llm(tmp_path / "merged", lora_adapter=tmp_path / "next"))
+
+
+def test_a_folder_in_which_only_an_adapter_is_new_is_refused(make_llm, model, edited):
+    llm = make_llm(folder := edited())
+    trained(model).save_pretrained(folder)
+    with pytest.raises(ModelError, match="only the adapter is new"):
+        llm.update_weights(folder)
+    assert llm.weight_version == "0"
+
+
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells who writes a file")
 def test_a_file_that_is_half_rewritten_is_refused(llm, other, edited):
     path = edited() / "model.safetensors"
@@ -120,10 +161,15 @@ def test_a_file_that_is_half_rewritten_is_refused(llm, other, edited):
             llm.update_weights(path.parent)
 
 
-def test_shards_of_two_saves_are_refused_until_all_are_new(make_llm, models, edited, monkeypatch):
+@pytest.mark.parametrize("takes_turns", [False, True], ids=["one folder", "two folders"])
+def test_shards_of_two_saves_are_refused_until_all_are_new(
+    make_llm, models, edited, monkeypatch, takes_turns
+):
     monkeypatch.setattr("fd_backends.support.folder_version._QUIET_SECONDS", 0)
     new = models[dataclasses.replace(RECIPES["llama3"].but("reseeded"), seed="new")].folder
     llm = make_llm(folder := edited(models[RECIPES["llama3"]]))
+    if takes_turns:
+        llm.update_weights(models[RECIPES["llama3"]].folder)
     old = scores(llm)
     for number, path in enumerate(weight_files(folder)):
         if number:

@@ -14,6 +14,7 @@ from typing import Final, NamedTuple
 
 from fd_backends.errors import ModelError
 from fd_backends.support.checkpoint_files import (
+    ADAPTER_FILES,
     DESCRIBING_FILES,
     INDEX_FILE,
     SINGLE_FILE,
@@ -33,6 +34,8 @@ class FileVersion(NamedTuple):
     modified_ns: int
     changed_ns: int
     """Unlike `modified_ns`, a writer cannot set it back."""
+    attributes: tuple[int, ...]
+    """Its mode, owners and number of links. A change in these moves `changed_ns` too."""
 
     @classmethod
     def of(cls, file: Path | int) -> FileVersion | None:
@@ -41,7 +44,15 @@ class FileVersion(NamedTuple):
             stat = os.stat(file)
         except OSError:
             return None
-        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        attributes = stat.st_mode, stat.st_uid, stat.st_gid, stat.st_nlink
+        return cls(stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, attributes)
+
+
+def _is_same_save(now: FileVersion | None, then: FileVersion | None) -> bool:
+    """Whether a file is untouched, or has only been given other attributes."""
+    if now is None or then is None or now.attributes == then.attributes:
+        return now == then
+    return now[:3] == then[:3]
 
 
 def changed_error(path: Path) -> ModelError:
@@ -73,10 +84,17 @@ class FolderVersion:
     def __getitem__(self, path: Path) -> FileVersion | None:
         return self._files.get(path)
 
-    def has_same_weights(self) -> bool:
-        """Whether the model's weights are still those of this version. Other files may differ."""
+    def has_weights_of(self, earlier: FolderVersion) -> bool:
+        """Whether the model's weights are still those of `earlier`. Other files may differ."""
         weights = self.folder / SINGLE_FILE, self.folder / INDEX_FILE, *self._shards
-        return all(FileVersion.of(path) == self[path] for path in weights)
+        return self.folder == earlier.folder and all(
+            _is_same_save(self[path], earlier[path]) for path in weights
+        )
+
+    def has_new_adapter(self, earlier: FolderVersion) -> bool:
+        """Whether an adapter's tensors have been saved here since `earlier`."""
+        path = self.folder / ADAPTER_FILES[1]
+        return self[path] is not None and not _is_same_save(self[path], earlier[path])
 
     def require_unchanged(self) -> None:
         """Raise `ModelError` if a file has changed, or is still being written."""

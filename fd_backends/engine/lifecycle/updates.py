@@ -89,12 +89,11 @@ def _from_folder(
     folder: Path, options: EngineOptions, last: BaseCheckpoint
 ) -> tuple[WeightUpdate, BaseCheckpoint]:
     files = ModelFiles(folder, None)
-    warn_of_unused_adapter(files.folder)
     has_config = files.read("config.json") is not None
     config = files.config(options.hf_overrides) if has_config else None
     files.version.require_unchanged()
-    files.version.require_whole_save(last.version)
-    base = BaseCheckpoint(version=files.version, config=config or last.config)
+    base = last.followed_by(files.version, config)
+    warn_of_unused_adapter(files.folder)
     return WeightUpdate(weights=TensorFiles(files.version), config=config), base
 
 

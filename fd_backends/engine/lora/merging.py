@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError
 from fd_backends.engine.lora.adapter import LoraAdapter
-from fd_backends.engine.lora.base import BaseCheckpoint
+from fd_backends.engine.lora.base import BaseCheckpoint, float_tensors
 from fd_backends.engine.lora.changes import find_changes
 from fd_backends.engine.lora.merged_already import holds_changes, sample_of
 from fd_backends.engine.lora.names import EMBEDDING, HEAD, common_name, layer_of, place_of
@@ -159,7 +159,7 @@ class MergedModel:
         if against_base:
             return True
         alone = holds_changes(sample, self._read)
-        if alone:
+        if alone or self._came_with_base(base):
             raise ModelError(
                 "the base weights seem to hold this adapter already, and it would count twice. "
                 "Use the model that it was trained on, or say which it is with "
@@ -172,8 +172,15 @@ class MergedModel:
             )
         return False
 
+    def _came_with_base(self, base: BaseCheckpoint) -> bool:
+        """Whether the base is the folder before it, plus the adapter. That shows small ones too."""
+        if base.earlier and not self.brings_its_base:
+            with contextlib.suppress(ModelError):  # The files are gone, or are quantized.
+                return bool(self._differs_by_changes(float_tensors(base.earlier[0])))
+        return False
+
     def _differs_by_changes(self, files: TensorFiles) -> bool | None:
-        """Whether the weights that the adapter brings are these files' plus its changes."""
+        """Whether the weights to be merged into are these files' plus the adapter's changes."""
         names = {common_name(name): name for name in self._changes}
         if self._is_tied and (end := next((one for one in _ENDS if one in names), None)):
             names = dict.fromkeys(_ENDS, end) | names  # The files may hold only the other end.
