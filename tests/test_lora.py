@@ -16,6 +16,7 @@ from tests.server.conftest import running
 
 IDS = [*range(20, 44)]
 KINDS = {
+    "DoRA on the embedding": {"use_dora": True, "target_modules": ["q_proj", "embed_tokens"]},
     "plain": {},
     "rank-stabilized, with patterns": {
         "use_rslora": True,

@@ -31,6 +31,8 @@ class Change:
     lengths: NDArray[Any] | None = None
     """With DoRA, each row keeps its direction and gets this length."""
     bias: NDArray[Any] | None = None
+    scales_columns: bool = False
+    """Whether `lengths` are those of the columns instead, as in an embedding."""
 
     def product(self) -> Floats:
         """What is added to the weight."""
@@ -43,7 +45,8 @@ class Change:
         merged = self.product()
         merged += weight.astype(np.float32, copy=False)
         if self.lengths is not None:
-            merged *= (self.lengths.astype(np.float32) / np.linalg.norm(merged, axis=1))[:, None]
+            rows = merged.T if self.scales_columns else merged
+            rows *= (self.lengths.astype(np.float32) / np.linalg.norm(rows, axis=1))[:, None]
         return merged
 
     def part(self, place: Place) -> Change:
@@ -113,8 +116,9 @@ def _read_change(
 ) -> Change:
     """`key` is the name under which the config's patterns give its rank and alpha."""
     is_embedding = any(part.startswith("embedding_") for part in parts)
-    is_plain = len(shape) == 2 and not is_embedding
-    if len(shape) not in (2, 3) or (not is_plain and (settings.is_dora or "B.bias" in parts)):
+    is_matrix, has_bias = len(shape) == 2, "B.bias" in parts
+    is_stack = len(shape) == 3 and not (settings.is_dora or has_bias)
+    if not (is_matrix or is_stack) or (is_embedding and has_bias):
         raise ModelError(f"the adapter's tensors for {module} are of a kind that cannot be merged")
     count, (outputs, inputs) = shape[0] if len(shape) == 3 else 1, shape[-2:]
     is_transposed = is_embedding
@@ -126,7 +130,7 @@ def _read_change(
         outputs, inputs = inputs, outputs
     rank, prefix = settings.rank_of(key), "embedding_" if is_embedding else ""
     needed = {f"{prefix}A": (count * rank, inputs), f"{prefix}B": (outputs, rank * count)}
-    vectors = ["magnitude_vector"] * settings.is_dora + ["B.bias"] * ("B.bias" in parts)
+    vectors = ["magnitude_vector"] * settings.is_dora + ["B.bias"] * has_bias
     _check_parts(module, parts, {**needed, **dict.fromkeys(vectors, (outputs,))})
     down, up = (parts[part] for part in needed)
     if len(shape) == 3:
@@ -134,8 +138,9 @@ def _read_change(
         up = up.reshape(outputs, rank, count).transpose(2, 0, 1)
     if is_transposed:
         up, down = down.swapaxes(-1, -2), up.swapaxes(-1, -2)
-    scale = settings.scale_of(key)
-    return Change(up, down, scale, parts.get("magnitude_vector"), parts.get("B.bias"))
+    scale, lengths = settings.scale_of(key), parts.get("magnitude_vector")
+    scales_columns = is_embedding and settings.is_dora
+    return Change(up, down, scale, lengths, parts.get("B.bias"), scales_columns)
 
 
 def _check_parts(module: str, parts: Arrays, needed: Shapes) -> None:

@@ -23,6 +23,7 @@ _TOLERANCE: Final = 0.25  # Five such errors, and fifteen from the other answer.
 def sample_of(changes: Mapping[str, Change]) -> dict[str, Change]:
     """A few of the changes that are not zero, from all over the model."""
     names = [name for name, one in changes.items() if one.scale and one.up.any() and one.down.any()]
+    names = [name for name in names if not changes[name].scales_columns]  # Only rows are compared.
     return {name: changes[name] for name in names[:: max(1, -(-len(names) // _MAX_WEIGHTS))]}
 
 
