@@ -59,3 +59,9 @@ def test_an_override_wins_over_the_options_other_name(make_llm, models, edited, 
 )
 def test_nested_older_and_derived_keys_follow_an_override(config, overrides, expected):
     assert with_overrides(config, overrides) == expected
+
+
+def test_max_model_len_may_stand_beside_a_rope_override(make_llm):
+    llm = make_llm(hf_overrides={"rope_parameters": YARN, "max_model_len": 200})
+    assert llm.engine.options.max_model_len == 200
+    assert scores(llm) == scores(make_llm(hf_overrides={"rope_parameters": YARN}))

@@ -39,6 +39,12 @@ def read_options(keywords: Mapping[str, Any], *, as_flags: bool = False) -> Engi
             if own.get(name) not in (None, value):
                 raise ConfigError(f"{spelled(name)} is given in two ways")
             own[name] = value
+    overrides = own.get("hf_overrides")
+    if isinstance(overrides, Mapping) and (length := overrides.get("max_model_len")):
+        # Scripts for vLLM give it there, beside a RoPE scaling. It is no key of a config.
+        if own.setdefault("max_model_len", length) != length:
+            raise ConfigError(f"{spelled('max_model_len')} is given in two ways")
+        own["hf_overrides"] = {**overrides, "max_model_len": None}
     if own.get("max_model_len") in (-1, "-1", "auto"):
         del own["max_model_len"]
     if isinstance(own.get("device"), str):
