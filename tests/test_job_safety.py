@@ -283,6 +283,18 @@ def test_large_lines_are_read_only_a_few_at_a_time(job, tmp_path, after_first_ro
     assert parsed.index("row") == 2 and len(parsed) == 10
 
 
+def test_lines_of_many_samples_are_read_only_a_few_at_a_time(
+    job, out, tmp_path, after_first_row, monkeypatch
+):
+    (tmp_path / "in.jsonl").write_text((json.dumps({"text": "a", "n": 4}) + "\n") * 6)
+    parse, parsed = input_file.Line.parse, []
+    monkeypatch.setattr(input_file.Line, "parse", lambda line: parsed.append(1) or parse(line))
+    after_first_row(lambda: parsed.append("row"))
+    assert job("--max-num-seqs", 2)[0] == 0
+    assert parsed.index("row") == 2
+    assert [len(json.loads(row)["outputs"]) for row in out.read_bytes().splitlines()] == [4] * 6
+
+
 def test_each_line_is_held_to_the_stated_limits(job, out, tmp_path, monkeypatch):
     monkeypatch.setattr(input_file, "LONGEST_LINE", 60)
     monkeypatch.setattr(input_file, "MAX_VALUES", 9)

@@ -10,6 +10,7 @@ from typing import Any, Final
 
 from fd_backends.cli.jobs.input_file import Line
 from fd_backends.engine import Engine, Request, RequestOutput
+from fd_backends.engine.inputs.request import count_samples
 
 MAX_WINDOW_BYTES: Final = 128 << 20
 """No further line is read while those that have no row yet take this much memory."""
@@ -72,15 +73,14 @@ class Task(ABC):
 
     def answer(self, engine: Engine, lines: Iterable[Line]) -> Iterator[Line]:
         """Run lines on an engine, several at a time, and yield them in order with their results."""
-        window: deque[Line] = deque()
+        window: deque[tuple[Line, int]] = deque()  # Each with its number of samples.
         running: dict[str, tuple[Line, Work]] = {}
         unread, most = iter(lines), 4 * (engine.options.max_num_seqs or 1)
-        held = 0
+        held = samples = 0
         while True:
-            while len(window) < most and held < MAX_WINDOW_BYTES and (line := next(unread, None)):
-                window.append(line)
-                held += line.num_bytes
-                self._submit(engine, running, line)
+            while samples < most and held < MAX_WINDOW_BYTES and (line := next(unread, None)):
+                window.append((line, count := self._submit(engine, running, line)))
+                held, samples = held + line.num_bytes, samples + count
             if not window:
                 return
             for output in engine.step():
@@ -88,20 +88,24 @@ class Task(ABC):
                 owner.result = work.take(output)
                 if output.finished:
                     del running[output.request_id]
-            while window and window[0].result is not None:
-                held -= window[0].num_bytes
-                yield window.popleft()
+            while window and window[0][0].result is not None:
+                done, count = window.popleft()
+                held, samples = held - done.num_bytes, samples - count
+                yield done
 
-    def _submit(self, engine: Engine, running: dict[str, tuple[Line, Work]], line: Line) -> None:
+    def _submit(self, engine: Engine, running: dict[str, tuple[Line, Work]], line: Line) -> int:
+        """Returns the line's number of samples. One that is refused counts as one."""
         try:
             line.parse()
             work = self.prepare(engine, line)
         except ValueError as error:
             line.result = self.refusal(line, error)
-        else:
-            for request in work.requests:
-                engine.add(request)
-                running[request.request_id] = line, work
+            return 1
+        count = sum(map(count_samples, work.requests))
+        for request in work.requests:
+            engine.add(request)
+            running[request.request_id] = line, work
+        return count
 
 
 def prompt_of(fields: Mapping[str, Any]) -> tuple[str, Any]:

@@ -44,6 +44,11 @@ def take_over(request: Request) -> tuple[RequestState, Future[Grammar] | None]:
     return state, request._grammar
 
 
+def count_samples(request: Request) -> int:
+    """How many sequences a request will add to the engine."""
+    return len(request._state.sequences) if request._state else 0
+
+
 def leave_prompt_logprobs_unbuilt(request: Request) -> None:
     """Have the request's result hold `UnbuiltLogprobs`, for a front of the engine loop to build."""
     if request._state:
