@@ -17,6 +17,11 @@ from fd_backends.tool_calls import formats
 
 _MAX_SPELLED_TOKENS: Final = 1 << 17
 _THINKING_MARK: Final = re.compile(r"\W+\w*:?(think|thought)\w*\W+", re.IGNORECASE)
+_ROLE_MARK: Final = re.compile(
+    r"[<\[]\W*(system|developer|user|assistant|tool(_response|_results)?|observation|ipython)\W+",
+    re.IGNORECASE,
+)
+"""A template may build such a token from a turn's role, and so never spell it in its source."""
 _REPLY_KEYS: Final = ("content", "reasoning_content", "reasoning")
 
 
@@ -32,7 +37,11 @@ class ControlTokenEscaper:
             text
             for token in loaded.backend_tokenizer.get_added_tokens_decoder().values()
             if (text := token.content).strip()
-            and (token.special or (text.strip()[0] in "<[" and text in template))
+            and (
+                token.special
+                or (text.strip()[0] in "<[" and text in template)
+                or _ROLE_MARK.fullmatch(text)
+            )
         )
         """The special tokens, and added ones like `<tool_response>` that the template writes."""
         self._reply_marks = frozenset(
