@@ -49,8 +49,18 @@ BASE = {"$ref": "#/$defs/base"}
             [{"x": {"a": 1}, "y": {"b": 1, "a": 1}}],
             [{"x": {"a": 1, "b": 1}}, {"y": {"z": 1}}],
         ),
+        (
+            {"allOf": [listing("a", unevaluatedProperties=False), listing("b")]},
+            [{"a": 1}],
+            [{"a": 1, "b": 2}],
+        ),
+        (
+            {"allOf": [listing("a"), listing("b")], "unevaluatedProperties": False},
+            [{"a": 1, "b": 2}],
+            [{"z": 1}],
+        ),
     ],
-    ids=range(10),
+    ids=range(12),
 )
 def test_object_has_only_the_keys_that_its_schema_asks_for(backend, schema, good, bad):
     texts = [json.dumps(value) for value in [*good, *bad]]

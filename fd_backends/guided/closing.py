@@ -27,6 +27,7 @@ from fd_backends.guided.string_formats import is_string_format
 _NOTHING: Final[Node] = {"enum": []}
 _UNIONS: Final = ("anyOf", "oneOf")
 _COMBINING: Final = {"$defs", "$ref", "allOf", *_UNIONS}
+_CONDITIONAL: Final = {"if", "dependentSchemas", "dependencies", *_UNIONS}
 _OF_MEMBERS: Final = {
     "properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "required",
     "items", "prefixItems",
@@ -145,8 +146,17 @@ class _Closer:
         if names:
             names |= required
             names |= dict.fromkeys(name for part in parts for name in self._conditional_names(part))
+            unevaluated = [
+                (part["unevaluatedProperties"], self._parts([part]))
+                for part in parts
+                if "unevaluatedProperties" in part
+            ]
             members["properties"] = {
-                name: self._value(_schema_of(name, part) for part in parts) for name in names
+                name: self._value(
+                    [schema for part in parts for schema in _schemas_of(name, part)]
+                    + [rest for rest, seen in unevaluated if not _is_evaluated(name, seen)]
+                )
+                for name in names
             }
         patterns: dict[str, list[Any]] = {}
         for part in parts:
@@ -187,13 +197,19 @@ class _Closer:
             pending += new
 
 
-def _schema_of(name: str, part: Node) -> Any:
-    """Return what one part of an object demands of a key, apart from its `patternProperties`."""
-    if name in part.get("properties", ()):
-        return part["properties"][name]
-    if any(regex.search(pattern, name) for pattern in part.get("patternProperties", ())):
-        return True
-    return part.get("additionalProperties", True)
+def _schemas_of(name: str, part: Node) -> list[Any]:
+    """Return the schemas that one part of an object sets for a key."""
+    found = [part["properties"][name]] if name in part.get("properties", ()) else []
+    patterns = part.get("patternProperties", {})
+    found += [child for pattern, child in patterns.items() if regex.search(pattern, name)]
+    return found or ([part["additionalProperties"]] if "additionalProperties" in part else [])
+
+
+def _is_evaluated(name: str, parts: list[Node]) -> bool:
+    """Whether the first part's `unevaluatedProperties` may spare a key. The rest lie inside it."""
+    return any(part.keys() & _CONDITIONAL or _schemas_of(name, part) for part in parts) or any(
+        "unevaluatedProperties" in part for part in parts[1:]
+    )
 
 
 def _shared_types(first: str | list[str], second: str | list[str]) -> list[str]:

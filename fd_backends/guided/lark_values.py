@@ -271,6 +271,8 @@ class JsonRules:
         taken, options = [*map(literal, listed)], []
         for pattern, child in node.get("patternProperties", {}).items():
             options.append((self.pattern(pattern, "patternProperties"), child, taken))
+        if any(child != options[0][1] for _, child, _ in options):
+            self.unenforced.add("patternProperties")  # A key that matches two must fit both.
         patterns = [keys for keys, *_ in options if keys != "ANY"]
         options.append(("ANY", node.get("additionalProperties", True), [*taken, *patterns]))
         return self.rule(

@@ -159,8 +159,9 @@ def _short_id(id_: Any) -> str:
 
 def _adapt_call(call: Message, traits: TemplateTraits, format_: CallFormat) -> Message:
     function = call["function"]
-    if traits.arguments == "either" and function.get("arguments") and not format_.xml:
-        arguments = function["arguments"]  # The model then sees its own text again.
+    given = function.get("arguments")
+    if traits.arguments == "either" and given and isinstance(given, str) and not format_.xml:
+        arguments: Any = given  # The model then sees its own text again.
     elif traits.arguments == "text":
         arguments = _arguments_text(function)
     else:

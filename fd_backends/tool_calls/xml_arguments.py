@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any, Final, NoReturn
 from urllib.parse import unquote
 
@@ -18,6 +18,10 @@ from fd_backends.tool_calls.formats import GAP, SLOT_PATTERNS, XmlStyle
 _SPACE: Final = re.compile(r"[ \t\r\n]*")
 _PYTHON_WORDS: Final = {"True": True, "False": False, "None": None}
 _PATTERN_SECONDS: Final = 0.01
+_BRING_MORE_KEYS: Final = (
+    "additionalProperties", "unevaluatedProperties", "patternProperties", "$ref", "allOf", "anyOf",
+    "oneOf",
+)  # fmt: skip
 _TYPE_NAMES: Final = {
     str: {"string"},
     int: {"integer", "number"},
@@ -48,7 +52,7 @@ def read_xml_arguments(text: str, at: int, style: XmlStyle, schema: Any) -> tupl
 
     Returns None if the text ends inside an element.
     """
-    members = []
+    members, earlier = [], dict[str, str]()
     while text.startswith(style.before_key, at := skip_space(text, at)):
         start = at + len(style.before_key)
         key, at = _read_key(text, start, style, schema)
@@ -58,9 +62,10 @@ def read_xml_arguments(text: str, at: int, style: XmlStyle, schema: Any) -> tupl
             if not text.startswith(style.before_value, at := skip_space(text, at)):
                 return None
             at += len(style.before_value)
-        if not (found := _read_value(text, at, style, _Property(schema, key))):
+        if not (found := _read_value(text, at, style, _Property(schema, key, earlier))):
             return None
         members.append(f"{json.dumps(key, ensure_ascii=False)}: {found[0]}")
+        earlier[key] = found[0]
         at = found[1] + len(style.after_value)
     return "{" + ", ".join(members) + "}", at
 
@@ -112,9 +117,11 @@ class _Property:
     is validated against the whole schema afterwards.
     """
 
-    def __init__(self, root: Any, key: str) -> None:
+    def __init__(self, root: Any, key: str, earlier: Mapping[str, str]) -> None:
         self._root = root
         self._key = key
+        self._earlier = earlier
+        """The JSON text of each argument that stands before this one."""
 
     def admits(self, value: Any) -> bool:
         """Tell whether the key may have this value."""
@@ -133,7 +140,7 @@ class _Property:
                     and all(check(*child) for child in _children(node, value))
                     and all(
                         any(check(option, value) for option in options)
-                        for options in self._alternatives(node)
+                        for options in self._alternatives(node, value is arguments)
                     )
                 )
             return verdicts[place]
@@ -143,11 +150,28 @@ class _Property:
         except RecursionError:
             return isinstance(value, str)
 
-    def _alternatives(self, node: dict[str, Any]) -> list[list[Any]]:
+    def _alternatives(self, node: dict[str, Any], is_whole_call: bool) -> list[list[Any]]:
         """Return lists of schemas. A value must fit one schema of each list."""
         lists = [node[key] for key in ("anyOf", "oneOf") if key in node]
+        if is_whole_call and self._key not in node.get("properties", ()):
+            lists = [[*filter(self._may_be_chosen, options)] or options for options in lists]
         lists += [[child] for child in node.get("allOf", ())]
         return [*lists, [self._target(node["$ref"])]] if "$ref" in node else lists
+
+    def _may_be_chosen(self, option: Any) -> bool:
+        """Whether the grammar may be in this option of a union of whole calls."""
+        if isinstance(option, dict) and option.keys() == {"$ref"}:
+            option = self._target(option["$ref"])
+        if not (isinstance(option, dict) and (listed := option.get("properties"))):
+            return True
+        if self._key not in listed and option.keys().isdisjoint(_BRING_MORE_KEYS):
+            return False
+        for key, text in self._earlier.items():
+            if isinstance(tag := listed.get(key), dict) and text.startswith('"'):
+                value = json.loads(text)
+                if value not in ([tag["const"]] if "const" in tag else tag.get("enum", [value])):
+                    return False
+        return True
 
     def _target(self, reference: str) -> Any:
         """Follow a JSON pointer into the schema. Any other reference says nothing about types."""

@@ -95,14 +95,39 @@ def test_more_keys_than_a_parameter_has_bits_come_in_any_order(family):
             [{"next": {"next": {}, "a": 1}}],
             [],
         ),
+        (
+            PAIR | {"patternProperties": {"a": {"minimum": 5}}},
+            [{"a": 5, "b": ""}],
+            [{"a": 4, "b": ""}],
+        ),
+        (
+            {"anyOf": [{"properties": {"a": STRING}}, {"properties": {"b": INTEGER}}]},
+            [{"a": "12"}, {"b": 12}],
+            [],
+        ),
+        (
+            {
+                "anyOf": [
+                    {"properties": {"kind": {"const": kind}, "x": {"type": kind}}}
+                    for kind in ("string", "integer")
+                ]
+            },
+            [{"kind": "string", "x": "12"}, {"kind": "integer", "x": 12}],
+            [],
+        ),
     ],
-    ids=range(9),
+    ids=range(12),
 )
 def test_keys_follow_the_schema(family, parameters, good, bad):
     tool = Tool(family, parameters)
     assert [arguments for arguments in good if not tool.keeps(arguments)] == []
     assert [arguments for arguments in bad if tool.allows(arguments)] == []
     assert tool.grammar.warnings == ()
+
+
+def test_patterns_that_may_overlap_are_warned_of():
+    tool = Tool("hermes", {"patternProperties": {"a": INTEGER, "b": {"minimum": 5}}})
+    assert "`patternProperties`" in tool.grammar.warnings[0]
 
 
 ODD = [2**53 + 1, [1, "a"], {"k": True}, " "]
@@ -211,3 +236,12 @@ def test_phi4_mini_may_leave_out_its_markers(marks):
 def test_history_with_a_broken_call_is_rendered(family, arguments):
     prompt = replayed(TEMPLATES[family], arguments).encode()
     assert b"Done." in prompt and (b"cut" in prompt or arguments == "null")
+
+
+def test_replayed_arguments_that_are_a_list_are_not_lost():
+    template = (
+        "{% for m in messages %}{% for c in m.tool_calls %}{% set f = c.function %}<tool_call>"
+        "{% if f.arguments is string or f.arguments is mapping %}{{ f.arguments }}{% endif %}"
+        "{% endfor %}{% endfor %}"
+    )
+    assert replayed(template, [1]) == "<tool_call>{'invalid_arguments': '[1]'}"
