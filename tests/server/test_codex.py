@@ -61,6 +61,13 @@ def test_a_custom_tool_takes_free_text(tiny, says, prompt_of):
     assert call("patch", input='a\n"b"') in prompt and "tool\ndone" in prompt
 
 
+def test_a_custom_tool_is_held_to_its_regex(tiny):
+    tool = PATCH | {"format": {"type": "grammar", "syntax": "regex", "definition": "up|down"}}
+    choice = {"type": "custom", "name": "patch"}
+    reply = post(tiny, tools=[tool], tool_choice=choice, max_output_tokens=200, **NO_THINKING)
+    assert reply.json()["output"][0]["input"] in ("up", "down")
+
+
 def test_a_function_in_a_namespace_can_be_forced(tiny):
     choice = {"type": "function", "name": "look"}
     [item] = post(tiny, tools=[NOTES], tool_choice=choice, **NO_THINKING).json()["output"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Final, NamedTuple
+from typing import Any, NamedTuple
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.protocol.responses import (
@@ -14,13 +14,15 @@ from fd_backends.server.protocol.responses import (
     ToolSelection,
 )
 
-_ONE_TEXT: Final = {
-    "type": "object",
-    "properties": {"input": {"type": "string"}},
-    "required": ["input"],
-    "additionalProperties": False,
-}
-"""The parameters of the function that stands for a custom tool."""
+
+def _one_text(**constraints: str) -> dict[str, Any]:
+    """Return the parameters of the function that stands for a custom tool."""
+    return {
+        "type": "object",
+        "properties": {"input": {"type": "string", **constraints}},
+        "required": ["input"],
+        "additionalProperties": False,
+    }
 
 
 class DeclaredTool(NamedTuple):
@@ -65,8 +67,10 @@ class ChatTools:
         if isinstance(tool, FunctionTool):
             function |= {"parameters": tool.parameters, "strict": tool.strict}
             function["return"] = tool.output_schema or tool.return_
+        elif tool.format and (tool.format.type, tool.format.syntax) == ("grammar", "regex"):
+            function["parameters"] = _one_text(pattern=f"^(?:{tool.format.definition})$")
         else:
-            function["parameters"] = _ONE_TEXT
+            function["parameters"] = _one_text()
             if tool.format and tool.format.type == "grammar":
                 function["description"] += (
                     f"\n\n`input` must follow this {tool.format.syntax} grammar:\n"
