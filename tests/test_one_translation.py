@@ -147,6 +147,58 @@ def test_system_turns_are_joined_only_for_a_template_that_takes_one(llm, templat
     assert result.warnings == ()
 
 
+def test_system_text_that_a_template_would_drop_joins_the_users_last_turn(llm):
+    only_before_a_reply = (
+        "{% for m in messages if m.role != 'system' %}[{% if loop.last and m.role == 'user' "
+        "and messages[0].role == 'system' %}{{ messages[0].content + '\\n\\n' }}{% endif %}"
+        "{{ m.content }}]{% endfor %}"
+    )
+    turns = [*map(turn, ("system", "user", "assistant", "user", "assistant", "tool"), "abcdef")]
+    asked, looping = llm.chat([turns[:4], turns], ONE, chat_template=only_before_a_reply)
+    assert (asked.prompt, looping.prompt) == ("[b][c][a\n\nd]", "[b][c][a\n\nd][e][f]")
+    assert looping.warnings == ()
+
+
+def test_a_result_in_parts_and_a_call_without_a_name_get_the_same_ids(make_llm, prompts):
+    llm, call = make_llm(chat_template=SHOWS_ALL), {"name": "", "arguments": "{"}
+    messages = [
+        {"tool_calls": [{"function": call, "id": "1"}]} | turn("assistant", None),
+        {"tool_call_id": "1"} | turn("tool", [{"text": "a"}, {"text": "b"}]),
+    ]
+    parts = [{"type": "input_text", "text": text} for text in "ab"]
+    items = [
+        {"type": "function_call", "call_id": "1", **call},
+        {"type": "function_call_output", "call_id": "1", "output": parts},
+    ]
+    llm.chat(messages, ONE)
+    with client_of(llm) as client:
+        client.post("/v1/chat/completions", json={"messages": messages, "max_tokens": 1})
+        client.post("/v1/responses", json={"input": items, "max_output_tokens": 1})
+    assert prompts == prompts[:1] * 3
+
+
+def test_async_llm_takes_tokenization_kwargs(llm, model):
+    async def ask(**keywords):
+        async with AsyncLLM(model.folder, backend="cpu") as other:
+            return await other.generate([5, 6, 7], ONE, **keywords) + await other.chat(
+                [turn("user", "a")], ONE, **keywords
+            )
+
+    plain, chat = asyncio.run(ask(tokenization_kwargs={"truncate_prompt_tokens": 2}))
+    [whole] = llm.chat([turn("user", "a")], ONE)
+    assert (plain.prompt_token_ids, chat.prompt_token_ids) == ([6, 7], whole.prompt_token_ids[-2:])
+
+
+@pytest.mark.parametrize("tools", [None, pytest.param([LAMP], marks=CI)])
+def test_an_answer_leaves_out_the_tags_around_it(make_llm, tools):
+    llm, text = make_llm(tool_call_parser="ernie45"), "\n<response>\nthe end\n</response>\n"
+    arguments = [turn("user", "a")], say(text, enable_thinking=False, n=2)
+    [result] = llm.chat(*arguments, tools=tools)
+    assert [(output.text, output.answer) for output in result.outputs] == [(text, "the end")] * 2
+    deltas = [output for one in llm.stream_chat(*arguments, tools=tools) for output in one.outputs]
+    assert "".join(delta.answer for delta in deltas if delta.index) == "the end"
+
+
 @CI
 @pytest.mark.parametrize(("parallel", "count"), [(True, 2), (False, 1)])
 def test_python_can_forbid_parallel_calls(llm, parallel, count):

@@ -92,4 +92,6 @@ def _reply(llm: LLM, turns: list[dict[str, str]], params: SamplingParams) -> str
         return None
     if output.error:
         report(f"error: {output.error}")
-    return None if output.error else output.text
+        return None
+    # If the model has put tags around its answer, the template will write them again.
+    return output.text if output.text.endswith(output.answer) else output.answer

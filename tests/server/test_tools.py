@@ -100,8 +100,8 @@ def test_an_unknown_parser_is_refused_by_name():
 
 
 def test_a_reply_names_the_turns_that_its_template_leaves_out(serve):
-    messages = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "hi"}]
+    messages = [{"role": "assistant", "content": "Ask me."}, {"role": "user", "content": "hi"}]
     reply = serve(chat_template="{{ messages[-1].content }}").chat(messages=messages).json()
     assert reply["warnings"] == [
-        "the model's chat template leaves out all or part of messages[0] ('system')"
+        "the model's chat template leaves out all or part of messages[0] ('assistant')"
     ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Sequence
+from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -45,11 +45,15 @@ class AsyncLLM:
         weakref.finalize(self, self._loop.stop)
 
     async def generate(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
-        """Return one output per prompt, in order."""
+        """Return one output per prompt, in order. `tokenization_kwargs` are as on `LLM`."""
         prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), sampling_params)
-        return await self._gather(prepare)
+        return await self._gather(partial(prepare, tokenization_kwargs=tokenization_kwargs))
 
     def stream(
         self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
@@ -62,6 +66,8 @@ class AsyncLLM:
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        *,
+        tokenization_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
         """Answer one conversation, or a list of them, through the model's chat template.
@@ -70,7 +76,7 @@ class AsyncLLM:
         """
         own = own_options("chat", options)
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
-        return await self._gather(prepare)
+        return await self._gather(partial(prepare, tokenization_kwargs=tokenization_kwargs))
 
     def stream_chat(
         self,

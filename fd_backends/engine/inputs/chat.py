@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -15,7 +16,12 @@ from fd_backends.engine.inputs.chat_options import (
     read_tools,
     template_variables,
 )
-from fd_backends.engine.inputs.turns import Turn, read_turns, stricter_forms
+from fd_backends.engine.inputs.turns import (
+    Turn,
+    read_turns,
+    stricter_forms,
+    with_system_in_last_user_turn,
+)
 from fd_backends.tokenizer import Tokenizer
 from fd_backends.tokenizer.chat_template import ChatPrompt, TemplateRefusalError
 from fd_backends.tokenizer.messages import SYSTEM_ROLES, checked_message, is_data
@@ -159,7 +165,12 @@ def _first_that_fits(
         if prompt.roles_left_out.isdisjoint(SYSTEM_ROLES):
             return prompt, format_
         incomplete = incomplete or (prompt, format_)
-    if incomplete:
-        return incomplete
-    assert refusal
-    raise refusal
+    if not incomplete:
+        assert refusal
+        raise refusal
+    if moved := with_system_in_last_user_turn(form):
+        with contextlib.suppress(TemplateRefusalError):
+            prompt, format_ = render(moved)
+            if prompt.roles_left_out < incomplete[0].roles_left_out:
+                return prompt, format_
+    return incomplete

@@ -8,6 +8,7 @@ from concurrent.futures import Future
 from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.errors import InvalidRequestError
 from fd_backends.guided.grammar import Grammar
+from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import CallPatterns
 
 
@@ -59,3 +60,9 @@ def report_tool_calls(request: Request, patterns: CallPatterns) -> None:
     """Have each of the request's finished samples hold its `tool_calls`."""
     if request._state:
         request._state.call_patterns = patterns
+
+
+def unwrap_answers(request: Request, tags: tuple[str, str]) -> None:
+    """Have each sample's `answer` leave out these tags around it. Its `text` keeps them."""
+    if state := request._state:
+        state.unwrappers = [AnswerUnwrapper(*tags) for _ in state.sequences]

@@ -57,7 +57,7 @@ def _part(part: Any) -> Any:
     match part:
         case {"type": "refusal", "refusal": str(text)}:
             return {"type": "text", "text": text}
-        case {"type": "text", "text": str(text)}:
+        case {"text": str(text)} if part.get("type", "text") == "text":
             return {"type": "text", "text": text, **part}
     return part
 
@@ -88,6 +88,20 @@ def stricter_forms(turns: list[Turn]) -> Iterator[list[Turn]]:
         alternating += [_joined(run)] if role == "user" and len(run) > 1 else run
     if len(alternating) < len(turns):
         yield alternating
+
+
+def with_system_in_last_user_turn(turns: list[Turn]) -> list[Turn] | None:
+    """Return the form for a template that drops even a lone system turn, if a user has spoken.
+
+    Mistral's templates put the system's text there themselves, but only if no turn follows it.
+    """
+    others = [turn for turn in turns if turn["role"] not in SYSTEM_ROLES]
+    if not (places := [at for at, turn in enumerate(others) if turn["role"] == "user"]):
+        return None
+    system = [turn for turn in turns if turn["role"] in SYSTEM_ROLES]
+    user = others[places[-1]]
+    others[places[-1]] = user | {"content": _joined([*system, user])["content"]}
+    return others
 
 
 def _joined(turns: list[Turn]) -> Turn:

@@ -11,6 +11,7 @@ from fd_backends.engine.outputs.logprobs import UnbuiltLogprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.tokenizer.token_table import TokenTable
+from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser, write_call
 
 
@@ -34,6 +35,8 @@ class RequestState:
     """Whether its outputs go to a front of the engine loop, which builds its prompt logprobs."""
     call_patterns: CallPatterns | None = None
     """Finds the tool calls in each finished answer, if they are to be reported."""
+    unwrappers: list[AnswerUnwrapper] | None = None
+    """For each sample, what takes its answer out of the tags that the model writes around it."""
 
 
 class OutputProcessor:
@@ -79,6 +82,10 @@ class OutputProcessor:
             builders = (request.sequences[index].completion for index in sorted(request.updated))
             deltas = [builder.take_delta() for builder in builders if builder.has_delta]
             request.updated.clear()
+        if request.unwrappers:
+            for delta in deltas:
+                unwrapper = request.unwrappers[delta.index]
+                delta.answer = unwrapper.read(delta.answer, last=bool(delta.finish_reason))
         if request.call_patterns:
             for delta in deltas:
                 if delta.finish_reason:

@@ -50,7 +50,10 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
     index: int
     text: str = ""
     answer: str = ""
-    """The part of `text` after the model's thinking, which a constraint applies to."""
+    """The part of `text` after the model's thinking, which a constraint applies to.
+
+    In a chat, it is without the tags that some families write around it, such as `<response>`.
+    """
     token_ids: list[int] = []
     """Every token drawn, a final stop token included."""
     logprobs: list[dict[int, Logprob]] | None = None

@@ -62,8 +62,8 @@ class FunctionCall(RequestModel):
 
     model_config = ConfigDict(extra="ignore")
 
-    name: NonEmptyString
-    """The function's name."""
+    name: str
+    """The function's name. That of a broken call may be empty."""
     arguments: Any = None
     """Its arguments, as JSON text or as an object."""
 

@@ -87,7 +87,7 @@ class InputItem(RequestModel):
     """The text of a `message`, or of `reasoning`."""
     call_id: NonEmptyString | None = None
     """The id that joins a `function_call` and its output."""
-    name: NonEmptyString | None = None
+    name: str | None = None
     """The function of a `function_call`."""
     namespace: str | None = None
     """The namespace that the tool stands in."""
@@ -155,7 +155,7 @@ class CustomFormat(RequestModel):
     syntax: Literal["lark", "regex"] = "lark"
     """The language of the grammar."""
     definition: str = ""
-    """The grammar. The model is shown it, and is not held to it."""
+    """The grammar. The model is shown it, and is held to it only if it is a `regex`."""
 
 
 class CustomTool(ClientTool):

@@ -108,7 +108,7 @@ def _messages(body: ResponsesRequest) -> list[dict[str, Any]]:
         return [*turns, {"role": "user", "content": body.input}]
     for item in _in_context(body.input, body.reasoning):
         if item.type in ("function_call_output", "custom_tool_call_output"):
-            result = _joined(item.output, "\n")
+            result = _content(item.output)
             turns.append({"role": "tool", "tool_call_id": item.call_id, "content": result})
         elif item.type == "message" and item.role != "assistant":
             turns.append({"role": item.role, "content": _content(item.content)})
