@@ -100,9 +100,9 @@ def prompt_of(request):
 
 MODELS = [
     ("llama", None),
-    ("glm4.5", "w4a8"),
+    pytest.param(("glm4.5", "w4a8"), marks=CI),
     pytest.param(("qwen2", "wint4"), marks=CI),
-    pytest.param(("glm4.5", None), marks=CI),
+    pytest.param(("glm4.5", None), marks=FULL_SUITES),
     pytest.param(("qwen2", None), marks=FULL_SUITES),
     pytest.param(("llama", "w8a8"), marks=FULL_SUITES),
     pytest.param(("glm4.5", "wint8"), marks=FULL_SUITES),

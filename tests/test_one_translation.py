@@ -240,6 +240,14 @@ def test_a_row_has_all_that_a_result_has_and_keeps_the_lines_own_answer(llm, mod
     assert row["cumulative_logprob"] == pytest.approx(total)
 
 
+def test_the_row_of_a_failed_reply_keeps_what_was_drawn(model, cli, tmp_path):
+    line = {"prompt": "a", "guided_regex": "ab", "allowed_token_ids": [ord("a")]}
+    (tmp_path / "in").write_text(json.dumps(line))
+    status, out, _ = cli("generate", "--input", "in", "--model", model.folder)
+    row = json.loads(out)
+    assert (status, row["output"], row["finish_reason"]) == (1, "a", "error") and row["error"]
+
+
 def test_a_line_cannot_bring_a_template_in_its_variables(model, cli, tmp_path):
     line = {"prompt": "a", "chat_template_kwargs": {"chat_template": "{{ 1 }}"}}
     (tmp_path / "in").write_text(json.dumps(line))

@@ -87,6 +87,8 @@ def _exclusive(method: _Method) -> _Method:
         with self._exclusive_use():
             return method(self, *args, **options)
 
+    # Tracebacks, and the suite's reports of a failed call, show the code's own name.
+    run.__code__ = run.__code__.replace(co_name=method.__name__)
     return cast(_Method, run)
 
 

@@ -9,6 +9,7 @@ from conformance_tests.kit.script import Blocks, Seq
 from fd_backends.contract import ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.ops.paddle import emulated_calls
 from fd_backends.runner import OpsRunner
+from tests.levels import CI, FULL_PADDLE
 from tests.paddle_devices.pretended_chips import make_ops
 from tests.paddle_devices.recorded_graph import VIEWS, recording, tensors_in
 from tests.paddle_devices.stand_ins import Chip, widen_missing_kernels
@@ -78,9 +79,9 @@ def one_layer(calls):
     [
         ("metax", "qwen3", 64, 1.2),
         ("gpu-paddle", "qwen3", 64, 1.2),
-        ("xpu", "qwen3", 16, 3.5),
-        ("metax", "llama", 16, 3.5),
-        ("gpu-paddle", "llama", 16, 3.5),
+        pytest.param("xpu", "qwen3", 16, 3.5, marks=CI),
+        pytest.param("metax", "llama", 16, 3.5, marks=FULL_PADDLE),
+        pytest.param("gpu-paddle", "llama", 16, 3.5, marks=FULL_PADDLE),
     ],
 )
 def test_a_decode_step_of_64_long_sequences(start, backend, recipe, block_size, traffic):

@@ -232,6 +232,7 @@ def test_lm_eval_gets_transformers_log_likelihoods(real, smol, tmp_path, monkeyp
     assert samples["read"][0]["filtered_resps"] == [likelihood(1, ids)[0]]
 
 
+@FULL_MODELS
 def test_our_server_passes_the_black_box_checks(real):
     report = check_server(real.url, None, Settings(model=SMOL, dtypes=("float32",)))
     assert {check.outcome for check in report.checks} == {"passed"}, report.to_json()

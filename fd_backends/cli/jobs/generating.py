@@ -139,8 +139,6 @@ def _summarize(results: list[RequestOutput], *, is_chat: bool) -> dict[str, Any]
         for output in result.outputs
         if output.error
     ]
-    if len(samples) == 1 and errors:
-        return errors[0]
     about_prompt = {
         "input_token_ids": result.prompt_token_ids,
         "rendered_prompt": result.prompt if is_chat else None,
