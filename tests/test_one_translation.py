@@ -240,8 +240,9 @@ def test_a_row_has_all_that_a_result_has_and_keeps_the_lines_own_answer(llm, mod
     assert row["cumulative_logprob"] == pytest.approx(total)
 
 
-def test_the_row_of_a_failed_reply_keeps_what_was_drawn(model, cli, tmp_path):
-    line = {"prompt": "a", "guided_regex": "ab", "allowed_token_ids": [ord("a")]}
+def test_the_row_of_a_failed_reply_keeps_what_was_drawn(llm, model, cli, tmp_path):
+    only_a = llm.get_tokenizer().encode("a", add_special_tokens=False)
+    line = {"prompt": "a", "guided_regex": "ab", "allowed_token_ids": only_a}
     (tmp_path / "in").write_text(json.dumps(line))
     status, out, _ = cli("generate", "--input", "in", "--model", model.folder)
     row = json.loads(out)

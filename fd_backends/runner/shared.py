@@ -82,14 +82,13 @@ class _Step:
 def _exclusive(method: _Method) -> _Method:
     """Mark a method of the runner that uses the device, so that it runs in `exclusive_use`."""
 
-    @functools.wraps(method)
     def run(self: OpsRunner, *args: Any, **options: Any) -> Any:
         with self._exclusive_use():
             return method(self, *args, **options)
 
     # Tracebacks, and the suite's reports of a failed call, show the code's own name.
     run.__code__ = run.__code__.replace(co_name=method.__name__)
-    return cast(_Method, run)
+    return cast(_Method, functools.update_wrapper(run, method))
 
 
 class OpsRunner(ModelRunner[_Step]):
