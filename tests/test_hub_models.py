@@ -125,6 +125,19 @@ def test_a_hub_name_is_an_update(make_llm, repository, sharded):
     assert scores(llm) == scores(make_llm(sharded.folder))
 
 
+def test_a_cached_commit_is_no_update_while_the_hub_is_down(
+    make_llm, repository, sharded, monkeypatch
+):
+    (llm := make_llm(sharded.folder)).update_weights(NAME)
+    for method in ("do_GET", "do_HEAD"):
+        monkeypatch.setattr(Hub, method, lambda self: self.send_error(403))
+    with pytest.raises(ModelError, match="cannot tell whether the cached mock/model"):
+        llm.update_weights(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    llm.update_weights(NAME)
+    assert scores(llm) == scores(make_llm(sharded.folder))
+
+
 def test_a_hub_name_is_an_adapter(make_llm, repository, sharded):
     shutil.rmtree(repository)
     trained(sharded).save_pretrained(repository)

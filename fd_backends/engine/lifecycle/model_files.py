@@ -81,6 +81,23 @@ class ModelFiles:
         """The files' versions from before any was read. A hub model's only ever gains files."""
         return self._version or FolderVersion(self.folder)
 
+    def require_latest(self) -> None:
+        """Raise unless the hub names this commit. Out of reach, it leaves whichever is cached."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+
+        if self.commit in (None, self._revision) or constants.HF_HUB_OFFLINE:
+            return
+        name = "config.json" if (self.folder / "config.json").exists() else ADAPTER_CONFIG_FILE
+        try:
+            found = get_hf_file_metadata(hf_hub_url(self._name, name, revision=self._revision))
+        except Exception as error:  # Its HTTP client's errors share no base with its own.
+            raise ModelError(
+                f"the hub cannot tell whether the cached {self._name} is its latest commit "
+                f"({_first_line(error)}); to take it anyway, give the folder {self.folder}"
+            ) from error
+        if found.commit_hash != self.commit:
+            raise ModelError(f"{self._name} on the hub has moved on from {self.commit}; try again")
+
     def config(self, overrides: Mapping[str, Any] | None) -> dict[str, Any]:
         """`config.json`, with the user's overrides. An override of None removes its key."""
         if (config := self.read("config.json")) is None:

@@ -43,6 +43,7 @@ def downloaded(weights: Weights, model: str | Path, revision: str | None) -> Wei
     if not isinstance(weights, str) or Path(weights).expanduser().is_dir():
         return weights
     files = ModelFiles(weights, revision if weights == model else None)
+    files.require_latest()
     if holds_adapter(files.folder) and files.read("config.json") is None:
         files.fetch_adapter()
     else:
