@@ -5,8 +5,10 @@ import dataclasses
 import pytest
 
 from fd_backends import SamplingParams
+from fd_backends.contract import FreeMemory
 from fd_backends.engine.output_queues import BlockingOutputQueue
 from fd_backends.engine.scheduling.sequence import Sequence
+from fd_backends.runner import OpsRunner
 from tests.scripted import drain
 
 LONG = SamplingParams(max_tokens=40, seed=1, ignore_eos=True, logprobs=0)
@@ -49,6 +51,18 @@ def test_a_small_call_runs_in_the_next_steps_and_changes_no_reply(make_llm, kind
     assert engine.stats().num_free_blocks == engine.stats().num_blocks
     add_call(alone := make_llm().engine, "large", prompts, params)
     assert replies(beside, "large") == replies(drain(alone), "large")
+
+
+def test_the_longest_sequence_leaves_room_for_a_small_call(make_llm, monkeypatch):
+    free = FreeMemory(num_bytes=9 * 8192, shared_with_host=False)  # Nine tenths are eight blocks.
+    monkeypatch.setattr(OpsRunner, "free_memory", lambda self: free)
+    engine = make_llm(backend="numpy").engine
+    assert engine.stats().num_blocks == 8
+    longest = [5] * (engine.max_sequence_length - 8)
+    add_call(engine, "large", [longest], dataclasses.replace(LONG, max_tokens=8))
+    engine.step()
+    add_call(engine, "small", [[9, 8]], ONE)
+    assert [delta.request_id for delta in engine.step() if delta.finished] == ["small 0"]
 
 
 def test_large_calls_end_up_with_equal_places_and_keep_them(make_llm):

@@ -53,6 +53,7 @@ class InputProcessor:
     hooks: abc.Mapping[str, abc.Callable[..., object]]
     max_model_len: int
     cache_slots: int
+    """The most slots of the KV cache that one sequence may take."""
     experts: ExpertLayers | None = None
 
     def __post_init__(self) -> None:

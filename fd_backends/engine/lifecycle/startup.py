@@ -143,7 +143,7 @@ def start(
             defaults=defaults,
             hooks=plugins.sampling_hooks,
             max_model_len=info.max_model_len,
-            cache_slots=num_blocks * block_size,
+            cache_slots=(num_blocks - _blocks_left_for_others(num_blocks, options)) * block_size,
             experts=info.experts,
         )
         for loaded_runner, _ in models:
@@ -341,6 +341,17 @@ def _asked_blocks(options: EngineOptions, block_bytes: int) -> int | None:
     if not (num_blocks := size * options.tensor_parallel_size // block_bytes):
         raise ConfigError(f"kv_cache_memory_bytes={size}, but one block takes {block_bytes:,}")
     return num_blocks
+
+
+def _blocks_left_for_others(num_blocks: int, options: EngineOptions) -> int:
+    """No sequence may take these, so that a small request fits beside the longest legal one.
+
+    A cache whose size the user has set may be filled, since it may have been sized for one request.
+    """
+    assert options.block_size and options.max_num_batched_tokens
+    if options.num_blocks or options.kv_cache_memory_bytes:
+        return 0
+    return min(num_blocks // 8, -(-options.max_num_batched_tokens // options.block_size))
 
 
 def _size_cache(
