@@ -29,6 +29,7 @@ from fd_backends.runner import OpsRunner
 from fd_backends_gpu.device import Device
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
+from fd_backends_gpu.ptxas import use_sound_ptxas
 
 # The least shared memory that a program may have on chips that run the target's code.
 SHARED_BYTES = {80: 101_376, 90: 232_448}
@@ -46,6 +47,7 @@ class Compiler(Interpreter):
     def __init__(self, capability):
         super().__init__()
         self.capability, self.shared_bytes, self.built = capability, SHARED_BYTES[capability], {}
+        self.ptxas_options = use_sound_ptxas(divmod(capability, 10))
 
     def get_current_device(self):
         return self.capability
@@ -57,6 +59,7 @@ class Compiler(Interpreter):
         return GPUTarget("cuda", self.capability, 32)
 
     def launch(self, kernel, grid, *args, **options):
+        options |= self.ptxas_options
         built = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
         self.built[built.hash] = built
 
