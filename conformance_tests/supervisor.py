@@ -177,8 +177,8 @@ class _Run:
         """Take in the child's new events."""
         with self._events.open("rb") as file:
             file.seek(self._read)
-            lines = [line for line in file if line.endswith(b"\n")]
-        self._read += sum(map(len, lines))
+            *lines, _ = file.read().split(b"\n")  # The child may be in the middle of the last.
+        self._read += sum(len(line) + 1 for line in lines)
         for line in lines:
             self._apply(json.loads(line))
         now = time.monotonic()

@@ -1,8 +1,10 @@
 """Correct backends pass the suite, and a run that proves nothing fails."""
 
+import io
 import json
 import subprocess
 import sys
+from types import SimpleNamespace
 from xml.etree import ElementTree
 
 import numpy as np
@@ -14,11 +16,11 @@ from conformance_tests.kit.recipes import RECIPES
 from conformance_tests.kit.script import Seq
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER_SIZE
 from conformance_tests.kit.tolerances import TOLERANCES
-from conformance_tests.reports.format import read_report
+from conformance_tests.reports.format import Report, read_report
 from conformance_tests.reports.junit import to_junit
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
-from conformance_tests.supervisor import run_suite
+from conformance_tests.supervisor import _Run, run_suite
 from tests.levels import CI, FULL_SUITES
 from tests.test_plugins import ABSENT, PLUGIN
 
@@ -39,6 +41,30 @@ def test_cpu_passes_the_quick_suite_whose_report_says_that_it_is_partial(cli, tm
     for shown in (out, (tmp_path / "r.html").read_text(), to_junit(report)):
         assert "--quick left out the checks of size and the soak" in shown
     assert "passed in part" in to_markdown([report]) and ", quick" in to_markdown([report])
+
+
+def test_an_event_that_is_read_while_it_is_written_arrives_whole(tmp_path):
+    first, second = b'{"event": "first"}\n', b'{"event": "second"}\n'
+    reads = iter([first + second[:5], b"", second[5:], b""])
+
+    class Growing(io.BytesIO):
+        def readinto(self, buffer):
+            data = next(reads)
+            buffer[: len(data)] = data
+            return len(data)
+
+        def readall(self):
+            return b"".join(iter(reads.__next__, b""))
+
+    report = Report(backend="cpu", emulated=False, created="", complete=True)
+    run, events = _Run(report, Settings(), tmp_path, print, print), []
+    run._apply, path = events.append, run._events
+    run._events = SimpleNamespace(open=lambda mode: io.BufferedReader(Growing()))
+    run.follow()
+    path.write_bytes(first + second)
+    run._events = path
+    run.follow()
+    assert events == [{"event": "first"}, {"event": "second"}]
 
 
 def test_a_run_is_not_both_quick_and_thorough(cli):
