@@ -17,6 +17,7 @@ import pytest
 
 from fd_backends.cli import serve as serve_command
 from fd_backends.cli.flag_aliases import resolve_aliases
+from fd_backends.engine.loop import EngineLoop
 from fd_backends.guided.routing import Router
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MOST_BODY_BYTES
@@ -68,9 +69,10 @@ def test_a_hang_up_frees_the_request_by_the_next_step(serve, monkeypatch, stream
         gate.step()
     gate.arrivals.get(timeout=60)
     assert server.llm.engine.stats().num_running == 2
+    abort, seen = EngineLoop.abort, []
+    monkeypatch.setattr(EngineLoop, "abort", lambda *args: seen.append(abort(*args)))
     connection.close()
-    for _ in range(3):  # The event loop has seen the hang-up once it has answered later requests.
-        server.http.get("/health")
+    until(lambda: seen)  # The server has noticed the hang-up.
     gate.step()
     gate.arrivals.get(timeout=60)
     stats = server.llm.engine.stats()
