@@ -13,6 +13,7 @@ from typing import Final
 from fd_backends.cli.engine_flags import Load
 from fd_backends.contract import ModelError, weight_files
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.support.folder_version import FileVersion
 
 # What may be read beside the weights. A trainer's state and a job's own files are left out.
 _PATTERNS: Final = (
@@ -84,9 +85,9 @@ class ModelVersion:
                     "give it a copy that nothing writes to"
                 )
 
-    def _present_stamps(self) -> dict[str, list[tuple[int, ...]]]:
+    def _present_stamps(self) -> dict[str, list[FileVersion | None]]:
         return {
-            option: [_stamp(path) for path in _files(option, folder)]
+            option: [FileVersion.of(path) for path in _files(option, folder)]
             for option, folder in self._folders.items()
         }
 
@@ -97,11 +98,6 @@ def _files(option: str, folder: Path) -> list[Path]:
         with contextlib.suppress(ModelError):  # Dummy weights need no file.
             paths.update(weight_files(folder))
     return sorted(filter(os.path.isfile, paths))
-
-
-def _stamp(path: Path) -> tuple[int, ...]:
-    status = path.stat()
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
 
 
 def _hash(path: Path) -> bytes:
