@@ -194,7 +194,7 @@ def _wait_for_sigterm(address: tuple[str, int]) -> None:
 
 
 def _run(app: Any, listener: socket.socket, drain_seconds: int, *, access_log: bool) -> None:
-    from fd_backends.server.http_server import HttpServer
+    from fd_backends.server.http.uvicorn_server import HttpServer
 
     server = HttpServer(app, drain_seconds, access_log=access_log, use_colors=False)
     escape_logs()  # uvicorn has just added handlers of its own.

@@ -18,21 +18,21 @@ from starlette.exceptions import HTTPException
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
-from fd_backends.server import tokenizing
-from fd_backends.server.access_log import note_refusal
-from fd_backends.server.errors import ApiError
-from fd_backends.server.keys import client_of, require_key
-from fd_backends.server.openapi import ERROR_RESPONSES, DocumentedApp
+from fd_backends.server.http.access_log import note_refusal
+from fd_backends.server.http.errors import ApiError
+from fd_backends.server.http.keys import client_of, require_key
+from fd_backends.server.http.openapi import ERROR_RESPONSES, DocumentedApp
 from fd_backends.server.options import ServerOptions
-from fd_backends.server.parsed_request import RequestParser
 from fd_backends.server.protocol.generation import ChatCompletionRequest, CompletionRequest
 from fd_backends.server.protocol.responses import NOTHING_IS_STORED, ResponsesRequest
 from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
-from fd_backends.server.replies import ChatWriter, CompletionWriter
+from fd_backends.server.replies.writer import ChatWriter, CompletionWriter
+from fd_backends.server.requests.parsed_request import RequestParser
 from fd_backends.server.responses.request import read_response_request
 from fd_backends.server.responses.writer import ResponseWriter
-from fd_backends.server.rollouts import add_rollout_routes
-from fd_backends.server.service import Service
+from fd_backends.server.routes import tokenizing
+from fd_backends.server.routes.generation import Service
+from fd_backends.server.routes.rollouts import add_rollout_routes
 
 logger = logging.getLogger(__name__)
 

@@ -16,18 +16,14 @@ from hypothesis import strategies as st
 
 from fd_backends import InvalidRequestError
 from fd_backends.guided.routing import Router
-from fd_backends.server import (
-    ServerOptions,
-    create_app,
-    http_server,
-    json_limits,
-    lanes,
-    parsed_request,
-    service,
-    tokenizing,
-)
-from fd_backends.server.errors import ApiError
-from fd_backends.server.replies import ReplyWriter
+from fd_backends.server import ServerOptions, create_app
+from fd_backends.server.http import json_limits, lanes
+from fd_backends.server.http import uvicorn_server as http_server
+from fd_backends.server.http.errors import ApiError
+from fd_backends.server.replies.writer import ReplyWriter
+from fd_backends.server.requests import parsed_request
+from fd_backends.server.routes import generation as service
+from fd_backends.server.routes import tokenizing
 from tests.server.conftest import Running, chunks_of, until
 
 

@@ -162,7 +162,9 @@ def test_a_failure_in_a_stream_is_its_last_event(tiny, monkeypatch):
         def edits(self, sequence):
             assert len(sequence.output_token_ids) < 3
 
-    monkeypatch.setattr("fd_backends.server.sampling_fields._processors", lambda *_: [Fails()])
+    monkeypatch.setattr(
+        "fd_backends.server.requests.sampling_fields._processors", lambda *_: [Fails()]
+    )
     *_, last = events_of(post(tiny, stream=True))
     assert last["type"] == "response.failed" and "Fails" in last["response"]["error"]["message"]
     assert post(tiny).json()["error"]["code"] == "hook_failed"

@@ -38,7 +38,9 @@ def test_calls_are_valid(tiny, monkeypatch, choice, stream):
     bias = {EOS_IDS[0]: 30, TOKENIZER.token_to_id("]"): 30 * (choice == "required")}
     fields = {"tools": TOOLS, "tool_choice": choice, "n": 8, "max_tokens": 400, "logit_bias": bias}
     if choice == "auto":
-        monkeypatch.setattr("fd_backends.server.sampling_fields._processors", lambda *_: [Opens()])
+        monkeypatch.setattr(
+            "fd_backends.server.requests.sampling_fields._processors", lambda *_: [Opens()]
+        )
     response = tiny.chat(stream=stream, chat_template_kwargs={"enable_thinking": False}, **fields)
     replies = chunks_of(response) if stream else [response.json()]
     names = set()

@@ -75,7 +75,9 @@ def say(scripted, monkeypatch):
     def send(text, *, stream=False, **fields):
         ids = tokenizer.encode(f"{END}{text}{END}", add_special_tokens=False)[1:]
         hooks = [Script(ids)]
-        monkeypatch.setattr("fd_backends.server.sampling_fields._processors", lambda *_: hooks)
+        monkeypatch.setattr(
+            "fd_backends.server.requests.sampling_fields._processors", lambda *_: hooks
+        )
         fields = {"messages": ASK, "max_tokens": 900, "return_token_ids": True} | fields
         response = server.chat(stream=stream, **fields)
         replies = chunks_of(response) if stream else [response.json()]

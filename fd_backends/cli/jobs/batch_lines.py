@@ -51,10 +51,11 @@ def prepare(
     engine: Engine, line: Line, model: str, defaults: Mapping[str, Any], max_tokens: int | None
 ) -> Work:
     """Prepare a line's body as its route would. `defaults` are for fields that it leaves unset."""
-    from fd_backends.server import ServerOptions, replies
-    from fd_backends.server.parsed_request import RequestParser
+    from fd_backends.server import ServerOptions
     from fd_backends.server.protocol import generation, responses
     from fd_backends.server.protocol.base import validate
+    from fd_backends.server.replies import writer as replies
+    from fd_backends.server.requests.parsed_request import RequestParser
     from fd_backends.server.responses.request import read_response_request
     from fd_backends.server.responses.writer import ResponseWriter
 
@@ -86,7 +87,7 @@ def prepare(
 
 def refusal(line: Line, error: Exception) -> dict[str, Any]:
     """The result of a line that the server would have answered with an error."""
-    from fd_backends.server.errors import ApiError
+    from fd_backends.server.http.errors import ApiError
 
     is_known = isinstance(error, ApiError | InvalidRequestError)
     refused = ApiError.of(error) if is_known else ApiError(400, str(error))

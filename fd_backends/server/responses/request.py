@@ -7,7 +7,6 @@ import re
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.server.parsed_request import ParsedRequest, RequestParser
 from fd_backends.server.protocol.base import RequestModel, validate
 from fd_backends.server.protocol.generation import ChatCompletionRequest
 from fd_backends.server.protocol.responses import (
@@ -18,6 +17,7 @@ from fd_backends.server.protocol.responses import (
     TextFormat,
     TextPart,
 )
+from fd_backends.server.requests.parsed_request import ParsedRequest, RequestParser
 from fd_backends.server.responses.tools import ChatTools, flat_name
 
 _SAME_NAME: Final = (

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from typing import Any
 
 from fd_backends.engine import Engine, RequestOutput
-from fd_backends.server.errors import ApiError
-from fd_backends.server.parsed_request import ParsedRequest
-from fd_backends.server.replies import ChatWriter
+from fd_backends.server.http.errors import ApiError
+from fd_backends.server.replies.writer import ChatWriter
+from fd_backends.server.requests.parsed_request import ParsedRequest
 from fd_backends.server.responses.items import Event, OutputItems
 
 

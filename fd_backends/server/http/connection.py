@@ -16,10 +16,10 @@ from starlette.responses import Response
 from starlette.types import Message, Receive, Scope, Send
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.server.access_log import note_refusal
-from fd_backends.server.errors import SHUTTING_DOWN, ApiError
-from fd_backends.server.gil import rest_after
-from fd_backends.server.json_limits import check_json_size
+from fd_backends.server.http.access_log import note_refusal
+from fd_backends.server.http.errors import SHUTTING_DOWN, ApiError
+from fd_backends.server.http.gil import rest_after
+from fd_backends.server.http.json_limits import check_json_size
 from fd_backends.server.options import MOST_BODY_BYTES
 from fd_backends.server.protocol.base import Body, validate
 

@@ -14,8 +14,8 @@ from fd_backends.engine import Engine
 from fd_backends.engine.engine import Step
 from fd_backends.engine.lifecycle.updates import checked_version
 from fd_backends.engine.lora.adapter import holds_adapter
-from fd_backends.server.connection import Connection, parse
-from fd_backends.server.openapi import DocumentedApp
+from fd_backends.server.http.connection import Connection, parse
+from fd_backends.server.http.openapi import DocumentedApp
 from fd_backends.server.protocol.base import Body
 from fd_backends.server.protocol.rollouts import (
     PauseRequest,
@@ -24,7 +24,7 @@ from fd_backends.server.protocol.rollouts import (
     UpdateWeightsRequest,
     WakeUpRequest,
 )
-from fd_backends.server.service import Service
+from fd_backends.server.routes.generation import Service
 from fd_backends.support import checks
 from fd_backends.support.checkpoint_files import DESCRIBING_FILES
 

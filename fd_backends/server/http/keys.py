@@ -10,7 +10,7 @@ from typing import Annotated, Any, Final
 from fastapi import Depends, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
-from fd_backends.server.errors import ApiError
+from fd_backends.server.http.errors import ApiError
 
 _BEARER: Final = HTTPBearer(auto_error=False, description="One of the server's API keys.")
 

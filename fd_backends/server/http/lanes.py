@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Final, TypeVar
 
-from fd_backends.server.errors import ApiError
+from fd_backends.server.http.errors import ApiError
 
 _T = TypeVar("_T")
 

@@ -14,14 +14,14 @@ import msgspec
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, RequestOutput
-from fd_backends.server.connection import Connection, parse
-from fd_backends.server.errors import ApiError
-from fd_backends.server.gil import SWITCHING
-from fd_backends.server.lanes import Lanes
+from fd_backends.server.http.connection import Connection, parse
+from fd_backends.server.http.errors import ApiError
+from fd_backends.server.http.gil import SWITCHING
+from fd_backends.server.http.lanes import Lanes
 from fd_backends.server.options import ServerOptions
-from fd_backends.server.parsed_request import ParsedRequest
 from fd_backends.server.protocol.base import Body
-from fd_backends.server.replies import ReplyWriter
+from fd_backends.server.replies.writer import ReplyWriter
+from fd_backends.server.requests.parsed_request import ParsedRequest
 from fd_backends.server.stepping import Mailbox, Stepping
 
 logger = logging.getLogger(__name__)

@@ -17,10 +17,10 @@ from numpy.typing import NDArray
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.engine.outputs.results import ENGINE_FAULTS
-from fd_backends.server import logprobs
-from fd_backends.server.errors import ApiError
-from fd_backends.server.parsed_request import ParsedRequest
-from fd_backends.server.text_offsets import TextOffsets
+from fd_backends.server.http.errors import ApiError
+from fd_backends.server.replies import logprobs
+from fd_backends.server.replies.text_offsets import TextOffsets
+from fd_backends.server.requests.parsed_request import ParsedRequest
 from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import ToolCallParser, write_call

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.server.errors import ApiError
+from fd_backends.server.http.errors import ApiError
 from fd_backends.server.options import MOST_BRACKETS
 from fd_backends.support.checks import MAX_NESTING
 

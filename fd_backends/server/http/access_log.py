@@ -9,7 +9,7 @@ from typing import Any, Final
 
 from uvicorn.config import LOGGING_CONFIG
 
-from fd_backends.server.errors import ApiError
+from fd_backends.server.http.errors import ApiError
 
 _MOST_CHARACTERS: Final = 300
 _REASON: Final = ContextVar("reason", default="")

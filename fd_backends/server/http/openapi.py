@@ -11,7 +11,7 @@ from typing import Any, Final
 from fastapi import FastAPI
 from pydantic.json_schema import models_json_schema
 
-from fd_backends.server.errors import ErrorResponse
+from fd_backends.server.http.errors import ErrorResponse
 from fd_backends.server.protocol.base import RequestModel
 
 ERROR_RESPONSES: Final[dict[int | str, dict[str, Any]]] = {

@@ -6,12 +6,12 @@ from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
-from fd_backends.server.gil import rest_after
-from fd_backends.server.messages import read_chat
+from fd_backends.server.http.gil import rest_after
 from fd_backends.server.options import MAX_TOKENIZED_BYTES, ServerOptions
 from fd_backends.server.protocol.base import MISSING
 from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
-from fd_backends.server.sampling_fields import token_ids
+from fd_backends.server.requests.messages import read_chat
+from fd_backends.server.requests.sampling_fields import token_ids
 
 _MOST_DETOKENIZED_BYTES: Final = 16 << 20
 

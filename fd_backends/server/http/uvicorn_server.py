@@ -11,7 +11,7 @@ import uvicorn
 from fastapi import FastAPI
 from uvicorn.protocols.http.auto import AutoHTTPProtocol
 
-from fd_backends.server.access_log import log_config
+from fd_backends.server.http.access_log import log_config
 
 logger = logging.getLogger(__name__)
 

@@ -15,8 +15,6 @@ from fd_backends.engine.inputs.chat import Chat, rendered_by_caller
 from fd_backends.engine.outputs import routed_experts
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
-from fd_backends.server.constraints import GUIDED_DECODING_IS_OFF, one_constraint, read_constraints
-from fd_backends.server.messages import chat_options, read_chat
 from fd_backends.server.options import (
     MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
@@ -30,8 +28,14 @@ from fd_backends.server.protocol.generation import (
     CompletionRequest,
     GenerationRequest,
 )
+from fd_backends.server.requests.constraints import (
+    GUIDED_DECODING_IS_OFF,
+    one_constraint,
+    read_constraints,
+)
+from fd_backends.server.requests.messages import chat_options, read_chat
+from fd_backends.server.requests.sampling_fields import read_sampling, token_ids
 from fd_backends.server.responses.tools import DeclaredTool
-from fd_backends.server.sampling_fields import read_sampling, token_ids
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tool_calls.parser import CallPatterns

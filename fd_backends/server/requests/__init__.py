@@ -1,0 +1,1 @@
+"""From a validated body to the requests that the engine takes."""

@@ -1,0 +1,1 @@
+"""The handlers. Each reads a body through `requests`, and answers through `replies`."""
