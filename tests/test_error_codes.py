@@ -3,8 +3,8 @@
 import pickle
 
 from fd_backends import errors
-from fd_backends.guided import guide
 from fd_backends.guided.grammar import Grammar, Vocabulary
+from fd_backends.guided.masks import guide
 
 
 def test_each_error_class_has_a_code_of_its_own():

@@ -7,8 +7,8 @@ from decimal import Decimal
 
 import pytest
 
-from fd_backends.guided.guide import accepts
-from fd_backends.guided.schema import Schema
+from fd_backends.guided.masks.guide import accepts
+from fd_backends.guided.schema.graph import Schema
 from tests.test_grammars import VOCABULARY, finished_walks, grammar_of
 
 BOTH = pytest.mark.parametrize("backend", ["xgrammar", "guidance"])

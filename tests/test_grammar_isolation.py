@@ -16,12 +16,15 @@ import psutil
 import pytest
 
 from fd_backends import GuidedDecodingParams, InvalidRequestError
-from fd_backends.guided import checking, compiler, guide, masks, workers
-from fd_backends.guided.compiler import GrammarCompiler
+from fd_backends.guided import threads as workers
+from fd_backends.guided.compiling import checking, compiler
+from fd_backends.guided.compiling.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Grammar
-from fd_backends.guided.guide import Guide
 from fd_backends.guided.isolation.fork_server import ForkServer
 from fd_backends.guided.isolation.pool import Job, ProcessPool
+from fd_backends.guided.masks import filling as masks
+from fd_backends.guided.masks import guide
+from fd_backends.guided.masks.guide import Guide
 from fd_backends.guided.params import constraint_of
 from tests.test_grammars import VOCABULARY, grammar_of
 

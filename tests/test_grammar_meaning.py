@@ -5,7 +5,7 @@ import json
 import pydantic
 import pytest
 
-from fd_backends.guided.string_formats import PATTERNS
+from fd_backends.guided.schema.string_formats import PATTERNS
 from tests.test_grammar_gaps import BOTH, allowed
 from tests.test_grammars import finished_walks, grammar_of
 

@@ -12,9 +12,9 @@ import pydantic
 import pytest
 
 from fd_backends import GuidedDecodingParams, InvalidRequestError
-from fd_backends.guided.compiler import GrammarCompiler
+from fd_backends.guided.compiling.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Vocabulary
-from fd_backends.guided.guide import accepts, next_tokens
+from fd_backends.guided.masks.guide import accepts, next_tokens
 from fd_backends.guided.params import constraint_of
 
 WORDS = ['{"', '":', '",', '"}', "true", "null", "  ", "\\u00", "是", "12", "<f", "</f>"]

@@ -9,8 +9,11 @@ import pytest
 from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import InvalidRequestError, SamplingParams
-from fd_backends.guided import compiler, guidance_engine, guide, masks, xgrammar_engine
-from fd_backends.guided.routing import Router
+from fd_backends.guided.compiling import compiler
+from fd_backends.guided.compiling.routing import Router
+from fd_backends.guided.engines import guidance_engine, xgrammar_engine
+from fd_backends.guided.masks import filling as masks
+from fd_backends.guided.masks import guide
 from tests.scripted import drain, say
 
 PLAIN = SamplingParams(max_tokens=30, seed=1, ignore_eos=True, logprobs=0)

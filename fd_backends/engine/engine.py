@@ -24,7 +24,7 @@ from fd_backends.engine.outputs.processor import OutputProcessor, RequestState
 from fd_backends.engine.outputs.results import FinishReason, RequestOutput, SampleError
 from fd_backends.engine.scheduling.scheduler import Scheduler
 from fd_backends.guided.grammar import Grammar
-from fd_backends.guided.guide import Guide
+from fd_backends.guided.masks.guide import Guide
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks

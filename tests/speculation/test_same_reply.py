@@ -14,8 +14,10 @@ from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import SamplingParams
 from fd_backends.engine.speculation import lookahead
-from fd_backends.guided import bitmask, guidance_engine, masks
-from fd_backends.guided.guide import Guide
+from fd_backends.guided.engines import guidance_engine
+from fd_backends.guided.masks import bitmask
+from fd_backends.guided.masks import filling as masks
+from fd_backends.guided.masks.guide import Guide
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Edits, Observer, Processor, RowProcessor
 from fd_backends.tokenizer.loading import load_tokenizer

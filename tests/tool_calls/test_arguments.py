@@ -7,7 +7,7 @@ import jinja2
 import jsonschema
 import pytest
 
-from fd_backends.guided.guide import accepts
+from fd_backends.guided.masks.guide import accepts
 from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.detection import choose_format

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fd_backends.guided.guide import accepts
+from fd_backends.guided.masks.guide import accepts
 from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser

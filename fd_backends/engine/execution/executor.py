@@ -27,8 +27,8 @@ from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk, StepOutput, Verification
 from fd_backends.engine.speculation.draft import Draft
 from fd_backends.engine.speculation.speculator import Speculator
-from fd_backends.guided.guide import Guide
-from fd_backends.guided.masks import MaskFiller
+from fd_backends.guided.masks.filling import MaskFiller
+from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.grammar_masks import apply_stop_rules
 from fd_backends.sampling.plan import build_plan
 from fd_backends.tokenizer.token_table import TokenTable

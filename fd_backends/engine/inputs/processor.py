@@ -22,8 +22,9 @@ from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
-from fd_backends.guided import GuidedDecodingParams, bitmask
+from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.grammar import Vocabulary
+from fd_backends.guided.masks import bitmask
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks
@@ -37,7 +38,7 @@ from fd_backends.tool_calls.formats import MARKERS
 from fd_backends.tool_calls.tools import CallRules
 
 if TYPE_CHECKING:
-    from fd_backends.guided.compiler import GrammarCompiler
+    from fd_backends.guided.compiling.compiler import GrammarCompiler
 
 _MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
 _MAX_BAD_WORD_TOKENS: Final = 64  # Each token of a reply is looked up once for each length.
@@ -70,7 +71,7 @@ class InputProcessor:
     @cached_property
     def grammars(self) -> GrammarCompiler:
         """The compiler of constraints, which is made when the first one comes."""
-        from fd_backends.guided.compiler import GrammarCompiler  # It loads jsonschema.
+        from fd_backends.guided.compiling.compiler import GrammarCompiler  # It loads jsonschema.
 
         table = self.tokenizer.table
         pieces = table.text_pieces()

@@ -16,9 +16,9 @@ import numpy as np
 from fd_backends.contract import Ints
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.speculation.draft import Draft, Guess
-from fd_backends.guided import bitmask
-from fd_backends.guided.guide import Guide
-from fd_backends.guided.masks import MaskFiller
+from fd_backends.guided.masks import bitmask
+from fd_backends.guided.masks.filling import MaskFiller
+from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.grammar_masks import apply_stop_rules
 
 _MOST_DELAYS: Final = 3  # A scout that has kept so many steps waiting is given up.

@@ -24,7 +24,7 @@ import psutil
 
 from fd_backends.guided.grammar import one_line
 from fd_backends.guided.isolation.fork_server import COMMAND, Reply
-from fd_backends.guided.workers import start_daemon
+from fd_backends.guided.threads import start_daemon
 
 _MOST_KEPT_BYTES: Final = 64 << 20  # A worker that has grown by more asks to be replaced.
 
@@ -122,7 +122,7 @@ def main() -> None:
     """Run the fork server. Its standard input is the socket on which it takes commands."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     _import_xgrammar_lightly()
-    importlib.import_module("fd_backends.guided.jobs").warm_up()
+    importlib.import_module("fd_backends.guided.compiling.jobs").warm_up()
     gc.freeze()  # Collecting would write to every object, and so copy its page in each worker.
     _serve_forks(socket.socket(fileno=0), parent=int(sys.argv[1]))
     os._exit(0)

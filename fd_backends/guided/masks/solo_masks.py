@@ -11,8 +11,8 @@ import threading
 import weakref
 from collections import Counter
 
-from fd_backends.guided.guide import Guide
-from fd_backends.guided.workers import Workers, demote, is_demoted
+from fd_backends.guided.masks.guide import Guide
+from fd_backends.guided.threads import Workers, demote, is_demoted
 
 
 class SoloMasks:

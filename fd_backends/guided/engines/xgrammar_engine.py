@@ -15,7 +15,8 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 import xgrammar
 
 from fd_backends.contract import Ints
-from fd_backends.guided.ebnf_to_lark import to_lark
+from fd_backends.guided.engines.ebnf_to_lark import to_lark
+from fd_backends.guided.engines.recipe import Source
 from fd_backends.guided.grammar import (
     Batcher,
     GrammarError,
@@ -23,9 +24,8 @@ from fd_backends.guided.grammar import (
     UnsatisfiableError,
     Vocabulary,
 )
-from fd_backends.guided.literals import LongEnums, trie
-from fd_backends.guided.recipe import Source
-from fd_backends.guided.tightening import tightened_for_xgrammar
+from fd_backends.guided.schema.literals import LongEnums, trie
+from fd_backends.guided.schema.tightening import tightened_for_xgrammar
 
 _SOURCE_LOCATION = re.compile(r"\[[\d:]+\] \S+:\d+: ")
 _LITERAL = re.compile(r'"(?:\\.|[^"\\])*"|\[(?:\\.|[^\]\\])*\]')

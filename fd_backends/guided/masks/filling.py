@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from fd_backends.contract import Bools, Ints
-from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Batcher
-from fd_backends.guided.guide import Guide
-from fd_backends.guided.solo_masks import SoloMasks
-from fd_backends.guided.workers import Workers
+from fd_backends.guided.masks import bitmask
+from fd_backends.guided.masks.guide import Guide
+from fd_backends.guided.masks.solo_masks import SoloMasks
+from fd_backends.guided.threads import Workers
 from fd_backends.support.host import usable_cpus
 
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.

@@ -19,14 +19,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Final
 
-from fd_backends.guided import jobs
-from fd_backends.guided.checking import ReplyChecker
+from fd_backends.guided.compiling import jobs
+from fd_backends.guided.compiling.checking import ReplyChecker
+from fd_backends.guided.compiling.routing import Router
+from fd_backends.guided.engines.recipe import Recipe
 from fd_backends.guided.grammar import Grammar, GrammarError, Vocabulary, one_line
 from fd_backends.guided.isolation.pool import Job, ProcessPool
 from fd_backends.guided.params import Constraint
-from fd_backends.guided.recipe import Recipe
-from fd_backends.guided.routing import Router
-from fd_backends.guided.workers import Workers, run_into, start_daemon
+from fd_backends.guided.threads import Workers, run_into, start_daemon
 
 logger = logging.getLogger(__name__)
 

@@ -6,7 +6,7 @@ import difflib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any, Final
 
-from fd_backends.guided.string_formats import is_known_format
+from fd_backends.guided.schema.string_formats import is_known_format
 
 # Annotations, and the keywords that are rewritten into others.
 _UNDERSTOOD: Final = {

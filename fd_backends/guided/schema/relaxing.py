@@ -12,11 +12,11 @@ import re
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, NamedTuple
 
-from fd_backends.guided.dialects import Node
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
-from fd_backends.guided.patterns import to_rust
-from fd_backends.guided.schema import Schema
-from fd_backends.guided.tightening import name_keys_by_pattern, tighten_for_guidance
+from fd_backends.guided.schema.dialects import Node
+from fd_backends.guided.schema.graph import Schema
+from fd_backends.guided.schema.patterns import to_rust
+from fd_backends.guided.schema.tightening import name_keys_by_pattern, tighten_for_guidance
 
 # What to give up, in this order, after an error that names no keyword.
 _LAST_RESORTS: Final = (

@@ -8,12 +8,12 @@ from typing import Any, Final
 import jsonschema
 import regex
 
-from fd_backends.guided.closing import close_objects
-from fd_backends.guided.dialects import Node, map_children, to_plain
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
-from fd_backends.guided.keywords import unwrap
 from fd_backends.guided.params import MAX_ENTRIES
-from fd_backends.guided.simplifying import simplify
+from fd_backends.guided.schema.closing import close_objects
+from fd_backends.guided.schema.dialects import Node, map_children, to_plain
+from fd_backends.guided.schema.keywords import unwrap
+from fd_backends.guided.schema.simplifying import simplify
 
 MAX_REF_CHAIN: Final = 128
 

@@ -14,7 +14,7 @@ import referencing.exceptions
 from referencing import jsonschema as drafts
 
 from fd_backends.guided.grammar import GrammarError
-from fd_backends.guided.keywords import ignored_in
+from fd_backends.guided.schema.keywords import ignored_in
 
 MAX_SUBSCHEMAS: Final = 30_000
 UNRESOLVED: Final = "x-unresolved"

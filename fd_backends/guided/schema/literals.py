@@ -12,7 +12,7 @@ import os
 from collections.abc import Iterable
 from typing import Any, Final
 
-from fd_backends.guided.dialects import Node, map_subschemas
+from fd_backends.guided.schema.dialects import Node, map_subschemas
 
 MAX_ALTERNATIVES: Final = 100
 """A longer list of values becomes a trie."""

@@ -10,9 +10,14 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from fd_backends.guided.dialects import Node
-from fd_backends.guided.lark_values import JsonRules, Spelling, constraints_of, schema_of_value
-from fd_backends.guided.string_formats import PATTERNS
+from fd_backends.guided.engines.lark_values import (
+    JsonRules,
+    Spelling,
+    constraints_of,
+    schema_of_value,
+)
+from fd_backends.guided.schema.dialects import Node
+from fd_backends.guided.schema.string_formats import PATTERNS
 from fd_backends.tool_calls.formats import GAP, XmlStyle
 from fd_backends.tool_calls.lark_rules import literal, terminal
 

@@ -10,8 +10,8 @@ from typing import Final, Literal
 import numpy as np
 
 from fd_backends.contract import Ints
-from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabulary
+from fd_backends.guided.masks import bitmask
 
 GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 

@@ -8,10 +8,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Final
 
-from fd_backends.guided.exactness import inexact_in_xgrammar
 from fd_backends.guided.grammar import GrammarError, one_line
-from fd_backends.guided.schema import Schema
-from fd_backends.guided.validation import DECODER, Validator
+from fd_backends.guided.schema.exactness import inexact_in_xgrammar
+from fd_backends.guided.schema.graph import Schema
+from fd_backends.guided.schema.validation import DECODER, Validator
 
 _KNOWN_OPTIONS: Final = ("json_schema", "max_whitespace_cnt", "style")
 

@@ -12,7 +12,8 @@ from typing import Any, Final
 
 import regex
 
-from fd_backends.guided.dialects import (
+from fd_backends.guided.grammar import GrammarError
+from fd_backends.guided.schema.dialects import (
     HOLD,
     HOLD_BY_NAME,
     MAX_SUBSCHEMAS,
@@ -20,9 +21,8 @@ from fd_backends.guided.dialects import (
     Node,
     map_children,
 )
-from fd_backends.guided.grammar import GrammarError
-from fd_backends.guided.literals import MAX_ALTERNATIVES
-from fd_backends.guided.string_formats import is_string_format
+from fd_backends.guided.schema.literals import MAX_ALTERNATIVES
+from fd_backends.guided.schema.string_formats import is_string_format
 
 _NOTHING: Final[Node] = {"enum": []}
 _UNIONS: Final = ("anyOf", "oneOf")

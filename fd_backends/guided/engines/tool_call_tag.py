@@ -5,10 +5,10 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from fd_backends.guided.lark_values import JsonRules
-from fd_backends.guided.lark_xml import XmlRules
-from fd_backends.guided.schema import Schema
-from fd_backends.guided.validation import Validator
+from fd_backends.guided.engines.lark_values import JsonRules
+from fd_backends.guided.engines.lark_xml import XmlRules
+from fd_backends.guided.schema.graph import Schema
+from fd_backends.guided.schema.validation import Validator
 from fd_backends.tool_calls.lark_rules import write_lark
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
 from fd_backends.tool_calls.tools import CallRules

@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from fd_backends.guided.dialects import UNRESOLVED, Node
-from fd_backends.guided.literals import MAX_ALTERNATIVES
+from fd_backends.guided.schema.dialects import UNRESOLVED, Node
+from fd_backends.guided.schema.literals import MAX_ALTERNATIVES
 
 
 def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:

@@ -11,12 +11,12 @@ import time
 
 import psutil
 
-from fd_backends.guided import bitmask
+from fd_backends.guided.compiling.routing import Router
+from fd_backends.guided.engines.recipe import Recipe, load_validator
 from fd_backends.guided.grammar import Grammar, GrammarError, Vocabulary, one_line
-from fd_backends.guided.guide import CUT_SHORT, accepts, next_tokens
+from fd_backends.guided.masks import bitmask
+from fd_backends.guided.masks.guide import CUT_SHORT, accepts, next_tokens
 from fd_backends.guided.params import Constraint
-from fd_backends.guided.recipe import Recipe, load_validator
-from fd_backends.guided.routing import Router
 
 _BYTES = Vocabulary([bytes([byte]) for byte in range(256)])
 

@@ -14,10 +14,10 @@ import jsonschema
 import referencing
 import regex
 
-from fd_backends.guided.dialects import UNRESOLVED, Node
 from fd_backends.guided.grammar import one_line
-from fd_backends.guided.schema import Schema
-from fd_backends.guided.string_formats import fits_format
+from fd_backends.guided.schema.dialects import UNRESOLVED, Node
+from fd_backends.guided.schema.graph import Schema
+from fd_backends.guided.schema.string_formats import fits_format
 
 VALIDATION_SECONDS: Final = 1.0
 _FITTING_SECONDS: Final = 10.0

@@ -11,8 +11,8 @@ from collections.abc import Callable
 from decimal import Decimal
 from typing import Any, Final
 
-from fd_backends.guided.dialects import Node, map_subschemas
-from fd_backends.guided.string_formats import CALENDAR, PATTERNS
+from fd_backends.guided.schema.dialects import Node, map_subschemas
+from fd_backends.guided.schema.string_formats import CALENDAR, PATTERNS
 
 _FORMATS: Final = {name: f"^({pattern})$" for name, pattern in PATTERNS.items()}
 

@@ -7,14 +7,14 @@ import math
 from concurrent.futures import Future
 from typing import Final
 
-from fd_backends.guided import jobs
+from fd_backends.guided.compiling import jobs
+from fd_backends.guided.compiling.routing import NO_CHOICE
+from fd_backends.guided.engines.recipe import Recipe, load_validator
 from fd_backends.guided.grammar import Check, finished
-from fd_backends.guided.guide import CUT_SHORT
 from fd_backends.guided.isolation.pool import Job, ProcessPool
+from fd_backends.guided.masks.guide import CUT_SHORT
 from fd_backends.guided.params import Constraint
-from fd_backends.guided.recipe import Recipe, load_validator
-from fd_backends.guided.routing import NO_CHOICE
-from fd_backends.guided.validation import VALIDATION_SECONDS
+from fd_backends.guided.schema.validation import VALIDATION_SECONDS
 
 CHECK_SECONDS: Final = 30.0
 """How long a reply's check may take in all, waiting for a worker included."""

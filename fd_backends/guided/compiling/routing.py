@@ -14,10 +14,9 @@ from functools import cached_property, partial
 from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Final
 
-from fd_backends.guided.ambiguity import is_ambiguous
-from fd_backends.guided.dialects import ASSERTIONS
-from fd_backends.guided.exactness import inexact_in_guidance, inexact_in_xgrammar
-from fd_backends.guided.first_space import FirstSpaceMatcher
+from fd_backends.guided.engines.first_space import FirstSpaceMatcher
+from fd_backends.guided.engines.recipe import Recipe, Source, load_validator
+from fd_backends.guided.engines.tags import StructuralTag
 from fd_backends.guided.grammar import (
     Grammar,
     GrammarError,
@@ -25,19 +24,20 @@ from fd_backends.guided.grammar import (
     Vocabulary,
     one_line,
 )
-from fd_backends.guided.guide import next_tokens
-from fd_backends.guided.keywords import describe_ignored
+from fd_backends.guided.masks.guide import next_tokens
 from fd_backends.guided.params import Constraint
-from fd_backends.guided.recipe import Recipe, Source, load_validator
-from fd_backends.guided.relaxing import relax
-from fd_backends.guided.schema import Schema
-from fd_backends.guided.tags import StructuralTag
-from fd_backends.guided.validation import Validator
+from fd_backends.guided.schema.ambiguity import is_ambiguous
+from fd_backends.guided.schema.dialects import ASSERTIONS
+from fd_backends.guided.schema.exactness import inexact_in_guidance, inexact_in_xgrammar
+from fd_backends.guided.schema.graph import Schema
+from fd_backends.guided.schema.keywords import describe_ignored
+from fd_backends.guided.schema.relaxing import relax
+from fd_backends.guided.schema.validation import Validator
 from fd_backends.tool_calls.tools import CallRules
 
 if TYPE_CHECKING:
-    from fd_backends.guided.guidance_engine import Guidance
-    from fd_backends.guided.xgrammar_engine import Xgrammar
+    from fd_backends.guided.engines.guidance_engine import Guidance
+    from fd_backends.guided.engines.xgrammar_engine import Xgrammar
 
 NO_CHOICE: Final = "the reply is none of the choices"
 _MAX_NAMED: Final = 20
@@ -56,13 +56,13 @@ class Router:
 
     @cached_property
     def _xgrammar(self) -> Xgrammar:
-        from fd_backends.guided.xgrammar_engine import Xgrammar
+        from fd_backends.guided.engines.xgrammar_engine import Xgrammar
 
         return Xgrammar(self._vocabulary)
 
     @cached_property
     def _guidance(self) -> Guidance:
-        from fd_backends.guided.guidance_engine import Guidance
+        from fd_backends.guided.engines.guidance_engine import Guidance
 
         return Guidance(self._vocabulary)
 
@@ -175,8 +175,8 @@ class Router:
 
     def _tool_calls(self, rules: CallRules, max_whitespace: int) -> Recipe:
         """Only llguidance can let keys come in any order, and still demand the required ones."""
-        from fd_backends.guided.lark_values import JsonRules
-        from fd_backends.guided.tool_call_tag import ToolCallTag
+        from fd_backends.guided.engines.lark_values import JsonRules
+        from fd_backends.guided.engines.tool_call_tag import ToolCallTag
 
         guidance, tag = self._guidance, ToolCallTag(rules)
 

@@ -11,6 +11,7 @@ import llguidance
 import llguidance.numpy
 
 from fd_backends.contract import Ints
+from fd_backends.guided.engines.recipe import Source
 from fd_backends.guided.grammar import (
     Batcher,
     GrammarError,
@@ -18,8 +19,7 @@ from fd_backends.guided.grammar import (
     UnsatisfiableError,
     Vocabulary,
 )
-from fd_backends.guided.patterns import to_rust
-from fd_backends.guided.recipe import Source
+from fd_backends.guided.schema.patterns import to_rust
 from fd_backends.tool_calls.lark_rules import literal
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Any, Final
 
-from fd_backends.guided.dialects import UNRESOLVED, Node
-from fd_backends.guided.schema import Schema
+from fd_backends.guided.schema.dialects import UNRESOLVED, Node
+from fd_backends.guided.schema.graph import Schema
 
 # The keywords of the lower end and of the upper end, each with the step to the last value allowed.
 _BOUNDS: Final = ({"minimum": 0, "exclusiveMinimum": 1}, {"maximum": 0, "exclusiveMaximum": -1})

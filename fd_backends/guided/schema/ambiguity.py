@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from fd_backends.guided.schema import Schema
+from fd_backends.guided.schema.graph import Schema
 
 _Start = tuple[str, ...]
 """How a value begins: its type, and for an object perhaps its first key and that key's value."""

@@ -1,0 +1,1 @@
+"""xgrammar and llguidance, and the grammars that are written for them."""

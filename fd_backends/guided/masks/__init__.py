@@ -1,0 +1,1 @@
+"""From a compiled grammar to the tokens that each step allows."""

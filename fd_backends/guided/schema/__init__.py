@@ -1,0 +1,1 @@
+"""JSON schemas: one plain form, the rewrites that each grammar engine needs, and validation."""
