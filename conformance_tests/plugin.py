@@ -12,9 +12,9 @@ import pytest
 
 from conformance_tests.inventory import Inventory
 from conformance_tests.kit.judge import Judge, Violation
-from conformance_tests.kit.models import Model, Models, load_real_model
-from conformance_tests.kit.playing import find_basic_fault
-from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.models.checkpoints import Model, Models, load_real_model
+from conformance_tests.kit.references.shadow import Shadow
+from conformance_tests.kit.scripts.play_and_shrink import find_basic_fault
 from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.recorder import Recorder, check_name

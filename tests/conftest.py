@@ -9,9 +9,9 @@ from pathlib import Path
 import pytest
 from hypothesis import HealthCheck, settings
 
-from conformance_tests.kit.models import Model, Models
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.tokenizer import TOKENIZERS
+from conformance_tests.kit.models.checkpoints import Model, Models
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.tokenizer import TOKENIZERS
 from fd_backends import LLM, ModelError
 from fd_backends.cli import main
 from fd_backends.contract import weight_files

@@ -1,6 +1,6 @@
 """Making a random model say something, and driving an engine by hand."""
 
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import SamplingParams
 from fd_backends.sampling import Edits, Processor
 

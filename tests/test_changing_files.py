@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import AsyncLLM, LoraAdapter, ModelError
 from fd_backends.contract import weight_files
 from fd_backends.engine import Engine, EngineOptions

@@ -3,7 +3,7 @@
 import pytest
 import tokenizers
 
-from conformance_tests.kit.tokenizer import SPECIAL, THINKING, TOKENIZER
+from conformance_tests.kit.models.tokenizer import SPECIAL, THINKING, TOKENIZER
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.tokenizer.guarded_encoder import GuardedEncoder
 

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.tokenizer import EOS_IDS
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.tokenizer import EOS_IDS
+from conformance_tests.kit.references import oracle
 from fd_backends import ConfigError, InvalidRequestError, ModelError, SamplingParams
 
 PROMPT = list(range(30, 70))

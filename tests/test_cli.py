@@ -10,8 +10,8 @@ from importlib.metadata import version
 
 import pytest
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
+from conformance_tests.kit.references import oracle
 from fd_backends import SamplingParams
 from fd_backends.tokenizer.loading import load_tokenizer
 from tests.levels import CI

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
+from conformance_tests.kit.references import oracle
 from fd_backends import GuidedDecodingParams, SamplingParams
 from fd_backends.cli.jobs import running
 from tests.server.conftest import running as serving

@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from conformance_tests.kit.recipes import MOE_RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES
 from fd_backends.engine.lifecycle.config_overrides import with_overrides
 from tests.test_checkpoints import scores
 

@@ -11,10 +11,10 @@ import numpy as np
 import pytest
 import torch
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER_SIZE
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER_SIZE
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts.script import Seq
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.reports.format import Report, read_report
 from conformance_tests.reports.junit import to_junit

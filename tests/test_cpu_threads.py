@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from fd_backends import SamplingParams
 
 

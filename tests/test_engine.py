@@ -5,8 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit.recipes import POISON, RECIPES
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.recipes import POISON, RECIPES
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import (
     LLM,
     ConfigError,

@@ -10,7 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit.recipes import POISON, RECIPES
+from conformance_tests.kit.models.recipes import POISON, RECIPES
 from fd_backends import (
     AsyncLLM,
     EngineError,

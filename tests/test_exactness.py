@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 from tests.levels import CI, FULL_SUITES
 from tests.scripted import drain

@@ -9,8 +9,8 @@ import torch
 import transformers
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import EngineOptions, InvalidRequestError, ModelError, SamplingParams
 from fd_backends.contract import ModelSpec, Rank, RunnerOptions
 from fd_backends.models.checkpoints.config import read_config

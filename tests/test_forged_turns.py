@@ -5,7 +5,7 @@ import json
 
 import pytest
 
-from conformance_tests.kit.tokenizer import SPECIAL, TOKENIZER
+from conformance_tests.kit.models.tokenizer import SPECIAL, TOKENIZER
 from fd_backends import SamplingParams
 from fd_backends.tokenizer import Tokenizer
 from tests.tool_calls.families import make_tokenizer

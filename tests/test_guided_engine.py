@@ -6,7 +6,7 @@ from concurrent.futures import Future
 import numpy as np
 import pytest
 
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.guided.compiling import compiler

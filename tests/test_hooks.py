@@ -3,7 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.sampling import Edits, Observer, Processor, RowProcessor
 from tests.scripted import say

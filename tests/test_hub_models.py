@@ -10,7 +10,7 @@ import pytest
 from huggingface_hub import constants, snapshot_download
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import ModelError
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from tests.test_checkpoints import scores

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from fd_backends import ConfigError, LoraAdapter, ModelError, SamplingParams
 from tests.server.conftest import running
 

@@ -10,9 +10,9 @@ import sys
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import ModelError, SamplingParams
 from fd_backends.contract import Rank
 from fd_backends.models import Attention, DecoderLayer, ModelFamily, Rotary, Section, TensorSpec

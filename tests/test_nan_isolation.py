@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit.recipes import POISON, RECIPES
+from conformance_tests.kit.models.recipes import POISON, RECIPES
 from fd_backends import SamplingParams
 from fd_backends.sampling import RowProcessor
 from tests.scripted import drain

@@ -8,7 +8,7 @@ import sys
 import pytest
 from fastapi.testclient import TestClient
 
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends import AsyncLLM, InvalidRequestError, SamplingParams
 from fd_backends.engine import Engine
 from fd_backends.server import ServerOptions, create_app

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 from fd_backends.runner import OpsRunner
 

@@ -13,7 +13,7 @@ import httpx
 import psutil
 import pytest
 
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 from tests.levels import FULL_RAY
 from tests.listening import LOOPBACK, listening_addresses

@@ -11,7 +11,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from conformance_tests.kit.reference_routing import reference_routing
+from conformance_tests.kit.references.routing import reference_routing
 from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, SamplingParams
 from fd_backends.contract import QuantizedFormat

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite

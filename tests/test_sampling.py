@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE
+from conformance_tests.kit.references import oracle
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.sampling import RowProcessor
 from fd_backends.sampling.uniform import uniforms

@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import AsyncLLM, InvalidRequestError, ModelError, SamplingParams
 
 PARAMS = SamplingParams(max_tokens=8, seed=1, logprobs=2)

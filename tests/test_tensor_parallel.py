@@ -7,7 +7,7 @@ import numpy as np
 import psutil
 import pytest
 
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParams

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import ConfigError, SamplingParams
 from fd_backends import GuidedDecodingParams as Guided
 from tests.scripted import Says

@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from tokenizers import decoders, normalizers
 
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.tokenizer.token_table import TokenTable
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 from sentencepiece import sentencepiece_model_pb2
 from tokenizers import decoders, normalizers, pre_tokenizers
 
-from conformance_tests.kit.recipes import VOCAB_SIZE
-from conformance_tests.kit.tokenizer import TOKENIZERS
+from conformance_tests.kit.models.recipes import VOCAB_SIZE
+from conformance_tests.kit.models.tokenizer import TOKENIZERS
 from fd_backends import LLM, ModelError, SamplingParams
 from fd_backends import GuidedDecodingParams as Guided
 from tests.scripted import Says

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.reports.format import read_report
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite

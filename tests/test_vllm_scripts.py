@@ -14,9 +14,9 @@ import transformers
 import typer.main
 import yaml
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.tokenizer import TOKENIZER, TOKENIZER_SIZE
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.tokenizer import TOKENIZER, TOKENIZER_SIZE
+from conformance_tests.kit.references import oracle
 from fd_backends import (
     AsyncLLM,
     ConfigError,

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from conformance_tests.engine.test_updates import results
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import EngineError, FDBackendsError, ModelError, SamplingParams, UnsupportedError
 from fd_backends.contract import Capabilities
 from fd_backends.plugins import Plugins

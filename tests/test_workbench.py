@@ -8,7 +8,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import EngineOptions
 from fd_backends.ops import NumpyOps
 from fd_backends.plugins import Plugins

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from benchmarks.gpu.processes import run_until
 from benchmarks.gpu.results import Outcome, write_whole
-from conformance_tests.kit.sizes import SHAPES
+from conformance_tests.kit.cases.sizes import SHAPES
 from conformance_tests.reports.format import Report, read_report
 from conformance_tests.settings import Settings
 from fd_backends.ops import usable_cpus

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.recipes import MOE_RECIPES
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.models.recipes import MOE_RECIPES
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.contract import Feature
 

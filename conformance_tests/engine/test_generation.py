@@ -3,9 +3,9 @@ import dataclasses
 import numpy as np
 import pytest
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
+from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 from fd_backends.sampling import Edits, Processor, RowProcessor
 from fd_backends.sampling.uniform import uniforms

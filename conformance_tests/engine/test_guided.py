@@ -3,8 +3,8 @@ import re
 
 import jsonschema
 
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE, TOKENIZERS
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER, TOKENIZER_SIZE, TOKENIZERS
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams, SamplingParams
 from fd_backends.sampling import Edits, Processor
 

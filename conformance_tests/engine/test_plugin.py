@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams, UnsupportedError
 from fd_backends.contract import Feature
 from fd_backends.runner import OpsRunner

@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import ModelError, SamplingParams
 from fd_backends.contract import Feature
 

@@ -12,12 +12,18 @@ from typing import Any
 import numpy as np
 import pytest
 
+from conformance_tests.kit.cases.sizes import THOROUGH, USUAL, Sizes
 from conformance_tests.kit.judge import Judge
-from conformance_tests.kit.models import Model, Models
-from conformance_tests.kit.quantized_models import rounded_model
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES, WIDE_VOCAB_SIZE, Recipe, head_dim_of
-from conformance_tests.kit.shadow import Shadow
-from conformance_tests.kit.sizes import THOROUGH, USUAL, Sizes
+from conformance_tests.kit.models.checkpoints import Model, Models
+from conformance_tests.kit.models.quantized import rounded_model
+from conformance_tests.kit.models.recipes import (
+    MOE_RECIPES,
+    RECIPES,
+    WIDE_VOCAB_SIZE,
+    Recipe,
+    head_dim_of,
+)
+from conformance_tests.kit.references.shadow import Shadow
 from conformance_tests.kit.tolerances import ROUNDED_LOGPROB, TOLERANCES, Tolerance
 from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, RunnerOptions

@@ -4,8 +4,8 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import pytest
 
-from conformance_tests.kit.op_cases import noise
-from conformance_tests.kit.script import ints
+from conformance_tests.kit.cases.ops import noise
+from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import RouterOptions
 
 GROUPED = {"scoring": "sigmoid", "num_groups": 8, "renormalize": True, "scale": 2.5}

@@ -4,8 +4,8 @@ import itertools
 
 import pytest
 
-from conformance_tests.kit.op_cases import attend, noise
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.cases.ops import attend, noise
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends.contract import RopeOptions
 from fd_backends.kernels import kernels_of, self_tests
 from fd_backends.kernels.limits import nearest

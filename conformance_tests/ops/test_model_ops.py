@@ -3,8 +3,8 @@
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import pytest
 
-from conformance_tests.kit.op_cases import angles, attend, noise, rope_options
-from conformance_tests.kit.script import Seq, ints
+from conformance_tests.kit.cases.ops import angles, attend, noise, rope_options
+from conformance_tests.kit.scripts.script import Seq, ints
 from fd_backends.contract import Feature, HeadNorm, RopeOptions
 from fd_backends.kernels.limits import nearest
 

@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from conformance_tests.kit.op_cases import noise
-from conformance_tests.kit.script import ints
+from conformance_tests.kit.cases.ops import noise
+from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import Feature, QuantizedFormat
 from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.ops import NumpyOps

@@ -3,10 +3,11 @@ import copy
 import numpy as np
 import pytest
 
-from conformance_tests.kit import oracle, plans
-from conformance_tests.kit.recipes import VOCAB_SIZE, WIDE_VOCAB_SIZE
-from conformance_tests.kit.sampling_cases import CASES, describe, edits_of, noise, settings_of
-from conformance_tests.kit.script import ints
+from conformance_tests.kit.cases.sampling import CASES, describe, edits_of, noise, settings_of
+from conformance_tests.kit.models.recipes import VOCAB_SIZE, WIDE_VOCAB_SIZE
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.script import ints
 from conformance_tests.kit.tolerances import SAMPLED_VALUE
 from fd_backends.contract import LogitEdits, Replacements, Scores
 from fd_backends.ops import NumpyOps

@@ -5,19 +5,19 @@ import dataclasses
 import numpy as np
 import pytest
 
-from conformance_tests.kit import sampling_checks
-from conformance_tests.kit.long_attention import LongContext
-from conformance_tests.kit.op_cases import angles, attend, far_block_script, noise, rope_options
-from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, VOCAB_SIZE
-from conformance_tests.kit.sampling_cases import crowd, high_ids, many_wide_rows
-from conformance_tests.kit.script import Seq, ints
-from conformance_tests.kit.sizes import (
+from conformance_tests.kit.cases.long_attention import LongContext
+from conformance_tests.kit.cases.ops import angles, attend, far_block_script, noise, rope_options
+from conformance_tests.kit.cases.sampling import crowd, high_ids, many_wide_rows
+from conformance_tests.kit.cases.sizes import (
     HIDDEN_SIZES,
     MLP_WIDTHS,
     SHAPES,
     WINDOWS,
     large_cache_blocks,
 )
+from conformance_tests.kit.models.recipes import LARGEST_VOCAB_SIZE, VOCAB_SIZE
+from conformance_tests.kit.references import sampling_checks
+from conformance_tests.kit.scripts.script import Seq, ints
 from fd_backends.contract import CacheShape
 from fd_backends.kernels.limits import nearest
 

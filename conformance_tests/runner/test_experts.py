@@ -4,9 +4,9 @@ from dataclasses import replace
 
 import pytest
 
-from conformance_tests.kit.playing import play
-from conformance_tests.kit.recipes import MOE_RECIPES
-from conformance_tests.kit.script import Seq, describe, prefill_then_decode
+from conformance_tests.kit.models.recipes import MOE_RECIPES
+from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.script import Seq, describe, prefill_then_decode
 from fd_backends.contract import ModelError
 
 

@@ -5,10 +5,10 @@ import threading
 
 import pytest
 
-from conformance_tests.kit.driver import Driver
 from conformance_tests.kit.memory import LARGE_LEAKS, check_for_leaks, own_processes, resident_bytes
-from conformance_tests.kit.script import Seq, describe
-from conformance_tests.kit.soak import STEADY_STEPS, Soak
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.script import Seq, describe
+from conformance_tests.kit.scripts.soak import STEADY_STEPS, Soak
 from conformance_tests.runner.test_same_bits import assert_same
 from fd_backends.contract import Feature, RunnerOptions
 

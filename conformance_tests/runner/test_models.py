@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit import crafted_models as crafted
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.playing import play, play_briefly
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.script import Seq, prefill_then_decode
+from conformance_tests.kit.models import crafted
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
+from conformance_tests.kit.scripts.script import Seq, prefill_then_decode
 from fd_backends import ModelError, SamplingParams
 
 PASSAGE = (

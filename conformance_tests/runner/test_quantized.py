@@ -2,9 +2,9 @@
 
 import pytest
 
-from conformance_tests.kit.playing import play
-from conformance_tests.kit.quantized_models import quantized_checkpoint
-from conformance_tests.kit.script import Seq, describe, prefill_then_decode
+from conformance_tests.kit.models.quantized import quantized_checkpoint
+from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.script import Seq, describe, prefill_then_decode
 
 MODES = ["wint8", "wint4", "w8a8", "w4a8"]
 

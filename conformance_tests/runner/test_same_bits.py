@@ -3,10 +3,10 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit import plans
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.playing import play
-from conformance_tests.kit.script import Seq, describe, ints
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.script import Seq, describe, ints
 from fd_backends.contract import CarriedTokens, Feature, LogitEdits, SamplingPlan
 
 

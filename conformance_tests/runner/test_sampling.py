@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit import oracle, plans
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.sampling_cases import CASES, PADDING, edits_of, settings_of
-from conformance_tests.kit.sampling_checks import check_runner, one_row_each
-from conformance_tests.kit.script import Seq, ints
+from conformance_tests.kit.cases.sampling import CASES, PADDING, edits_of, settings_of
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.sampling_checks import check_runner, one_row_each
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.script import Seq, ints
 from fd_backends.contract import (
     LogitEdits,
     Replacements,

@@ -4,9 +4,9 @@ import dataclasses
 
 import pytest
 
-from conformance_tests.kit.playing import play
-from conformance_tests.kit.recipes import POISON, VOCAB_SIZE
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.models.recipes import POISON, VOCAB_SIZE
+from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import UnsupportedError
 
 MIXED = {"top_k": [1, 0, 4, 2, 3], "temperature": [1, 0.7, 1.3], "normalize": [True] * 6 + [False]}

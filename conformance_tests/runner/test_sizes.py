@@ -5,15 +5,9 @@ import itertools
 
 import pytest
 
-from conformance_tests.kit import crafted_models as crafted
-from conformance_tests.kit import sampling_checks
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.op_cases import far_block_script
-from conformance_tests.kit.playing import play, play_briefly
-from conformance_tests.kit.recipes import LARGEST_VOCAB_SIZE, RECIPES
-from conformance_tests.kit.sampling_cases import crowd, high_ids, many_wide_rows
-from conformance_tests.kit.script import Seq, ints
-from conformance_tests.kit.sizes import (
+from conformance_tests.kit.cases.ops import far_block_script
+from conformance_tests.kit.cases.sampling import crowd, high_ids, many_wide_rows
+from conformance_tests.kit.cases.sizes import (
     HIDDEN_SIZES,
     LONG_HEADS,
     ODD_HEAD_DIMS,
@@ -23,6 +17,12 @@ from conformance_tests.kit.sizes import (
     landmarks,
     large_cache_blocks,
 )
+from conformance_tests.kit.models import crafted
+from conformance_tests.kit.models.recipes import LARGEST_VOCAB_SIZE, RECIPES
+from conformance_tests.kit.references import sampling_checks
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
+from conformance_tests.kit.scripts.script import Seq, ints
 from fd_backends.contract import LogitEdits
 
 pytestmark = pytest.mark.size

@@ -14,7 +14,7 @@ from typing import Any
 
 import httpx
 
-from conformance_tests.kit.models import load_real_model
+from conformance_tests.kit.models.checkpoints import load_real_model
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.reports.format import STOPPED_AT_A_FAILURE, Check, Failure, Report
 from conformance_tests.server import guided, repeating, scoring

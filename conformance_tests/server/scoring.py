@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.models import Model
+from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.references import oracle
 from conformance_tests.server.client import Client, FindingError
 
 _TEXT: Final = (

@@ -17,9 +17,9 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
-from conformance_tests.kit.script import Blocks, Seq
-from conformance_tests.kit.sizes import ODD_HEAD_DIMS, SHAPES
+from conformance_tests.kit.cases.sizes import ODD_HEAD_DIMS, SHAPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.scripts.script import Blocks, Seq
 from conformance_tests.ops import test_model_ops
 from conformance_tests.ops.test_quantized import FORMATS
 from conformance_tests.runner import test_schedules

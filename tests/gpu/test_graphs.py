@@ -6,9 +6,9 @@ import functools
 import numpy as np
 import pytest
 
-from conformance_tests.kit import plans
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
-from conformance_tests.kit.script import Blocks, Seq, ints
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.script import Blocks, Seq, ints
 from fd_backends.contract import CarriedTokens, ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner

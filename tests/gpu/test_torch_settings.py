@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends.ops import NumpyOps, TorchOps
 from fd_backends.ops.torch.settings import lossy_matmul_setting
 from fd_backends_gpu.emulation import Interpreter

@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import triton
 
-from conformance_tests.kit import plans
-from conformance_tests.kit.script import Blocks, Seq
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.script import Blocks, Seq
 from fd_backends.contract import LogitEdits, ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.ops import TritonOps

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit.recipes import MOE_RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES
 from fd_backends import SamplingParams
 from fd_backends.contract import RunnerOptions
 from fd_backends.kernels import kernels_of

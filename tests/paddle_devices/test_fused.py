@@ -6,8 +6,8 @@ import paddle
 import pytest
 
 from conformance_tests.kit.judge import Judge
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.references.shadow import Shadow
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.ops import test_model_ops as checks
 from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions

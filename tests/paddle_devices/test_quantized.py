@@ -7,9 +7,9 @@ import paddle
 import pytest
 from paddle.nn.quant import weight_quantize
 
-from conformance_tests.kit.models import Model
-from conformance_tests.kit.quantized_models import rounded_model
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.models.quantized import rounded_model
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends.contract import QuantizedFormat, QuantizedRows, QuantizedSource, RunnerOptions
 from fd_backends.kernels import kernels_of
 from fd_backends.ops import FlashPaddleOps, PaddleOps

@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit import plans
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.script import Blocks, Seq
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.script import Blocks, Seq
 from fd_backends.contract import ModelSpec, RunnerOptions, SamplingPlan, StepBatch
 from fd_backends.ops.paddle import emulated_calls
 from fd_backends.runner import OpsRunner

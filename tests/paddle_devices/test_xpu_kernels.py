@@ -8,8 +8,8 @@ import paddle
 import pytest
 from paddle.base.core import _get_phi_kernel_name
 
-from conformance_tests.kit.models import Model
-from conformance_tests.kit.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from fd_backends import BackendUnavailableError, kernels
 from fd_backends.ops import PaddleOps
 from fd_backends_xpu import cache_writes

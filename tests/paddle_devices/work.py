@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams, SamplingParams
 from fd_backends.sampling import RowProcessor
 

@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from conformance_tests.kit.quantized_models import rounded_model
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.quantized import rounded_model
+from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.ops.test_quantized import FORMATS
 from fd_backends import ConfigError, ModelError, SamplingParams, UnsupportedError
 from fd_backends.contract import QuantizedFormat, QuantizedRows, QuantizedSource

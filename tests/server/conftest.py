@@ -11,7 +11,7 @@ import pytest
 import uvicorn
 from prometheus_client.parser import text_string_to_metric_families
 
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends import LLM, EngineOptions
 from fd_backends.server import ServerOptions, create_app
 from tests.scripted import Says

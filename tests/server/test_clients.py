@@ -13,7 +13,7 @@ import pydantic_core
 import pytest
 import regex
 
-from conformance_tests.kit import oracle
+from conformance_tests.kit.references import oracle
 from conformance_tests.server.running import check_server
 from conformance_tests.settings import Settings
 from tests.conftest import SMOL

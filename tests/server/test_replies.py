@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit import oracle
-from conformance_tests.kit.recipes import POISON, RECIPES
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.recipes import POISON, RECIPES
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.references import oracle
 from fd_backends import LLM, SamplingParams
 from tests.server.conftest import chunks_of, running
 

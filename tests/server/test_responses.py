@@ -7,7 +7,7 @@ import pydantic
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends.sampling import Processor
 from tests.server.conftest import chunks_of
 

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import ConfigError, SamplingParams
 from tests.levels import FULL_FAULTS
 from tests.server.conftest import chunks_of, until

@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pytest
 
-from conformance_tests.kit.recipes import MOE_RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES
 from tests.server.conftest import chunks_of
 
 

@@ -3,7 +3,7 @@ import json
 import jsonschema
 import pytest
 
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import EngineOptions
 from fd_backends.contract import ConfigError
 from fd_backends.sampling import Edits, Processor

@@ -1,6 +1,6 @@
 """Drafts that a test dictates: right, wrong or partly right."""
 
-from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
+from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
 from fd_backends.engine.speculation.draft import Drafter, Guess
 
 EVERY_GUESS = {"method": "ngram", "adaptive": False, "num_speculative_tokens": 4}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from conformance_tests.kit.script import Seq
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 from fd_backends.engine.speculation import costs
 from fd_backends.engine.speculation.costs import StepCosts

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from conformance_tests.kit.recipes import RECIPES
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import TOKENIZER
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.tokenizer import TOKENIZER
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import EngineError, ModelError, SamplingParams
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends.engine.speculation.ngram import NgramDrafter

@@ -8,9 +8,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from conformance_tests.engine.test_guided import KINDS, Trigger
-from conformance_tests.kit.recipes import POISON, RECIPES
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.recipes import POISON, RECIPES
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import SamplingParams
 from fd_backends.engine.speculation import lookahead

@@ -16,8 +16,8 @@ from pathlib import Path
 import msgspec
 import typer.main
 
-from conformance_tests.kit.models import Models
-from conformance_tests.kit.recipes import RECIPES
+from conformance_tests.kit.models.checkpoints import Models
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import LLM, EngineOptions
 from fd_backends.cli.app import app
 from fd_backends.engine import Request

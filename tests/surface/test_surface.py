@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fd_backends
-from conformance_tests.kit.recipes import MOE_RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite

@@ -17,13 +17,13 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import save_file
 
-from conformance_tests.kit.published_names import as_published
-from conformance_tests.kit.recipes import POISON, Recipe
-from conformance_tests.kit.tokenizer import write_tokenizer
+from conformance_tests.kit.models.published_names import as_published
+from conformance_tests.kit.models.recipes import POISON, Recipe
+from conformance_tests.kit.models.tokenizer import write_tokenizer
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 
 if TYPE_CHECKING:
-    from conformance_tests.kit.reference_routing import Routing
+    from conformance_tests.kit.references.routing import Routing
 
 Doubles = NDArray[np.float64]
 
@@ -75,7 +75,7 @@ class Model:
         With `rounded_to`, they have the errors of a correct implementation in that type.
         """
         if (key := (tuple(tokens), tuple(rows), rounded_to)) not in self._known:
-            from conformance_tests.kit.reference import reference_logits
+            from conformance_tests.kit.references.model import reference_logits
 
             self._known[key] = reference_logits(self._reference, *key)
         return self._known[key]
@@ -83,7 +83,7 @@ class Model:
     def routing(self, tokens: Sequence[int]) -> Routing:
         """The experts that the reference sends each token to, and how near each is to a tie."""
         if (key := tuple(tokens)) not in self._routings:
-            from conformance_tests.kit.reference_routing import reference_routing
+            from conformance_tests.kit.references.routing import reference_routing
 
             self._routings[key] = reference_routing(self._reference, key)
         return self._routings[key]

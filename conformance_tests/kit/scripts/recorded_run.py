@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
-from conformance_tests.kit import oracle, plans
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.models import Doubles, Model
-from conformance_tests.kit.recipes import POISON
-from conformance_tests.kit.rounded_ops import error_of_one_rounding
-from conformance_tests.kit.script import Part, Script, Seq, describe
+from conformance_tests.kit.models.checkpoints import Doubles, Model
+from conformance_tests.kit.models.recipes import POISON
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.rounded_ops import error_of_one_rounding
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.script import Part, Script, Seq, describe
 from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import MODEL_ERROR_FACTOR
 from fd_backends.contract import NOT_FINITE, Scores, ScoreSpan, StepResult

@@ -11,15 +11,19 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit.judge import Judge, Violation
-from conformance_tests.kit.op_hints import (
+from conformance_tests.kit.diagnosis.op_hints import (
     REUSED_BUFFER,
     WRITTEN_INPUT,
     place_of_errors,
     usual_mistakes,
 )
-from conformance_tests.kit.rounded_ops import RoundedOps, error_of_one_rounding, relative_error
-from conformance_tests.kit.selection import check_selection
+from conformance_tests.kit.judge import Judge, Violation
+from conformance_tests.kit.references.rounded_ops import (
+    RoundedOps,
+    error_of_one_rounding,
+    relative_error,
+)
+from conformance_tests.kit.references.selection import check_selection
 from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
 from fd_backends.contract import (
     AttentionOptions,

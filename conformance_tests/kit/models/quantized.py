@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit.models import Model
+from conformance_tests.kit.models.checkpoints import Model
 from fd_backends.contract import QuantizedFormat, weight_files
 from fd_backends.ops import NumpyOps
 

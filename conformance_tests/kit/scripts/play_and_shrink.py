@@ -8,14 +8,14 @@ from typing import Any, Final
 
 import pytest
 
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.experiments import first_broken_basic, simpler_recipes
+from conformance_tests.kit.diagnosis.experiments import first_broken_basic, simpler_recipes
 from conformance_tests.kit.judge import Judge, Violation
-from conformance_tests.kit.models import Model
-from conformance_tests.kit.played import Played
-from conformance_tests.kit.recipes import Recipe
-from conformance_tests.kit.script import Script, Seq, cut_to_fit
-from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.models.recipes import Recipe
+from conformance_tests.kit.references.shadow import Shadow
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.recorded_run import Played
+from conformance_tests.kit.scripts.script import Script, Seq, cut_to_fit
 from conformance_tests.kit.subject import Subject
 from fd_backends.runner import OpsRunner
 

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
+from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
 from fd_backends.contract import BatchLayout, Ints
 
 

@@ -10,8 +10,8 @@ from typing import Any, Final
 
 import numpy as np
 
-from conformance_tests.kit.recipes import Recipe, head_dim_of
-from conformance_tests.kit.tokenizer import TOKENIZER_SIZE
+from conformance_tests.kit.models.recipes import Recipe, head_dim_of
+from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
 
 NEEDLES: Final = range(64)
 """The tokens that probes look for. Needles n and n + 32 answer to the same code."""

@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, Final, NamedTuple
 
-from conformance_tests.kit.recipes import Recipe
-from conformance_tests.kit.script import Script, Seq
+from conformance_tests.kit.models.recipes import Recipe
+from conformance_tests.kit.scripts.script import Script, Seq
 
 _BLOCK_TABLE: Final = (
     "so the block table is misread. Position p of sequence s lies in the block "

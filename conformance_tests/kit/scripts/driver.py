@@ -10,9 +10,9 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit import plans
-from conformance_tests.kit.models import Model
-from conformance_tests.kit.script import Blocks, Part, Script, blocks_needed, ints
+from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.script import Blocks, Part, Script, blocks_needed, ints
 from conformance_tests.kit.subject import Subject
 from fd_backends.contract import (
     ModelRunner,

@@ -12,12 +12,12 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from conformance_tests.kit.cases.ops import attention_or_fusion
+from conformance_tests.kit.cases.sizes import landmarks
+from conformance_tests.kit.diagnosis.op_hints import ASSUMED_SIZE
 from conformance_tests.kit.judge import Violation
-from conformance_tests.kit.op_cases import attention_or_fusion
-from conformance_tests.kit.op_hints import ASSUMED_SIZE
-from conformance_tests.kit.script import Blocks, Part, Seq
-from conformance_tests.kit.shadow import Shadow
-from conformance_tests.kit.sizes import landmarks
+from conformance_tests.kit.references.shadow import Shadow
+from conformance_tests.kit.scripts.script import Blocks, Part, Seq
 from fd_backends.contract import AttentionOptions, CacheShape
 from fd_backends.kernels.limits import nearest
 

@@ -10,10 +10,10 @@ import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit.experiments import first_broken_basic
+from conformance_tests.kit.diagnosis.experiments import first_broken_basic
 from conformance_tests.kit.judge import Judge, Violation
-from conformance_tests.kit.script import Blocks, Script, Seq, describe, ints
-from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.references.shadow import Shadow
+from conformance_tests.kit.scripts.script import Blocks, Script, Seq, describe, ints
 from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from conformance_tests.kit.script import ints
+from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import DrawSettings, LogprobQuery, Penalties, SparseRows, TokenMasks
 
 

@@ -9,8 +9,9 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit import oracle, plans
-from conformance_tests.kit.script import ints
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import DrawSettings, Floats, LogitEdits, Penalties, Replacements
 
 _LAST_UNIFORM: Final = 1 - 2**-24

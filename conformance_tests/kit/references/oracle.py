@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from conformance_tests.kit.judge import Judge
-from conformance_tests.kit.models import Doubles
+from conformance_tests.kit.models.checkpoints import Doubles
 from conformance_tests.kit.tolerances import SAMPLED_MASS
 from fd_backends.contract import LogprobQuery, Scores
 

@@ -6,9 +6,10 @@ from typing import Final
 
 import numpy as np
 
-from conformance_tests.kit import oracle, plans
-from conformance_tests.kit.driver import Driver
-from conformance_tests.kit.script import Part, Seq, describe, ints
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.script import Part, Seq, describe, ints
 from conformance_tests.kit.subject import Subject
 from fd_backends.contract import ALL_BANNED, LogitEdits, Replacements, SamplingPlan, StepResult
 

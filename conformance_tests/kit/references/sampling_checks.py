@@ -8,12 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from conformance_tests.kit import oracle, plans
-from conformance_tests.kit.driver import Driver
+from conformance_tests.kit.cases.sampling import Row, describe, edits_of, settings_of
 from conformance_tests.kit.judge import Judge
-from conformance_tests.kit.sampling_cases import Row, describe, edits_of, settings_of
-from conformance_tests.kit.script import Seq
-from conformance_tests.kit.shadow import Shadow
+from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.shadow import Shadow
+from conformance_tests.kit.scripts import plans
+from conformance_tests.kit.scripts.driver import Driver
+from conformance_tests.kit.scripts.script import Seq
 from conformance_tests.kit.tolerances import SAMPLED_VALUE
 from fd_backends.contract import ALL_BANNED, NOT_FINITE, SamplingPlan, Scores, StepBatch
 

@@ -1,0 +1,1 @@
+"""The inputs of the checks of single ops and of sampling."""

@@ -1,0 +1,1 @@
+"""Tracing a failure to its cause."""

@@ -1,0 +1,1 @@
+"""The tiny models and tokenizers that the checks run."""

@@ -1,0 +1,1 @@
+"""What a backend's results are compared with."""

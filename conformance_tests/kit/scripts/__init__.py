@@ -1,0 +1,1 @@
+"""Scripted schedules, and playing them on a runner."""
