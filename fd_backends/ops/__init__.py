@@ -17,13 +17,13 @@ from fd_backends.support.host import physical_index, usable_cpus
 
 if TYPE_CHECKING:
     from fd_backends.ops.numpy.portable import NumpyOps
-    from fd_backends.ops.paddle.flash import FlashPaddleOps
-    from fd_backends.ops.paddle.fused import FusedPaddleOps
+    from fd_backends.ops.paddle.fused.flash import FlashPaddleOps
+    from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
+    from fd_backends.ops.paddle.fused.split_cache import Heads, SplitCache
+    from fd_backends.ops.paddle.fused.step_parts import StepPart
+    from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
     from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
-    from fd_backends.ops.paddle.portable import PaddleOps
-    from fd_backends.ops.paddle.split_cache import Heads, SplitCache
-    from fd_backends.ops.paddle.step_parts import StepPart
-    from fd_backends.ops.paddle.weight_only import WeightOnlyKernel
+    from fd_backends.ops.paddle.portable.ops import PaddleOps
     from fd_backends.ops.torch.portable import TorchOps
 
 __all__ = [
@@ -47,15 +47,15 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     modules = {
-        "FlashPaddleOps": "paddle.flash",
-        "FusedPaddleOps": "paddle.fused",
-        "Heads": "paddle.split_cache",
+        "FlashPaddleOps": "paddle.fused.flash",
+        "FusedPaddleOps": "paddle.fused.ops",
+        "Heads": "paddle.fused.split_cache",
         "NumpyOps": "numpy.portable",
-        "PaddleOps": "paddle.portable",
-        "SplitCache": "paddle.split_cache",
-        "StepPart": "paddle.step_parts",
+        "PaddleOps": "paddle.portable.ops",
+        "SplitCache": "paddle.fused.split_cache",
+        "StepPart": "paddle.fused.step_parts",
         "TorchOps": "torch.portable",
-        "WeightOnlyKernel": "paddle.weight_only",
+        "WeightOnlyKernel": "paddle.fused.weight_only",
         "paddle_host_tensor": "paddle.host_tensors",
     }
     if name not in modules:

@@ -7,8 +7,9 @@ import numpy as np
 import paddle
 import pytest
 
-from fd_backends.ops.paddle import calls, fused
-from fd_backends.ops.paddle.emulated_calls import to_host
+from fd_backends.ops.paddle.emulation.calls import to_host
+from fd_backends.ops.paddle.fused import calls
+from fd_backends.ops.paddle.fused import ops as fused
 
 VIEWS = ("reshape", "flatten", "unsqueeze", "squeeze")
 """They give another shape to the same memory, and launch nothing."""

@@ -13,10 +13,11 @@ import paddle
 from paddle.device.cuda import graphs
 
 from fd_backends.kernels import self_tests
-from fd_backends.ops.paddle import calls, fused
-from fd_backends.ops.paddle.emulated_calls import EmulatedCalls, like, to_host
+from fd_backends.ops.paddle.emulation.calls import EmulatedCalls, like, to_host
+from fd_backends.ops.paddle.fused import calls
+from fd_backends.ops.paddle.fused import ops as fused
+from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
-from fd_backends.ops.paddle.weight_only import WeightOnlyKernel
 from tests.paddle_devices.recorded_graph import RecordedGraph
 
 # Paddle has no 16-bit product on the CPU, so float64 marks the tensors that would be 16-bit.

@@ -13,8 +13,9 @@ from conformance_tests.ops import test_model_ops as checks
 from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions
 from fd_backends.kernels import kernels_of as kernels_of_ops
 from fd_backends.ops import FlashPaddleOps
-from fd_backends.ops.paddle import fused, ranks
-from fd_backends.ops.paddle.emulated_calls import to_host
+from fd_backends.ops.paddle.emulation.calls import to_host
+from fd_backends.ops.paddle.fused import ops as fused
+from fd_backends.ops.paddle.portable import ranks
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.levels import CI

@@ -14,7 +14,7 @@ from fd_backends import BackendUnavailableError
 from fd_backends.contract import Rank, RunnerOptions
 from fd_backends.kernels import kernels_of
 from fd_backends.ops import FusedPaddleOps, PaddleOps
-from fd_backends.ops.paddle import ranks
+from fd_backends.ops.paddle.portable import ranks
 from fd_backends.plugins.selection import choose_backend
 from fd_backends_metax import ops as metax_ops
 from fd_backends_xpu.ops import XpuOps

@@ -13,7 +13,7 @@ from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends.contract import QuantizedFormat, QuantizedRows, QuantizedSource, RunnerOptions
 from fd_backends.kernels import kernels_of
 from fd_backends.ops import FlashPaddleOps, PaddleOps
-from fd_backends.ops.paddle.quantized import PackedProducts
+from fd_backends.ops.paddle.portable.quantized import PackedProducts
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.paddle_devices import work
 from tests.paddle_devices.pretended_chips import make_ops

@@ -7,7 +7,7 @@ from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.kit.scripts import plans
 from conformance_tests.kit.scripts.script import Blocks, Seq
 from fd_backends.contract import ModelSpec, RunnerOptions, SamplingPlan, StepBatch
-from fd_backends.ops.paddle import emulated_calls
+from fd_backends.ops.paddle.emulation import calls as emulated_calls
 from fd_backends.runner import OpsRunner
 from tests.levels import CI, FULL_PADDLE
 from tests.paddle_devices.pretended_chips import make_ops

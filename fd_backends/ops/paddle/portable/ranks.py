@@ -7,7 +7,7 @@ import os
 import paddle
 
 from fd_backends.contract import Rank
-from fd_backends.ops.paddle import loopback_store
+from fd_backends.ops.paddle.portable import loopback_store
 
 # Left to itself, Paddle would take gloo and the CPU for a custom device.
 _COLLECTIVES = {"cpu": "gloo", "gpu": "nccl", "xpu": "bkcl"}

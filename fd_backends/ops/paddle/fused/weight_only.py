@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import QuantizedFormat, QuantizedSource, Tensor
 from fd_backends.ops.packed_weights import PackedWeight
-from fd_backends.ops.paddle.quantized import PackedProducts
+from fd_backends.ops.paddle.portable.quantized import PackedProducts
 
 
 class KernelWeight(NamedTuple):

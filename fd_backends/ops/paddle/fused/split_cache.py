@@ -11,9 +11,8 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions, Tensor
 from fd_backends.kernels import StepFacts
-from fd_backends.ops.paddle.attention import Group
-from fd_backends.ops.paddle.fused import FusedPaddleOps
-from fd_backends.ops.paddle.step_parts import (
+from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
+from fd_backends.ops.paddle.fused.step_parts import (
     Kind,
     StepPart,
     cache_rows,
@@ -21,6 +20,7 @@ from fd_backends.ops.paddle.step_parts import (
     kinds_of,
     layout_of,
 )
+from fd_backends.ops.paddle.portable.attention import Group
 
 
 class Heads(NamedTuple):

@@ -17,9 +17,9 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import Tensor
-from fd_backends.ops.paddle.calls import ChipCalls
+from fd_backends.ops.paddle.fused.calls import ChipCalls
+from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
-from fd_backends.ops.paddle.weight_only import WeightOnlyKernel
 
 _SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
 _SCORES_AT_ONCE: Final = 1 << 22

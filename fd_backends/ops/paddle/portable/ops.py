@@ -33,17 +33,17 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.gather_plan import gather_groups, slots_per_gather
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.paddle import experts, ranks
-from fd_backends.ops.paddle.attention import (
+from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.portable import experts, ranks
+from fd_backends.ops.paddle.portable.attention import (
     Group,
     attend_densely,
     plan_arrays,
     plan_of,
 )
-from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.portable.quantized import PackedProducts
+from fd_backends.ops.paddle.portable.sampling import Sampler
 from fd_backends.ops.paddle.process_lock import PADDLE_LOCK
-from fd_backends.ops.paddle.quantized import PackedProducts
-from fd_backends.ops.paddle.sampling import Sampler
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
 

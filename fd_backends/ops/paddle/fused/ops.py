@@ -11,7 +11,7 @@ from paddle.nn import functional
 
 from fd_backends.contract import Tensor, Weight
 from fd_backends.kernels import kernel, kernels_of
-from fd_backends.ops.paddle.portable import PaddleOps
+from fd_backends.ops.paddle.portable.ops import PaddleOps
 
 
 class FusedPaddleOps(PaddleOps):

@@ -16,7 +16,7 @@ from fd_backends.contract import (
     Ints,
     Tensor,
 )
-from fd_backends.ops.paddle.portable import PaddleOps
+from fd_backends.ops.paddle.portable.ops import PaddleOps
 
 _LEAST_CONTEXT: Final = 128
 

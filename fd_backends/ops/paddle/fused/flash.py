@@ -14,15 +14,20 @@ import paddle
 from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor, Weight
 from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
 from fd_backends.ops.gather_plan import slots_per_gather
-from fd_backends.ops.paddle import experts
-from fd_backends.ops.paddle.calls import ChipCalls
-from fd_backends.ops.paddle.capture_probe import why_no_capture
-from fd_backends.ops.paddle.emulated_calls import EmulatedCalls
+from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
+from fd_backends.ops.paddle.fused.calls import ChipCalls
+from fd_backends.ops.paddle.fused.capture_probe import why_no_capture
+from fd_backends.ops.paddle.fused.split_cache import Heads, SplitCache
+from fd_backends.ops.paddle.fused.split_graphs import SplitCacheGraphs
+from fd_backends.ops.paddle.fused.step_parts import (
+    StepPart,
+    flash_calls,
+    flash_gathers,
+    flash_lengths,
+)
+from fd_backends.ops.paddle.fused.weight_only_ops import WeightOnlyOps
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
-from fd_backends.ops.paddle.split_cache import Heads, SplitCache
-from fd_backends.ops.paddle.split_graphs import SplitCacheGraphs
-from fd_backends.ops.paddle.step_parts import StepPart, flash_calls, flash_gathers, flash_lengths
-from fd_backends.ops.paddle.weight_only_ops import WeightOnlyOps
+from fd_backends.ops.paddle.portable import experts
 from fd_backends.runner.decode_graphs import MOST_ROWS
 
 _DECODE: Final = "flash_attn_unpadded for decoding"

@@ -1,0 +1,1 @@
+"""The faster kernels that Paddle's device builds have, and their graphs."""

@@ -1,0 +1,1 @@
+"""Every op in plain Paddle, for any device that Paddle can drive."""
