@@ -17,10 +17,10 @@ from fd_backends.contract import RunnerOptions, WeightSource
 from fd_backends.plugins import discover
 from fd_backends.workbench.comparing import profile_ops
 from fd_backends.workbench.steps import Workload
+from tests.conformance.test_conformance_runs import assert_passed
 from tests.conftest import ROOT
 from tests.levels import QUICK_OR_WHOLE
 from tests.surface.facts import SNAPSHOT, breaks, current, documented, unrecorded
-from tests.test_conformance_runs import assert_passed
 
 PLUGIN = Path(__file__).with_name("plugin_v1.py")
 OPS_PLUGIN = Path(__file__).with_name("plugin_v1_ops.py")

@@ -12,7 +12,7 @@ from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.detection import choose_format
 from fd_backends.tool_calls.tools import CallRules, check_tools
-from tests.test_grammars import VOCABULARY, finished_walks
+from tests.guided.test_grammars import VOCABULARY, finished_walks
 from tests.tool_calls.families import TEMPLATES
 from tests.tool_calls.test_grammars import FAMILIES, XML, compiled, parse
 

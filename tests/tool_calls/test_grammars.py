@@ -13,7 +13,7 @@ from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
 from fd_backends.tool_calls.tools import CallRules
-from tests.test_grammars import VOCABULARY, finished_walks, grammar_of
+from tests.guided.test_grammars import VOCABULARY, finished_walks, grammar_of
 
 FAMILIES = [name for name, format_ in formats.FORMATS.items() if format_.opening]
 XML = ["qwen3_xml", "qwen3_coder", "glm45"]

@@ -1,0 +1,33 @@
+"""Backends that are broken on purpose, each by one plausible mistake.
+
+This is an entry module, and a pytest plugin that keeps, for each of them, the checks meant for it.
+"""
+
+from fd_backends.contract import hookimpl
+from tests.conformance.planted import (  # noqa: F401
+    expert_faults,
+    narrow_sums,
+    op_faults,
+    process_faults,
+    quantization_faults,
+    runner_faults,
+    sampling_faults,
+    size_faults,
+    speculation_faults,
+)
+from tests.conformance.planted.registry import PLANTED
+
+
+@hookimpl
+def fd_backends_get_backends():
+    return PLANTED.values()
+
+
+def pytest_collection_modifyitems(items):
+    from conformance_tests.recorder import check_name
+
+    items[:] = [
+        item
+        for item in items
+        if check_name(item) in PLANTED[item.callspec.params["subject"][0]].caught_by
+    ]

@@ -1,0 +1,182 @@
+"""A new vendor's paged kernel with limits: its dispatch, its self-test and its conformance."""
+
+import logging
+
+import numpy as np
+import pytest
+
+from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.reports.markdown import to_markdown
+from conformance_tests.settings import Settings
+from conformance_tests.supervisor import run_suite
+from fd_backends import BackendUnavailableError, SamplingParams, UnsupportedError
+from fd_backends.contract import Ops, RunnerOptions
+from fd_backends.kernels import Limits, kernel, kernels_of
+from fd_backends.kernels.limits import LIMITS_BY_OP
+from fd_backends.ops import NumpyOps
+from fd_backends.plugins import Plugins
+from fd_backends.runner import OpsRunner
+from tests.cli.test_vendor_kit import fd_backends
+from tests.conformance.test_conformance_runs import assert_passed
+from tests.kernels import paged_vendor
+from tests.levels import CI, FULL_FAULTS, FULL_SUITES
+from tests.ops.paddle.work import error_of
+
+BACKENDS = {backend.name: backend for backend in paged_vendor.fd_backends_get_backends()}
+
+
+@pytest.fixture
+def start(make_llm, models):
+    def make(backend="paged", recipe="llama", dim=64, **options):
+        model = models[RECIPES[recipe].with_heads(4, 2, dim)]
+        return make_llm(
+            model.folder, backend=backend, plugins=Plugins(backends=BACKENDS), **options
+        ), model
+
+    return make
+
+
+def counts(llm):
+    return [(one.calls, one.fallbacks) for one in kernels_of(llm.engine.runner.ops).usage()]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "dim", "expected"),
+    [("llama", 64, (6, 2)), ("qwen2", 64, (3, 5)), ("llama", 32, (0, 8))],
+    ids=["all but the prefill", "a window in one of two layers", "another head size"],
+)
+def test_the_kernel_runs_within_its_limits_and_the_portable_op_outside(
+    start, recipe, dim, expected
+):
+    llm, model = start(recipe=recipe, dim=dim)
+    assert llm.engine.options.block_size == 64
+    assert error_of(llm, model) < 2e-4
+    assert counts(llm) == [expected]
+
+
+def test_a_window_that_hides_no_key_is_no_obstacle(start):
+    llm, _ = start(recipe="mistral")  # Its window is 11.
+    llm.generate([[1] * 8], SamplingParams(max_tokens=6, ignore_eos=True))
+    assert counts(llm) == [(2 * 3, 2 * 3)]
+
+
+def test_a_kernel_that_disagrees_is_given_up_with_a_warning(start, caplog):
+    with caplog.at_level(logging.WARNING):
+        llm, model = start("ignores-windows", "mistral")
+    assert caplog.messages[0].startswith("the portable attention replaces careless: it is off by")
+    assert error_of(llm, model) < 2e-4 and counts(llm) == [(0, 0)]
+
+
+def test_num_blocks_counts_the_backends_own_blocks(start):
+    engine = start(num_blocks=41)[0].engine
+    assert (engine.options.block_size, engine.stats().num_blocks) == (64, 41)
+
+
+def test_an_undeclared_block_size_is_refused_or_works_with_a_warning(start, caplog, monkeypatch):
+    with pytest.raises(UnsupportedError, match=r"block_size=16: .* made for blocks of 64"):
+        start(block_size=16)
+    monkeypatch.setattr(BACKENDS["paged"], "takes_other_block_sizes", True)
+    llm, model = start(block_size=16, num_blocks=41)
+    assert (llm.engine.options.block_size, llm.engine.stats().num_blocks) == (16, 41)
+    assert "block_size=16 works, but more slowly" in caplog.text and error_of(llm, model) < 2e-4
+
+
+@CI
+def test_the_command_line_leaves_the_block_size_to_the_backend(install, model):
+    install("vendor", module="tests.kernels.paged_vendor")
+    command = "generate", "a", "--model", model.folder, "--backend=paged"
+    assert fd_backends(*command).returncode == 0
+    assert "made for blocks of 64" in fd_backends(*command, "--block-size=16").stderr
+
+
+@pytest.mark.parametrize("op", sorted(LIMITS_BY_OP.keys() - {"make_graphs"}))
+@pytest.mark.parametrize("wrong", [False, True])
+def test_each_op_has_a_self_test_that_tells_a_wrong_kernel(op, wrong):
+    def spoil(result):
+        if isinstance(result, tuple):
+            return [spoil(part) for part in result]
+        return np.roll(result, 1, -1) if wrong else result
+
+    def method(self, *args):
+        return spoil(getattr(NumpyOps, op)(self, *args))
+
+    method.__name__ = op
+    [usage] = kernels_of(type("Mine", (NumpyOps,), {op: kernel("mine")(method)})()).usage()
+    assert (usage.in_use, bool(usage.given_up)) == (not wrong, wrong)
+
+
+def test_limits_on_a_matrix_and_a_kernel_that_declines():
+    class Mine(NumpyOps):
+        @kernel("mine", Limits(max_rows=2, width_multiple=8))
+        def gated_silu(self, gate_up):
+            return NotImplemented if gate_up[0, 0] == 7 else super().gated_silu(gate_up)
+
+    ops = Mine()
+    for shape, value in (((2, 16), 1), ((3, 16), 1), ((2, 12), 1), ((1, 8), 7)):
+        x = np.full(shape, value, np.float32)
+        assert np.array_equal(ops.gated_silu(gate_up=x), NumpyOps().gated_silu(x))
+    [usage] = kernels_of(ops).usage()
+    assert (usage.calls, usage.fallbacks) == (1, 3)
+
+
+def test_a_fallback_that_cannot_read_the_cache_is_an_error():
+    class OwnLayout(paged_vendor.Paged):
+        def allocate_cache(self, shape, num_blocks):
+            return {"keys": None}
+
+    with pytest.raises(BackendUnavailableError, match="must read the same weights and cache"):
+        OpsRunner(OwnLayout(), RunnerOptions(dtype="float32"))
+
+
+@pytest.mark.parametrize(
+    ("base", "op", "limits", "cause"),
+    [
+        (NumpyOps, "upload", {}, "the ops that can have one are"),
+        (NumpyOps, "linear", {"head_dims": (64,)}, "head_dims cannot limit linear"),
+        (NumpyOps, "linear", {"dtypes": "float16"}, "must be a tuple"),
+        (Ops, "linear", {}, "needs an inherited `linear`"),
+    ],
+)
+def test_a_mistaken_declaration_names_its_cause(base, op, limits, cause):
+    with pytest.raises((ValueError, TypeError, RuntimeError)) as raised:
+        type("Mine", (base,), {op: kernel("mine", Limits(**limits), op=op)(lambda self: None)})
+    assert cause in str(raised.value.__cause__ or raised.value)
+
+
+@pytest.fixture
+def conform(install):
+    install("vendor", module="tests.kernels.paged_vendor")
+    return lambda backend, *checks, **more: run_suite(backend, Settings(checks=checks, **more))
+
+
+@FULL_SUITES
+def test_the_whole_suite_runs_through_a_kernel_for_blocks_of_64(conform):
+    report = conform("paged")
+    assert_passed(report)
+    [used] = report.kernels
+    assert report.block_size == 64 and used.calls > 1000 and used.fallbacks > 100
+
+
+@CI
+@pytest.mark.parametrize(
+    ("backend", "cause"),
+    [("ignores-windows", "it is off by"), ("forgot-block-sizes", "it never ran")],
+)
+def test_a_kernel_that_is_given_up_or_never_runs_fails_the_suite(conform, backend, cause):
+    [check] = conform(backend, "ops.declared_kernels").checks
+    assert check.outcome == "failed" and cause in check.failure.actual
+
+
+@FULL_SUITES
+def test_the_suite_takes_a_block_size(conform):
+    report = conform("forgot-block-sizes", "ops.declared_kernels", "runner.pause", block_size=64)
+    assert_passed(report)
+    assert report.block_size == 64 and report.kernels[0].calls
+    assert "made for blocks of 64" in conform("paged", block_size=32).problem
+
+
+@FULL_FAULTS
+def test_graphs_that_were_never_replayed_do_not_pass(conform):
+    report = conform("no-graphs", "engine.declared_option[graphs]")
+    assert [check.outcome for check in report.checks] == ["failed"]
+    assert "FAILED" in to_markdown([report])
