@@ -100,7 +100,7 @@ def attend(
 
     def passes(simpler: Script, blocks: int) -> bool:
         try:
-            case.play(shadow.afresh(), simpler, blocks, poisoned=False)
+            case.play(shadow.afresh(), simpler, blocks, unused=0.0)
         except Exception:
             return False
         return True
@@ -108,7 +108,7 @@ def attend(
     lengths = [seq.length for seq in {part.seq for step in script for part in step}]
     usual = 4 + sum(-(-length // block_size) for length in lengths)
     try:
-        case.play(shadow, script, num_blocks or usual, poisoned=num_blocks is None)
+        case.play(shadow, script, num_blocks or usual, unused=None if num_blocks else np.nan)
     except Violation as violation:
         basic = first_broken_basic(block_size, passes)
         if basic and "block table" in basic.hint:
@@ -131,17 +131,23 @@ class _AttentionCase(NamedTuple):
     rotation: tuple[RopeOptions, int] | None
     edit: Callable[[NDArray[Any]], None]
 
-    def play(self, shadow: Shadow, script: Script, num_blocks: int, *, poisoned: bool) -> None:
-        """Run a script's steps through the backend's attention and through the definition."""
+    def play(
+        self, shadow: Shadow, script: Script, num_blocks: int, *, unused: float | None
+    ) -> None:
+        """Run a script's steps through the backend's attention and through the definition.
+
+        Every slot first gets the value `unused`. With None, it holds whatever its memory held.
+        """
         judge, shape, options = shadow.judge, self.shape, self.options
         size, heads = shape.block_size, options.num_heads + 2 * options.num_kv_heads
         cache = shadow.allocate_cache(shape, num_blocks)
-        if poisoned:
-            judge.scenario = f"{self.about}; filling the cache with NaN"
-            self._poison(shadow, cache.actual, num_blocks)
+        slots = f"{num_blocks * size:,} slots"
+        if unused is not None:
+            slots = f"{'NaN' if np.isnan(unused) else unused} in unused slots"
+            judge.scenario = f"{self.about}; filling the cache, for {slots}"
+            self._fill(shadow, cache.actual, num_blocks, unused)
         blocks = Blocks(size, num_blocks, script)
         for number, parts in enumerate(script, 1):
-            slots = "NaN in unused slots" if poisoned else f"{num_blocks * size:,} slots"
             judge.scenario = f"{self.about}, {slots}; {describe(script[:number])}"
             layout = blocks.layout(parts)
             rows = len(layout.positions)
@@ -157,17 +163,17 @@ class _AttentionCase(NamedTuple):
             else:
                 shadow.attention(qkv, cache, plan, options)
 
-    def _poison(self, shadow: Shadow, cache: Any, num_blocks: int) -> None:
+    def _fill(self, shadow: Shadow, cache: Any, num_blocks: int, value: float) -> None:
         """Short sequences do it, so that the cost does not grow as the cache's square."""
         shape, size = self.shape, self.shape.block_size
         each = -(-256 // size)
         tables = [[*range(num_blocks)[at : at + each]] for at in range(0, num_blocks, each)]
-        parts = [Seq("NaN", len(table) * size, blocks=table)[:] for table in tables]
+        parts = [Seq("filler", len(table) * size, blocks=table)[:] for table in tables]
         plan = shadow.ops.plan_attention(Blocks(size, num_blocks).layout(parts), shape)
         width = (self.options.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
         [rows] = shadow.upload([np.zeros(num_blocks * size, np.int32)])
-        poison = shadow.ops.take_rows(shadow.activations(np.full((1, width), np.nan)), rows)
-        shadow.ops.attention(poison, cache, plan, self.options)
+        filler = shadow.ops.take_rows(shadow.activations(np.full((1, width), value)), rows)
+        shadow.ops.attention(filler, cache, plan, self.options)
 
 
 def far_blocks(block_size: int, num_blocks: int) -> list[int]:

@@ -69,7 +69,11 @@ def _basics(size: int) -> Iterator[Basic]:
 
 
 def first_broken_basic(block_size: int, passes: Callable[[Script, int], bool]) -> Basic | None:
-    """Each of these scripts asks for one thing more than the one before."""
+    """Find the simplest script that fails. Each asks for one thing more than the one before.
+
+    `passes` must first fill the cache with finite values. A new one may hold NaN, and a backend
+    that reads unused slots would then fail a script by chance, and get that script's hint.
+    """
     return next((one for one in _basics(block_size) if not passes(*one[:2])), None)
 
 

@@ -66,7 +66,9 @@ def find_basic_fault(subject: Subject) -> Violation | None:
 
     def passes(script: Script, num_blocks: int) -> bool:
         limits = subject.backend.capabilities.limits
-        script = cut_to_fit(script, limits.max_num_batched_tokens, limits.max_num_seqs)
+        size = subject.block_size
+        fill = [[Seq("filler", size, blocks=[block])[:].only()] for block in range(num_blocks)]
+        script = cut_to_fit([*fill, *script], limits.max_num_batched_tokens, limits.max_num_seqs)
         return _passes(subject, subject.model, script, num_blocks=num_blocks)
 
     if (basic := first_broken_basic(subject.block_size, passes)) is None:

@@ -93,6 +93,12 @@ class MinusOneIsTheLastSlot(NumpyOps):
 class UnusedSlotsTimesZero(NumpyOps):
     """It reads a sequence's last block whole, and masks by multiplying."""
 
+    def allocate_cache(self, shape, num_blocks):
+        """One block holds NaN, as memory that was used before may."""
+        cache = np.zeros_like(super().allocate_cache(shape, num_blocks))
+        cache[9:10] = np.nan
+        return cache
+
     def attention(self, qkv, cache, plan, options):
         out = super().attention(qkv, cache, plan, options)
         last = plan.block_tables[range(len(plan.seq_lens)), (plan.seq_lens - 1) // cache.shape[1]]
