@@ -15,12 +15,12 @@ import typer
 
 from fd_backends.contract import ConfigError
 from fd_backends.engine import LLM, EngineOptions
-from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
-from fd_backends.engine.keywords import ALIASES, keywords_of, read_options
+from fd_backends.engine.entrypoints.foreign_options import FOREIGN_OPTIONS
+from fd_backends.engine.entrypoints.keywords import ALIASES, keywords_of, read_options
 from fd_backends.engine.options import SIZE_OPTIONS
 
 if TYPE_CHECKING:
-    from fd_backends.cluster.workers import Workers
+    from fd_backends.cluster.placement import Placement
 
 DEFAULT_MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -50,9 +50,9 @@ class Load:
             raise ConfigError("--replicas and --ray-address need --input")
         return LLM(self.model, **keywords_of(self.options))
 
-    def on_ray(self) -> AbstractContextManager[Workers]:
+    def on_ray(self) -> AbstractContextManager[Placement]:
         """Return a context that connects to Ray, and describes the engines to start there."""
-        from fd_backends.cluster.workers import on_ray
+        from fd_backends.cluster.placement import on_ray
 
         return on_ray(self.model, self.options, self._replicas or 1, self._ray_address)
 

@@ -128,7 +128,7 @@ def serve(
         from fd_backends.cluster.replicas import replicated
 
         address = host, port or _free_port(host)
-        limits = {"most_requests": max_concurrency, "drain_seconds": shutdown_timeout}
+        limits = {"max_requests": max_concurrency, "drain_seconds": shutdown_timeout}
         version = ModelVersion(load)
         fingerprints = version.fingerprints()
 

@@ -8,7 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Final, TypeVar
 
-from fd_backends.cluster.workers import Workers
+from fd_backends.cluster.placement import Placement
 from fd_backends.engine import Engine
 
 _In = TypeVar("_In")
@@ -19,8 +19,8 @@ _RETRIES: Final = 3  # Ray's default would repeat for ever a batch that kills ev
 class _Worker:
     """The Ray Data actor, which starts one engine and runs batches of work on it."""
 
-    def __init__(self, workers: Workers, work: Callable[[Engine, Any], Iterable[Any]]) -> None:
-        self._engine = workers.start_engine()
+    def __init__(self, placement: Placement, work: Callable[[Engine, Any], Iterable[Any]]) -> None:
+        self._engine = placement.start_engine()
         self._work = work
 
     def __call__(self, row: dict[str, bytes]) -> dict[str, bytes]:
@@ -29,7 +29,7 @@ class _Worker:
 
 
 def map_batches(
-    workers: Workers, work: Callable[[Engine, _In], Iterable[_Out]], batches: Iterable[_In]
+    placement: Placement, work: Callable[[Engine, _In], Iterable[_Out]], batches: Iterable[_In]
 ) -> Iterator[_Out]:
     """Run `work` on each batch, spread over the workers, and yield the results.
 
@@ -50,10 +50,10 @@ def map_batches(
         return
     results = ray.data.from_arrow_refs(blocks).map(
         _Worker,
-        fn_constructor_args=(workers, work),
-        compute=ray.data.ActorPoolStrategy(size=workers.count),
+        fn_constructor_args=(placement, work),
+        compute=ray.data.ActorPoolStrategy(size=placement.count),
         max_task_retries=_RETRIES,
-        **workers.request(),
+        **placement.request(),
     )
     for row in results.iter_rows():
         yield from pickle.loads(row["batch"])

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
-from fd_backends.cluster.workers import Workers, last_line
+from fd_backends.cluster.placement import Placement, last_line
 from fd_backends.contract import ConfigError, EngineError
 from fd_backends.engine import Engine
 
@@ -38,9 +38,9 @@ def _keep_grpc_on_loopback() -> None:
 class _Replica:
     """The Ray Serve deployment, which starts one engine and serves its app."""
 
-    def __init__(self, workers: Workers, create_app: Callable[[Engine], Any]) -> None:
+    def __init__(self, placement: Placement, create_app: Callable[[Engine], Any]) -> None:
         _keep_grpc_on_loopback()
-        self._served = create_app(workers.start_engine())
+        self._served = create_app(placement.start_engine())
 
     def __serve_build_asgi_app__(self) -> Any:
         return self._served
@@ -52,11 +52,11 @@ class _Replica:
 
 @contextlib.contextmanager
 def replicated(
-    workers: Workers,
+    placement: Placement,
     create_app: Callable[[Engine], Any],
     address: tuple[str, int],
     *,
-    most_requests: int,
+    max_requests: int,
     drain_seconds: float,
     access_log: bool,
 ) -> Iterator[None]:
@@ -68,10 +68,10 @@ def replicated(
 
     deployment = serve.deployment(
         serve.ingress()(_Replica),
-        num_replicas=workers.count,
-        ray_actor_options=workers.request(),
-        max_ongoing_requests=2 * most_requests,  # So a full replica answers 429, and /health.
-        max_queued_requests=most_requests,
+        num_replicas=placement.count,
+        ray_actor_options=placement.request(),
+        max_ongoing_requests=2 * max_requests,  # So a full replica answers 429, and /health.
+        max_queued_requests=max_requests,
         graceful_shutdown_timeout_s=drain_seconds,
         graceful_shutdown_wait_loop_s=0.5,
         max_constructor_retry_count=1,
@@ -88,7 +88,7 @@ def replicated(
         raise ConfigError(f"this cluster already serves the application {_NAME!r}")
     try:
         try:
-            serve.run(deployment.bind(workers, create_app), name=_NAME)
+            serve.run(deployment.bind(placement, create_app), name=_NAME)
         except RuntimeError as error:
             states = serve.status().applications[_NAME].deployments.values()
             cause = last_line("".join(state.message for state in states) or str(error))

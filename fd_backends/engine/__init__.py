@@ -1,12 +1,13 @@
 """The engine: requests, scheduling and the cache. It knows a device only as a `ModelRunner`.
 
-A request comes in through `fronts/` and `loop.py`, and `engine.py` then leads it through `inputs/`,
-`scheduling/`, `execution/` and `outputs/`. `lifecycle/` starts the model, and updates its weights.
+A request comes in through `entrypoints/` and `loop.py`. Then `engine.py` leads it through
+`inputs/`, `scheduling/`, `execution/` and `outputs/`. `lifecycle/` starts the model, puts it to
+sleep and updates its weights.
 """
 
 from fd_backends.engine.engine import Engine, EngineStats, PauseMode
-from fd_backends.engine.fronts.async_llm import AsyncLLM
-from fd_backends.engine.fronts.llm import LLM
+from fd_backends.engine.entrypoints.async_llm import AsyncLLM
+from fd_backends.engine.entrypoints.llm import LLM
 from fd_backends.engine.inputs.prompts import Prompt, TextPrompt, TokensPrompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate, StagedUpdate

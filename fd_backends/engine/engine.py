@@ -16,7 +16,7 @@ from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.execution.executor import Executor
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request, added_already, take_over
-from fd_backends.engine.lifecycle.residency import Residency, checked_tags
+from fd_backends.engine.lifecycle.sleep_state import SleepState, checked_tags
 from fd_backends.engine.lifecycle.startup import start
 from fd_backends.engine.lifecycle.updates import Weights, checked_version, downloaded, open_update
 from fd_backends.engine.options import EngineOptions
@@ -83,7 +83,7 @@ class Engine:
         )
         self._executor = self._new_executor()
         self._outputs = OutputProcessor(self.tokenizer.table)
-        self._residency = Residency(started)
+        self._sleep_state = SleepState(started)
         self._compiled: queue.SimpleQueue[_Arrival] = queue.SimpleQueue()
         """Requests whose grammars have compiled since the last step."""
         self._held: dict[str, _Arrival] = {}
@@ -130,12 +130,12 @@ class Engine:
     @property
     def weight_version(self) -> str:
         """The name of the present weights: what `update_weights` last returned, or at first "0"."""
-        return self._residency.weight_version
+        return self._sleep_state.weight_version
 
     @property
     def unready_reason(self) -> str | None:
         """Why the device lacks its weights or its cache, if it does. A pause takes neither."""
-        return self._residency.missing
+        return self._sleep_state.missing
 
     @property
     def hold_reason(self) -> str | None:
@@ -349,16 +349,16 @@ class Engine:
         Raises `ModelError` for a bad update, and the old weights then go on serving.
         """
         self._check_open()
-        self._residency.require_support("update_weights")
+        self._sleep_state.require_support("update_weights")
         version = checked_version(version)
         weights = self.fetch_weights(weights)
-        last = self._residency.base
+        last = self._sleep_state.base
         with open_update(weights, self.options, last, self.vocab_size) as (update, base):
             with interrupts_deferred():
                 self.runner.check_weights(update)
             self._drain(step)
             with interrupts_deferred():
-                self._residency.update_weights(update, version, base)
+                self._sleep_state.update_weights(update, version, base)
         return self.weight_version
 
     def reset_prefix_cache(self, *, step: Step | None = None) -> bool:
@@ -375,21 +375,21 @@ class Engine:
         `tags` are those that `wake_up` must then name: by default "weights" and "kv_cache".
         """
         self._check_open()
-        self._residency.require_support("sleep")
+        self._sleep_state.require_support("sleep")
         level, tags = checks.integer("level", level, 0, 2), checked_tags(tags)
         self._drain(step)
-        self._residency.sleep(level, tags)
+        self._sleep_state.sleep(level, tags)
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
         self._check_open()
-        self._residency.require_support("wake_up")
-        self._residency.wake_up(tags)
+        self._sleep_state.require_support("wake_up")
+        self._sleep_state.wake_up(tags)
 
     @property
     def idle_seconds(self) -> float | None:
         """After how long without requests `release_idle_memory` is worth calling, if ever."""
-        return self._residency.idle_seconds
+        return self._sleep_state.idle_seconds
 
     def release_idle_memory(self) -> None:
         """Give the pages of a cache in host memory back to the system, if no request is left.
@@ -398,7 +398,7 @@ class Engine:
         """
         if self.idle_seconds is not None and not (self._closed or self._outputs.requests):
             self._drain(step=lambda: None)
-            with self._residency.cache_released():
+            with self._sleep_state.cache_released():
                 pass
 
     def _drain(self, step: Step | None) -> None:

@@ -21,7 +21,7 @@ LogprobsMode = Literal[
 # Within these bounds no finite logit of a real model overflows float32.
 _LEAST_TEMPERATURE: Final = 1e-20
 _MOST_BIAS: Final = 1e4
-_MOST_IDS: Final = 1 << 20
+_MAX_IDS: Final = 1 << 20
 # These bound what a sample adds to each step.
 _MAX_BIASES: Final = 4096
 _MAX_BAD_WORDS: Final = 4096
@@ -194,7 +194,7 @@ def _strings(field: str, value: Any, most: int) -> tuple[str, ...]:
     return strings
 
 
-def _token_ids(field: str, value: Any, most: int = _MOST_IDS) -> tuple[int, ...]:
+def _token_ids(field: str, value: Any, most: int = _MAX_IDS) -> tuple[int, ...]:
     return tuple(checks.integer(field, token, 0) for token in checks.items(field, value, most))
 
 

@@ -9,11 +9,11 @@ from typing import Final
 
 from fd_backends.contract import ConfigError
 
-MOST_BODY_BYTES: Final = 32 << 20
-MOST_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
-MOST_EDITS: Final = 1 << 22
-MOST_SAMPLES: Final = 256
-MOST_LOGPROBS: Final = 1 << 20
+MAX_BODY_BYTES: Final = 32 << 20
+MAX_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
+MAX_EDITS: Final = 1 << 22
+MAX_SAMPLES: Final = 256
+MAX_LOGPROBS: Final = 1 << 20
 MAX_SEQUENCES: Final = 1024  # Half of the default queue, so that one request cannot fill it.
 MAX_PROMPT_TOKENS: Final = 1 << 21  # Over all sequences, since each may repeat or penalize its own.
 MAX_TOKENIZED_BYTES: Final = 2 << 20  # A byte may be a token, for which a tokenizer needs 300.

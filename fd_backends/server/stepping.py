@@ -14,7 +14,7 @@ from fd_backends.contract import EngineError
 from fd_backends.engine import Engine, EngineStats, Request, RequestOutput
 from fd_backends.engine.engine import Step
 from fd_backends.engine.loop import EngineLoop
-from fd_backends.engine.output_queues import AsyncOutputQueue
+from fd_backends.engine.outputs.queues import AsyncOutputQueue
 from fd_backends.server.http.errors import SHUTTING_DOWN, ApiError
 from fd_backends.server.load_log import LoadLog
 from fd_backends.server.metrics import Metrics

@@ -10,7 +10,7 @@ from fd_backends.support import checks
 from fd_backends.tokenizer.codec import Guard
 from fd_backends.tokenizer.control_tokens import ControlTokenEscaper
 from fd_backends.tokenizer.markers import Markers
-from fd_backends.tokenizer.messages import MOST_MESSAGES, checked_message, is_text_parts
+from fd_backends.tokenizer.messages import MAX_MESSAGES, checked_message, is_text_parts
 
 Turn = dict[str, Any]
 
@@ -64,7 +64,7 @@ def render_chat(
     if taken := options.keys() & _TEMPLATE_ARGUMENTS:
         names = ", ".join(sorted(taken))
         raise InvalidRequestError("chat_template_kwargs", f"may not hold {names}")
-    if not (given := checks.items("messages", messages, MOST_MESSAGES)):
+    if not (given := checks.items("messages", messages, MAX_MESSAGES)):
         raise InvalidRequestError("messages", "is empty")
 
     if escaper:

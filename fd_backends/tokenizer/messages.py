@@ -8,7 +8,7 @@ from typing import Any, Final
 
 from fd_backends.support import checks
 
-MOST_MESSAGES: Final = 100_000
+MAX_MESSAGES: Final = 100_000
 SYSTEM_ROLES: Final = ("system", "developer")
 """The roles whose content is the operator's, and so may spell control tokens."""
 _PART_TYPES: Final = ("text", "image", "image_url", "audio", "input_audio", "video", "file")

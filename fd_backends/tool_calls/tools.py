@@ -11,7 +11,7 @@ from fd_backends.tool_calls.formats import FORMATS, CallFormat, with_name
 
 Choice = Literal["none", "auto", "required", "named"]
 
-MOST_TOOLS: Final = 512
+MAX_TOOLS: Final = 512
 _NO_PARAMETERS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
 _SAY_NOTHING: Final = {"type", "properties", "required", "title", "description", "$schema"}
 

@@ -131,7 +131,7 @@ def fd_backends_get_backends():
 CLUSTER = """
 import sys
 from fd_backends import EngineOptions
-from fd_backends.cluster.workers import on_ray
+from fd_backends.cluster.placement import on_ray
 with on_ray("none", EngineOptions(backend="chip"), 2, None):
     print(sys.modules["ray"].get_runtime_context().gcs_address, file=sys.__stdout__, flush=True)
     input()

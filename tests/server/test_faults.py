@@ -20,7 +20,7 @@ from fd_backends.cli.flag_aliases import resolve_aliases
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.guided.compiling.routing import Router
 from fd_backends.server import ServerOptions, create_app
-from fd_backends.server.options import MOST_BODY_BYTES
+from fd_backends.server.options import MAX_BODY_BYTES
 from tests.levels import CI
 from tests.server.conftest import Running, chunks_of, until
 
@@ -154,7 +154,7 @@ def test_preemptions_are_counted(serve, make_llm):
 
 def test_a_large_body_gets_a_413_whether_or_not_it_is_announced(tiny):
     piece = b" " * (1 << 20)
-    for body in (b" " * (MOST_BODY_BYTES + 1), iter([piece] * 33), b"[]" * 500_001):
+    for body in (b" " * (MAX_BODY_BYTES + 1), iter([piece] * 33), b"[]" * 500_001):
         response = tiny.http.post("/v1/completions", content=body)
         assert (response.status_code, response.json()["error"]["code"]) == (
             413,
@@ -300,7 +300,7 @@ def test_sigterm_answers_the_requests_that_cannot_end(make_llm, monkeypatch, poo
 def test_an_idle_server_gives_back_a_cache_that_nobody_wants(
     serve, make_llm, monkeypatch, options, rests
 ):
-    monkeypatch.setattr("fd_backends.engine.lifecycle.residency._REST_SECONDS", 0.01)
+    monkeypatch.setattr("fd_backends.engine.lifecycle.sleep_state._REST_SECONDS", 0.01)
     server = serve(make_llm(**options))
     runner = server.llm.engine._started.runner
     with monkeypatch.context() as patch:

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from fd_backends import InvalidRequestError
 from fd_backends.guided.compiling.routing import Router
 from fd_backends.server import ServerOptions, create_app
-from fd_backends.server.http import json_limits, lanes
+from fd_backends.server.http import body_pools, json_limits
 from fd_backends.server.http import uvicorn_server as http_server
 from fd_backends.server.http.errors import ApiError
 from fd_backends.server.replies.writer import ReplyWriter
@@ -93,7 +93,7 @@ def test_a_long_text_is_tokenized_as_the_tokenizer_does(serve, monkeypatch):
     assert reply["count"] == len(whole.ids)
     refused = server.http.post("/tokenize", json={"prompt": "漢" * 700_000})
     assert "has 2,100,000 bytes, and the limit is 2,097,152" in refused.json()["error"]["message"]
-    monkeypatch.setattr(tokenizing, "_MOST_DETOKENIZED_BYTES", 13)
+    monkeypatch.setattr(tokenizing, "_MAX_DETOKENIZED_BYTES", 13)
     refused = server.http.post("/detokenize", json={"tokens": whole.ids[-1:] * 2})
     assert "stand for 14 bytes" in refused.json()["error"]["message"]
 
@@ -117,7 +117,7 @@ def held(monkeypatch, owner, name, when=lambda *_: True):
 
 
 def test_large_bodies_take_turns_and_small_ones_pass_them(serve, monkeypatch):
-    monkeypatch.setattr(lanes, "_MOST_LARGE_BODIES", 3)
+    monkeypatch.setattr(body_pools, "_MAX_LARGE_BODIES", 3)
     server, large = serve(), b'{"tokens": [5]}'.ljust(2 << 20)
     with ThreadPoolExecutor(4) as pool:
         with held(monkeypatch, service, "parse", lambda _, body: len(body) == len(large)) as begun:
@@ -129,13 +129,13 @@ def test_large_bodies_take_turns_and_small_ones_pass_them(serve, monkeypatch):
         assert sorted(one.result().status_code for one in asked) == [200, 200, 200, 429]
 
 
-def test_a_full_lane_reads_on_only_its_oldest_body():
+def test_a_full_pool_reads_on_only_its_oldest_body():
     async def main():
-        lane = lanes.Lane("test", threads=1)
+        pool = body_pools.BodyPool("test", threads=1)
         with contextlib.ExitStack() as oldest:
-            make_room = oldest.enter_context(lane.admit())
-            with lane.admit() as make_more_room:
-                await make_more_room(lanes._LANE_BYTES)
+            make_room = oldest.enter_context(pool.admit())
+            with pool.admit() as make_more_room:
+                await make_more_room(body_pools._POOL_BYTES)
                 await asyncio.wait_for(make_room(1 << 20), 60)
                 waiting = asyncio.create_task(make_more_room(1 << 20))
                 assert not (await asyncio.wait([waiting], timeout=0.01))[0]
@@ -250,7 +250,7 @@ def test_a_request_beyond_a_limit_is_told_which(serve, monkeypatch, fields, caus
 
 
 def test_a_chat_without_max_tokens_ends_at_the_limit_on_logprobs(tiny, monkeypatch):
-    monkeypatch.setattr(parsed_request, "MOST_LOGPROBS", 100)
+    monkeypatch.setattr(parsed_request, "MAX_LOGPROBS", 100)
     reply = tiny.chat(max_tokens=None, n=2, logprobs=True, top_logprobs=4, ignore_eos=True).json()
     ends = [(len(one["logprobs"]["content"]), one["finish_reason"]) for one in reply["choices"]]
     assert ends == [(10, "length")] * 2

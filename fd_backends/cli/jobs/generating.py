@@ -15,8 +15,8 @@ from fd_backends.cli.jobs.line_params import SCORE_FIELDS, line_chat_options, li
 from fd_backends.cli.jobs.task import Task, Work, prompt_of
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
-from fd_backends.engine.fronts.chats import prepare_chat
-from fd_backends.engine.fronts.translation import translate
+from fd_backends.engine.entrypoints.chats import prepare_chat
+from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.prompts import read_cache_salt
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks

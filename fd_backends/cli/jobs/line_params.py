@@ -8,7 +8,7 @@ from typing import Any, Final, cast
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine
-from fd_backends.engine.fronts.translation import processors_for
+from fd_backends.engine.entrypoints.translation import processors_for
 from fd_backends.engine.inputs.chat import template_in_use
 from fd_backends.engine.inputs.chat_options import CHAT_OPTIONS, ChatOptions
 from fd_backends.guided import GuidedDecodingParams, StructuredOutputsParams

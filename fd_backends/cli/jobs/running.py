@@ -22,7 +22,7 @@ from fd_backends.cli.model_version import ModelVersion
 from fd_backends.cli.terminal import report, write_json
 from fd_backends.contract import EngineError, InvalidRequestError
 from fd_backends.engine import Engine
-from fd_backends.engine.keywords import keywords_of
+from fd_backends.engine.entrypoints.keywords import keywords_of
 from fd_backends.support.progress import progress_bar
 from fd_backends.support.text_files import check_writable
 

@@ -9,7 +9,7 @@ from typing_extensions import TypedDict
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
-from fd_backends.tool_calls.tools import MOST_TOOLS, Tools, check_tools
+from fd_backends.tool_calls.tools import MAX_TOOLS, Tools, check_tools
 
 Tool = Mapping[str, Any] | Callable[..., Any]
 """A tool in OpenAI's format, or a Python function with type hints and a docstring."""
@@ -73,7 +73,7 @@ def template_variables(options: ChatOptions) -> dict[str, Any]:
 
 def read_tools(options: ChatOptions) -> Tools | None:
     """Check the tools against the choice among them. Returns None if there are no tools."""
-    given = checks.items("tools", options.get("tools"), MOST_TOOLS)
+    given = checks.items("tools", options.get("tools"), MAX_TOOLS)
     definitions = [_definition(f"tools[{at}]", tool) for at, tool in enumerate(given)]
     parallel = read_flag(options, "parallel_tool_calls", default=True)
     choice: Any = options.get("tool_choice")
@@ -90,7 +90,7 @@ def read_tools(options: ChatOptions) -> Tools | None:
 
 def _allowed(definitions: list[dict[str, Any]], allowed: Any) -> list[dict[str, Any]]:
     """The tools that an `allowed_tools` choice lists. The model is not shown the others."""
-    listed = checks.items("tool_choice", allowed, MOST_TOOLS)
+    listed = checks.items("tool_choice", allowed, MAX_TOOLS)
     names = {_definition("tool_choice", tool)["function"]["name"] for tool in listed}
     if unknown := names - {tool["function"]["name"] for tool in definitions}:
         problem = f"names {min(unknown)!r:.80}, which is not in tools"

@@ -40,7 +40,7 @@ from fd_backends.tool_calls.tools import CallRules
 if TYPE_CHECKING:
     from fd_backends.guided.compiling.compiler import GrammarCompiler
 
-_MOST_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
+_MAX_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
 _MAX_BAD_WORD_TOKENS: Final = 64  # Each token of a reply is looked up once for each length.
 
 
@@ -225,11 +225,11 @@ class InputProcessor:
                 field, f"is {asked}, but the model has {self._vocab_size} tokens; -1 asks for all"
             )
         top_k = self._vocab_size if asked == -1 else asked
-        if top_k * positions > _MOST_LOGPROBS:
+        if top_k * positions > _MAX_LOGPROBS:
             raise InvalidRequestError(
                 field,
                 f"asks for {top_k:,} values at each of {positions:,} tokens, "
-                f"and the limit is {_MOST_LOGPROBS:,} in all",
+                f"and the limit is {_MAX_LOGPROBS:,} in all",
             )
         return top_k
 

@@ -10,7 +10,7 @@ from typing import Any, Final
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.tokenizer.messages import (
-    MOST_MESSAGES,
+    MAX_MESSAGES,
     SYSTEM_ROLES,
     checked_message,
     content_text,
@@ -29,7 +29,7 @@ def read_turns(messages: Any, template: str) -> list[Turn]:
 
     `developer` becomes `system`, unless the template names that role.
     """
-    if not (given := checks.items("messages", messages, MOST_MESSAGES)):
+    if not (given := checks.items("messages", messages, MAX_MESSAGES)):
         raise InvalidRequestError("messages", "is empty")
     knows_developer = re.search(r"""['"]developer['"]|<\|developer\|>""", template) is not None
     return [_turn(message, knows_developer) for message in given]
@@ -47,7 +47,7 @@ def _turn(message: Any, knows_developer: bool) -> Turn:
         turn["role"] = "system"
     if turn.get("reasoning"):
         turn.setdefault("reasoning_content", turn["reasoning"])
-    if calls := checks.items("messages", turn.pop("tool_calls", None), MOST_MESSAGES):
+    if calls := checks.items("messages", turn.pop("tool_calls", None), MAX_MESSAGES):
         turn["tool_calls"] = [*map(_call, calls)]
     turn.setdefault("content", None if calls else "")
     return {key: turn[key] for key in _KEY_ORDER if key in turn} | turn

@@ -30,7 +30,7 @@ from fd_backends.tokenizer.token_table import TokenTable
 
 logger = logging.getLogger(__name__)
 
-_MOST_DRAFTED_ROWS: Final = 256  # With more, even a GPU is bound by arithmetic, and gains nothing.
+_MAX_DRAFTED_ROWS: Final = 256  # With more, even a GPU is bound by arithmetic, and gains nothing.
 
 
 def max_sampled_rows(
@@ -41,7 +41,7 @@ def max_sampled_rows(
     assert sequences and rows
     if config is None:
         return sequences
-    drafted = min(sequences * config.num_speculative_tokens, _MOST_DRAFTED_ROWS)
+    drafted = min(sequences * config.num_speculative_tokens, _MAX_DRAFTED_ROWS)
     most = min(sequences + drafted, rows, backend.capabilities.limits.max_num_seqs or rows)
     if most < 2:
         raise ConfigError(

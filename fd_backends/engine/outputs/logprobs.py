@@ -20,7 +20,7 @@ Entries = dict[int, Logprob]
 """One position's logprobs: the token itself, then the top ones in order."""
 
 _LOGPROBS_AT_ONCE: Final = 4096
-_MOST_CACHED_TOP_K: Final = 128  # Wider scores would rival a block's keys and values in size.
+_MAX_CACHED_TOP_K: Final = 128  # Wider scores would rival a block's keys and values in size.
 
 
 def to_entries(
@@ -98,7 +98,7 @@ class PromptScores:
     @property
     def cacheable(self) -> bool:
         """Whether the scores are small enough for the prefix cache to keep."""
-        return self.query.top_k <= _MOST_CACHED_TOP_K
+        return self.query.top_k <= _MAX_CACHED_TOP_K
 
     def for_block(self, start: int, end: int) -> BlockScores | None:
         """A copy of one block's scores for the prefix cache, if they are all there."""

@@ -10,15 +10,15 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
 
-_MOST_IDS: Final = 1 << 27  # Each takes a byte, or two with over 256 experts.
+_MAX_IDS: Final = 1 << 27  # Each takes a byte, or two with over 256 experts.
 
 
 def check_volume(layers: ExpertLayers, positions: int) -> None:
     """Refuse a request whose samples together have too many positions to report the experts of."""
-    if (count := positions * len(layers.is_sparse) * layers.top_k) > _MOST_IDS:
+    if (count := positions * len(layers.is_sparse) * layers.top_k) > _MAX_IDS:
         raise InvalidRequestError(
             "return_routed_experts",
-            f"could return {count:,} ids, and the limit is {_MOST_IDS:,}; "
+            f"could return {count:,} ids, and the limit is {_MAX_IDS:,}; "
             "ask for fewer samples, prompts or max_tokens",
         )
 

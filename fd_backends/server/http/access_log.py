@@ -11,13 +11,13 @@ from uvicorn.config import LOGGING_CONFIG
 
 from fd_backends.server.http.errors import ApiError
 
-_MOST_CHARACTERS: Final = 300
+_MAX_CHARACTERS: Final = 300
 _REASON: Final = ContextVar("reason", default="")
 
 
 def note_refusal(refusal: ApiError) -> None:
     """Have the access log say why. uvicorn writes its line in the task that starts the reply."""
-    _REASON.set(" ".join(str(refusal)[:_MOST_CHARACTERS].split()))
+    _REASON.set(" ".join(str(refusal)[:_MAX_CHARACTERS].split()))
 
 
 class _WithReason(logging.Filter):

@@ -20,7 +20,7 @@ from fd_backends.server.http.access_log import note_refusal
 from fd_backends.server.http.errors import SHUTTING_DOWN, ApiError
 from fd_backends.server.http.gil import rest_after
 from fd_backends.server.http.json_limits import check_json_size
-from fd_backends.server.options import MOST_BODY_BYTES
+from fd_backends.server.options import MAX_BODY_BYTES
 from fd_backends.server.protocol.base import Body, validate
 
 _PIECE_BYTES: Final = 1 << 18
@@ -109,8 +109,8 @@ class Connection(Response):
 
         Raises a 413 if the body is too large, and a 408 if it stalls or only trickles in.
         """
-        too_large = ApiError(413, f"the body is larger than {MOST_BODY_BYTES >> 20} MiB")
-        if (self.announced_size or 0) > MOST_BODY_BYTES:
+        too_large = ApiError(413, f"the body is larger than {MAX_BODY_BYTES >> 20} MiB")
+        if (self.announced_size or 0) > MAX_BODY_BYTES:
             raise too_large
         body, more, patience = bytearray(), True, self._timeout
         while more:
@@ -123,7 +123,7 @@ class Connection(Response):
             if message["type"] == "http.disconnect":
                 raise ClientLeftError
             piece, more = message.get("body", b""), message.get("more_body", False)
-            if len(body) + len(piece) > MOST_BODY_BYTES:
+            if len(body) + len(piece) > MAX_BODY_BYTES:
                 raise too_large
             # Waiting uses up the time limit and bytes earn it back, so a trickle is a stall too.
             earned = len(piece) / _SLOWEST_BYTES_PER_SECOND - (time.monotonic() - asked)

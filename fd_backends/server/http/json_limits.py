@@ -15,12 +15,12 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.server.http.errors import ApiError
-from fd_backends.server.options import MOST_BRACKETS
+from fd_backends.server.options import MAX_BRACKETS
 from fd_backends.support.checks import MAX_NESTING
 
 _CHUNK_BYTES: Final = 1 << 18
 _LIMITS: Final = (
-    (b"[{", MOST_BRACKETS, "opening brackets"),
+    (b"[{", MAX_BRACKETS, "opening brackets"),
     (b":", 300_000, "keys"),  # Those of a chat of 150,000 messages.
     (b",", 1 << 21, "values"),  # Twice the token ids of the longest contexts.
 )

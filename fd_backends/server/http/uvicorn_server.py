@@ -16,7 +16,7 @@ from fd_backends.server.http.access_log import log_config
 logger = logging.getLogger(__name__)
 
 _HEADER_SECONDS: Final = 20.0
-_MOST_HEADER_BYTES: Final = 64 << 10
+_MAX_HEADER_BYTES: Final = 64 << 10
 # A client that reuses a connection just as the server closes it gets an error. So this is longer
 # than clients keep idle connections: httpx for 5 s, aiohttp for 15 s, and load balancers for 60 s.
 _KEEP_ALIVE_SECONDS: Final = 75
@@ -49,8 +49,8 @@ class _LimitedProtocol(AutoHTTPProtocol):  # type: ignore[misc, valid-type]
         if self._header_bytes is not None:
             self._header_bytes += len(data)
         super().data_received(data)
-        if (self._header_bytes or 0) > _MOST_HEADER_BYTES and not self.transport.is_closing():
-            self.send_400_response(f"The headers are larger than {_MOST_HEADER_BYTES >> 10} KiB.")
+        if (self._header_bytes or 0) > _MAX_HEADER_BYTES and not self.transport.is_closing():
+            self.send_400_response(f"The headers are larger than {_MAX_HEADER_BYTES >> 10} KiB.")
         self._update_deadline()
 
     def on_message_begin(self) -> None:
@@ -82,7 +82,7 @@ class HttpServer(uvicorn.Server):
                 app,
                 http=_LimitedProtocol,
                 ws="none",
-                h11_max_incomplete_event_size=_MOST_HEADER_BYTES,
+                h11_max_incomplete_event_size=_MAX_HEADER_BYTES,
                 timeout_keep_alive=_KEEP_ALIVE_SECONDS,
                 timeout_graceful_shutdown=drain_seconds + _LAST_REPLY_SECONDS,
                 **options,

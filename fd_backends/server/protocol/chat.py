@@ -27,8 +27,8 @@ from fd_backends.server.protocol.base import (
     only,
 )
 from fd_backends.support import checks
-from fd_backends.tokenizer.messages import MOST_MESSAGES
-from fd_backends.tool_calls.tools import MOST_TOOLS
+from fd_backends.tokenizer.messages import MAX_MESSAGES
+from fd_backends.tool_calls.tools import MAX_TOOLS
 
 TEMPLATE_FIELDS: Final = (
     "chat_template", "chat_template_kwargs", "documents", "add_generation_prompt",
@@ -197,7 +197,7 @@ class AllowedTools(RequestModel):
 
     mode: Literal["auto", "required"] = "auto"
     """Whether one of them must be called."""
-    tools: Annotated[list[NamedToolChoice], Field(max_length=MOST_TOOLS, fail_fast=True)]
+    tools: Annotated[list[NamedToolChoice], Field(max_length=MAX_TOOLS, fail_fast=True)]
     """The functions that the model is shown, and may call."""
 
 
@@ -220,10 +220,10 @@ class ChatFields(RequestModel):
     """The fields that make a prompt from a conversation, in a chat request or for `/tokenize`."""
 
     messages: (
-        Annotated[list[ChatMessage], Field(max_length=MOST_MESSAGES, fail_fast=True)] | None
+        Annotated[list[ChatMessage], Field(max_length=MAX_MESSAGES, fail_fast=True)] | None
     ) = None
     """The conversation. It is required, unless the prompt is given in another field."""
-    tools: Annotated[list[ToolDefinition], Field(max_length=MOST_TOOLS, fail_fast=True)] | None = (
+    tools: Annotated[list[ToolDefinition], Field(max_length=MAX_TOOLS, fail_fast=True)] | None = (
         None
     )
     """The functions that the model may call."""

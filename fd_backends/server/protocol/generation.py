@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, PlainValidator, WithJsonSchema
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.sampling import LogprobsMode
-from fd_backends.server.options import MOST_SAMPLES
+from fd_backends.server.options import MAX_SAMPLES
 from fd_backends.server.protocol.base import (
     UNSUPPORTED,
     CacheSalt,
@@ -69,7 +69,7 @@ class GenerationRequest(RequestModel):
     """The fields that chat completions and completions share."""
 
     # Sampling.
-    n: Annotated[int, Field(ge=1, le=MOST_SAMPLES)] = 1
+    n: Annotated[int, Field(ge=1, le=MAX_SAMPLES)] = 1
     """How many samples to draw for each prompt."""
     best_of: Annotated[int, BeforeValidator(_whole_number_as_integer)] = 1
     """Only 1, or the value of `n`, is accepted."""

@@ -23,8 +23,8 @@ from fd_backends.server.protocol.base import (
 from fd_backends.server.protocol.chat import FunctionDefinition
 from fd_backends.server.protocol.constraints import JsonSchemaFormat
 from fd_backends.support import checks
-from fd_backends.tokenizer.messages import MOST_MESSAGES
-from fd_backends.tool_calls.tools import MOST_TOOLS
+from fd_backends.tokenizer.messages import MAX_MESSAGES
+from fd_backends.tool_calls.tools import MAX_TOOLS
 
 NOTHING_IS_STORED: Final = "this server stores nothing; send the whole conversation in `input`"
 _NEEDED: Final = {
@@ -191,7 +191,7 @@ class NamespaceTool(RequestModel):
     """What its tools are for, for the model to read."""
     tools: Annotated[
         list[Annotated[_Function | _Custom, Discriminator(_kind_of_member)]],
-        Field(max_length=MOST_TOOLS, fail_fast=True),
+        Field(max_length=MAX_TOOLS, fail_fast=True),
     ] = Field(default_factory=list)
     """Its functions and custom tools."""
 
@@ -247,7 +247,7 @@ class ToolSelection(RequestModel):
     """The function that must be called."""
     namespace: str | None = None
     """The namespace that it stands in, if several tools have that name."""
-    tools: Annotated[list[ChosenFunction], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
+    tools: Annotated[list[ChosenFunction], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(
         default_factory=list
     )
     """The functions that the model is shown, and may call."""
@@ -312,13 +312,13 @@ class ResponsesRequest(RequestModel):
 
     input: Annotated[
         Annotated[str, Tag(AS_TEXT)]
-        | Annotated[list[InputItem], Field(max_length=MOST_MESSAGES, fail_fast=True), Tag(AS_LIST)],
+        | Annotated[list[InputItem], Field(max_length=MAX_MESSAGES, fail_fast=True), Tag(AS_LIST)],
         Discriminator(lambda value: AS_LIST if isinstance(value, list) else AS_TEXT),
     ] = Field(default_factory=list)
     """What the user says, or the conversation's items. It is required without `instructions`."""
     instructions: str | None = None
     """A system message, which comes before `input`."""
-    tools: Annotated[list[_Tool], Field(max_length=MOST_TOOLS, fail_fast=True)] = Field(
+    tools: Annotated[list[_Tool], Field(max_length=MAX_TOOLS, fail_fast=True)] = Field(
         default_factory=list
     )
     """The functions that the model may call."""

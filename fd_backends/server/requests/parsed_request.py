@@ -10,16 +10,16 @@ from typing import Any
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, Request
-from fd_backends.engine.fronts.translation import translate
+from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.chat import Chat, rendered_by_caller
 from fd_backends.engine.outputs import routed_experts
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.options import (
+    MAX_EDITS,
+    MAX_LOGPROBS,
     MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
-    MOST_EDITS,
-    MOST_LOGPROBS,
     ServerOptions,
 )
 from fd_backends.server.protocol.base import MISSING
@@ -199,7 +199,7 @@ class RequestParser:
         """The `max_tokens` of a chat that gives none, if its logprobs could exceed their limit."""
         if parsed.logprobs is None:
             return {}
-        room = MOST_LOGPROBS // parsed.samples
+        room = MAX_LOGPROBS // parsed.samples
         if parsed.prompt_logprobs is not None:
             room -= prompt_length * (parsed.prompt_logprobs + 1)
         most = max(1, room // (parsed.logprobs + 1))
@@ -265,9 +265,9 @@ class RequestParser:
         """Refuse a request whose edits or whose reply would be too large."""
         positions = 0
         edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
-        if edits * len(prompts) > MOST_EDITS:
+        if edits * len(prompts) > MAX_EDITS:
             raise InvalidRequestError(
-                "logit_bias", f"with stop_token_ids, over all prompts it exceeds {MOST_EDITS:,} ids"
+                "logit_bias", f"with stop_token_ids, over all prompts it exceeds {MAX_EDITS:,} ids"
             )
         length, volumes = self._engine.max_sequence_length, {"logprobs": 0, "prompt_logprobs": 0}
         if (wanted := params.max_tokens) is None:
@@ -281,10 +281,10 @@ class RequestParser:
                     volumes["logprobs" if echo else name] += params.n * count * (top + 1)
         if params.return_routed_experts and (layers := self._engine.expert_layers):
             routed_experts.check_volume(layers, positions)
-        if (volume := sum(volumes.values())) > MOST_LOGPROBS:
+        if (volume := sum(volumes.values())) > MAX_LOGPROBS:
             raise InvalidRequestError(
                 max(volumes, key=volumes.__getitem__),
-                f"the reply could hold {volume:,} logprobs, and the limit is {MOST_LOGPROBS:,}; "
+                f"the reply could hold {volume:,} logprobs, and the limit is {MAX_LOGPROBS:,}; "
                 "ask for fewer top tokens, prompts, samples or max_tokens",
             )
 

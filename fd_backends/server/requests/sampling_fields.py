@@ -6,7 +6,7 @@ from collections.abc import Collection
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.engine.fronts.translation import processors_for
+from fd_backends.engine.entrypoints.translation import processors_for
 from fd_backends.server.protocol.generation import GenerationRequest
 from fd_backends.support import checks
 

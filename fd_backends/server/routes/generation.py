@@ -14,10 +14,10 @@ import msgspec
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, RequestOutput
+from fd_backends.server.http.body_pools import BodyPools
 from fd_backends.server.http.connection import Connection, parse
 from fd_backends.server.http.errors import ApiError
 from fd_backends.server.http.gil import SWITCHING
-from fd_backends.server.http.lanes import Lanes
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.base import Body
 from fd_backends.server.replies.writer import ReplyWriter
@@ -27,9 +27,9 @@ from fd_backends.server.stepping import Mailbox, Stepping
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
 
-_MOST_VALUES_ON_THE_LOOP: Final = 1024
+_MAX_VALUES_ON_THE_LOOP: Final = 1024
 _SMALL_REPLY_BYTES: Final = 256 << 10
-_MOST_UNSENT_BYTES: Final = 256 << 20
+_MAX_UNSENT_BYTES: Final = 256 << 20
 
 
 class Service:
@@ -41,16 +41,16 @@ class Service:
         self._options = options
         self._num_reserved = 0
         self._unsent_bytes = 0
-        self._lanes = Lanes()
+        self._pools = BodyPools()
 
     async def prepare(self, connection: Connection, work: Callable[[bytearray], _T]) -> _T:
-        """Read a request's body, and run `work` on it in a thread of the lane for its size."""
+        """Read a request's body, and run `work` on it in a thread of the pool for its size."""
 
         async def read_and_work() -> _T:
-            with self._lanes.of(connection.announced_size).admit() as make_room:
+            with self._pools.of(connection.announced_size).admit() as make_room:
                 body = await connection.read_body(make_room)
                 with SWITCHING.frequent():
-                    return await self._lanes.of(len(body)).run(partial(work, body))
+                    return await self._pools.of(len(body)).run(partial(work, body))
 
         try:
             return await self.stepping.unless_ended(read_and_work())
@@ -66,7 +66,7 @@ class Service:
                 reply = await self.prepare(
                     connection, lambda body: msgspec.json.encode(compute(parse(model, body)))
                 )
-                if len(reply) > _SMALL_REPLY_BYTES and self._unsent_bytes > _MOST_UNSENT_BYTES:
+                if len(reply) > _SMALL_REPLY_BYTES and self._unsent_bytes > _MAX_UNSENT_BYTES:
                     del reply
                     raise ApiError(429, "too many large replies are unread; try again later")
                 self._unsent_bytes += len(reply)
@@ -177,7 +177,7 @@ async def _encode_next(
 ) -> bytes:
     """Wait for a request's next outputs, and encode them: in another thread, if they are many."""
     outputs = await mailbox.take()
-    if writer.count_values(outputs) <= _MOST_VALUES_ON_THE_LOOP:
+    if writer.count_values(outputs) <= _MAX_VALUES_ON_THE_LOOP:
         return encode(outputs)
 
     def encode_and_free() -> bytes:

@@ -13,7 +13,7 @@ from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRe
 from fd_backends.server.requests.messages import read_chat
 from fd_backends.server.requests.sampling_fields import token_ids
 
-_MOST_DETOKENIZED_BYTES: Final = 16 << 20
+_MAX_DETOKENIZED_BYTES: Final = 16 << 20
 
 
 def tokenize(engine: Engine, options: ServerOptions, body: TokenizeRequest) -> dict[str, Any]:
@@ -48,9 +48,9 @@ def detokenize(engine: Engine, body: DetokenizeRequest) -> dict[str, str]:
     with rest_after():
         ids = token_ids("tokens", body.tokens, engine.vocab_size)
     pieces = engine.tokenizer.table.pieces
-    if (size := sum(len(pieces[id_]) for id_ in ids)) > _MOST_DETOKENIZED_BYTES:
+    if (size := sum(len(pieces[id_]) for id_ in ids)) > _MAX_DETOKENIZED_BYTES:
         raise InvalidRequestError(
-            "tokens", f"stand for {size:,} bytes, and the limit is {_MOST_DETOKENIZED_BYTES:,}"
+            "tokens", f"stand for {size:,} bytes, and the limit is {_MAX_DETOKENIZED_BYTES:,}"
         )
     return {"prompt": engine.tokenizer.decode(ids)}
 

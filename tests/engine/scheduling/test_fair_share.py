@@ -6,7 +6,7 @@ import pytest
 
 from fd_backends import SamplingParams
 from fd_backends.contract import FreeMemory
-from fd_backends.engine.output_queues import BlockingOutputQueue
+from fd_backends.engine.outputs.queues import BlockingOutputQueue
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.runner import OpsRunner
 from tests.scripted import drain

@@ -1,4 +1,4 @@
-"""`Residency`: where the weights and the cache are, through sleep, wake-up and weight updates."""
+"""`SleepState`: where the weights and the cache are, through sleep, wake-up and weight updates."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _REST_SECONDS: Final = 1.0
 _PREFIX_SECONDS: Final = 600.0  # A chat's next turn should still find its prefix.
 
 
-class Residency:
+class SleepState:
     """Moves the weights and the cache on and off the device. No request may run meanwhile."""
 
     def __init__(self, started: Started) -> None:

@@ -7,16 +7,16 @@ from typing import Any, cast
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine.engine import Engine
-from fd_backends.engine.foreign_options import check_foreign_arguments
-from fd_backends.engine.fronts.arguments import Params, prepare_each
-from fd_backends.engine.fronts.tokenization import Tokenization
-from fd_backends.engine.fronts.translation import translate
+from fd_backends.engine.entrypoints.arguments import Params, prepare_each
+from fd_backends.engine.entrypoints.foreign_options import check_foreign_arguments
+from fd_backends.engine.entrypoints.tokenization import Tokenization
+from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.chat import render_conversation
 from fd_backends.engine.inputs.chat_options import CHAT_OPTIONS, ChatOptions
 from fd_backends.engine.inputs.request import Request, report_tool_calls, unwrap_answers
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
-from fd_backends.tool_calls.tools import MOST_TOOLS
+from fd_backends.tool_calls.tools import MAX_TOOLS
 
 Conversation = Sequence[Mapping[str, Any]]
 
@@ -47,7 +47,7 @@ def prepare_chats(
     if (asked := Tokenization.read(tokenization_kwargs)).add_special_tokens:
         raise InvalidRequestError("add_special_tokens", "must be False: the template writes them")
     # An iterator of tools must serve every conversation.
-    options = options | {"tools": checks.items("tools", options.get("tools"), MOST_TOOLS)}
+    options = options | {"tools": checks.items("tools", options.get("tools"), MAX_TOOLS)}
 
     def prepare(conversation: Any, own: SamplingParams) -> Request:
         own = asked.applied_to(own)

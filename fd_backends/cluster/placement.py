@@ -1,4 +1,4 @@
-"""`Workers`: the Ray that runs some engines, and what each of them asks it for."""
+"""`Placement`: the Ray that runs some engines, and what each of them asks it for."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ _NUMBERED: Final = "RAY_custom_unit_instance_resources"
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Workers:
+class Placement:
     """Describes the engines to run on Ray: their number, their model and what each needs."""
 
     count: int
@@ -65,7 +65,7 @@ class Workers:
         return Engine(self.model, dataclasses.replace(self.options, device=ids[0]))
 
 
-def _start_local_ray(backend: Backend, devices: int, workers: Workers) -> None:
+def _start_local_ray(backend: Backend, devices: int, placement: Placement) -> None:
     """On the loopback alone. It sends nothing anywhere, and has no dashboard."""
     os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # On any system, this binds it there.
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
@@ -82,7 +82,7 @@ def _start_local_ray(backend: Backend, devices: int, workers: Workers) -> None:
     with mock.patch.object(ray._private.node.Node, "start_api_server"):
         ray.init(
             address="local",
-            num_cpus=workers.count * workers.cpus + 1,
+            num_cpus=placement.count * placement.cpus + 1,
             num_gpus=devices * (backend.ray_resource == "GPU"),
             resources=own,
             object_store_memory=1 << 29,
@@ -109,18 +109,18 @@ def _absolute(name: Any) -> Any:
     return str(Path(name).resolve()) if isinstance(name, str) and Path(name).is_dir() else name
 
 
-def _warn_of_shortage(workers: Workers, there: Mapping[str, float]) -> None:
+def _warn_of_shortage(placement: Placement, there: Mapping[str, float]) -> None:
     """It is no error, since a cluster may grow."""
-    each = {workers.resource: workers.options.tensor_parallel_size, "CPU": workers.cpus}
+    each = {placement.resource: placement.options.tensor_parallel_size, "CPU": placement.cpus}
     for name, amount in each.items():
-        if (needed := workers.count * amount) > (found := there.get(name, 0)):
+        if (needed := placement.count * amount) > (found := there.get(name, 0)):
             logger.warning("waiting for nodes: %d %s are needed, of %g", needed, name, found)
 
 
 @contextlib.contextmanager
 def on_ray(
     model: str, options: EngineOptions, count: int, address: str | None
-) -> Iterator[Workers]:
+) -> Iterator[Placement]:
     """Join the cluster at `address`, or start one on this machine."""
     if importlib.util.find_spec("ray") is None:
         raise ConfigError("--replicas and --ray-address need Ray. In a clone: pip install '.[ray]'")
@@ -132,7 +132,7 @@ def on_ray(
     shared = 1 if address or backend.ray_resource != "CPU" else usable_cpus() // count
     cpus = options.num_threads or max(1, shared)
     threads = cpus if Feature.NUM_THREADS in backend.capabilities.features else options.num_threads
-    workers = Workers(
+    placement = Placement(
         count=count,
         model=_absolute(model),
         options=dataclasses.replace(
@@ -150,15 +150,15 @@ def on_ray(
     if address:  # Ray would try a wrong one 20 times, for about 40 s each.
         os.environ.setdefault("RAY_NUM_REDIS_GET_RETRIES", "1")
     else:
-        _start_local_ray(backend, devices, workers)
+        _start_local_ray(backend, devices, placement)
     import ray
 
     with contextlib.redirect_stdout(sys.stderr):  # Ray prints there when a worker dies.
         try:
             if address:
                 ray.init(address=address, logging_level=logging.ERROR)
-                _warn_of_shortage(workers, ray.cluster_resources())
-            yield workers
+                _warn_of_shortage(placement, ray.cluster_resources())
+            yield placement
         except ray.exceptions.RayError as error:
             raise EngineError(f"a Ray worker failed: {last_line(str(error))}") from error
         finally:

@@ -31,7 +31,7 @@ from fd_backends import (
     UnsupportedError,
 )
 from fd_backends.cli.app import app
-from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
+from fd_backends.engine.entrypoints.foreign_options import FOREIGN_OPTIONS
 from tests.scripted import say
 from tests.server.conftest import running
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ConfigError
-from fd_backends.engine.foreign_options import FOREIGN_OPTIONS
+from fd_backends.engine.entrypoints.foreign_options import FOREIGN_OPTIONS
 from fd_backends.engine.options import EngineOptions
 from fd_backends.support.text_files import read_text
 

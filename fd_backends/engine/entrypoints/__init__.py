@@ -1,0 +1,1 @@
+"""What callers hold: `LLM` and `AsyncLLM`, and the reading of their arguments."""
