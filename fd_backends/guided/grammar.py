@@ -11,7 +11,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from fd_backends.contract import Ints
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 
 
 class GrammarError(Exception):

@@ -35,7 +35,7 @@ def start_daemon(name: str, work: Callable[[], object]) -> threading.Thread:
 
 
 def demote(thread: threading.Thread) -> None:
-    """Leave a thread of `Workers` that runs away only the CPU time that nothing else wants.
+    """Leave a pool's thread that runs away only the CPU time that nothing else wants.
 
     It ends after its job, because a priority cannot be raised again. Only Linux can do this.
     """
@@ -58,7 +58,7 @@ def run_into(future: Future[_T], job: Callable[[], _T]) -> None:
         future.set_exception(error)
 
 
-class Workers:
+class DaemonThreadPool:
     """Runs jobs in order on up to `limit` threads, which start on demand and end when idle."""
 
     def __init__(self, name: str, limit: int) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from fd_backends.contract import Ints, hookimpl
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 from fd_backends.sampling.hooks import Edits, Observer, Processor, SampledToken, SequenceView
 from fd_backends.support import checks
 

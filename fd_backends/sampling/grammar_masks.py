@@ -8,7 +8,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from fd_backends.contract import Bools, Ints
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 from fd_backends.sampling.state import SamplingState
 from fd_backends.sampling.thinking import Phase
 

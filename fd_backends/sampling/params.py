@@ -19,8 +19,8 @@ LogprobsMode = Literal[
 ]
 
 # Within these bounds no finite logit of a real model overflows float32.
-_LEAST_TEMPERATURE: Final = 1e-20
-_MOST_BIAS: Final = 1e4
+_MIN_TEMPERATURE: Final = 1e-20
+_MAX_BIAS: Final = 1e4
 _MAX_IDS: Final = 1 << 20
 # These bound what a sample adds to each step.
 _MAX_BIASES: Final = 4096
@@ -164,8 +164,8 @@ def _check_together(params: SamplingParams) -> None:
 
 
 def _temperature(field: str, value: Any) -> float:
-    if 0 < (temperature := checks.number(field, value, 0, 1e6)) < _LEAST_TEMPERATURE:
-        raise checks.refuse(field, f"0 or at least {_LEAST_TEMPERATURE}", value)
+    if 0 < (temperature := checks.number(field, value, 0, 1e6)) < _MIN_TEMPERATURE:
+        raise checks.refuse(field, f"0 or at least {_MIN_TEMPERATURE}", value)
     return temperature
 
 
@@ -177,7 +177,7 @@ def _logit_bias(field: str, value: Any) -> dict[int, float]:
     if not isinstance(value, Mapping):
         raise checks.refuse(field, "a dict from token id to bias", value)
     return {
-        checks.integer(field, token, 0): checks.number(field, bias, -_MOST_BIAS, _MOST_BIAS)
+        checks.integer(field, token, 0): checks.number(field, bias, -_MAX_BIAS, _MAX_BIAS)
         for token, bias in checks.items(field, value.items(), _MAX_BIASES)
     }
 

@@ -10,7 +10,7 @@ from typing import Any, Final, overload
 import numpy as np
 
 from fd_backends.contract import Floats, Ints
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.builtin import FixedEdits
 from fd_backends.sampling.history import History

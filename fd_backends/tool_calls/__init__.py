@@ -1,5 +1,6 @@
 """Tool calls, in the format that each model family's chat template teaches.
 
 `formats` holds the formats as data, and `detection` chooses one. `conversation` brings tools and
-earlier calls into the prompt, `grammar` makes new calls valid, and `parser` finds them in a reply.
+earlier calls into the prompt. From the `CallRules` in `tools`, `fd_backends.guided` makes the
+grammar that keeps new calls valid, and `parser` finds them in a reply.
 """

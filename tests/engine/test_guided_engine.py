@@ -10,7 +10,7 @@ from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.guided.compiling import compiler
-from fd_backends.guided.compiling.routing import Router
+from fd_backends.guided.compiling.engine_choice import EngineChooser
 from fd_backends.guided.engines import guidance_engine, xgrammar_engine
 from fd_backends.guided.masks import filling as masks
 from fd_backends.guided.masks import guide
@@ -176,7 +176,7 @@ def test_slow_grammar_stalls_nobody_and_then_gives_the_same_reply(
     engine.prepare(OFF, quick).wait()
     monkeypatch.setattr(guide, "MASK_SECONDS", 1e9)
     if slow == "compile":
-        hold_up(monkeypatch, Router, "compile", gate)
+        hold_up(monkeypatch, EngineChooser, "compile", gate)
     request = engine.prepare(OFF, params, request_id="slow")
     if slow == "mask":
         request.wait()
@@ -202,7 +202,7 @@ def test_grammar_past_its_time_fails_alone(llm, monkeypatch, gate):
     assert healthy.outputs[0] == reply(llm, PLAIN)
 
     monkeypatch.setattr(compiler, "COMPILE_SECONDS", 0.05)
-    hold_up(monkeypatch, Router, "compile", gate)
+    hold_up(monkeypatch, EngineChooser, "compile", gate)
     with pytest.raises(InvalidRequestError, match="compiling it took more than"):
         llm.generate(OFF, SamplingParams(guided_decoding=Guided(regex="b+")))
 
@@ -231,11 +231,11 @@ def test_a_steps_masks_come_from_one_call_into_the_runners_own_memory(llm, monke
     results = llm.generate([OFF] * 4, [params[0], PLAIN, *params[1:]])
     assert [results[number].outputs[0] for number in (0, 2, 3)] == expected
     # Each guide makes its first mask by itself, and with SentencePiece its second too.
-    solo = 1 + llm.engine.tokenizer.table.drops_first_space
-    (words, rows), given = filled[0], uploaded[solo]
+    unbatched = 1 + llm.engine.tokenizer.table.drops_first_space
+    (words, rows), given = filled[0], uploaded[unbatched]
     assert (rows, given.rows.tolist()) == ([0, 1, 2], [0, 2, 3])
     assert np.shares_memory(given.words, words)
-    assert len(filled) == len(uploaded) - solo
+    assert len(filled) == len(uploaded) - unbatched
 
 
 @pytest.mark.parametrize("overlap", [False, True])

@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 
 from fd_backends import GuidedDecodingParams
+from fd_backends.guided import bitmask
 from fd_backends.guided.compiling.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Vocabulary
-from fd_backends.guided.masks import bitmask, guide
 from fd_backends.guided.masks import filling as masks
+from fd_backends.guided.masks import guide
 from fd_backends.guided.masks.guide import Guide, accepts, next_tokens
 from fd_backends.guided.params import constraint_of
 

@@ -17,7 +17,8 @@ import pytest
 
 from fd_backends import GuidedDecodingParams, InvalidRequestError
 from fd_backends.guided import threads as workers
-from fd_backends.guided.compiling import checking, compiler
+from fd_backends.guided.compiling import compiler
+from fd_backends.guided.compiling import reply_checker as checking
 from fd_backends.guided.compiling.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Grammar
 from fd_backends.guided.isolation.fork_server import ForkServer

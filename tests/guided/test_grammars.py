@@ -1,4 +1,4 @@
-"""Constraints without a model: routing, limits, and seeded random walks under the mask."""
+"""Constraints without a model: engines, limits, and seeded random walks under the mask."""
 
 import enum
 import json

@@ -18,7 +18,7 @@ import pytest
 from fd_backends.cli import serve as serve_command
 from fd_backends.cli.flag_aliases import resolve_aliases
 from fd_backends.engine.loop import EngineLoop
-from fd_backends.guided.compiling.routing import Router
+from fd_backends.guided.compiling.engine_choice import Router
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MAX_BODY_BYTES
 from tests.levels import CI

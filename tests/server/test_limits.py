@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fd_backends import InvalidRequestError
-from fd_backends.guided.compiling.routing import Router
+from fd_backends.guided.compiling.engine_choice import Router
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.http import body_pools, json_limits
 from fd_backends.server.http import uvicorn_server as http_server

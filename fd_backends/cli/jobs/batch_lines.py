@@ -55,9 +55,9 @@ def prepare(
     from fd_backends.server.protocol import generation, responses
     from fd_backends.server.protocol.base import validate
     from fd_backends.server.replies import writer as replies
+    from fd_backends.server.replies.responses import ResponseWriter
     from fd_backends.server.requests.parsed_request import RequestParser
-    from fd_backends.server.responses.request import read_response_request
-    from fd_backends.server.responses.writer import ResponseWriter
+    from fd_backends.server.requests.responses import read_response_request
 
     checks.one_of("method", line.fields.get("method", "POST"), ["POST"])
     url = checks.one_of("url", line.fields.get("url"), (_CHAT, _COMPLETION, _RESPONSE))

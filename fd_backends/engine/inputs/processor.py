@@ -22,9 +22,8 @@ from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
-from fd_backends.guided import GuidedDecodingParams
+from fd_backends.guided import GuidedDecodingParams, bitmask
 from fd_backends.guided.grammar import Vocabulary
-from fd_backends.guided.masks import bitmask
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
 from fd_backends.sampling.hook_calls import HookError, make_hooks

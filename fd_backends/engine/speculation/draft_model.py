@@ -24,7 +24,7 @@ from fd_backends.contract import (
 from fd_backends.engine.execution.batching import ints, lay_out
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.speculation.draft import Draft, Drafter, Guess
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 from fd_backends.sampling.plan import build_plan, make_query
 from fd_backends.sampling.settings import RowQuery
 from fd_backends.sampling.state import SamplingState

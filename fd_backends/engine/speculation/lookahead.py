@@ -16,7 +16,7 @@ import numpy as np
 from fd_backends.contract import Ints
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.speculation.draft import Draft, Guess
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 from fd_backends.guided.masks.filling import MaskFiller
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.grammar_masks import apply_stop_rules

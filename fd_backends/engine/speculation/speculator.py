@@ -15,7 +15,7 @@ from fd_backends.engine.speculation.config import SpeculativeConfig
 from fd_backends.engine.speculation.costs import Payoff, StepCosts
 from fd_backends.engine.speculation.draft import Draft, Drafter, Guess
 from fd_backends.engine.speculation.lookahead import GrammarLookahead, forced_guesses
-from fd_backends.guided.masks import bitmask
+from fd_backends.guided import bitmask
 
 _ANY_GUESS: Final = Guess(-1, "any", prior=0.7)
 """Stands for a guess that the drafter has yet to make."""

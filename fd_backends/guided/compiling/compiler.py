@@ -19,14 +19,14 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Final
 
-from fd_backends.guided.compiling import jobs
-from fd_backends.guided.compiling.checking import ReplyChecker
-from fd_backends.guided.compiling.routing import Router
-from fd_backends.guided.engines.recipe import Recipe
+from fd_backends.guided.compiling import in_worker
+from fd_backends.guided.compiling.engine_choice import EngineChooser
+from fd_backends.guided.compiling.reply_checker import ReplyChecker
+from fd_backends.guided.engines.prepared import PreparedGrammar
 from fd_backends.guided.grammar import Grammar, GrammarError, Vocabulary, one_line
 from fd_backends.guided.isolation.pool import Job, ProcessPool
 from fd_backends.guided.params import Constraint
-from fd_backends.guided.threads import Workers, run_into, start_daemon
+from fd_backends.guided.threads import DaemonThreadPool, run_into, start_daemon
 
 logger = logging.getLogger(__name__)
 
@@ -53,10 +53,10 @@ class GrammarCompiler:
     def __init__(self, vocabulary: Vocabulary, backend: str) -> None:
         self.vocabulary = vocabulary
         self._backend = backend
-        self._router = Router(vocabulary, backend)
+        self._chooser = EngineChooser(vocabulary, backend)
         self._processes = ProcessPool(WORKER_MEMORY)
         self._checker = ReplyChecker(self._processes)
-        self._threads: dict[str, Workers] = {}
+        self._threads: dict[str, DaemonThreadPool] = {}
         self._lock = threading.Lock()
         self._cache: OrderedDict[Constraint, Future[Grammar]] = OrderedDict()
         self._charges: dict[Constraint, int] = {}
@@ -74,11 +74,11 @@ class GrammarCompiler:
             future.set_running_or_notify_cancel()  # Requests share it, so none may cancel it.
             self._charge(constraint, 0)
         if _is_trivial(constraint, self._backend):
-            plan = partial(jobs.plan, constraint, self._backend)
+            plan = partial(in_worker.plan, constraint, self._backend)
             self._compile_on(constraint.kind, constraint, plan, future)
         else:
             job = Job(
-                function=jobs.plan,
+                function=in_worker.plan,
                 arguments=(constraint, self._backend),
                 size=len(constraint.source),
                 group=constraint,
@@ -107,9 +107,9 @@ class GrammarCompiler:
         self._charges.pop(constraint, None)
 
     def _after_trial(
-        self, constraint: Constraint, outcome: Recipe | str, future: Future[Grammar]
+        self, constraint: Constraint, outcome: PreparedGrammar | str, future: Future[Grammar]
     ) -> None:
-        if isinstance(outcome, Recipe):
+        if isinstance(outcome, PreparedGrammar):
             queue = f"{outcome.engine}-{'slow' if outcome.seconds > _QUICK_SECONDS else 'quick'}"
             self._compile_on(queue, constraint, lambda: outcome, future)
             return
@@ -122,14 +122,16 @@ class GrammarCompiler:
         self,
         queue: str,
         constraint: Constraint,
-        plan: Callable[[], Recipe | str],
+        plan: Callable[[], PreparedGrammar | str],
         future: Future[Grammar],
     ) -> None:
         """Each queue has its own threads, so that loading one engine delays only its grammars."""
-        threads = self._threads.setdefault(queue, Workers("fd-backends-compile", limit=2))
+        threads = self._threads.setdefault(queue, DaemonThreadPool("fd-backends-compile", limit=2))
         threads.submit(lambda: run_into(future, lambda: self._supervise(constraint, plan)))
 
-    def _supervise(self, constraint: Constraint, plan: Callable[[], Recipe | str]) -> Grammar:
+    def _supervise(
+        self, constraint: Constraint, plan: Callable[[], PreparedGrammar | str]
+    ) -> Grammar:
         outcome: Future[Grammar] = Future()
         start_daemon(
             "fd-backends-compile",
@@ -151,13 +153,15 @@ class GrammarCompiler:
             logger.warning("%s: %s", constraint.field, warning)
         return grammar
 
-    def _build(self, constraint: Constraint, recipe: Recipe | str) -> Grammar:
-        if isinstance(recipe, str):
-            raise GrammarError(recipe)
-        grammar = self._router.compile(recipe)
+    def _build(self, constraint: Constraint, prepared: PreparedGrammar | str) -> Grammar:
+        if isinstance(prepared, str):
+            raise GrammarError(prepared)
+        grammar = self._chooser.compile(prepared)
         with self._lock:
-            self._charge(constraint, 0 if _is_trivial(constraint, self._backend) else recipe.memory)
-        return dataclasses.replace(grammar, check=self._checker.for_grammar(constraint, recipe))
+            self._charge(
+                constraint, 0 if _is_trivial(constraint, self._backend) else prepared.memory
+            )
+        return dataclasses.replace(grammar, check=self._checker.for_grammar(constraint, prepared))
 
 
 def _is_trivial(constraint: Constraint, backend: str) -> bool:

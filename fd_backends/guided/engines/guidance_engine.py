@@ -11,7 +11,7 @@ import llguidance
 import llguidance.numpy
 
 from fd_backends.contract import Ints
-from fd_backends.guided.engines.recipe import Source
+from fd_backends.guided.engines.prepared import GrammarSource
 from fd_backends.guided.grammar import (
     Batcher,
     GrammarError,
@@ -19,8 +19,8 @@ from fd_backends.guided.grammar import (
     UnsatisfiableError,
     Vocabulary,
 )
+from fd_backends.guided.lark.calls import literal
 from fd_backends.guided.schema.patterns import to_rust
-from fd_backends.tool_calls.lark_rules import literal
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
@@ -107,19 +107,19 @@ class Guidance:
             max_lexer_states=1_000_000,
         )
 
-    def json(self, schema: Any, max_whitespace: int) -> Source:
+    def json(self, schema: Any, max_whitespace: int) -> GrammarSource:
         """Write the source for a JSON schema, with runs of whitespace up to `max_whitespace`."""
         return _source(f"start: {_json(schema, max_whitespace)}")
 
-    def regex(self, pattern: str) -> Source:
+    def regex(self, pattern: str) -> GrammarSource:
         """Write the source for a pattern that the whole reply must match."""
         return _source(f"start: /{llguidance.regex_to_lark(to_rust(pattern), '')}/")
 
-    def choice(self, choices: list[str]) -> Source:
+    def choice(self, choices: list[str]) -> GrammarSource:
         """Write the source for a list of the replies that are allowed."""
         return _source(f"start: CHOICE\nCHOICE: {' | '.join(map(literal, choices))}")
 
-    def format(self, format_: Any, max_whitespace: int) -> Source:
+    def format(self, format_: Any, max_whitespace: int) -> GrammarSource:
         """Write the source for the `format` of a structural tag that `is_simple`."""
         write = _json_or_tags if format_["type"] == "or" else _triggered_tags
         return _source("\n".join(write(format_, max_whitespace)))
@@ -129,7 +129,7 @@ class Guidance:
         options = {"whitespace_flexible": False}
         return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
 
-    def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
+    def compile(self, source: GrammarSource, *, after_space: bool = False) -> Callable[[], Matcher]:
         """Compile a source into a factory of matchers. `after_space` puts one space before it."""
         grammar = _HEADER + source.text
         if after_space:
@@ -141,8 +141,8 @@ class Guidance:
         return lambda: _Matcher(first.deep_copy())
 
 
-def _source(lark: str) -> Source:
-    return Source("lark", lark)
+def _source(lark: str) -> GrammarSource:
+    return GrammarSource("lark", lark)
 
 
 def _triggered_tags(format_: Any, max_whitespace: int) -> list[str]:

@@ -15,8 +15,7 @@ os.environ.setdefault("TVM_FFI_DISABLE_TORCH_C_DLPACK", "1")
 import xgrammar
 
 from fd_backends.contract import Ints
-from fd_backends.guided.engines.ebnf_to_lark import to_lark
-from fd_backends.guided.engines.recipe import Source
+from fd_backends.guided.engines.prepared import GrammarSource
 from fd_backends.guided.grammar import (
     Batcher,
     GrammarError,
@@ -24,6 +23,7 @@ from fd_backends.guided.grammar import (
     UnsatisfiableError,
     Vocabulary,
 )
+from fd_backends.guided.lark.from_ebnf import to_lark
 from fd_backends.guided.schema.literals import LongEnums, trie
 from fd_backends.guided.schema.tightening import tightened_for_xgrammar
 
@@ -80,38 +80,38 @@ class Xgrammar:
             stop_token_ids=[vocabulary.end],
         )
 
-    def json(self, schema: Any, max_whitespace: int) -> Source:
+    def json(self, schema: Any, max_whitespace: int) -> GrammarSource:
         """Write the source for a JSON schema, with runs of whitespace up to `max_whitespace`."""
         return _with_tries(
-            lambda change: Source("json_schema", _dumps(change(schema)), max_whitespace)
+            lambda change: GrammarSource("json_schema", _dumps(change(schema)), max_whitespace)
         )
 
-    def regex(self, pattern: str) -> Source:
+    def regex(self, pattern: str) -> GrammarSource:
         """Write the source for a pattern that the whole reply must match."""
-        return Source("regex", pattern)
+        return GrammarSource("regex", pattern)
 
-    def choice(self, choices: list[str]) -> Source:
+    def choice(self, choices: list[str]) -> GrammarSource:
         """Write the source for a list of the replies that are allowed."""
-        return Source("ebnf", trie("root", choices))
+        return GrammarSource("ebnf", trie("root", choices))
 
-    def ebnf(self, text: str) -> Source:
+    def ebnf(self, text: str) -> GrammarSource:
         """Write the source for an EBNF grammar that starts at the rule `root`."""
         with _as_grammar_errors():
             _require_an_end(xgrammar.Grammar.from_ebnf(text))
-        return Source("ebnf", text)
+        return GrammarSource("ebnf", text)
 
-    def format(self, format_: Any) -> Source:
+    def format(self, format_: Any) -> GrammarSource:
         """Write the source for the `format` of a structural tag."""
         return _with_tries(
-            lambda change: Source("structural_tag", _dumps(_map_schemas(format_, change)))
+            lambda change: GrammarSource("structural_tag", _dumps(_map_schemas(format_, change)))
         )
 
-    def as_lark(self, source: Source) -> Source:
+    def as_lark(self, source: GrammarSource) -> GrammarSource:
         """Translate one of these sources for llguidance."""
         with _as_grammar_errors():
-            return Source("lark", to_lark(_parse(source)))
+            return GrammarSource("lark", to_lark(_parse(source)))
 
-    def compile(self, source: Source, *, after_space: bool = False) -> Callable[[], Matcher]:
+    def compile(self, source: GrammarSource, *, after_space: bool = False) -> Callable[[], Matcher]:
         """Compile a source into a factory of matchers. `after_space` puts one space before it."""
         # Dynamic compilation leaves each state's token table until a reply first reaches it.
         compiler = xgrammar.GrammarCompiler(
@@ -147,7 +147,7 @@ def _tag(format_: str, after_space: bool = False) -> str:
     return f'{{"type": "structural_tag", "format": {format_}}}'
 
 
-def _parse(source: Source) -> xgrammar.Grammar:
+def _parse(source: GrammarSource) -> xgrammar.Grammar:
     if source.form == "json_schema":
         return xgrammar.Grammar.from_json_schema(
             source.text, max_whitespace_cnt=source.max_whitespace
@@ -171,7 +171,7 @@ def _map_schemas(node: Any, change: Callable[[Any], Any]) -> Any:
     }
 
 
-def _with_tries(write: Callable[[Callable[[Any], Any]], Source]) -> Source:
+def _with_tries(write: Callable[[Callable[[Any], Any]], GrammarSource]) -> GrammarSource:
     """Return the source that `write` makes of tightened schemas, with a trie for each long enum."""
     enums = LongEnums()
     source = write(lambda schema: enums.take_out(tightened_for_xgrammar(schema)))
@@ -179,7 +179,7 @@ def _with_tries(write: Callable[[Callable[[Any], Any]], Source]) -> Source:
         return source
     with _as_grammar_errors():
         ebnf = enums.put_back(str(_parse(source)))
-    return Source("ebnf", ebnf) if ebnf else write(tightened_for_xgrammar)
+    return GrammarSource("ebnf", ebnf) if ebnf else write(tightened_for_xgrammar)
 
 
 def _require_an_end(grammar: xgrammar.Grammar) -> None:

@@ -26,7 +26,7 @@ from fd_backends.guided.grammar import one_line
 from fd_backends.guided.isolation.fork_server import COMMAND, Reply
 from fd_backends.guided.threads import start_daemon
 
-_MOST_KEPT_BYTES: Final = 64 << 20  # A worker that has grown by more asks to be replaced.
+_MAX_KEPT_BYTES: Final = 64 << 20  # A worker that has grown by more asks to be replaced.
 
 
 class _StandIn(types.ModuleType):
@@ -115,14 +115,14 @@ def _serve_jobs(connection: Connection, memory: int) -> None:
             problem = f"failed with {one_line(repr(error))}"
         signal.setitimer(signal.ITIMER_PROF, 0)
         grown = process.memory_info().rss - at_start.rss
-        connection.send(Reply(value, problem, is_spent=grown > _MOST_KEPT_BYTES))
+        connection.send(Reply(value, problem, is_spent=grown > _MAX_KEPT_BYTES))
 
 
 def main() -> None:
     """Run the fork server. Its standard input is the socket on which it takes commands."""
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
     _import_xgrammar_lightly()
-    importlib.import_module("fd_backends.guided.compiling.jobs").warm_up()
+    importlib.import_module("fd_backends.guided.compiling.in_worker").warm_up()
     gc.freeze()  # Collecting would write to every object, and so copy its page in each worker.
     _serve_forks(socket.socket(fileno=0), parent=int(sys.argv[1]))
     os._exit(0)

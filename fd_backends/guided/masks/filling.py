@@ -15,19 +15,21 @@ from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple
 
 from fd_backends.contract import Bools, Ints
+from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Batcher
-from fd_backends.guided.masks import bitmask
 from fd_backends.guided.masks.guide import Guide
-from fd_backends.guided.masks.solo_masks import SoloMasks
-from fd_backends.guided.threads import Workers
+from fd_backends.guided.masks.unbatched import UnbatchedMasks
+from fd_backends.guided.threads import DaemonThreadPool
 from fd_backends.support.host import usable_cpus
 
 _PATIENCE_SECONDS: Final = 0.05  # How long a step waits for its masks before it goes on without.
 _STUCK_SECONDS: Final = 0.25  # How long a batch may take before its guides leave it.
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
 _MASKS_PER_THREAD: Final = 32  # Fewer would not pay for starting the thread.
-_MOST_THREADS: Final = 8
-_MOST_WORKERS: Final = 1024  # Masks that have run away keep their threads, and must not use up all.
+_MAX_THREADS: Final = 8
+_MAX_POOL_THREADS: Final = (
+    1024  # Masks that have run away keep their threads, and must not use up all.
+)
 
 NewBatcher = Callable[[int], Batcher]
 
@@ -63,22 +65,24 @@ class MaskFiller:
     def __init__(self, allocate: Callable[[int, int], Ints]) -> None:
         self._allocate = allocate
         self._buffer: Ints | None = None
-        self._most_threads = min(_MOST_THREADS, usable_cpus())
-        self._workers = Workers("fd-backends-mask", limit=_MOST_WORKERS)
+        self._max_threads = min(_MAX_THREADS, usable_cpus())
+        self._pool = DaemonThreadPool("fd-backends-mask", limit=_MAX_POOL_THREADS)
         self._batchers: dict[tuple[NewBatcher, int], Batcher] = {}
         self._guides: list[Guide] = []
         self._batches: list[_Batch] = []
         self._late_batches: list[_Batch] = []
         self._unbatched: list[int] = []
         self._progress = threading.Event()
-        self._solo = SoloMasks(self._workers, self._progress, max(self._most_threads // 2, 2))
+        self._one_by_one = UnbatchedMasks(
+            self._pool, self._progress, max(self._max_threads // 2, 2)
+        )
 
     def start(self, guides: list[Guide]) -> None:
         """Start on a step's masks. The last step's masks must have been used by now."""
         words, batches = self._rows_for(guides), dict[NewBatcher, _Batch]()
         self._guides, self._unbatched = guides, []
         for row, guide in enumerate(guides):
-            if guide.solo_masks > 0 or guide.waiting_mask is not None or guide.busy:
+            if guide.unbatched_masks_left > 0 or guide.waiting_mask is not None or guide.busy:
                 self._unbatched.append(row)
                 continue
             assert guide.matcher is not None
@@ -89,7 +93,7 @@ class MaskFiller:
             batch.rows.append(row)
         self._batches = [*batches.values()]
         for engine, batch in batches.items():
-            threads = min(-(-len(batch.rows) // _MASKS_PER_THREAD), self._most_threads)
+            threads = min(-(-len(batch.rows) // _MASKS_PER_THREAD), self._max_threads)
             if (engine, threads) not in self._batchers:
                 self._batchers[engine, threads] = engine(threads)
             self._submit(batch, self._batchers[engine, threads])
@@ -100,7 +104,7 @@ class MaskFiller:
         guides, deadline = self._guides, time.monotonic() + _PATIENCE_SECONDS
         while self._is_working() and time.monotonic() < deadline:
             if not self._progress.wait(_HEAD_START_SECONDS):
-                self._solo.add_thread()
+                self._one_by_one.add_thread()
             self._progress.clear()
         words, missing = self._settle_batches()
         for row in self._unbatched:
@@ -115,12 +119,16 @@ class MaskFiller:
 
     def check_late_batches(self) -> None:
         """Look after the masks that earlier steps went on without. Call it at each step."""
-        self._solo.check_runaways()
+        self._one_by_one.check_runaways()
         for batch in [*self._late_batches]:
             if batch.succeeded:
                 for guide, row in zip(batch.guides, batch.rows, strict=True):
                     guide.waiting_mask = batch.words[row].copy()
-                    guide.accepted, guide.solo_masks, guide.busy = len(guide.tokens), 1, False
+                    guide.accepted, guide.unbatched_masks_left, guide.busy = (
+                        len(guide.tokens),
+                        1,
+                        False,
+                    )
             elif batch.succeeded is False or time.monotonic() - batch.started > _STUCK_SECONDS:
                 for guide in batch.guides:
                     guide.start_again()
@@ -175,10 +183,10 @@ class MaskFiller:
                 batch.succeeded = succeeded
                 self._progress.set()
 
-        self._workers.submit(fill)
+        self._pool.submit(fill)
 
     def _work_singly(self, guides: list[Guide]) -> None:
         ready = [g for g in guides if not (g.busy or g.error or g.waiting_mask is not None)]
-        self._solo.add(ready)
-        for _ in range(min(-(-len(ready) // _MASKS_PER_THREAD), self._most_threads)):
-            self._solo.add_thread()
+        self._one_by_one.add(ready)
+        for _ in range(min(-(-len(ready) // _MASKS_PER_THREAD), self._max_threads)):
+            self._one_by_one.add_thread()

@@ -10,8 +10,8 @@ from typing import Final, Literal
 import numpy as np
 
 from fd_backends.contract import Ints
+from fd_backends.guided import bitmask
 from fd_backends.guided.grammar import Grammar, GrammarError, Matcher, Vocabulary
-from fd_backends.guided.masks import bitmask
 
 GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 
@@ -65,7 +65,7 @@ class Guide:
         self.tokens: list[int] = []
         self.accepted = 0
         """How many of the tokens the matcher has seen."""
-        self.solo_masks = 1
+        self.unbatched_masks_left = 1
         """How many masks it must still make by itself before it may join a batch."""
         self.waiting_mask: Ints | None = None
         """The next mask, if it was made outside the step's buffer."""
@@ -80,7 +80,7 @@ class Guide:
     @property
     def is_slow(self) -> bool:
         """Whether one of its recent masks would have held up a batch."""
-        return self.solo_masks > 1
+        return self.unbatched_masks_left > 1
 
     def twin(self) -> Guide:
         """A new guide at the start of the same answer."""
@@ -101,7 +101,7 @@ class Guide:
 
     def start_again(self) -> None:
         """Give up a matcher that is stuck in a batch, or failed there. A new one will catch up."""
-        self.matcher, self.accepted, self.solo_masks = None, 0, 1
+        self.matcher, self.accepted, self.unbatched_masks_left = None, 0, 1
 
     def make_mask(self) -> None:
         """Catch up with the tokens and make the next mask, in the calling worker thread."""
@@ -117,9 +117,11 @@ class Guide:
             self.accepted = len(self.tokens)
             self.waiting_mask = _mask_of(self.matcher, self.vocabulary)
             slow = time.monotonic() - self._started > _SLOW_SECONDS
-            self.solo_masks = _SOLO_MASKS if slow else self.solo_masks - 1
+            self.unbatched_masks_left = _SOLO_MASKS if slow else self.unbatched_masks_left - 1
             if self.vocabulary.drops_first_space and not self.accepted:
-                self.solo_masks = max(self.solo_masks, 1)  # A batch cannot take the first token.
+                self.unbatched_masks_left = max(
+                    self.unbatched_masks_left, 1
+                )  # A batch cannot take the first token.
         except BaseException as error:  # A panic in Rust is no Exception.
             self._fail("grammar_failed", f"the grammar failed: {error}")
         self._started, self.busy = math.inf, False

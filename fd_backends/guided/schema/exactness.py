@@ -18,8 +18,8 @@ _TYPE_NAMES: Final = {
 }
 _LARGEST_INT64: Final = 2**63 - 1
 # With more than these, one of xgrammar's masks can take seconds.
-_MOST_ITEMS: Final = 100
-_MOST_PROPERTIES: Final = 200
+_MAX_ITEMS: Final = 100
+_MAX_PROPERTIES: Final = 200
 
 
 def inexact_in_xgrammar(schema: Schema) -> list[str]:
@@ -69,7 +69,7 @@ def _exact_keywords(node: Node, present: set[str]) -> set[str]:
     if kind == "integer":
         return {"type", *_exact_range(node, _BOUNDS, 2**31)}
     if kind == "array" and isinstance(node.get("items"), dict):
-        return {"type", "items", *_exact_range(node, _ITEM_BOUNDS, _MOST_ITEMS)}
+        return {"type", "items", *_exact_range(node, _ITEM_BOUNDS, _MAX_ITEMS)}
     if kind == "object":
         return _exact_members(node)
     return {"type"}
@@ -101,7 +101,7 @@ def _exact_values(node: Node) -> set[str]:
 
 def _exact_members(node: Node) -> set[str]:
     exact, properties = {"type"}, node.get("properties", {})
-    if len(properties) <= _MOST_PROPERTIES and all(
+    if len(properties) <= _MAX_PROPERTIES and all(
         isinstance(child, dict) for child in properties.values()
     ):
         exact.add("properties")

@@ -31,7 +31,7 @@ _BESIDE_A_REF: Final = (
     "oneOf",
 )  # fmt: skip
 # Putting keywords back takes a compilation for each try. Together they may read so much schema.
-_MOST_TRIED_CHARACTERS: Final = 4 << 20
+_MAX_TRIED_CHARACTERS: Final = 4 << 20
 
 
 class _Edit(NamedTuple):
@@ -59,7 +59,7 @@ class _Relaxer:
             name_keys_by_pattern(node, schema.target)
         self._originals = [dict(node) for node in schema.nodes]
         self._needed: list[_Edit] = []
-        self._tries_left = max(_MOST_TRIED_CHARACTERS // len(schema.source), 4)
+        self._tries_left = max(_MAX_TRIED_CHARACTERS // len(schema.source), 4)
 
     def run(self) -> tuple[Any, list[str]]:
         """Do the work of `relax`."""

@@ -34,8 +34,8 @@ from fd_backends.server.requests.constraints import (
     read_constraints,
 )
 from fd_backends.server.requests.messages import chat_options, read_chat
+from fd_backends.server.requests.responses_tools import DeclaredTool
 from fd_backends.server.requests.sampling_fields import read_sampling, token_ids
-from fd_backends.server.responses.tools import DeclaredTool
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tool_calls.parser import CallPatterns

@@ -14,8 +14,8 @@ from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import SamplingParams
 from fd_backends.engine.speculation import lookahead
+from fd_backends.guided import bitmask
 from fd_backends.guided.engines import guidance_engine
-from fd_backends.guided.masks import bitmask
 from fd_backends.guided.masks import filling as masks
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.guided.params import constraint_of

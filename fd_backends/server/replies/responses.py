@@ -9,9 +9,9 @@ from typing import Any
 
 from fd_backends.engine import Engine, RequestOutput
 from fd_backends.server.http.errors import ApiError
+from fd_backends.server.replies.responses_items import Event, OutputItems
 from fd_backends.server.replies.writer import ChatWriter
 from fd_backends.server.requests.parsed_request import ParsedRequest
-from fd_backends.server.responses.items import Event, OutputItems
 
 
 class ResponseWriter(ChatWriter):

@@ -12,14 +12,14 @@ import weakref
 from collections import Counter
 
 from fd_backends.guided.masks.guide import Guide
-from fd_backends.guided.threads import Workers, demote, is_demoted
+from fd_backends.guided.threads import DaemonThreadPool, demote, is_demoted
 
 
-class SoloMasks:
+class UnbatchedMasks:
     """Queues the guides that make their masks outside a batch. `progress` is set as they finish."""
 
-    def __init__(self, workers: Workers, progress: threading.Event, per_grammar: int) -> None:
-        self._workers, self._progress, self._per_grammar = workers, progress, per_grammar
+    def __init__(self, pool: DaemonThreadPool, progress: threading.Event, per_grammar: int) -> None:
+        self._pool, self._progress, self._per_grammar = pool, progress, per_grammar
         self._lock = threading.Lock()
         # By the id of their grammar. The references are weak, so an aborted request leaves no work.
         self._waiting: dict[int, list[weakref.ref[Guide]]] = {}
@@ -39,7 +39,7 @@ class SoloMasks:
         with self._lock:
             has_work = self._next_grammar() is not None
         if has_work:
-            self._workers.submit(self._drain)
+            self._pool.submit(self._drain)
 
     def check_runaways(self) -> None:
         """Demote the masks that have passed their time limit, and start others in their place."""

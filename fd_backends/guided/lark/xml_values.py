@@ -10,7 +10,8 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from fd_backends.guided.engines.lark_values import (
+from fd_backends.guided.lark.calls import literal, terminal
+from fd_backends.guided.lark.json_values import (
     JsonRules,
     Spelling,
     constraints_of,
@@ -19,7 +20,6 @@ from fd_backends.guided.engines.lark_values import (
 from fd_backends.guided.schema.dialects import Node
 from fd_backends.guided.schema.string_formats import PATTERNS
 from fd_backends.tool_calls.formats import GAP, XmlStyle
-from fd_backends.tool_calls.lark_rules import literal, terminal
 
 
 class XmlRules:

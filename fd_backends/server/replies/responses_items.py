@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any, Final
 
-from fd_backends.server.responses.tools import DeclaredTool
+from fd_backends.server.requests.responses_tools import DeclaredTool
 
 Event = dict[str, Any]
 

@@ -7,9 +7,9 @@ import math
 from concurrent.futures import Future
 from typing import Final
 
-from fd_backends.guided.compiling import jobs
-from fd_backends.guided.compiling.routing import NO_CHOICE
-from fd_backends.guided.engines.recipe import Recipe, load_validator
+from fd_backends.guided.compiling import in_worker
+from fd_backends.guided.compiling.engine_choice import NO_CHOICE
+from fd_backends.guided.engines.prepared import PreparedGrammar, load_validator
 from fd_backends.guided.grammar import Check, finished
 from fd_backends.guided.isolation.pool import Job, ProcessPool
 from fd_backends.guided.masks.guide import CUT_SHORT
@@ -18,7 +18,7 @@ from fd_backends.guided.schema.validation import VALIDATION_SECONDS
 
 CHECK_SECONDS: Final = 30.0
 """How long a reply's check may take in all, waiting for a worker included."""
-_MOST_INLINE_CHARACTERS: Final = 1 << 16  # Python parses so much JSON in about a millisecond.
+_MAX_INLINE_CHARACTERS: Final = 1 << 16  # Python parses so much JSON in about a millisecond.
 
 
 class ReplyChecker:
@@ -27,7 +27,7 @@ class ReplyChecker:
     def __init__(self, processes: ProcessPool) -> None:
         self._processes = processes
 
-    def for_grammar(self, constraint: Constraint, recipe: Recipe) -> Check:
+    def for_grammar(self, constraint: Constraint, prepared: PreparedGrammar) -> Check:
         """Return the `Grammar.check` of a compiled constraint."""
         if constraint.kind == "choice":
             choices = frozenset(json.loads(constraint.source))
@@ -37,25 +37,25 @@ class ReplyChecker:
 
         def check(text: str, cut: bool) -> Future[str | None]:
             if cut:
-                return self._submit(recipe, text, cut=True)
-            if not recipe.validator:
+                return self._submit(prepared, text, cut=True)
+            if not prepared.validator:
                 return finished(None)
-            if constraint.kind == "json_object" and len(text) <= _MOST_INLINE_CHARACTERS:
-                return finished(load_validator(recipe.validator)(text))
-            return self._submit(recipe, text, cut=False)
+            if constraint.kind == "json_object" and len(text) <= _MAX_INLINE_CHARACTERS:
+                return finished(load_validator(prepared.validator)(text))
+            return self._submit(prepared, text, cut=False)
 
         return check
 
-    def _submit(self, recipe: Recipe, text: str, *, cut: bool) -> Future[str | None]:
+    def _submit(self, prepared: PreparedGrammar, text: str, *, cut: bool) -> Future[str | None]:
         # The validator stops by itself where it can. The margin lets it, and saves the worker.
         seconds = VALIDATION_SECONDS + 0.5
         return self._processes.submit(
             Job(
-                function=jobs.validate_cut if cut else jobs.validate,
-                arguments=(recipe if cut else recipe.validator, text),
-                size=len(text) + len(recipe.validator or b""),
-                group=recipe,
-                seconds=seconds + math.ceil(4 * recipe.seconds) if cut else seconds,
+                function=in_worker.validate_cut if cut else in_worker.validate,
+                arguments=(prepared if cut else prepared.validator, text),
+                size=len(text) + len(prepared.validator or b""),
+                group=prepared,
+                seconds=seconds + math.ceil(4 * prepared.seconds) if cut else seconds,
                 total_seconds=CHECK_SECONDS,
                 subject="checking the reply against its constraint",
             )

@@ -15,8 +15,8 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Final
 
 from fd_backends.guided.engines.first_space import FirstSpaceMatcher
-from fd_backends.guided.engines.recipe import Recipe, Source, load_validator
-from fd_backends.guided.engines.tags import StructuralTag
+from fd_backends.guided.engines.prepared import GrammarSource, PreparedGrammar, load_validator
+from fd_backends.guided.engines.structural_tags import StructuralTag
 from fd_backends.guided.grammar import (
     Grammar,
     GrammarError,
@@ -41,11 +41,11 @@ if TYPE_CHECKING:
 
 NO_CHOICE: Final = "the reply is none of the choices"
 _MAX_NAMED: Final = 20
-_MOST_XGRAMMAR_VALUES: Final = 1000  # llguidance is quicker with longer lists of values.
+_MAX_XGRAMMAR_VALUES: Final = 1000  # llguidance is quicker with longer lists of values.
 
 
-class Router:
-    """Plans each constraint for the grammar engine that suits it, and compiles the plan.
+class EngineChooser:
+    """Writes each constraint for the grammar engine that suits it, and compiles the result.
 
     `backend` is "auto", "xgrammar" or "guidance". Each engine loads when it is first needed.
     """
@@ -74,7 +74,7 @@ class Router:
         suited = "xgrammar" if suits_xgrammar else "guidance"
         return self.engine(suited if self._backend == "auto" else self._backend)
 
-    def plan(self, constraint: Constraint) -> Recipe:
+    def plan(self, constraint: Constraint) -> PreparedGrammar:
         """Choose a constraint's engine, and write its source. This may take any time and memory.
 
         Raises `GrammarError` if the constraint is malformed or unsatisfiable.
@@ -82,30 +82,34 @@ class Router:
         kind, text, max_whitespace = constraint
         if kind == "regex":
             engine = self._engine(suits_xgrammar=False)
-            return Recipe(engine=engine.name, source=engine.regex(_without_end_anchor(text)))
+            return PreparedGrammar(
+                engine=engine.name, source=engine.regex(_without_end_anchor(text))
+            )
         if kind == "choice":
             choices = json.loads(text)
-            engine = self._engine(suits_xgrammar=len(choices) <= _MOST_XGRAMMAR_VALUES)
-            return Recipe(
+            engine = self._engine(suits_xgrammar=len(choices) <= _MAX_XGRAMMAR_VALUES)
+            return PreparedGrammar(
                 engine=engine.name,
                 source=engine.choice(choices),
                 validator=pickle.dumps(partial(_choice_violation, choices)),
             )
         if kind == "grammar":
             engine = self._engine(suits_xgrammar=False)
-            return Recipe(engine=engine.name, source=self._for(engine, self._xgrammar.ebnf(text)))
+            return PreparedGrammar(
+                engine=engine.name, source=self._for(engine, self._xgrammar.ebnf(text))
+            )
         if kind == "structural_tag":
             if rules := CallRules.from_structural_tag(json.loads(text)):
                 return self._tool_calls(rules, max_whitespace)
             return self._tag(StructuralTag(text, max_whitespace), max_whitespace)
         return self._json(Schema(text), max_whitespace)
 
-    def compile(self, recipe: Recipe) -> Grammar:
-        """Compile a recipe for this vocabulary, or raise `GrammarError` if no reply can start."""
+    def compile(self, prepared: PreparedGrammar) -> Grammar:
+        """Compile for this vocabulary, or raise `GrammarError` if no reply can start."""
         vocabulary, spaced = self._vocabulary, self._vocabulary.drops_first_space
-        new_matcher = self.engine(recipe.engine).compile(recipe.source, after_space=spaced)
+        new_matcher = self.engine(prepared.engine).compile(prepared.source, after_space=spaced)
         # A mask over the whole vocabulary may be slow, so it is made only if there is a doubt.
-        if not any(bytes([byte]) in vocabulary.tokens for byte in recipe.first_bytes):
+        if not any(bytes([byte]) in vocabulary.tokens for byte in prepared.first_bytes):
             matcher = new_matcher()
             if spaced:
                 matcher.accept(vocabulary.space)
@@ -113,21 +117,21 @@ class Router:
             if not (may_end or mask.any()):
                 raise UnsatisfiableError("no token of this model can start a reply")
         return Grammar(
-            engine=recipe.engine,
+            engine=prepared.engine,
             new_matcher=partial(FirstSpaceMatcher, new_matcher, vocabulary)
             if spaced
             else new_matcher,
             violation=lambda text: (
-                load_validator(recipe.validator)(text) if recipe.validator else None
+                load_validator(prepared.validator)(text) if prepared.validator else None
             ),
-            warnings=recipe.warnings,
+            warnings=prepared.warnings,
         )
 
-    def _for(self, engine: Xgrammar | Guidance, source: Source) -> Source:
+    def _for(self, engine: Xgrammar | Guidance, source: GrammarSource) -> GrammarSource:
         """Return a source that was written for xgrammar, in the form that `engine` takes."""
         return source if engine.name == "xgrammar" else self._xgrammar.as_lark(source)
 
-    def _json(self, schema: Schema, max_whitespace: int) -> Recipe:
+    def _json(self, schema: Schema, max_whitespace: int) -> PreparedGrammar:
         engine = self._engine(suits_xgrammar=_suits_xgrammar(schema))
         source, inexact = None, inexact_in_xgrammar(schema)
         if engine.name == "guidance":
@@ -137,7 +141,7 @@ class Router:
             except GrammarError as error:
                 if isinstance(error, UnsatisfiableError):
                     raise
-        return Recipe(
+        return PreparedGrammar(
             engine=engine.name,
             source=source or self._for(engine, self._xgrammar.json(schema.root, max_whitespace)),
             validator=pickle.dumps(Validator(schema).text_violation),
@@ -151,7 +155,7 @@ class Router:
         )
         return root, [*dropped, *inexact_in_guidance(schema)]
 
-    def _tag(self, tag: StructuralTag, max_whitespace: int) -> Recipe:
+    def _tag(self, tag: StructuralTag, max_whitespace: int) -> PreparedGrammar:
         inexact, begins = tag.inexact, sorted(part.begin or "" for part in tag.parts)
         engine = self._engine(
             suits_xgrammar=tag.is_simple
@@ -166,32 +170,32 @@ class Router:
             source = self._guidance.format(tag.format, max_whitespace)
         else:
             source = self._for(engine, self._xgrammar.format(tag.format))
-        return Recipe(
+        return PreparedGrammar(
             engine=engine.name,
             source=source,
             validator=pickle.dumps(tag.violation),
             warnings=_warnings(engine.name, inexact, [part.schema for part in tag.parts]),
         )
 
-    def _tool_calls(self, rules: CallRules, max_whitespace: int) -> Recipe:
+    def _tool_calls(self, rules: CallRules, max_whitespace: int) -> PreparedGrammar:
         """Only llguidance can let keys come in any order, and still demand the required ones."""
-        from fd_backends.guided.engines.lark_values import JsonRules
-        from fd_backends.guided.engines.tool_call_tag import ToolCallTag
+        from fd_backends.guided.lark.json_values import JsonRules
+        from fd_backends.guided.lark.tool_grammar import ToolGrammar
 
-        guidance, tag = self._guidance, ToolCallTag(rules)
+        guidance, tag = self._guidance, ToolGrammar(rules)
 
         def scalar(node: Any) -> tuple[str, list[str]]:
             root, dropped = self._relax(Schema(json.dumps(node)), max_whitespace)
             return guidance.scalar(root), dropped
 
         values = JsonRules(
-            max_whitespace, scalar, lambda lark: guidance.compile(Source("lark", lark))
+            max_whitespace, scalar, lambda lark: guidance.compile(GrammarSource("lark", lark))
         )
-        source = Source("lark", tag.write(values))
+        source = GrammarSource("lark", tag.write(values))
         warnings = _warnings(guidance.name, [*values.unenforced], tag.schemas)
         if self._backend == "xgrammar":
             warnings += ("xgrammar cannot express tool calls, so guidance enforces them",)
-        return Recipe(
+        return PreparedGrammar(
             engine=guidance.name,
             source=source,
             validator=pickle.dumps(tag.violation),
@@ -211,7 +215,7 @@ def _suits_xgrammar(schema: Schema) -> bool:
 
 def _is_long_for_xgrammar(schema: Schema) -> bool:
     return not inexact_in_guidance(schema) and any(
-        len(node.get(key, ())) > _MOST_XGRAMMAR_VALUES
+        len(node.get(key, ())) > _MAX_XGRAMMAR_VALUES
         for node in schema.nodes
         for key in ("enum", "anyOf")
     )

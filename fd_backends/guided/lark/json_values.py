@@ -16,12 +16,12 @@ from typing import Any, Final
 from llguidance import regex_to_lark
 
 from fd_backends.guided.grammar import GrammarError, UnsatisfiableError
+from fd_backends.guided.lark.calls import literal
 from fd_backends.guided.schema.dialects import Node
 from fd_backends.guided.schema.graph import Schema
 from fd_backends.guided.schema.patterns import to_whole_match
 from fd_backends.guided.schema.tightening import name_keys_by_pattern
 from fd_backends.guided.schema.validation import fitting
-from fd_backends.tool_calls.lark_rules import literal
 
 _BOUNDS: Final = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
 KEYWORDS: Final = {

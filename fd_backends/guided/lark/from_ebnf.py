@@ -19,7 +19,7 @@ from typing import Final
 import xgrammar
 
 from fd_backends.guided.grammar import GrammarError
-from fd_backends.tool_calls.lark_rules import literal
+from fd_backends.guided.lark.calls import literal
 
 _SURROGATES: Final = range(0xD800, 0xE000)
 _TOKENS: Final = "a rule that names tokens or substrings"

@@ -5,16 +5,16 @@ from __future__ import annotations
 import json
 from typing import Any
 
-from fd_backends.guided.engines.lark_values import JsonRules
-from fd_backends.guided.engines.lark_xml import XmlRules
+from fd_backends.guided.lark.calls import write_lark
+from fd_backends.guided.lark.json_values import JsonRules
+from fd_backends.guided.lark.xml_values import XmlRules
 from fd_backends.guided.schema.graph import Schema
 from fd_backends.guided.schema.validation import Validator
-from fd_backends.tool_calls.lark_rules import write_lark
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
 from fd_backends.tool_calls.tools import CallRules
 
 
-class ToolCallTag:
+class ToolGrammar:
     """Checks the schemas of a request's tools, and validates the calls of its replies.
 
     A reply is read by the same parser that hands its calls to the client.

@@ -18,7 +18,7 @@ from fd_backends.server.protocol.responses import (
     TextPart,
 )
 from fd_backends.server.requests.parsed_request import ParsedRequest, RequestParser
-from fd_backends.server.responses.tools import ChatTools, flat_name
+from fd_backends.server.requests.responses_tools import ChatTools, flat_name
 
 _SAME_NAME: Final = (
     "parallel_tool_calls", "temperature", "top_p", "stream", "seed", "stop", "top_k", "min_p",

@@ -11,10 +11,10 @@ import time
 
 import psutil
 
-from fd_backends.guided.compiling.routing import Router
-from fd_backends.guided.engines.recipe import Recipe, load_validator
+from fd_backends.guided import bitmask
+from fd_backends.guided.compiling.engine_choice import EngineChooser
+from fd_backends.guided.engines.prepared import PreparedGrammar, load_validator
 from fd_backends.guided.grammar import Grammar, GrammarError, Vocabulary, one_line
-from fd_backends.guided.masks import bitmask
 from fd_backends.guided.masks.guide import CUT_SHORT, accepts, next_tokens
 from fd_backends.guided.params import Constraint
 
@@ -22,26 +22,26 @@ _BYTES = Vocabulary([bytes([byte]) for byte in range(256)])
 
 
 @functools.cache
-def _router(backend: str) -> Router:
-    return Router(_BYTES, backend)
+def _chooser(backend: str) -> EngineChooser:
+    return EngineChooser(_BYTES, backend)
 
 
-def plan(constraint: Constraint, backend: str) -> Recipe | str:
-    """Return the recipe for a constraint's grammar, or the reason for which it is refused.
+def plan(constraint: Constraint, backend: str) -> PreparedGrammar | str:
+    """Return the prepared form of a constraint's grammar, or the reason for which it is refused.
 
     The trial compilation shows that the same work will be safe where it cannot be interrupted.
     """
-    router, process = _router(backend), psutil.Process()
+    chooser, process = _chooser(backend), psutil.Process()
     resident = process.memory_info().rss
     try:
-        recipe = router.plan(constraint)
-        engine, started = router.engine(recipe.engine), time.thread_time()
-        matcher = engine.compile(recipe.source)()
+        prepared = chooser.plan(constraint)
+        engine, started = chooser.engine(prepared.engine), time.thread_time()
+        matcher = engine.compile(prepared.source)()
         mask, _ = next_tokens(matcher, _BYTES)
     except GrammarError as error:
         return one_line(error)
     return dataclasses.replace(
-        recipe,
+        prepared,
         first_bytes=bytes(bitmask.ids(mask).tolist()),
         seconds=time.thread_time() - started,
         memory=max(process.memory_info().rss - resident, 0),
@@ -53,25 +53,25 @@ def validate(pickled_validator: bytes, text: str) -> str | None:
     return _validator(pickled_validator)(text)
 
 
-def validate_cut(recipe: Recipe, text: str) -> str | None:
+def validate_cut(prepared: PreparedGrammar, text: str) -> str | None:
     """Return why a reply that a stop string has cut breaks the constraint, or None."""
-    if not accepts(_grammar(recipe), _BYTES, text):
+    if not accepts(_grammar(prepared), _BYTES, text):
         return CUT_SHORT
-    return validate(recipe.validator, text) if recipe.validator else None
+    return validate(prepared.validator, text) if prepared.validator else None
 
 
 _validator = functools.lru_cache(maxsize=16)(load_validator)
 
 
 @functools.lru_cache(maxsize=1)
-def _grammar(recipe: Recipe) -> Grammar:
-    new_matcher = _router("auto").engine(recipe.engine).compile(recipe.source)
-    return Grammar(engine=recipe.engine, new_matcher=new_matcher)
+def _grammar(prepared: PreparedGrammar) -> Grammar:
+    new_matcher = _chooser("auto").engine(prepared.engine).compile(prepared.source)
+    return Grammar(engine=prepared.engine, new_matcher=new_matcher)
 
 
 def warm_up() -> None:
     """Load what the jobs load on first use, so that no job's time limit pays for it."""
     for backend in ("xgrammar", "guidance"):
-        recipe = plan(Constraint("json", '{"type":"array"}', 1), backend)
-        assert isinstance(recipe, Recipe), recipe
-        validate_cut(recipe, "[]")
+        prepared = plan(Constraint("json", '{"type":"array"}', 1), backend)
+        assert isinstance(prepared, PreparedGrammar), prepared
+        validate_cut(prepared, "[]")

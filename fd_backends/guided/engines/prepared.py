@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 
-class Source(NamedTuple):
+class GrammarSource(NamedTuple):
     """A grammar as text that its engine compiles in native code alone, without holding the GIL."""
 
     form: Literal["lark", "ebnf", "json_schema", "regex", "structural_tag"]
@@ -17,11 +17,11 @@ class Source(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
-class Recipe:
-    """A constraint that has been checked, routed to an engine, and compiled once as a trial."""
+class PreparedGrammar:
+    """A constraint that has been checked, written for one engine, and compiled once as a trial."""
 
     engine: str
-    source: Source
+    source: GrammarSource
     warnings: tuple[str, ...] = ()
     validator: bytes | None = None
     """The pickled function that validates a reply. Only a worker needs to unpickle it."""

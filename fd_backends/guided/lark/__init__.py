@@ -1,0 +1,1 @@
+"""Grammars that are written here, in the Lark dialect that llguidance reads."""

@@ -1,1 +1,0 @@
-"""`/v1/responses`, without stored state: each request becomes a chat, and its reply a response."""
