@@ -145,6 +145,7 @@ class StaticSteps(Graphs):
     """
 
     takes_drafts = True  # The RoPE kernel writes the cache, before attention is launched.
+    takes_groups = True
 
     def __init__(
         self, attention: Attention, shape: CacheShape, max_rows: int, max_blocks: int

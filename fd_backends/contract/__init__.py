@@ -31,7 +31,14 @@ from fd_backends.contract.quantization import (
     QuantizedSource,
 )
 from fd_backends.contract.rounding import ScaleSearch
-from fd_backends.contract.runner import ExpertLayers, FreeMemory, ModelInfo, ModelRunner, ModelSpec
+from fd_backends.contract.runner import (
+    CacheGroup,
+    ExpertLayers,
+    FreeMemory,
+    ModelInfo,
+    ModelRunner,
+    ModelSpec,
+)
 from fd_backends.contract.sampling import (
     ALL_BANNED,
     NOT_FINITE,
@@ -67,6 +74,7 @@ __all__ = [
     "BackendUnavailableError",
     "BatchLayout",
     "Bools",
+    "CacheGroup",
     "CacheShape",
     "Capabilities",
     "CarriedTokens",

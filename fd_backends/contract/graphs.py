@@ -34,6 +34,13 @@ class Graphs(ABC):
     Such rows share a block table, and read slots that the rows before them write in the same step.
     So set it only if every row's key and value are in the cache before any row attends.
     """
+    takes_groups: bool = False
+    """Whether a recording may also use the plans that other objects of this class have staged.
+
+    A model whose layers differ in their caches gets one object for each plan. All of them stage a
+    step, and the first one captures it. That suits any graph which reads its inputs by address.
+    Without it, layers with different windows share a block table, which keeps what any needs.
+    """
 
     @abstractmethod
     def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:

@@ -256,7 +256,10 @@ class Ops(ABC):
         """
 
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
-        """Prepare, once per step, what `attention` needs in every layer."""
+        """Prepare, once per step, what `attention` needs in the layers that share a cache group.
+
+        A step may have several plans, which are all made before its first layer runs.
+        """
         return layout
 
     @abstractmethod

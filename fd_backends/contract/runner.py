@@ -43,6 +43,8 @@ class ModelSpec:
     """May be called while loading, with the units done and their total."""
     quantization: QuantizationMode | None = None
     """How to round the weights, here and in every update. Set only if `ModelRunner.quantizes`."""
+    max_cache_groups: int = 1
+    """The most block tables that the engine keeps for a sequence. See `ModelInfo.cache_groups`."""
 
     @property
     def max_sampled_rows(self) -> int:
@@ -61,6 +63,14 @@ class ExpertLayers:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class CacheGroup:
+    """Layers that share a block table. All groups take their blocks from the one cache."""
+
+    sliding_window: int | None = None
+    """No row needs more than so many of the last positions, so the engine frees older blocks."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class ModelInfo:
     """What the engine needs to know of a loaded model."""
 
@@ -69,9 +79,12 @@ class ModelInfo:
     max_model_len: int
     """`ModelSpec.max_model_len`, or the model's own limit where that was None."""
     block_bytes: int
-    """The memory that one cache block takes, over all layers."""
+    """The memory that one cache block takes, over all layers of a cache group."""
     experts: ExpertLayers | None = None
     """Set by a runner that reports `StepResult.routed_experts` in every step."""
+    cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
+    """Each step has a layout for each, and groups without a window come first. By default there
+    is one block table, which keeps every position."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -38,7 +38,11 @@ class BatchLayout:
     """[S]. One more than the position of the sequence's last row."""
     block_tables: Ints
     """[S, W], no wider than `max_model_len` needs. Entries past a sequence's last position are
-    valid block ids without meaning."""
+    valid block ids without meaning.
+
+    Entries that lie wholly behind the sliding window of a `CacheGroup` may repeat the oldest block
+    that the sequence still holds. That one is full of its own keys and values, so a kernel may
+    either skip these positions or read and mask them."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -74,6 +78,8 @@ class StepBatch:
     """A span's results must not depend on the other spans, nor a draw on any span."""
     carried: CarriedTokens | None = None
     """Set only for a backend that declares `Feature.OVERLAP`."""
+    other_layouts: tuple[BatchLayout, ...] = ()
+    """For each of `ModelInfo.cache_groups` after the first, `layout` with its slots and tables."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

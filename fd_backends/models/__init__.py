@@ -5,7 +5,7 @@ Importing this package loads no framework, so a plugin's entry module may use it
 
 from fd_backends.models.family import ModelFamily
 from fd_backends.models.layers.attention import Attention
-from fd_backends.models.layers.base import Device, Layer, Step
+from fd_backends.models.layers.base import CacheSpec, Device, Layer, Step
 from fd_backends.models.layers.decoder import Decoder, DecoderLayer
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.experts import MixtureOfExperts
@@ -18,6 +18,7 @@ from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
 
 __all__ = [
     "Attention",
+    "CacheSpec",
     "Decoder",
     "DecoderLayer",
     "Device",

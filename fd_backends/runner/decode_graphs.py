@@ -11,7 +11,7 @@ import numpy as np
 from fd_backends.contract import BatchLayout, Graphs, Ints, StagedStep, Tensor
 
 # A larger step keeps the device busy for longer than its launches take.
-MOST_ROWS: Final = 512
+MAX_ROWS: Final = 512
 
 
 class ModelOutput(NamedTuple):
@@ -22,17 +22,17 @@ class ModelOutput(NamedTuple):
     """The expert ids that each layer with experts has chosen."""
 
 
-Forward = Callable[[Tensor, Tensor, Any], ModelOutput]
-"""A model's forward pass, from token ids, positions and the attention plan."""
+Forward = Callable[[Tensor, Tensor, Sequence[Any]], ModelOutput]
+"""A model's forward pass, from token ids, positions and the attention plans."""
 
 
-def buckets(most_rows: int) -> list[int]:
+def buckets(max_rows: int) -> list[int]:
     """Return the batch sizes that have a graph.
 
     From 8 rows on, padding is under 8 rows or a quarter.
     """
-    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, most_rows, 32)]
-    return [size for size in sizes if size < most_rows] + [most_rows]
+    sizes = [1, 2, 4, *range(8, 64, 8), *range(64, 256, 16), *range(256, max_rows, 32)]
+    return [size for size in sizes if size < max_rows] + [max_rows]
 
 
 def _padded(array: Ints, rows: int, value: int) -> Ints:
@@ -69,39 +69,48 @@ class DecodeGraphs:
     A graph is captured at its first use, so a step takes the same path with or without warm-up.
     """
 
-    def __init__(self, graphs: Graphs, most_rows: int) -> None:
+    def __init__(self, graphs: Sequence[Graphs], max_rows: int) -> None:
+        """`graphs` has one object for each attention plan of a step. The first one captures."""
         self._graphs = graphs
-        self._buckets = buckets(most_rows)
+        self._buckets = buckets(max_rows)
         self._replays: dict[Hashable, Callable[[Tensor], ModelOutput]] = {}
 
-    def stage(self, ids: Ints, others: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
-        """Pad a step and upload its inputs, or return None if no graph runs such a step.
+    def stage(
+        self, ids: Ints, others: Sequence[Ints], layouts: Sequence[BatchLayout]
+    ) -> list[StagedStep] | None:
+        """Pad a step and upload its inputs for each plan. None if no graph runs such a step.
 
-        `others` starts with the sampled rows. The result's tensors are the padded ids, and then
-        the others.
+        `others` starts with the sampled rows. A result's tensors are the padded ids, and then the
+        others.
         """
         if len(ids) > self._buckets[-1]:
             return None
-        if len(layout.positions) > len(layout.seq_lens):
-            if not (self._graphs.takes_drafts and len(others[0]) == len(ids)):
+        if len((first := layouts[0]).positions) > len(first.seq_lens):
+            if not (self._graphs[0].takes_drafts and len(others[0]) == len(ids)):
                 return None
-            layout = _each_row_alone(layout)
-        if ((layout.slot_mapping < 0) & (layout.positions == 0)).any():
+            layouts = [_each_row_alone(layout) for layout in layouts]
+        if ((first.slot_mapping < 0) & (first.positions == 0)).any():
             return None  # The ops could not tell such a row from padding.
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
-        return self._graphs.stage([_padded(ids, rows, 0), *others], _padded_layout(layout, rows))
+        arrays, staged = [_padded(ids, rows, 0), *others], []
+        for graphs, layout in zip(self._graphs, layouts, strict=True):
+            if (step := graphs.stage(arrays, _padded_layout(layout, rows))) is None:
+                return None
+            staged.append(step)
+        return staged
 
-    def run(self, forward: Forward, ids: Tensor, step: StagedStep) -> ModelOutput:
-        """Replay `forward(ids, positions, plan)`, capturing it first if its graph is new.
+    def run(self, forward: Forward, ids: Tensor, staged: Sequence[StagedStep]) -> ModelOutput:
+        """Replay `forward(ids, positions, plans)`, capturing it first if its graph is new.
 
         The result is valid until the next run.
         """
-        if (replay := self._replays.get(step.key)) is None:
-            replay = self._replays[step.key] = self._capture(forward, ids, step)
+        key = tuple([step.key for step in staged])
+        if (replay := self._replays.get(key)) is None:
+            replay = self._replays[key] = self._capture(forward, ids, staged)
         return replay(ids)
 
     def _capture(
-        self, forward: Forward, ids: Tensor, step: StagedStep
+        self, forward: Forward, ids: Tensor, staged: Sequence[StagedStep]
     ) -> Callable[[Tensor], ModelOutput]:
         """A replay returns only the hidden states, so the tensors of expert ids are kept here.
 
@@ -110,10 +119,10 @@ class DecodeGraphs:
         routed: list[Tensor] = []
 
         def recorded(ids: Tensor) -> Tensor:
-            hidden, routed[:] = forward(ids, step.positions, step.plan)
+            hidden, routed[:] = forward(ids, staged[0].positions, [step.plan for step in staged])
             return hidden
 
-        replay = self._graphs.capture(recorded, ids)
+        replay = self._graphs[0].capture(recorded, ids)
         return lambda ids: ModelOutput(replay(ids), routed)
 
     def warm_up(self, forward: Forward) -> None:
@@ -127,11 +136,13 @@ class DecodeGraphs:
             block_tables=np.empty((0, 1), np.int32),
         )
         for rows in reversed(self._buckets):  # Smaller graphs then fit in the largest one's memory.
-            if step := self.stage(np.zeros(rows, np.int32), [], empty):
-                for variant in self._graphs.variants(step):
-                    self.run(forward, variant.tensors[0], variant)
+            if staged := self.stage(np.zeros(rows, np.int32), [], [empty] * len(self._graphs)):
+                each = [one.variants(step) for one, step in zip(self._graphs, staged, strict=True)]
+                for variant in zip(*each, strict=False):
+                    self.run(forward, variant[0].tensors[0], variant)
 
     def close(self) -> None:
         """Drop the graphs, and release their buffers."""
         self._replays.clear()
-        self._graphs.close()
+        for graphs in self._graphs:
+            graphs.close()

@@ -41,15 +41,17 @@ def largest_step(
     span = ScoreSpan(
         first_row=0, targets=np.zeros(scored, np.int32), query=_query(scored, info.vocab_size)
     )
+    layout = BatchLayout(
+        positions=np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], lengths),
+        slot_mapping=np.full(starts[-1], -1, np.int32),
+        query_starts=starts,
+        seq_lens=lengths,
+        block_tables=np.zeros((count, -(-lengths[0] // spec.block_size)), np.int32),
+    )
     batch = StepBatch(
         token_ids=np.zeros(starts[-1], np.int32),
-        layout=BatchLayout(
-            positions=np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], lengths),
-            slot_mapping=np.full(starts[-1], -1, np.int32),
-            query_starts=starts,
-            seq_lens=lengths,
-            block_tables=np.zeros((count, -(-lengths[0] // spec.block_size)), np.int32),
-        ),
+        layout=layout,
+        other_layouts=(layout,) * (len(info.cache_groups) - 1),
         sample_rows=starts[1:] - 1,
         score_spans=(span,),
     )

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Final, NamedTuple, TypeVar, cast
@@ -12,11 +13,11 @@ from typing import Any, Final, NamedTuple, TypeVar, cast
 import numpy as np
 
 from fd_backends.contract import (
-    CacheShape,
     ConfigError,
     Download,
     Floats,
     FreeMemory,
+    Graphs,
     Ints,
     LayerCache,
     LogitEdits,
@@ -48,11 +49,15 @@ from fd_backends.models.checkpoints.config import (
 )
 from fd_backends.models.checkpoints.loading import LoadedWeights, open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
-from fd_backends.runner.decode_graphs import MOST_ROWS, DecodeGraphs, ModelOutput
+from fd_backends.models.layers.decoder import DecoderForward
+from fd_backends.runner.cache_groups import CacheGrouping, PlanSpec, by_layer, group_layers
+from fd_backends.runner.decode_graphs import MAX_ROWS, DecodeGraphs, ModelOutput
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.span_scores import SpanScores
 from fd_backends.runner.weight_loader import WeightLoader
 from fd_backends.runner.weight_memory import working_bytes
+
+logger = logging.getLogger(__name__)
 
 _UPDATE_ADVICE: Final = "call sleep(level=2) first, which discards the old weights"
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -61,14 +66,14 @@ _Method = TypeVar("_Method", bound=Callable[..., Any])
 class _BoundModel(NamedTuple):
     """A model's two functions over its loaded weights."""
 
-    forward: Callable[[Tensor, Tensor, Sequence[LayerCache], Any], Tensor]
+    forward: DecoderForward
     head: Callable[[Tensor], Tensor]
     routed: list[Tensor]
     """Where `forward` leaves the expert ids that it has chosen."""
 
 
 @dataclass(slots=True)
-class _Step:
+class _StepHandle:
     """A step's logits until they are sampled, and its results on their way to the host."""
 
     logits: Tensor | None = None
@@ -91,7 +96,7 @@ def _exclusive(method: _Method) -> _Method:
     return cast(_Method, functools.update_wrapper(run, method))
 
 
-class OpsRunner(ModelRunner[_Step]):
+class OpsRunner(ModelRunner[_StepHandle]):
     """Runs every supported architecture on the given `Ops`, with overlap and weight updates.
 
     It is batch invariant if the ops are, replays decode steps if they make graphs, and holds one
@@ -106,7 +111,7 @@ class OpsRunner(ModelRunner[_Step]):
     _model: _BoundModel
     _config: ModelConfig
     _loader: WeightLoader
-    _cache_shape: CacheShape
+    _grouping: CacheGrouping
     _spec: ModelSpec
     _info: ModelInfo
     _working_bytes: int
@@ -128,6 +133,7 @@ class OpsRunner(ModelRunner[_Step]):
         self._weights = LoadedWeights()
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
+        """By layer. Layers of different cache groups may have the same one."""
         self._last_drawn: Tensor | None = None
 
     @property
@@ -171,13 +177,15 @@ class OpsRunner(ModelRunner[_Step]):
             )
         self._check_runnable(decoder)
         self._spec, self._config = spec, config
-        self._cache_shape = decoder.cache_shape(spec.block_size, self._rank.size)
+        max_model_len = spec.max_model_len or rotary.max_positions
+        self._grouping = self._group_layers(max_model_len)
         self._loader = self._new_loader(config, spec)
         self._install(self._loader.load_first())
         self._info = ModelInfo(
             vocab_size=decoder.embedding.vocab_size,
-            max_model_len=spec.max_model_len or rotary.max_positions,
-            block_bytes=len(decoder.layers) * self.ops.cache_block_bytes(self._cache_shape),
+            max_model_len=max_model_len,
+            block_bytes=sum(map(self.ops.cache_block_bytes, self._grouping.caches)),
+            cache_groups=self._grouping.groups,
             experts=decoder.expert_layers if self._sees_routing() else None,
         )
         on_host = self.ops.free_memory().shared_with_host
@@ -193,6 +201,46 @@ class OpsRunner(ModelRunner[_Step]):
             working_bytes(self.ops, decoder, spec) if measured is None else measured
         )
         return self._info
+
+    def _group_layers(self, max_model_len: int) -> CacheGrouping:
+        """Group the layers by what they keep, unless that would cost the backend its graphs."""
+        group = functools.partial(
+            group_layers,
+            self._config.decoder.cache_specs(self._rank.size),
+            block_size=self._spec.block_size,
+            max_model_len=max_model_len,
+            block_bytes=self.ops.cache_block_bytes,
+        )
+        grouping = group(max_groups=self._spec.max_cache_groups)
+        if len(grouping.plans) == 1:
+            return grouping
+        if not (graphs := self._new_graphs(grouping.plans[0], max_model_len)):
+            return grouping
+        graphs.close()
+        if graphs.takes_groups:
+            return grouping
+        name = type(graphs).__name__
+        if len((grouping := group(max_groups=1)).plans) > 1:
+            raise ModelError(
+                f"this model's layers differ in their key heads, and {name} does not set "
+                "takes_groups; start with enforce_eager"
+            )
+        logger.warning(
+            "%s does not set takes_groups, so layers with a sliding window keep as many blocks "
+            "as the others",
+            name,
+        )
+        return grouping
+
+    @property
+    def _graph_rows(self) -> int:
+        return min(self._spec.max_sampled_rows, MAX_ROWS)
+
+    def _new_graphs(self, plan: PlanSpec, max_model_len: int) -> Graphs | None:
+        if self._enforce_eager:
+            return None
+        max_blocks = -(-max_model_len // plan.shape.block_size)
+        return self.ops.make_graphs(plan.shape, self._graph_rows, max_blocks)
 
     def _sees_routing(self) -> bool:
         """Whether the expert ids of every step can be read, those of replayed steps included."""
@@ -227,17 +275,14 @@ class OpsRunner(ModelRunner[_Step]):
         )
 
     def _new_caches(self, num_blocks: int) -> list[LayerCache]:
-        layers = self._config.decoder.layers
-        return [self.ops.allocate_cache(self._cache_shape, num_blocks) for _ in layers]
+        caches = [self.ops.allocate_cache(shape, num_blocks) for shape in self._grouping.caches]
+        return by_layer(caches, self._grouping.cache_of_layer)
 
     @_exclusive
     def allocate_cache(self, num_blocks: int) -> None:
-        self._caches, spec = self._new_caches(num_blocks), self._spec
-        if not self._enforce_eager:
-            rows = min(spec.max_sampled_rows, MOST_ROWS)
-            blocks = -(-self._info.max_model_len // spec.block_size)
-            graphs = self.ops.make_graphs(self._cache_shape, rows, blocks)
-            self._graphs = DecodeGraphs(graphs, rows) if graphs else None
+        self._caches, plans = self._new_caches(num_blocks), self._grouping.plans
+        graphs = [one for p in plans if (one := self._new_graphs(p, self._info.max_model_len))]
+        self._graphs = DecodeGraphs(graphs, self._graph_rows) if len(graphs) == len(plans) else None
 
     @_exclusive
     def allocate_host(self, rows: int, columns: int) -> Ints:
@@ -249,10 +294,10 @@ class OpsRunner(ModelRunner[_Step]):
         if self._graphs:
             self._graphs.warm_up(self._run_model)
 
-    def _run_model(self, ids: Tensor, positions: Tensor, plan: Any) -> ModelOutput:
-        model = self._model
+    def _run_model(self, ids: Tensor, positions: Tensor, plans: Sequence[Any]) -> ModelOutput:
+        model, plans = self._model, by_layer(plans, self._grouping.plan_of_layer)
         try:
-            return ModelOutput(model.forward(ids, positions, self._caches, plan), [*model.routed])
+            return ModelOutput(model.forward(ids, positions, self._caches, plans), [*model.routed])
         finally:
             model.routed.clear()
 
@@ -260,21 +305,28 @@ class OpsRunner(ModelRunner[_Step]):
         return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
 
     @_exclusive
-    def forward(self, batch: StepBatch) -> _Step:
-        layout, carried = batch.layout, batch.carried
+    def forward(self, batch: StepBatch) -> _StepHandle:
+        layouts, carried = (batch.layout, *batch.other_layouts), batch.carried
+        if len(layouts) != (groups := len(self._grouping.groups)):
+            raise ValueError(f"the step has {len(layouts)} layouts for {groups} cache groups")
+        wanted = self._grouping.plans
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
-        if self._graphs and (staged := self._graphs.stage(batch.token_ids, indices, layout)):
-            ids, sample_rows, *links = staged.tensors
+        staged = self._graphs and self._graphs.stage(
+            batch.token_ids, indices, [layouts[plan.group] for plan in wanted]
+        )
+        if self._graphs and staged:
+            ids, sample_rows, *links = staged[0].tensors
             self.graph_replays += 1
             hidden, routed = self._graphs.run(self._run_model, self._carry(ids, links), staged)
         else:
-            (ids, positions, sample_rows, *links), plan = self.ops.upload_step(
-                [batch.token_ids, layout.positions, *indices], layout, self._cache_shape
-            )
-            hidden, routed = self._run_model(self._carry(ids, links), positions, plan)
+            arrays = [batch.token_ids, batch.layout.positions, *indices]
+            uploads = [self.ops.upload_step(arrays, layouts[at], shape) for at, shape in wanted]
+            ids, positions, sample_rows, *links = uploads[0][0]
+            plans = [plan for _, plan in uploads]
+            hidden, routed = self._run_model(self._carry(ids, links), positions, plans)
         # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
         # on the size of its matrix, and one request's scoring must not move another's results.
-        return _Step(
+        return _StepHandle(
             routed=self._download_routed(routed, len(batch.token_ids))
             if self._info.experts
             else None,
@@ -310,13 +362,13 @@ class OpsRunner(ModelRunner[_Step]):
         return self.ops.download(self.ops.logprobs(logits, ids, query))
 
     @_exclusive
-    def read_logits(self, step: _Step, edits: LogitEdits, rows: Ints) -> Floats:
+    def read_logits(self, step: _StepHandle, edits: LogitEdits, rows: Ints) -> Floats:
         [wanted] = self.ops.upload([rows])
         edited = self.ops.take_rows(self.ops.edit_logits(step.logits, edits), wanted)
         return self.ops.download([edited])()[0]
 
     @_exclusive
-    def sample(self, step: _Step, plan: SamplingPlan) -> None:
+    def sample(self, step: _StepHandle, plan: SamplingPlan) -> None:
         ops, raw = self.ops, step.logits
         step.logits = None
         edited = raw if plan.edits is None else ops.edit_logits(raw, plan.edits)
@@ -329,7 +381,7 @@ class OpsRunner(ModelRunner[_Step]):
             step.processed_scores = self._ask(processed, ids, plan.processed_query)
 
     @_exclusive
-    def collect(self, step: _Step) -> StepResult:
+    def collect(self, step: _StepHandle) -> StepResult:
         if step.drawn is None:  # Nothing else may depend on the forward pass, so wait for it here.
             step.drawn = self.ops.download(self.ops.upload([np.empty(0, np.int32)]))
         return StepResult(

@@ -8,14 +8,20 @@ from typing import Any
 
 from fd_backends.contract import (
     AttentionOptions,
-    CacheShape,
     HeadNorm,
     LayerCache,
     ModelError,
     RopeOptions,
     Tensor,
 )
-from fd_backends.models.layers.base import AttentionForward, Device, Layer, Step, weights_of
+from fd_backends.models.layers.base import (
+    AttentionForward,
+    CacheSpec,
+    Device,
+    Layer,
+    Step,
+    weights_of,
+)
 from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
@@ -84,10 +90,12 @@ class Attention(Layer):
             )
         return int(config.sliding_window)
 
-    def cache_shape(self, block_size: int, ranks: int) -> CacheShape:
-        """What one rank caches for this layer."""
-        kv_heads = self._heads()[1].count_per_rank(ranks)
-        return CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=self.head_dim)
+    def cache_spec(self, ranks: int) -> CacheSpec:
+        return CacheSpec(
+            num_kv_heads=self._heads()[1].count_per_rank(ranks),
+            head_dim=self.head_dim,
+            sliding_window=self.sliding_window,
+        )
 
     def _heads(self) -> tuple[Section, Section]:
         return (

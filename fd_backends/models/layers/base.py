@@ -63,7 +63,17 @@ class Step(NamedTuple):
     angles: Sequence[Tensor]
     """The result of `Ops.rope_angles` for each of the model's rotations."""
     plan: Any
-    """The result of `Ops.plan_attention`."""
+    """The result of `Ops.plan_attention` for this layer's cache. None if it keeps none."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class CacheSpec:
+    """What one layer keeps of earlier tokens on one rank: paged keys and values."""
+
+    num_kv_heads: int
+    head_dim: int
+    sliding_window: int | None = None
+    """It reads only so many of the last positions, so that older blocks can be freed."""
 
 
 class Layer(ABC):
@@ -80,6 +90,10 @@ class Layer(ABC):
     def needed_ops(self) -> Iterable[str]:
         """Name the ops that it calls and that a backend may lack, which then refuses the model."""
         return ()
+
+    def cache_spec(self, ranks: int) -> CacheSpec | None:
+        """Say what each of so many ranks keeps of earlier tokens for it, if anything."""
+        return None
 
 
 def weights_of(*layers: Layer | None) -> Iterator[WeightSpec]:

@@ -9,14 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from fd_backends.contract import CacheShape, ExpertLayers, LayerCache, ModelError, Tensor
+from fd_backends.contract import ExpertLayers, LayerCache, ModelError, Tensor
 from fd_backends.models.layers.attention import Attention
-from fd_backends.models.layers.base import Device, Layer, Step, weights_of
+from fd_backends.models.layers.base import CacheSpec, Device, Layer, Step, weights_of
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.layers.router import Router
 from fd_backends.models.weights import WeightSpec
+
+DecoderForward = Callable[[Tensor, Tensor, Sequence[LayerCache], Sequence[Any]], Tensor]
+"""Takes ids, positions, and for each layer its cache and its attention plan."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -69,6 +72,9 @@ class DecoderLayer(Layer):
         if self.residual_multiplier != 1:
             yield "scale_activations"
 
+    def cache_spec(self, ranks: int) -> CacheSpec | None:
+        return self.attention.cache_spec(ranks)
+
     def bind(self, device: Device) -> Callable[..., tuple[Tensor, Tensor]]:
         attention_norm, mlp_norm = self.attention_norm.bind(device), self.mlp_norm.bind(device)
         attention = device.scaled(self.attention.bind(device), self.residual_multiplier)
@@ -103,8 +109,6 @@ class Decoder(Layer):
     layers_module: str = "model.layers"
 
     def __post_init__(self) -> None:
-        if len({layer.attention.cache_shape(1, 1) for layer in self.layers}) > 1:
-            raise ModelError("all layers must have the same number and size of key heads")
         sizes = {(one.options.top_k, one.num_experts) for one in self._routers if one}
         if len(sizes) > 1:
             found = " and ".join(f"{top_k} of {count}" for top_k, count in sorted(sizes))
@@ -148,9 +152,9 @@ class Decoder(Layer):
             top_k=router.options.top_k,
         )
 
-    def cache_shape(self, block_size: int, ranks: int) -> CacheShape:
-        """What one rank caches for each layer."""
-        return self.layers[0].attention.cache_shape(block_size, ranks)
+    def cache_specs(self, ranks: int) -> list[CacheSpec | None]:
+        """What each layer keeps of earlier tokens."""
+        return [layer.cache_spec(ranks) for layer in self.layers]
 
     def needed_ops(self) -> Iterable[str]:
         parts = (self.embedding, *self.layers)
@@ -173,7 +177,7 @@ class Decoder(Layer):
         yield from self.final_norm.weights()
         yield from head
 
-    def bind(self, device: Device) -> Callable[[Tensor, Tensor, Sequence[LayerCache], Any], Tensor]:
+    def bind(self, device: Device) -> DecoderForward:
         ops, embed, final_norm = (
             device.ops,
             self.embedding.bind(device),
@@ -186,12 +190,15 @@ class Decoder(Layer):
         ]
 
         def forward(
-            ids: Tensor, positions: Tensor, caches: Sequence[LayerCache], plan: Any
+            ids: Tensor, positions: Tensor, caches: Sequence[LayerCache], plans: Sequence[Any]
         ) -> Tensor:
             """From int32 ids and positions [T] to the final hidden states [T, hidden]."""
-            step = Step([ops.rope_angles(positions, *rotation) for rotation in rotations], plan)
+            angles = [ops.rope_angles(positions, *rotation) for rotation in rotations]
+            step = Step(angles, plans[0])
             x, residual = embed(ids), None
-            for layer, cache in zip(layers, caches, strict=True):
+            for layer, cache, plan in zip(layers, caches, plans, strict=True):
+                if plan is not step.plan:
+                    step = Step(angles, plan)
                 x, residual = layer(x, residual, cache, step)
             return final_norm(x, residual)[0]
 

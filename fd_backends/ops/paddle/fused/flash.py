@@ -28,7 +28,7 @@ from fd_backends.ops.paddle.fused.step_parts import (
 from fd_backends.ops.paddle.fused.weight_only_ops import WeightOnlyOps
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.portable import experts
-from fd_backends.runner.decode_graphs import MOST_ROWS
+from fd_backends.runner.decode_graphs import MAX_ROWS
 
 _DECODE: Final = "flash_attn_unpadded for decoding"
 _PROMPTS: Final = "flash_attn_unpadded for prompts"
@@ -75,7 +75,7 @@ class FlashPaddleOps(WeightOnlyOps):
         The kernel takes each expert's number of rows on the host. So it declines a step that is
         small enough to be a decode step, and returns `NotImplemented`.
         """
-        if x.shape[0] <= MOST_ROWS:
+        if x.shape[0] <= MAX_ROWS:
             return NotImplemented
         gemm = self.calls.batched_gemm
         return experts.run_grouped(x, ids, gate_up.values, down.values, self.gated_silu, gemm)

@@ -29,6 +29,8 @@ def context_of(layout: BatchLayout) -> int:
 class PaddleGraphs(Graphs):
     """Captures and replays Paddle graphs. A subclass stages the steps for its cache layout."""
 
+    takes_groups = True
+
     def __init__(self, ops: PaddleOps, shape: CacheShape) -> None:
         if not graphs.is_cuda_graph_supported():
             raise NotImplementedError("this build of Paddle captures no graphs")
