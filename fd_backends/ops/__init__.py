@@ -17,10 +17,10 @@ from fd_backends.support.host import physical_index, usable_cpus
 
 if TYPE_CHECKING:
     from fd_backends.ops.numpy.portable import NumpyOps
-    from fd_backends.ops.paddle.fused.flash import FlashPaddleOps
+    from fd_backends.ops.paddle.fused.attention.split_cache import Heads, SplitCache
+    from fd_backends.ops.paddle.fused.attention.step_parts import StepPart
+    from fd_backends.ops.paddle.fused.flash_ops import FlashPaddleOps
     from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
-    from fd_backends.ops.paddle.fused.split_cache import Heads, SplitCache
-    from fd_backends.ops.paddle.fused.step_parts import StepPart
     from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
     from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
     from fd_backends.ops.paddle.portable.ops import PaddleOps
@@ -47,13 +47,13 @@ __all__ = [
 
 def __getattr__(name: str) -> Any:
     modules = {
-        "FlashPaddleOps": "paddle.fused.flash",
+        "FlashPaddleOps": "paddle.fused.flash_ops",
         "FusedPaddleOps": "paddle.fused.ops",
-        "Heads": "paddle.fused.split_cache",
+        "Heads": "paddle.fused.attention.split_cache",
         "NumpyOps": "numpy.portable",
         "PaddleOps": "paddle.portable.ops",
-        "SplitCache": "paddle.fused.split_cache",
-        "StepPart": "paddle.fused.step_parts",
+        "SplitCache": "paddle.fused.attention.split_cache",
+        "StepPart": "paddle.fused.attention.step_parts",
         "TorchOps": "torch.portable",
         "WeightOnlyKernel": "paddle.fused.weight_only",
         "paddle_host_tensor": "paddle.host_tensors",

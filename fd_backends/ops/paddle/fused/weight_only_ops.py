@@ -7,8 +7,8 @@ from typing import Final
 
 from fd_backends.contract import QuantizedSource, Tensor, Weight
 from fd_backends.kernels import Limits, kernel, kernels_of
+from fd_backends.ops.paddle.fused.attention.split_cache import SplitCacheOps
 from fd_backends.ops.paddle.fused.calls import ChipCalls
-from fd_backends.ops.paddle.fused.split_cache import SplitCacheOps
 from fd_backends.ops.paddle.fused.weight_only import KernelWeight, WeightOnlyKernel
 
 logger = logging.getLogger(__name__)

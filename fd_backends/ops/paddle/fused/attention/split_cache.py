@@ -11,8 +11,7 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions, Tensor
 from fd_backends.kernels import StepFacts
-from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
-from fd_backends.ops.paddle.fused.step_parts import (
+from fd_backends.ops.paddle.fused.attention.step_parts import (
     Kind,
     StepPart,
     cache_rows,
@@ -20,6 +19,7 @@ from fd_backends.ops.paddle.fused.step_parts import (
     kinds_of,
     layout_of,
 )
+from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
 from fd_backends.ops.paddle.portable.attention import Group
 
 

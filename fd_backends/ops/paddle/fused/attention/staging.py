@@ -6,9 +6,13 @@ from collections.abc import Callable, Sequence
 
 from fd_backends.contract import BatchLayout, CacheShape, Ints, StagedStep
 from fd_backends.kernels import StepFacts
+from fd_backends.ops.paddle.fused.attention.split_cache import (
+    SplitCacheOps,
+    SplitPlan,
+    behind_spare_block,
+)
+from fd_backends.ops.paddle.fused.attention.step_parts import StepPart, cache_rows, rounded_up
 from fd_backends.ops.paddle.fused.graphs import PaddleGraphs, context_of
-from fd_backends.ops.paddle.fused.split_cache import SplitCacheOps, SplitPlan, behind_spare_block
-from fd_backends.ops.paddle.fused.step_parts import StepPart, cache_rows, rounded_up
 
 
 class SplitCacheGraphs(PaddleGraphs):

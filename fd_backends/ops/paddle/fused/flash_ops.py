@@ -15,16 +15,16 @@ from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Ten
 from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
 from fd_backends.ops.gather_plan import slots_per_gather
 from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
-from fd_backends.ops.paddle.fused.calls import ChipCalls
-from fd_backends.ops.paddle.fused.capture_probe import why_no_capture
-from fd_backends.ops.paddle.fused.split_cache import Heads, SplitCache
-from fd_backends.ops.paddle.fused.split_graphs import SplitCacheGraphs
-from fd_backends.ops.paddle.fused.step_parts import (
+from fd_backends.ops.paddle.fused.attention.split_cache import Heads, SplitCache
+from fd_backends.ops.paddle.fused.attention.staging import SplitCacheGraphs
+from fd_backends.ops.paddle.fused.attention.step_parts import (
     StepPart,
     flash_calls,
     flash_gathers,
     flash_lengths,
 )
+from fd_backends.ops.paddle.fused.calls import ChipCalls
+from fd_backends.ops.paddle.fused.capture_probe import why_no_capture
 from fd_backends.ops.paddle.fused.weight_only_ops import WeightOnlyOps
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.portable import experts

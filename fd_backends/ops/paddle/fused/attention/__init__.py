@@ -1,0 +1,1 @@
+"""Attention over separate key and value caches, as flash and paged kernels want them."""
