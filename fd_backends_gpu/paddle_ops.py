@@ -74,9 +74,11 @@ class CudaPaddleOps(FlashPaddleOps):
             block_size=part.facts.shape.block_size,
         )[0]
 
-    @kernel("batched_gemm", Limits(dtypes=("bfloat16",)), op="apply_experts", optional=True)
-    def _run_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        return self.run_grouped_experts(x, ids, gate_up, down)
+    @kernel("batched_gemm", Limits(dtypes=("bfloat16",)), optional=True)
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        return self.apply_grouped_experts(x, ids, weights, gate_up, down)
 
     def device_memory(self) -> tuple[int, int]:
         free, total = paddle.cuda.mem_get_info(self.place.get_device_id())

@@ -25,7 +25,12 @@ _NO_LIMITS = Limits()
 
 
 def kernel(
-    name: str, limits: Limits = _NO_LIMITS, *, op: str | None = None, optional: bool = False
+    name: str,
+    limits: Limits = _NO_LIMITS,
+    *,
+    op: str | None = None,
+    optional: bool = False,
+    falls_back_on: Callable[..., Any] | None = None,
 ) -> Callable[[_Method], _Method]:
     """Declare that a method of an `Ops` subclass runs the kernel `name`, within `limits`.
 
@@ -37,12 +42,15 @@ def kernel(
 
     `op` names the op that the method is a part of, if it is not that op itself. A conformance run
     fails if a kernel is given up, unless it is `optional` because some builds lack it.
+
+    `falls_back_on` is a method with the same arguments that replaces the inherited one, for a part
+    of an op that no base class has.
     """
     if not isinstance(name, str):
         raise TypeError('`kernel` needs the name of the kernel: write @kernel("name", Limits(...))')
 
     def declare(method: _Method) -> _Method:
-        return cast(_Method, _KernelMethod(method, name, limits, op, optional))
+        return cast(_Method, _KernelMethod(method, name, limits, op, optional, falls_back_on))
 
     return declare
 
@@ -101,7 +109,13 @@ class _KernelMethod(Declaration):
     """The descriptor that sends each call to a declared kernel, or else to its fallback."""
 
     def __init__(
-        self, method: Callable[..., Any], name: str, limits: Limits, op: str | None, optional: bool
+        self,
+        method: Callable[..., Any],
+        name: str,
+        limits: Limits,
+        op: str | None,
+        optional: bool,
+        falls_back_on: Callable[..., Any] | None,
     ) -> None:
         super().__init__(name, op or method.__name__, limits, optional)
         if self.op not in LIMITS_BY_OP:
@@ -112,6 +126,7 @@ class _KernelMethod(Declaration):
         if idle := limits.stated().keys() - {"dtypes", *LIMITS_BY_OP[self.op]}:
             raise ValueError(f"the kernel {name}: {', '.join(sorted(idle))} cannot limit {self.op}")
         self._method = method
+        self._stated_fallback = falls_back_on
         self._checks_calls = bool(limits.stated().keys() - {"dtypes"})
 
         @functools.wraps(method)
@@ -124,7 +139,7 @@ class _KernelMethod(Declaration):
 
     def __set_name__(self, owner: type, attribute: str) -> None:
         self.owner, self._attribute = owner, attribute
-        inherited = next(
+        inherited = self._stated_fallback or next(
             (getattr(b, attribute) for b in owner.__mro__[1:] if attribute in vars(b)), None
         )
         if inherited is None or getattr(inherited, "__isabstractmethod__", False):
@@ -145,6 +160,8 @@ class _KernelMethod(Declaration):
         return MethodType(self._function, ops) if in_use else self._fallback(ops)
 
     def _fallback(self, ops: Ops) -> Any:
+        if self._stated_fallback:
+            return MethodType(self._stated_fallback, ops)
         return _inherited(self.owner, ops, self._attribute)
 
     def _dispatch(self, ops: Ops, args: tuple[Any, ...]) -> Any:

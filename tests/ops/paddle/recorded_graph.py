@@ -8,8 +8,7 @@ import paddle
 import pytest
 
 from fd_backends.ops.paddle.emulation.calls import to_host
-from fd_backends.ops.paddle.fused import calls
-from fd_backends.ops.paddle.fused import ops as fused
+from fd_backends.ops.paddle.fused import calls, layers
 
 VIEWS = ("reshape", "flatten", "unsqueeze", "squeeze")
 """They give another shape to the same memory, and launch nothing."""
@@ -27,7 +26,7 @@ OPERATORS = (
     (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu")),
     (paddle.distributed.stream, ("all_reduce",)),
     (paddle._C_ops, ("_run_custom_op",)),
-    (fused.incubating, ("fused_rms_norm", "fused_rotary_position_embedding")),
+    (layers.incubating, ("fused_rms_norm", "fused_rotary_position_embedding")),
     (calls.incubating, ("block_multihead_attention",)),
     (calls, ("flash_attn_unpadded",)),
 )  # fmt: skip

@@ -14,8 +14,7 @@ from paddle.device.cuda import graphs
 
 from fd_backends.kernels import self_tests
 from fd_backends.ops.paddle.emulation.calls import EmulatedCalls, like, to_host
-from fd_backends.ops.paddle.fused import calls
-from fd_backends.ops.paddle.fused import ops as fused
+from fd_backends.ops.paddle.fused import calls, layers
 from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from tests.ops.paddle.recorded_graph import RecordedGraph
@@ -78,9 +77,9 @@ class Chip:
     def __init__(self, monkeypatch, **quirks):
         self.launched, self.graphs, self.emulated = [], [], EmulatedCalls(**quirks)
         for owner, name, kernel in (
-            (fused.incubating, "fused_rms_norm", "fused_rms_norm_quant"),
-            (fused.functional, "swiglu", "swiglu"),
-            (fused.incubating, *["fused_rotary_position_embedding"] * 2),
+            (layers.incubating, "fused_rms_norm", "fused_rms_norm_quant"),
+            (layers.functional, "swiglu", "swiglu"),
+            (layers.incubating, *["fused_rotary_position_embedding"] * 2),
             (calls, *["flash_attn_unpadded"] * 2),
             (calls.incubating, *["block_multihead_attention"] * 2),
             (calls.incubating, *["batched_gemm"] * 2),

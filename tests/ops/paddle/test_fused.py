@@ -12,10 +12,10 @@ from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.ops import test_model_ops as checks
 from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions
 from fd_backends.kernels import kernels_of as kernels_of_ops
-from fd_backends.ops import FlashPaddleOps
+from fd_backends.ops import PaddleOps
 from fd_backends.ops.paddle.emulation.calls import to_host
-from fd_backends.ops.paddle.fused import ops as fused
 from fd_backends.ops.paddle.portable import ranks
+from fd_backends.ops.paddle.portable.device import Device
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.levels import CI
@@ -153,7 +153,7 @@ def test_a_flash_kernel_that_ignores_its_scale_is_caught(monkeypatch):
 
 def test_a_graph_that_freezes_its_inputs_is_given_up(monkeypatch):
     Chip(monkeypatch)
-    monkeypatch.setattr(fused.PaddleOps, "_overwrite", lambda *_: None)
+    monkeypatch.setattr(Device, "overwrite", lambda *_: None)
     ops = make_ops("gpu-paddle")
     assert ops.replaced["make_graphs"].startswith("CUDAGraph: it is off by")
     assert ops.make_graphs(None, 1, 1) is None
@@ -199,7 +199,7 @@ def test_with_ranks_a_collective_is_captured_and_all_ranks_agree(monkeypatch, fa
     chip = Chip(monkeypatch)
 
     def all_reduce(x, use_calc_stream):
-        if x.shape == [1, 1]:  # The ranks' objections.
+        if x.shape == [1, 1]:  # The ranks' failures.
             to_host(x)[:] += fault == "other rank"
         elif fault == "collective" and paddle.matmul.__name__ == "call":  # While capturing.
             raise RuntimeError("operation not permitted when stream is capturing")
@@ -217,8 +217,8 @@ def test_with_ranks_a_collective_is_captured_and_all_ranks_agree(monkeypatch, fa
 
 
 def test_on_a_device_collectives_use_the_calculation_stream(monkeypatch):
-    asked, ops = [], fused.PaddleOps("cpu", "float32")
-    ops._on_host, x = False, paddle.ones([1, 2])
+    asked, ops = [], PaddleOps("cpu", "float32")
+    ops._device.is_host, x = False, paddle.ones([1, 2])
     monkeypatch.setattr(paddle.distributed.stream, "all_reduce", lambda x, **k: asked.append(k))
     monkeypatch.setattr(
         paddle.distributed.stream,
@@ -260,15 +260,16 @@ def test_a_step_beyond_one_gather_runs_without_a_graph(monkeypatch, llm_on, mode
 def test_real_16_bit_tensors_stay_within_the_suites_limits(
     monkeypatch, llm_on, models, dtype, fusing
 ):
-    Chip(monkeypatch)
+    chip = Chip(monkeypatch)
     widen_missing_kernels(monkeypatch)
+    ops, judge = pretended_chips.make_ops("xpu", RunnerOptions(dtype=dtype)), Judge()
     if not fusing:
-        monkeypatch.setattr(FlashPaddleOps.__init__, "__defaults__", ((),))
-    ops, judge = make_ops("xpu", dtype), Judge()
+        kernels_of_ops(ops).leave_out("add_rms_norm", "gated_silu", "rope", "attention")
     assert ops.replaced == {}
     for recipe in ("qwen3", "glm"):
         model = models[RECIPES[recipe]]
         assert 1e-4 < work.error_of(llm_on(ops, model), model) < TOLERANCES[dtype].logprob
+    assert FUSED & {kernel for kernel, _ in chip.launched} == (FUSED if fusing else set())
     shadow = Shadow(ops, dtype, judge)
     for check in (checks.test_add_rms_norm, checks.test_gated_silu, checks.test_attention_long):
         check(shadow, judge)

@@ -15,7 +15,8 @@ READS = ("item", "tolist", "cpu", "__bool__", "__int__", "__float__", "__index__
 class AsOnADevice(PaddleOps):
     def __init__(self):
         super().__init__("cpu", "float32")
-        self._on_host = False
+        self._device.is_host = False
+        self._device.drop_outgrown_buffers = lambda max_growth: None
         self.logits_slice_bytes = 4 * 331 * 4  # A prompt's scores take several slices.
 
     def free_memory(self):
@@ -25,9 +26,6 @@ class AsOnADevice(PaddleOps):
         return 0
 
     def release_memory(self):
-        pass
-
-    def _drop_outgrown_buffers(self):
         pass
 
 
@@ -83,7 +81,7 @@ def test_a_step_waits_once_and_fetches_only_results(llm_on, model, traffic_of):
     drawn = [4, 4, 4, 4 * 3, 4 * 3, 4]  # The ids, and five arrays of scores with 3 top tokens.
     assert first == [drawn + [4, 4, 4 * 2, 4 * 2, 4] * 2 + [1, 1, 2, 2, 1]]
     assert later == [[drawn]] * 3
-    assert ops._in_transit == []
+    assert ops._device._in_transit == []
 
 
 def test_a_hook_that_asks_for_its_row_gets_that_row_alone(llm_on, model, traffic_of):

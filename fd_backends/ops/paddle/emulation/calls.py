@@ -209,9 +209,9 @@ class EmulatedCalls(ChipCalls):
         )
         maxima = max_enc_len_this_time, max_dec_len_this_time
         _require(all(x.place.is_cpu_place() for x in maxima), "the maximum lengths are on the host")
-        most_prefilled, longest = (_integers(x, "a maximum length").item() for x in maxima)
+        max_prefilled, longest = (_integers(x, "a maximum length").item() for x in maxima)
         _require(
-            not most_prefilled and not seq_lens_encoder.numpy().any(), "its prefill is not used"
+            not max_prefilled and not seq_lens_encoder.numpy().any(), "its prefill is not used"
         )
         _require(longest > 0 and longest >= positions.max(), "max_dec_len_this_time is a bound")
         _require(4 * (longest + tables.shape[1] + 8) <= _SHARED_MEMORY, "scores fit shared memory")

@@ -1,155 +1,184 @@
-"""`FlashPaddleOps`: one flash call for a step's decoding rows, and one for its prefills."""
+"""`FlashPaddleOps`: the kernels that Paddle's device builds share, and the parts that run them."""
 
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Sequence
 from functools import cached_property
-from typing import Final
+from typing import Any, Final
 
-import numpy as np
-import paddle
-
-from fd_backends.contract import AttentionOptions, CacheShape, Graphs, Ints, Tensor, Weight
-from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
-from fd_backends.ops.gather_plan import slots_per_gather
-from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
-from fd_backends.ops.paddle.fused.attention.split_cache import Heads, SplitCache
-from fd_backends.ops.paddle.fused.attention.staging import SplitCacheGraphs
-from fd_backends.ops.paddle.fused.attention.step_parts import (
-    StepPart,
-    flash_calls,
-    flash_gathers,
-    flash_lengths,
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    Graphs,
+    QuantizedSource,
+    RopeOptions,
+    Tensor,
+    Weight,
 )
+from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
+from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
+from fd_backends.ops.paddle.fused.attention.flash import FLASH_LIMITS, FlashAttention, with_scale
+from fd_backends.ops.paddle.fused.attention.split_cache import Heads, SplitAttention, SplitCache
+from fd_backends.ops.paddle.fused.attention.staging import DecodeStaging
+from fd_backends.ops.paddle.fused.attention.step_parts import StepPart
 from fd_backends.ops.paddle.fused.calls import ChipCalls
-from fd_backends.ops.paddle.fused.capture_probe import why_no_capture
-from fd_backends.ops.paddle.fused.weight_only_ops import WeightOnlyOps
-from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
-from fd_backends.ops.paddle.portable import experts
+from fd_backends.ops.paddle.fused.graphs import PaddleGraphs
+from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
+from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel, WeightOnlyProducts
+from fd_backends.ops.paddle.portable.attention import slots_in
 from fd_backends.runner.decode_graphs import MAX_ROWS
 
 _DECODE: Final = "flash_attn_unpadded for decoding"
 _PROMPTS: Final = "flash_attn_unpadded for prompts"
 _CHUNKS: Final = "flash_attn_unpadded for chunks"
-_MOST_GATHER_BYTES: Final = 1 << 30
-# Flash attention takes only 16-bit types or, on some devices, rounds float32.
-FLASH_LIMITS: Final = Limits(
-    dtypes=("bfloat16", "float16"), head_dims=range(32, 257, 8), sliding_window=False
-)
+_WEIGHT_ONLY: Final = {codes: f"weight_only_linear for {codes}" for codes in ("int8", "int4")}
+_DECODE_LIMITS: Final = dataclasses.replace(FLASH_LIMITS, sliding_window=True)
+_16_BITS: Final = Limits(dtypes=("bfloat16", "float16"))
+_MAX_GATHER_BYTES: Final = 1 << 30
 
 
-class FlashPaddleOps(WeightOnlyOps):
+class FlashPaddleOps(FusedPaddleOps):
     """The ops of a Paddle device that has flash attention. Keys and values have separate caches.
 
-    A subclass with a paged kernel declares it on `attend_decode`, and sets `heads_first` to the
-    layout that the kernel reads. With `emulated`, stand-ins take the attention kernels' places.
+    A subclass describes its chip in the attributes below, and declares a paged kernel on
+    `attend_decode`. With `emulated`, stand-ins take the places of the chip's kernels.
+
+    This class only declares the kernels and chooses among them. Its parts do the work:
+    `SplitAttention`, `FlashAttention`, `PaddleGraphs`, `WeightOnlyProducts` and `Experts`.
     """
 
     graphs_refresh_kept_tensors = True
+    heads_first = False
+    """A cache is [blocks, block_size, kv_heads, head_dim] if False, and if True it is
+    [blocks, kv_heads, block_size, head_dim]. Choose the layout that the paged kernel reads."""
     flash_ignores_scale = False
     """True where flash attention always divides by the root of the head's size."""
     flash_lengths_on_host = False
     """True where it reads its lengths on the host, and would otherwise wait to fetch them."""
+    weight_only: WeightOnlyKernel | None = None
+    """What the chip's `weight_only_linear` takes, if it has one."""
 
     def __init__(
         self, device: str, dtype: str, *, graphs: bool = False, emulated: bool = False
     ) -> None:
-        super().__init__(device, dtype, emulated=emulated)
-        table = kernels_of(self)
+        super().__init__(device, dtype)
+        table, chip = kernels_of(self), self.weight_only
+        sizes = self.quantization_group_sizes = dict(self.quantization_group_sizes)
+        for codes, name in _WEIGHT_ONLY.items():
+            if chip and codes in chip.codes and (emulated or dtype in chip.dtypes):
+                sizes[codes] = chip.group_sizes[-1]
+            else:
+                table.leave_out(name)
         if not graphs:
             table.leave_out("make_graphs")
         self.calls = ChipCalls()
         """Paddle's attention kernels and special products, or their stand-ins."""
         if emulated:
-            self.calls = EmulatedCalls(
-                ignores_scale=self.flash_ignores_scale, weight_only=self.weight_only
-            )
+            self.calls = EmulatedCalls(ignores_scale=self.flash_ignores_scale, weight_only=chip)
             table.allow_any_dtype()
             table.give_up("CUDAGraph", "an emulation captures no graphs")
 
-    def run_grouped_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        """Run the experts with Paddle's `batched_gemm`, for a subclass whose device has it.
+    # The parts. Each is made at its first use, so a subclass's constructor may set what it reads.
 
-        The kernel takes each expert's number of rows on the host. So it declines a step that is
-        small enough to be a decode step, and returns `NotImplemented`.
-        """
-        if x.shape[0] <= MAX_ROWS:
-            return NotImplemented
-        gemm = self.calls.batched_gemm
-        return experts.run_grouped(x, ids, gate_up.values, down.values, self.gated_silu, gemm)
+    @cached_property
+    def _split_attention(self) -> SplitAttention:
+        return SplitAttention(self, heads_first=self.heads_first)
+
+    @cached_property
+    def _flash_attention(self) -> FlashAttention:
+        return FlashAttention(
+            calls=self.calls,
+            heads_first=self.heads_first,
+            ignores_scale=self.flash_ignores_scale,
+            lengths_on_host=self.flash_lengths_on_host,
+        )
+
+    @cached_property
+    def _weight_only_products(self) -> WeightOnlyProducts:
+        return WeightOnlyProducts(self.calls, self._packed)
+
+    # The cache, and a step's attention over it.
 
     @cached_property
     def flash_gather_bytes(self) -> int:
         """The most keys and values that one flash call gathers: 1 GiB, or 1/32 of the memory."""
-        total = None if self._on_host else self.free_memory().total_bytes
-        return min(_MOST_GATHER_BYTES, total // 32) if total else _MOST_GATHER_BYTES
-
-    def _flash_slots(self, shape: CacheShape) -> int:
-        return slots_per_gather(self, shape, self.flash_gather_bytes)
+        total = None if self._device.is_host else self.free_memory().total_bytes
+        return min(_MAX_GATHER_BYTES, total // 32) if total else _MAX_GATHER_BYTES
 
     def _working_gather_bytes(self) -> int:
         return max(super()._working_gather_bytes(), self.flash_gather_bytes)
 
-    def _joins_prefills(self) -> bool:
-        return kernels_of(self).uses(_CHUNKS) or not kernels_of(self).uses(_PROMPTS)
+    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> SplitCache:
+        self._device.make_current()
+        return self._split_attention.allocate(shape, num_blocks)
 
-    @kernel("CUDAGraph", optional=True)
-    def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
-        if isinstance(self.place, paddle.CustomPlace) and (cause := why_no_capture(self._device)):
-            raise NotImplementedError(cause)
-        return SplitCacheGraphs(self, shape, self._graph_slots)
+    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
+        self._device.drop_outgrown_buffers(self._working_gather_bytes())
+        # Whole prompts are a part of their own only if they have a kernel that chunks lack.
+        join = kernels_of(self).uses(_CHUNKS) or not kernels_of(self).uses(_PROMPTS)
+        return self._split_attention.plan(layout, shape, join_prefills=join)
 
-    def _graph_slots(self, facts: StepFacts, rows: int, slots: int) -> int | None:
-        """`StepPart.most_slots` for the graph of a decode step. None runs it without a graph."""
-        table, padded = kernels_of(self), rows * facts.longest
-        if any(table.uses(name, facts) for name in self._paged_kernels):
-            return padded  # It gathers nothing, so one graph serves any sum of lengths.
-        if table.uses(_DECODE, facts):
-            return min(slots, padded) if slots <= self._flash_slots(facts.shape) else None
-        return padded if padded <= self._gather_slots(facts.shape) else None
+    def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
+        heads = Heads(*self._split_heads(qkv, options))
+        return self._split_attention.attend(heads, cache, plan, options)
 
-    @cached_property
-    def _paged_kernels(self) -> list[str]:
-        declared = {one.name for one in kernels_of(self).usage() if one.op == "attention"}
-        return [*declared - {_DECODE, _PROMPTS, _CHUNKS}]
+    def rope_attention(
+        self,
+        qkv: Tensor,
+        angles: Tensor,
+        rope: RopeOptions,
+        cache: Any,
+        plan: Any,
+        options: AttentionOptions,
+    ) -> Tensor:
+        """Rotate and attend, without joining the rotated heads only to split them again."""
+        kind = type(self)
+        if kind.rope is not FlashPaddleOps.rope or kind.attention is not FlashPaddleOps.attention:
+            return super().rope_attention(qkv, angles, rope, cache, plan, options)
+        heads = Heads(*self._rotated_heads(qkv, angles, rope))
+        return self._split_attention.attend(heads, cache, plan, options)
 
-    def with_scale(self, queries: Tensor, options: AttentionOptions) -> Tensor:
-        """Return the queries for a kernel that always divides by the root of the head's size."""
-        factor = options.scale * math.sqrt(options.head_dim)
-        return queries if math.isclose(factor, 1) else queries * factor
+    # Attention's kernels, one for each kind of row. Each returns [rows, heads * head_dim].
 
-    @kernel(
-        _DECODE,
-        dataclasses.replace(FLASH_LIMITS, sliding_window=True),
-        op="attention",
-        optional=True,
-    )
+    def _dense_prefill(
+        self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
+    ) -> Tensor:
+        return self._split_attention.attend_densely(queries, cache, part, options)
+
+    def _dense_decode(
+        self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
+    ) -> Tensor:
+        return self._split_attention.attend_densely(heads.queries, cache, part, options)
+
+    @kernel(_DECODE, _DECODE_LIMITS, op="attention", optional=True, falls_back_on=_dense_decode)
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """Attend to the decoding rows with one flash call over their gathered keys.
+        """Attend for the sequences that bring one row. Declare a paged kernel on this method.
 
-        A window needs no mask here, since only the keys inside it are gathered.
+        The rows' keys and values are in the cache already, and may be written again. A row at
+        position 0 only pads a graph's step: its result may be anything.
+
+        Here a window needs no mask, since only the keys inside it are gathered.
         """
         return self._flash(heads.queries, cache, part, options, causal=False)
 
-    @kernel(_PROMPTS, FLASH_LIMITS, op="attention", optional=True)
+    @kernel(_PROMPTS, FLASH_LIMITS, op="attention", optional=True, falls_back_on=_dense_prefill)
     def attend_prompts(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
+        """Attend for the sequences whose rows start at position 0."""
         return self._flash(queries, cache, part, options, causal=True)
 
-    @kernel(_CHUNKS, FLASH_LIMITS, op="attention", optional=True)
+    @kernel(_CHUNKS, FLASH_LIMITS, op="attention", optional=True, falls_back_on=_dense_prefill)
     def attend_chunks(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """Attend to prefill chunks with flash attention, behind their cached prefixes.
+        """Attend for the sequences whose rows may follow a cached prefix.
 
-        With fewer queries than keys, some builds align the causal mask at the first key.
-
-        The self-test then gives this kernel up, and whole prompts keep theirs.
+        With fewer queries than keys, some builds align the causal mask at the first key. The
+        self-test then gives this kernel up, and whole prompts keep theirs.
         """
         return self._flash(queries, cache, part, options, causal=True)
 
@@ -162,37 +191,86 @@ class FlashPaddleOps(WeightOnlyOps):
         *,
         causal: bool,
     ) -> Tensor:
-        window = (
-            options.sliding_window if (options.sliding_window or 0) < part.facts.longest else None
+        max_slots = slots_in(self.flash_gather_bytes, self, part.facts.shape)
+        return self._flash_attention.attend(
+            queries, cache, part, options, max_slots=max_slots, causal=causal
         )
-        asked, scale = (window, self._flash_slots(part.facts.shape)), options.scale
-        calls = part.kept(asked, lambda: flash_calls(part, *asked))
-        gathers = part.uploaded(flash_gathers, *asked, self.heads_first)
-        if self.flash_lengths_on_host:
-            lengths = part.kept(
-                (flash_lengths, asked), lambda: _on_host(flash_lengths(part, *asked))
-            )
-        else:
-            lengths = part.uploaded(flash_lengths, *asked)
-        if self.flash_ignores_scale:
-            queries, scale = self.with_scale(queries, options), options.head_dim**-0.5
-        starts, attended = part.layout.query_starts, []
-        most_rows = int(np.diff(starts).max()) if causal else 1
-        for number, (call, rows) in enumerate(zip(calls, gathers, strict=True)):
-            first, end = int(starts[call.sequences.start]), int(starts[call.sequences.stop])
-            out, _ = self.calls.flash_attn_unpadded(
-                queries if len(calls) == 1 else queries[first:end],
-                *self._gather(cache, rows, options),
-                *lengths[2 * number : 2 * number + 2],
-                most_rows,
-                min(window or part.facts.longest, call.gathered),
-                scale,
-                causal=causal,
-                training=False,
-            )
-            attended.append(out)
-        return (attended[0] if len(calls) == 1 else paddle.concat(attended)).flatten(1)
 
+    def with_scale(self, queries: Tensor, options: AttentionOptions) -> Tensor:
+        """Return the queries for a kernel that always divides by the root of the head's size."""
+        return with_scale(queries, options)
 
-def _on_host(arrays: Sequence[Ints]) -> list[Tensor]:
-    return [paddle_host_tensor(array) for array in arrays]
+    # Graphs.
+
+    @kernel("CUDAGraph", optional=True)
+    def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
+        staging = DecodeStaging(
+            self._device, shape, self._slot_capacity, heads_first=self.heads_first
+        )
+        return PaddleGraphs(self._device, staging)
+
+    def _slot_capacity(self, facts: StepFacts, rows: int, slots: int) -> int | None:
+        """`StepPart.slot_capacity` for the graph of a decode step. None runs it without a graph."""
+        table, padded = kernels_of(self), rows * facts.longest
+        if any(table.uses(name, facts) for name in self._paged_kernels):
+            return padded  # It gathers nothing, so one graph serves any sum of lengths.
+        if table.uses(_DECODE, facts):
+            fits = slots <= slots_in(self.flash_gather_bytes, self, facts.shape)
+            return min(slots, padded) if fits else None
+        return padded if padded <= slots_in(self.gather_bytes, self, facts.shape) else None
+
+    @cached_property
+    def _paged_kernels(self) -> list[str]:
+        declared = {one.name for one in kernels_of(self).usage() if one.op == "attention"}
+        return [*declared - {_DECODE, _PROMPTS, _CHUNKS}]
+
+    # Quantized weights. Each kind of code has a kernel of its own, so that it is given up alone.
+
+    def load_quantized(self, source: QuantizedSource) -> Weight:
+        is_in_use = kernels_of(self).uses(_WEIGHT_ONLY.get(source.format.codes, ""))
+        self._device.make_current()
+        return self._weight_only_products.load(source, self.weight_only if is_in_use else None)
+
+    def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        return self._weight_only_products.embed(ids, weight)
+
+    def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        kernels = {"int4": self._int4_linear, "int8": self._int8_linear}
+        return kernels.get(weight.format.codes, self._packed_linear)(x, weight)
+
+    def _packed_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._packed.linear(x, weight)
+
+    @kernel(
+        _WEIGHT_ONLY["int8"],
+        _16_BITS,
+        op="quantized_linear",
+        optional=True,
+        falls_back_on=_packed_linear,
+    )
+    def _int8_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._weight_only_products.linear(x, weight)
+
+    @kernel(
+        _WEIGHT_ONLY["int4"],
+        _16_BITS,
+        op="quantized_linear",
+        optional=True,
+        falls_back_on=_packed_linear,
+    )
+    def _int4_linear(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._weight_only_products.linear(x, weight)
+
+    # Experts.
+
+    def apply_grouped_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        """Do the work of `apply_experts` with `batched_gemm`, for a subclass whose chip has it.
+
+        The kernel takes each expert's number of rows on the host. So it declines a step that is
+        small enough to be a decode step, and returns `NotImplemented`.
+        """
+        if x.shape[0] <= MAX_ROWS:
+            return NotImplemented
+        return self._experts.apply_grouped(x, ids, weights, gate_up, down, self.calls.batched_gemm)

@@ -1,9 +1,9 @@
-"""Decode steps as Paddle graphs: one for each batch size and power of two of context."""
+"""`PaddleGraphs`: capturing decode steps as Paddle graphs, and replaying them."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, Final
+from typing import Any
 
 import paddle
 from paddle.device.cuda import graphs
@@ -11,50 +11,41 @@ from paddle.device.cuda import graphs
 from fd_backends.contract import (
     BackendUnavailableError,
     BatchLayout,
-    CacheShape,
     Graphs,
     Ints,
+    StagedStep,
     Tensor,
 )
-from fd_backends.ops.paddle.portable.ops import PaddleOps
-
-_LEAST_CONTEXT: Final = 128
-
-
-def context_of(layout: BatchLayout) -> int:
-    """Return the power of two of positions that a step's graph is made for."""
-    return max(_LEAST_CONTEXT, 1 << int(layout.positions.max()).bit_length())
+from fd_backends.ops.paddle.fused.attention.staging import DecodeStaging
+from fd_backends.ops.paddle.fused.capture_probe import why_no_capture
+from fd_backends.ops.paddle.portable.device import Device
 
 
 class PaddleGraphs(Graphs):
-    """Captures and replays Paddle graphs. A subclass stages the steps for its cache layout."""
+    """Captures and replays Paddle graphs. What depends on the cache's layout is in `staging`."""
 
     takes_groups = True
 
-    def __init__(self, ops: PaddleOps, shape: CacheShape) -> None:
+    def __init__(self, device: Device, staging: DecodeStaging) -> None:
+        if isinstance(device.place, paddle.CustomPlace) and (cause := why_no_capture(device.name)):
+            raise NotImplementedError(cause)
         if not graphs.is_cuda_graph_supported():
             raise NotImplementedError("this build of Paddle captures no graphs")
-        self._ops = ops
-        self._shape = shape
+        self._place = device.place
+        self._staging = staging
         self._pool = graphs.CoreCUDAGraph.gen_new_memory_pool_id()
-        self._buffers: dict[tuple[int, ...], list[Tensor]] = {}
         self._graphs: list[Any] = []
 
-    def _static(self, key: tuple[int, ...], arrays: Sequence[Ints]) -> list[Tensor]:
-        """The arrays on the device, in the same tensors for every step with this key."""
-        if buffers := self._buffers.get(key):
-            self._ops._overwrite(buffers, arrays)
-        else:
-            buffers = self._buffers[key] = self._ops.upload(arrays)
-        return buffers
+    def stage(self, arrays: Sequence[Ints], layout: BatchLayout) -> StagedStep | None:
+        return self._staging.stage(arrays, layout)
 
     def capture(
         self, forward: Callable[[Tensor], Tensor], ids: Tensor
     ) -> Callable[[Tensor], Tensor]:
         static = ids.clone()
         forward(static)  # Libraries set themselves up outside the recording.
-        paddle.device.synchronize(self._ops.place)
-        graph = graphs.CUDAGraph(self._ops.place, pool_id=self._pool)
+        paddle.device.synchronize(self._place)
+        graph = graphs.CUDAGraph(self._place, pool_id=self._pool)
         try:
             graph.capture_begin()
             try:
@@ -80,4 +71,4 @@ class PaddleGraphs(Graphs):
     def close(self) -> None:
         while self._graphs:  # On a custom device, one that is left to its destructor may crash.
             self._graphs.pop().reset()
-        self._buffers.clear()
+        self._staging.close()

@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from functools import cached_property
 
 import paddle
-from paddle.incubate.nn import functional as incubating
-from paddle.nn import functional
 
 from fd_backends.contract import Tensor, Weight
 from fd_backends.kernels import kernel, kernels_of
+from fd_backends.ops.paddle.fused.layers import FusedLayers
 from fd_backends.ops.paddle.portable.ops import PaddleOps
 
 
@@ -23,9 +22,9 @@ class FusedPaddleOps(PaddleOps):
 
     def __init__(self, device: str, dtype: str) -> None:
         super().__init__(device, dtype)
-        self._tables: tuple[Tensor, bool, list[Tensor]] | None = None
+        self._layers = FusedLayers()
         [falls_back] = paddle.get_flags("FLAGS_enable_api_kernel_fallback").values()
-        on_cpu = self._on_host or (falls_back and isinstance(self.place, paddle.CustomPlace))
+        on_cpu = self._device.is_host or (falls_back and isinstance(self.place, paddle.CustomPlace))
         if on_cpu and not paddle.base.core.supports_avx512f():  # It would end the process.
             kernels_of(self).give_up("fused_rms_norm", "Paddle's CPU kernel needs AVX-512")
 
@@ -44,32 +43,18 @@ class FusedPaddleOps(PaddleOps):
     def add_rms_norm(
         self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
     ) -> tuple[Tensor, Tensor]:
-        out, total = incubating.fused_rms_norm(x, weight.values, None, eps, 1, residual=residual)
-        return out, x if residual is None else total
+        return self._layers.add_rms_norm(x, residual, weight, eps)
 
     @kernel("swiglu", optional=True)
     def gated_silu(self, gate_up: Tensor) -> Tensor:
-        return functional.swiglu(gate_up)
+        return self._layers.gated_silu(gate_up)
 
     @kernel("fused_rotary_position_embedding", op="rope", optional=True)
     def _rotate(
         self, queries: Tensor, keys: Tensor, angles: Tensor, interleaved: bool
     ) -> Sequence[Tensor]:
-        """The tables hold each angle once for each value of its pair, in the heads' type."""
-        if not (self._tables and self._tables[0] is angles and self._tables[1] == interleaved):
-            rows, halves = angles.shape[0], paddle.split(angles.astype(keys.dtype), 2, axis=1)
-            tables = [paddle.stack([half, half], 2 if interleaved else 1) for half in halves]
-            self._tables = angles, interleaved, [t.reshape([1, rows, 1, -1]) for t in tables]
-        cos, sin = self._tables[2]
-        rotated = incubating.fused_rotary_position_embedding(
-            queries.unsqueeze(0),
-            keys.unsqueeze(0),
-            sin=sin,
-            cos=cos,
-            use_neox_rotary_style=interleaved,  # To Paddle, that means adjacent pairs.
-        )
-        return [heads.squeeze(0) for heads in rotated[:2]]
+        return self._layers.rotate(queries, keys, angles, interleaved)
 
     def release_memory(self) -> None:
-        self._tables = None  # They may lie in the pool of a graph.
+        self._layers.release_memory()
         super().release_memory()

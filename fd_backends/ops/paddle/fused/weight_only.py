@@ -1,19 +1,23 @@
-"""What each chip's `weight_only_linear` takes, and a quantized weight in the layout that it reads.
+"""Quantized products through `weight_only_linear`: what each chip's takes, and in which layout.
 
 Paddle's `weight_quantize` would round the weights again, so the layouts are made here.
 """
 
 from __future__ import annotations
 
+import logging
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import QuantizedFormat, QuantizedSource, Tensor
+from fd_backends.contract import QuantizedFormat, QuantizedSource, Tensor, Weight
 from fd_backends.ops.packed_weights import PackedWeight
+from fd_backends.ops.paddle.fused.calls import ChipCalls
 from fd_backends.ops.paddle.portable.quantized import PackedProducts
+
+logger = logging.getLogger(__name__)
 
 
 class KernelWeight(NamedTuple):
@@ -90,3 +94,50 @@ class WeightOnlyKernel:
         together = pairs = 16 // bits  # The outputs in a run, and the pairs in a word.
         runs = matrix.reshape(len(matrix) // together, together, -1, 8 // pairs, pairs, 4, 2)
         return runs.transpose(0, 2, 1, 3, 5, 6, 4).reshape(matrix.shape)
+
+
+class WeightOnlyProducts:
+    """Gives each weight that the chip's kernel can take that kernel's layout, and multiplies by it.
+
+    Any other weight stays packed, for the portable product.
+    """
+
+    def __init__(self, calls: ChipCalls, packed: PackedProducts) -> None:
+        self._calls = calls
+        self._packed = packed
+        self._has_warned = False
+
+    def load(self, source: QuantizedSource, kernel: WeightOnlyKernel | None) -> Weight:
+        """Put a weight on the current device. `kernel` is None if none is in use for its codes."""
+        if kernel and (size := kernel.group_size_for(source)) is not None:
+            return kernel.load(source, size, self._packed)
+        # A self-test's weights have no name.
+        if source.name and source.role != "embedding" and not self._has_warned:
+            self._has_warned = True
+            logger.warning(
+                "weight_only_linear cannot take weights such as %s (%s, %s) here. They stay "
+                "packed, and each step dequantizes them, which is slow",
+                source.name,
+                source.shape,
+                source.format,
+            )
+        return self._packed.load(source)
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        """Do the work of `Ops.quantized_embed`, for a weight in either layout."""
+        table: Weight = weight.table if isinstance(weight, KernelWeight) else weight
+        return self._packed.embed(ids, table)
+
+    def linear(self, x: Tensor, weight: Weight) -> Tensor:
+        """Do the work of `Ops.quantized_linear`, or return `NotImplemented` for a packed weight."""
+        if not isinstance(weight, KernelWeight):
+            return NotImplemented
+        out = self._calls.weight_only_linear(
+            x,
+            weight.codes,
+            weight_scale=weight.scales,
+            weight_dtype=weight.format.codes,
+            group_size=weight.group_size,
+        )
+        # The kernel gets no bias: XPU's reads a bfloat16 one as float32.
+        return out if weight.bias is None else out + weight.bias

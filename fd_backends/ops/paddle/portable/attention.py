@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Final, NamedTuple
+from typing import Any, Final, NamedTuple, Protocol
 
 import paddle
 
-from fd_backends.contract import AttentionOptions, BatchLayout, Ints, Tensor
-from fd_backends.ops.gather_plan import HostGroup, group_arrays
+from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, Ints, Tensor
+from fd_backends.ops.gather_plan import gather_groups, group_arrays
 
 _UNSEEN: Final = -1e30  # Finite: not every device's softmax is known to take -inf.
 
@@ -34,19 +36,67 @@ class Plan(NamedTuple):
     groups: list[Group]
 
 
-def plan_arrays(layout: BatchLayout, groups: list[HostGroup], block_size: int) -> list[Ints]:
-    """Return the host arrays of a step's `Plan`, ready to be uploaded.
+class CacheOps(Protocol):
+    """What attention asks of its ops. It asks at each call, so a subclass may change any."""
 
-    A cache starts with one spare block, which takes the rows that write nothing.
+    dtype: Any
+    gather_bytes: int
+
+    def upload(self, arrays: Sequence[Ints]) -> list[Tensor]:
+        """Copy arrays to the device."""
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        """Return the bytes of one block of one layer's cache."""
+
+    def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+        """Do `cache[slots] = rows`, in place."""
+
+
+def slots_in(max_bytes: int, ops: CacheOps, shape: CacheShape) -> int:
+    """Return how many slots of one layer's cache fit into a gather of `max_bytes`."""
+    return max_bytes * shape.block_size // ops.cache_block_bytes(shape)
+
+
+def groups_of(tensors: Sequence[Tensor]) -> list[Group]:
+    """Assemble the groups from their uploaded `group_arrays`, less the first."""
+    return [Group(*tensors[at : at + 4]) for at in range(0, len(tensors), 4)]
+
+
+class JoinedAttention:
+    """Attention over a cache [slots, 2 * kv_heads, head_dim], which has the key heads first.
+
+    The cache starts with one spare block, which takes the rows that write nothing.
     """
-    grouped = group_arrays(groups, lambda slots: slots + block_size)
-    return [layout.slot_mapping + block_size, *grouped]
 
+    def __init__(self, ops: CacheOps) -> None:
+        self._ops = ops
 
-def plan_of(tensors: list[Tensor]) -> Plan:
-    """Assemble a `Plan` from the uploaded `plan_arrays`."""
-    starts = range(2, len(tensors), 4)
-    return Plan(tensors[0], tensors[1], [Group(*tensors[at : at + 4]) for at in starts])
+    def allocate(self, shape: CacheShape, num_blocks: int) -> Tensor:
+        """Make one layer's cache, on the current device."""
+        slots = (1 + num_blocks) * shape.block_size
+        return paddle.empty([slots, 2 * shape.num_kv_heads, shape.head_dim], self._ops.dtype)
+
+    def plan(self, layout: BatchLayout, shape: CacheShape) -> Plan:
+        """Cut a step into groups that each fit one gather, and upload their index arrays."""
+        ops, size = self._ops, shape.block_size
+        max_slots = slots_in(ops.gather_bytes, ops, shape)
+        groups = gather_groups(layout, size, max_slots, sys.maxsize, padded=True)
+        grouped = group_arrays([*groups], lambda slots: slots + size)
+        written_slots, places, *tensors = ops.upload([layout.slot_mapping + size, *grouped])
+        return Plan(written_slots, places, groups_of(tensors))
+
+    def attend(self, qkv: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions) -> Tensor:
+        """Do the work of `Ops.attention`."""
+        heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
+        queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
+        self._ops.write_slots(cache, plan.written_slots, fresh)
+        attended, max_scores = [], self._ops.gather_bytes // 4
+        for group in plan.groups:
+            keys, values = paddle.split(paddle.index_select(cache, group.slots), 2, axis=1)
+            own = paddle.index_select(queries, group.rows)
+            attended.append(attend_densely(own, keys, values, group, options, max_scores))
+        joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
+        return paddle.index_select(joined, plan.places)
 
 
 def attend_densely(

@@ -1,19 +1,20 @@
 """Routing and the experts' product in Paddle, with only operators that XPU3 has.
 
-Except in `run_grouped`, the host reads no value, and more experts take no more operators.
+Except in `Experts.apply_grouped`, the host reads no value, and more experts take no more operators.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
 
 import paddle
 
-from fd_backends.contract import RouterOptions, Tensor
+from fd_backends.contract import RouterOptions, Tensor, Weight
 from fd_backends.ops.expert_tiles import tile_shape
 
 Activation = Callable[[Tensor], Tensor]
+TileProduct = Callable[[Tensor, Tensor, Weight], Tensor]
+"""Multiplies each tile of [tiles, height, in] by the expert that owns it."""
 
 
 def _along_rows(function: Callable[..., Tensor], x: Tensor, **options: bool) -> Tensor:
@@ -65,18 +66,62 @@ def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return _argsort(flat), is_own.astype("int32").sum(1).astype("int64")
 
 
-def plain_product(tiles: Tensor, owners: Tensor, weight: Tensor) -> Tensor:
-    """Multiply each tile of [tiles, height, in] by a gathered copy of the expert that owns it."""
-    return paddle.matmul(tiles, paddle.index_select(weight, owners), transpose_y=True)
+def _plain_product(tiles: Tensor, owners: Tensor, weight: Weight) -> Tensor:
+    """A `TileProduct` for float weights, which gathers a copy of each tile's expert."""
+    return paddle.matmul(tiles, paddle.index_select(weight.values, owners), transpose_y=True)
 
 
-def run_in_tiles(
+class Experts:
+    """The ways to do the work of `Ops.apply_experts`. `act` is the ops' gated activation."""
+
+    def __init__(self, act: Activation) -> None:
+        self._act = act
+
+    def apply(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        """Run float experts in tiles."""
+        count = down.values.shape[0]
+        results = _run_in_tiles(x, ids, count, (gate_up, down), self._act, _plain_product)
+        return _weighted_sum(results, weights)
+
+    def apply_packed(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        product: TileProduct,
+    ) -> Tensor:
+        """Run quantized experts in tiles, with a product that reads their codes."""
+        results = _run_in_tiles(x, ids, down.codes.shape[0], (gate_up, down), self._act, product)
+        return _weighted_sum(results, weights)
+
+    def apply_grouped(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        gemm: Callable[..., Tensor],
+    ) -> Tensor:
+        """Run float experts with `batched_gemm`. It copies no weight, but waits for the device."""
+        order, counts = _sort_by_expert(ids, down.values.shape[0])
+        sizes, rows = counts.numpy().tolist(), paddle.index_select(x, order // ids.shape[1])
+        inner = self._act(gemm(rows, gate_up.values, sizes, trans_rhs=True))
+        results = gemm(inner, down.values, sizes, trans_rhs=True)
+        return _weighted_sum(paddle.index_select(results, _argsort(order)), weights)
+
+
+def _run_in_tiles(
     x: Tensor,
     ids: Tensor,
     experts: int,
-    projections: tuple[Any, Any],
+    projections: tuple[Weight, Weight],
     act: Activation,
-    product: Callable[[Tensor, Tensor, Any], Tensor] = plain_product,
+    product: TileProduct,
 ) -> Tensor:
     """Return each pair's result, [T * K, hidden], as `ops.expert_tiles` describes."""
 
@@ -102,22 +147,7 @@ def run_in_tiles(
     return take(through_experts(tiled, owners), places)
 
 
-def run_grouped(
-    x: Tensor,
-    ids: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
-    act: Activation,
-    gemm: Callable[..., Tensor],
-) -> Tensor:
-    """Return each pair's result, [T * K, hidden], from `batched_gemm`. It waits for the device."""
-    order, counts = _sort_by_expert(ids, down.shape[0])
-    sizes, rows = counts.numpy().tolist(), paddle.index_select(x, order // ids.shape[1])
-    inner = act(gemm(rows, gate_up, sizes, trans_rhs=True))
-    return paddle.index_select(gemm(inner, down, sizes, trans_rhs=True), _argsort(order))
-
-
-def weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
+def _weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
     """Sum each row's results [T * K, hidden] by its float32 weights [T, K]."""
     each = results.reshape([*weights.shape, -1]).astype("float32")
     return (each * weights.unsqueeze(2)).sum(1).astype(results.dtype)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, Final, NamedTuple
@@ -31,19 +30,12 @@ from fd_backends.contract import (
     Weight,
     WeightSource,
 )
-from fd_backends.ops.gather_plan import gather_groups, slots_per_gather
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.portable import experts, ranks
-from fd_backends.ops.paddle.portable.attention import (
-    Group,
-    attend_densely,
-    plan_arrays,
-    plan_of,
-)
+from fd_backends.ops.paddle.portable.attention import JoinedAttention
+from fd_backends.ops.paddle.portable.device import Device
 from fd_backends.ops.paddle.portable.quantized import PackedProducts
 from fd_backends.ops.paddle.portable.sampling import Sampler
-from fd_backends.ops.paddle.process_lock import PADDLE_LOCK
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
 
@@ -61,22 +53,23 @@ class PaddleOps(Ops):
     Paddle runs ops on the process's current device, so each `upload` makes this one current. A
     weight handle has `values` and `bias`. Unlike in Paddle's own layers, a linear weight is
     [out, in]. A layer's cache is [slots, 2 * kv_heads, head_dim], with the key heads first.
+
+    Short ops are written here. The long ones belong to parts, each in a file of this folder.
     """
 
     gather_bytes: int = 64 << 20
     """Attention gathers keys and values, and makes scores, in groups of about this size."""
 
     def __init__(self, device: str, dtype: str) -> None:
-        with PADDLE_LOCK:
-            self.place: Any = paddle.set_device(device)
-            self._device = paddle.get_device()
+        self._device = Device(device)
+        self.place: Any = self._device.place
         self.dtype: Any = dtype
         self.weight_value_bytes = 4 if dtype == "float32" else 2
-        self._in_transit: list[Tensor] = []
-        self._usual_reserved = sys.maxsize
+        self._joined_attention = JoinedAttention(self)
         self._sampler = Sampler(self.upload)
-        self._on_host = isinstance(self.place, paddle.CPUPlace)
-        if self._on_host:  # The C heap keeps a dozen or more of a slice's temporaries.
+        # Looked up at each call: whether it is a declared kernel is settled only after start-up.
+        self._experts = experts.Experts(lambda gate_up: self.gated_silu(gate_up))
+        if self._device.is_host:  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20
 
     @contextlib.contextmanager
@@ -86,42 +79,14 @@ class PaddleOps(Ops):
         `OpsRunner` enters it for each of its calls. A device goes on with its queued work while
         another engine has its turn.
         """
-        with PADDLE_LOCK:
-            # Even if Paddle names it as current: the driver keeps one device for each thread.
-            paddle.set_device(self._device)
+        with self._device.exclusive_use():
             yield
 
-    def _make_current(self) -> None:
-        if paddle.get_device() != self._device:
-            paddle.set_device(self._device)
-
     def upload(self, arrays: Sequence[NDArray[Any]]) -> list[Tensor]:
-        self._make_current()
-        if self._on_host:
-            return [paddle_host_tensor(array) for array in arrays]
-        tensors = [paddle.empty(array.shape, array.dtype.name) for array in arrays]
-        self._overwrite(tensors, arrays)
-        return tensors
-
-    def _overwrite(self, tensors: Sequence[Tensor], arrays: Sequence[NDArray[Any]]) -> None:
-        """Copy arrays into tensors of their shapes. `to_tensor` would wait for the device."""
-        self._make_current()
-        for tensor, array in zip(tensors, arrays, strict=True):
-            if array.size:
-                source = paddle_host_tensor(array)
-                tensor.copy_(source, False)
-                self._in_transit.append(source)
+        return self._device.upload(arrays)
 
     def download(self, tensors: Sequence[Tensor]) -> Download:
-        plain = [t.astype("float32") if t.is_floating_point() else t for t in tensors]
-
-        def wait() -> list[NDArray[Any]]:
-            arrays = [tensor.numpy() for tensor in plain]
-            if any(array.size for array in arrays):  # The device has then done all earlier work.
-                self._in_transit.clear()
-            return arrays
-
-        return wait
+        return self._device.download(tensors)
 
     def load_weight(self, source: WeightSource) -> Weight:
         return self._load_as(source, self.dtype)
@@ -132,7 +97,7 @@ class PaddleOps(Ops):
                 return paddle.to_tensor(array.view(np.uint16), place=self.place)
             return paddle.to_tensor(array.astype(np.float32), place=self.place).astype(dtype)
 
-        self._make_current()
+        self._device.make_current()
         values = paddle.concat([converted(chunk) for chunk in source.chunks()])
         bias = None if source.bias is None else converted(source.bias)
         return _Weight(values.reshape(source.shape) if source.role == "experts" else values, bias)
@@ -142,12 +107,11 @@ class PaddleOps(Ops):
         return int(size * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim)
 
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Any:
-        self._make_current()
-        slots = (1 + num_blocks) * shape.block_size
-        return paddle.empty([slots, 2 * shape.num_kv_heads, shape.head_dim], self.dtype)
+        self._device.make_current()
+        return self._joined_attention.allocate(shape, num_blocks)
 
     def free_memory(self) -> FreeMemory:
-        if self._on_host:
+        if self._device.is_host:
             return free_host_memory()
         free, total = self.device_memory()
         return FreeMemory(num_bytes=free, shared_with_host=False, total_bytes=total)
@@ -161,16 +125,10 @@ class PaddleOps(Ops):
         return total - paddle.device.memory_reserved(self.place), total
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
-        if self._on_host:
+        if self._device.is_host:
             return None
-        paddle.device.empty_cache()
-        paddle.device.reset_max_memory_reserved(self.place)
-        before = paddle.device.memory_reserved(self.place)
-        run()
-        peak = paddle.device.max_memory_reserved(self.place) - before
-        paddle.device.empty_cache()
         # That step had no long context, whose gathers are held in graphs, in use, and outgrown.
-        return int(peak) + 3 * self._working_gather_bytes()
+        return self._device.peak_memory(run) + 3 * self._working_gather_bytes()
 
     def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         place = paddle.CPUPlace() if to_host else self.place
@@ -179,26 +137,23 @@ class PaddleOps(Ops):
         )
 
     def release_memory(self) -> None:
-        if not self._on_host:
-            paddle.device.synchronize(self.place)
-            paddle.device.empty_cache()
-        self._in_transit.clear()
+        self._device.release_memory()
 
     def join_ranks(self, rank: Rank) -> None:
         self._rank = rank
-        ranks.join(self._device, rank)
+        ranks.join(self._device.name, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
         """Sum x over the ranks, in place and on the calculation stream.
 
         On the side stream, a device without event queries would block the host every time.
         """
-        paddle.distributed.stream.all_reduce(x, use_calc_stream=not self._on_host)
+        paddle.distributed.stream.all_reduce(x, use_calc_stream=not self._device.is_host)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts: list[Tensor] = []
-        paddle.distributed.stream.all_gather(parts, x, use_calc_stream=not self._on_host)
+        paddle.distributed.stream.all_gather(parts, x, use_calc_stream=not self._device.is_host)
         return paddle.concat(parts, axis=1)
 
     def own_columns(self, x: Tensor) -> Tensor:
@@ -274,24 +229,9 @@ class PaddleOps(Ops):
         """The memory that attention's gathers take at once."""
         return _GATHER_COPIES * self.gather_bytes
 
-    def _gather_slots(self, shape: CacheShape) -> int:
-        """The slots of one layer that `gather_bytes` holds."""
-        return slots_per_gather(self, shape, self.gather_bytes)
-
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
-        if not self._on_host:
-            self._drop_outgrown_buffers()
-        slots = self._gather_slots(shape)
-        groups = gather_groups(layout, shape.block_size, slots, sys.maxsize, padded=True)
-        return plan_of(self.upload(plan_arrays(layout, [*groups], shape.block_size)))
-
-    def _drop_outgrown_buffers(self) -> None:
-        """Paddle keeps every buffer for reuse, though a growing context fits none of them."""
-        reserved = paddle.device.memory_reserved(self.place)
-        self._usual_reserved = min(self._usual_reserved, reserved)
-        if reserved > self._usual_reserved + self._working_gather_bytes():
-            paddle.device.empty_cache()
-            self._usual_reserved = sys.maxsize  # What the coming step leaves is the new measure.
+        self._device.drop_outgrown_buffers(self._working_gather_bytes())
+        return self._joined_attention.plan(layout, shape)
 
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         """Write rows into the cache in place, as `cache[slots] = rows` would.
@@ -300,22 +240,8 @@ class PaddleOps(Ops):
         """
         paddle.scatter_(cache, slots, rows)
 
-    def _attend_densely(
-        self, queries: Tensor, keys: Tensor, values: Tensor, group: Group, options: AttentionOptions
-    ) -> Tensor:
-        return attend_densely(queries, keys, values, group, options, self.gather_bytes // 4)
-
     def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
-        heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
-        queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
-        self.write_slots(cache, plan.written_slots, fresh)
-        attended = []
-        for group in plan.groups:
-            keys, values = paddle.split(paddle.index_select(cache, group.slots), 2, axis=1)
-            own = paddle.index_select(queries, group.rows)
-            attended.append(self._attend_densely(own, keys, values, group, options))
-        joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
-        return paddle.index_select(joined, plan.places)
+        return self._joined_attention.attend(qkv, cache, plan, options)
 
     def scale_activations(self, x: Tensor, factor: float) -> Tensor:
         return (x.astype("float32") * factor).astype(x.dtype)
@@ -335,15 +261,10 @@ class PaddleOps(Ops):
         logits = paddle.matmul(x.astype("float32"), router.values, transpose_y=True)
         return experts.select(logits, router.bias, options)
 
-    def _run_experts(self, x: Tensor, ids: Tensor, gate_up: Weight, down: Weight) -> Tensor:
-        """Each row's result from each of its experts, [T * K, hidden]. A kernel may replace it."""
-        projections = gate_up.values, down.values
-        return experts.run_in_tiles(x, ids, down.values.shape[0], projections, self.gated_silu)
-
     def apply_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> Tensor:
-        return experts.weighted_sum(self._run_experts(x, ids, gate_up, down), weights)
+        return self._experts.apply(x, ids, weights, gate_up, down)
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         return x + (y if weights is None else (y.astype("float32") * weights).astype(x.dtype))
@@ -356,7 +277,7 @@ class PaddleOps(Ops):
         return PackedProducts(self.place, self.dtype)
 
     def load_quantized(self, source: QuantizedSource) -> Weight:
-        self._make_current()
+        self._device.make_current()
         return self._packed.load(source)
 
     def move_quantized_weight(self, weight: Weight, *, to_host: bool) -> Weight:
@@ -365,15 +286,8 @@ class PaddleOps(Ops):
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._packed.embed(ids, weight)
 
-    def _packed_product(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._packed.linear(x, weight)
-
-    # A kernel may replace the product for one kind of code, and leave the other alone.
-    _int4_product = _int8_product = _packed_product
-
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        kernels = {"int4": self._int4_product, "int8": self._int8_product}
-        return kernels.get(weight.format.codes, self._packed_product)(x, weight)
+        return self._packed.linear(x, weight)
 
     def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self.quantized_linear(x, weight).astype("float32")
@@ -381,9 +295,7 @@ class PaddleOps(Ops):
     def apply_quantized_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> Tensor:
-        count, product = down.codes.shape[0], self._packed.tile_product
-        results = experts.run_in_tiles(x, ids, count, (gate_up, down), self.gated_silu, product)
-        return experts.weighted_sum(results, weights)
+        return self._experts.apply_packed(x, ids, weights, gate_up, down, self._packed.tile_product)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return self._sampler.edit_logits(logits, edits)

@@ -39,7 +39,7 @@ class PackedProducts:
     def __init__(self, place: Any, dtype: Any) -> None:
         self._place, self._dtype = place, dtype
         on_host = isinstance(place, paddle.CPUPlace)
-        self._most_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
+        self._max_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
         self._divisors = {4: self.to_device(_DIVISORS), 8: self.to_device(_DIVISORS[:1])}
         self._fp8_values = self.to_device(_FP8.code_values())
         words = np.array([0x80000001, 0xFEDCBA98, 0x7FFFFFFF], np.uint32)
@@ -107,7 +107,7 @@ class PackedProducts:
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Do the work of `Ops.quantized_linear`."""
         x, parts = _placed(x, weight, weight.columns), []
-        for rows in slices(weight.codes.shape[0], weight.width, self._most_widened):
+        for rows in slices(weight.codes.shape[0], weight.width, self._max_widened):
             values = self._dequantize(weight, lambda tensor: tensor[rows])  # noqa: B023
             parts.append(paddle.matmul(x, values, transpose_y=True))
         out = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=1)
@@ -123,7 +123,7 @@ class PackedProducts:
         tiles = _placed(tiles.flatten(0, 1), weight, columns).reshape([count, height, -1])
         parts = [
             paddle.matmul(tiles[at], self._selected(weight, owners[at]), transpose_y=True)
-            for at in slices(count, weight.codes.shape[1] * weight.width, self._most_widened)
+            for at in slices(count, weight.codes.shape[1] * weight.width, self._max_widened)
         ]
         return parts[0] if len(parts) == 1 else paddle.concat(parts)
 

@@ -26,7 +26,7 @@ from fd_backends.contract import (
 )
 
 _CHUNK: Final = 256  # Masses are summed in chunks and then over them, or float32 would drift.
-_MOST_TOP_K: Final = 128  # Top-k kernels are made for small k. Past this, the row is sorted.
+_MAX_TOP_K: Final = 128  # Top-k kernels are made for small k. Past this, the row is sorted.
 _BITS: Final = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 
 
@@ -70,7 +70,7 @@ def _running_sum(weights: Tensor) -> Tensor:
 
 
 def _top_values(x: Tensor, k: int) -> Tensor:
-    if k <= _MOST_TOP_K:
+    if k <= _MAX_TOP_K:
         return paddle.topk(x, k)[0]
     return paddle.sort(x, axis=1, descending=True)[:, :k]
 

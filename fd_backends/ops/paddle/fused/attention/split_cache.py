@@ -1,15 +1,15 @@
-"""`SplitCacheOps`: attention over separate key and value caches, as paged kernels want them."""
+"""`SplitAttention`: attention over separate key and value caches, as paged kernels want them."""
 
 from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import paddle
 
-from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions, Tensor
+from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, Tensor
 from fd_backends.kernels import StepFacts
 from fd_backends.ops.paddle.fused.attention.step_parts import (
     Kind,
@@ -19,8 +19,7 @@ from fd_backends.ops.paddle.fused.attention.step_parts import (
     kinds_of,
     layout_of,
 )
-from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
-from fd_backends.ops.paddle.portable.attention import Group
+from fd_backends.ops.paddle.portable.attention import CacheOps, attend_densely, groups_of, slots_in
 
 
 class Heads(NamedTuple):
@@ -47,6 +46,13 @@ class SplitCache(NamedTuple):
         """Return the keys and the values as views of four dimensions, for a paged kernel."""
         return [self.keys.reshape(self.paged_shape), self.values.reshape(self.paged_shape)]
 
+    def gather_rows(self, rows: Tensor, options: AttentionOptions) -> list[Tensor]:
+        """Return the keys and the values in some `cache_rows`, each [slots, kv_heads, head_dim]."""
+        gathered = [paddle.index_select(stored, rows) for stored in (self.keys, self.values)]
+        if self.keys.ndim == 2:  # Heads first: a row holds one head of a slot.
+            return [x.reshape([-1, options.num_kv_heads, options.head_dim]) for x in gathered]
+        return gathered
+
 
 class SplitPlan(NamedTuple):
     """A step's plan for attention, with one part for each kind of row.
@@ -69,140 +75,102 @@ def behind_spare_block(layout: BatchLayout, block_size: int) -> BatchLayout:
     return dataclasses.replace(layout, slot_mapping=slots, block_tables=layout.block_tables + 1)
 
 
-class SplitCacheOps(FusedPaddleOps):
-    """Paddle ops whose attention keeps keys and values in separate caches.
-
-    It writes a step's keys and values, and hands each kind of row to a method of its own.
-
-    Here all three methods use dense products. `FlashPaddleOps` declares kernels for them.
-    """
-
-    heads_first = False
-    """A cache is [blocks, block_size, kv_heads, head_dim] if False, and if True it is
-    [blocks, kv_heads, block_size, head_dim]."""
-
-    def allocate_cache(self, shape: CacheShape, num_blocks: int) -> SplitCache:
-        self._make_current()
-        blocks, size, heads, dim = (
-            1 + num_blocks,
-            shape.block_size,
-            shape.num_kv_heads,
-            shape.head_dim,
-        )
-        flat = [blocks * heads * size, dim] if self.heads_first else [blocks * size, heads, dim]
-        paged = [blocks, heads, size, dim] if self.heads_first else [blocks, size, heads, dim]
-        return SplitCache(paddle.empty(flat, self.dtype), paddle.empty(flat, self.dtype), paged)
-
-    def _joins_prefills(self) -> bool:
-        """Whether `attend_chunks` is as fast as `attend_prompts`, and so may take those too."""
-        return True
-
-    def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
-        if not self._on_host:
-            self._drop_outgrown_buffers()
-        kinds = kinds_of(layout, join_prefills=self._joins_prefills())
-        layout, parts, rows = behind_spare_block(layout, shape.block_size), {}, []
-        for kind, sequences in kinds.items():
-            own, own_rows = layout_of(layout, sequences)
-            parts[kind] = StepPart(self.upload, own, StepFacts.of(own, shape))
-            rows.append(own_rows)
-        written = cache_rows(layout.slot_mapping, shape, self.heads_first)
-        if len(parts) == 1:
-            return SplitPlan(self.upload([written])[0], parts)
-        order = np.argsort(np.concatenate(rows)).astype(np.int32)
-        written_rows, places, *uploaded = self.upload([written, order, *rows])
-        return SplitPlan(written_rows, parts, uploaded, places)
-
-    def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
-        return self._write_and_attend(Heads(*self._split_heads(qkv, options)), cache, plan, options)
-
-    def rope_attention(
-        self,
-        qkv: Tensor,
-        angles: Tensor,
-        rope: RopeOptions,
-        cache: Any,
-        plan: Any,
-        options: AttentionOptions,
-    ) -> Tensor:
-        """Rotate and attend, without joining the rotated heads only to split them again."""
-        kind = type(self)
-        if kind.rope is not SplitCacheOps.rope or kind.attention is not SplitCacheOps.attention:
-            return super().rope_attention(qkv, angles, rope, cache, plan, options)
-        heads = Heads(*self._rotated_heads(qkv, angles, rope))
-        return self._write_and_attend(heads, cache, plan, options)
-
-    def _write_and_attend(
-        self, heads: Heads, cache: SplitCache, plan: SplitPlan, options: AttentionOptions
-    ) -> Tensor:
-        for stored, fresh in ((cache.keys, heads.keys), (cache.values, heads.values)):
-            self.write_slots(
-                stored, plan.written_rows, fresh.flatten(0, 1) if self.heads_first else fresh
-            )
-        attended = []
-        for number, (kind, part) in enumerate(plan.parts.items()):
-            if kind == "decode":
-                own = (
-                    [paddle.index_select(x, plan.rows[number]) for x in heads]
-                    if plan.rows
-                    else heads
-                )
-                attended.append(self.attend_decode(Heads(*own), cache, part, options))
-            else:
-                queries = heads.queries
-                queries = paddle.index_select(queries, plan.rows[number]) if plan.rows else queries
-                attend = self.attend_prompts if kind == "prompts" else self.attend_chunks
-                attended.append(attend(queries, cache, part, options))
-        return (
-            paddle.index_select(paddle.concat(attended), plan.places) if plan.rows else attended[0]
-        )
+class PartOps(CacheOps, Protocol):
+    """Ops with a method for each kind of row, as `FlashPaddleOps` has."""
 
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """Attend for the sequences that bring one row. Declare a paged kernel on this method.
-
-        Returns [rows, heads * head_dim].
-
-        The rows' keys and values are in the cache already, and may be written again. A row at
-        position 0 only pads a graph's step: its result may be anything.
-        """
-        return self._attend_gathered(heads.queries, cache, part, options)
+        """Attend for the sequences that bring one row."""
 
     def attend_prompts(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """Attend for the sequences whose rows start at position 0.
-
-        Returns [rows, heads * head_dim].
-        """
-        return self._attend_gathered(queries, cache, part, options)
+        """Attend for the sequences whose rows start at position 0."""
 
     def attend_chunks(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        """Attend for the sequences whose rows may follow a cached prefix.
+        """Attend for the sequences whose rows may follow a cached prefix."""
 
-        Returns [rows, heads * head_dim].
-        """
-        return self._attend_gathered(queries, cache, part, options)
 
-    def _gather(self, cache: SplitCache, rows: Tensor, options: AttentionOptions) -> list[Tensor]:
-        """The keys and the values in some rows of the cache, each [slots, kv_heads, head_dim]."""
-        gathered = [paddle.index_select(stored, rows) for stored in (cache.keys, cache.values)]
-        if self.heads_first:
-            return [x.reshape([-1, options.num_kv_heads, options.head_dim]) for x in gathered]
-        return gathered
+class SplitAttention:
+    """Owns the layout of a `SplitCache`: it allocates one, plans a step over it, and writes it.
 
-    def _attend_gathered(
+    It then hands each kind of row to the ops' method for that kind, where the kernels are declared.
+    """
+
+    def __init__(self, ops: PartOps, *, heads_first: bool) -> None:
+        self._ops = ops
+        self._heads_first = heads_first
+
+    def allocate(self, shape: CacheShape, num_blocks: int) -> SplitCache:
+        """Make one layer's cache, on the current device."""
+        blocks, dtype = 1 + num_blocks, self._ops.dtype
+        size, heads, dim = shape.block_size, shape.num_kv_heads, shape.head_dim
+        flat = [blocks * heads * size, dim] if self._heads_first else [blocks * size, heads, dim]
+        paged = [blocks, heads, size, dim] if self._heads_first else [blocks, size, heads, dim]
+        return SplitCache(paddle.empty(flat, dtype), paddle.empty(flat, dtype), paged)
+
+    def plan(self, layout: BatchLayout, shape: CacheShape, *, join_prefills: bool) -> SplitPlan:
+        """Cut a step into a part for each kind of row. `join_prefills` is as in `kinds_of`."""
+        kinds, upload = kinds_of(layout, join_prefills=join_prefills), self._ops.upload
+        layout, parts, rows = behind_spare_block(layout, shape.block_size), {}, []
+        for kind, sequences in kinds.items():
+            own, own_rows = layout_of(layout, sequences)
+            parts[kind] = StepPart(upload, own, StepFacts.of(own, shape))
+            rows.append(own_rows)
+        written = cache_rows(layout.slot_mapping, shape, self._heads_first)
+        if len(parts) == 1:
+            return SplitPlan(upload([written])[0], parts)
+        order = np.argsort(np.concatenate(rows)).astype(np.int32)
+        written_rows, places, *uploaded = upload([written, order, *rows])
+        return SplitPlan(written_rows, parts, uploaded, places)
+
+    def attend(
+        self, heads: Heads, cache: SplitCache, plan: SplitPlan, options: AttentionOptions
+    ) -> Tensor:
+        """Write a step's keys and values, and attend for all its rows."""
+        for stored, fresh in ((cache.keys, heads.keys), (cache.values, heads.values)):
+            rows = fresh.flatten(0, 1) if self._heads_first else fresh
+            self._ops.write_slots(stored, plan.written_rows, rows)
+        attended = [
+            self._attend_part(kind, heads, rows, cache, part, options)
+            for (kind, part), rows in zip(plan.parts.items(), plan.rows or [None], strict=True)
+        ]
+        if not plan.rows:
+            return attended[0]
+        return paddle.index_select(paddle.concat(attended), plan.places)
+
+    def _attend_part(
+        self,
+        kind: Kind,
+        heads: Heads,
+        rows: Tensor | None,
+        cache: SplitCache,
+        part: StepPart,
+        options: AttentionOptions,
+    ) -> Tensor:
+        """`rows` is None where the part is the whole step."""
+
+        def own(x: Tensor) -> Tensor:
+            return x if rows is None else paddle.index_select(x, rows)
+
+        if kind == "decode":
+            return self._ops.attend_decode(Heads(*map(own, heads)), cache, part, options)
+        attend = self._ops.attend_prompts if kind == "prompts" else self._ops.attend_chunks
+        return attend(own(heads.queries), cache, part, options)
+
+    def attend_densely(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
-        max_slots, attended = self._gather_slots(part.facts.shape), []
-        places, *tensors = part.uploaded(dense_arrays, max_slots, self.heads_first)
-        for at in range(0, len(tensors), 4):
-            group = Group(*tensors[at : at + 4])
-            keys, values = self._gather(cache, group.slots, options)
+        """Attend for a part of any kind with dense products. Every kernel falls back on this."""
+        max_bytes, attended = self._ops.gather_bytes, []
+        max_slots = slots_in(max_bytes, self._ops, part.facts.shape)
+        places, *tensors = part.uploaded(dense_arrays, max_slots, self._heads_first)
+        for group in groups_of(tensors):
+            keys, values = cache.gather_rows(group.slots, options)
             own = paddle.index_select(queries, group.rows)
-            attended.append(self._attend_densely(own, keys, values, group, options))
+            attended.append(attend_densely(own, keys, values, group, options, max_bytes // 4))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
         return paddle.index_select(joined, places)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import sys
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any, Final, Literal, NamedTuple
+from typing import Any, Final, Literal, TypeVar, cast
 
 import numpy as np
 
@@ -22,19 +21,20 @@ from fd_backends.ops.gather_plan import (
 Kind = Literal["decode", "prompts", "chunks"]
 """Decoding rows; whole prompts; or chunks of prompts, some of which follow a cached prefix."""
 
-_LEAST_SLOTS: Final = 256
+_Kept = TypeVar("_Kept")
+_MIN_SLOTS: Final = 256
 
 
 def rounded_up(slots: int) -> int:
     """Round a number of slots up, so that a growing context keeps its buffers and graph a while."""
-    return max(_LEAST_SLOTS, padded_length(slots))
+    return max(_MIN_SLOTS, padded_length(slots))
 
 
 class StepPart:
     """Some of a step's sequences, which one kernel attends to in every layer.
 
     In a graph the part outlives its step. Its arrays must then keep their shapes, so those may
-    depend only on the number of rows, on `facts.longest` and on `most_slots`.
+    depend only on the number of rows, on `facts.longest` and on `slot_capacity`.
     """
 
     def __init__(
@@ -42,12 +42,12 @@ class StepPart:
         upload: Callable[[Sequence[Ints]], list[Tensor]],
         layout: BatchLayout,
         facts: StepFacts,
-        most_slots: int | None = None,
+        slot_capacity: int | None = None,
     ) -> None:
         self.layout = layout
         """Of these sequences alone. Its block ids already skip the cache's spare block."""
         self.facts = facts
-        self.most_slots = most_slots
+        self.slot_capacity = slot_capacity
         """In a graph, a bound on the sum of the sequences' lengths. None outside one."""
         self._upload = upload
         self._uploaded: dict[tuple[Any, ...], list[Tensor]] = {}
@@ -62,11 +62,11 @@ class StepPart:
             self._uploaded[key] = self._upload(make(self, *args))
         return self._uploaded[key]
 
-    def kept(self, key: Hashable, make: Callable[[], Any]) -> Any:
+    def kept(self, key: Hashable, make: Callable[[], _Kept]) -> _Kept:
         """Return a value on the host, made once for all layers. A graph freezes it."""
         if key not in self._kept:
             self._kept[key] = make()
-        return self._kept[key]
+        return cast(_Kept, self._kept[key])
 
     def refresh(
         self, layout: BatchLayout, overwrite: Callable[[Sequence[Tensor], Sequence[Ints]], None]
@@ -104,25 +104,26 @@ def kinds_of(layout: BatchLayout, *, join_prefills: bool) -> dict[Kind, Ints]:
     return {kind: np.flatnonzero(own).astype(np.int32) for kind, own in chosen.items() if own.any()}
 
 
-def _ranges(starts: Ints, counts: Ints) -> Ints:
-    """Each `range(start, start + count)`, end to end."""
+def joined_ranges(starts: Ints, counts: Ints) -> Ints:
+    """Return each `range(start, start + count)`, end to end."""
     ends = np.cumsum(counts, dtype=np.int32)
     shifts: Ints = np.repeat(starts - (ends - counts), counts)
     return np.arange(ends[-1], dtype=np.int32) + shifts
 
 
-def _starts(counts: Ints) -> Ints:
+def starts_of(counts: Ints) -> Ints:
+    """Return where runs of these lengths start when laid end to end, and where the last ends."""
     return np.cumsum([0, *counts.tolist()], dtype=np.int32)
 
 
 def layout_of(layout: BatchLayout, sequences: Ints) -> tuple[BatchLayout, Ints]:
     """Return the layout of some sequences alone, and their rows in the whole step."""
     counts = np.diff(layout.query_starts)[sequences]
-    rows = _ranges(layout.query_starts[sequences], counts)
+    rows = joined_ranges(layout.query_starts[sequences], counts)
     return BatchLayout(
         positions=layout.positions[rows],
         slot_mapping=layout.slot_mapping[rows],
-        query_starts=_starts(counts),
+        query_starts=starts_of(counts),
         seq_lens=layout.seq_lens[sequences],
         block_tables=layout.block_tables[sequences],
     ), rows
@@ -140,65 +141,9 @@ def cache_rows(slots: Ints, shape: CacheShape, heads_first: bool) -> Ints:
     return (first[:, None] + np.arange(0, heads * size, size, dtype=np.int32)).ravel()
 
 
-class FlashCall(NamedTuple):
-    """Consecutive sequences of a part, whose keys one gather lays end to end for one flash call."""
-
-    sequences: slice
-    lengths: Ints
-    """How many keys each of them sees."""
-    gathered: int
-    """The slots in the gather. Those past the sum of `lengths` are never read."""
-
-
-def flash_calls(part: StepPart, window: int | None, max_slots: int) -> list[FlashCall]:
-    """Cut a part into flash calls: just one, unless its gather would exceed `max_slots`."""
-    longest = min(part.facts.longest, window or sys.maxsize)
-    lengths = np.minimum(part.layout.seq_lens, longest)
-    if part.most_slots is None:
-        cuts, ends = [0], np.cumsum(lengths)
-        while (first := cuts[-1]) < len(lengths):
-            fitting = np.searchsorted(ends, ends[first] - lengths[first] + max_slots, "right")
-            cuts.append(max(first + 1, int(fitting)))
-    else:
-        each = len(lengths) if part.most_slots <= max_slots else max(1, max_slots // longest)
-        cuts = [*range(0, len(lengths), each), len(lengths)]
-    calls = []
-    for first, end in itertools.pairwise(cuts):
-        own = lengths[first:end]
-        if part.most_slots is None:
-            calls.append(FlashCall(slice(first, end), own, rounded_up(int(own.sum()))))
-        else:
-            calls.append(
-                FlashCall(slice(first, end), own, min(part.most_slots, len(own) * longest))
-            )
-    return calls
-
-
-def flash_gathers(
-    part: StepPart, window: int | None, max_slots: int, heads_first: bool
-) -> list[Ints]:
-    """Return the rows of the cache that each flash call gathers."""
-    layout, size, gathers = part.layout, part.facts.shape.block_size, []
-    for sequences, lengths, gathered in flash_calls(part, window, max_slots):
-        positions = _ranges(layout.seq_lens[sequences] - lengths, lengths)
-        owners = np.repeat(np.arange(sequences.start, sequences.stop), lengths)
-        slots = np.zeros(gathered, np.int32)
-        slots[: len(owners)] = (
-            layout.block_tables[owners, positions // size] * size + positions % size
-        )
-        gathers.append(cache_rows(slots, part.facts.shape, heads_first))
-    return gathers
-
-
-def flash_lengths(part: StepPart, window: int | None, max_slots: int) -> list[Ints]:
-    """Return the cumulative lengths of each flash call's queries, and then of its keys."""
-    counts, calls = np.diff(part.layout.query_starts), flash_calls(part, window, max_slots)
-    return [_starts(own) for call in calls for own in (counts[call.sequences], call.lengths)]
-
-
 def _dense_groups(part: StepPart, max_slots: int) -> Iterator[HostGroup]:
     layout, size, longest = part.layout, part.facts.shape.block_size, part.facts.longest
-    if part.most_slots is None:
+    if part.slot_capacity is None:
         yield from gather_groups(layout, size, max_slots, sys.maxsize, padded=True)
         return
     everyone, each = np.arange(len(layout.seq_lens), dtype=np.int32), max(1, max_slots // longest)
