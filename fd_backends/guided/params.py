@@ -1,27 +1,33 @@
-"""`GuidedDecodingParams`, and the limits on what it may hold."""
+"""The kinds of constraint: a user's `GuidedDecodingParams`, a chat's tools, and their limits."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, Final, Literal, NamedTuple, get_args
+from dataclasses import dataclass, field, fields, replace
+from typing import Any, Final, Literal, get_args
 
 from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
+from fd_backends.tool_calls.tools import CallRules
 
 MAX_BYTES: Final = 1 << 20
 MAX_ENTRIES: Final = 10_000
 
 Kind = Literal["json", "json_object", "regex", "choice", "grammar", "structural_tag"]
+"""The kinds that a user can ask for, each by the field of that name."""
 
 
-class Constraint(NamedTuple):
-    """A constraint as immutable text, which is also its key in the grammar cache."""
+@dataclass(frozen=True, slots=True)
+class Constraint:
+    """A checked constraint, which is also its key in the grammar cache."""
 
-    kind: Kind
+    kind: Kind | Literal["tool_calls"]
     source: str
+    """All that the grammar depends on, as text."""
     max_whitespace: int
+    call_rules: CallRules | None = field(default=None, compare=False)
+    """For "tool_calls", what the grammar is made from. `source` then only tells grammars apart."""
 
     @property
     def field(self) -> str:
@@ -69,8 +75,7 @@ class GuidedDecodingParams:
         name = f"guided_decoding.{given[0]}"
         source = _source(given[0], name, getattr(self, given[0]))
         _check_size(name, source)
-        whitespace = checks.integer("guided_decoding.max_whitespace", self.max_whitespace, 1, 256)
-        object.__setattr__(self, "_constraint", Constraint(given[0], source, whitespace))
+        object.__setattr__(self, "_constraint", Constraint(given[0], source, _whitespace(self)))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -86,9 +91,31 @@ class StructuredOutputsParams(GuidedDecodingParams):
         GuidedDecodingParams.__post_init__(self)
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ToolCallParams(GuidedDecodingParams):
+    """Constrains a reply to valid calls of a chat's tools. A chat makes it, and no user does."""
+
+    rules: CallRules
+
+    def __post_init__(self) -> None:
+        rules = self.rules
+        described = {one.name: getattr(rules, one.name) for one in fields(rules)}
+        described["format"] = rules.format.name
+        source = _json_text("guided_decoding.tool_calls", {"tool_calls": described})
+        # The grammar is compiled later and cached, so it must not see the caller change a schema.
+        own = json.loads(source)["tool_calls"]
+        rules = replace(rules, schemas=own["schemas"], content_schema=own["content_schema"])
+        constraint = Constraint("tool_calls", source, _whitespace(self), rules)
+        object.__setattr__(self, "_constraint", constraint)
+
+
 def constraint_of(params: GuidedDecodingParams) -> Constraint:
     """Return the checked constraint that `params` holds, in the form that the compiler takes."""
     return params._constraint
+
+
+def _whitespace(params: GuidedDecodingParams) -> int:
+    return checks.integer("guided_decoding.max_whitespace", params.max_whitespace, 1, 256)
 
 
 def _source(kind: Kind, name: str, value: Any) -> str:
@@ -104,6 +131,11 @@ def _source(kind: Kind, name: str, value: Any) -> str:
         )
     elif isinstance(value, str):
         _check_size(name, value)
+    return _json_text(name, value)
+
+
+def _json_text(name: str, value: Any) -> str:
+    """Write a value, a pydantic model's schema or other JSON text as compact JSON text."""
     try:
         if isinstance(value, str):
             value = json.loads(value.encode())

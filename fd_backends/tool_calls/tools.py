@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 from fd_backends.contract import InvalidRequestError
-from fd_backends.tool_calls.formats import FORMATS, CallFormat, with_name
+from fd_backends.tool_calls.formats import CallFormat, with_name
 
 Choice = Literal["none", "auto", "required", "named"]
 
@@ -101,40 +101,3 @@ class CallRules:
             for start in self.format.bare_starts
             for name in self.schemas
         ]
-
-    def as_structural_tag(self) -> dict[str, Any]:
-        """Return the rules as JSON, which is how they reach the engine as a constraint."""
-        return {
-            "tool_calls": {
-                "format": self.format.name,
-                "schemas": self.schemas,
-                "choice": self.choice,
-                "parallel": self.parallel,
-                "content_schema": self.content_schema,
-                "strict": [*self.strict],
-            }
-        }
-
-    @classmethod
-    def from_structural_tag(cls, tag: Any) -> CallRules | None:
-        """Undo `as_structural_tag`. Returns None for any other structural tag."""
-        match tag:
-            case {
-                "tool_calls": {
-                    "format": str(name),
-                    "schemas": dict(schemas),
-                    "choice": "auto" | "required" | "named" as choice,
-                    "parallel": bool(parallel),
-                    "content_schema": content_schema,
-                    "strict": [*strict],
-                }
-            } if name in FORMATS and schemas and len(tag) == 1:
-                return cls(
-                    format=FORMATS[name],
-                    schemas=schemas,
-                    choice=choice,
-                    parallel=parallel,
-                    content_schema=content_schema,
-                    strict=tuple(strict),
-                )
-        return None

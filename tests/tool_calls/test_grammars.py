@@ -1,5 +1,6 @@
 """The grammars and the parser of each format, without a model."""
 
+import dataclasses
 import itertools
 import json
 
@@ -8,12 +9,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from fd_backends import InvalidRequestError
 from fd_backends.guided.masks.guide import accepts
+from fd_backends.guided.params import ToolCallParams, constraint_of
 from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
 from fd_backends.tool_calls.tools import CallRules
-from tests.guided.test_grammars import VOCABULARY, finished_walks, grammar_of
+from tests.guided.test_grammars import COMPILERS, VOCABULARY, finished_walks
 
 FAMILIES = [name for name, format_ in formats.FORMATS.items() if format_.opening]
 XML = ["qwen3_xml", "qwen3_coder", "glm45"]
@@ -40,7 +43,7 @@ def rules_of(family, schemas, choice="auto", *, parallel=True, content=None):
 
 
 def compiled(rules, backend="auto"):
-    return grammar_of(backend, structural_tag=rules.as_structural_tag())
+    return COMPILERS[backend].compile(constraint_of(ToolCallParams(rules=rules))).result()
 
 
 def parse(rules, text, cuts=()):
@@ -192,3 +195,32 @@ def test_many_bare_calls_are_told_apart():
     grammar = compiled(rules_of("llama3_json", schemas, parallel=False))
     texts = [written("llama3_json", value, name="tool_99") for value in (7, 8)]
     assert [accepts(grammar, VOCABULARY, text) for text in texts] == [True, False]
+
+
+def test_rules_share_a_grammar_only_if_they_are_equal():
+    rules = rules_of("hermes", {"a": holding({"type": "integer"}), "b": holding({})})
+    assert compiled(rules) is compiled(dataclasses.replace(rules, schemas=dict(rules.schemas)))
+    changes = {
+        "format": formats.GRANITE,
+        "schemas": {"a": holding({"type": "string"}), "b": holding({})},
+        "choice": "required",
+        "parallel": False,
+        "content_schema": {"type": "object"},
+        "strict": ("a",),
+    }
+    others = [dataclasses.replace(rules, **{name: value}) for name, value in changes.items()]
+    assert len({constraint_of(ToolCallParams(rules=one)) for one in [rules, *others]}) == 7
+
+
+def test_a_schema_that_is_changed_later_does_not_reach_the_grammar():
+    value = {"const": 7531}
+    params = ToolCallParams(rules=rules_of("hermes", {"add": holding(value)}, "required"))
+    value["const"] = 2
+    grammar = COMPILERS["auto"].compile(constraint_of(params)).result()
+    assert [accepts(grammar, VOCABULARY, written("hermes", v)) for v in (7531, 2)] == [True, False]
+
+
+def test_tools_have_the_size_limit_of_any_constraint():
+    rules = rules_of("hermes", {"add": {"description": "a" * (1 << 20)}})
+    with pytest.raises(InvalidRequestError, match="tool_calls: is larger than the limit of 1 MiB"):
+        ToolCallParams(rules=rules)

@@ -11,7 +11,7 @@ from fd_backends.engine.inputs.chat import Chat
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
 from fd_backends.guided import GuidedDecodingParams
-from fd_backends.guided.params import constraint_of
+from fd_backends.guided.params import ToolCallParams, constraint_of
 from fd_backends.sampling import Edits, HookSpec, SamplingParams
 from fd_backends.sampling.builtin import FixedEdits
 from fd_backends.support import checks
@@ -53,7 +53,7 @@ def translate(
         rules = CallRules.of(chat.tools, chat.call_format, _content_schema(own))
         whitespace = own.max_whitespace if own else max_whitespace
         spacing: dict[str, Any] = {} if whitespace is None else {"max_whitespace": whitespace}
-        guided = GuidedDecodingParams(structural_tag=rules.as_structural_tag(), **spacing)
+        guided = ToolCallParams(rules=rules, **spacing)
         params = dataclasses.replace(params, guided_decoding=guided, structured_outputs=None)
         patterns = CallPatterns(rules)
     elif not own and all(chat.call_format.answer_tags or ()):

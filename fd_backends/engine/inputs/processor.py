@@ -34,7 +34,6 @@ from fd_backends.tokenizer.chat_template import ChatPrompt
 from fd_backends.tokenizer.token_table import TokenTable
 from fd_backends.tokenizer.tokenizer import Tokenizer
 from fd_backends.tool_calls.formats import MARKERS
-from fd_backends.tool_calls.tools import CallRules
 
 if TYPE_CHECKING:
     from fd_backends.guided.compiling.compiler import GrammarCompiler
@@ -93,7 +92,7 @@ class InputProcessor:
 
     def _markers_of(self, guided: GuidedDecodingParams | None) -> frozenset[int]:
         """The special tokens that a constraint on tool calls is written with."""
-        rules = CallRules.from_structural_tag(guided.structural_tag) if guided else None
+        rules = constraint_of(guided).call_rules if guided else None
         needed = rules.format.markers if rules else ()
         return frozenset(self._marker_ids[text] for text in needed if text in self._marker_ids)
 

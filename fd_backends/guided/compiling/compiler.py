@@ -166,7 +166,7 @@ class GrammarCompiler:
 
 def _is_trivial(constraint: Constraint, backend: str) -> bool:
     """Whether a constraint is sure to compile in a moment, so that it needs no worker process."""
-    kind, source, _ = constraint
+    kind, source = constraint.kind, constraint.source
     if kind == "regex" and backend != "xgrammar" and len(source) <= 256:
         # llguidance builds a pattern's automaton on demand. Only counted repeats can make it large.
         counts = re.findall(r"(\d+)[\s,]*\}", source)

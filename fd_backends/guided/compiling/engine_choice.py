@@ -79,7 +79,9 @@ class EngineChooser:
 
         Raises `GrammarError` if the constraint is malformed or unsatisfiable.
         """
-        kind, text, max_whitespace = constraint
+        kind, text, max_whitespace = constraint.kind, constraint.source, constraint.max_whitespace
+        if constraint.call_rules:
+            return self._tool_calls(constraint.call_rules, max_whitespace)
         if kind == "regex":
             engine = self._engine(suits_xgrammar=False)
             return PreparedGrammar(
@@ -99,8 +101,6 @@ class EngineChooser:
                 engine=engine.name, source=self._for(engine, self._xgrammar.ebnf(text))
             )
         if kind == "structural_tag":
-            if rules := CallRules.from_structural_tag(json.loads(text)):
-                return self._tool_calls(rules, max_whitespace)
             return self._tag(StructuralTag(text, max_whitespace), max_whitespace)
         return self._json(Schema(text), max_whitespace)
 
@@ -182,7 +182,7 @@ class EngineChooser:
         from fd_backends.guided.lark.json_values import JsonRules
         from fd_backends.guided.lark.tool_grammar import ToolGrammar
 
-        guidance, tag = self._guidance, ToolGrammar(rules)
+        guidance, tools = self._guidance, ToolGrammar(rules)
 
         def scalar(node: Any) -> tuple[str, list[str]]:
             root, dropped = self._relax(Schema(json.dumps(node)), max_whitespace)
@@ -191,14 +191,14 @@ class EngineChooser:
         values = JsonRules(
             max_whitespace, scalar, lambda lark: guidance.compile(GrammarSource("lark", lark))
         )
-        source = GrammarSource("lark", tag.write(values))
-        warnings = _warnings(guidance.name, [*values.unenforced], tag.schemas)
+        source = GrammarSource("lark", tools.write(values))
+        warnings = _warnings(guidance.name, [*values.unenforced], tools.schemas)
         if self._backend == "xgrammar":
             warnings += ("xgrammar cannot express tool calls, so guidance enforces them",)
         return PreparedGrammar(
             engine=guidance.name,
             source=source,
-            validator=pickle.dumps(tag.violation),
+            validator=pickle.dumps(tools.violation),
             warnings=warnings,
         )
 

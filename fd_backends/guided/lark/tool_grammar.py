@@ -1,4 +1,4 @@
-"""The structural tag of a request's tools, which `fd_backends.tool_calls` writes and parses."""
+"""`ToolGrammar`: the grammar of a reply that may call tools, and the check of its calls."""
 
 from __future__ import annotations
 
