@@ -21,6 +21,7 @@ from fd_backends.engine.lifecycle.startup import start
 from fd_backends.engine.lifecycle.updates import Weights, checked_version, downloaded, open_update
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.processor import OutputProcessor, RequestState
+from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.engine.outputs.results import FinishReason, RequestOutput, SampleError
 from fd_backends.engine.scheduling.scheduler import Scheduler
 from fd_backends.guided.grammar import Grammar
@@ -191,6 +192,7 @@ class Engine:
         stream: bool = True,
         starts_text: bool | None = None,
         cache_salt: str = "",
+        reply_format: ReplyFormat | None = None,
     ) -> Request:
         """Tokenize and check a request, and start compiling its grammar.
 
@@ -198,10 +200,18 @@ class Engine:
         that the reply is a text of its own, whose first space a SentencePiece tokenizer drops. By
         default that holds for a chat that `tokenizer.render_chat` returned. Requests share cached
         prefixes only if they have the same `cache_salt`, to which a prompt's own is appended.
+        With a chat's `reply_format`, the outputs' `answer` and `tool_calls` are parsed by it.
         Raises `InvalidRequestError`.
         """
         return self._inputs.prepare(
-            prompt, params, request_id, add_special_tokens, stream, starts_text, cache_salt
+            prompt,
+            params,
+            request_id,
+            add_special_tokens,
+            stream,
+            starts_text,
+            cache_salt,
+            reply_format,
         )
 
     def add(self, request: Request) -> None:

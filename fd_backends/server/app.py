@@ -26,8 +26,9 @@ from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.generation import ChatCompletionRequest, CompletionRequest
 from fd_backends.server.protocol.responses import NOTHING_IS_STORED, ResponsesRequest
 from fd_backends.server.protocol.tokenizing import DetokenizeRequest, TokenizeRequest
+from fd_backends.server.replies.chat import ChatWriter
+from fd_backends.server.replies.completions import CompletionWriter
 from fd_backends.server.replies.responses import ResponseWriter
-from fd_backends.server.replies.writer import ChatWriter, CompletionWriter
 from fd_backends.server.requests.parsed_request import RequestParser
 from fd_backends.server.requests.responses import read_response_request
 from fd_backends.server.routes import tokenizing

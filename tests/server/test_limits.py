@@ -20,7 +20,7 @@ from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.http import body_pools, json_limits
 from fd_backends.server.http import uvicorn_server as http_server
 from fd_backends.server.http.errors import ApiError
-from fd_backends.server.replies.writer import ReplyWriter
+from fd_backends.server.replies.choices import ChoiceWriter
 from fd_backends.server.requests import parsed_request
 from fd_backends.server.routes import generation as service
 from fd_backends.server.routes import tokenizing
@@ -259,9 +259,9 @@ def test_a_chat_without_max_tokens_ends_at_the_limit_on_logprobs(tiny, monkeypat
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("field", ["echo", "return_token_ids", "prompt_logprobs"])
 def test_copies_of_a_prompt_are_written_off_the_event_loop(serve, monkeypatch, field, stream):
-    loops, choice = [], ReplyWriter._choice
+    loops, choice = [], ChoiceWriter._choice
     monkeypatch.setattr(
-        ReplyWriter, "_choice", lambda *a: loops.append(asyncio._get_running_loop()) or choice(*a)
+        ChoiceWriter, "_choice", lambda *a: loops.append(asyncio._get_running_loop()) or choice(*a)
     )
     asked = {field: 0 if field == "prompt_logprobs" else True}
     serve(max_num_seqs=1).complete([5] * 1100, n=3, max_tokens=1, stream=stream, **asked)

@@ -54,8 +54,10 @@ def prepare(
     from fd_backends.server import ServerOptions
     from fd_backends.server.protocol import generation, responses
     from fd_backends.server.protocol.base import validate
-    from fd_backends.server.replies import writer as replies
+    from fd_backends.server.replies.chat import ChatWriter
+    from fd_backends.server.replies.completions import CompletionWriter
     from fd_backends.server.replies.responses import ResponseWriter
+    from fd_backends.server.replies.writer import ReplyWriter
     from fd_backends.server.requests.parsed_request import RequestParser
     from fd_backends.server.requests.responses import read_response_request
 
@@ -69,15 +71,13 @@ def prepare(
     body |= {key: value for key, value in given.items() if value is not None}
     options = ServerOptions(model_names=(model,), max_logprobs=-1)
     parser = RequestParser(engine, options)
-    kind: type[replies.ReplyWriter]
+    kind: type[ReplyWriter]
     if url == _CHAT:
-        parsed, kind = (
-            parser.chat(validate(generation.ChatCompletionRequest, body)),
-            replies.ChatWriter,
-        )
+        parsed = parser.chat(validate(generation.ChatCompletionRequest, body))
+        kind = ChatWriter
     elif url == _COMPLETION:
         parsed = parser.completion(validate(generation.CompletionRequest, body))
-        kind = replies.CompletionWriter
+        kind = CompletionWriter
     else:
         parsed = read_response_request(parser, validate(responses.ResponsesRequest, body))
         kind = ResponseWriter

@@ -13,7 +13,7 @@ from fd_backends.engine.entrypoints.tokenization import Tokenization
 from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.chat import render_conversation
 from fd_backends.engine.inputs.chat_options import CHAT_OPTIONS, ChatOptions
-from fd_backends.engine.inputs.request import Request, report_tool_calls, unwrap_answers
+from fd_backends.engine.inputs.request import Request
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 from fd_backends.tool_calls.tools import MAX_TOOLS
@@ -64,10 +64,4 @@ def prepare_chat(
     `how` holds the keywords of `Engine.prepare`.
     """
     chat = render_conversation(engine, messages, options)
-    request, patterns, tags = translate(engine, chat, params, **how)
-    if patterns:
-        report_tool_calls(request, patterns)
-        tags = patterns.rules.format.answer_tags if patterns.rules.allows_text else None
-    if tags and all(tags):
-        unwrap_answers(request, tags)
-    return request
+    return translate(engine, chat, params, **how).request

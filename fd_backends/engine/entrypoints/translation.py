@@ -10,6 +10,7 @@ from fd_backends.engine.engine import Engine
 from fd_backends.engine.inputs.chat import Chat
 from fd_backends.engine.inputs.prompts import Prompt
 from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import ToolCallParams, constraint_of
 from fd_backends.sampling import Edits, HookSpec, SamplingParams
@@ -23,10 +24,7 @@ class Translation(NamedTuple):
     """A request for the engine, and how to read its reply."""
 
     request: Request
-    call_patterns: CallPatterns | None = None
-    """Finds the tool calls of a reply that may make some."""
-    answer_tags: tuple[str, str] | None = None
-    """The tags around the answer of a reply that is free text."""
+    reply_format: ReplyFormat
 
 
 def translate(
@@ -35,31 +33,44 @@ def translate(
     params: SamplingParams,
     *,
     max_whitespace: int | None = None,
+    caller_parses: bool = False,
     **how: Any,
 ) -> Translation:
     """Prepare the request for a prompt or a rendered chat. A chat's calls are valid by grammar.
 
-    `max_whitespace` applies to calls if `params` has no constraint that sets its own. `how` holds
-    the keywords of `Engine.prepare`. The caller's `params` are not changed.
+    `max_whitespace` applies to calls if `params` has no constraint that sets its own. With
+    `caller_parses`, the outputs stay as they were written, for the caller to give to the format's
+    parser away from the thread that steps the engine. `how` holds the keywords of `Engine.prepare`.
+    The caller's `params` are not changed.
     """
     if not isinstance(chat := prompt, Chat):
-        return Translation(engine.prepare(chat, params, **how))
+        return Translation(engine.prepare(chat, params, **how), ReplyFormat())
     if chat.thinking_off and params.enable_thinking is None:
         params = params.clone()
         object.__setattr__(params, "enable_thinking", False)
-    patterns = tags = None
-    own = params.guided_decoding or params.structured_outputs
+    own, rules = params.guided_decoding or params.structured_outputs, None
     if chat.tools and chat.tools.choice != "none" and params.max_tokens != 0:
-        rules = CallRules.of(chat.tools, chat.call_format, _content_schema(own))
         whitespace = own.max_whitespace if own else max_whitespace
         spacing: dict[str, Any] = {} if whitespace is None else {"max_whitespace": whitespace}
-        guided = ToolCallParams(rules=rules, **spacing)
-        params = dataclasses.replace(params, guided_decoding=guided, structured_outputs=None)
-        patterns = CallPatterns(rules)
-    elif not own and all(chat.call_format.answer_tags or ()):
-        tags = chat.call_format.answer_tags
-    request = engine.prepare(chat.prompt, params, add_special_tokens=False, **how)
-    return Translation(request, patterns, tags)
+        calls = ToolCallParams(
+            rules=CallRules.of(chat.tools, chat.call_format, _content_schema(own)), **spacing
+        )
+        params = dataclasses.replace(params, guided_decoding=calls, structured_outputs=None)
+        rules = constraint_of(calls).call_rules
+    tags, is_free_text = chat.call_format.answer_tags, rules.allows_text if rules else not own
+    reply_format = ReplyFormat(
+        thinking_marks=tuple(engine.thinking_marks),
+        answer_tags=tags if is_free_text and tags and all(tags) else None,
+        call_patterns=CallPatterns(rules) if rules else None,
+    )
+    request = engine.prepare(
+        chat.prompt,
+        params,
+        add_special_tokens=False,
+        reply_format=None if caller_parses else reply_format,
+        **how,
+    )
+    return Translation(request, reply_format)
 
 
 def processors_for(

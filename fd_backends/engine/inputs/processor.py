@@ -19,6 +19,7 @@ from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
+from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
@@ -105,6 +106,7 @@ class InputProcessor:
         stream: bool,
         starts_text: bool | None,
         cache_salt: str,
+        reply_format: ReplyFormat | None,
     ) -> Request:
         """Do the work of `Engine.prepare`."""
         if not isinstance(params, SamplingParams):
@@ -156,6 +158,11 @@ class InputProcessor:
         except HookError as error:
             field = "observers" if isinstance(error.hook, Observer) else "logits_processors"
             raise InvalidRequestError(field, str(error)) from error
+        if reply_format and not reply_format.answer_is_plain:
+            for index, sequence in enumerate(sequences):
+                # A seed repeats the calls' ids too, while each turn of a chat gets new ones.
+                id_seed = f"{settings.seed} {index} {len(ids)}"
+                sequence.completion.parser = reply_format.new_parser(id_seed, streams_content=False)
         if self.options.enable_prefix_caching and self.options.block_size:
             sequences[0].hash_prompt(self.options.block_size)
         guided = params.guided_decoding

@@ -8,8 +8,6 @@ from concurrent.futures import Future
 from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.errors import InvalidRequestError
 from fd_backends.guided.grammar import Grammar
-from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
-from fd_backends.tool_calls.parser import CallPatterns
 
 
 class Request:
@@ -54,15 +52,3 @@ def leave_prompt_logprobs_unbuilt(request: Request) -> None:
     """Have the request's result hold `UnbuiltLogprobs`, for a front of the engine loop to build."""
     if request._state:
         request._state.has_front = True
-
-
-def report_tool_calls(request: Request, patterns: CallPatterns) -> None:
-    """Have each of the request's finished samples hold its `tool_calls`."""
-    if request._state:
-        request._state.call_patterns = patterns
-
-
-def unwrap_answers(request: Request, tags: tuple[str, str]) -> None:
-    """Have each sample's `answer` leave out these tags around it. Its `text` keeps them."""
-    if state := request._state:
-        state.unwrappers = [AnswerUnwrapper(*tags) for _ in state.sequences]

@@ -8,11 +8,13 @@ from numpy.typing import NDArray
 
 from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.engine.outputs.logprobs import Entries
+from fd_backends.engine.outputs.reply_parser import ReplyParser
 from fd_backends.engine.outputs.results import CompletionOutput, FinishReason, SampleError
 from fd_backends.sampling import SamplingParams
 from fd_backends.sampling.thinking import Thought
 from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tokenizer.token_table import TokenTable
+from fd_backends.tool_calls.parser import write_call
 
 TokenLogprobs = tuple[Entries, float]
 """A sampled token's logprobs, and the entropy of the distribution that it came from."""
@@ -31,6 +33,8 @@ class CompletionBuilder:
     ) -> None:
         self.holds_text = False
         """While this is set, deltas have no text, because it may end in part of a thinking mark."""
+        self.parser: ReplyParser | None = None
+        """If it is set, it gives the deltas their `answer` and their `tool_calls`."""
         self._pieces = table.pieces
         self._hidden = table.special if params.skip_special_tokens else frozenset()
         if text_markers:
@@ -66,6 +70,10 @@ class CompletionBuilder:
             self._thinking_parts = 0
         if self._earlier_answers is not None:
             self._earlier_answers.append(delta.answer)
+        if self.parser:
+            parsed = self.parser.read(delta)
+            delta.answer = parsed.answer
+            delta.tool_calls = [write_call(call, stream=False) for call in parsed.calls]
         if not self._shows_text:  # Stop rules and constraints have read it all the same.
             delta.text = delta.answer = ""
         parts.clear()

@@ -11,8 +11,6 @@ from fd_backends.engine.outputs.logprobs import UnbuiltLogprobs
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.tokenizer.token_table import TokenTable
-from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
-from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser, write_call
 
 
 @dataclass(eq=False, kw_only=True, slots=True)
@@ -33,10 +31,6 @@ class RequestState:
     has_output: bool = False
     has_front: bool = False
     """Whether its outputs go to a front of the engine loop, which builds its prompt logprobs."""
-    call_patterns: CallPatterns | None = None
-    """Finds the tool calls in each finished answer, if they are to be reported."""
-    unwrappers: list[AnswerUnwrapper] | None = None
-    """For each sample, what takes its answer out of the tags that the model writes around it."""
 
 
 class OutputProcessor:
@@ -82,14 +76,6 @@ class OutputProcessor:
             builders = (request.sequences[index].completion for index in sorted(request.updated))
             deltas = [builder.take_delta() for builder in builders if builder.has_delta]
             request.updated.clear()
-        if request.unwrappers:
-            for delta in deltas:
-                unwrapper = request.unwrappers[delta.index]
-                delta.answer = unwrapper.read(delta.answer, last=bool(delta.finish_reason))
-        if request.call_patterns:
-            for delta in deltas:
-                if delta.finish_reason:
-                    delta.tool_calls = _calls(request.sequences[delta.index], request.call_patterns)
         output = RequestOutput(
             request_id=request.request_id,
             prompt=request.prompt,
@@ -111,10 +97,3 @@ class OutputProcessor:
                 output.prompt_entropy = [None, *scores.entropy()]
         request.has_output = True
         return output
-
-
-def _calls(sequence: Sequence, patterns: CallPatterns) -> list[dict[str, Any]]:
-    """A seed repeats the calls' ids too, while each turn of a conversation gets new ones."""
-    seed = f"{sequence.sampling.settings.seed} {sequence.index} {len(sequence.prompt)}"
-    _, calls = ToolCallParser(patterns, seed).read(sequence.completion.whole_answer(), last=True)
-    return [write_call(call, stream=False) for call in calls]

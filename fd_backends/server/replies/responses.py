@@ -3,27 +3,26 @@
 from __future__ import annotations
 
 import itertools
-import uuid
 from collections.abc import Mapping
 from typing import Any
 
-from fd_backends.engine import Engine, RequestOutput
+from fd_backends.engine import CompletionOutput, Engine, RequestOutput
 from fd_backends.server.http.errors import ApiError
+from fd_backends.server.replies import logprobs
 from fd_backends.server.replies.responses_items import Event, OutputItems
-from fd_backends.server.replies.writer import ChatWriter
+from fd_backends.server.replies.writer import ReplyWriter
 from fd_backends.server.requests.parsed_request import ParsedRequest
 
 
-class ResponseWriter(ChatWriter):
-    """Has `ChatWriter` split off thinking and tool calls, and rewrites its chunks as events."""
+class ResponseWriter(ReplyWriter):
+    """Writes the reasoning, content and tool calls of a request's one sample as output items."""
 
     def __init__(self, parsed: ParsedRequest, engine: Engine, model: str) -> None:
         super().__init__(parsed, engine, model)
-        id_ = parsed.reply_id or uuid.uuid4().hex
         self._response: dict[str, Any] = parsed.repeated_fields | {
-            "id": f"resp_{id_}",
+            "id": f"resp_{self._id}",
             "object": "response",
-            "created_at": self._head["created"],
+            "created_at": self._created,
             "model": model,
             "status": "in_progress",
             "output": [],
@@ -31,7 +30,8 @@ class ResponseWriter(ChatWriter):
             "background": False,
             **dict.fromkeys(("error", "incomplete_details", "previous_response_id", "usage")),
         }
-        self._items = OutputItems(id_, parsed.declared_tools)
+        self._parser = self._new_parser(0)
+        self._items = OutputItems(self._id, parsed.declared_tools)
         self._numbers = itertools.count()
         self._token_ids_so_far: list[int] = []
         self._has_thought = self._has_text = False
@@ -45,11 +45,17 @@ class ResponseWriter(ChatWriter):
         return self._numbered([{"type": name, "response": self._response} for name in names])
 
     def chunks(self, deltas: Mapping[int, RequestOutput]) -> list[Event]:
-        for result in deltas.values():
-            self._token_ids_so_far += [id_ for one in result.outputs for id_ in one.token_ids]
-        return self._numbered(
-            [one for chunk in super().chunks(deltas) for one in self._read(chunk)]
-        )
+        events: list[Event] = []
+        for number, result in deltas.items():
+            first = self._record_result(number, result)
+            if warnings := self._parsed.warnings + first.warnings:
+                self._extra_fields["warnings"] = warnings
+            for output in result.outputs:
+                self._record_sample(output)
+                events += self._events(output)
+                if output.finish_reason:
+                    self._extra_fields["weight_version"] = first.weight_version
+        return self._numbered(events)
 
     def whole(self, results: Mapping[int, RequestOutput]) -> dict[str, Any]:
         self.chunks(results)
@@ -75,25 +81,24 @@ class ResponseWriter(ChatWriter):
     def _numbered(self, events: list[Event]) -> list[Event]:
         return [event | {"sequence_number": next(self._numbers)} for event in events]
 
-    def _read(self, chunk: dict[str, Any]) -> list[Event]:
-        [choice], items = chunk["choices"], self._items
+    def _events(self, output: CompletionOutput) -> list[Event]:
+        parsed, items, parts = self._parsed, self._items, self._parser.read(output)
         events: list[Event] = []
-        message = choice["delta" if self._parsed.stream else "message"]
-        self._waiting_logprobs += choice["logprobs"]["content"] if choice["logprobs"] else ()
-        if "warnings" in chunk:
-            self._extra_fields["warnings"] = chunk["warnings"]
-        self._has_thought |= "reasoning" in message
-        if thinking := message.get("reasoning"):
-            events += items.add_text("reasoning", thinking, [])
-        self._finish_reason = choice["finish_reason"]
+        self._token_ids_so_far += output.token_ids
+        if parsed.logprobs is not None:
+            scores = logprobs.for_chat(output.logprobs or (), parsed.logprobs, parsed.tokens_as_ids)
+            self._waiting_logprobs += scores["content"]
+        self._has_thought |= parts.reasoning is not None
+        if parts.reasoning:
+            events += items.add_text("reasoning", parts.reasoning, [])
+        self._finish_reason = parts.finish_reason
         is_empty = self._finish_reason == "stop" and not self._has_text
-        if message["content"] or is_empty:
-            events += items.add_text("message", message["content"] or "", self._waiting_logprobs)
+        if parts.content or is_empty:
+            events += items.add_text("message", parts.content, self._waiting_logprobs)
             self._waiting_logprobs, self._has_text = [], True
-        for call in message.get("tool_calls", ()):
+        for call in parts.calls:
             events += items.add_call(call)
         if self._finish_reason:
-            self._extra_fields["weight_version"] = choice["weight_version"]
             events += items.close(self._status(), self._waiting_logprobs)
         return events
 
@@ -118,11 +123,7 @@ class ResponseWriter(ChatWriter):
         }
 
     def _reasoning_tokens(self) -> int:
-        """How many tokens were drawn up to the end of the mark that ends the thinking."""
         if not self._has_thought:
             return 0
-        mark, recent = self._engine.thinking_marks[-1].encode(), b""
-        for count, id_ in enumerate(self._token_ids_so_far, start=1):
-            if mark in (recent := recent[-len(mark) :] + self._engine.token_bytes(id_)):
-                return count
-        return len(self._token_ids_so_far)
+        ids, piece = self._token_ids_so_far, self._engine.token_bytes
+        return self._parsed.reply_format.count_reasoning_tokens(ids, piece)

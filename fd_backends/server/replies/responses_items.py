@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from fd_backends.server.requests.responses_tools import DeclaredTool
+from fd_backends.tool_calls.parser import CallDelta
 
 Event = dict[str, Any]
 
@@ -21,7 +22,7 @@ _ID_PREFIXES: Final = {
 
 
 class OutputItems:
-    """Takes a chat's deltas in order. One item is open, until one of another kind comes."""
+    """Takes a reply's parts in order. One item is open, until one of another kind comes."""
 
     def __init__(self, reply_id: str, tools: Mapping[str, DeclaredTool]) -> None:
         self._tools = tools
@@ -44,21 +45,21 @@ class OutputItems:
         scores = {"logprobs": logprobs} if kind == "message" else {}
         return [*events, self._part_event(f"{_TEXT_KINDS[kind]}.delta", delta=text, **scores)]
 
-    def add_call(self, call: dict[str, Any]) -> list[Event]:
-        """Add a call in the chat's format, or the next piece of its arguments."""
-        function, events = call["function"], []
-        if "id" in call:
-            tool = self._tools[function["name"]]
-            own = {"call_id": call["id"], "name": tool.name}
+    def add_call(self, call: CallDelta) -> list[Event]:
+        """Add a call, or the next piece of its arguments."""
+        events = []
+        if call.id is not None:
+            tool = self._tools[call.name]
+            own = {"call_id": call.id, "name": tool.name}
             own |= {"namespace": tool.namespace} if tool.namespace else {}
             if tool.is_custom:
                 events += self._start("custom_tool_call", own | {"input": ""})
             else:
                 events += self._start("function_call", own | {"arguments": ""})
-        self._pieces.append(function["arguments"])
+        self._pieces.append(call.arguments)
         if self._open and self._open["type"] == "custom_tool_call":
             return events  # Its input is known once the JSON around it is whole.
-        return [*events, self._event("function_call_arguments.delta", delta=function["arguments"])]
+        return [*events, self._event("function_call_arguments.delta", delta=call.arguments)]
 
     def close(self, status: str = "completed", logprobs: list[Any] | None = None) -> list[Event]:
         """End the open item, if any. A message also gets the logprobs that have no text."""

@@ -13,6 +13,7 @@ from fd_backends.engine import Engine, Request
 from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.chat import Chat, rendered_by_caller
 from fd_backends.engine.outputs import routed_experts
+from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.options import (
@@ -38,7 +39,6 @@ from fd_backends.server.requests.responses_tools import DeclaredTool
 from fd_backends.server.requests.sampling_fields import read_sampling, token_ids
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt
-from fd_backends.tool_calls.parser import CallPatterns
 
 
 @dataclass(kw_only=True, slots=True)
@@ -57,10 +57,7 @@ class ParsedRequest:
     logprobs: int | None = None
     """How many top tokens to list beside each one; None lists nothing."""
     prompt_logprobs: int | None = None
-    call_patterns: CallPatterns | None = None
-    """Finds the tool calls of a reply that may make some."""
-    answer_tags: tuple[str, str] | None = None
-    """The tags to remove from around the answer of a reply that makes no tool calls."""
+    reply_format: ReplyFormat = field(default_factory=ReplyFormat)
     starts_text: bool | None = None
     """Whether a chat's reply is a text of its own. None leaves that to the engine."""
     warnings: tuple[str, ...] = ()
@@ -248,17 +245,18 @@ class RequestParser:
             params = SamplingParams(**sampling, logprobs=parsed.logprobs, guided_decoding=guided)
             self._check_volume(params, prompts, parsed.echo)
             for ids in prompts:
-                request, parsed.call_patterns, parsed.answer_tags = translate(
+                request, parsed.reply_format = translate(
                     self._engine,
                     replace(chat, prompt=ids) if chat else ids,
                     params,
                     max_whitespace=self._options.max_whitespace,
+                    caller_parses=True,
                     starts_text=parsed.starts_text,
                     # All clients' names have one length, so no salt can spell another's.
                     cache_salt=client + (body.cache_salt or ""),
                 )
                 parsed.requests.append(request)
-        parsed.is_guided = guided is not None or parsed.call_patterns is not None
+        parsed.is_guided = guided is not None
         return parsed
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:
