@@ -82,9 +82,10 @@ def _constraint(name: str, value: Any) -> GuidedDecodingParams | None:
 
 
 def _response_format(value: Any) -> GuidedDecodingParams | None:
-    from fd_backends.server import ServerOptions, constraints  # It loads the web framework.
+    from fd_backends.server import ServerOptions  # It loads the web framework.
     from fd_backends.server.protocol.base import validate
     from fd_backends.server.protocol.generation import GenerationRequest
+    from fd_backends.server.requests import constraints
 
     found = constraints.read_constraints(validate(GenerationRequest, {"response_format": value}))
     return constraints.one_constraint(found, ServerOptions(model_names=()))
