@@ -18,7 +18,7 @@ import pytest
 from fd_backends.cli import serve as serve_command
 from fd_backends.cli.flag_aliases import resolve_aliases
 from fd_backends.engine.loop import EngineLoop
-from fd_backends.guided.compiling.engine_choice import Router
+from fd_backends.guided.compiling.engine_choice import EngineChooser
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MAX_BODY_BYTES
 from tests.levels import CI
@@ -166,7 +166,9 @@ def test_a_large_body_gets_a_413_whether_or_not_it_is_announced(tiny):
 def test_slow_preparation_blocks_neither_steps_nor_health(serve, monkeypatch, pool, slow):
     server, entered, release = serve(), threading.Event(), threading.Event()
     owner, name = (
-        (Router, "compile") if slow == "compiling" else (server.llm.engine.tokenizer, "encode")
+        (EngineChooser, "compile")
+        if slow == "compiling"
+        else (server.llm.engine.tokenizer, "encode")
     )
     real = getattr(owner, name)
     monkeypatch.setattr(

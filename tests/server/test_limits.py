@@ -15,7 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from fd_backends import InvalidRequestError
-from fd_backends.guided.compiling.engine_choice import Router
+from fd_backends.guided.compiling.engine_choice import EngineChooser
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.http import body_pools, json_limits
 from fd_backends.server.http import uvicorn_server as http_server
@@ -193,7 +193,7 @@ def test_a_shutdown_answers_requests_at_every_stage(llm, monkeypatch):
         ThreadPoolExecutor(3) as pool,
         served(llm) as (server, running),
         socket.create_connection(("127.0.0.1", running.port), 60) as reading,
-        held(monkeypatch, Router, "compile") as compiling,
+        held(monkeypatch, EngineChooser, "compile") as compiling,
         held(monkeypatch, service, "parse", lambda _, body: b"held" in body) as parsing,
     ):
         reading.sendall(b"POST /tokenize HTTP/1.1\r\nhost: a\r\ncontent-length: 9\r\n\r\n{")
