@@ -47,32 +47,17 @@ nav:
   - Using it:
       - docs/installing.md
       - docs/usage.md
-      - docs/command-line.md
-      - docs/coming-from-vllm.md
-      - docs/experts.md
-      - docs/quantization.md
-      - docs/speculation.md
-      - docs/async.md
       - docs/sampling.md
-      - docs/guided-decoding.md
-      - docs/tokenizers.md
+      - docs/models.md
       - docs/server.md
-      - docs/tools.md
-      - docs/responses.md
       - docs/rl.md
-      - docs/scaling.md
-  - Hardware:
-      - docs/nvidia.md
-      - docs/paddle-devices.md
+      - docs/devices.md
       - docs/performance.md
   - Writing a backend:
       - docs/vendor-guide.md
-      - docs/portable-ops.md
-      - docs/workbench.md
       - docs/contract.md
       - docs/conformance.md
   - Extending the core:
-      - docs/architecture.md
       - docs/adding-a-model.md
-      - docs/adding-an-op.md
+      - docs/architecture.md
       - docs/contributing.md

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import textwrap
 from html import escape
+from itertools import zip_longest
 from pathlib import Path
 from typing import Final
 
@@ -19,21 +20,6 @@ RESULTS: Final = ROOT / "reports" / "speed" / "cpu.json"
 WIDTH_RESULTS: Final = RESULTS.with_stem("cpu-quantized")
 CHART: Final = ROOT / "docs" / "images" / "cpu-speed.svg"
 
-_TARGETS: Final[dict[str, dict[str, float]]] = {
-    "Decode, 1 sequence": {"llama.cpp": 1.2, "transformers": 5},
-    "Decode, 16 sequences": {"llama.cpp": 1.7, "transformers": 5},
-    "Prefill, 512 tokens": {"llama.cpp": 1.5, "transformers": 1.1},
-    "Prompt logprobs, 512 tokens": {"transformers": 1.25},
-    "Decode at 4,096 tokens": {"llama.cpp": 1},
-}
-"""How many times as fast as each peer the `cpu` backend aims to be."""
-_WIDTH_TARGETS: Final = {
-    "wint8": (1.35, 1.5, 1.2),
-    "w8a8": (1.35, 1.7, 1.7),
-    "wint4": (1.25, 1.1, 1.1),
-    "w4a8": (1.5, 1.8, 1.8),
-}
-"""The same for each mode against llama.cpp's type of its width, on each of its workloads."""
 _ENGINES: Final = ("16-bit", "F16", "wint8", "w8a8", "Q8_0", "wint4", "w4a8", "Q4_0")
 
 # The chart's geometry, in pixels. Each workload has a panel with a scale of its own.
@@ -128,33 +114,35 @@ def readme_figures(results: WidthResults) -> str:
             [
                 f"{mode} against {ours.rival}",
                 *(f"{ratio:.1f}x" for ratio in _ratios(results, mode)),
-                f"{ours.load_seconds:.0f} s; {peer.load_seconds:.0f} s",
-                f"{ours.peak_megabytes / 1e3:.1f} GB; {peer.peak_megabytes / 1e3:.1f} GB",
+                f"{ours.load_seconds / peer.load_seconds:.1f}x",
+                f"{ours.peak_megabytes / peer.peak_megabytes:.1f}x",
             ]
         )
     intro = (
-        f"This is how the `cpu` backend compares with llama.cpp on {_model_name(results)}, with "
-        f"{results.threads} threads ([method and all figures](docs/performance.md))."
+        f"Each figure is the `cpu` backend's divided by llama.cpp's, on {_model_name(results)} "
+        f"with {results.threads} threads ([method and all figures](docs/performance.md)). We "
+        "generate faster, and load more slowly."
     )
-    heads = ["Weights", *(w.name for w in WORKLOADS), "Load: ours; theirs", "Peak memory"]
+    heads = ["Weights", *(w.name for w in WORKLOADS), "Time to load", "Peak memory"]
     return "\n".join([_paragraph(intro), _table(heads, rows)])
 
 
 def _width_rates(results: WidthResults, name: str) -> list[str]:
-    ours = results.engines[name]
-    if not ours.rival:
-        return [_rate(ours.rates[work.name]) for work in WORKLOADS]
-    cells = []
-    for number, (work, ratio) in enumerate(zip(WORKLOADS, _ratios(results, name), strict=True)):
-        read = ours.weight_bytes / (work.sequences if work.new_tokens else work.prompt)
-        if work.new_tokens:
-            read += results.cache_bytes_per_token * (work.prompt + work.new_tokens / 2)
-        rate = ours.rates[work.name]
-        target = f" ({_WIDTH_TARGETS[name][number]}x)" if name in _WIDTH_TARGETS else ""
-        cells.append(
-            f"{_rate(rate)}; {ratio:.2f}x{target}; {read * rate / ours.bytes_per_second:.0%}"
-        )
-    return cells
+    """Each workload's rate and, for our engines, its ratio to llama.cpp at the same width."""
+    engine = results.engines[name]
+    ratios = [f"{r:.2f}x" for r in _ratios(results, name)] if engine.rival else []
+    rates = [_rate(engine.rates[work.name]) for work in WORKLOADS]
+    return [cell for pair in zip_longest(rates, ratios, fillvalue="-") for cell in pair]
+
+
+def _share_of_bandwidth(results: WidthResults, engine: Figures) -> str:
+    """How much of the measured bandwidth one of our engines uses while it decodes one sequence."""
+    if not engine.rival:
+        return "-"
+    work = WORKLOADS[0]
+    cache_bytes = results.cache_bytes_per_token * (work.prompt + work.new_tokens / 2)
+    read_per_second = (engine.weight_bytes + cache_bytes) * engine.rates[work.name]
+    return f"{read_per_second / engine.bytes_per_second:.0%}"
 
 
 def width_figures(results: WidthResults) -> str:
@@ -162,11 +150,12 @@ def width_figures(results: WidthResults) -> str:
     setting = (
         f"The model is {_model_name(results)}, with {results.threads} threads on this processor: "
         f"{results.processor}. llama.cpp is that of llama-cpp-python "
-        f"{results.versions['llama-cpp-python']}. Each of our cells gives tokens per second, the "
-        "ratio to llama.cpp with its target, and the share of the measured bandwidth."
+        f"{results.versions['llama-cpp-python']}. Rates are tokens per second, and each ratio "
+        "is to llama.cpp at the same width."
     )
     engines = _engines(results)
     rates = [[full, *_width_rates(results, n)] for full, n in zip(engines, _ENGINES, strict=True)]
+    cost_heads = ["Engine", "Weights", "KL divergence", "Load time", "Peak memory", "Bandwidth"]
     costs = [
         [
             name,
@@ -174,14 +163,15 @@ def width_figures(results: WidthResults) -> str:
             f"{one.divergence:.5f}",
             f"{one.load_seconds:.1f} s",
             f"{one.peak_megabytes:,} MB",
+            _share_of_bandwidth(results, one),
         ]
         for name, one in engines.items()
     ]
     return "\n".join(
         [
             _paragraph(setting),
-            _table(["Engine", *(work.name for work in WORKLOADS)], rates),
-            _table(["Engine", "Weights", "KL divergence", "Load time", "Peak memory"], costs),
+            _table(["Engine", *(head for w in WORKLOADS for head in (w.name, "Ratio"))], rates),
+            _table(cost_heads, costs),
         ]
     )
 
@@ -190,8 +180,7 @@ def _table_row(work: WorkResult) -> str:
     cells = [work.name, _rate(work.tokens_per_second)]
     for name in PEERS:
         if peer := work.peers.get(name):
-            target = _TARGETS[work.name][name]
-            cells += [_rate(peer.tokens_per_second), f"{peer.ratio:.2f}x ({target}x)"]
+            cells += [_rate(peer.tokens_per_second), f"{peer.ratio:.2f}x"]
         else:
             cells += ["-", "-"]
     cells += [f"{work.share_of_bandwidth:.0%}", f"{work.share_of_flops:.0%}"]
@@ -209,7 +198,7 @@ def performance_figures(results: PeerResults) -> str:
         f"The rates are tokens per second for {_model_name(results)}, with {results.threads} "
         f"threads on this processor: {results.processor}. The versions were {versions}."
     )
-    peer_columns = "".join(f" {peer} | Ratio (target) |" for peer in PEERS)
+    peer_columns = "".join(f" {peer} | Ratio |" for peer in PEERS)
     table = (
         f"| Workload | Ours |{peer_columns} Bandwidth | FLOP/s |\n"
         f"{'|---' * (4 + 2 * len(PEERS))}|\n{''.join(map(_table_row, results.workloads))}"

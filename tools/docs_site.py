@@ -48,7 +48,7 @@ def _public_packages() -> list[str]:
 
 
 def _reference_page(package: str, shown: frozenset[str]) -> str:
-    """The page of a package, which lists only the names that the user docs show."""
+    """The page of a package, which lists only the names that are public."""
     folder = ROOT.joinpath(*package.split("."))
     source = (folder / "__init__.py").read_text(encoding="utf-8")
     exported = ast.literal_eval(source[source.index("__all__ = ") + 10 :].partition("]")[0] + "]")
@@ -110,7 +110,7 @@ def on_files(files: Files, config: Any) -> Files:
             files.append(_source_page(config, path))
             linked += _entries(path) if path.is_dir() else []
 
-    shown = _DOCUMENTED["shown_words"]()
+    shown = _DOCUMENTED["shown_words"]() | _DOCUMENTED["promised_words"]()
     for package in _public_packages():
         content = _reference_page(package, shown)
         files.append(File.generated(config, f"api/{package}.md", content=content))

@@ -73,5 +73,5 @@ def test_the_peers_benchmark_saves_each_peers_best_setting_for_the_chart(tmp_pat
     best = PeerRate(tokens_per_second=60, ratio=1.5, setting="f16")
     assert results.workloads[0].peers["llama.cpp"] == best
     figures = chart.performance_figures(results)
-    assert "| Prompt logprobs, 512 tokens | 90.0 | - | - | 20.0 | 4.50x (1.25x) |" in figures
+    assert "| Prompt logprobs, 512 tokens | 90.0 | - | - | 20.0 | 4.50x |" in figures
     assert results.peak_megabytes["llama.cpp"] == (550, 600)

@@ -267,7 +267,7 @@ def test_a_hook_that_calls_its_own_llm_fails_and_does_not_hang(llm):
 
 
 def test_the_pages_programs_run(smol, capsys):
-    page = (ROOT / "docs" / "async.md").read_text()
+    page = (ROOT / "docs" / "usage.md").read_text().partition("### Asyncio and your own loop")[2]
     texts = []
     for program in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
         exec(program, {})

@@ -14,7 +14,7 @@ from tests.conftest import ROOT
 from tests.gpu.compiling import SHARED_BYTES
 from tests.levels import CI, FULL_GPU
 
-# The interpreter takes hours over the whole suite. docs/nvidia.md lists this subset.
+# The interpreter takes hours over the whole suite. So this subset runs.
 INTERPRETED = {
     "float32": (
         "ops.transfers", "ops.add_rms_norm", "ops.gated_silu", "ops.attention_is_causal",

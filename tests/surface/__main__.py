@@ -6,7 +6,8 @@ With `--accept-breaks` it does, once CHANGELOG.md gives the upgrade step for eac
 import json
 import sys
 
-from tests.surface.facts import SNAPSHOT, breaks, current, documented
+from tests.surface.facts import breaks, current, documented
+from tools.documented import SNAPSHOT
 
 now, recorded = current(), json.loads(SNAPSHOT.read_text())
 if (found := breaks(recorded, now)) and sys.argv[1:] != ["--accept-breaks"]:

@@ -26,7 +26,6 @@ from fd_backends.plugins import specs as hook_specs
 from fd_backends.server import ServerOptions, create_app
 from tools.documented import ROOT, SPECIFIED_BY_DOCSTRINGS, shown_words
 
-SNAPSHOT = Path(__file__).with_name("snapshot.json")
 OPTIONS = {field.name for field in dataclasses.fields(EngineOptions)}
 
 

@@ -20,7 +20,8 @@ from fd_backends.workbench.steps import Workload
 from tests.conformance.test_conformance_runs import assert_passed
 from tests.conftest import ROOT
 from tests.levels import QUICK_OR_WHOLE
-from tests.surface.facts import SNAPSHOT, breaks, current, documented, unrecorded
+from tests.surface.facts import breaks, current, documented, unrecorded
+from tools.documented import SNAPSHOT
 
 PLUGIN = Path(__file__).with_name("plugin_v1.py")
 OPS_PLUGIN = Path(__file__).with_name("plugin_v1_ops.py")

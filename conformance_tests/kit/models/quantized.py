@@ -48,7 +48,7 @@ def _twin(model: Model, name: str, folder: Path, dequantized: Tensors) -> Model:
 
 
 def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Model:
-    """The model as the option `quantization` should leave it, by docs/quantization.md."""
+    """The model as the option `quantization` should leave it, by docs/models.md."""
     weights, tied = _weights(model), model.config["tie_word_embeddings"]
     layers = range(model.config["num_hidden_layers"] // 6)
     early = tuple(f"model.layers.{index}.self_attn.{part}" for index in layers for part in "qkv")

@@ -25,7 +25,7 @@ _KEYS_BY_METHOD: Final = {
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class SpeculativeConfig:
-    """How drafts are made. docs/speculation.md describes each field."""
+    """How drafts are made. docs/usage.md describes each field."""
 
     method: Literal["ngram", "draft_model"]
     num_speculative_tokens: int = 7
