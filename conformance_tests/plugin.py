@@ -42,10 +42,10 @@ _BASIC_FAULTS: Final = pytest.StashKey[dict[tuple[str, str], Violation | None]](
 """By backend and dtype, what the simplest scripts showed after the first failure."""
 _PASSED_SELF_TESTS: Final = pytest.StashKey[dict[str, set[Hashable]]]()
 _FILE_ORDER: Final = (
-    "test_model_ops", "test_sampling_ops", "test_kernels", "test_schedules", "test_models",
-    "test_sampling", "test_same_bits", "test_generation", "test_guided", "test_updates",
-    "test_plugin", "test_experts", "test_quantized", "test_speculation", "test_sizes",
-    "test_memory",
+    "test_model_ops", "test_table_ops", "test_sampling_ops", "test_kernels", "test_schedules",
+    "test_models", "test_sampling", "test_same_bits", "test_generation", "test_guided",
+    "test_updates", "test_plugin", "test_experts", "test_quantized", "test_speculation",
+    "test_sizes", "test_memory",
 )  # fmt: skip
 """Within a tier, the simplest checks come first, so that the first failure is near its cause."""
 

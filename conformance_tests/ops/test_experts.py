@@ -40,13 +40,6 @@ def random_ids(rows, top_k, candidates):
     return np.array(candidates)[noise(rows, len(candidates)).argsort()[:, :top_k]]
 
 
-def test_scale_activations(shadow, judge):
-    """`scale_activations` multiplies by its factor."""
-    for rows, width, factor in ((1, 8, 12.0), (3, 37, 0.22), (260, 1024, 1 / 6)):
-        judge.scenario = f"[{rows}, {width}] times {factor:.3g}"
-        shadow.scale_activations(shadow.activations(noise(rows, width)), factor)
-
-
 @pytest.mark.parametrize("name", ROUTERS)
 def test_select_experts(shadow, judge, name):
     """`select_experts` ranks by score plus bias, and weighs by the score alone, in float32."""
@@ -107,17 +100,6 @@ def test_experts_at_size(subject, shadow, judge):
         judge.scenario = f"{rows} rows of {hidden}, each to 2 of {count} experts of {inner}"
         ids = random_ids(rows, 2, range(count))
         apply(shadow, noise(rows, hidden), ids, experts(shadow, count, hidden, inner))
-
-
-def test_add_weighted(shadow, judge):
-    """`add_weighted` adds a shared expert's result, times each row's weight if there are any."""
-    for rows, width in ((1, 8), (3, 37), (260, 64)):
-        x, y = (shadow.activations(part) for part in noise(2, rows, width))
-        for weights in (None, *shadow.upload([noise(rows, 1)])):
-            judge.scenario = (
-                f"[{rows}, {width}], {'without' if weights is None else 'with'} weights"
-            )
-            shadow.add_weighted(x, y, weights)
 
 
 def test_join_columns(shadow, judge):

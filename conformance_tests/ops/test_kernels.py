@@ -4,11 +4,12 @@ import itertools
 
 import pytest
 
-from conformance_tests.kit.cases.ops import attend, noise
+from conformance_tests.kit.cases.ops import attend, run_table_cases
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends.contract import RopeOptions
 from fd_backends.kernels import kernels_of, self_tests
 from fd_backends.kernels.limits import nearest
+from fd_backends.kernels.op_table import OPS
 
 
 def some(allowed, usual):
@@ -40,18 +41,11 @@ def attention_edges(subject, shadow, judge, kernel):
             attend(shadow, judge, script, 2 * group, 2, dim, window, size, rotation=rotation)
 
 
-def matrix_edges(shadow, judge, kernel):
+def matrix_edges(shadow, kernel):
     limits = kernel.limits
     multiple, most = limits.width_multiple or 64, min(limits.max_rows or 2, 4096)
     for rows, width in itertools.product((most, most + 1), (2 * multiple, 2 * multiple + 2)):
-        judge.scenario = f"[{rows}, {width}], beside the limits of {kernel.name}: {limits}"
-        x = shadow.activations(noise(rows, width))
-        if kernel.op == "gated_silu":
-            shadow.gated_silu(x)
-        elif kernel.op == "add_rms_norm":
-            shadow.add_rms_norm(x, x, shadow.weight("norm", 1 + noise(width) / 4), 1e-5)
-        else:
-            getattr(shadow, kernel.op)(x, shadow.weight("linear", noise(256, width)))
+        run_table_cases(shadow, kernel.op, rows, width, limits)
 
 
 def test_declared_kernels(subject, shadow, judge):
@@ -73,10 +67,10 @@ def test_declared_kernels(subject, shadow, judge):
             continue
         if "attention" in kernel.op:
             attention_edges(subject, shadow, judge, kernel)
-        elif kernel.op in ("linear", "logits", "add_rms_norm", "gated_silu"):
-            matrix_edges(shadow, judge, kernel)
-        else:  # The op's own check has its edges. This case is only sure to lie inside the limits.
-            self_tests.run(shadow.ops, kernel.op, kernel.limits, [], 1)
+        else:
+            self_tests.run(shadow.ops, kernel.op, kernel.limits, [], 1)  # Surely inside the limits.
+            if "width_multiple" in OPS[kernel.op].limits:
+                matrix_edges(shadow, kernel)
         [now] = [one for one in kernels_of(shadow.ops).usage() if one.name == kernel.name]
         judge.scenario = (
             f"a backend with blocks of {subject.backend.block_sizes or subject.block_size}"

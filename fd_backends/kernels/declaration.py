@@ -16,7 +16,8 @@ from fd_backends.contract import (
     RopeOptions,
     UnsupportedError,
 )
-from fd_backends.kernels.limits import LIMITS_BY_OP, Limits, StepFacts
+from fd_backends.kernels.limits import Limits, StepFacts
+from fd_backends.kernels.op_table import OPS
 from fd_backends.kernels.table import Declaration, kernels_of
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
@@ -118,12 +119,12 @@ class _KernelMethod(Declaration):
         falls_back_on: Callable[..., Any] | None,
     ) -> None:
         super().__init__(name, op or method.__name__, limits, optional)
-        if self.op not in LIMITS_BY_OP:
+        if self.op not in (declarable := [op for op, entry in OPS.items() if entry.limits]):
             raise ValueError(
                 f"the kernel {name} is declared for {self.op!r}; the ops that can have one are "
-                f"{', '.join(LIMITS_BY_OP)}"
+                f"{', '.join(declarable)}"
             )
-        if idle := limits.stated().keys() - {"dtypes", *LIMITS_BY_OP[self.op]}:
+        if idle := limits.stated().keys() - {*OPS[self.op].limits}:
             raise ValueError(f"the kernel {name}: {', '.join(sorted(idle))} cannot limit {self.op}")
         self._method = method
         self._stated_fallback = falls_back_on
@@ -188,8 +189,10 @@ class _KernelMethod(Declaration):
 
     def _takes(self, args: tuple[Any, ...]) -> bool:
         limits, longest = self.limits, None
-        if (limits.max_rows or limits.width_multiple) and not limits.take_tensor(args[0].shape):
-            return False
+        if limits.max_rows or limits.width_multiple:
+            first = args[0][0] if type(args[0]) in (list, tuple) else args[0]
+            if not limits.take_tensor(first.shape):
+                return False
         for arg in args:
             if isinstance(facts := getattr(arg, "facts", None), StepFacts):
                 if not limits.take_step(facts):

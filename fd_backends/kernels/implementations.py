@@ -2,15 +2,9 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 from fd_backends.contract import Ops
+from fd_backends.kernels.op_table import OPS
 from fd_backends.kernels.table import Declaration, kernels_of
-
-_OPTIONAL: Final = (
-    "scale_activations", "load_router", "load_experts", "select_experts", "apply_experts",
-    "add_weighted", "join_columns",
-)  # fmt: skip
 
 
 def is_default(ops: Ops, name: str) -> bool:
@@ -20,7 +14,7 @@ def is_default(ops: Ops, name: str) -> bool:
 
 def lacks(ops: Ops, name: str) -> bool:
     """Tell whether the op is one that only some models need, and nobody implements it."""
-    return name in _OPTIONAL and is_default(ops, name)
+    return name in OPS and OPS[name].optional and is_default(ops, name)
 
 
 def class_behind(ops: Ops, name: str, *, skipping_kernels: bool = False) -> str:

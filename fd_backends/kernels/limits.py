@@ -5,24 +5,8 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Final
 
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, RopeOptions
-
-_ATTENTION_LIMITS: Final = (
-    "block_sizes", "head_dims", "group_sizes", "max_context", "sliding_window", "decode_only",
-)  # fmt: skip
-_MATRIX_LIMITS: Final = ("max_rows", "width_multiple")
-LIMITS_BY_OP: Final = {
-    **dict.fromkeys(("attention", "rope_attention"), (*_ATTENTION_LIMITS, "max_rows")),
-    "rope": ("head_dims", "group_sizes", "max_rows"),
-    **dict.fromkeys(("linear", "logits", "add_rms_norm", "gated_silu"), _MATRIX_LIMITS),
-    **dict.fromkeys(("select_experts", "apply_experts"), _MATRIX_LIMITS),
-    **dict.fromkeys(("quantized_linear", "apply_quantized_experts"), _MATRIX_LIMITS),
-    **dict.fromkeys(("embed", "rope_angles", "edit_logits", "draw", "logprobs"), ("max_rows",)),
-    "make_graphs": (),
-}
-"""The ops that may have a declared kernel, and the limits besides `dtypes` that apply to each."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

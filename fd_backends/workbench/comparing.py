@@ -11,12 +11,13 @@ from fd_backends import ops as portable
 from fd_backends.contract import Backend, ConfigError, ModelRunner, Ops, RunnerOptions
 from fd_backends.engine.lifecycle.startup import start
 from fd_backends.engine.options import EngineOptions
+from fd_backends.kernels.op_costs import Work
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import choose_backend, choose_block_size
 from fd_backends.runner import OpsRunner
 from fd_backends.workbench.measuring import MeasuredOp, MeasuredStep, OpKey, measure_runner
 from fd_backends.workbench.recording import RecordingOps
-from fd_backends.workbench.results import Ceilings, OpTiming, Profile, StepTiming, Work
+from fd_backends.workbench.results import Ceilings, OpTiming, Profile, StepTiming
 from fd_backends.workbench.steps import Workload
 from fd_backends.workbench.trace import Span
 

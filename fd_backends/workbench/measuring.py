@@ -12,9 +12,10 @@ from fd_backends.contract import Ops
 from fd_backends.engine.lifecycle.startup import Started
 from fd_backends.kernels import kernels_of
 from fd_backends.kernels.implementations import class_behind
+from fd_backends.kernels.op_costs import Work
 from fd_backends.workbench.ceilings import measure_ceilings
 from fd_backends.workbench.recording import Call, RecordingOps
-from fd_backends.workbench.results import Ceilings, Work
+from fd_backends.workbench.results import Ceilings
 from fd_backends.workbench.steps import Workload, prepare_steps
 from fd_backends.workbench.timing import median_seconds
 from fd_backends.workbench.trace import Span

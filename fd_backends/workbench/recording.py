@@ -4,25 +4,17 @@ from __future__ import annotations
 
 import functools
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import Any, Final, cast
+from typing import Any, cast
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fd_backends.contract import Ops, Weight
+from fd_backends.contract import BatchLayout, Ops, Tensor, Weight
 from fd_backends.kernels.implementations import is_default, lacks
-from fd_backends.workbench.results import Work
-from fd_backends.workbench.work import Source, WorkCounter
-
-_ACTIVATIONS: Final = {
-    "upload_step": 0, "embed": 0, "rope_angles": 0, "add_rms_norm": 2, "linear": 1, "rope": 1,
-    "attention": 1, "rope_attention": 1, "gated_silu": 1, "take_rows": 0, "logits": 0,
-    "edit_logits": 0, "draw": 0, "logprobs": 0, "scale_activations": 1, "select_experts": 1,
-    "apply_experts": 1, "add_weighted": 2, "quantized_embed": 0, "quantized_linear": 1,
-    "quantized_logits": 0, "apply_quantized_experts": 1,
-}  # fmt: skip
-"""The ops that are timed, and how many of their first arguments are a layer's activations."""
+from fd_backends.kernels.op_costs import FinishedCall, Source, Work
+from fd_backends.kernels.op_table import OPS, tensors_in
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -49,20 +41,21 @@ class RecordingOps:
         self.fused_rope = (
             not is_default(ops, "rope_attention") if fused_rope is None else fused_rope
         )
-        self._counter = WorkCounter(dtype)
+        self._value_bytes = np.dtype(dtype).itemsize
+        self._layout: BatchLayout | None = None
+        self._counting_seconds = 0.0
+        """The time spent on working out costs, which a trace leaves out."""
         self._sources: dict[int, Source] = {}
         self._calls: list[Call] | None = None
-        self._activations: dict[tuple[str, str, int], Any] = {}
+        self._activations: dict[Hashable, Any] = {}
         [self._marker] = ops.upload([np.zeros(1, np.float32)])
 
     def __getattr__(self, name: str) -> Any:
         if name == "rope_attention" and not self.fused_rope:
             return functools.partial(Ops.rope_attention, cast(Ops, self))
-        if name in ("load_weight", "load_router", "load_experts", "load_quantized") and not lacks(
-            self.ops, name
-        ):
+        if name.startswith("load_") and name in OPS and not lacks(self.ops, name):
             return self._load
-        if name in _ACTIVATIONS and self._calls is not None:
+        if name in OPS and OPS[name].cost and self._calls is not None:
             return functools.partial(self._record, name)
         return getattr(self.ops, name)
 
@@ -88,36 +81,46 @@ class RecordingOps:
             self._calls, self._activations = None, {}
         return calls
 
+    def _host(self, tensor: Tensor) -> NDArray[Any]:
+        return self.ops.download([tensor])()[0]
+
     def _record(self, op: str, *args: Any) -> Any:
         started = time.perf_counter()
         result = getattr(self.ops, op)(*args)
         self.wait()
-        seconds = time.perf_counter() - started
+        ended, entry = time.perf_counter(), OPS[op]
+        if op == "upload_step":
+            self._layout = args[1]
+        assert entry.cost and self._layout and self._calls is not None
         source = next((self._sources[id(arg)] for arg in args if id(arg) in self._sources), None)
-        plain = op.replace("quantized_", "")  # Its twin on float weights, which does the same work.
-        weight = source.name.rpartition(".")[2] if source and plain == "linear" else ""
-        if source and plain == "apply_experts":
-            work, shape = self._counter.experts(self.ops.download([args[1]])()[0], source)
-        else:
-            work, shape = self._counter.count(plain, args, source)
-        # All layers are replayed on the first one's activations, since those of a whole prefill
-        # would not fit in memory. Each keeps its own weights and cache, which set its speed.
-        kept = tuple(
-            self._activations.setdefault((op, f"{weight} {shape}", number), arg)
-            if number < _ACTIVATIONS[op] and arg is not None
-            else arg
-            for number, arg in enumerate(args)
+        tensors = tensors_in(args[: entry.inputs])
+        work, shape = entry.cost(
+            FinishedCall(
+                args=args,
+                inputs=tensors,
+                results=tensors_in(result),
+                weight=source,
+                layout=self._layout,
+                value_bytes=self._value_bytes,
+                host=self._host,
+            )
         )
-        assert self._calls is not None
+        weight = source.name.rpartition(".")[2] if source and op.endswith("linear") else ""
+        # Calls of one shape are replayed on the first one's activations, since those of a
+        # whole prefill would not fit in memory. Each keeps its own weights and cache, which set its
+        # speed.
+        key = op, weight, shape, tuple(self._host(x).shape for x in tensors)
+        inputs = self._activations.setdefault(key, args[: entry.inputs])
         self._calls.append(
             Call(
                 op=op,
                 weight=weight,
                 shape=shape,
-                args=kept,
+                args=(*inputs, *args[entry.inputs :]),
                 work=work,
-                started=started,
-                seconds=seconds,
+                started=started - self._counting_seconds,
+                seconds=ended - started,
             )
         )
+        self._counting_seconds += time.perf_counter() - ended
         return result

@@ -7,21 +7,9 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
+from fd_backends.kernels.op_costs import Work
+
 FORMAT_VERSION: Final = 1
-
-
-@dataclass(frozen=True, slots=True)
-class Work:
-    """The bytes and the arithmetic that an op needs at the least.
-
-    It counts each input as read once, and each result as written once.
-    """
-
-    num_bytes: int = 0
-    flops: int = 0
-
-    def __add__(self, other: Work) -> Work:
-        return Work(self.num_bytes + other.num_bytes, self.flops + other.flops)
 
 
 @dataclass(frozen=True, slots=True)

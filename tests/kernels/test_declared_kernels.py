@@ -12,7 +12,7 @@ from conformance_tests.supervisor import run_suite
 from fd_backends import BackendUnavailableError, SamplingParams, UnsupportedError
 from fd_backends.contract import Ops, RunnerOptions
 from fd_backends.kernels import Limits, kernel, kernels_of
-from fd_backends.kernels.limits import LIMITS_BY_OP
+from fd_backends.kernels.op_table import OPS
 from fd_backends.ops import NumpyOps
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
@@ -89,11 +89,11 @@ def test_the_command_line_leaves_the_block_size_to_the_backend(install, model):
     assert "made for blocks of 64" in fd_backends(*command, "--block-size=16").stderr
 
 
-@pytest.mark.parametrize("op", sorted(LIMITS_BY_OP.keys() - {"make_graphs"}))
+@pytest.mark.parametrize("op", [op for op, entry in OPS.items() if entry.cases])
 @pytest.mark.parametrize("wrong", [False, True])
 def test_each_op_has_a_self_test_that_tells_a_wrong_kernel(op, wrong):
     def spoil(result):
-        if isinstance(result, tuple):
+        if isinstance(result, tuple | list):
             return [spoil(part) for part in result]
         return np.roll(result, 1, -1) if wrong else result
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final, NamedTuple, cast
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
@@ -19,10 +19,13 @@ from fd_backends.contract import (
     BatchLayout,
     CacheShape,
     HeadNorm,
+    Ops,
     RopeOptions,
     Tensor,
 )
-from fd_backends.kernels.limits import nearest
+from fd_backends.kernels.case_inputs import CaseInputs
+from fd_backends.kernels.limits import Limits, nearest
+from fd_backends.kernels.op_table import OPS
 
 _READS_UNUSED_SLOTS: Final = (
     "The result is NaN, as the slots are that no sequence has written. Either the block table or "
@@ -39,6 +42,16 @@ def angles(shadow: Shadow, positions: Sequence[int], count: int, scale: float = 
     """The rotation of some positions, at `count` of the usual frequencies."""
     frequencies = (10_000 ** -(np.arange(count) / count)).astype(np.float32)
     return shadow.rope_angles(*shadow.upload([ints(positions), frequencies]), scale)
+
+
+def run_table_cases(
+    shadow: Shadow, op: str, rows: int, width: int, limits: Limits | None = None
+) -> None:
+    """Compare an op's cases from the table of ops with the definition, in one size."""
+    shadow.judge.scenario = f"the cases of `{op}` on [{rows}, {width}]"
+    if limits:
+        shadow.judge.scenario += f", beside a kernel's limits: {str(limits) or 'none'}"
+    OPS[op].run_cases(CaseInputs(cast(Ops, shadow), rows, width, limits or Limits()))
 
 
 def attention_or_fusion(

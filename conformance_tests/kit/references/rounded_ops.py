@@ -45,7 +45,8 @@ def error_of_one_rounding(dtype: str) -> float:
 class RoundedOps(NumpyOps):
     """It sums in float32, and rounds wherever transformers' eager code stores a tensor.
 
-    A fused kernel rounds less often, so it does at least as well.
+    A fused kernel rounds less often, so it does at least as well. An op with no method here counts
+    as rounding once, at its end.
     """
 
     def __init__(self, dtype: str) -> None:

@@ -25,51 +25,18 @@ from conformance_tests.kit.references.rounded_ops import (
 )
 from conformance_tests.kit.references.selection import check_selection
 from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
-from fd_backends.contract import (
-    AttentionOptions,
-    HeadNorm,
-    Ops,
-    RopeOptions,
-    RouterOptions,
-    WeightSource,
-)
+from fd_backends.contract import Ops, WeightSource
 from fd_backends.kernels import Limits
 from fd_backends.kernels.implementations import is_default
+from fd_backends.kernels.op_table import OPS, tensors_in
 from fd_backends.ops import NumpyOps
 
 _NO_LIMITS: Final = Limits()
-_MAKE_HANDLES: Final = (
-    "load_weight",
-    "load_router",
-    "load_experts",
-    "load_quantized",
-    "allocate_cache",
-    "plan_attention",
-)
-_COMPARED: Final = (
-    "take_rows", "carry_tokens", "embed", "linear", "logits", "add_rms_norm", "gated_silu",
-    "rope_angles", "rope", "attention", "rope_attention", "scale_activations", "select_experts",
-    "apply_experts", "add_weighted", "quantized_embed", "quantized_linear", "quantized_logits",
-    "apply_quantized_experts",
-)  # fmt: skip
 # With their defaults, each op inside is compared by itself, and no graph hides one.
 _DEFAULTS: Final = ("upload_step", "make_graphs", "peak_memory")
-_ROUNDING: Final = (
-    "linear", "logits", "add_rms_norm", "gated_silu", "rope", "attention", "rope_attention",
-    "apply_experts", "quantized_linear", "quantized_logits", "apply_quantized_experts",
-)  # fmt: skip
-_TWO_RESULTS: Final = ("add_rms_norm", "select_experts")
-_WITH_A_WEIGHT: Final = (
-    "linear",
-    "add_rms_norm",
-    "select_experts",
-    "apply_experts",
-    "quantized_linear",
-    "apply_quantized_experts",
-)
 _FEWEST_AVERAGED: Final = 256  # The mean of fewer errors is too much a matter of chance.
 _FEWEST_IN_A_ROW: Final = 32  # A shorter row may be small by chance, so all rows share one scale.
-_MOST_VALUES_WATCHED: Final = 1 << 20
+_MAX_VALUES_WATCHED: Final = 1 << 20
 
 
 class _Both(NamedTuple):
@@ -97,6 +64,9 @@ class Shadow:
         self.dtype = dtype
         self.judge = judge
         self._weight = ""
+        """The name of the last weight that an op took, which tells the layer."""
+        self._has_weight = False
+        """Whether the current call takes that weight itself."""
         self._last_results: dict[str, list[tuple[Any, NDArray[Any]]]] = {}
 
     def fuses(self, name: str) -> bool:
@@ -106,13 +76,14 @@ class Shadow:
     def __getattr__(self, name: str) -> Any:
         if name in _DEFAULTS or (name == "rope_attention" and not self.fuses(name)):
             return functools.partial(getattr(Ops, name), self)
-        if name in _MAKE_HANDLES:
+        action = OPS[name].shadow if name in OPS else "pass"
+        if action == "handle":
             return lambda *args: _Both(
                 getattr(self.ops, name)(*args),
                 getattr(self._defined, name)(*args),
                 getattr(args[0], "name", ""),
             )
-        return self._compared(name) if name in _COMPARED else getattr(self.ops, name)
+        return self._compared(name) if action == "compare" else getattr(self.ops, name)
 
     def afresh(self) -> Shadow:
         """The same ops with a judge of their own, for experiments after a failure."""
@@ -137,20 +108,20 @@ class Shadow:
         )
 
     def _split(self, value: Any, tensors: list[tuple[Any, NDArray[Any]]]) -> tuple[Any, Any]:
+        """An argument for the backend and for the definition. Its tensors are added to the list."""
         if isinstance(value, _Both):
             self._weight = value.name or self._weight
             return value.actual, value.defined
-        if isinstance(value, RopeOptions) and (norm := value.norm):
-            norms = (
-                HeadNorm(query=norm.query[side], key=norm.key[side], eps=norm.eps)
-                for side in (0, 1)
-            )
-            actual, defined = (dataclasses.replace(value, norm=one) for one in norms)
-            return actual, defined
-        if value is None or isinstance(
-            value, int | float | RopeOptions | AttentionOptions | RouterOptions
-        ):
+        if value is None or isinstance(value, int | float | str):
             return value, value
+        if type(value) in (list, tuple):
+            pairs = [self._split(part, tensors) for part in value]
+            return type(value)(one for one, _ in pairs), type(value)(one for _, one in pairs)
+        if type(value).__module__.startswith("fd_backends.contract."):  # Options may hold weights.
+            names = [field.name for field in dataclasses.fields(value)]
+            sides = self._split([getattr(value, name) for name in names], tensors)
+            actual, defined = (type(value)(**dict(zip(names, side, strict=True))) for side in sides)
+            return actual, defined
         tensors.append((value, self.host(value).copy()))
         return tensors[-1]
 
@@ -163,18 +134,16 @@ class Shadow:
             )
         _, layer, weight = self._weight.split(".")
         return (
-            f"{op} in layer {layer} ({'with' if op in _WITH_A_WEIGHT else 'after'} "
-            f"the weight {weight})"
+            f"{op} in layer {layer} ({'with' if self._has_weight else 'after'} the weight {weight})"
         )
 
     def _compared(self, op: str) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             inputs: list[tuple[Any, NDArray[Any]]] = []
-            actual_args, defined_args = zip(
-                *(self._split(arg, inputs) for arg in args), strict=True
-            )
+            self._has_weight = any(isinstance(arg, _Both) and arg.name for arg in args)
+            actual_args, defined_args = self._split(args, inputs)
             result = getattr(self.ops, op)(*actual_args)
-            tensors = result if op in _TWO_RESULTS else [result]
+            tensors = tensors_in(result)
             values = [self.host(tensor) for tensor in tensors]
             try:
                 self._check_unchanged(op, inputs)
@@ -182,7 +151,7 @@ class Shadow:
             except Violation as violation:
                 violation.op = op
                 raise
-            if values[0].size <= _MOST_VALUES_WATCHED:
+            if values[0].size <= _MAX_VALUES_WATCHED:
                 self._last_results[op] = [*zip(tensors, values, strict=True)]
             return result
 
@@ -208,12 +177,14 @@ class Shadow:
         except Violation as violation:
             violation.hint = self._hint(op, values, args, violation.wrong)
             raise
-        if self.dtype == "float32" or op not in _ROUNDING or values[0].size < _FEWEST_AVERAGED:
+        rounds = self.dtype != "float32" and OPS[op].precision == "dtype"
+        if not rounds or values[0].size < _FEWEST_AVERAGED:
             return
         least = error_of_one_rounding(self.dtype)
         for number, (actual, expected) in enumerate(zip(values, defined, strict=True)):
             if (error := relative_error(actual, expected)) > 1.5 * least:
                 correct = _results(RoundedOps(self.dtype), op, args)[number]
+                correct = correct.astype(self.dtype).astype(np.float32)
                 yardstick = max(least, relative_error(correct, expected))
                 self.judge.near_correct(about, error, yardstick, OP_ERROR_FACTOR, self.dtype)
 
@@ -229,10 +200,10 @@ class Shadow:
         if op == "select_experts":
             return check_selection(judge, about, values[0], values[1], *args)
         for actual, expected in zip(values, defined, strict=True):
-            if op in ("take_rows", "carry_tokens"):
+            if (precision := OPS[op].precision) == "exact":
                 judge.equal(about, actual, expected)
                 continue
-            limit = TOLERANCES["float32" if op == "rope_angles" else self.dtype].op
+            limit = TOLERANCES[self.dtype if precision == "dtype" else precision].op
             if op == "apply_quantized_experts" and args[-1].format.int8_activations:
                 limit = max(limit, ROUNDED_OP)
             axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None
@@ -260,8 +231,7 @@ class Shadow:
 
 def _results(ops: Ops, op: str, args: tuple[Any, ...]) -> Sequence[NDArray[Any]]:
     with np.errstate(all="ignore"):
-        result = getattr(ops, op)(*args)
-    return result if op in _TWO_RESULTS else [result]
+        return tensors_in(getattr(ops, op)(*args))
 
 
 def _source(role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> WeightSource:

@@ -1,0 +1,158 @@
+"""The table of ops: one entry for each method of `Ops`, with its cases, its limits and its cost.
+
+The conformance suite, the kernels' self-tests and the workbench know an op only by its entry.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Final, Literal
+
+from fd_backends.contract import Ops, Tensor
+from fd_backends.kernels import attention_cases, op_cases, op_costs
+from fd_backends.kernels.case_inputs import CaseInputs
+from fd_backends.kernels.op_costs import Cost
+
+_ROWS: Final = ("dtypes", "max_rows")
+_MATRIX: Final = (*_ROWS, "width_multiple")
+_HEADS: Final = (*_ROWS, "head_dims", "group_sizes")
+_PAGED: Final = (*_HEADS, "block_sizes", "max_context", "sliding_window", "decode_only")
+_ONE_FLOP_PER_VALUE: Final = op_costs.per_value(flops=1)
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class OpEntry:
+    """Describes one method of `Ops`. The defaults suit an op from activations to activations."""
+
+    cases: Callable[[Ops, CaseInputs], Iterable[Tensor]] | None = None
+    """Calls the op in each of its variations, and gives every result. A declared kernel's self-test
+    runs them. So does the check `ops.<name>`, which the suite makes from them."""
+    limits: tuple[str, ...] = _MATRIX
+    """The fields of `Limits` that a kernel may state. With none, no kernel can be declared."""
+    cost: Cost | None = _ONE_FLOP_PER_VALUE
+    """A call's bytes and arithmetic. With None, the workbench does not time it."""
+    inputs: int = 1
+    """How many of its first arguments are activations or logits, or lists of them."""
+    precision: Literal["dtype", "float32", "exact"] = "dtype"
+    """How near the definition's its results must be: within rounding in the type that the backend
+    computes in, within rounding in float32, or equal."""
+    optional: bool = False
+    """True if its default only raises, so that a backend may lack it."""
+    shadow: Literal["compare", "handle", "pass"] = "compare"
+    """What the suite does with each call that a check or a failing model makes: compare it with the
+    definition, make the definition's own handle beside the backend's, or just pass it on."""
+    own_checks: bool = False
+    """True if `conformance_tests/ops` has checks written for it, so that none is made."""
+
+    def run_cases(self, make: CaseInputs) -> list[Tensor]:
+        """Run the cases on `make.ops`, and return their results."""
+        assert self.cases is not None
+        return [*self.cases(make.ops, make)]
+
+
+def _checked(**fields: Any) -> OpEntry:
+    """An op with checks of its own. Without cases, it can have no declared kernel."""
+    if "cases" not in fields:
+        fields["limits"] = ()
+    return OpEntry(own_checks=True, **fields)
+
+
+def _sampling(cases: Any, cost: Cost) -> OpEntry:
+    """Rounding may change a drawn token, so the suite has its own oracle for these."""
+    return _checked(cases=cases, limits=_ROWS, cost=cost, precision="float32", shadow="pass")
+
+
+_PLUMBING: Final = OpEntry(limits=(), cost=None, shadow="pass")
+_HANDLE: Final = OpEntry(limits=(), cost=None, shadow="handle")
+_OPTIONAL_HANDLE: Final = OpEntry(limits=(), cost=None, shadow="handle", optional=True)
+
+OPS: Final[Mapping[str, OpEntry]] = {
+    # Memory
+    "upload": _PLUMBING,
+    "download": _PLUMBING,
+    "load_weight": _HANDLE,
+    "cache_block_bytes": _PLUMBING,
+    "allocate_cache": _HANDLE,
+    "free_memory": _PLUMBING,
+    "peak_memory": _PLUMBING,
+    "move_weight": _PLUMBING,
+    "release_memory": _PLUMBING,
+    "allocate_host": _PLUMBING,
+    "warm_up": _PLUMBING,
+    "close": _PLUMBING,
+    # Rows
+    "take_rows": _checked(cost=op_costs.gather, precision="exact"),
+    "carry_tokens": _checked(cost=None, precision="exact"),
+    # Model
+    "embed": _checked(
+        cases=lambda ops, make: [make.activations()], limits=_ROWS, cost=op_costs.gather, inputs=0
+    ),
+    "linear": _checked(cases=op_cases.linear, cost=op_costs.product()),
+    "logits": _checked(cases=op_cases.logits, cost=op_costs.product(result_bytes=4)),
+    "add_rms_norm": _checked(
+        cases=op_cases.add_rms_norm, cost=op_costs.per_value(flops=4), inputs=2
+    ),
+    "gated_silu": _checked(
+        cases=lambda ops, make: [ops.gated_silu(make.activations())],
+        cost=op_costs.per_value(flops=2),
+    ),
+    "rope_angles": _checked(
+        cases=attention_cases.rope_angles,
+        limits=_ROWS,
+        cost=op_costs.rope_angles,
+        inputs=0,
+        precision="float32",
+    ),
+    "rope": _checked(cases=attention_cases.rope, limits=_HEADS, cost=op_costs.per_value(flops=3)),
+    "plan_attention": _HANDLE,
+    "attention": _checked(cases=attention_cases.attention, limits=_PAGED, cost=op_costs.attention),
+    # Ops that only some models need
+    "scale_activations": OpEntry(cases=op_cases.scale_activations, optional=True),
+    "load_router": _OPTIONAL_HANDLE,
+    "load_experts": _OPTIONAL_HANDLE,
+    "move_expert_weight": _PLUMBING,
+    "select_experts": _checked(
+        cases=op_cases.select_experts,
+        cost=op_costs.product(result_bytes=4),
+        precision="float32",
+        optional=True,
+    ),
+    "apply_experts": _checked(cases=op_cases.apply_experts, cost=op_costs.experts, optional=True),
+    "add_weighted": OpEntry(
+        cases=op_cases.add_weighted, cost=op_costs.per_value(flops=2), inputs=2, optional=True
+    ),
+    "join_columns": _checked(cost=None, precision="exact", optional=True),
+    # Quantized weights
+    "round_weights": _PLUMBING,
+    "load_quantized": _HANDLE,
+    "move_quantized_weight": _PLUMBING,
+    "quantized_embed": _checked(cost=op_costs.gather, inputs=0),
+    "quantized_linear": _checked(cases=op_cases.quantized_linear, cost=op_costs.product()),
+    "quantized_logits": _checked(cost=op_costs.product(result_bytes=4)),
+    "apply_quantized_experts": _checked(
+        cases=op_cases.apply_quantized_experts, cost=op_costs.experts
+    ),
+    # Fusions
+    "upload_step": OpEntry(limits=(), cost=op_costs.upload_step, inputs=0, shadow="pass"),
+    "rope_attention": _checked(
+        cases=attention_cases.rope_attention, limits=_PAGED, cost=op_costs.attention
+    ),
+    "make_graphs": OpEntry(limits=("dtypes",), cost=None, shadow="pass"),
+    # Collectives
+    "join_ranks": _PLUMBING,
+    "all_reduce": _PLUMBING,
+    "all_gather": _PLUMBING,
+    "own_columns": _PLUMBING,
+    # Sampling
+    "edit_logits": _sampling(op_cases.edit_logits, op_costs.per_logit(passes=2, flops=0)),
+    "draw": _sampling(op_cases.draw, op_costs.per_logit(passes=1, flops=3)),
+    "logprobs": _sampling(op_cases.logprobs, op_costs.per_logit(passes=1, flops=3)),
+}
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    """List the tensors in an op's inputs or result, which may be one, several, or None."""
+    if type(value) in (list, tuple):
+        return [tensor for part in value for tensor in tensors_in(part)]
+    return [] if value is None else [value]
