@@ -9,7 +9,6 @@ from fd_backends.engine.engine import Engine, EngineStats, PauseMode
 from fd_backends.engine.entrypoints.async_llm import AsyncLLM
 from fd_backends.engine.entrypoints.llm import LLM
 from fd_backends.engine.inputs.prompts import Prompt, TextPrompt, TokensPrompt
-from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate, StagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights
 from fd_backends.engine.lora.adapter import LoraAdapter
@@ -21,6 +20,7 @@ from fd_backends.engine.outputs.results import (
     Logprob,
     RequestOutput,
 )
+from fd_backends.engine.request import Request
 
 __all__ = [
     "LLM",

@@ -15,7 +15,6 @@ from fd_backends.contract import EngineError, ExpertLayers, InvalidRequestError,
 from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine.execution.executor import Executor
 from fd_backends.engine.inputs.prompts import Prompt
-from fd_backends.engine.inputs.request import Request, added_already, take_over
 from fd_backends.engine.lifecycle.sleep_state import SleepState, checked_tags
 from fd_backends.engine.lifecycle.startup import start
 from fd_backends.engine.lifecycle.updates import Weights, checked_version, downloaded, open_update
@@ -23,6 +22,7 @@ from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.processor import OutputProcessor, RequestState
 from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.engine.outputs.results import FinishReason, RequestOutput, SampleError
+from fd_backends.engine.request import Request, added_already, take_over
 from fd_backends.engine.scheduling.scheduler import Scheduler
 from fd_backends.guided.grammar import Grammar
 from fd_backends.guided.masks.guide import Guide

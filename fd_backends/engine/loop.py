@@ -16,9 +16,9 @@ from typing import Any, Final, NamedTuple, TypeVar
 
 from fd_backends.contract import EngineError
 from fd_backends.engine.engine import Engine, Step
-from fd_backends.engine.inputs.request import leave_prompt_logprobs_unbuilt
 from fd_backends.engine.outputs.queues import BlockingOutputQueue, OutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
+from fd_backends.engine.request import leave_prompt_logprobs_unbuilt
 from fd_backends.support.interrupts import interrupts_deferred
 
 logger = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any, Final
 
 from fd_backends.cli.jobs.input_file import Line
 from fd_backends.engine import Engine, Request, RequestOutput
-from fd_backends.engine.inputs.request import count_samples
+from fd_backends.engine.request import count_samples
 
 MAX_WINDOW_BYTES: Final = 128 << 20
 """No further line is read while those that have no row yet take this much memory."""

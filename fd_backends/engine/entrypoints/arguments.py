@@ -13,7 +13,7 @@ from fd_backends.engine.entrypoints.keywords import read_options
 from fd_backends.engine.entrypoints.tokenization import Tokenization
 from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.prompts import Prompt
-from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.request import Request
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks

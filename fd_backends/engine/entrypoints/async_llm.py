@@ -22,13 +22,13 @@ from fd_backends.engine.entrypoints.arguments import (
 from fd_backends.engine.entrypoints.chats import Conversation, own_options, prepare_chats
 from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.engine.inputs.prompts import Prompt
-from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.queues import AsyncOutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
+from fd_backends.engine.request import Request
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 

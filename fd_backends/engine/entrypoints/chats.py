@@ -13,7 +13,7 @@ from fd_backends.engine.entrypoints.tokenization import Tokenization
 from fd_backends.engine.entrypoints.translation import translate
 from fd_backends.engine.inputs.chat import render_conversation
 from fd_backends.engine.inputs.chat_options import CHAT_OPTIONS, ChatOptions
-from fd_backends.engine.inputs.request import Request
+from fd_backends.engine.request import Request
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
 from fd_backends.tool_calls.tools import MAX_TOOLS

@@ -23,13 +23,13 @@ from fd_backends.engine.entrypoints.chats import Conversation, own_options, prep
 from fd_backends.engine.entrypoints.foreign_options import check_foreign_arguments
 from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.engine.inputs.prompts import Prompt
-from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.lifecycle.staging import StagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
 from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.queues import BlockingOutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
+from fd_backends.engine.request import Request
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support.interrupts import run_uninterrupted

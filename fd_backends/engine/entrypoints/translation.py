@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 from fd_backends.engine.engine import Engine
 from fd_backends.engine.inputs.chat import Chat
 from fd_backends.engine.inputs.prompts import Prompt
-from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.outputs.reply_parser import ReplyFormat
+from fd_backends.engine.request import Request
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import ToolCallParams, constraint_of
 from fd_backends.sampling import Edits, HookSpec, SamplingParams

@@ -14,13 +14,13 @@ import numpy as np
 from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
 from fd_backends.engine.inputs.prompts import Prompt, read_cache_salt, read_prompt
-from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
+from fd_backends.engine.request import Request
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
 from fd_backends.guided import GuidedDecodingParams, bitmask

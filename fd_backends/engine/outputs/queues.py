@@ -7,8 +7,8 @@ import queue
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 
-from fd_backends.engine.inputs.request import Request
 from fd_backends.engine.outputs.results import RequestOutput
+from fd_backends.engine.request import Request
 
 
 class OutputQueue(ABC):
