@@ -1,4 +1,4 @@
-"""`EngineLoop`: the thread that steps an engine. `LLM`, `AsyncLLM` and the server all use it."""
+"""`EngineLoop`: the thread that steps an engine for `LLM` and `AsyncLLM`."""
 
 from __future__ import annotations
 
@@ -10,15 +10,17 @@ import queue
 import threading
 from collections import defaultdict, deque
 from collections.abc import Callable
-from concurrent.futures import CancelledError, Future
+from concurrent.futures import Future
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, Final, NamedTuple, TypeVar
 
 from fd_backends.contract import EngineError
-from fd_backends.engine.engine import Engine, Step
+from fd_backends.engine.engine import Engine
+from fd_backends.engine.lifecycle.controls import Control
 from fd_backends.engine.outputs.queues import BlockingOutputQueue, OutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
-from fd_backends.engine.request import leave_prompt_logprobs_unbuilt
+from fd_backends.engine.request import Request
 from fd_backends.support.interrupts import interrupts_deferred
 
 logger = logging.getLogger(__name__)
@@ -31,43 +33,21 @@ class _Command(NamedTuple):
     """Work for the loop's thread, which runs it between two steps."""
 
     run: Callable[[], object]
-    refuse: Callable[[BaseException], object] = lambda error: None
+    refuse: Callable[[BaseException], object]
     """Called in its place if the loop has stopped."""
-    is_control: bool = False
-    """A control command may run steps of its own, during which other such commands wait."""
 
 
-class _Cancellable:
-    """A control command whose caller may stop waiting. It then ends at its next step.
+@dataclass(eq=False, slots=True)
+class _ControlCall:
+    """A control command, with the way back to its caller."""
 
-    Between steps it may be reading the caller's tensors, so the caller must wait for those parts.
-    """
-
-    def __init__(self, action: Callable[[Step], object]) -> None:
-        self._action = action
-        self._is_cancelled = False
-        self._is_working = False
-
-    def run(self, step: Step) -> object:
-        """Run the command, in the loop's thread."""
-
-        def step_unless_cancelled() -> None:
-            self._go_on(is_working=False)
-            step()
-            self._go_on(is_working=True)
-
-        self._go_on(is_working=True)
-        return self._action(step_unless_cancelled)
-
-    def cancel(self) -> bool:
-        """Stop it if it can be stopped. Return whether the caller must wait for its end."""
-        self._is_cancelled = True
-        return self._is_working
-
-    def _go_on(self, *, is_working: bool) -> None:
-        self._is_working = is_working  # Before the test, so that one side always sees the other.
-        if self._is_cancelled:
-            raise CancelledError
+    control: Control[Any]
+    settle: Callable[[Any, BaseException | None], object]
+    """Gets its result, or its error."""
+    caller: threading.Thread | None = None
+    is_cancelled: bool = False
+    working: threading.Lock = field(default_factory=threading.Lock)
+    """Held while the command runs between two steps, when it may read its caller's tensors."""
 
 
 class EngineLoop:
@@ -76,109 +56,96 @@ class EngineLoop:
     Only that thread changes the engine. Every public method is thread-safe, and does no more than
     put a command in a queue, so an interrupt in the caller's thread cannot damage anything.
 
-    With `on_demand`, it steps only while a caller is waiting for an output. With `stop_on_failure`,
-    a failed step ends the loop. `on_step` and `on_failure` are called in the loop's thread.
+    It steps for as long as an output queue or a control command is waiting. After `idle_seconds`
+    without either, it frees the cache's memory. `on_step` and `on_failure` run in its thread.
     """
 
     def __init__(
         self,
         engine: Engine,
         *,
-        on_demand: bool = False,
-        stop_on_failure: bool = False,
-        on_step: Callable[[list[RequestOutput]], object] = lambda outputs: None,
-        on_failure: Callable[[BaseException], object] = lambda error: None,
+        idle_seconds: float | None = None,
+        on_step: Callable[[list[RequestOutput]], object] | None = None,
+        on_failure: Callable[[BaseException], object] | None = None,
     ) -> None:
-        self._engine = engine
-        self._on_demand, self._stop_on_failure = on_demand, stop_on_failure
+        self._engine, self._idle_seconds = engine, idle_seconds
         self._on_step, self._on_failure = on_step, on_failure
-        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._stop_reason: str | None = None
         self._has_ended = False
-        self._process = os.getpid()
-        # The rest belongs to the loop's thread.
-        self._deferred: deque[_Command] = deque()
-        self._queues: dict[str, OutputQueue] = {}
-        """By the id of an unfinished request."""
-        self._unfinished: dict[OutputQueue, set[str]] = {}
-        self._demand: dict[OutputQueue, Callable[[], str | None]] = {}
-        """The queues whose readers are waiting, the longest first, each with its objection."""
-        self._is_stepping = False
+        # These three belong to the loop's thread.
+        self._waiting: dict[OutputQueue, None] = {}
+        """The queues that wait for an output, the one that has waited longest first."""
+        self._controls: deque[_ControlCall] = deque()
+        """The first waits for a step, and the others for their turn."""
+        self._holders: set[threading.Thread | None] = set()
+        """The threads whose control commands keep new requests held."""
         self._start_thread()
 
     def _start_thread(self) -> None:
+        self._commands: queue.SimpleQueue[_Command] = queue.SimpleQueue()
         self._thread = threading.Thread(target=self._run, name="fd-backends-steps", daemon=True)
+        self._process = os.getpid()
         self._thread.start()
 
     # For any thread
 
     def add(self, outputs: OutputQueue) -> None:
         """Start a queue's requests. Their outputs, or an error, then arrive in it."""
-        self._submit(_Command(partial(self._add, outputs), partial(_fail, outputs)))
+        self._refuse_hook("wait for")
+        self._submit(partial(self._add, outputs), partial(_fail, outputs))
 
-    def ask(self, outputs: BlockingOutputQueue, objection: Callable[[], str | None]) -> None:
-        """Say that a queue's reader is waiting, so that a loop which runs on demand steps.
+    def ask(self, outputs: BlockingOutputQueue) -> None:
+        """Say that this thread has read all that a queue held, and waits for more."""
+        self._refuse_hook("wait for")
+        outputs.reader = threading.current_thread()
+        self._submit(partial(self._ask, outputs), outputs.fail)
 
-        If `objection` gives a reason why that wait would never end, the reader raises it instead.
-        """
-        if threading.current_thread() is self._thread:
-            raise EngineError("a hook cannot wait for the engine that is running it")
-        self._submit(_Command(partial(self._ask, outputs, objection), outputs.fail))
-
-    def abort(self, outputs: OutputQueue, *, wait: bool = False) -> None:
-        """Abort whichever of a queue's requests are unfinished, and deliver nothing more to it."""
+    def abort(self, outputs: OutputQueue) -> None:
+        """Abort a queue's unfinished requests. A blocking reader waits to see that done."""
         done: queue.SimpleQueue[object] = queue.SimpleQueue()
 
         def run() -> None:
             self._abort(outputs)
             done.put(None)
 
-        self._submit(_Command(run, done.put))
-        if wait and threading.current_thread() is not self._thread:
+        self._submit(run, done.put)
+        if outputs.reader and threading.current_thread() is not self._thread:
             with contextlib.suppress(queue.Empty):
                 done.get(timeout=_ABORT_SECONDS)
 
-    def call(self, action: Callable[[Step], _T]) -> _T:
-        """Run a control command, such as a pause, between steps, and return its result.
+    def call(self, control: Control[_T]) -> _T:
+        """Run a control command, such as a pause, and return its result.
 
-        It gets the loop's own step, with which it can let the running requests end. After Ctrl-C
-        it has either ended or will not take effect.
+        After Ctrl-C it has either ended, or will go no further.
         """
-        if threading.current_thread() is self._thread:
-            raise EngineError("a hook cannot control the engine that is running it")
-        outcome: queue.SimpleQueue[tuple[Any, BaseException | None]] = queue.SimpleQueue()
-        command, ended = _Cancellable(action), []
-
-        def settle(result: Any, error: BaseException | None) -> None:
-            ended.append(True)
-            outcome.put((result, error))
-
+        self._refuse_hook("control")
+        self._engine.check_open()
+        outcome: queue.SimpleQueue[tuple[_T, BaseException | None]] = queue.SimpleQueue()
+        call = _ControlCall(control, lambda *end: outcome.put(end), threading.current_thread())
         try:
-            self._control(command.run, settle)
+            self._submit_control(call)
             result, error = outcome.get()
         except BaseException:
-            with interrupts_deferred():
-                if command.cancel() and not ended:
-                    outcome.get()
-            raise
+            call.is_cancelled = True
+            with interrupts_deferred(), call.working:
+                raise
         if error:
             raise error
-        return result  # type: ignore[no-any-return]
+        return result
 
-    async def call_async(
-        self, action: Callable[[Step], _T], *, wait_if_cancelled: bool = False
-    ) -> _T:
+    async def call_async(self, control: Control[_T], *, wait_if_cancelled: bool = False) -> _T:
         """`call`, for an event loop. The command runs to its end even if the task is cancelled.
 
         `wait_if_cancelled` is for a command that reads memory which the caller may then reuse.
         """
+        self._engine.check_open()
         future: Future[_T] = Future()
         future.set_running_or_notify_cancel()
 
         def settle(result: Any, error: BaseException | None) -> None:
             future.set_exception(error) if error else future.set_result(result)
 
-        self._control(action, settle)
+        self._submit_control(_ControlCall(control, settle))
         try:
             return await asyncio.wrap_future(future)
         except asyncio.CancelledError:
@@ -190,47 +157,32 @@ class EngineLoop:
     def stop(self, *, close_engine: bool = False) -> None:
         """End the thread after the commands given so far. Waiting callers get an `EngineError`."""
 
-        def end() -> None:
+        def end() -> Control[None]:
             self._stop_reason = "the engine is closed"
+            yield from ()
 
-        self._submit(_Command(end, is_control=True))
+        self._submit_control(_ControlCall(end(), lambda *_: None))
         if threading.current_thread() is not self._thread:
             self._thread.join()
         if close_engine:
             self._engine.close()
 
-    def _control(
-        self, action: Callable[[Step], object], settle: Callable[[Any, BaseException | None], None]
-    ) -> None:
-        def run() -> None:
-            try:
-                result = action(self._step_within_control)
-            except BaseException as error:
-                if self._stop_on_failure and isinstance(error, EngineError):
-                    self._end_with(error)
-                settle(None, error)
-            else:
-                settle(result, None)
-            self._refuse_endless_waits([*self._demand])
+    def _refuse_hook(self, verb: str) -> None:
+        if threading.current_thread() is self._thread:
+            raise EngineError(f"a hook cannot {verb} the engine that is running it")
 
-        self._submit(_Command(run, partial(settle, None), is_control=True))
+    def _submit_control(self, call: _ControlCall) -> None:
+        self._submit(partial(self._queue_control, call), partial(call.settle, None))
 
-    def _submit(self, command: _Command) -> None:
-        if os.getpid() != self._process:
-            self._go_on_after_fork()
-        self._commands.put(command)
+    def _submit(self, run: Callable[[], object], refuse: Callable[[BaseException], object]) -> None:
+        if os.getpid() != self._process:  # A fork has copied the engine, but not the thread.
+            if (self._waiting or self._controls) and not self._stop_reason:
+                self._stop_reason = "this process was forked during a step; make a new engine in it"
+            self._waiting, self._controls = {}, deque()
+            self._start_thread()
+        self._commands.put(_Command(run, refuse))
         if self._has_ended:
             self._refuse_commands()
-
-    def _go_on_after_fork(self) -> None:
-        """A forked process has the engine, but not the loop's thread, so it starts its own."""
-        self._process, self._commands, self._demand = os.getpid(), queue.SimpleQueue(), {}
-        if self._is_stepping:
-            self._stop_reason = "this process was forked during a step; make a new engine in it"
-        if self._stop_reason:
-            self._has_ended = True
-        else:
-            self._start_thread()
 
     def _refuse_commands(self) -> None:
         with contextlib.suppress(queue.Empty):
@@ -242,122 +194,137 @@ class EngineLoop:
     def _run(self) -> None:
         try:
             while not self._stop_reason:
-                self._turn()
+                if (self._waiting or self._controls) and self._commands.empty():
+                    self._step()
+                else:
+                    self._next_command().run()
+                if self._holders and not self._controls:
+                    self._refuse_endless_waits()
         except BaseException as error:
-            self._end_with(error)
-        for command in self._deferred:
-            command.refuse(EngineError(self._stop_reason))
-        for outputs in self._unfinished:
+            logger.error("the engine has failed, and must be restarted", exc_info=error)
+            self._stop_reason = f"the engine has failed: {error}"
+            if self._on_failure:
+                self._on_failure(error)
+        for call in self._controls:
+            call.control.close()
+            call.settle(None, EngineError(self._stop_reason))
+        for outputs in self._waiting:
             _fail(outputs, EngineError(self._stop_reason))
         self._has_ended = True
         self._refuse_commands()
 
-    def _end_with(self, error: BaseException) -> None:
-        logger.error("the engine has failed, and must be restarted", exc_info=error)
-        self._on_failure(error)
-        self._stop_reason = f"the engine has failed: {error}"
-
-    def _turn(self) -> None:
-        """Run one command if any has come, or else one step if there is work. Otherwise wait."""
-        engine = self._engine
-        has_work = self._demand if self._on_demand else engine.has_unfinished_requests()
-        if self._deferred:
-            self._deferred.popleft().run()
-        elif not has_work or not self._commands.empty():
-            self._next_command().run()
-        else:
-            try:
-                self._step()
-            except BaseException as error:
-                self._survive(error)
-
     def _next_command(self) -> _Command:
-        if not self._on_demand:
-            with contextlib.suppress(queue.Empty):
-                return self._commands.get(timeout=self._engine.idle_seconds)
-            self._engine.release_idle_memory()
+        with contextlib.suppress(queue.Empty):
+            return self._commands.get(timeout=self._idle_seconds)
+        if not self._engine.failure:
+            self._engine.controls.release_idle_memory()
         return self._commands.get()
-
-    def _survive(self, error: BaseException) -> None:
-        """The engine has ended every request, and its next step reports them with an error."""
-        if self._stop_on_failure or (self._engine.failure and not self._demand):
-            raise error
-        if not self._demand:
-            logger.error("a step failed, and its requests end with an error", exc_info=error)
-            return
-        outputs = next(iter(self._demand))  # One blocking caller also gets the exception itself.
-        self._abort(outputs)
-        outputs.fail(error)
-
-    def _step_within_control(self) -> None:
-        while not self._commands.empty():
-            command = self._commands.get()
-            self._deferred.append(command) if command.is_control else command.run()
-        self._step()
 
     def _step(self) -> None:
         engine = self._engine
         if engine.hold_reason and (cause := engine.failure):
             raise EngineError(cause)  # Held requests never reach the device, which would say so.
-        self._is_stepping = True
         try:
-            outputs = engine.step()
-        finally:
-            self._is_stepping = False
-        self._on_step(outputs)
-        if outputs:
-            self._hand_out(outputs)
+            outputs = engine.step_requests()
+        except BaseException as error:
+            if engine.failure:
+                raise
+            self._report_failed_step(error)
+            return
+        if self._on_step:
+            self._on_step([*outputs.values()])
+        self._hand_out(outputs)
+        self._advance_controls()
 
-    def _hand_out(self, outputs: list[RequestOutput]) -> None:
+    def _report_failed_step(self, error: BaseException) -> None:
+        """The next step ends every request with an error. One caller also gets the exception."""
+        if self._on_failure:
+            self._on_failure(error)
+        if self._controls:
+            self._advance_controls(error)
+        elif blocked := next((outputs for outputs in self._waiting if outputs.reader), None):
+            self._abort(blocked)
+            blocked.fail(error)
+        else:
+            logger.error("a step failed, and its requests end with an error", exc_info=error)
+
+    def _hand_out(self, outputs: dict[Request, RequestOutput]) -> None:
         """Each event loop is woken once in a step, however many of its queues get something."""
         by_queue: defaultdict[OutputQueue, list[RequestOutput]] = defaultdict(list)
-        for output in outputs:
-            if (target := self._queues.get(output.request_id)) is None:
-                continue
-            by_queue[target].append(output)
-            if output.finished:
-                del self._queues[output.request_id]
-                self._unfinished[target].remove(output.request_id)
+        for request, output in outputs.items():
+            if target := request.queue:
+                by_queue[target].append(output)
+                if output.finished:
+                    request.queue = None
+                    target.num_in_engine -= 1
         deliveries = defaultdict(list)
         for target, own in by_queue.items():
-            if not self._unfinished[target]:
-                del self._unfinished[target]
-            if target.stream or target not in self._unfinished:
-                self._demand.pop(target, None)
+            if not target.num_in_engine or (target.reader and target.stream):
+                self._waiting.pop(target, None)
             deliveries[target.event_loop].append((target, own))
         for event_loop, pairs in deliveries.items():
             _call_on(event_loop, partial(_deliver, pairs))
 
     def _add(self, outputs: OutputQueue) -> None:
-        added = self._unfinished[outputs] = set()
         try:
             for request in outputs.requests:
-                leave_prompt_logprobs_unbuilt(request)
                 self._engine.add(request)
-                self._queues[request.request_id] = outputs
-                added.add(request.request_id)
+                request.queue = outputs
+                outputs.num_in_engine += 1
+                self._waiting[outputs] = None
         except Exception as error:
             self._abort(outputs)
             _fail(outputs, error)
-        if not added:
-            self._unfinished.pop(outputs, None)
 
-    def _ask(self, outputs: BlockingOutputQueue, objection: Callable[[], str | None]) -> None:
-        if outputs in self._unfinished and outputs.is_empty():
-            self._demand[outputs] = objection
-            self._refuse_endless_waits([outputs])
-
-    def _refuse_endless_waits(self, waiting: list[OutputQueue]) -> None:
-        for outputs in waiting:
-            if reason := self._demand[outputs]():
-                self._abort(outputs)
-                outputs.fail(EngineError(reason))
+    def _ask(self, outputs: BlockingOutputQueue) -> None:
+        if outputs.num_in_engine and outputs.is_empty():
+            self._waiting[outputs] = None
 
     def _abort(self, outputs: OutputQueue) -> None:
-        self._demand.pop(outputs, None)
-        for request_id in self._unfinished.pop(outputs, ()):
-            del self._queues[request_id]
-            self._engine.abort(request_id)
+        if outputs.reader:
+            self._waiting.pop(outputs, None)
+        for request in outputs.requests:
+            if request.queue is outputs:
+                self._engine.abort(request.request_id)
+
+    def _queue_control(self, call: _ControlCall) -> None:
+        self._controls.append(call)
+        if len(self._controls) == 1:
+            self._advance_controls()
+
+    def _advance_controls(self, failure: BaseException | None = None) -> None:
+        """Run the control commands in turn until one needs a step. The first gets `failure`."""
+        while self._controls and not self._stop_reason:
+            call, result, error = self._controls[0], None, None
+            try:
+                self._advance(call, failure)
+                return
+            except StopIteration as end:
+                result = end.value
+            except BaseException as raised:
+                error = raised
+            failure = None
+            self._controls.popleft().settle(result, error)
+
+    def _advance(self, call: _ControlCall, failure: BaseException | None) -> None:
+        held_before = self._engine.hold_reason
+        try:
+            with call.working:
+                if call.is_cancelled:
+                    call.control.close()
+                call.control.throw(failure) if failure else next(call.control)
+        finally:
+            if not (held := self._engine.hold_reason):
+                self._holders.clear()
+            elif held != held_before and call.caller:
+                self._holders.add(call.caller)
+
+    def _refuse_endless_waits(self) -> None:
+        """A thread that has paused the engine would wait for itself, so it is told what to call."""
+        if reason := self._engine.hold_reason:
+            for outputs in [one for one in self._waiting if one.reader in self._holders]:
+                self._abort(outputs)
+                outputs.fail(EngineError(reason))
 
 
 def _deliver(pairs: list[tuple[OutputQueue, list[RequestOutput]]]) -> None:

@@ -1,54 +1,49 @@
-"""`Request`: a checked prompt that is ready to be added to the engine."""
+"""`Request`: one prompt and its samples, from `Engine.prepare` until its last output."""
 
 from __future__ import annotations
 
 import asyncio
 from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
-from fd_backends.engine.outputs.processor import RequestState
-from fd_backends.errors import InvalidRequestError
+from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.guided.grammar import Grammar
 
+if TYPE_CHECKING:
+    from fd_backends.engine.outputs.queues import OutputQueue
 
+
+@dataclass(eq=False, repr=False, kw_only=True, slots=True)
 class Request:
-    """A checked and tokenized request. `Engine.prepare` makes it, and `Engine.add` takes it."""
+    """A checked and tokenized request. `Engine.prepare` makes it, and `Engine.add` takes it.
 
-    def __init__(self, state: RequestState, grammar: Future[Grammar] | None) -> None:
-        self.request_id = state.request_id
-        self.prompt_token_ids = state.prompt_token_ids
-        self._state: RequestState | None = state
-        self._grammar = grammar
+    From then on it is the engine's, and callers only read its id and its prompt's token ids.
+    """
+
+    request_id: str
+    prompt: str | None
+    prompt_token_ids: list[int]
+    sequences: list[Sequence]
+    """One for each sample, and none after its last output. Their `status` says where it is."""
+    grammar: Future[Grammar] | None = None
+    warnings: tuple[str, ...] = ()
+    queue: OutputQueue | None = None
+    """Where the engine loop sends its outputs. None in a caller's own loop, and once it ends."""
+    weight_version: str | None = None
+    """Set when it starts, which is when its sequences enter the scheduler's queue."""
+    unfinished: set[int] = field(default_factory=set)
+    """The indices of the samples whose end has not been reported."""
+    updated: set[int] = field(default_factory=set)
+    """The indices of the samples that have a delta, if the request has several."""
+    has_output: bool = False
 
     def wait(self) -> None:
         """Block until its grammar has compiled. Raises `InvalidRequestError` if it is refused."""
-        if self._grammar:
-            self._grammar.result()
+        if self.grammar:
+            self.grammar.result()
 
     async def wait_async(self) -> None:
         """Wait for its grammar as `wait` does, without blocking the event loop."""
-        if self._grammar:  # Other requests share the future, so it must never be cancelled.
-            await asyncio.shield(asyncio.wrap_future(self._grammar))
-
-
-def added_already(request: Request) -> InvalidRequestError:
-    """The error for a request, or an id, that is added a second time."""
-    return InvalidRequestError("request_id", f"{request.request_id!r} has been added already")
-
-
-def take_over(request: Request) -> tuple[RequestState, Future[Grammar] | None]:
-    """Hand a request's state and its grammar to the engine. That can be done only once."""
-    state, request._state = request._state, None
-    if state is None:
-        raise added_already(request)
-    return state, request._grammar
-
-
-def count_samples(request: Request) -> int:
-    """How many sequences a request will add to the engine."""
-    return len(request._state.sequences) if request._state else 0
-
-
-def leave_prompt_logprobs_unbuilt(request: Request) -> None:
-    """Have the request's result hold `UnbuiltLogprobs`, for a front of the engine loop to build."""
-    if request._state:
-        request._state.has_front = True
+        if self.grammar:  # Other requests share the future, so it must never be cancelled.
+            await asyncio.shield(asyncio.wrap_future(self.grammar))

@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import logging
 import time
-from collections.abc import AsyncIterator
 from functools import partial
 from importlib.metadata import version
 from typing import Any, Final
@@ -56,22 +54,16 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
             ", ".join(f"{name}={value}" for name, value in defaults.items()),
         )
 
-    @contextlib.asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        service.stepping.start(log_stats=options.log_stats)
-        yield
-        await service.stepping.stop()
-
     app = DocumentedApp(
         title="fd-backends",
         version=version("fd-backends"),
         description=_DESCRIPTION,
-        lifespan=lifespan,
+        lifespan=lambda _: service.running(),
         responses=ERROR_RESPONSES,
     )
-    app.state.metrics = service.stepping.metrics.registry
-    app.state.check_health = service.stepping.check_health
-    app.state.drain = service.stepping.drain
+    app.state.metrics = service.metrics.registry
+    app.state.check_health = service.health.check
+    app.state.drain = service.health.drain
     for kind in (ApiError, InvalidRequestError, HTTPException):
         app.add_exception_handler(kind, _refuse)
 
@@ -80,7 +72,7 @@ def create_app(engine: Engine, options: ServerOptions) -> FastAPI:
     @app.post("/ping")
     async def health() -> Response:
         """Answers 200, or 503 while the engine sleeps or has no weights, and once it has failed."""
-        service.stepping.check_ready()
+        service.health.check_ready()
         return Response()
 
     @app.get("/metrics")

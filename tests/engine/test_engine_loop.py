@@ -18,6 +18,7 @@ from fd_backends import (
     InvalidRequestError,
     SamplingParams,
 )
+from fd_backends.engine.loop import _ControlCall
 from fd_backends.runner import OpsRunner
 from fd_backends.sampling import Edits, Processor
 from tests.conftest import ROOT
@@ -282,8 +283,9 @@ def test_a_call_after_an_interrupted_pause_is_told_to_resume(llm, monkeypatch):
         running = pool.submit(llm.generate, "a", params)
         gate.reached.wait(60)
         with monkeypatch.context() as patch:  # As if Ctrl-C had ended the wait for it.
+            submit, caller = llm._loop._submit_control, threading.current_thread()
             patch.setattr(
-                llm._loop, "call", lambda action: llm._loop._control(action, lambda *_: None)
+                llm._loop, "call", lambda pause: submit(_ControlCall(pause, lambda *_: 0, caller))
             )
             llm.pause()
         threading.Timer(0.2, gate.opened.set).start()

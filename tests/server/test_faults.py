@@ -36,7 +36,7 @@ class Gate:
             threading.Semaphore(0),
             False,
         )
-        step = server.llm.engine.step
+        step = server.llm.engine.step_requests
 
         def gated():
             if not self._open:
@@ -44,7 +44,7 @@ class Gate:
                 self._permits.acquire(timeout=60)
             return step()
 
-        monkeypatch.setattr(server.llm.engine, "step", gated)
+        monkeypatch.setattr(server.llm.engine, "step_requests", gated)
 
     def step(self):
         self._permits.release()

@@ -58,7 +58,7 @@ def test_a_variable_is_one_key_and_never_empty(cli, monkeypatch, name):
 
 def test_an_engine_whose_cache_did_not_fit_again_is_not_ready(serve, monkeypatch):
     server = serve()
-    monkeypatch.setattr(server.llm.engine._sleep_state, "_has_cache", False)
+    monkeypatch.setattr(server.llm.engine.controls.sleep_state, "_has_cache", False)
     assert "cache did not fit" in server.http.get("/health").json()["error"]["message"]
 
 

@@ -63,11 +63,11 @@ def test_a_trainers_round(server, root, make_llm):
 
 @pytest.mark.parametrize(("query", "reason"), [("", "abort"), ("?mode=wait", "length")])
 def test_pause_ends_a_stream(server, query, reason, monkeypatch):
-    engine, step = server.llm.engine, server.llm.engine.step
+    engine, step = server.llm.engine, server.llm.engine.step_requests
     monkeypatch.setattr(
         engine,
-        "step",
-        lambda: step() if engine.hold_reason or not engine.stats().num_running else [],
+        "step_requests",
+        lambda: step() if engine.hold_reason or not engine.stats().num_running else {},
     )
     body = {"prompt": "the", "max_tokens": 40, "ignore_eos": True, "stream": True}
     with server.http.stream("POST", "/v1/completions", json=body) as response:

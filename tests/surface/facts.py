@@ -27,6 +27,7 @@ from fd_backends.server import ServerOptions, create_app
 from tools.documented import ROOT, SPECIFIED_BY_DOCSTRINGS, shown_words
 
 OPTIONS = {field.name for field in dataclasses.fields(EngineOptions)}
+REQUEST_FIELDS = {"request_id", "prompt_token_ids"}
 
 
 def _is_ours(thing):
@@ -69,10 +70,15 @@ def _describe_class(name, kind, public):
     if issubclass(kind, enum.Enum):
         yield name, [f"{member.name}={member.value!r}" for member in kind]
         return
+    if kind is Request:  # Only the engine makes one, and its other fields are the engine's own.
+        yield name, []
+        yield from ((f"{name}.{one}", []) for one in _members(kind) & REQUEST_FIELDS)
+        yield f"{name}.wait()", _parameters(kind.wait)
+        return
     bases = [base for base in kind.__mro__[1:] if base in (*public, ValueError)]
     facts = [f"abstract {method}" for method in sorted(getattr(kind, "__abstractmethods__", ()))]
     facts += [f"base {base.__name__}=" for base in bases]
-    made = _is_record(kind) or (_is_ours(kind.__init__) and kind is not Request)
+    made = _is_record(kind) or _is_ours(kind.__init__)
     yield name, facts + (_parameters(kind) if made else [])
     fields = inspect.signature(kind).parameters if _is_record(kind) else ()
     for member in _members(kind).difference(fields, *map(_members, bases)):

@@ -10,7 +10,6 @@ from typing import Any, Final
 
 from fd_backends.cli.jobs.input_file import Line
 from fd_backends.engine import Engine, Request, RequestOutput
-from fd_backends.engine.request import count_samples
 
 MAX_WINDOW_BYTES: Final = 128 << 20
 """No further line is read while those that have no row yet take this much memory."""
@@ -101,7 +100,7 @@ class Task(ABC):
         except ValueError as error:
             line.result = self.refusal(line, error)
             return 1
-        count = sum(map(count_samples, work.requests))
+        count = sum(len(request.sequences) for request in work.requests)
         for request in work.requests:
             engine.add(request)
             running[request.request_id] = line, work

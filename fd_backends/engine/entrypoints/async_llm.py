@@ -5,14 +5,22 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import (
+    AsyncGenerator,
+    Callable,
+    Collection,
+    Iterable,
+    Iterator,
+    Mapping,
+    Sequence,
+)
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from typing_extensions import Self, Unpack
 
-from fd_backends.engine.engine import PauseMode
+from fd_backends.engine.engine import Engine
 from fd_backends.engine.entrypoints.arguments import (
     Params,
     each_prompt,
@@ -22,6 +30,7 @@ from fd_backends.engine.entrypoints.arguments import (
 from fd_backends.engine.entrypoints.chats import Conversation, own_options, prepare_chats
 from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.engine.inputs.prompts import Prompt
+from fd_backends.engine.lifecycle.controls import Control, PauseMode
 from fd_backends.engine.lifecycle.staging import AsyncStagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
@@ -29,9 +38,11 @@ from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.queues import AsyncOutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.request import Request
+from fd_backends.errors import EngineError
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 
+_T = TypeVar("_T")
 _Prepare = Callable[..., list[Request]]
 
 
@@ -42,12 +53,18 @@ class AsyncLLM:
     or closing a stream, aborts its requests. While the engine is paused or asleep, calls wait.
     """
 
+    engine: Engine
+
     def __init__(
         self, model: str | Path, *, plugins: Plugins | None = None, **options: Any
     ) -> None:
-        self.engine = start_engine(model, plugins, options)
-        self._loop = EngineLoop(self.engine)
-        weakref.finalize(self, self._loop.stop)
+        self._start(start_engine(model, plugins, options))
+
+    def _start(self, engine: Engine, **listeners: Any) -> None:
+        self.engine = engine
+        idle_seconds = engine.controls.sleep_state.idle_seconds
+        self._loop = EngineLoop(engine, idle_seconds=idle_seconds, **listeners)
+        self._stop_loop = weakref.finalize(self, self._loop.stop)
 
     async def generate(
         self,
@@ -101,11 +118,11 @@ class AsyncLLM:
 
     async def pause(self, mode: PauseMode = "wait") -> None:
         """Hold new requests until `resume`. Those under way first end, or are aborted."""
-        await self._loop.call_async(lambda step: self.engine.pause(mode, step=step))
+        await self._loop.call_async(self.engine.controls.pause(mode))
 
     async def resume(self) -> None:
         """Undo `pause`."""
-        await self._loop.call_async(lambda step: self.engine.resume())
+        await self._loop.call_async(self.engine.controls.resume())
 
     async def update_weights(self, weights: Weights, *, version: str | int | None = None) -> str:
         """Replace every weight, once the requests under way have ended. Return the new version.
@@ -114,7 +131,7 @@ class AsyncLLM:
         """
         arrays = await asyncio.to_thread(lambda: on_the_host(self.engine.fetch_weights(weights)))
         return await self._loop.call_async(
-            lambda step: self.engine.update_weights(arrays, version=version, step=step),
+            self.engine.controls.update_weights(arrays, version),
             wait_if_cancelled=isinstance(arrays, dict),
         )
 
@@ -129,15 +146,15 @@ class AsyncLLM:
 
     async def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, once the requests under way have ended. Returns True."""
-        return await self._loop.call_async(lambda step: self.engine.reset_prefix_cache(step=step))
+        return await self._loop.call_async(self.engine.controls.reset_prefix_cache())
 
     async def sleep(self, level: int = 1) -> None:
         """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
-        await self._loop.call_async(lambda step: self.engine.sleep(level, step=step))
+        await self._loop.call_async(self.engine.controls.sleep(level))
 
     async def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
-        await self._loop.call_async(lambda step: self.engine.wake_up(tags))
+        await self._loop.call_async(self.engine.controls.wake_up(tags))
 
     def get_default_sampling_params(self) -> SamplingParams:
         """New `SamplingParams`, filled in with what the model's `generation_config.json` sets."""
@@ -157,19 +174,49 @@ class AsyncLLM:
     async def __aexit__(self, *_: object) -> None:
         await self.close()
 
+    # For the server, which brings its own engine and prepares its own requests
+
+    @classmethod
+    def from_engine(
+        cls,
+        engine: Engine,
+        *,
+        on_step: Callable[[list[RequestOutput]], object],
+        on_failure: Callable[[BaseException], object],
+    ) -> Self:
+        """Step an engine that exists, until `detach`. The callbacks run in the engine's thread."""
+        llm = cls.__new__(cls)
+        llm._start(engine, on_step=on_step, on_failure=on_failure)
+        return llm
+
+    async def detach(self) -> None:
+        """Stop stepping the engine as `close` does, but leave it open."""
+        await asyncio.to_thread(self._stop_loop)
+
+    @contextlib.contextmanager
+    def submit(self, outputs: AsyncOutputQueue) -> Iterator[None]:
+        """Run a queue's requests during a block, and abort those that it leaves unfinished."""
+        self._loop.add(outputs)
+        try:
+            yield
+        finally:
+            if not outputs.exhausted:
+                outputs.fail(EngineError("the call was aborted"))  # It takes no more outputs.
+                self._loop.abort(outputs)
+
+    async def run_control(self, control: Control[_T]) -> _T:
+        """Run a command that was made from `Engine.controls`, and return its result."""
+        return await self._loop.call_async(control)
+
     async def _gather(self, prepare: _Prepare) -> list[RequestOutput]:
         async with contextlib.aclosing(self._run(prepare, stream=False)) as results:
             return [result async for result in results]
 
     async def _run(self, prepare: _Prepare, *, stream: bool) -> AsyncGenerator[RequestOutput, None]:
         outputs = AsyncOutputQueue(await asyncio.to_thread(prepare, stream=stream), stream=stream)
-        self._loop.add(outputs)
-        try:
+        with self.submit(outputs):
             while not outputs.exhausted:
                 for _, output in sorted((await outputs.take()).items()):
                     if output.prompt_logprobs:
                         await asyncio.to_thread(build_prompt_logprobs, output)
                     yield output
-        finally:
-            if not outputs.exhausted:
-                self._loop.abort(outputs)

@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import threading
 import weakref
-from collections.abc import Callable, Collection, Generator, Iterable, Mapping, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from typing_extensions import Self, Unpack
 
-from fd_backends.engine.engine import PauseMode, Step
 from fd_backends.engine.entrypoints.arguments import (
     Params,
     each_prompt,
@@ -23,6 +21,7 @@ from fd_backends.engine.entrypoints.chats import Conversation, own_options, prep
 from fd_backends.engine.entrypoints.foreign_options import check_foreign_arguments
 from fd_backends.engine.inputs.chat_options import ChatOptions
 from fd_backends.engine.inputs.prompts import Prompt
+from fd_backends.engine.lifecycle.controls import PauseMode
 from fd_backends.engine.lifecycle.staging import StagedUpdate
 from fd_backends.engine.lifecycle.updates import Weights, on_the_host
 from fd_backends.engine.loop import EngineLoop
@@ -34,8 +33,6 @@ from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support.interrupts import run_uninterrupted
 from fd_backends.support.progress import progress_bar
-
-_T = TypeVar("_T")
 
 
 class LLM:
@@ -52,9 +49,7 @@ class LLM:
         self, model: str | Path, *, plugins: Plugins | None = None, **options: Any
     ) -> None:
         self.engine = start_engine(model, plugins, options)
-        self._loop = EngineLoop(self.engine, on_demand=True)
-        self._holders: set[threading.Thread] = set()
-        """The threads whose calls keep new requests waiting."""
+        self._loop = EngineLoop(self.engine)
         weakref.finalize(self, self._loop.stop)
 
     def generate(
@@ -122,11 +117,11 @@ class LLM:
 
     def pause(self, mode: PauseMode = "wait") -> None:
         """Hold new requests until `resume`. Those under way first end, or are aborted."""
-        self._control(lambda step: self.engine.pause(mode, step=step))
+        self._loop.call(self.engine.controls.pause(mode))
 
     def resume(self) -> None:
         """Undo `pause`."""
-        self._control(lambda step: self.engine.resume())
+        self._loop.call(self.engine.controls.resume())
 
     def update_weights(self, weights: Weights, *, version: str | int | None = None) -> str:
         """Replace every weight, once the requests under way have ended. Return the new version.
@@ -135,9 +130,7 @@ class LLM:
         """
         # This runs in the caller's thread, whose streams and modes the trainer has set.
         arrays = on_the_host(self.engine.fetch_weights(weights))
-        return self._control(
-            lambda step: self.engine.update_weights(arrays, version=version, step=step)
-        )
+        return self._loop.call(self.engine.controls.update_weights(arrays, version))
 
     def begin_weight_update(
         self, *, version: str | int | None = None, lora_config: Any = None
@@ -150,15 +143,15 @@ class LLM:
 
     def reset_prefix_cache(self) -> bool:
         """Forget every cached prefix, once the requests under way have ended. Returns True."""
-        return self._control(lambda step: self.engine.reset_prefix_cache(step=step))
+        return self._loop.call(self.engine.controls.reset_prefix_cache())
 
     def sleep(self, level: int = 1) -> None:
         """Free the cache. Level 1 also moves the weights to the host, and 2 discards them."""
-        self._control(lambda step: self.engine.sleep(level, step=step))
+        self._loop.call(self.engine.controls.sleep(level))
 
     def wake_up(self, tags: Collection[str] | None = None) -> None:
         """Undo `sleep`: for "weights", for "kv_cache", or by default for both."""
-        self._control(lambda step: self.engine.wake_up(tags))
+        self._loop.call(self.engine.controls.wake_up(tags))
 
     def get_default_sampling_params(self) -> SamplingParams:
         """New `SamplingParams`, filled in with what the model's `generation_config.json` sets."""
@@ -182,22 +175,6 @@ class LLM:
         prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), params, **how)
         return run_uninterrupted(prepare)
 
-    def _control(self, action: Callable[[Step], _T]) -> _T:
-        """Run a control command, and remember if this thread is the one that holds requests."""
-        caller, engine, holders = threading.current_thread(), self.engine, self._holders
-
-        def run(step: Step) -> _T:
-            before = engine.hold_reason
-            try:
-                return action(step)
-            finally:
-                if not (reason := engine.hold_reason):
-                    holders.clear()
-                elif reason != before:
-                    holders.add(caller)
-
-        return self._loop.call(run)
-
     def _gather(self, requests: list[Request], show_progress: bool) -> list[RequestOutput]:
         results: dict[str, RequestOutput] = {}
         with (
@@ -217,16 +194,11 @@ class LLM:
         try:
             self._loop.add(outputs)
             while unfinished:
-                if outputs.is_empty():
-                    self._loop.ask(outputs, self._refusal_to_wait())
                 for output in outputs.take():
                     unfinished -= output.finished
                     yield build_prompt_logprobs(output)
+                if stream and unfinished and outputs.is_empty():
+                    self._loop.ask(outputs)
         finally:
             if unfinished:
-                self._loop.abort(outputs, wait=True)
-
-    def _refusal_to_wait(self) -> Callable[[], str | None]:
-        """A thread that has paused the engine would wait for itself, so it is told what to call."""
-        caller, engine, holders = threading.current_thread(), self.engine, self._holders
-        return lambda: engine.hold_reason if caller in holders else None
+                self._loop.abort(outputs)

@@ -85,10 +85,17 @@ class Executor:
         self._options = options
         self._table = table
         self._speculator = speculator
-        self._masks = MaskFiller(runner.allocate_host)
+        self._in_flight: list[_StepInFlight] = []
+        self.reset()
+
+    def reset(self) -> None:
+        """Start again with no step in flight, and forget what the earlier ones have left."""
+        self.abandon()
+        if self._speculator:
+            self._speculator.reset()
+        self._masks = MaskFiller(self._runner.allocate_host)
         self._late: dict[Sequence, Guide] = {}
         """The sequences that sit out until their grammar masks are ready."""
-        self._in_flight: list[_StepInFlight] = []
 
     def step(self) -> bool:
         """Run one step, and return whether the runner had anything to do."""

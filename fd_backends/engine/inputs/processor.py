@@ -17,7 +17,6 @@ from fd_backends.engine.inputs.prompts import Prompt, read_cache_salt, read_prom
 from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
-from fd_backends.engine.outputs.processor import RequestState
 from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volume
 from fd_backends.engine.request import Request
@@ -165,15 +164,18 @@ class InputProcessor:
                 sequence.completion.parser = reply_format.new_parser(id_seed, streams_content=False)
         if self.options.enable_prefix_caching and self.options.block_size:
             sequences[0].hash_prompt(self.options.block_size)
+        for sequence in sequences[1:]:
+            sequence.share_prompt_hashes(sequences[0])
         guided = params.guided_decoding
-        state = RequestState(
+        return Request(
             request_id=request_id,
             prompt=text and str(text),
             prompt_token_ids=list(ids),
             sequences=sequences,
+            unfinished=set(range(params.n)),
             warnings=chat.warnings if chat else (),
+            grammar=self.grammars.compile(constraint_of(guided)) if guided else None,
         )
-        return Request(state, self.grammars.compile(constraint_of(guided)) if guided else None)
 
     def _tokens_to_keep(self, params: SamplingParams) -> int | None:
         if params.truncate_prompt_tokens != -1:

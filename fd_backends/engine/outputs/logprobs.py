@@ -128,8 +128,8 @@ class PromptScores:
 class UnbuiltLogprobs:
     """Stands in a result for its `prompt_logprobs`, which take too long to build between steps.
 
-    The engine loop hands these out. A front builds the list in its caller's thread, and the server
-    writes its reply straight from the iterator, so that it never holds them all as objects.
+    The engine loop hands these out. `LLM` and `AsyncLLM` build the list in another thread, and the
+    server writes its reply straight from the iterator, so it never holds them all as objects.
     """
 
     entries: Callable[[], Iterator[Entries | None]]

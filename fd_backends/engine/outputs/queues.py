@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import asyncio
 import queue
+import threading
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.request import Request
@@ -16,14 +17,18 @@ class OutputQueue(ABC):
 
     event_loop: asyncio.AbstractEventLoop | None = None
     """If it is set, `put` and `fail` are called on that event loop."""
+    reader: threading.Thread | None = None
+    """The thread that blocks on it, if one does. Steps run for it only while that thread waits."""
 
     def __init__(self, requests: Sequence[Request], *, stream: bool) -> None:
         self.requests = requests
         self.stream = stream
         """Whether its reader wants each output as it comes, or only all of them at the end."""
+        self.num_in_engine = 0
+        """How many of its requests have been added and have not ended. The loop counts them."""
         call = object()
-        for state in filter(None, [request._state for request in requests]):
-            for sequence in state.sequences:
+        for request in requests:
+            for sequence in request.sequences:
                 sequence.call = call
 
     @abstractmethod
@@ -40,6 +45,7 @@ class BlockingOutputQueue(OutputQueue):
 
     def __init__(self, requests: Sequence[Request], *, stream: bool) -> None:
         super().__init__(requests, stream=stream)
+        self.reader = threading.current_thread()
         self._items: queue.SimpleQueue[list[RequestOutput] | BaseException] = queue.SimpleQueue()
 
     def put(self, outputs: list[RequestOutput]) -> None:
@@ -63,11 +69,18 @@ class AsyncOutputQueue(OutputQueue):
     """The queue of a reader on an event loop.
 
     If it reads slowly, a request's pending deltas are merged, so the queue never holds more than
-    one whole result for each request.
+    one whole result for each request. `on_output` sees each output as it arrives, unmerged.
     """
 
-    def __init__(self, requests: Sequence[Request], *, stream: bool) -> None:
+    def __init__(
+        self,
+        requests: Sequence[Request],
+        *,
+        stream: bool,
+        on_output: Callable[[RequestOutput], object] = lambda output: None,
+    ) -> None:
         super().__init__(requests, stream=stream)
+        self._on_output = on_output
         self.event_loop = asyncio.get_running_loop()
         self._unfinished = {request.request_id: number for number, request in enumerate(requests)}
         self._pending: dict[int, RequestOutput] = {}
@@ -75,7 +88,10 @@ class AsyncOutputQueue(OutputQueue):
         self._ready = asyncio.Event()
 
     def put(self, outputs: list[RequestOutput]) -> None:
+        if self._error:
+            return
         for output in outputs:
+            self._on_output(output)
             earlier = self._pending.setdefault(self._unfinished[output.request_id], output)
             if earlier is not output:
                 earlier.add(output)

@@ -6,6 +6,7 @@ import itertools
 import queue
 from array import array
 from collections.abc import Collection, Hashable
+from typing import Literal
 
 from fd_backends.contract import ExpertLayers
 from fd_backends.engine.options import EngineOptions
@@ -63,7 +64,17 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Put a sequence at the end of the queue."""
+        sequence.status = "waiting"
         self.waiting.add(sequence)
+
+    def defer(self, sequence: Sequence, status: Literal["compiling", "held"]) -> None:
+        """Note why a sequence cannot be added yet."""
+        sequence.status = status
+
+    @property
+    def is_idle(self) -> bool:
+        """Whether every sequence that was added has finished."""
+        return not (self.running or self.waiting or self.validating)
 
     # Before a step
 

@@ -20,6 +20,17 @@ from fd_backends.sampling.thinking import Phase
 from fd_backends.tokenizer.first_space import FirstSpace
 from fd_backends.tokenizer.token_table import TokenTable
 
+Status = Literal["new", "compiling", "held", "waiting", "running", "finished"]
+"""Where a sequence is on its way. Only the scheduler changes it.
+
+- `new`: its request has been prepared, and not added.
+- `compiling`: it waits for its grammar.
+- `held`: it waits for the engine to be resumed or woken.
+- `waiting`: it is in the scheduler's queue, for the first time or after a preemption.
+- `running`: it has a place in the batch, and blocks of the cache.
+- `finished`: it has ended.
+"""
+
 
 class Sequence:
     """One sample of a request. It owns its tokens, and decides when it has finished.
@@ -52,7 +63,7 @@ class Sequence:
         self.output: list[int] = []
         self.length = len(prompt)
         """The number of tokens, of the prompt and of the output, that the host knows."""
-        self.status: Literal["waiting", "running", "finished"] = "waiting"
+        self.status: Status = "new"
         self.validation: Future[str | None] | None = None
         """The check of a finished answer against its constraint, while another process makes it."""
         self.max_tokens = max_tokens

@@ -6,23 +6,27 @@ import asyncio
 import contextlib
 import logging
 import traceback
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from functools import partial
 from typing import Any, Final, TypeVar
 
 import msgspec
 
-from fd_backends.contract import InvalidRequestError
-from fd_backends.engine import Engine, RequestOutput
+from fd_backends.contract import EngineError, InvalidRequestError
+from fd_backends.engine import AsyncLLM, Engine, RequestOutput
+from fd_backends.engine.lifecycle.controls import Control
+from fd_backends.engine.outputs.queues import AsyncOutputQueue
+from fd_backends.server.health import Health
 from fd_backends.server.http.body_pools import BodyPools
 from fd_backends.server.http.connection import Connection, parse
 from fd_backends.server.http.errors import ApiError
 from fd_backends.server.http.gil import SWITCHING
+from fd_backends.server.load_log import log_load
+from fd_backends.server.metrics import Metrics
 from fd_backends.server.options import ServerOptions
 from fd_backends.server.protocol.base import Body
 from fd_backends.server.replies.writer import ReplyWriter
 from fd_backends.server.requests.parsed_request import ParsedRequest
-from fd_backends.server.stepping import Mailbox, Stepping
 
 logger = logging.getLogger(__name__)
 _T = TypeVar("_T")
@@ -36,12 +40,41 @@ class Service:
     """Takes each POST request from its body to its reply, and limits how many run at once."""
 
     def __init__(self, engine: Engine, options: ServerOptions) -> None:
-        self.stepping = Stepping(engine)
+        self.health, self.metrics = Health(engine), Metrics(engine.stats())
         self._engine = engine
         self._options = options
         self._num_reserved = 0
         self._unsent_bytes = 0
         self._pools = BodyPools()
+
+    @contextlib.asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        """Step the engine during a block, which is the app's life, and then leave it open."""
+        later, engine = asyncio.get_running_loop().call_soon_threadsafe, self._engine
+        self._llm = AsyncLLM.from_engine(
+            engine,
+            on_step=lambda outputs: later(self.metrics.record_step, outputs, engine.stats()),
+            on_failure=lambda error: later(self.health.fail, error),
+        )
+        log = asyncio.create_task(log_load(self.metrics)) if self._options.log_stats else None
+        try:
+            yield
+        finally:
+            if log:
+                log.cancel()
+            await self._llm.detach()
+
+    async def control(self, control: Control[object]) -> None:
+        """Run a control command, such as a pause, and wait for its end."""
+        self.health.check()
+        self.health.num_controls += 1
+        try:
+            await self.health.unless_ended(self._llm.run_control(control))
+        except EngineError as error:
+            self.health.fail(error)
+            self.health.check()
+        finally:
+            self.health.num_controls -= 1
 
     async def prepare(self, connection: Connection, work: Callable[[bytearray], _T]) -> _T:
         """Read a request's body, and run `work` on it in a thread of the pool for its size."""
@@ -53,7 +86,7 @@ class Service:
                     return await self._pools.of(len(body)).run(partial(work, body))
 
         try:
-            return await self.stepping.unless_ended(read_and_work())
+            return await self.health.unless_ended(read_and_work())
         except (ApiError, InvalidRequestError) as refusal:
             _forget_locals(refusal)
             raise
@@ -88,7 +121,7 @@ class Service:
             return read(parse(model, body))
 
         async def handle(connection: Connection) -> None:
-            self.stepping.check_health()
+            self.health.check()
             with contextlib.ExitStack() as places:
                 places.enter_context(self._reserve(1))
                 parsed = await self.prepare(connection, parse_request)
@@ -104,7 +137,7 @@ class Service:
 
     def connection(self, handle: Callable[[Connection], Awaitable[None]]) -> Connection:
         """Make the response that runs `handle`, and that counts its errors in the metrics."""
-        refused = self.stepping.metrics.refused
+        refused = self.metrics.refused
         return Connection(
             handle, self._options.client_timeout, lambda error: refused.labels(error.status).inc()
         )
@@ -123,14 +156,16 @@ class Service:
     async def _run(
         self, connection: Connection, parsed: ParsedRequest, kind: type[ReplyWriter]
     ) -> None:
-        await self.stepping.unless_ended(_wait_for_grammars(parsed))
+        await self.health.unless_ended(_wait_for_grammars(parsed))
         writer = kind(parsed, self._engine, self._options.model_names[0])
-        mailbox = Mailbox(parsed.requests, connection.arrival, stream=parsed.stream)
+        record = self.metrics.recorder(connection.arrival)
+        queue = AsyncOutputQueue(parsed.requests, stream=parsed.stream, on_output=record)
+        self.health.check()
         try:
-            self.stepping.submit(parsed.requests, mailbox)
-            await (_stream if parsed.stream else _send_whole)(connection, mailbox, writer)
-        finally:
-            self.stepping.withdraw(mailbox)
+            with self.health.on_end(queue.fail), self._llm.submit(queue):
+                await (_stream if parsed.stream else _send_whole)(connection, queue, writer)
+        except EngineError as error:
+            raise ApiError(503, str(error)) from None
 
 
 def _forget_locals(error: BaseException | None) -> None:
@@ -154,29 +189,31 @@ def _raise_if_all_failed(writer: ReplyWriter) -> None:
         raise failure
 
 
-async def _send_whole(connection: Connection, mailbox: Mailbox, writer: ReplyWriter) -> None:
-    reply = await _encode_next(mailbox, writer, writer.encode_whole)
+async def _send_whole(connection: Connection, queue: AsyncOutputQueue, writer: ReplyWriter) -> None:
+    reply = await _encode_next(queue, writer, writer.encode_whole)
     _raise_if_all_failed(writer)
     await connection.send_json(reply)
 
 
-async def _stream(connection: Connection, mailbox: Mailbox, writer: ReplyWriter) -> None:
+async def _stream(connection: Connection, queue: AsyncOutputQueue, writer: ReplyWriter) -> None:
     def encode(deltas: dict[int, RequestOutput]) -> bytes:
         return writer.encode(writer.chunks(deltas))
 
     await connection.start_stream(writer.failure)
     await connection.write(writer.encode(writer.opening()))
-    while not mailbox.exhausted:
-        await connection.write(await _encode_next(mailbox, writer, encode))
+    while not queue.exhausted:
+        await connection.write(await _encode_next(queue, writer, encode))
     _raise_if_all_failed(writer)
     await connection.write(writer.ending(), last=True)
 
 
 async def _encode_next(
-    mailbox: Mailbox, writer: ReplyWriter, encode: Callable[[dict[int, RequestOutput]], bytes]
+    queue: AsyncOutputQueue,
+    writer: ReplyWriter,
+    encode: Callable[[dict[int, RequestOutput]], bytes],
 ) -> bytes:
     """Wait for a request's next outputs, and encode them: in another thread, if they are many."""
-    outputs = await mailbox.take()
+    outputs = await queue.take()
     if writer.count_values(outputs) <= _MAX_VALUES_ON_THE_LOOP:
         return encode(outputs)
 

@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 
 from fd_backends.contract import InvalidRequestError, weight_files
 from fd_backends.engine import Engine
-from fd_backends.engine.engine import Step
+from fd_backends.engine.lifecycle.controls import Control
 from fd_backends.engine.lifecycle.updates import checked_version
 from fd_backends.engine.lora.adapter import holds_adapter
 from fd_backends.server.http.connection import Connection, parse
@@ -27,9 +27,6 @@ from fd_backends.server.protocol.rollouts import (
 from fd_backends.server.routes.generation import Service
 from fd_backends.support import checks
 from fd_backends.support.checkpoint_files import DESCRIBING_FILES
-
-_Action = Callable[[Step], object]
-"""What a route has the stepping thread do between two steps."""
 
 
 def _confined(root: Path, name: str) -> Path:
@@ -72,17 +69,17 @@ def add_rollout_routes(
         why = {"reason": reason} if (reason := engine.hold_reason) else {}
         return {"is_paused": bool(why), "weight_version": engine.weight_version, **why}
 
-    def route(path: str, model: type[Body]) -> Callable[[Callable[[Body], _Action]], None]:
-        """Register a function that takes the route's fields and returns the action to run."""
+    def route(path: str, model: type[Body]) -> Callable[[Callable[[Body], Control[object]]], None]:
+        """Register a function that takes the route's fields and returns its control command."""
 
-        def register(read: Callable[[Body], _Action]) -> None:
+        def register(read: Callable[[Body], Control[object]]) -> None:
             async def endpoint(request: Request) -> Response:
                 async def handle(connection: Connection) -> None:
                     query = request.query_params
-                    action = await service.prepare(
+                    control = await service.prepare(
                         connection, lambda body: read(parse(model, body or b"{}", query))
                     )
-                    await service.stepping.between_steps(action)
+                    await service.control(control)
                     await connection.send_json(bytes(JSONResponse(state()).body))
 
                 return service.connection(handle)
@@ -102,29 +99,32 @@ def add_rollout_routes(
         return JSONResponse(state())
 
     @route("/v1/pause", PauseRequest)
-    def pause(body: PauseRequest) -> _Action:
-        return lambda step: engine.pause(body.mode, step=step)
+    def pause(body: PauseRequest) -> Control[object]:
+        return engine.controls.pause(body.mode)
 
     @route("/v1/resume", ResumeRequest)
-    def resume(_: ResumeRequest) -> _Action:
-        return lambda step: engine.resume()
+    def resume(_: ResumeRequest) -> Control[object]:
+        return engine.controls.resume()
 
     @route("/v1/sleep", SleepRequest)
-    def sleep(body: SleepRequest) -> _Action:
+    def sleep(body: SleepRequest) -> Control[object]:
         tags = _tags(body.tags)
         levels = ("0", "1", "2") if not body.tags else ("1", "2") if "weights" in tags else ("0",)
         usual = "1" if "weights" in tags else "0"
         level = int(checks.one_of("level", body.level or usual, levels))
-        return lambda step: engine.sleep(level, tags=tags, step=step)
+        return engine.controls.sleep(level, tags)
 
     @route("/v1/wakeup", WakeUpRequest)
-    def wake_up(body: WakeUpRequest) -> _Action:
+    def wake_up(body: WakeUpRequest) -> Control[object]:
         tags = _tags(body.tags)
-        return lambda step: engine.wake_up(tags)
+        return engine.controls.wake_up(tags)
 
     @route("/v1/update_weights", UpdateWeightsRequest)
-    def update_weights(body: UpdateWeightsRequest) -> _Action:
+    def update_weights(body: UpdateWeightsRequest) -> Control[object]:
         version = checked_version(body.version)
-        name = body.path or version or "."
-        # The folder is looked at when its turn comes, since a trainer may change it until then.
-        return lambda step: engine.update_weights(_confined(root, name), version=version, step=step)
+
+        def at_its_turn() -> Control[object]:  # Until then, a trainer may change the folder.
+            folder = _confined(root, body.path or version or ".")
+            return (yield from engine.controls.update_weights(folder, version))
+
+        return at_its_turn()
