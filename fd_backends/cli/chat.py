@@ -12,6 +12,13 @@ from typer import Option
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.replies import follow
+from fd_backends.cli.sampling_flags import (
+    SystemFlag,
+    TemperatureFlag,
+    TopKFlag,
+    TopPFlag,
+    sampling_params,
+)
 from fd_backends.cli.terminal import report
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import LLM
@@ -24,24 +31,17 @@ _HELP: Final = "/reset starts again, Ctrl-C cuts a reply short, and /exit or Ctr
 
 def chat(
     load: Load,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: SystemFlag = None,
     max_tokens: Annotated[
         int | None, Option(min=1, help="The longest reply; by default, the model's or no limit.")
     ] = None,
-    temperature: Annotated[
-        float | None, Option(help="0 is greedy; by default, the model's.")
-    ] = None,
-    top_p: Annotated[float | None, Option(help="By default, the model's.")] = None,
-    top_k: Annotated[int | None, Option(help="By default, the model's.")] = None,
+    temperature: TemperatureFlag = None,
+    top_p: TopPFlag = None,
+    top_k: TopKFlag = None,
 ) -> None:
     """Hold a conversation, one line for each turn. The earlier turns stay in the cache."""
-    params = SamplingParams(
-        max_tokens=max_tokens,
-        temperature=temperature,
-        top_p=top_p,
-        top_k=top_k,
-        min_p=None,
-        repetition_penalty=None,
+    params = sampling_params(
+        max_tokens=max_tokens, temperature=temperature, top_p=top_p, top_k=top_k
     )
     opening = [] if system is None else [{"role": "system", "content": system}]
     turns, has_failed = opening, False

@@ -14,12 +14,18 @@ from fd_backends.cli.engine_flags import Load
 from fd_backends.cli.jobs.generating import Generating, first_turns, with_models_length
 from fd_backends.cli.jobs.running import OutputFlag, ResumeFlag, check_job_flags, run_job
 from fd_backends.cli.replies import follow
+from fd_backends.cli.sampling_flags import (
+    SystemFlag,
+    TemperatureFlag,
+    TopKFlag,
+    TopPFlag,
+    sampling_params,
+)
 from fd_backends.cli.terminal import report, write_json
 from fd_backends.cli.texts import text_argument
 from fd_backends.contract import InvalidRequestError
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import MAX_BYTES
-from fd_backends.sampling import SamplingParams
 from fd_backends.support.text_files import read_text
 
 _CONSTRAINT_LIMIT: Final = MAX_BYTES + 1  # Enough of a file for it to be refused for its size.
@@ -38,15 +44,13 @@ def generate(
     raw: Annotated[
         bool, Option("--raw", help="Continue the text, without the chat template.")
     ] = False,
-    system: Annotated[str | None, Option(help="A system message.")] = None,
+    system: SystemFlag = None,
     max_tokens: Annotated[
         int, Option(help="The longest reply. The model's max_new_tokens replaces the default.")
     ] = 256,
-    temperature: Annotated[
-        float | None, Option(help="0 is greedy; by default, the model's.")
-    ] = None,
-    top_p: Annotated[float | None, Option(help="By default, the model's.")] = None,
-    top_k: Annotated[int | None, Option(help="By default, the model's.")] = None,
+    temperature: TemperatureFlag = None,
+    top_p: TopPFlag = None,
+    top_k: TopKFlag = None,
     stop: Annotated[list[str] | None, Option(help="A stop string; may be repeated.")] = None,
     json_schema: Annotated[Path | None, Option(help="A file with the reply's JSON schema.")] = None,
     json_object: Annotated[bool, Option("--json-object", help="Reply with a JSON object.")] = False,
@@ -78,13 +82,11 @@ def generate(
             choice=choice,
             grammar=read_text(grammar, _CONSTRAINT_LIMIT) if grammar else None,
         )
-    params = SamplingParams(
+    params = sampling_params(
         max_tokens=max_tokens,
         temperature=temperature,
         top_p=top_p,
         top_k=top_k,
-        min_p=None,
-        repetition_penalty=None,
         stop=stop,
         guided_decoding=guided,
         logprobs=logprobs,

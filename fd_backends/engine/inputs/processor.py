@@ -1,20 +1,17 @@
-"""Checking a prompt and its parameters against the model, before anything is queued."""
+"""`InputProcessor`: from a prompt and its parameters to a `Request` that fits the model."""
 
 from __future__ import annotations
 
 import itertools
-import random
 from collections import abc
 from dataclasses import dataclass
-from functools import cached_property, lru_cache, partial
-from typing import TYPE_CHECKING, Final
+from functools import cached_property, partial
+from typing import TYPE_CHECKING
 
-import numpy as np
-
-from fd_backends.contract import ExpertLayers, Ints, InvalidRequestError
+from fd_backends.contract import ExpertLayers, InvalidRequestError
 from fd_backends.engine.inputs.model_defaults import Defaults
 from fd_backends.engine.inputs.prompts import Prompt, read_cache_salt, read_prompt
-from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
+from fd_backends.engine.inputs.sampling_settings import SettingsBuilder
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.reply_parser import ReplyFormat
@@ -22,24 +19,18 @@ from fd_backends.engine.outputs.routed_experts import SequenceRoutes, check_volu
 from fd_backends.engine.request import Request
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.errors import ContextLengthError
-from fd_backends.guided import GuidedDecodingParams, bitmask
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.guided.params import constraint_of
-from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
-from fd_backends.sampling.hook_calls import HookError, make_hooks
+from fd_backends.sampling import Observer, SamplingParams
+from fd_backends.sampling.hook_calls import HookError
 from fd_backends.sampling.params import settled
-from fd_backends.sampling.settings import RowQuery, Settings
+from fd_backends.sampling.settings import RowQuery
 from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt
-from fd_backends.tokenizer.token_table import TokenTable
 from fd_backends.tokenizer.tokenizer import Tokenizer
-from fd_backends.tool_calls.formats import MARKERS
 
 if TYPE_CHECKING:
     from fd_backends.guided.compiling.compiler import GrammarCompiler
-
-_MAX_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
-_MAX_BAD_WORD_TOKENS: Final = 64  # Each token of a reply is looked up once for each length.
 
 
 @dataclass(kw_only=True)
@@ -56,15 +47,9 @@ class InputProcessor:
     experts: ExpertLayers | None = None
 
     def __post_init__(self) -> None:
-        self._vocab_size = len(self.tokenizer.table.pieces)
-        # The prompts of one call tend to share their bad words, and tokenizing them is slow.
-        self._bad_words = lru_cache(8)(partial(_spell_bad_words, self.tokenizer))
-        self._allowed_mask = lru_cache(8)(partial(_allowed_mask, self.tokenizer.table))
+        self._settings = SettingsBuilder(self.options, self.tokenizer, self.defaults, self.hooks)
+        self.thinking = self._settings.thinking
         self._numbers = itertools.count()
-        # A generator's state would be copied by a fork, whose children would all draw the same.
-        seed = self.options.seed
-        self._seeds = random.SystemRandom() if seed is None else random.Random(seed)
-        self.thinking = find_thinking_marks(self.tokenizer, self.options)
 
     @cached_property
     def grammars(self) -> GrammarCompiler:
@@ -73,8 +58,8 @@ class InputProcessor:
 
         table = self.tokenizer.table
         pieces = table.text_pieces()
-        for marker, id_ in self._marker_ids.items():  # `Settings.masked_markers` bans them again.
-            pieces[id_] = marker.encode()
+        for marker, id_ in self._settings.marker_ids.items():
+            pieces[id_] = marker.encode()  # `Settings.masked_markers` bans them again.
         vocabulary = Vocabulary(pieces, drops_first_space=table.drops_first_space)
         return GrammarCompiler(vocabulary, self.options.guided_decoding_backend)
 
@@ -82,19 +67,6 @@ class InputProcessor:
         """End the processes that compile grammars, if any were started."""
         if "grammars" in vars(self):
             self.grammars.close()
-
-    @cached_property
-    def _marker_ids(self) -> dict[str, int]:
-        """The special tokens that some format of tool calls is written with, by their text."""
-        pieces, special = self.tokenizer.table.pieces, self.tokenizer.table.special
-        texts = {pieces[id_].decode(errors="replace"): id_ for id_ in special if id_ < len(pieces)}
-        return {text: id_ for text, id_ in texts.items() if text in MARKERS}
-
-    def _markers_of(self, guided: GuidedDecodingParams | None) -> frozenset[int]:
-        """The special tokens that a constraint on tool calls is written with."""
-        rules = constraint_of(guided).call_rules if guided else None
-        needed = rules.format.markers if rules else ()
-        return frozenset(self._marker_ids[text] for text in needed if text in self._marker_ids)
 
     def prepare(
         self,
@@ -126,10 +98,10 @@ class InputProcessor:
         if starts_text is None:
             starts_text = chat.opens_reply if chat else self.tokenizer.table.has_no_text(ids)
         max_tokens = self._max_tokens(len(ids), params)
-        settings = self._settings(ids, params, max_tokens)
+        settings = self._settings.build(ids, params, max_tokens)
         scores = None
         if params.prompt_logprobs is not None:
-            top_k = self._top_k("prompt_logprobs", params.prompt_logprobs, len(ids))
+            top_k = self._settings.top_k("prompt_logprobs", params.prompt_logprobs, len(ids))
             scores = PromptScores(
                 RowQuery.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
                 len(ids),
@@ -225,129 +197,3 @@ class InputProcessor:
             )
         check_volume(self.experts, params.n * positions)
         return self.experts
-
-    def _top_k(self, field: str, asked: int, positions: int) -> int:
-        if asked > self._vocab_size:
-            raise InvalidRequestError(
-                field, f"is {asked}, but the model has {self._vocab_size} tokens; -1 asks for all"
-            )
-        top_k = self._vocab_size if asked == -1 else asked
-        if top_k * positions > _MAX_LOGPROBS:
-            raise InvalidRequestError(
-                field,
-                f"asks for {top_k:,} values at each of {positions:,} tokens, "
-                f"and the limit is {_MAX_LOGPROBS:,} in all",
-            )
-        return top_k
-
-    def _settings(
-        self, prompt: tuple[int, ...], params: SamplingParams, max_tokens: int
-    ) -> Settings:
-        assert params.logprobs_mode
-        table = self.tokenizer.table
-        value = {
-            key: default if getattr(params, key) is None else getattr(params, key)
-            for key, default in self.defaults.sampling.items()
-        }
-        penalties = (value["repetition_penalty"], params.presence_penalty, params.frequency_penalty)
-        bias = params.logit_bias or {}
-        bias_ids = checks.token_ids("logit_bias", bias, table.size)
-        own_stops = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), table.size))
-        eos = {id_ for id_ in self.defaults.eos_ids if id_ < table.size} - own_stops
-        stops = own_stops if params.ignore_eos and not params.guided_decoding else own_stops | eos
-        if params.guided_decoding and not stops:
-            raise InvalidRequestError(
-                "guided_decoding", "needs a stop token, and the model has none; give stop_token_ids"
-            )
-        if params.enable_thinking and self.thinking.end is None:
-            raise InvalidRequestError(
-                "enable_thinking",
-                "the model has no </think> mark; name its own with the option reasoning_end",
-            )
-        observers = make_hooks("observers", params.observers or (), (Observer,), self.hooks)
-        if len({observer.name for observer in observers}) < len(observers):
-            raise InvalidRequestError(
-                "observers", "two have the same name, under which only one result would fit"
-            )
-        query = None
-        if params.logprobs is not None or params.entropy or observers:
-            top_k = self._top_k("logprobs", params.logprobs or 0, max_tokens * params.n)
-            query = RowQuery.in_mode(
-                params.logprobs_mode, value["temperature"], top_k, params.entropy or bool(observers)
-            )
-        markers = self._markers_of(params.guided_decoding)
-        return Settings(
-            vocab_size=self._vocab_size,
-            seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
-            temperature=value["temperature"],
-            min_p=value["min_p"],
-            top_k=value["top_k"] if 0 < value["top_k"] < table.size else 0,
-            top_p=value["top_p"],
-            penalties=None if penalties == (1, 0, 0) else penalties,
-            penalized_prompt_ids=np.unique(_array(prompt if penalties[0] != 1 else ())),
-            logit_bias=(_array(bias_ids), np.array([*bias.values()], np.float32)) if bias else None,
-            bad_words=self._bad_words(tuple(params.bad_words or ())),
-            stop_ids=frozenset(stops),
-            stop_array=_array(stops),
-            min_tokens=params.min_tokens,
-            ignored_eos=_array(eos if params.ignore_eos else ()),
-            query=query,
-            asks_processed=params.logprobs_mode.startswith("processed"),
-            thinking_marks=self.thinking,
-            first_phase=self.thinking.first_phase(prompt, table.special, params.enable_thinking),
-            processors=make_hooks(
-                "logits_processors",
-                params.logits_processors or (),
-                (Processor, RowProcessor),
-                self.hooks,
-            ),
-            observers=observers,
-            allowed_mask=self._allowed_mask(tuple(params.allowed_token_ids or ())),
-            text_markers=markers,
-            masked_markers=frozenset(self._marker_ids.values()) - markers,
-        )
-
-
-def _allowed_mask(table: TokenTable, allowed: tuple[int, ...]) -> Ints | None:
-    ids = _array(checks.token_ids("allowed_token_ids", allowed, table.size))
-    return bitmask.of(ids, len(table.pieces)) if allowed else None
-
-
-def _spell_bad_words(
-    tokenizer: Tokenizer, words: abc.Sequence[str]
-) -> dict[int, dict[tuple[int, ...], Ints]]:
-    """Each word as the tokenizer spells it, with and without a space in front."""
-    endings: dict[int, dict[tuple[int, ...], set[int]]] = {}
-    pieces = tokenizer.table.pieces
-    for word in words:
-        for ids in _spellings(tokenizer, word):
-            if not ids or max(ids) >= len(pieces):
-                raise InvalidRequestError("bad_words", f"{word!r} has no tokens in the model")
-            if len(ids) > _MAX_BAD_WORD_TOKENS:
-                raise InvalidRequestError(
-                    "bad_words", f"{word!r} has more than {_MAX_BAD_WORD_TOKENS} tokens"
-                )
-            if len(ids) > 1 and pieces[ids[0]] == b" ":
-                ids = ids[1:]
-            endings.setdefault(len(ids) - 1, {}).setdefault(ids[:-1], set()).add(ids[-1])
-    return {
-        length: {start: _array(last) for start, last in group.items()}
-        for length, group in endings.items()
-    }
-
-
-def _spellings(tokenizer: Tokenizer, word: str) -> abc.Iterator[tuple[int, ...]]:
-    def encode(text: str) -> tuple[int, ...]:
-        return tuple(tokenizer.encode(text, add_special_tokens=False))
-
-    bare = word.removeprefix(" ") or word
-    yield encode(bare)
-    yield encode(f" {word.removeprefix(' ')}")
-    if tokenizer.table.drops_first_space:  # It puts a space before any text, but not mid-text.
-        line, ids = encode("a\n"), encode(f"a\n{bare}")
-        if ids[: len(line)] == line and ids != line:
-            yield ids[len(line) :]
-
-
-def _array(ids: abc.Iterable[int]) -> Ints:
-    return np.array([*ids], np.int32)
