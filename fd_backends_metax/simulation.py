@@ -10,7 +10,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from unittest import mock
+from types import ModuleType
 
 from fd_backends.contract import BackendUnavailableError
 
@@ -30,10 +30,21 @@ def load_simulated_device() -> None:
         raise ImportError("it is not installed")
     with tempfile.TemporaryDirectory() as folder:
         _build(Path(spec.origin).with_name("include"), Path(folder, "libsimulated_metax.so"))
-        with mock.patch.dict(os.environ, CUSTOM_DEVICE_ROOT=folder):
-            paddle = importlib.import_module("paddle")
+        paddle = _import_paddle(custom_device_root=folder)
     # A strided view needs a kernel on its own device to become contiguous again.
     paddle.set_flags({"FLAGS_use_stride_kernel": False})
+
+
+def _import_paddle(custom_device_root: str) -> ModuleType:
+    """The environment is restored, since child processes must not inherit the temporary folder."""
+    environment = os.environ.copy()
+    os.environ["CUSTOM_DEVICE_ROOT"] = custom_device_root
+    try:
+        return importlib.import_module("paddle")
+    finally:
+        for name in os.environ.keys() - environment.keys():
+            del os.environ[name]
+        os.environ.update(environment)
 
 
 def _build(headers: Path, library: Path) -> None:

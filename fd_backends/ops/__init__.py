@@ -1,8 +1,8 @@
 """Portable `Ops` to subclass. Each loads its framework when it is first named.
 
-Each framework has a folder with the same layout: `portable.py` holds its `Ops` class, and
-`attention.py` and `sampling.py` hold the two long algorithms. Where the framework can run on
-several devices, `ranks.py` connects their processes.
+Each framework has a folder. `portable` holds its `Ops` class, and `attention.py` and `sampling.py`
+hold the two long algorithms. Where the framework can run on several devices, `ranks.py` connects
+their processes. Paddle's folder also has the kernels of its device builds.
 """
 
 from __future__ import annotations

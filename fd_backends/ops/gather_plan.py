@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -36,7 +36,14 @@ class GatherPlan(NamedTuple):
     """The rows, positions and slots of each `HostGroup`."""
 
 
-def slots_per_gather(ops: Ops, shape: CacheShape, max_bytes: int) -> int:
+class SizesBlocks(Protocol):
+    """Ops, as far as sizing a gather needs them."""
+
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        """Return the bytes of one block of one layer's cache."""
+
+
+def slots_per_gather(ops: SizesBlocks, shape: CacheShape, max_bytes: int) -> int:
     """Return how many slots of one layer's cache fit into a gather of `max_bytes`."""
     return max_bytes * shape.block_size // ops.cache_block_bytes(shape)
 

@@ -119,6 +119,23 @@ def test_limits_on_a_matrix_and_a_kernel_that_declines():
     assert (usage.calls, usage.fallbacks) == (1, 3)
 
 
+def test_a_part_of_an_op_falls_back_on_the_method_that_it_names():
+    class Mine(NumpyOps):
+        def gated_silu(self, gate_up):
+            return self.part(gate_up)
+
+        @kernel("mine", Limits(max_rows=2), op="gated_silu", falls_back_on=NumpyOps.gated_silu)
+        def part(self, gate_up):
+            return NumpyOps.gated_silu(self, gate_up)
+
+    ops = Mine()
+    for rows in (2, 3, 4):
+        x = np.ones((rows, 16), np.float32)
+        assert np.array_equal(ops.gated_silu(x), NumpyOps().gated_silu(x))
+    [usage] = kernels_of(ops).usage()
+    assert (usage.given_up, usage.calls, usage.fallbacks) == ("", 1, 2)
+
+
 def test_a_fallback_that_cannot_read_the_cache_is_an_error():
     class OwnLayout(paged_vendor.Paged):
         def allocate_cache(self, shape, num_blocks):

@@ -17,6 +17,7 @@ from fd_backends.contract import (
     Weight,
 )
 from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
+from fd_backends.ops.gather_plan import slots_per_gather
 from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
 from fd_backends.ops.paddle.fused.attention.flash import FLASH_LIMITS, FlashAttention, with_scale
 from fd_backends.ops.paddle.fused.attention.split_cache import Heads, SplitAttention, SplitCache
@@ -26,7 +27,6 @@ from fd_backends.ops.paddle.fused.calls import ChipCalls
 from fd_backends.ops.paddle.fused.graphs import PaddleGraphs
 from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
 from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel, WeightOnlyProducts
-from fd_backends.ops.paddle.portable.attention import slots_in
 from fd_backends.runner.decode_graphs import MAX_ROWS
 
 _DECODE: Final = "flash_attn_unpadded for decoding"
@@ -191,7 +191,7 @@ class FlashPaddleOps(FusedPaddleOps):
         *,
         causal: bool,
     ) -> Tensor:
-        max_slots = slots_in(self.flash_gather_bytes, self, part.facts.shape)
+        max_slots = slots_per_gather(self, part.facts.shape, self.flash_gather_bytes)
         return self._flash_attention.attend(
             queries, cache, part, options, max_slots=max_slots, causal=causal
         )
@@ -215,9 +215,9 @@ class FlashPaddleOps(FusedPaddleOps):
         if any(table.uses(name, facts) for name in self._paged_kernels):
             return padded  # It gathers nothing, so one graph serves any sum of lengths.
         if table.uses(_DECODE, facts):
-            fits = slots <= slots_in(self.flash_gather_bytes, self, facts.shape)
+            fits = slots <= slots_per_gather(self, facts.shape, self.flash_gather_bytes)
             return min(slots, padded) if fits else None
-        return padded if padded <= slots_in(self.gather_bytes, self, facts.shape) else None
+        return padded if padded <= slots_per_gather(self, facts.shape, self.gather_bytes) else None
 
     @cached_property
     def _paged_kernels(self) -> list[str]:

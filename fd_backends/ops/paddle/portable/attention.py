@@ -10,7 +10,7 @@ from typing import Any, Final, NamedTuple, Protocol
 import paddle
 
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, Ints, Tensor
-from fd_backends.ops.gather_plan import gather_groups, group_arrays
+from fd_backends.ops.gather_plan import SizesBlocks, gather_groups, group_arrays, slots_per_gather
 
 _UNSEEN: Final = -1e30  # Finite: not every device's softmax is known to take -inf.
 
@@ -36,7 +36,7 @@ class Plan(NamedTuple):
     groups: list[Group]
 
 
-class CacheOps(Protocol):
+class CacheOps(SizesBlocks, Protocol):
     """What attention asks of its ops. It asks at each call, so a subclass may change any."""
 
     dtype: Any
@@ -45,16 +45,8 @@ class CacheOps(Protocol):
     def upload(self, arrays: Sequence[Ints]) -> list[Tensor]:
         """Copy arrays to the device."""
 
-    def cache_block_bytes(self, shape: CacheShape) -> int:
-        """Return the bytes of one block of one layer's cache."""
-
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         """Do `cache[slots] = rows`, in place."""
-
-
-def slots_in(max_bytes: int, ops: CacheOps, shape: CacheShape) -> int:
-    """Return how many slots of one layer's cache fit into a gather of `max_bytes`."""
-    return max_bytes * shape.block_size // ops.cache_block_bytes(shape)
 
 
 def groups_of(tensors: Sequence[Tensor]) -> list[Group]:
@@ -79,7 +71,7 @@ class JoinedAttention:
     def plan(self, layout: BatchLayout, shape: CacheShape) -> Plan:
         """Cut a step into groups that each fit one gather, and upload their index arrays."""
         ops, size = self._ops, shape.block_size
-        max_slots = slots_in(ops.gather_bytes, ops, shape)
+        max_slots = slots_per_gather(ops, shape, ops.gather_bytes)
         groups = gather_groups(layout, size, max_slots, sys.maxsize, padded=True)
         grouped = group_arrays([*groups], lambda slots: slots + size)
         written_slots, places, *tensors = ops.upload([layout.slot_mapping + size, *grouped])

@@ -11,7 +11,6 @@ import ctypes
 import os
 import socket
 from typing import Final
-from unittest import mock
 
 import paddle
 
@@ -36,8 +35,11 @@ def connect(rank: Rank) -> None:
     """
     if rank.index == 0:
         _serve(rank)
-    with mock.patch.dict(os.environ, PADDLE_TRAINER_ID="1"):
+    os.environ["PADDLE_TRAINER_ID"] = "1"  # As rank 0, Paddle would start a server of its own.
+    try:
         paddle.base.core.create_or_get_global_tcp_store()
+    finally:
+        os.environ["PADDLE_TRAINER_ID"] = str(rank.index)
 
 
 def _serve(rank: Rank) -> None:

@@ -11,6 +11,7 @@ import paddle
 
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, Tensor
 from fd_backends.kernels import StepFacts
+from fd_backends.ops.gather_plan import slots_per_gather
 from fd_backends.ops.paddle.fused.attention.step_parts import (
     Kind,
     StepPart,
@@ -19,7 +20,7 @@ from fd_backends.ops.paddle.fused.attention.step_parts import (
     kinds_of,
     layout_of,
 )
-from fd_backends.ops.paddle.portable.attention import CacheOps, attend_densely, groups_of, slots_in
+from fd_backends.ops.paddle.portable.attention import CacheOps, attend_densely, groups_of
 
 
 class Heads(NamedTuple):
@@ -166,7 +167,7 @@ class SplitAttention:
     ) -> Tensor:
         """Attend for a part of any kind with dense products. Every kernel falls back on this."""
         max_bytes, attended = self._ops.gather_bytes, []
-        max_slots = slots_in(max_bytes, self._ops, part.facts.shape)
+        max_slots = slots_per_gather(self._ops, part.facts.shape, max_bytes)
         places, *tensors = part.uploaded(dense_arrays, max_slots, self._heads_first)
         for group in groups_of(tensors):
             keys, values = cache.gather_rows(group.slots, options)
