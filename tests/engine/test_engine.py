@@ -16,7 +16,7 @@ from fd_backends import (
     SamplingParams,
 )
 from fd_backends.contract import FreeMemory
-from fd_backends.engine.scheduling.block_pool import BlockPool
+from fd_backends.engine.cache.block_pool import BlockPool
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.runner import OpsRunner
 from tests.scripted import Says, drain, say

@@ -9,12 +9,12 @@ from collections.abc import Collection, Hashable
 from typing import Literal
 
 from fd_backends.contract import ExpertLayers
+from fd_backends.engine.cache.block_pool import BlockPool
+from fd_backends.engine.cache.prefix_cache import PrefixCache
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import FinishReason, SampleError
 from fd_backends.engine.outputs.routed_experts import CachedRoutes
-from fd_backends.engine.scheduling.block_pool import BlockPool
 from fd_backends.engine.scheduling.fair_share import FairShare, WaitingQueue
-from fd_backends.engine.scheduling.prefix_cache import PrefixCache
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk, StepOutput, Verification
 from fd_backends.sampling.hook_calls import HookError

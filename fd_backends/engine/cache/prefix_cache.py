@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from fd_backends.engine.scheduling.block_pool import BlockPool
+from fd_backends.engine.cache.block_pool import BlockPool
 from fd_backends.engine.scheduling.sequence import Sequence
 
 
