@@ -68,9 +68,7 @@ class Engine:
         self.tokenizer = started.inputs.tokenizer
         """Encodes, decodes and renders chats as the engine does."""
         self._inputs = started.inputs
-        self._scheduler = Scheduler(
-            self.options, started.num_blocks, started.spare_blocks, started.inputs.experts
-        )
+        self._scheduler = Scheduler(self.options, started.cache)
         self._executor = Executor(
             self.runner, self._scheduler, self.options, self.tokenizer.table, started.speculator
         )
@@ -145,11 +143,12 @@ class Engine:
     def stats(self) -> EngineStats:
         """How many sequences run and wait, and how full the cache is."""
         scheduler = self._scheduler
+        pool, groups = scheduler.cache.pool, len(scheduler.cache.size.windows)
         return EngineStats(
             num_running=len(scheduler.running),
             num_waiting=len(scheduler.waiting) + self._requests.num_held,
-            num_blocks=scheduler.pool.num_blocks,
-            num_free_blocks=scheduler.pool.num_free,
+            num_blocks=pool.num_blocks // groups,
+            num_free_blocks=pool.num_free // groups,
             num_preemptions=scheduler.num_preemptions,
             num_drafted_tokens=scheduler.num_drafted_tokens,
             num_accepted_tokens=scheduler.num_accepted_tokens,

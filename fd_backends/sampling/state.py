@@ -84,7 +84,7 @@ class SamplingState:
         self.guide: Guide | None = None
         self.token_beside_grammar: int | None = None
         """The opening mark's next token, if the present mask allows it and the grammar does not."""
-        self.distrusts_logits = False
+        self.may_inherit_nan = False
         """Whether NaN in its logits could be another's fault, and so must not reach its hooks."""
         self._new_guide: Callable[[bool], Guide] | None = None
         self.needs_row = any(isinstance(hook, RowProcessor) for hook in settings.processors)
@@ -155,7 +155,7 @@ class SamplingState:
         if row is None and settings.logit_bias:
             edits.biases.append(settings.logit_bias)
         if self._processors and not (
-            self.distrusts_logits and row is not None and np.isnan(row).any()
+            self.may_inherit_nan and row is not None and np.isnan(row).any()
         ):
             self._run_processors(edits, row)
         if settings.bad_words:

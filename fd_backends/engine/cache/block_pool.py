@@ -17,11 +17,13 @@ class BlockPool:
 
     def __init__(self, num_blocks: int, spare_blocks: int | None = None) -> None:
         self.num_blocks = num_blocks
+        self.filled_by_drafter: set[int] = set()
+        """The full blocks whose tokens a draft model has computed too, in its own cache."""
         self._spare = num_blocks if spare_blocks is None else spare_blocks
         self._holders: dict[int, int] = {}
         self._empty: list[int] = []
         self._evictable: OrderedDict[int, None] = OrderedDict()
-        self._touched = self._most_held = 0
+        self._touched = self._peak_held = 0
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
         self._scores: dict[int, BlockScores] = {}
@@ -37,10 +39,10 @@ class BlockPool:
 
     def allocate(self) -> int:
         """Take a free block. If it must evict a prefix, it evicts the least recently used."""
-        self._most_held = max(self._most_held, len(self._holders) + 1)
+        self._peak_held = max(self._peak_held, len(self._holders) + 1)
         if self._empty:
             block = self._empty.pop()
-        elif self._touched < min(self.num_blocks, self._most_held + self._spare):
+        elif self._touched < min(self.num_blocks, self._peak_held + self._spare):
             block = self._touched
             self._touched += 1
         else:
@@ -48,6 +50,7 @@ class BlockPool:
             del self._by_hash[self._hashes.pop(block)]
             self._scores.pop(block, None)
         self._holders[block] = 1
+        self.filled_by_drafter.discard(block)
         return block
 
     def hold(self, block: int) -> None:

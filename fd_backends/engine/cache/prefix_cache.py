@@ -3,59 +3,104 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
+from typing import NamedTuple
 
 from fd_backends.engine.cache.block_pool import BlockPool
+from fd_backends.engine.cache.size import CacheSize
 from fd_backends.engine.scheduling.sequence import Sequence
 
 
+class PrefixHit(NamedTuple):
+    """What a waiting sequence can take from the prefix cache, until the next allocation."""
+
+    start: int
+    """The first row to compute."""
+    num_blocks: int
+    """The length of the prefix in blocks. Rows in it run without writing to the cache."""
+    blocks: list[list[int]]
+    """For each cache group, as many of the prefix's last blocks as its window needs."""
+
+
 class PrefixCache:
-    """Finds the cached blocks that a sequence can start from, and adds new ones."""
+    """Finds the cached blocks that a sequence can start from, and adds new ones.
 
-    def __init__(self, pool: BlockPool, block_size: int) -> None:
-        self._pool = pool
-        self._size = block_size
+    Each cache group's blocks are cached, and evicted, on their own. Prompt scores and routed
+    experts lie with those of the first group.
+    """
 
-    def match(self, sequence: Sequence) -> tuple[list[int], int]:
-        """Return the cached blocks that the sequence starts with, and the first row to compute.
+    def __init__(self, pool: BlockPool, size: CacheSize) -> None:
+        self._pool, self._cache_size, self._size = pool, size, size.block_size
+        self._suffixes = [b"%d" % group if group else b"" for group in range(len(size.windows))]
 
-        Cached scores are copied into the sequence. Rows whose scores are missing run again, as does
-        the row that draws, without writing to the cache.
-        """
-        blocks: list[int] = []
-        scores = sequence.prompt_scores
-        for index in range(0 if sequence.suspects else sequence.length // self._size):
-            if (block := self._pool.find(sequence.prefix_hash(index, self._size))) is None:
+    def _find(self, sequence: Sequence, index: int, group: int) -> int | None:
+        return self._pool.find(sequence.prefix_hash(index, self._size) + self._suffixes[group])
+
+    def run_of_blocks(self, sequence: Sequence, indices: range, group: int = 0) -> list[int]:
+        """The cached blocks for some entries of a sequence's table, up to the first gap."""
+        blocks = []
+        for index in indices:
+            if (block := self._find(sequence, index, group)) is None:
                 break
             blocks.append(block)
-            cached = self._pool.scores(block)
-            if scores and cached and cached.query.answers(scores.query) and not scores.complete:
-                scores.write(index * self._size, cached.scores)
-        start = min(len(blocks) * self._size, sequence.length - 1)
-        return blocks, min(start, scores.filled - 1) if scores and not scores.complete else start
+        return blocks
+
+    def match(self, sequence: Sequence) -> PrefixHit:
+        """Find the longest prefix for which every cache group has the blocks that it needs.
+
+        Cached scores are copied into the sequence. Rows whose scores are missing run again, as does
+        the row that draws.
+        """
+        size, windows = self._size, self._cache_size.windows
+        count = 0 if sequence.num_nan_blocks else sequence.length // size
+        leading, last_row = self.run_of_blocks(sequence, range(count)), sequence.length - 1
+        if (scores := sequence.prompt_scores) and not scores.complete:
+            for index, block in enumerate(leading):
+                if (cached := self._pool.scores(block)) and cached.query.answers(scores.query):
+                    scores.write(index * size, cached.scores)
+            last_row = last_row if scores.complete else scores.filled - 1
+        if windows == (None,):
+            return PrefixHit(min(len(leading) * size, last_row), len(leading), [leading])
+        count = min(count, last_row // size + 1)  # Blocks far ahead of a window might not fit.
+        if windows[0] is None:
+            count = min(count, len(leading))
+        elif sequence.routes:
+            count = min(count, max(len(leading), sequence.routes.length // size))
+        return self._longest_hit(sequence, count, last_row)
+
+    def _longest_hit(self, sequence: Sequence, count: int, last_row: int) -> PrefixHit:
+        """Cut a prefix of `count` blocks at a block that some group lacks, until none does."""
+        while True:
+            start, found = min(count * self._size, last_row), []
+            for group, window in enumerate(self._cache_size.windows):
+                first = self._cache_size.first_needed(window, min(start + 1, count * self._size))
+                found.append(blocks := self.run_of_blocks(sequence, range(first, count), group))
+                if first + len(blocks) < count:
+                    count = first + len(blocks)
+                    break
+            else:
+                return PrefixHit(start, count, found)
 
     def coming(self, running: Iterable[Sequence]) -> dict[bytes, Sequence]:
         """The prompt blocks that these sequences will add to the cache."""
         return {
             sequence.prefix_hash(index, self._size): sequence
             for sequence in running
-            if not sequence.suspects
+            if not sequence.num_nan_blocks
             for index in range(
-                sequence.num_published_blocks,
+                sequence.allocation.num_committed_blocks,
                 min(len(sequence.prompt), sequence.num_needed) // self._size,
             )
         }
 
-    def is_coming(
-        self, sequence: Sequence, matched: list[int], coming: dict[bytes, Sequence]
-    ) -> bool:
+    def is_coming(self, sequence: Sequence, hit: PrefixHit, coming: dict[bytes, Sequence]) -> bool:
         """Whether the first block that the sequence lacks is worth waiting for."""
         scores = (
             sequence.prompt_scores
             if sequence.prompt_scores and not sequence.prompt_scores.complete
             else None
         )
-        index = min(len(matched), scores.filled // self._size) if scores else len(matched)
-        if not coming or sequence.suspects or index >= sequence.length // self._size:
+        index = min(hit.num_blocks, scores.filled // self._size) if scores else hit.num_blocks
+        if not coming or sequence.num_nan_blocks or index >= sequence.length // self._size:
             return False
         leader = coming.get(sequence.prefix_hash(index, self._size))
         if leader is None or scores is None:
@@ -68,27 +113,30 @@ class PrefixCache:
 
     def publish(self, sequence: Sequence, indices: range) -> None:
         """Offer some of a sequence's full blocks, and their prompt scores, to later sequences."""
-        size, prompt_scores = self._size, sequence.prompt_scores
-        for index in indices:
-            scores = (
-                prompt_scores.for_block(index * size, (index + 1) * size) if prompt_scores else None
-            )
-            self._pool.remember(sequence.blocks[index], sequence.prefix_hash(index, size), scores)
+        size, prompt_scores, allocation = self._size, sequence.prompt_scores, sequence.allocation
+        for group, table in enumerate(allocation.tables):
+            for index in range(max(indices.start, allocation.firsts[group]), indices.stop):
+                scores = None
+                if prompt_scores and group == 0:
+                    scores = prompt_scores.for_block(index * size, (index + 1) * size)
+                key = sequence.prefix_hash(index, size) + self._suffixes[group]
+                self._pool.remember(table[index], key, scores)
 
     # Attention multiplies a masked value by zero, and zero times NaN is NaN. So a token that
     # overflows also spoils the positions before it, which other sequences may share.
 
     def withdraw(self, sequence: Sequence) -> None:
         """Take the blocks that a sequence wrote out of the cache, since its logits were NaN."""
-        for block in sequence.blocks[sequence.num_borrowed_blocks :]:
-            self._pool.forget(block)
-
-    def borrowed_keys(self, sequence: Sequence) -> list[bytes]:
-        """The keys of the blocks that a sequence took from the cache."""
-        return [sequence.prefix_hash(at, self._size) for at in range(sequence.num_borrowed_blocks)]
-
-    def evict(self, keys: Iterable[bytes]) -> None:
-        """Take the blocks with these keys out of the cache."""
-        for key in keys:
-            if (block := self._pool.find(key)) is not None:
+        allocation = sequence.allocation
+        for blocks in allocation.held(allocation.num_borrowed_blocks):
+            for block in blocks:
                 self._pool.forget(block)
+        left_behind = range(allocation.num_borrowed_blocks, max(allocation.firsts, default=0))
+        self.evict(sequence, left_behind)
+
+    def evict(self, sequence: Sequence, indices: range) -> None:
+        """Take some blocks of a sequence's tokens out of the cache, whoever wrote them."""
+        for group in range(len(self._suffixes)):
+            for index in indices:
+                if (block := self._find(sequence, index, group)) is not None:
+                    self._pool.forget(block)

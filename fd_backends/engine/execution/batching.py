@@ -66,13 +66,13 @@ def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: 
     sequences = [chunk.sequence for chunk in chunks]
     firsts, ends = ints([c.start for c in chunks]), ints([c.end for c in chunks])
     drafts = [chunk.drafts for chunk in chunks]
-    layout = lay_out(
-        firsts,
-        ends + ints(map(len, drafts)) if any(drafts) else ends,
-        ints([sequence.num_written for sequence in sequences]),
-        [sequence.blocks for sequence in sequences],
-        block_size,
-    )
+    allocations = [chunk.allocation for chunk in chunks]
+    lengths = ends + ints(map(len, drafts)) if any(drafts) else ends
+    written = ints([one.num_written for one in allocations])
+    layout, *other_layouts = [
+        lay_out(firsts, lengths, written, [one.tables[group] for one in allocations], block_size)
+        for group in range(len(allocations[0].tables))
+    ]
     starts, known = layout.query_starts, ints([sequence.length for sequence in sequences])
     tokens = np.zeros(starts[-1], np.int32)
     for number in np.flatnonzero(firsts < known).tolist():
@@ -90,6 +90,7 @@ def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: 
     return StepBatch(
         token_ids=tokens,
         layout=layout,
+        other_layouts=tuple(other_layouts),
         sample_rows=sample_rows,
         score_spans=tuple(_span(chunks[n], first, starts.item(n)) for n, first in scored),
         carried=CarriedTokens(rows=last_rows[carries], sources=sources) if len(sources) else None,

@@ -25,6 +25,7 @@ from fd_backends.engine.outputs.results import SampleError
 from fd_backends.engine.scheduling.scheduler import Scheduler
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk, StepOutput, Verification
+from fd_backends.engine.scheduling.updater import SequenceUpdater
 from fd_backends.engine.speculation.draft import Draft
 from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.guided.masks.filling import MaskFiller
@@ -82,6 +83,7 @@ class Executor:
     ) -> None:
         self._runner = runner
         self._scheduler = scheduler
+        self._updater = SequenceUpdater(scheduler)
         self._options = options
         self._table = table
         self._speculator = speculator
@@ -117,7 +119,7 @@ class Executor:
             self._collect()
         if not (chunks := self._scheduler.schedule()):
             return overlapping
-        drafts = speculator.draft(chunks, self._scheduler)
+        drafts = speculator.draft(chunks, self._scheduler.cache)
         self._sample(self._forward(chunks, {draft.sequence: draft for draft in drafts}))
         self._collect()
         speculator.learn(drafts)
@@ -173,7 +175,7 @@ class Executor:
     def _collect(self) -> None:
         step = self._in_flight.pop(0)
         output = self._output_of(step, self._runner.collect(step.handle))
-        if restarted := self._scheduler.update(output):
+        if restarted := self._updater.update(output):
             for later in self._in_flight:
                 later.sampled = [None if one in restarted else one for one in later.sampled]
                 later.scored = [(None if one in restarted else one, at) for one, at in later.scored]
@@ -238,7 +240,7 @@ class Executor:
                 self._fail_grammar(sequence, guide)
             else:  # It sits out, so that one slow grammar delays nobody else.
                 self._late[sequence] = guide
-                if rows[number] not in step.drafts:  # `Scheduler.update` undoes those.
+                if rows[number] not in step.drafts:  # The updater undoes those.
                     self._scheduler.undo_draw(sequence)
                 step.sampled[rows[number]] = None
         return TokenMasks(rows=np.array(rows, np.int32), words=words)

@@ -52,7 +52,7 @@ class SleepState:
     def idle_seconds(self) -> float | None:
         """After how long without work a new cache would free memory. None if it never would."""
         started = self._started
-        grows = started.spare_blocks is not None
+        grows = started.cache.size.spare_blocks is not None
         if not grows or Feature.WEIGHT_UPDATE not in started.backend.capabilities.features:
             return None
         return _PREFIX_SECONDS if started.options.enable_prefix_caching else _REST_SECONDS
@@ -108,7 +108,7 @@ class SleepState:
         if self._weights == "device" and not (self._has_cache or self._asleep):
             try:
                 for runner in self._runners:
-                    runner.allocate_cache(self._started.num_blocks)
+                    runner.allocate_cache(self._started.cache.size.num_blocks)
                     runner.warm_up()
             except Exception:
                 for runner in self._runners:

@@ -15,6 +15,7 @@ from fd_backends.contract import (
     ModelRunner,
     ModelSpec,
 )
+from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.lifecycle import runner_limits
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.options import EngineOptions
@@ -108,6 +109,7 @@ def start_speculator(
     options: EngineOptions,
     runner: ModelRunner[Any],
     draft: DraftModel | None,
+    cache: CacheManager,
     table: TokenTable,
     sampled_rows: int,
 ) -> Speculator:
@@ -120,6 +122,7 @@ def start_speculator(
         vocab_limit=table.size,
         block_size=options.block_size,
         num_blocks=options.num_blocks,
+        num_cache_groups=len(cache.size.windows),
         max_rows=min(sampled_rows, max_rows),
         rows_per_sequence=min(config.num_speculative_tokens + 1, options.max_model_len),
     )
@@ -129,7 +132,7 @@ def start_speculator(
         drafter = ModelDrafter(
             draft.runner,
             draft.info,
-            block_size=options.block_size,
+            cache,
             max_rows=max_rows,
             max_sampled_rows=sampled_rows,
             vocab_limit=table.size,

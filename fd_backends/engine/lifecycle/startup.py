@@ -9,29 +9,25 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Final, cast, get_args
-
-from rich.filesize import decimal
+from typing import Any, cast, get_args
 
 from fd_backends.contract import (
     Backend,
-    ConfigError,
     Feature,
-    FreeMemory,
     ModelError,
-    ModelInfo,
     ModelRunner,
     ModelSpec,
     Probe,
     QuantizationMode,
-    RunnerLimits,
     RunnerOptions,
     UnsupportedError,
 )
 from fd_backends.distributed.sharded import create_runner
+from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.inputs.model_defaults import read_defaults
 from fd_backends.engine.inputs.processor import InputProcessor
 from fd_backends.engine.lifecycle import runner_limits
+from fd_backends.engine.lifecycle.cache_sizing import describe_cache, max_cache_groups, size_cache
 from fd_backends.engine.lifecycle.loading import chosen_tokenizer, load_weights
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.lifecycle.speculation import DraftModel, max_sampled_rows, start_speculator
@@ -51,13 +47,6 @@ from fd_backends.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
 
-# The share of free memory that a cache may take. Host memory has other users.
-_DEVICE_SHARE: Final = 0.9
-_HOST_SHARE: Final = 0.5
-_EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
-_PREFIX_SHARE: Final = 0.125  # Of a cache in host memory, for prefixes that nothing is using.
-_CACHED_CONTEXTS: Final = 64  # Even if few sequences run at once, this many chats may take turns.
-
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Started:
@@ -70,8 +59,7 @@ class Started:
     backend: Backend
     device: str
     vocab_size: int
-    num_blocks: int
-    spare_blocks: int | None
+    cache: CacheManager
     speculator: Speculator | None
     draft_runner: ModelRunner[Any] | None
     base: BaseCheckpoint | None
@@ -86,7 +74,8 @@ def start(
 ) -> Started:
     """Choose the backend, load the model, and size and warm up the cache.
 
-    `make_runner` takes the place of the backend's `create_runner`, for the workbench.
+    `make_runner` takes the place of the backend's `create_runner`, for the workbench. That lays out
+    its own steps, with one block table.
     """
     plugins = plugins or discover()
     for failure in plugins.failures:
@@ -94,8 +83,8 @@ def start(
     backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
     _check_dtype(options.dtype, backend, plugins)
     options = _fit_to_backend(options, backend, found)
-    assert options.block_size
-    block_size = options.block_size
+    assert options.max_num_batched_tokens
+    max_rows, limits = options.max_num_batched_tokens, backend.capabilities.limits
     files = ModelFiles(model, options.revision)
     config = files.config(options.hf_overrides)
     options = _without_checkpoint_format(options, config)
@@ -104,6 +93,7 @@ def start(
         config,
         only_stop_ids=options.generation_config == "vllm",
     )
+    one_table = make_runner is not None
     make_runner = make_runner or partial(create_runner, ranks=options.tensor_parallel_size)
     asked = options.speculative_config
     speculation = None if asked is None else read_speculative_config(asked)
@@ -127,14 +117,21 @@ def start(
             draft = DraftModel(speculation, draft_runner)
             draft.check_tokenizer(str(model), loaded, config)
             _check_model(draft.config, draft.quantization, draft_runner, backend)
-        spec = _spec(files.folder, config, options, sampled_rows, on_progress)
+        groups = 1 if one_table else max_cache_groups(limits, has_draft_model=draft is not None)
+        spec = _spec(files.folder, config, options, sampled_rows, groups, on_progress)
         info, base = load_weights(files, runner, spec, options)
         info = runner_limits.with_context_limit(info, backend)
         models = [(runner, info)]
         if draft:
             draft.load(spec, info, backend)
             models.append((draft.runner, draft.info))
-        num_blocks, spare_blocks = _size_cache(models, options, backend.capabilities.limits)
+        size = size_cache(models, options, limits)
+        cache = CacheManager(
+            size,
+            max_rows=max_rows,
+            caches_prefixes=options.enable_prefix_caching,
+            experts=info.experts,
+        )
         inputs = InputProcessor(
             options=options,
             tokenizer=Tokenizer(
@@ -143,30 +140,32 @@ def start(
             defaults=defaults,
             hooks=plugins.sampling_hooks,
             max_model_len=info.max_model_len,
-            cache_slots=(num_blocks - _blocks_left_for_others(num_blocks, options)) * block_size,
+            cache_slots=size.max_positions(info.max_model_len),
             experts=info.experts,
         )
         for loaded_runner, _ in models:
-            loaded_runner.allocate_cache(num_blocks)
+            loaded_runner.allocate_cache(size.num_blocks)
             loaded_runner.warm_up()
         options = dataclasses.replace(
-            options, max_model_len=info.max_model_len, num_blocks=num_blocks
+            options,
+            max_model_len=info.max_model_len,
+            num_blocks=size.num_blocks // len(size.windows),
         )
         speculator = None
         if speculation:
             table = inputs.tokenizer.table
-            speculator = start_speculator(speculation, options, runner, draft, table, sampled_rows)
+            speculator = start_speculator(
+                speculation, options, runner, draft, cache, table, sampled_rows
+            )
         on_failure.pop_all()
     device = found.devices[options.device] + (" (emulated)" if options.emulate else "")
-    cache_bytes = num_blocks * sum(one.block_bytes for _, one in models)
     logger.info(
-        "%s runs on the backend %s (%s) in %s, with a cache of %s tokens (%s)",
+        "%s runs on the backend %s (%s) in %s, with %s",
         model,
         options.backend,
         device,
         options.dtype,
-        f"{num_blocks * block_size:,}",
-        decimal(cache_bytes),
+        describe_cache(size, [one for _, one in models]),
     )
     return Started(
         runner=runner,
@@ -175,8 +174,7 @@ def start(
         backend=backend,
         device=device,
         vocab_size=info.vocab_size,
-        num_blocks=num_blocks,
-        spare_blocks=spare_blocks,
+        cache=cache,
         speculator=speculator,
         draft_runner=draft.runner if draft else None,
         base=base,
@@ -201,6 +199,7 @@ def _spec(
     config: Mapping[str, Any],
     options: EngineOptions,
     sampled_rows: int,
+    cache_groups: int,
     on_progress: Callable[[int, int], None] | None,
 ) -> ModelSpec:
     assert options.block_size and options.max_num_batched_tokens and options.max_num_seqs
@@ -213,6 +212,7 @@ def _spec(
         max_num_batched_tokens=options.max_num_batched_tokens,
         max_num_seqs=options.max_num_seqs,
         max_draft_rows=sampled_rows - options.max_num_seqs,
+        max_cache_groups=cache_groups,
         on_progress=on_progress,
         quantization=cast(QuantizationMode | None, options.quantization),
     )
@@ -310,76 +310,3 @@ def _check_model(
             "which does not round weights"
         )
     runner_limits.check_model(config, backend)
-
-
-def _room_for_cache(free: FreeMemory, used: list[int | None], options: EngineOptions) -> int:
-    """`used` has the memory that each of the engine's runners takes, if it tells."""
-    usual = int(free.num_bytes * (_HOST_SHARE if free.shared_with_host else _DEVICE_SHARE))
-    if (utilization := options.gpu_memory_utilization) is None:
-        return usual
-    if free.total_bytes is None:
-        raise UnsupportedError(
-            f"gpu_memory_utilization: the backend {options.backend!r} does not tell its total "
-            "memory; set num_blocks"
-        )
-    own = free.total_bytes - free.num_bytes if None in used else sum(filter(None, used))
-    room = max(0, int(utilization * free.total_bytes) - own)
-    if room > free.num_bytes:
-        logger.warning(
-            "gpu_memory_utilization=%g allows a cache of %s, but other programs leave only %s, so "
-            "the cache takes %s",
-            *(utilization, decimal(room), decimal(free.num_bytes), decimal(usual)),
-        )
-        return usual
-    return room
-
-
-def _asked_blocks(options: EngineOptions, block_bytes: int) -> int | None:
-    """As in vLLM, a number of blocks overrides a size, and either overrides the utilization."""
-    if options.num_blocks or not (size := options.kv_cache_memory_bytes):
-        return options.num_blocks
-    if not (num_blocks := size * options.tensor_parallel_size // block_bytes):
-        raise ConfigError(f"kv_cache_memory_bytes={size}, but one block takes {block_bytes:,}")
-    return num_blocks
-
-
-def _blocks_left_for_others(num_blocks: int, options: EngineOptions) -> int:
-    """No sequence may take these, so that a small request fits beside the longest legal one.
-
-    A cache whose size the user has set may be filled, since it may have been sized for one request.
-    """
-    assert options.block_size and options.max_num_batched_tokens
-    if options.num_blocks or options.kv_cache_memory_bytes:
-        return 0
-    return min(num_blocks // 8, -(-options.max_num_batched_tokens // options.block_size))
-
-
-def _size_cache(
-    models: list[tuple[ModelRunner[Any], ModelInfo]], options: EngineOptions, limits: RunnerLimits
-) -> tuple[int, int | None]:
-    """The main model comes first. A draft model has a block of its own for each of its blocks."""
-    assert options.block_size and options.max_num_seqs
-    memories = [runner.free_memory() for runner, _ in models]
-    free = min(memories, key=lambda one: one.num_bytes)
-    info = dataclasses.replace(models[0][1], block_bytes=sum(one.block_bytes for _, one in models))
-    fitting = free.num_bytes // info.block_bytes
-    if num_blocks := _asked_blocks(options, info.block_bytes):
-        if num_blocks > fitting:
-            option = "num_blocks" if options.num_blocks else "kv_cache_memory_bytes"
-            raise ConfigError(
-                f"{option}={getattr(options, option)}, but only {fitting} blocks of "
-                f"{info.block_bytes:,} bytes ({options.block_size} tokens) fit in free memory"
-            )
-        return min(num_blocks, (limits.max_cache_slots or 2**31 - 1) // options.block_size), None
-    room = _room_for_cache(free, [one.used_bytes for one in memories], options)
-    slots = _capped(_EMULATED_SLOTS if options.emulate else 2**31 - 1, limits.max_cache_slots)
-    if (num_blocks := min(room // info.block_bytes, slots // options.block_size)) == 0:
-        raise ConfigError(
-            f"the model leaves {room:,} bytes, too few for a cache; lower max_num_batched_tokens "
-            "or max_num_seqs, or raise gpu_memory_utilization"
-        )
-    if not free.shared_with_host:
-        return num_blocks, None
-    spare = int(room * _PREFIX_SHARE) // info.block_bytes
-    contexts = max(options.max_num_seqs, _CACHED_CONTEXTS if options.enable_prefix_caching else 0)
-    return min(num_blocks, contexts * -(-info.max_model_len // options.block_size)), spare

@@ -12,6 +12,7 @@ from collections.abc import Collection, Hashable, Iterator, Mapping
 from itertools import islice
 from typing import Final
 
+from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.scheduling.sequence import Sequence
 
 _SHARES: Final = 8  # With smaller shares, the samples of a prompt would seldom run together.
@@ -71,18 +72,18 @@ class WaitingQueue:
 class FairShare:
     """Chooses which waiting sequences get a place, and which running ones must make way."""
 
-    def __init__(self, max_seqs: int, max_rows: int, num_blocks: int, block_size: int) -> None:
-        self._max_seqs, self._max_rows, self._block_size = max_seqs, max_rows, block_size
+    def __init__(self, max_seqs: int, max_rows: int, cache: CacheManager) -> None:
+        self._max_seqs, self._max_rows, self._cache = max_seqs, max_rows, cache
         self._place_share = max(1, max_seqs // _SHARES)
-        self._block_share = max(1, num_blocks // _SHARES)
+        self._block_share = max(1, cache.size.num_blocks // _SHARES)
 
     def choose(
-        self, waiting: WaitingQueue, running: Collection[Sequence], free_blocks: int
+        self, waiting: WaitingQueue, running: Collection[Sequence]
     ) -> tuple[list[Sequence], list[Sequence]]:
         """Return the sequences to admit, in order, and those to preempt for them."""
         staying = dict.fromkeys(running)
         entering = self._give_places(waiting, staying)
-        entering = self._give_blocks(self._short_first(entering, waiting), staying, free_blocks)
+        entering = self._give_blocks(self._short_first(entering, waiting), staying)
         if len(staying) == len(running):
             return entering, []
         return entering, [one for one in running if one not in staying][::-1]
@@ -125,10 +126,11 @@ class FairShare:
         return [*passing, *(one for one in entering if one not in passing)]
 
     def _give_blocks(
-        self, entering: list[Sequence], staying: dict[Sequence, None], free_blocks: int
+        self, entering: list[Sequence], staying: dict[Sequence, None]
     ) -> list[Sequence]:
         """Take blocks from calls beyond their share, for the sequences that stay within theirs."""
-        needs = [-(-one.num_needed // self._block_size) for one in entering]
+        needs = [self._cache.blocks_to_admit(one) for one in entering]
+        free_blocks = self._cache.pool.num_free
         if sum(needs) <= free_blocks:
             return entering
         blocks, giving_way = _blocks_by_call(staying), set[Hashable]()
@@ -146,7 +148,7 @@ class FairShare:
 
 
 def _own_blocks(sequence: Sequence) -> int:
-    return len(sequence.blocks) - sequence.num_borrowed_blocks
+    return sequence.allocation.count_held(sequence.allocation.num_borrowed_blocks)
 
 
 def _blocks_by_call(running: Collection[Sequence]) -> Counter[Hashable]:

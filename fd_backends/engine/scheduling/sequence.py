@@ -1,4 +1,4 @@
-"""`Sequence`: one sample of a request, with its tokens, its status and its place in the cache."""
+"""`Sequence`: one sample of a request, with its tokens and its status."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from collections.abc import Hashable
 from concurrent.futures import Future
 from typing import Any, Literal
 
+from fd_backends.engine.cache.allocation import Allocation
 from fd_backends.engine.outputs.completion import CompletionBuilder, TokenLogprobs
 from fd_backends.engine.outputs.logprobs import PromptScores
 from fd_backends.engine.outputs.results import FinishReason, SampleError
@@ -35,8 +36,8 @@ Status = Literal["new", "compiling", "held", "waiting", "running", "finished"]
 class Sequence:
     """One sample of a request. It owns its tokens, and decides when it has finished.
 
-    Only the scheduler calls `append_token` and `finish`, and only the scheduler changes the
-    counters. `sampling` and `completion` follow the tokens, and own neither them nor the status.
+    Only the scheduler and its `SequenceUpdater` call `append_token` and `finish`.
+    `sampling` and `completion` follow the tokens, and own neither them nor the status.
     """
 
     def __init__(
@@ -85,26 +86,16 @@ class Sequence:
             index, params, table, settings.text_markers, first_space
         )
 
-        self.blocks = array("i")
+        self.allocation = Allocation()
+        """Its blocks, which belong to the cache manager."""
         self.max_computed = len(prompt) + max_tokens - 1
         """The most positions that it can need. The last token is never an input."""
         self.num_computed = 0
         """The positions that have been scheduled so far."""
-        self.num_written = 0
-        """Positions before this one are in the cache already, and run again without writing."""
-        self.num_published_blocks = 0
-        """How many of its blocks have been offered to the prefix cache."""
         self.num_cached_tokens = 0
         """The prompt tokens that the prefix cache spared it when it first ran."""
-        self.num_borrowed_blocks = 0
-        """How many of its first blocks it took from the prefix cache, and did not write."""
-        self.suspects: list[bytes] | None = None
-        """The keys of the cached blocks that it had borrowed when its logits came out as NaN.
-
-        It then runs again without the prefix cache, which shows whether they were the cause.
-        """
-        self.num_admissions = 0
-        """How often it has started to run. Each preemption adds one."""
+        self.num_nan_blocks = 0
+        """How many cached blocks at its start may hold NaN. It is then running without them."""
         self.num_pending = 0
         """The tokens that steps in flight are sampling for it."""
         self.pending_row = 0

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from msgspec import Struct
 
 from fd_backends.contract import Ints
+from fd_backends.engine.cache.allocation import Allocation
 from fd_backends.engine.outputs.completion import TokenLogprobs
 from fd_backends.engine.outputs.logprobs import HostScores
 from fd_backends.engine.outputs.results import SampleError
@@ -21,8 +22,8 @@ class Chunk(Struct, gc=False):
     end: int
     samples: bool
     """Whether its last row samples a token."""
-    admission: int
-    """The sequence's `num_admissions`. If that has changed, the chunk's blocks were given up."""
+    allocation: Allocation
+    """Its blocks. If the sequence has another allocation by now, they were given up."""
     source_row: int
     """If its last token is still being sampled, that token's row in the step before."""
     drafts: tuple[int, ...] = ()
@@ -41,7 +42,7 @@ class Verification(Struct, gc=False):
 
 @dataclass(slots=True)
 class StepOutput:
-    """All that one step has computed, for `Scheduler.update`."""
+    """All that one step has computed, for `SequenceUpdater.update`."""
 
     chunks: list[Chunk]
     sampled: list[Sequence | None]
@@ -57,4 +58,4 @@ class StepOutput:
     """Each with the position of the first token that it scores."""
     slots: Ints | None = None
     routed_experts: Ints | None = None
-    """For a model with experts, each row's slot in the cache and the ids of its experts."""
+    """For a model with experts, each row's slot in the first group, and the ids of its experts."""

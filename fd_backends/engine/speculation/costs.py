@@ -83,6 +83,7 @@ class TrialSteps:
     vocab_limit: int
     block_size: int
     num_blocks: int
+    num_cache_groups: int
     max_rows: int
     rows_per_sequence: int
 
@@ -106,10 +107,12 @@ class TrialSteps:
         lengths = ints(min(per_sequence, rows - row) for row in range(0, rows, per_sequence))
         each, zeros = -(-per_sequence // self.block_size), np.zeros_like(lengths)
         tables = [array("i", range(n * each, (n + 1) * each)) for n in range(len(lengths))]
+        layout = lay_out(zeros, lengths, zeros, tables, self.block_size)
         batch = StepBatch(
             # Distinct tokens go to distinct experts, as real ones do.
             token_ids=ints((row + 1) * 7919 % self.vocab_limit for row in range(rows)),
-            layout=lay_out(zeros, lengths, zeros, tables, self.block_size),
+            layout=layout,
+            other_layouts=(layout,) * (self.num_cache_groups - 1),
             sample_rows=np.arange(rows, dtype=np.int32),
         )
         runner, started = self.runner, time.perf_counter()

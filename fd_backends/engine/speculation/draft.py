@@ -54,9 +54,3 @@ class Drafter(ABC):
     def backlog(self, sequence: Sequence) -> int:
         """How many of a sequence's earlier tokens it must compute before it can guess."""
         return 0
-
-    def settle(self, sequence: Sequence) -> None:
-        """Forget a sequence's rejected tokens, once the step that verified them has ended."""
-
-    def reset(self) -> None:
-        """Forget what the KV cache holds."""

@@ -5,10 +5,8 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final, NamedTuple
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,6 +19,7 @@ from fd_backends.contract import (
     StepBatch,
     TokenMasks,
 )
+from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.execution.batching import ints, lay_out
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.speculation.draft import Draft, Drafter, Guess
@@ -31,15 +30,6 @@ from fd_backends.sampling.state import SamplingState
 
 _CONFIDENCE: Final = RowQuery(temperature=1, normalize=True, top_k=0, entropy=False)
 _CONFIDENCE_BANDS: Final = 5
-
-
-@dataclass(slots=True)
-class _Progress:
-    """How much of one sequence the draft model's KV cache holds."""
-
-    admission: int
-    num_computed: int = 0
-    num_full_blocks: int = 0
 
 
 class _Part(NamedTuple):
@@ -67,34 +57,25 @@ class ModelDrafter(Drafter):
         self,
         runner: ModelRunner[Any],
         info: ModelInfo,
+        cache: CacheManager,
         *,
-        block_size: int,
         max_rows: int,
         max_sampled_rows: int,
         vocab_limit: int,
     ) -> None:
-        self._runner, self._info = runner, info
-        self._block_size, self._max_rows, self._vocab_limit = block_size, max_rows, vocab_limit
+        self._runner, self._info, self._cache = runner, info, cache
+        self._block_size = cache.size.block_size
+        self._max_rows, self._vocab_limit = max_rows, vocab_limit
         self._max_sampled_rows = max_sampled_rows
-        self.reset()
-
-    def reset(self) -> None:
-        self._progress = WeakKeyDictionary[Sequence, _Progress]()
-        self._prefixes: dict[int, bytes] = {}
-        """The prefix whose end each full block holds in this cache, for sequences that share it."""
-
-    def settle(self, sequence: Sequence) -> None:
-        if progress := self._progress.get(sequence):
-            progress.num_computed = min(progress.num_computed, sequence.length - 1)
 
     def backlog(self, sequence: Sequence) -> int:
-        return max(0, sequence.length - 1 - self._num_computed(sequence))
+        return max(0, sequence.length - 1 - self._cache.match_for_drafter(sequence))
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         parts = self._schedule(drafts)
         guesses = self._run(parts) if parts else {}
         for part in parts:
-            self._note_computed(part.draft.sequence, part.end)
+            self._cache.commit_for_drafter(part.draft.sequence, part.end)
         return [guesses.get(draft) for draft in drafts]
 
     def _schedule(self, drafts: list[Draft]) -> list[_Part]:
@@ -103,37 +84,20 @@ class ModelDrafter(Drafter):
             _Part(draft, min(done, end - 1), end, done)
             for draft in drafts
             if (end := draft.sequence.length + len(draft.tokens)) <= self._info.max_model_len
-            for done in [self._num_computed(draft.sequence)]
+            for done in [self._cache.match_for_drafter(draft.sequence)]
         ]
         parts, budget, written, size = [], self._max_rows, set[int](), self._block_size
         for part in sorted(wanted, key=lambda part: part.end - part.start):
             end = min(part.end, part.start + budget)
-            blocks = part.draft.sequence.blocks[part.num_written // size : -(-end // size)]
+            allocation = part.draft.sequence.allocation
+            if (first := allocation.firsts[0]) and end < (first + 1) * size:
+                continue  # The block that stands in for those behind the window must be full.
+            blocks = allocation.tables[0][part.num_written // size : -(-end // size)]
             if budget and written.isdisjoint(blocks):  # A step has one writer for a shared block.
                 parts.append(part._replace(end=end))
                 budget -= end - part.start
                 written.update(blocks)
-        for block in written:
-            self._prefixes.pop(block, None)
         return parts
-
-    def _num_computed(self, sequence: Sequence) -> int:
-        """How many of its positions the cache holds, with the blocks that others have filled."""
-        progress, size = self._progress.get(sequence), self._block_size
-        if progress is None or progress.admission != sequence.num_admissions:
-            progress = self._progress[sequence] = _Progress(sequence.num_admissions)
-        for index in range(progress.num_full_blocks, sequence.length // size):
-            if self._prefixes.get(sequence.blocks[index]) != sequence.prefix_hash(index, size):
-                break
-            progress.num_full_blocks = index + 1
-        return max(progress.num_computed, progress.num_full_blocks * size)
-
-    def _note_computed(self, sequence: Sequence, end: int) -> None:
-        progress, size = self._progress[sequence], self._block_size
-        full = min(end, sequence.length) // size
-        for index in range(progress.num_full_blocks, full):
-            self._prefixes[sequence.blocks[index]] = sequence.prefix_hash(index, size)
-        progress.num_computed, progress.num_full_blocks = end, full
 
     def _run(self, parts: list[_Part]) -> dict[Draft, Guess]:
         batch = self._batch(parts)
@@ -165,7 +129,7 @@ class ModelDrafter(Drafter):
             ints(part.start for part in parts),
             ints(part.end for part in parts),
             ints(part.num_written for part in parts),
-            [part.draft.sequence.blocks[: -(-part.end // self._block_size)] for part in parts],
+            [p.draft.sequence.allocation.tables[0][: -(-p.end // self._block_size)] for p in parts],
             self._block_size,
         )
         # After a wholly accepted draft it lacks two rows. A graph runs a step that samples both.

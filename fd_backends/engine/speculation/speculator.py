@@ -6,7 +6,7 @@ from collections import abc
 from typing import Final
 from weakref import WeakKeyDictionary
 
-from fd_backends.engine.scheduling.scheduler import Scheduler
+from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk
 from fd_backends.engine.speculation.acceptance import Acceptance
@@ -60,9 +60,8 @@ class Speculator:
         self.reset()
 
     def reset(self) -> None:
-        """Forget the KV cache, and whatever a failed step may have left half done."""
+        """Forget whatever a failed step may have left half done."""
         self._lookahead = GrammarLookahead()
-        self.drafter.reset()
 
     def wants_step(self, running: abc.Collection[Sequence]) -> bool:
         """Whether the next step may get drafts. It then needs the last step's tokens first."""
@@ -75,7 +74,7 @@ class Speculator:
             and not self._rest.is_waiting()
         )
 
-    def draft(self, chunks: list[Chunk], scheduler: Scheduler) -> list[Draft]:
+    def draft(self, chunks: list[Chunk], cache: CacheManager) -> list[Draft]:
         """Fill in `Chunk.drafts`. Return the drafts, the empty ones too, for `learn`."""
         if not (drafts := [Draft(chunk) for chunk in chunks if _takes_drafts(chunk)]):
             return []
@@ -89,10 +88,11 @@ class Speculator:
             grown = []
             for draft in sorted(chances, key=chances.__getitem__, reverse=True)[:room]:
                 token, chance = guesses[draft].token, chances[draft]
+                end = draft.sequence.length + len(draft.tokens) + 1
                 if (
                     payoff.gain(chance) > 0
                     and (state := draft.states[-1].after_draft(token))
-                    and scheduler.make_room(draft.sequence, len(draft.tokens) + 1)
+                    and cache.allocate(draft.sequence, end) == end  # A draft preempts nobody.
                 ):
                     draft.tokens.append(token)
                     draft.states.append(state)
@@ -179,7 +179,6 @@ class Speculator:
         """Compare a step's guesses with the tokens that came. That needs no row for a guess."""
         for draft in drafts:
             sequence = draft.sequence
-            self.drafter.settle(sequence)
             tokens = sequence.output[draft.first_position :]
             self._trial_gain += max(0, len(tokens) - 1)
             for (guess, by_drafter), token in zip(draft.guesses, tokens, strict=False):
@@ -210,6 +209,6 @@ def _takes_drafts(chunk: Chunk) -> bool:
         and chunk.end - chunk.start == 1
         and bool(sequence.output)
         and sequence.length != sequence.undrafted_length
-        and not sequence.suspects
+        and not sequence.num_nan_blocks
         and sequence.sampling.takes_drafts
     )

@@ -54,7 +54,7 @@ def test_a_sequence_that_took_spoiled_blocks_is_computed_again(start, scored):
     [expected] = start().generate([HEALTHY], params())
     engine, hook = start(max_num_batched_tokens=62).engine, Counts()
     engine.add(engine.prepare(BAD, SamplingParams(), request_id="bad"))
-    while not engine._scheduler.pool._by_hash:
+    while not engine._scheduler.cache.pool._by_hash:
         engine.step()
     engine.abort("bad")  # It ends before anyone has seen its NaN.
     drain(engine)
