@@ -207,3 +207,24 @@ class AllReadTheFirstTable(NumpyOps):
 class TableColumnsAreShifted(NumpyOps):
     def plan_attention(self, layout, shape):
         return replace(layout, block_tables=np.roll(layout.block_tables, 1, axis=1))
+
+
+@planted("engine.freed_windows[some-layers]")
+class KeepsOnlyTheLastPlan(NumpyOps):
+    def plan_attention(self, layout, shape):
+        self.layout = layout
+
+    def attention(self, qkv, cache, plan, options):
+        return super().attention(qkv, cache, self.layout, options)
+
+
+@planted("engine.freed_windows[all-layers]", "engine.freed_windows[some-layers]")
+class FindsPositionsByBlockId(NumpyOps):
+    """It takes the entries of a table to differ, and so to name one place each."""
+
+    def plan_attention(self, layout, shape):
+        tables = layout.block_tables.copy()
+        for table in tables:
+            _, firsts = np.unique(table, return_index=True)
+            table[: len(firsts)] = table[np.sort(firsts)]
+        return replace(layout, block_tables=tables)

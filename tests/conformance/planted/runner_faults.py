@@ -292,3 +292,19 @@ class BadUpdateIsHalfApplied(OpsRunner):
 class WakingReadsTheFirstCheckpoint(OpsRunner):
     def restore_weights(self):
         self.load_model(self._spec)
+
+
+@planted("engine.freed_windows[some-layers]")
+class OneTableForAllGroups(OpsRunner):
+    def forward(self, batch):
+        layouts = (batch.layout,) * len(batch.other_layouts)
+        return super().forward(replace(batch, other_layouts=layouts))
+
+
+@planted("engine.freed_windows[some-layers]")
+class FullLayersReportAWindow(OpsRunner):
+    """It reads behind the window that it has reported."""
+
+    def load_model(self, spec):
+        info = super().load_model(spec)
+        return replace(info, cache_groups=info.cache_groups[-1:] * len(info.cache_groups))
