@@ -295,7 +295,7 @@ def test_a_late_mask_keeps_no_drafted_row(make_llm, monkeypatch, whose):
     engine = dictate(llm, lambda _: plain.outputs[0].token_ids, "110").engine
     speculator, gate, calls = engine._started.speculator, threading.Event(), itertools.count()
     filler = speculator._lookahead._filler if whose == "the scout's" else engine._executor._masks
-    submit, wait = filler._workers.submit, filler.wait
+    submit, wait = filler._pool.submit, filler.wait
 
     def submit_late(job):
         if next(calls) != 2:
@@ -312,7 +312,7 @@ def test_a_late_mask_keeps_no_drafted_row(make_llm, monkeypatch, whose):
         gate.set()
         return found
 
-    monkeypatch.setattr(filler._workers, "submit", submit_late)
+    monkeypatch.setattr(filler._pool, "submit", submit_late)
     engine.add(engine.prepare(PROMPT, params))
     [result] = drain(engine).values()
     assert gate.is_set() and result.outputs == plain.outputs
