@@ -2,9 +2,13 @@
 
 import pickle
 
-from fd_backends import errors
+import pytest
+
+from conformance_tests.kit.models.recipes import POISON, RECIPES
+from fd_backends import GuidedDecodingParams, SamplingParams, errors
 from fd_backends.guided.grammar import Grammar, Vocabulary
 from fd_backends.guided.masks import guide
+from fd_backends.sampling import Edits, Processor
 
 
 def test_each_error_class_has_a_code_of_its_own():
@@ -40,3 +44,37 @@ def test_a_guide_past_its_deadline_stays_too_slow_if_it_then_fails(monkeypatch):
     monkeypatch.setattr(guide, "MASK_SECONDS", -1)
     made = failed_guide(guide.Guide.check_deadline)
     assert made.error_code == "grammar_too_slow" and "took more than" in made.error
+
+
+class Broken(Processor):
+    def edits(self, sequence):
+        raise RuntimeError("on purpose")
+
+
+class BansAll(Processor):
+    def edits(self, sequence):
+        return Edits(allow=[5], ban=[5])
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "code"),
+    [
+        ([1], {"logits_processors": [Broken()]}, "hook_failed"),
+        ([1], {"logits_processors": [BansAll()]}, "all_tokens_banned"),
+        ([1, POISON], {}, "logits_not_finite"),
+        (
+            [1],
+            {
+                "guided_decoding": GuidedDecodingParams(regex="abc"),
+                "stop": "b",
+                "enable_thinking": False,
+            },
+            "constraint_not_met",
+        ),
+        ([1], {"max_tokens": 2}, None),
+    ],
+)
+def test_a_failed_sample_has_its_code(make_llm, models, prompt, options, code):
+    llm = make_llm(models[RECIPES["llama"].with_poison()].folder)
+    [output] = llm.generate([prompt], SamplingParams(**options))[0].outputs
+    assert (output.error_code, output.error is None) == (code, code is None)

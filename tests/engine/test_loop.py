@@ -1,16 +1,17 @@
-"""The one engine loop under its fronts: `AsyncLLM`, a caller's own loop, and Ctrl-C in `LLM`."""
+"""Stepping an engine: under `AsyncLLM`, in a caller's own loop, and with Ctrl-C in `LLM`."""
 
 import asyncio
 import contextlib
 import itertools
 import re
+import signal
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit.models.recipes import POISON, RECIPES
+from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import (
     AsyncLLM,
     EngineError,
@@ -18,9 +19,8 @@ from fd_backends import (
     InvalidRequestError,
     SamplingParams,
 )
-from fd_backends.engine.loop import _ControlCall
 from fd_backends.runner import OpsRunner
-from fd_backends.sampling import Edits, Processor
+from fd_backends.sampling import Processor
 from tests.conftest import ROOT
 from tests.server.conftest import until
 
@@ -176,40 +176,6 @@ def test_a_stream_that_nobody_reads_stands_still(llm):
     assert len(joined([*read, *stream]).outputs[0].token_ids) == 3
 
 
-class Broken(Processor):
-    def edits(self, sequence):
-        raise RuntimeError("on purpose")
-
-
-class BansAll(Processor):
-    def edits(self, sequence):
-        return Edits(allow=[5], ban=[5])
-
-
-@pytest.mark.parametrize(
-    ("prompt", "options", "code"),
-    [
-        ([1], {"logits_processors": [Broken()]}, "hook_failed"),
-        ([1], {"logits_processors": [BansAll()]}, "all_tokens_banned"),
-        ([1, POISON], {}, "logits_not_finite"),
-        (
-            [1],
-            {
-                "guided_decoding": GuidedDecodingParams(regex="abc"),
-                "stop": "b",
-                "enable_thinking": False,
-            },
-            "constraint_not_met",
-        ),
-        ([1], {"max_tokens": 2}, None),
-    ],
-)
-def test_a_failed_sample_has_its_code(make_llm, models, prompt, options, code):
-    llm = make_llm(models[RECIPES["llama"].with_poison()].folder)
-    [output] = joined(llm.stream([prompt], SamplingParams(**options))).outputs
-    assert (output.error_code, output.error is None) == (code, code is None)
-
-
 @contextlib.contextmanager
 def interrupt_at(instruction):
     """Raises `KeyboardInterrupt` in this thread, at that instruction of the project's code."""
@@ -276,19 +242,54 @@ def test_the_pages_programs_run(smol, capsys):
     assert texts[0].startswith(texts[1] + "\n") and texts[1].startswith(" a city")
 
 
-def test_a_call_after_an_interrupted_pause_is_told_to_resume(llm, monkeypatch):
-    gate = Gate()
-    params = SamplingParams(max_tokens=50, ignore_eos=True, logits_processors=[gate])
-    with ThreadPoolExecutor(1) as pool:
-        running = pool.submit(llm.generate, "a", params)
-        gate.reached.wait(60)
-        with monkeypatch.context() as patch:  # As if Ctrl-C had ended the wait for it.
-            submit, caller = llm._loop._submit_control, threading.current_thread()
-            patch.setattr(
-                llm._loop, "call", lambda pause: submit(_ControlCall(pause, lambda *_: 0, caller))
-            )
-            llm.pause()
-        threading.Timer(0.2, gate.opened.set).start()
-        with pytest.raises(EngineError, match="call resume"):
-            llm.generate("a")
-        assert running.result(60)[0].outputs[0].finish_reason == "length"
+def interrupted_while_draining(llm, command):
+    """Presses Ctrl-C in a step that `command` waits for. Returns the stream that it was ending."""
+    caught = threading.Event()
+
+    class CtrlC(Processor):
+        def edits(self, sequence):
+            if llm.engine.hold_reason and not caught.is_set():
+                signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+                assert caught.wait(60)
+
+    params = SamplingParams(max_tokens=50, ignore_eos=True, logits_processors=[CtrlC()])
+    next(stream := llm.stream("a", params))
+    with pytest.raises(KeyboardInterrupt):
+        command()
+    caught.set()
+    return stream
+
+
+def test_a_call_after_an_interrupted_pause_is_told_to_resume(llm):
+    stream = interrupted_while_draining(llm, llm.pause)
+    with pytest.raises(EngineError, match="call resume"):
+        llm.generate("a")
+    llm.resume()
+    assert joined(stream).outputs[0].finish_reason == "length"
+
+
+def test_an_update_that_is_interrupted_while_it_waits_is_given_up(llm, other):
+    before = samples(llm.generate("a", SHORT))
+    stream = interrupted_while_draining(llm, lambda: llm.update_weights(other.folder))
+    assert joined(stream).outputs[0].finish_reason == "length"
+    assert (samples(llm.generate("a", SHORT)), llm.weight_version) == (before, "0")
+
+
+def test_a_step_that_fails_during_an_update_fails_the_update(llm, other, monkeypatch):
+    before = samples(llm.generate("a", SHORT))
+    next(stream := llm.stream("a", LONG))
+    with monkeypatch.context() as patch, pytest.raises(EngineError, match="ZeroDivisionError"):
+        patch.setattr(OpsRunner, "sample", lambda *_: 1 / 0)
+        llm.update_weights(other.folder)
+    assert joined(stream).outputs[0].error_code == "step_failed"
+    assert (samples(llm.generate("a", SHORT)), llm.weight_version) == (before, "0")
+
+
+def test_control_commands_take_turns_while_the_first_waits_for_steps(run):
+    async def use(llm):
+        first = await anext(stream := llm.stream("a", LONG))
+        await asyncio.gather(llm.sleep(2), llm.pause(), llm.wake_up(), llm.resume())
+        reason = llm.engine.hold_reason
+        return reason, len(joined([first, *[one async for one in stream]]).outputs[0].token_ids)
+
+    assert run(use) == ("sleep discarded the weights; call update_weights", 1500)

@@ -78,6 +78,8 @@ def test_a_hang_up_frees_the_request_by_the_next_step(serve, monkeypatch, stream
     stats = server.llm.engine.stats()
     assert (stats.num_running, stats.num_free_blocks) == (0, stats.num_blocks)
     gate.open()
+    until(lambda: server.metric("finished_sequences_total") == 2)
+    assert server.metric("request_latency_seconds_count") == 0
 
 
 def test_a_reader_that_stalls_delays_nobody_and_is_dropped(serve):
