@@ -25,7 +25,7 @@ struct Weight {
   Memory memory;
 };
 
-// One projection of each of a layer's experts.
+// One projection of each of a layer's experts, or of each head.
 struct Experts {
   std::shared_ptr<const std::vector<Weight>> each;
 
@@ -106,6 +106,15 @@ class Device {
   Tensor rope_angles(const Tensor& positions, const Tensor& frequencies, float scale);
   Tensor rope(const Tensor& qkv, const Tensor& angles, int heads, int kv_heads, int head_dim,
               bool interleaved, const Tensor* query_norm, const Tensor* key_norm, float eps);
+
+  // general_ops.cpp
+  std::vector<Tensor> split_columns(const Tensor& x, const std::vector<int>& widths);
+  Tensor concat_columns(const std::vector<const Tensor*>& parts);
+  Tensor activate(const Tensor& x, const Activation& activation);
+  Tensor multiply_elements(const Tensor& x, const Tensor& y);
+  Tensor grouped_rms_norm(const Tensor& x, const Tensor* weight, int group_size, float eps,
+                          float offset);
+  Tensor linear_per_head(const Tensor& x, const Experts& heads);
 
   // quantized_ops.cpp
   Weight new_quantized_weight(int outputs, int inputs, Format format, Groups groups,

@@ -76,6 +76,12 @@ struct Matrix {
   Groups groups{};
 };
 
+// The fields of fd_backends.contract.Activation.
+struct Activation {
+  enum class Function { kSilu, kGeluTanh, kRelu, kSigmoid, kTanh } function;
+  float input_scale, output_scale;
+};
+
 struct Rope {
   int heads, kv_heads, head_dim, angles;
   bool interleaved;
@@ -176,6 +182,11 @@ struct Kernels {
   void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);
   void (*gated_silu)(const float* gate, const float* up, float* out, int size);
+  void (*activate)(const Activation&, const float* x, float* out, int size);
+  void (*multiply)(const float* a, const float* b, float* out, int size);
+  // The weight may be null.
+  void (*offset_rms_norm)(const float* x, const float* weight, float offset, float eps, float* out,
+                          int size);
   void (*rope)(const Rope&, const float* qkv, const float* angles, float* out);
 
   // All spans of some queries, for one key head.

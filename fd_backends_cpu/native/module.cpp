@@ -153,6 +153,20 @@ void bind_device(nb::module_& m) {
       .def("add_rms_norm", &Device::add_rms_norm)
       .def("gated_silu", &Device::gated_silu)
       .def("scale", &Device::scale)
+      .def("split_columns",
+           [](Device& d, const Tensor& x, const std::vector<int>& widths) {
+             nb::list parts;  // A tensor cannot be copied, as converting a vector would ask.
+             for (Tensor& part : d.split_columns(x, widths)) parts.append(std::move(part));
+             return parts;
+           })
+      .def("concat_columns", &Device::concat_columns)
+      .def("activate",
+           [](Device& d, const Tensor& x, Activation::Function function, float input_scale,
+              float output_scale) { return d.activate(x, {function, input_scale, output_scale}); })
+      .def("multiply", &Device::multiply_elements)
+      .def("grouped_rms_norm", &Device::grouped_rms_norm, "x"_a, "weight"_a.none(), "group_size"_a,
+           "eps"_a, "offset"_a)
+      .def("linear_per_head", &Device::linear_per_head)
       .def("select_experts", &Device::select_experts, "logits"_a, "bias"_a.none(), "routing"_a)
       .def("apply_experts", &Device::apply_experts)
       .def("add_weighted", &Device::add_weighted, "x"_a, "y"_a, "weights"_a.none())
@@ -201,6 +215,12 @@ NB_MODULE(_fd_backends_cpu, m) {
       .value("int4", Format::kInt4)
       .value("int8", Format::kInt8)
       .value("fp8", Format::kFp8);
+  nb::enum_<Activation::Function>(m, "Function")
+      .value("silu", Activation::Function::kSilu)
+      .value("gelu_tanh", Activation::Function::kGeluTanh)
+      .value("relu", Activation::Function::kRelu)
+      .value("sigmoid", Activation::Function::kSigmoid)
+      .value("tanh", Activation::Function::kTanh);
   nb::class_<Groups>(m, "Groups").def(nb::init<int, int, Format, bool, bool, bool>());
   nb::class_<Rounding>(m, "Rounding").def(nb::init<int, float, bool, int, int>());
   nb::class_<Tensor>(m, "Tensor");

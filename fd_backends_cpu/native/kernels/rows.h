@@ -18,25 +18,78 @@ inline void add_scaled(const float* base, const float* x, float factor, float* o
   }
 }
 
-inline void rms_norm(const float* x, const float* weight, float eps, float* out, int size) {
+inline void multiply(const float* a, const float* b, float* out, int size) {
+  for (int i = 0; i < size; i += kLanes)
+    store_up_to(out + i, load_up_to(a + i, size - i) * load_up_to(b + i, size - i), size - i);
+}
+
+FD_INLINE float inverse_rms(const float* x, float eps, int size) {
   Vec squares{};
   for (int i = 0; i < size; i += kLanes) {
     const Vec v = load_up_to(x + i, size - i);
     squares = mul_add(v, v, squares);
   }
-  const float scale = 1 / std::sqrt(sum_lanes(squares) / size + eps);
+  return 1 / std::sqrt(sum_lanes(squares) / size + eps);
+}
+
+inline void rms_norm(const float* x, const float* weight, float eps, float* out, int size) {
+  const float scale = inverse_rms(x, eps, size);
   for (int i = 0; i < size; i += kLanes) {
     const int left = size - i;
     store_up_to(out + i, load_up_to(x + i, left) * scale * load_up_to(weight + i, left), left);
   }
 }
 
+inline void offset_rms_norm(const float* x, const float* weight, float offset, float eps,
+                            float* out, int size) {
+  const float scale = inverse_rms(x, eps, size);
+  for (int i = 0; i < size; i += kLanes) {
+    const int left = size - i;
+    const Vec gain = weight ? load_up_to(weight + i, left) + offset : splat(1);
+    store_up_to(out + i, load_up_to(x + i, left) * scale * gain, left);
+  }
+}
+
+FD_INLINE Vec sigmoid(Vec x) {
+  const Vec e = exp_negative(x < 0 ? x : -x);  // Never overflows, unlike exp(-x).
+  return (x < 0 ? e : splat(1)) / (e + 1);
+}
+
+FD_INLINE Vec hyperbolic_tangent(Vec x) {
+  const Vec size = x < 0 ? -x : x, square = x * x, e = exp_negative(-2 * size);
+  // Near 0, 1 - e cancels. Below 1/4, five terms of the Taylor series are right to the last place.
+  Vec series = splat(62.f / 2835);
+  for (float term : {-17.f / 315, 2.f / 15, -1.f / 3, 1.f})
+    series = mul_add(series, square, splat(term));
+  return size < .25f ? x * series : (x < 0 ? e - 1 : 1 - e) / (1 + e);
+}
+
+FD_INLINE Vec activated(Activation::Function function, Vec x) {
+  switch (function) {
+    case Activation::Function::kSilu:
+      return x * sigmoid(x);
+    case Activation::Function::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u); 2 * sqrt(2 / pi).
+      return x * sigmoid(1.59576912f * (x + .044715f * x * x * x));
+    case Activation::Function::kRelu:
+      return x < 0 ? Vec{} : x;
+    case Activation::Function::kSigmoid:
+      return sigmoid(x);
+    default:
+      return hyperbolic_tangent(x);
+  }
+}
+
+inline void activate(const Activation& a, const float* x, float* out, int size) {
+  for (int i = 0; i < size; i += kLanes) {
+    const Vec input = load_up_to(x + i, size - i) * a.input_scale;
+    store_up_to(out + i, activated(a.function, input) * a.output_scale, size - i);
+  }
+}
+
 inline void gated_silu(const float* gate, const float* up, float* out, int size) {
   for (int i = 0; i < size; i += kLanes) {
     const Vec g = load_up_to(gate + i, size - i);
-    const Vec e = exp_negative(g < 0 ? g : -g);  // Never overflows, unlike exp(-g).
-    const Vec sigmoid = (g < 0 ? e : splat(1)) / (e + 1);
-    store_up_to(out + i, g * sigmoid * load_up_to(up + i, size - i), size - i);
+    store_up_to(out + i, g * sigmoid(g) * load_up_to(up + i, size - i), size - i);
   }
 }
 
