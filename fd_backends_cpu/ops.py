@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    Activation,
     AttentionOptions,
     BatchLayout,
     CacheShape,
@@ -23,6 +24,7 @@ from fd_backends.contract import (
     LayerCache,
     LogitEdits,
     LogprobQuery,
+    NormOptions,
     Ops,
     QuantizedFormat,
     QuantizedRows,
@@ -74,7 +76,7 @@ class CpuOps(Ops):
         return self._load_matrices(source)[0]
 
     def _load_matrices(self, source: WeightSource) -> list[Weight]:
-        """Load a source's one matrix, or that of each expert."""
+        """Load a source's one matrix, or that of each expert or head."""
         *_, outputs, inputs = source.shape
         stored, matrices, row = native.Format[source.format], [], 0
         for chunk in source.chunks():
@@ -196,6 +198,31 @@ class CpuOps(Ops):
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return self._device.join_columns(parts)
+
+    def load_parameter(self, source: WeightSource) -> Weight:
+        if len(source.shape) == 1:
+            return self._device.upload(source.read().astype(np.float32))
+        return native.Experts(self._load_matrices(source))
+
+    def split_columns(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        return [*self._device.split_columns(x, widths)]
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return self._device.concat_columns(parts)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        function = native.Function[activation.function]
+        return self._device.activate(x, function, activation.input_scale, activation.output_scale)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return self._device.multiply(x, y)
+
+    def grouped_rms_norm(self, x: Tensor, weight: Weight | None, options: NormOptions) -> Tensor:
+        size, eps, offset = options.group_size, options.eps, options.offset
+        return self._device.grouped_rms_norm(x, weight, size, eps, offset)
+
+    def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
+        return self._device.linear_per_head(x, weight)
 
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         (rows, inputs), size, search = values.shape, format.group_size, ScaleSearch.of(format)

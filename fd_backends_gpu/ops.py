@@ -20,6 +20,7 @@ from fd_backends.contract import (
     Ints,
     LogitEdits,
     LogprobQuery,
+    NormOptions,
     RopeOptions,
     RouterOptions,
     Scores,
@@ -151,6 +152,32 @@ class TritonOps(TorchOps):
         out, grid = gate_up.new_empty((rows, width)), (rows, -(-width // _COLUMNS_AT_ONCE))
         self._device.launch(layers.gated_silu, grid, gate_up, out, width, _COLUMNS_AT_ONCE)
         return out
+
+    def grouped_rms_norm(self, x: Tensor, weight: Weight | None, options: NormOptions) -> Tensor:
+        """Unlike torch's mean, this sums in an order that does not follow the batch."""
+        out, size = torch.empty_like(x), options.group_size
+        gains = None if weight is None else weight.values
+        gain_groups = 1 if gains is None else len(gains) // size
+        block = max(256, triton.next_power_of_2(size))
+        self._device.launch(
+            layers.grouped_rms_norm,
+            (x.numel() // size,),
+            *(x, gains, out, size, gain_groups, float(options.eps), float(options.offset), block),
+            num_warps=min(16, block // 256),
+        )
+        return out
+
+    def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
+        if not self._tiles.deterministic:
+            return super().linear_per_head(x, weight)
+        count, _, inputs = weight.values.shape
+        heads = zip(self.split_columns(x, [inputs] * count), weight.values, strict=True)
+        return self.concat_columns(
+            [
+                self._fixed_order_product(head, weight._replace(values=matrix), self.dtype)
+                for head, matrix in heads
+            ]
+        )
 
     def select_experts(
         self, x: Tensor, router: Weight, options: RouterOptions

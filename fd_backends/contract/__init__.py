@@ -13,11 +13,13 @@ from fd_backends.contract.backend import (
 )
 from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.ops import (
+    Activation,
     AttentionOptions,
     CacheShape,
     Download,
     HeadNorm,
     LayerCache,
+    NormOptions,
     Ops,
     RopeOptions,
     RouterOptions,
@@ -69,6 +71,7 @@ __all__ = [
     "ALL_BANNED",
     "NOT_FINITE",
     "QUANTIZATION_BLOCK",
+    "Activation",
     "AttentionOptions",
     "Backend",
     "BackendUnavailableError",
@@ -99,6 +102,7 @@ __all__ = [
     "ModelInfo",
     "ModelRunner",
     "ModelSpec",
+    "NormOptions",
     "Ops",
     "Penalties",
     "Probe",

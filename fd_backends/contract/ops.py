@@ -23,7 +23,7 @@ from fd_backends.contract.weights import WeightSource
 from fd_backends.errors import MissingOpsError, UnsupportedError
 
 Weight: TypeAlias = Any
-"""What `load_weight`, `load_router`, `load_experts` or `load_quantized` returned."""
+"""What `load_weight`, or another op whose name begins with `load_`, returned."""
 LayerCache: TypeAlias = Any
 """What `allocate_cache` returned."""
 Download: TypeAlias = Callable[[], list[NDArray[Any]]]
@@ -99,6 +99,27 @@ class RouterOptions:
     least_sum: float = 1e-20
     scale: float = 1.0
     """Multiplies the weights."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Activation:
+    """A function of each value by itself: `output_scale * function(input_scale * x)`."""
+
+    function: Literal["silu", "gelu_tanh", "relu", "sigmoid", "tanh"]
+    """The second is GELU's tanh approximation, which transformers calls `gelu_pytorch_tanh`."""
+    input_scale: float = 1.0
+    output_scale: float = 1.0
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class NormOptions:
+    """The settings of an RMS norm over groups of columns."""
+
+    group_size: int
+    """How many consecutive columns are normalized together, such as a head's or a whole row's."""
+    eps: float
+    offset: float = 0.0
+    """Added to the weight, in float32. Gemma multiplies by `1 + weight`."""
 
 
 def _lacks(ops: Ops, op: str) -> MissingOpsError:
@@ -316,12 +337,57 @@ class Ops(ABC):
         raise _lacks(self, "apply_experts")
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
-        """Add a shared expert's result: `x + weights * y` for float32 [T, 1], or else `x + y`."""
+        """Return `x + y`, or `x + weights * y` for float32 weights [T, 1], such as a gate's."""
         raise _lacks(self, "add_weighted")
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         """Put N int32 tensors [T, K] side by side in a new one, [T, N * K], for one download."""
         raise _lacks(self, "join_columns")
+
+    # General ops, from which a family builds what the ops above do not cover. They are optional
+    # too. Each computes in float32, and rounds its result once, to the type of its input.
+
+    def load_parameter(self, source: WeightSource) -> Weight:
+        """Read a vector for `grouped_rms_norm`, or matrices [H, out, in] for `linear_per_head`.
+
+        A vector is not rounded.
+        """
+        raise _lacks(self, "load_parameter")
+
+    def move_parameter(self, weight: Weight, *, to_host: bool) -> Weight:
+        """Do what `move_weight` does, for a handle from `load_parameter`."""
+        return self.move_weight(weight, to_host=to_host)
+
+    def split_columns(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        """Cut activations [T, sum(widths)] into one tensor [T, width] for each positive width."""
+        raise _lacks(self, "split_columns")
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        """Put activations of any widths side by side. It undoes `split_columns`."""
+        raise _lacks(self, "concat_columns")
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        """Apply a function to each value of x [T, W], which may be activations or logits."""
+        raise _lacks(self, "activate")
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        """Return the elementwise product of two activations [T, W]."""
+        raise _lacks(self, "multiply")
+
+    def grouped_rms_norm(self, x: Tensor, weight: Weight | None, options: NormOptions) -> Tensor:
+        """Apply an RMS norm to each group of columns of x [T, W].
+
+        A group g becomes `g / sqrt(mean(g * g) + eps) * (offset + weight)`. The weight has W
+        values, or `group_size` that all groups share. Without one, that factor is left out.
+        """
+        raise _lacks(self, "grouped_rms_norm")
+
+    def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
+        """Multiply each head by its own matrix: [T, H * in] -> [T, H * out].
+
+        Head h of the result is `x[:, h * in : (h + 1) * in] @ weight[h].T`.
+        """
+        raise _lacks(self, "linear_per_head")
 
     # Quantized weights. The defaults dequantize them while loading, which saves no memory. A class
     # that overrides `load_quantized` must override the ops that take its handles too.

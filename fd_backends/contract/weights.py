@@ -18,16 +18,17 @@ class WeightSource:
     """Describes one weight of a checkpoint to the `Ops` that load it, and reads it on demand."""
 
     name: str
-    role: Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts"]
+    role: Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter"]
     """Which ops will get the handle. "linear" is [out, in], for `linear` or `logits`. "embedding"
     is [V, hidden], for `embed`; "tied_embedding" is for `logits` too. "norm" is a vector.
-    `load_weight` gets only those: "router" goes to `load_router`, "experts" to `load_experts`."""
+    `load_weight` gets only those: "router" goes to `load_router`, "experts" to `load_experts`, and
+    "parameter" to `load_parameter`."""
     shape: tuple[int, ...]
     format: str
     """How it is stored: "float32", "float16" or "bfloat16" (`ml_dtypes.bfloat16` in NumPy)."""
     chunks: Callable[[], Iterator[NDArray[Any]]]
-    """Reads it in order, in contiguous pieces of whole rows, a few megabytes each. Experts are
-    read as one matrix [E * out, in], and no piece holds rows of two experts."""
+    """Reads it in order, in contiguous pieces of whole rows, a few megabytes each. A stack, as of
+    experts, is read as one matrix [E * out, in], and no piece holds rows of two of its matrices."""
     bias: Floats | None = None
     """[out], for a linear weight that has one. For a router, its correction bias."""
     shard: tuple[int, int] = (0, 1)
@@ -36,7 +37,8 @@ class WeightSource:
     @property
     def loader(self) -> str:
         """The name of the op that loads it."""
-        return f"load_{self.role}" if self.role in ("router", "experts") else "load_weight"
+        has_own = self.role in ("router", "experts", "parameter")
+        return f"load_{self.role}" if has_own else "load_weight"
 
     def read(self) -> NDArray[Any]:
         """Return the whole weight as a new array, in its stored format."""

@@ -32,6 +32,30 @@ def add_rms_norm(
 
 
 @triton.jit
+def grouped_rms_norm(
+    x: tl.tensor,
+    weight: tl.tensor,
+    out: tl.tensor,
+    size: tl.tensor,
+    weight_groups: tl.tensor,
+    eps: tl.tensor,
+    offset: tl.tensor,
+    BLOCK: tl.constexpr,
+) -> None:
+    """Apply an RMS norm to each `size` values, with one program for each such group.
+
+    `weight` may be None. Otherwise it spans `weight_groups` groups, and then starts again.
+    """
+    group, columns = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    inside = columns < size
+    values = tl.load(x + group * size + columns, inside, 0.0).to(tl.float32)
+    normed = values * tl.rsqrt(tl.sum(values * values) / size + eps)
+    if weight is not None:
+        normed *= offset + tl.load(weight + group % weight_groups * size + columns, inside, 0.0)
+    tl.store(out + group * size + columns, normed, inside)
+
+
+@triton.jit
 def gated_silu(gate_up: tl.tensor, out: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr) -> None:
     """Compute `silu(gate) * up`. The grid is (rows, blocks of columns)."""
     start = tl.program_id(0).to(tl.int64) * width

@@ -33,6 +33,7 @@ _MOVERS: Final = {
     "load_weight": "move_weight",
     "load_router": "move_expert_weight",
     "load_experts": "move_expert_weight",
+    "load_parameter": "move_parameter",
     "load_quantized": "move_quantized_weight",
 }
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Final, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    Activation,
     AttentionOptions,
     BatchLayout,
     CacheShape,
@@ -19,6 +21,7 @@ from fd_backends.contract import (
     Ints,
     LogitEdits,
     LogprobQuery,
+    NormOptions,
     Ops,
     QuantizedSource,
     RopeOptions,
@@ -31,6 +34,14 @@ from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, sampling
 from fd_backends.ops.numpy.attention import attend_densely
 from fd_backends.ops.packed_weights import PackedWeight, pack
+
+_FUNCTIONS: Final[dict[str, Callable[[Floats], Any]]] = {
+    "silu": lambda x: x / (1 + np.exp(-x)),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x**3))),
+    "relu": lambda x: np.maximum(x, 0),
+    "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
+    "tanh": np.tanh,
+}
 
 
 class _Weight(NamedTuple):
@@ -163,6 +174,38 @@ class NumpyOps(Ops):
 
     def join_columns(self, parts: Sequence[Ints]) -> Tensor:
         return np.concatenate(parts, axis=1)
+
+    def load_parameter(self, source: WeightSource) -> _Weight:
+        return _load(source)
+
+    def move_parameter(self, weight: _Weight, *, to_host: bool) -> _Weight:
+        return weight
+
+    def split_columns(self, x: Floats, widths: Sequence[int]) -> list[Tensor]:
+        return [part.copy() for part in np.split(x, np.cumsum(widths)[:-1], axis=1)]
+
+    def concat_columns(self, parts: Sequence[Floats]) -> Tensor:
+        return np.concatenate(parts, axis=1)
+
+    def activate(self, x: Floats, activation: Activation) -> Tensor:
+        with np.errstate(over="ignore"):
+            out = _FUNCTIONS[activation.function](x * np.float32(activation.input_scale))
+        return out * np.float32(activation.output_scale)
+
+    def multiply(self, x: Floats, y: Floats) -> Tensor:
+        return x * y
+
+    def grouped_rms_norm(self, x: Floats, weight: _Weight | None, options: NormOptions) -> Tensor:
+        groups = x.reshape(len(x), -1, options.group_size)
+        mean_squares = np.mean(groups * groups, axis=2, keepdims=True)
+        out = groups / np.sqrt(mean_squares + np.float32(options.eps))
+        if weight is not None:
+            out *= np.float32(options.offset) + weight.values.reshape(-1, options.group_size)
+        return out.reshape(x.shape)
+
+    def linear_per_head(self, x: Floats, weight: _Weight) -> Tensor:
+        heads = zip(np.split(x, len(weight.values), axis=1), weight.values, strict=True)
+        return np.concatenate([head @ matrix.T for head, matrix in heads], axis=1)
 
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, np.asarray)

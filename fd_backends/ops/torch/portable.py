@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from fd_backends.contract import (
+    Activation,
     AttentionOptions,
     BatchLayout,
     CacheShape,
@@ -22,6 +23,7 @@ from fd_backends.contract import (
     LayerCache,
     LogitEdits,
     LogprobQuery,
+    NormOptions,
     Ops,
     QuantizedSource,
     Rank,
@@ -40,6 +42,13 @@ from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocas
 logger = logging.getLogger(__name__)
 
 _WIDENED_AT_ONCE: Final = 4 << 20  # The most weights that are held in a wider type at one time.
+_FUNCTIONS: Final[dict[str, Callable[[Tensor], Tensor]]] = {
+    "silu": functional.silu,
+    "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
+    "relu": torch.relu,
+    "sigmoid": torch.sigmoid,
+    "tanh": torch.tanh,
+}
 
 
 class _Weight(NamedTuple):
@@ -51,7 +60,7 @@ class _Weight(NamedTuple):
 
 def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> _Weight:
     values = torch.empty(source.shape, dtype=dtype, device=device)
-    rows, row = values.flatten(0, 1) if source.role == "experts" else values, 0
+    rows, row = values.flatten(0, 1) if values.ndim == 3 else values, 0
     for chunk in source.chunks():
         rows[row : row + len(chunk)] = quantized.to_device(chunk, device)
         row += len(chunk)
@@ -287,6 +296,43 @@ class TorchOps(Ops):
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([*parts], dim=1)
+
+    def load_parameter(self, source: WeightSource) -> _Weight:
+        return _load(source, self.device, torch.float32 if len(source.shape) == 1 else self.dtype)
+
+    def move_parameter(self, weight: Any, *, to_host: bool) -> Any:
+        return TorchOps.move_weight(self, weight, to_host=to_host)
+
+    def split_columns(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        # Copies, because kernels take the rows of their inputs to lie one behind the other.
+        return [*torch.split_with_sizes_copy(x, [*widths], dim=1)]
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        with without_autocast(self.device):
+            return torch.cat([*parts], dim=1)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        function = _FUNCTIONS[activation.function]
+        if activation.input_scale == activation.output_scale == 1:
+            return function(x)  # torch computes it in float32 for 16-bit values too.
+        return (function(x.float() * activation.input_scale) * activation.output_scale).to(x.dtype)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return x * y
+
+    def grouped_rms_norm(self, x: Tensor, weight: _Weight | None, options: NormOptions) -> Tensor:
+        groups = x.float().reshape(len(x), -1, options.group_size)
+        out = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + options.eps)
+        if weight is not None:
+            out *= options.offset + weight.values.view(-1, options.group_size)
+        return out.flatten(1).to(x.dtype)
+
+    def linear_per_head(self, x: Tensor, weight: _Weight) -> Tensor:
+        dtype = self._product_dtype()
+        heads = x.reshape(len(x), len(weight.values), -1).transpose(0, 1)
+        with without_autocast(self.device):
+            out = torch.bmm(heads.to(dtype), weight.values.to(dtype).mT)
+        return out.transpose(0, 1).flatten(1).to(x.dtype).contiguous()
 
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, lambda array: quantized.to_device(array, self.device))

@@ -12,6 +12,7 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    Activation,
     AttentionOptions,
     BatchLayout,
     CacheShape,
@@ -20,6 +21,7 @@ from fd_backends.contract import (
     FreeMemory,
     LogitEdits,
     LogprobQuery,
+    NormOptions,
     Ops,
     QuantizedSource,
     Rank,
@@ -38,6 +40,14 @@ from fd_backends.ops.paddle.portable.quantized import PackedProducts
 from fd_backends.ops.paddle.portable.sampling import Sampler
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
+
+_FUNCTIONS: Final[dict[str, Callable[[Tensor], Tensor]]] = {
+    "silu": paddle.nn.functional.silu,
+    "gelu_tanh": lambda x: paddle.nn.functional.gelu(x, approximate=True),
+    "relu": paddle.nn.functional.relu,
+    "sigmoid": paddle.nn.functional.sigmoid,
+    "tanh": paddle.tanh,
+}
 
 
 class _Weight(NamedTuple):
@@ -100,7 +110,7 @@ class PaddleOps(Ops):
         self._device.make_current()
         values = paddle.concat([converted(chunk) for chunk in source.chunks()])
         bias = None if source.bias is None else converted(source.bias)
-        return _Weight(values.reshape(source.shape) if source.role == "experts" else values, bias)
+        return _Weight(values.reshape(source.shape) if len(source.shape) == 3 else values, bias)
 
     def cache_block_bytes(self, shape: CacheShape) -> int:
         size = paddle.finfo(self.dtype).bits // 8
@@ -271,6 +281,38 @@ class PaddleOps(Ops):
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return paddle.concat([*parts], axis=1)
+
+    def load_parameter(self, source: WeightSource) -> Weight:
+        return self._load_as(source, "float32" if len(source.shape) == 1 else self.dtype)
+
+    def move_parameter(self, weight: Weight, *, to_host: bool) -> Weight:
+        return PaddleOps.move_weight(self, weight, to_host=to_host)
+
+    def split_columns(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
+        return list(paddle.split(x, [*widths], axis=1))
+
+    def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
+        return paddle.concat([*parts], axis=1)
+
+    def activate(self, x: Tensor, activation: Activation) -> Tensor:
+        function, wide = _FUNCTIONS[activation.function], x.astype("float32")
+        if activation.input_scale == activation.output_scale == 1:
+            return function(wide).astype(x.dtype)
+        return (function(wide * activation.input_scale) * activation.output_scale).astype(x.dtype)
+
+    def multiply(self, x: Tensor, y: Tensor) -> Tensor:
+        return (x.astype("float32") * y.astype("float32")).astype(x.dtype)
+
+    def grouped_rms_norm(self, x: Tensor, weight: Weight | None, options: NormOptions) -> Tensor:
+        groups = x.astype("float32").reshape([x.shape[0], -1, options.group_size])
+        out = groups * paddle.rsqrt((groups * groups).mean(-1, keepdim=True) + options.eps)
+        if weight is not None:
+            out = out * (weight.values.reshape([-1, options.group_size]) + options.offset)
+        return out.flatten(1).astype(x.dtype)
+
+    def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
+        heads = x.reshape([x.shape[0], weight.values.shape[0], -1]).transpose([1, 0, 2])
+        return paddle.matmul(heads, weight.values, transpose_y=True).transpose([1, 0, 2]).flatten(1)
 
     @cached_property
     def _packed(self) -> PackedProducts:
