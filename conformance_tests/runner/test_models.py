@@ -21,6 +21,8 @@ PASSAGE = (
 @pytest.mark.parametrize("name", RECIPES)
 def test_family(subject, name):
     """A declared architecture gives transformers' logprobs; any other raises `ModelError`."""
+    if name == "gemma3" and subject.dtype == "float16":
+        pytest.skip("Gemma 3's published models overflow float16")
     model = subject.models[subject.family(name)]
     if RECIPES[name].architecture in subject.architectures:
         play(subject, prefill_then_decode(Seq("A", 90), Seq("B", 15)), model)

@@ -11,7 +11,7 @@ from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.experts import MixtureOfExperts
 from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.mlp import GatedMLP
-from fd_backends.models.layers.norm import RMSNorm
+from fd_backends.models.layers.norm import GroupedRMSNorm, RMSNorm, ShardedRMSNorm
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.layers.router import Router
 from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
@@ -24,6 +24,7 @@ __all__ = [
     "Device",
     "Embedding",
     "GatedMLP",
+    "GroupedRMSNorm",
     "Layer",
     "Linear",
     "Location",
@@ -33,6 +34,7 @@ __all__ = [
     "Rotary",
     "Router",
     "Section",
+    "ShardedRMSNorm",
     "Step",
     "TensorSpec",
     "WeightSpec",

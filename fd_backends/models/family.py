@@ -7,7 +7,8 @@ from collections.abc import Collection, Iterable, Mapping
 from types import MappingProxyType
 from typing import Any
 
-from fd_backends.models.layers.decoder import Decoder, DecoderLayer
+from fd_backends.models.layers.base import Layer
+from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import WeightSpec
 
 
@@ -28,10 +29,15 @@ class ModelFamily(ABC):
     """Such options that its published checkpoints have, and that its model does not read."""
     option_defaults: Mapping[str, Any] = MappingProxyType({})
     """What its checkpoints mean by leaving an option out, where transformers assumes otherwise."""
+    overflows_float16: bool = False
+    """Whether its activations pass float16's range, so that this dtype is refused."""
 
     @abstractmethod
-    def layer(self, config: Any, index: int) -> DecoderLayer:
-        """Build one layer. Raise `ModelError` for an option that it would not honour."""
+    def layer(self, config: Any, index: int) -> Layer:
+        """Build one layer. Raise `ModelError` for an option that it would not honour.
+
+        It is a `DecoderLayer`, or a layer of the family's own that is called in the same way.
+        """
 
     def decoder(self, config: Any) -> Decoder:
         """Build the whole model. Override it if the embedding, last norm or head is not Llama's."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
+
+from numpy.typing import NDArray
 
 from fd_backends.contract import Rank
 
-Role = Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts"]
+Role = Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter"]
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,20 @@ class Location:
     """Where its rows begin, if other tensors' rows come before them."""
     transposed: bool = False
     """Whether the matrix is stored as [in, out], as Paddle does. Its rows are then columns."""
+    transform: Callable[[NDArray[Any]], NDArray[Any]] | None = dataclasses.field(
+        default=None, compare=False
+    )
+    """Makes the declared tensor from the stored one, or from its entry `index`, in float32.
+
+    It runs in every load and update: after an adapter is merged, and before the ranks take their
+    shares and the option `quantization` rounds them. A tensor that is stored quantized is refused.
+    """
+    keeps_type: bool = False
+    """Whether `transform` only moves values. It then works in the stored type, which is kept."""
+
+    def __post_init__(self) -> None:
+        if self.transform and (self.first_row or self.transposed):
+            raise ValueError(f"{self.name}: a transform must itself choose rows and transpose")
 
     def within(self, module: str) -> Location:
         """The same place, named from outside the module that holds it."""
@@ -136,10 +153,14 @@ class WeightSpec:
     """Whether its layer can use a quantized handle too: see `Device.is_quantized`."""
     is_head: bool = False
     """Whether it makes the logits."""
+    head_rows: int = 0
+    """For a "parameter" of `Ops.linear_per_head`: each so many rows are one head's matrix."""
 
     def __post_init__(self) -> None:
         if any(tensor.shard_axis and len(tensor.sections) > 1 for tensor in self.tensors):
             raise ValueError(f"{self.name}: only a tensor's rows can have several sections")
+        if self.head_rows and any(tensor.shape[0] % self.head_rows for tensor in self.tensors):
+            raise ValueError(f"{self.name}: head_rows={self.head_rows} must divide its rows")
 
     @property
     def is_summed(self) -> bool:

@@ -75,10 +75,11 @@ def discover() -> Plugins:
             for name, make in offers.sampling_hooks.items()
             if claim(f"sampling hook {name!r}", plugin)
         }
+        # Our own families claim no name, so a plugin's goes on working once we have one too.
         models |= {
             name: family
             for name, family in offers.models.items()
-            if claim(f"model {name!r}", plugin)
+            if _is_ours(entry) or claim(f"model {name!r}", plugin)
         }
     ranked = sorted(backends.values(), key=lambda backend: -backend.priority)
     return Plugins(
@@ -90,9 +91,13 @@ def discover() -> Plugins:
     )
 
 
+def _is_ours(entry: metadata.EntryPoint) -> bool:
+    return entry.dist is not None and entry.dist.name == "fd-backends"
+
+
 def _precedence(entry: metadata.EntryPoint) -> tuple[bool, str, str]:
     """Our own plugins first, so that installing a package never changes what `cpu` means."""
-    return entry.dist is None or entry.dist.name != "fd-backends", entry.name, entry.value
+    return not _is_ours(entry), entry.name, entry.value
 
 
 class _Offers(NamedTuple):

@@ -39,7 +39,7 @@ from fd_backends.contract import (
 )
 from fd_backends.kernels import kernels_of
 from fd_backends.kernels.implementations import is_default, lacks
-from fd_backends.models import Decoder, Device
+from fd_backends.models import Device
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import (
     ModelConfig,
@@ -151,16 +151,30 @@ class OpsRunner(ModelRunner[_StepHandle]):
             config = read_config(spec.config, self._families)
         except (ModelError, KeyError):
             return  # The config is for `load_model` to judge, which a subclass may override.
-        self._check_runnable(config.decoder)
+        self._check_runnable(config)
         self._new_loader(config, spec).check_room()
 
-    def _check_runnable(self, decoder: Decoder) -> None:
+    def _check_runnable(self, config: ModelConfig) -> None:
+        decoder = config.decoder
+        if config.family.overflows_float16 and self._dtype == "float16":
+            raise ConfigError(
+                f"the activations of {type(config.family).__name__} models overflow "
+                "dtype='float16'; use bfloat16 or float32"
+            )
         if missing := [op for op in decoder.needed_ops() if lacks(self.ops, op)]:
             raise MissingOpsError(
                 f"this model needs ops that {type(self.ops).__name__} lacks: {', '.join(missing)}. "
                 "NumpyOps, TorchOps and PaddleOps have them, and so do their subclasses"
             )
         check_divisible(decoder, self._rank.size)
+
+    def _report_replaced_family(self, architecture: str) -> None:
+        used, own = type(self._families[architecture]), fd_backends_get_models().get(architecture)
+        if own and used is not type(own) and self._rank.index == 0:
+            logger.warning(
+                "%s runs with a plugin's family, %s.%s, in place of the built-in one",
+                *(architecture, used.__module__, used.__qualname__),
+            )
 
     def _new_loader(self, config: ModelConfig, spec: ModelSpec) -> WeightLoader:
         return WeightLoader(self.ops, self._dtype, self._rank, config, spec)
@@ -175,7 +189,8 @@ class OpsRunner(ModelRunner[_StepHandle]):
                 f"max_model_len={spec.max_model_len} exceeds the model's {rotary.max_positions} "
                 f"positions ({rotary.limit_reason})"
             )
-        self._check_runnable(decoder)
+        self._check_runnable(config)
+        self._report_replaced_family(spec.config["architectures"][0])
         self._spec, self._config = spec, config
         max_model_len = spec.max_model_len or rotary.max_positions
         self._grouping = self._group_layers(max_model_len)
@@ -249,7 +264,9 @@ class OpsRunner(ModelRunner[_StepHandle]):
 
     def _install(self, weights: LoadedWeights) -> None:
         self._weights, decoder = weights, self._config.decoder
-        device = Device(self.ops, self._rank, weights.handles, quantized=weights.quantized)
+        device = Device(
+            self.ops, self._rank, weights.handles, quantized=weights.quantized, dtype=self._dtype
+        )
         self._model = _BoundModel(
             decoder.bind(device), decoder.embedding.bind_head(device), device.routed
         )

@@ -79,7 +79,8 @@ def build_model(capability, dtype):
         if not deterministic:
             runner.ops.warm_up()
     ops = TritonOps(device, dtype, deterministic=True)
-    for recipe in ("glm", "ernie4.5"):  # Biases; interleaved and partial pairs; a small vocabulary.
+    # Biases; interleaved and partial pairs; a small vocabulary; norms of groups.
+    for recipe in ("glm", "ernie4.5", "olmo2"):
         config = RECIPES[recipe].config | {"num_hidden_layers": 1, "head_dim": 128}
         OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=config))
     ops = TritonOps(device, dtype)

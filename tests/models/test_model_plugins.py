@@ -141,21 +141,22 @@ def test_with_more_ranks_than_key_heads_each_gets_the_head_that_its_queries_read
         TensorSpec("fused", (9, 6), 0, (Section(4, "size"),))
 
 
-TAKER = """
+ODD = """
 from fd_backends.contract import hookimpl
 @hookimpl
 def fd_backends_get_models():
-    return {"LlamaForCausalLM": "mine", "Odd": object()}
+    return {"Odd": object()}
 """
 
 
-def test_a_plugin_cannot_take_a_family_over_and_a_bad_one_harms_no_other(
+def test_two_plugins_cannot_share_a_family_and_a_bad_one_harms_no_other(
     install, make_llm, model, edited
 ):
-    install("taker", TAKER)
+    install("first", ODD)
+    install("second", ODD)
     plugins = discover()
     [failure] = plugins.failures
-    assert "model 'LlamaForCausalLM' is already provided by models" in str(failure)
+    assert "second (second): the model 'Odd' is already provided by first" in str(failure)
     assert_matches_transformers(make_llm(plugins=plugins), model)
     with pytest.raises(ModelError, match="which is no ModelFamily"):
         make_llm(edited(config={"architectures": ["Odd"]}), plugins=plugins)

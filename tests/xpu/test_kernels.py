@@ -19,6 +19,7 @@ from tests.ops.paddle import work
 from tests.ops.paddle.stand_ins import HALF, Chip
 
 LISTED = json.loads(Path(__file__).with_name("xpu3_kernels.json").read_text())["kernels"]
+FAMILIES = "qwen3", "glm", "qwen2", "glm4", "gemma3", "glm4.5", "qwen2-moe", "granite-moe"
 QUANTIZED = [
     ("llama", "wint4"),
     ("gptq-asym-desc-act", None),
@@ -42,7 +43,7 @@ def unlisted(launched, dtype):
 def launches(llm_on, models, kernels_of):
     def of(make_ops):
         def run():
-            for recipe in ("qwen3", "glm", "qwen2", "glm4", "glm4.5", "qwen2-moe", "granite-moe"):
+            for recipe in FAMILIES:
                 ops = make_ops()
                 ops.gather_bytes = 20_000  # Several groups, and several runs of rows.
                 llm = llm_on(

@@ -128,6 +128,8 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
     write_tokenizer(folder, recipe.tokenizer)
     weights = {name: _weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()}
+    if recipe.config["model_type"].startswith("gemma"):  # Its norms add 1 to their weights.
+        weights |= {name: one - 1 for name, one in weights.items() if name.endswith("norm.weight")}
     if recipe.craft:
         recipe.craft(weights, recipe.config)
     weights = {name: weight.astype(recipe.stored) for name, weight in weights.items()}

@@ -127,6 +127,9 @@ _MULTIPLIERS: Final[dict[str, Any]] = {
     "embedding_multiplier": 1.5, "residual_multiplier": 0.6, "attention_multiplier": 0.3,
     "logits_scaling": 1.2,
 }  # fmt: skip
+_MIXED_WINDOWS: Final[dict[str, Any]] = {
+    "sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"],
+}  # fmt: skip
 RECIPES: Final = {
     recipe.name: recipe
     for recipe in (
@@ -181,6 +184,28 @@ RECIPES: Final = {
         _recipe("glm4", "Glm4", head_dim=16, partial_rotary_factor=0.5, attention_bias=False),
         _recipe("phi3", "Phi3", partial_rotary_factor=0.75, sliding_window=13),
         _recipe("granite", "Granite", attention_bias=True, **_MULTIPLIERS),
+        _recipe("olmo2", "Olmo2", attention_bias=True, num_key_value_heads=1),
+        _recipe(
+            "olmo3",
+            "Olmo3",
+            **_MIXED_WINDOWS,
+            rope_scaling={"rope_type": "yarn", "factor": 32.0, **_ORIGINAL},
+        ),
+        _recipe(
+            "gemma3",
+            "Gemma3",
+            model_type="gemma3_text",
+            **_MIXED_WINDOWS,
+            hidden_size=72,  # No 16-bit type holds its square root.
+            head_dim=32,
+            query_pre_attn_scalar=24,
+            final_logit_softcapping=5.0,
+            tie_word_embeddings=True,
+            rope_parameters={
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
+            },
+        ),
     )
 }
 _EXPERTS: Final[dict[str, Any]] = {"num_hidden_layers": 3, "moe_intermediate_size": 24}

@@ -11,6 +11,7 @@ _ROPE_BLOCKS: Final[tuple[str, ...]] = ("rope_parameters", "rope_scaling")
 _MODELS_OWN: Final = ("rope_theta", "partial_rotary_factor")
 """The RoPE options that belong to the model, whichever scaling it runs with."""
 _ORIGINAL: Final = "original_max_position_embeddings"
+_FULL: Final = "full_attention"
 _OLDER_NAMES: Final = {"dtype": "torch_dtype", "quantization_config": "compression_config"}
 
 
@@ -42,6 +43,8 @@ def _merged(values: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str
 
 def _with_rope(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """Take the spelling of transformers 4 or 5, and write the one that the file has."""
+    if isinstance(by_type := config.get("rope_parameters"), Mapping) and _FULL in by_type:
+        return _with_rope_by_layer_type(config, overrides)
     own, given = _rope_options(config), _rope_options(overrides)
     own = {key: value for key, value in own.items() if value is not None}
     is_removed = any(key in overrides and not overrides[key] for key in _ROPE_BLOCKS)
@@ -55,6 +58,24 @@ def _with_rope(config: dict[str, Any], overrides: Mapping[str, Any]) -> dict[str
         return rest | {"rope_parameters": {"rope_type": "default"} | rope}
     rest |= {key: rope.pop(key) for key in _MODELS_OWN if key in rope}
     return rest | ({"rope_scaling": rope} if rope else {})
+
+
+def _with_rope_by_layer_type(
+    config: dict[str, Any], overrides: Mapping[str, Any]
+) -> dict[str, Any]:
+    """An option that names no type of layer is for full attention, as in transformers."""
+    by_type, overrides = dict(config["rope_parameters"]), dict(overrides)
+    given = overrides.get("rope_parameters")
+    if isinstance(given, Mapping) and (named := [kind for kind in given if kind in by_type]):
+        for kind in named:
+            own = {"rope_parameters": by_type[kind] or {"rope_type": "default"}}
+            by_type[kind] = _with_rope(own, {"rope_parameters": given[kind]})["rope_parameters"]
+        overrides["rope_parameters"] = {key: given[key] for key in given if key not in named}
+        if not overrides["rope_parameters"]:
+            del overrides["rope_parameters"]
+    full = config | {"rope_parameters": by_type[_FULL] or {"rope_type": "default"}}
+    full = _with_rope(full, overrides)
+    return full | {"rope_parameters": by_type | {_FULL: full["rope_parameters"]}}
 
 
 def _rope_options(values: Mapping[str, Any]) -> dict[str, Any]:

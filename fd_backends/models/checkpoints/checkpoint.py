@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cached_property
 from typing import Any, Final
 
 import numpy as np
@@ -67,14 +68,48 @@ class Checkpoint:
         self._found = self._find({n: (*at, *copies.get(n, ())) for n, at in wanted.items()}, names)
         self._check_shapes()
         self._check_nothing_is_left(names, copies)
+        self._check_transforms()
+        self._last_transformed: tuple[str, NDArray[Any]] | None = None
 
     def format(self, name: str) -> str:
-        """The type in which a tensor is stored."""
-        return self._stored.dtypes[self._found[name].name]
+        """The type in which a tensor is stored, or in which its transform leaves it."""
+        at = self._found[name]
+        return "float32" if at.transform and not at.keeps_type else self._stored.dtypes[at.name]
 
     def chunks(self, name: str, part: Part) -> Iterator[NDArray[Any]]:
         """Read a part of a tensor, in pieces of whole rows."""
-        return self._chunks(self._found[name], part)
+        if not self._found[name].transform:
+            return self._chunks(self._found[name], part)
+        whole, columns = self._transformed(name), [slice(n.start, n.stop) for n in part[1:]]
+        pieces = row_slices(part[0], math.prod(map(len, part[1:])))
+        return (np.array(whole[(rows, *columns)], order="C") for rows in pieces)
+
+    def _transformed(self, name: str) -> NDArray[Any]:
+        """The last result is kept, since one tensor may be read in many parts."""
+        if self._last_transformed and self._last_transformed[0] == name:
+            return self._last_transformed[1]
+        at, format, shape = self._found[name], self.format(name), self._declared_shapes[name]
+        assert at.transform
+        box = [slice(0, size) for size in at.shape]
+        if at.index is not None:
+            box[0] = slice(at.index, at.index + 1)
+        stored = self._stored.read(at.name, tuple(box)).astype(format)  # A copy, so it may write.
+        result = np.asarray(at.transform(stored if at.index is None else stored[0]))
+        if result.shape != shape or (at.keeps_type and result.dtype != stored.dtype):
+            raise ModelError(
+                f"the transform of {at.name} gave {result.dtype} {list(result.shape)}, "
+                f"but {name} is declared as {format} {list(shape)}"
+            )
+        if not np.isfinite(result := result.astype(format, copy=False)).all():
+            raise ModelError(f"the weight {at.name} holds NaN or infinity after its transform")
+        self._last_transformed = name, result
+        return result
+
+    @cached_property
+    def _declared_shapes(self) -> dict[str, tuple[int, ...]]:
+        tensors = [tensor for weight in self.decoder.weights() for tensor in weight.tensors]
+        weights = {f"{tensor.module}.weight": tensor.shape for tensor in tensors}
+        return weights | {f"{tensor.module}.bias": tensor.shape[:1] for tensor in tensors}
 
     def matrix(self, module: str) -> QuantizedMatrix | None:
         """A module's weight as the checkpoint has quantized it, or None if it has not."""
@@ -134,6 +169,15 @@ class Checkpoint:
                 raise ModelError(
                     f"the weight {location.name} has the shape {list(shape)}, "
                     f"but config.json implies {list(location.shape)}"
+                )
+
+    def _check_transforms(self) -> None:
+        quantized = self._stored.matrices if isinstance(self._stored, QuantizedTensors) else ()
+        for location in self._found.values():
+            if location.transform and location.name in quantized:
+                raise ModelError(
+                    f"{location.name} is quantized, and this family transforms it while loading; "
+                    "use the float checkpoint, with the option quantization"
                 )
 
     def _check_nothing_is_left(self, names: list[str], copies: Wanted) -> None:

@@ -26,6 +26,7 @@ from fd_backends.models.checkpoints.quantized.formats import (
     find_matrices,
 )
 from fd_backends.models.checkpoints.sources import Source
+from fd_backends.models.weights import WeightSpec
 from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.tensor_files import TensorFiles
 
@@ -63,9 +64,20 @@ def open_checkpoint(
     return Checkpoint(config.decoder, stored, wanted, copies, config.skipped_prefixes)
 
 
+def _untransformed(weight: WeightSpec) -> WeightSpec:
+    """Random values need no transform, so such a tensor is made as it is declared."""
+    tensors = (
+        dataclasses.replace(one, stored_at=(), bias_at=())
+        if any(at.transform for at in (*one.stored_at, *one.bias_at))
+        else one
+        for one in weight.tensors
+    )
+    return dataclasses.replace(weight, tensors=tuple(tensors))
+
+
 def _dummy_checkpoint(config: ModelConfig) -> Checkpoint:
     """If the config announces a quantized checkpoint, its layers' products get that format."""
-    wanted = wanted_by(specs := [*config.decoder.weights()])
+    wanted = wanted_by(specs := [*map(_untransformed, config.decoder.weights())])
     shapes = {usual.name: usual.shape for usual, *_ in wanted.values()}
     stored: StoredTensors = DummyTensors(shapes, config.stored_dtype)
     if config.quantized:

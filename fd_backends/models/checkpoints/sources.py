@@ -76,8 +76,9 @@ def _plain_source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> Weigh
 
     def chunks() -> Iterator[NDArray[Any]]:
         for module, part in parts:
-            for chunk in checkpoint.chunks(f"{module}.weight", part):
-                yield chunk.astype(common, copy=False)
+            for own in _each_head(part, spec.head_rows) if spec.head_rows else [part]:
+                for chunk in checkpoint.chunks(f"{module}.weight", own):
+                    yield chunk.astype(common, copy=False)
 
     bias = None
     if spec.bias and not (spec.is_summed and rank.index):  # Of a sum, one rank adds the bias.
@@ -85,7 +86,8 @@ def _plain_source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> Weigh
             p for module, part in parts for p in checkpoint.chunks(f"{module}.bias", part[:1])
         )
         bias = np.concatenate([piece.astype(np.float32) for piece in pieces])
-    rows, count = sum(len(part[0]) for _, part in parts), spec.num_experts
+    rows = sum(len(part[0]) for _, part in parts)
+    count = rows // spec.head_rows if spec.head_rows else spec.num_experts
     is_whole = spec.tensors[0].shard_axis is None
     return WeightSource(
         name=spec.name,
@@ -96,6 +98,10 @@ def _plain_source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> Weigh
         bias=bias,
         shard=(0, 1) if is_whole else (rank.index, rank.size),
     )
+
+
+def _each_head(part: Part, rows: int) -> Iterator[Part]:
+    return ((range(first, first + rows), *part[1:]) for first in part[0][::rows])
 
 
 def _quantized_source(

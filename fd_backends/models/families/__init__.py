@@ -8,6 +8,7 @@ from fd_backends.contract import hookimpl
 from fd_backends.models import ModelFamily
 from fd_backends.models.families.ernie4_5 import Ernie45
 from fd_backends.models.families.ernie4_5_moe import Ernie45Moe
+from fd_backends.models.families.gemma3 import Gemma3
 from fd_backends.models.families.glm import Glm
 from fd_backends.models.families.glm4 import Glm4
 from fd_backends.models.families.glm4_moe import Glm4Moe
@@ -16,6 +17,7 @@ from fd_backends.models.families.granite_moe import GraniteMoe
 from fd_backends.models.families.llama import Llama
 from fd_backends.models.families.mistral import Mistral
 from fd_backends.models.families.mixtral import Mixtral
+from fd_backends.models.families.olmo import Olmo2, Olmo3
 from fd_backends.models.families.phi3 import Phi3
 from fd_backends.models.families.qwen2 import Qwen2
 from fd_backends.models.families.qwen2_moe import Qwen2Moe
@@ -37,6 +39,9 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Glm4ForCausalLM": Glm4(),
         "GraniteForCausalLM": Granite(),
         "Phi3ForCausalLM": Phi3(),
+        "Olmo2ForCausalLM": Olmo2(),
+        "Olmo3ForCausalLM": Olmo3(),
+        "Gemma3ForCausalLM": Gemma3(),
         "Ernie4_5_MoeForCausalLM": Ernie45Moe(),
         "Glm4MoeForCausalLM": Glm4Moe(),
         "Qwen2MoeForCausalLM": Qwen2Moe(),

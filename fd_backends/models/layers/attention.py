@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -48,6 +48,10 @@ class Attention(Layer):
     """Whether the checkpoint has one `qkv_proj`, in place of `q_proj`, `k_proj` and `v_proj`."""
     head_norm_eps: float | None = None
     """If it is given, each query and key head gets an RMS norm: `q_norm` and `k_norm`."""
+    query_norm: Layer | None = None
+    """For any other norm before the rotation: a layer from a rank's queries [T, W] to new ones."""
+    key_norm: Layer | None = None
+    value_norm: Layer | None = None
     sliding_window: int | None = None
     scale: float | None = None
     """What multiplies each score. By default it is `head_dim ** -0.5`."""
@@ -97,6 +101,14 @@ class Attention(Layer):
             sliding_window=self.sliding_window,
         )
 
+    def rotations(self) -> Iterable[Rotary]:
+        return [self.rotary]
+
+    def needed_ops(self) -> Iterable[str]:
+        yield from Layer.needed_ops(self)
+        if self.query_norm or self.key_norm or self.value_norm:
+            yield from ("split_columns", "concat_columns")
+
     def _heads(self) -> tuple[Section, Section]:
         return (
             Section(self.num_heads, "num_attention_heads", self.head_dim),
@@ -116,13 +128,28 @@ class Attention(Layer):
         )
 
     def weights(self) -> Iterable[WeightSpec]:
-        yield from weights_of(*self._projections())
+        yield from weights_of(*self._projections(), self.query_norm, self.key_norm, self.value_norm)
         if (eps := self.head_norm_eps) is not None:
             yield from RMSNorm("query_norm", f"{self.module}.q_norm", self.head_dim, eps).weights()
             yield from RMSNorm("key_norm", f"{self.module}.k_norm", self.head_dim, eps).weights()
 
+    def _bind_qkv(self, device: Device) -> Callable[[Tensor], Tensor]:
+        """The projection to queries, keys and values, each through its norm if it has one."""
+        project = self._projections()[0].bind(device)
+        layers = self.query_norm, self.key_norm, self.value_norm
+        if not any(layers):
+            return project
+        ops, norms = device.ops, [layer.bind(device) if layer else None for layer in layers]
+        queries, keys = (one.count_per_rank(device.rank.size) * one.unit for one in self._heads())
+
+        def forward(x: Tensor) -> Tensor:
+            parts = zip(norms, ops.split_columns(project(x), [queries, keys, keys]), strict=True)
+            return ops.concat_columns([norm(part) if norm else part for norm, part in parts])
+
+        return forward
+
     def bind(self, device: Device) -> AttentionForward:
-        qkv, output = (projection.bind(device) for projection in self._projections())
+        qkv, output = self._bind_qkv(device), self._projections()[1].bind(device)
         heads, kv_heads = (one.count_per_rank(device.rank.size) for one in self._heads())
         sizes = {"num_heads": heads, "num_kv_heads": kv_heads, "head_dim": self.head_dim}
         norm = None

@@ -6,11 +6,14 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from fd_backends.contract import LayerCache, Ops, Rank, Tensor, Weight
+from fd_backends.contract import LayerCache, ModelError, Ops, Rank, Tensor, Weight
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.weights import WeightSpec
+
+if TYPE_CHECKING:
+    from fd_backends.models.layers.router import Router
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +30,8 @@ class Device:
     """The expert ids that each router has chosen so far in the forward pass that is running."""
     quantized: Collection[str] = ()
     """The weights whose handles come from `Ops.load_quantized`."""
+    dtype: str = "float32"
+    """The type of the activations."""
 
     def weight(self, name: str) -> Weight:
         """The handle of a weight that this layer has declared."""
@@ -39,6 +44,10 @@ class Device:
     def within(self, name: str) -> Device:
         """The device as a part of this layer sees it, whose weights were declared `within` it."""
         return dataclasses.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def add(self, x: Tensor, residual: Tensor | None) -> Tensor:
+        """Return `x + residual`, or x if there is no residual yet. It needs `add_weighted`."""
+        return x if residual is None else self.ops.add_weighted(x, residual, None)
 
     def summed(self, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """The function that adds up what `forward` gives on each rank."""
@@ -77,23 +86,52 @@ class CacheSpec:
 
 
 class Layer(ABC):
-    """A part of a model. It holds only sizes and options, so write it as a frozen dataclass."""
+    """A part of a model. It holds only sizes and options, so write it as a frozen dataclass.
 
-    @abstractmethod
-    def weights(self) -> Iterable[WeightSpec]:
-        """Declare its weights, with their tensors in a checkpoint and the axes that ranks share."""
+    Every method but `bind` defaults to what its sublayers say together, so a layer that is built
+    from others needs only `bind`.
+    """
 
     @abstractmethod
     def bind(self, device: Device) -> Callable[..., Any]:
         """Return its forward pass over loaded weights. That calls ops, and does no arithmetic."""
 
+    def sublayers(self) -> Iterable[Layer]:
+        """The layers that it is built from. By default, those of its fields that are layers."""
+        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        values = (getattr(self, field.name) for field in fields)
+        return [value for value in values if isinstance(value, Layer)]
+
+    def weights(self) -> Iterable[WeightSpec]:
+        """Declare its weights, with their tensors in a checkpoint and the axes that ranks share."""
+        return weights_of(*self.sublayers())
+
     def needed_ops(self) -> Iterable[str]:
         """Name the ops that it calls and that a backend may lack, which then refuses the model."""
-        return ()
+        return [op for layer in self.sublayers() for op in layer.needed_ops()]
 
     def cache_spec(self, ranks: int) -> CacheSpec | None:
         """Say what each of so many ranks keeps of earlier tokens for it, if anything."""
-        return None
+        specs = [spec for layer in self.sublayers() if (spec := layer.cache_spec(ranks))]
+        if len(specs) > 1:
+            raise ModelError(
+                f"{type(self).__name__} has {len(specs)} parts that keep a cache; "
+                "a layer may have one"
+            )
+        return specs[0] if specs else None
+
+    def rotations(self) -> Iterable[Rotary]:
+        """Name its rotary embeddings. The one that reaches least far limits the context."""
+        return [rotary for layer in self.sublayers() for rotary in layer.rotations()]
+
+    def routers(self) -> Iterable[Router]:
+        """Name the routers whose choice of experts it appends to `Device.routed`.
+
+        By default that is its attribute `router`, if it has one.
+        """
+        if router := getattr(self, "router", None):
+            return [router]
+        return [router for layer in self.sublayers() for router in layer.routers()]
 
 
 def weights_of(*layers: Layer | None) -> Iterator[WeightSpec]:

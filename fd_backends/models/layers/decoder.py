@@ -30,8 +30,7 @@ class DecoderLayer(Layer):
     attention: Attention
     mlp_norm: RMSNorm
     mlp: Layer
-    """Any layer whose forward pass takes and returns hidden states. One that wraps a
-    `MixtureOfExperts` must have its `router` as an attribute too."""
+    """Any layer whose forward pass takes and returns hidden states."""
     attention_output_norm: RMSNorm | None = None
     mlp_output_norm: RMSNorm | None = None
     residual_multiplier: float = 1.0
@@ -67,13 +66,9 @@ class DecoderLayer(Layer):
         yield from weights_of(self.attention_output_norm, self.mlp_output_norm)
 
     def needed_ops(self) -> Iterable[str]:
-        yield from self.attention.needed_ops()
-        yield from self.mlp.needed_ops()
+        yield from Layer.needed_ops(self)
         if self.residual_multiplier != 1:
             yield "scale_activations"
-
-    def cache_spec(self, ranks: int) -> CacheSpec | None:
-        return self.attention.cache_spec(ranks)
 
     def bind(self, device: Device) -> Callable[..., tuple[Tensor, Tensor]]:
         attention_norm, mlp_norm = self.attention_norm.bind(device), self.mlp_norm.bind(device)
@@ -104,23 +99,32 @@ class Decoder(Layer):
     """A whole model: the embedding, a stack of layers, a last norm, and the head."""
 
     embedding: Embedding
-    layers: tuple[DecoderLayer, ...]
+    layers: tuple[Layer, ...]
+    """Each is a `DecoderLayer`, or any layer whose forward pass is called in the same way."""
     final_norm: RMSNorm
     layers_module: str = "model.layers"
 
     def __post_init__(self) -> None:
+        for index, layer in enumerate(self.layers):
+            if (count := len([*layer.routers()])) > 1:
+                raise ModelError(f"layer {index} has {count} routers; a layer may have one")
+        if not any(self.cache_specs(1)) or not [*self.rotations()]:
+            raise ModelError("at least one layer must declare a cache, and one a Rotary")
         sizes = {(one.options.top_k, one.num_experts) for one in self._routers if one}
         if len(sizes) > 1:
             found = " and ".join(f"{top_k} of {count}" for top_k, count in sorted(sizes))
             raise ModelError(f"all routers must have the same sizes, but they choose {found}")
 
     @classmethod
-    def from_config(cls, config: Any, layers: Iterable[DecoderLayer], **embedding: Any) -> Decoder:
+    def from_config(
+        cls, config: Any, layers: Iterable[Layer], *, norm_offset: float = 0.0, **embedding: Any
+    ) -> Decoder:
         """These layers between Llama's embedding, last norm and head.
 
-        `embedding` holds any further fields of the `Embedding`.
+        `norm_offset` is the last norm's `offset`, and `embedding` holds any further fields of the
+        `Embedding`.
         """
-        hidden = config.hidden_size
+        hidden, eps = config.hidden_size, config.rms_norm_eps
         return cls(
             embedding=Embedding(
                 vocab_size=config.vocab_size,
@@ -129,17 +133,17 @@ class Decoder(Layer):
                 **embedding,
             ),
             layers=tuple(layers),
-            final_norm=RMSNorm("final_norm", "model.norm", hidden, config.rms_norm_eps),
+            final_norm=RMSNorm("final_norm", "model.norm", hidden, eps, norm_offset),
         )
 
     @property
     def shortest_rotary(self) -> Rotary:
         """The layers' rotation that reaches the fewest positions, and so limits the context."""
-        return min((layer.attention.rotary for layer in self.layers), key=lambda r: r.max_positions)
+        return min(self.rotations(), key=lambda rotary: rotary.max_positions)
 
     @property
     def _routers(self) -> list[Router | None]:
-        return [getattr(layer.mlp, "router", None) for layer in self.layers]
+        return [next(iter(layer.routers()), None) for layer in self.layers]
 
     @property
     def expert_layers(self) -> ExpertLayers | None:
@@ -156,9 +160,11 @@ class Decoder(Layer):
         """What each layer keeps of earlier tokens."""
         return [layer.cache_spec(ranks) for layer in self.layers]
 
+    def sublayers(self) -> Iterable[Layer]:
+        return self.embedding, *self.layers, self.final_norm
+
     def needed_ops(self) -> Iterable[str]:
-        parts = (self.embedding, *self.layers)
-        return dict.fromkeys(op for part in parts for op in part.needed_ops())
+        return dict.fromkeys(super().needed_ops())
 
     def weights(self) -> Iterable[WeightSpec]:
         return self._weights

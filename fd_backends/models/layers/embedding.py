@@ -6,7 +6,9 @@ import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from fd_backends.contract import ModelError, Tensor
+import numpy as np
+
+from fd_backends.contract import Activation, ModelError, Tensor
 from fd_backends.models.layers.base import Device, Layer
 from fd_backends.models.weights import Section, TensorSpec, WeightSpec
 
@@ -23,12 +25,20 @@ class Embedding(Layer):
     head_module: str = "lm_head"
     head_bias: bool = False
     embedding_multiplier: float = 1.0
+    rounds_multiplier: bool = False
+    """Whether `embedding_multiplier` is first rounded to the type of the activations."""
     logits_scaling: float = 1.0
     """The logits are divided by it."""
+    final_logit_softcapping: float | None = None
+    """If it is c, each logit x then becomes `c * tanh(x / c)`."""
 
     def __post_init__(self) -> None:
         if not self.logits_scaling:
             raise ModelError("config.json sets logits_scaling=0, by which nothing can be divided")
+        if (cap := self.final_logit_softcapping) is not None and not 0 < cap < np.inf:
+            raise ModelError(
+                f"config.json sets final_logit_softcapping={cap}, which must be positive or null"
+            )
 
     def _table(self, module: str) -> TensorSpec:
         columns = Section(self.hidden_size, "hidden_size")
@@ -53,23 +63,31 @@ class Embedding(Layer):
         return self.tied_head and not self.head_bias
 
     def needed_ops(self) -> Iterable[str]:
-        return (
-            () if self.embedding_multiplier == self.logits_scaling == 1 else ["scale_activations"]
-        )
+        if not self.embedding_multiplier == self.logits_scaling == 1:
+            yield "scale_activations"
+        if self.final_logit_softcapping:
+            yield "activate"
 
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
         ops, table = device.ops, device.weight("embedding")
-        op = "quantized_embed" if device.is_quantized("embedding") else "embed"
-        embed = device.scaled(lambda ids: getattr(ops, op)(ids, table), self.embedding_multiplier)
+        lookup = ops.quantized_embed if device.is_quantized("embedding") else ops.embed
+        factor = self.embedding_multiplier
+        if self.rounds_multiplier:
+            factor = float(np.float32(factor).astype(device.dtype))
+        embed = device.scaled(lambda ids: lookup(ids, table), factor)
         return embed if device.rank.size == 1 else lambda ids: ops.all_gather(embed(ids))
 
     def bind_head(self, device: Device) -> Callable[[Tensor], Tensor]:
         """Return the function from hidden states to float32 logits."""
         name = "head" if f"{device.prefix}head" in device.weights else "embedding"
         ops, head = device.ops, device.weight(name)
-        op = "quantized_logits" if device.is_quantized(name) else "logits"
+        product = ops.quantized_logits if device.is_quantized(name) else ops.logits
         # The hidden states are scaled, since they are far narrower than the logits.
         own = device.scaled(
             lambda x: x if device.rank.size == 1 else ops.own_columns(x), 1 / self.logits_scaling
         )
-        return device.summed(lambda x: getattr(ops, op)(own(x), head))
+        logits = device.summed(lambda x: product(own(x), head))
+        if (cap := self.final_logit_softcapping) is None:
+            return logits
+        soft_cap = Activation(function="tanh", input_scale=1 / cap, output_scale=cap)
+        return lambda x: ops.activate(logits(x), soft_cap)

@@ -80,7 +80,7 @@ class MixtureOfExperts(Layer):
         yield from weights_of(self.shared_expert, self.shared_gate)
 
     def needed_ops(self) -> Iterable[str]:
-        yield from self.router.needed_ops()
+        yield from Layer.needed_ops(self)
         yield from ("load_experts", "apply_experts", "join_columns")
         if self.shared_expert:
             yield "add_weighted"
@@ -88,14 +88,15 @@ class MixtureOfExperts(Layer):
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
         ops, route, routed = device.ops, self.router.bind(device), device.routed
         gate_up, down = device.weight("experts_gate_up"), device.weight("experts_down")
-        op = "apply_quantized_experts" if device.is_quantized("experts_down") else "apply_experts"
+        is_quantized = device.is_quantized("experts_down")
+        apply = ops.apply_quantized_experts if is_quantized else ops.apply_experts
         shared = self.shared_expert and self.shared_expert.bind_unsummed(device)
         gate = self.shared_gate and self.shared_gate.bind(device)
 
         def forward(x: Tensor) -> Tensor:
             ids, weights = route(x)
             routed.append(ids)
-            out = getattr(ops, op)(x, ids, weights, gate_up, down)
+            out = apply(x, ids, weights, gate_up, down)
             return ops.add_weighted(out, shared(x), gate(x)[1] if gate else None) if shared else out
 
         return device.summed(forward)

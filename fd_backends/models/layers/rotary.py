@@ -16,6 +16,8 @@ from fd_backends.contract import ModelError
 
 _ALWAYS_READ: Final = {"rope_type", "type", "rope_theta", "partial_rotary_factor", "finetuned"}
 _ORIGINAL: Final = "original_max_position_embeddings"
+_FULL: Final = "full_attention"
+_SLIDING: Final = "sliding_attention"
 _READ_BY_TYPE: Final[dict[str, set[str]]] = {
     "default": set(),
     "linear": {"factor"},
@@ -39,8 +41,15 @@ class Rotary:
     """The config option that sets `max_positions`."""
 
     @classmethod
-    def from_config(cls, config: Any, *, partial: bool = False) -> Rotary:
-        """The rotation of a transformers config. `partial` honours `partial_rotary_factor`."""
+    def from_config(
+        cls, config: Any, *, partial: bool = False, layer_type: str | None = None
+    ) -> Rotary:
+        """The rotation of a transformers config. `partial` honours `partial_rotary_factor`.
+
+        `layer_type` chooses one, where `rope_parameters` has a rotation for each type of layer.
+        """
+        if layer_type is not None:
+            config = _with_rope_of(config, layer_type)
         return _read_rotary(config, partial=partial)
 
     def switched_off(self) -> Rotary:
@@ -57,7 +66,14 @@ def with_one_rope_format(raw: Mapping[str, Any]) -> dict[str, Any]:
     A user who adds `rope_scaling` to a newer file has both, and transformers would drop its theta.
     """
     config = dict(raw)
-    if isinstance(newer := config.get("rope_parameters"), dict):
+    if isinstance(newer := config.get("rope_parameters"), dict) and _FULL in newer:
+        # transformers 4's keys are for the layers with full attention, apart from Gemma's one.
+        full = with_one_rope_format(config | {"rope_parameters": newer[_FULL] or {}})
+        config = full | {"rope_parameters": newer | {_FULL: full["rope_parameters"]}}
+        if (theta := config.pop("rope_local_base_freq", None)) is not None:
+            sliding = (newer.get(_SLIDING) or {}) | {"rope_theta": theta}
+            config["rope_parameters"][_SLIDING] = sliding
+    elif isinstance(newer, dict):
         if scaling := config.pop("rope_scaling", None):
             kept = {
                 key: newer[key] for key in ("rope_theta", "partial_rotary_factor") if key in newer
@@ -74,6 +90,20 @@ def with_one_rope_format(raw: Mapping[str, Any]) -> dict[str, Any]:
             if config.get(key) is not None
         }
         config["rope_parameters"] = newer | older
+    return config
+
+
+def _with_rope_of(config: Any, layer_type: str) -> Any:
+    """A copy of a config whose only rotation is that of one type of layer."""
+    by_type = config.rope_parameters
+    for key, value in by_type.items():
+        if value is not None and not isinstance(value, dict):
+            raise ModelError(
+                f"rope_parameters sets {key}={value!r}, but this architecture has a rotation for "
+                f"each type of layer; put the option under {_FULL} or {_SLIDING}"
+            )
+    config = copy.copy(config)
+    config.rope_parameters = dict(by_type[layer_type])
     return config
 
 

@@ -305,7 +305,8 @@ class TorchOps(Ops):
 
     def split_columns(self, x: Tensor, widths: Sequence[int]) -> list[Tensor]:
         # Copies, because kernels take the rows of their inputs to lie one behind the other.
-        return [*torch.split_with_sizes_copy(x, [*widths], dim=1)]
+        parts = x.split_with_sizes([*widths], dim=1)
+        return [part.clone(memory_format=torch.contiguous_format) for part in parts]
 
     def concat_columns(self, parts: Sequence[Tensor]) -> Tensor:
         with without_autocast(self.device):

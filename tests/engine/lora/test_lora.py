@@ -92,6 +92,8 @@ def test_each_way_of_giving_an_adapter_gives_the_merged_model(make_llm, model, t
         ("qwen2", {"target_modules": ["q_proj", "v_proj"], "lora_bias": True}),
         ("qwen2", {"target_modules": ["q_proj"], "bias": "all"}),
         ("phi3", {}),
+        ("olmo3", {}),
+        ("gemma3", {}),
         ("granite", {"target_modules": ["q_proj", "o_proj"]}),
     ],
     ids=str,

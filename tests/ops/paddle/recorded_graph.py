@@ -23,7 +23,7 @@ OPERATORS = (
     (paddle.Tensor, ("__truediv__", "__floordiv__", "__mod__")),
     (paddle, ("zeros",)),
     (calls, ("weight_only_linear",)),
-    (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu")),
+    (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu", "gelu", "relu", "tanh")),
     (paddle.distributed.stream, ("all_reduce",)),
     (paddle._C_ops, ("_run_custom_op",)),
     (layers.incubating, ("fused_rms_norm", "fused_rotary_position_embedding")),

@@ -41,20 +41,18 @@ from fd_backends.ops.paddle.portable.sampling import Sampler
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
 
-_FUNCTIONS: Final[dict[str, Callable[[Tensor], Tensor]]] = {
-    "silu": paddle.nn.functional.silu,
-    "gelu_tanh": lambda x: paddle.nn.functional.gelu(x, approximate=True),
-    "relu": paddle.nn.functional.relu,
-    "sigmoid": paddle.nn.functional.sigmoid,
-    "tanh": paddle.tanh,
-}
-
 
 class _Weight(NamedTuple):
     """A loaded weight and its bias, on the device."""
 
     values: Tensor
     bias: Tensor | None
+
+
+def _activated(x: Tensor, function: str) -> Tensor:
+    if function == "gelu_tanh":
+        return paddle.nn.functional.gelu(x, approximate=True)
+    return getattr(paddle.nn.functional, function)(x)
 
 
 class PaddleOps(Ops):
@@ -295,10 +293,11 @@ class PaddleOps(Ops):
         return paddle.concat([*parts], axis=1)
 
     def activate(self, x: Tensor, activation: Activation) -> Tensor:
-        function, wide = _FUNCTIONS[activation.function], x.astype("float32")
+        function, wide = activation.function, x.astype("float32")
         if activation.input_scale == activation.output_scale == 1:
-            return function(wide).astype(x.dtype)
-        return (function(wide * activation.input_scale) * activation.output_scale).astype(x.dtype)
+            return _activated(wide, function).astype(x.dtype)
+        out = _activated(wide * activation.input_scale, function) * activation.output_scale
+        return out.astype(x.dtype)
 
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return (x.astype("float32") * y.astype("float32")).astype(x.dtype)
