@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    Activation,
     AttentionOptions,
     BackendUnavailableError,
     BatchLayout,
@@ -22,6 +23,7 @@ from fd_backends.contract import (
     DrawSettings,
     LogitEdits,
     LogprobQuery,
+    NormOptions,
     QuantizedFormat,
     QuantizedSource,
     RopeOptions,
@@ -100,6 +102,11 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
             AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=20, scale=0.2),
         )
     results |= _exercise_sampling(ops, noise(2, 700), random)
+    results["multiply"] = ops.multiply(noise(3, 37), noise(3, 37))
+    for function in native.Function:
+        results[function.name] = ops.activate(noise(3, 37), Activation(function=function.name))
+    norm = NormOptions(group_size=37, eps=1e-5, offset=1.0)
+    results["grouped_rms_norm"] = ops.grouped_rms_norm(noise(3, 74), noise(37), norm)
     return dict(zip(results, ops.download(list(results.values()))(), strict=True))
 
 

@@ -1,11 +1,14 @@
 """A check's docstring is the rule that it holds a backend to. `shadow` compares every call."""
 
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
+import numpy as np
 import pytest
 
-from conformance_tests.kit.cases.ops import angles, attend, noise, rope_options
+from conformance_tests.kit.cases.ops import angles, attend, noise, rope_options, run_table_cases
 from conformance_tests.kit.scripts.script import Seq, ints
-from fd_backends.contract import Feature, HeadNorm, RopeOptions
+from conformance_tests.kit.tolerances import TOLERANCES
+from fd_backends.contract import Activation, Feature, HeadNorm, RopeOptions
+from fd_backends.kernels.implementations import lacks
 from fd_backends.kernels.limits import nearest
 
 FORMATS = ("float32", "bfloat16", "float16")
@@ -230,6 +233,15 @@ def test_rope_attention(subject, shadow, judge, pairing):
         attend(shadow, judge, script, *heads, rotation=rotation)
 
 
+def test_capped_logits(shadow, judge):
+    """`activate` keeps logits in float32, whatever type the backend computes in."""
+    judge.scenario = "30 * tanh(x / 30) of float32 logits [3, 331]"
+    logits = 20 * noise(3, 331)
+    cap = Activation(function="tanh", input_scale=1 / 30, output_scale=30.0)
+    capped = shadow.host(shadow.activate(*shadow.upload([logits]), cap))
+    judge.close("the result", capped, 30 * np.tanh(logits / 30), TOLERANCES["float32"].op, 30)
+
+
 def test_deterministic_ops(subject, judge):
     """With `deterministic`, `linear` and `attention` are still right, over long contexts too."""
     if not subject.declares(Feature.DETERMINISTIC):
@@ -238,6 +250,8 @@ def test_deterministic_ops(subject, judge):
     shadow = subject.shadow()
     test_linear(shadow, judge, "bfloat16")
     test_logits(shadow, judge)
+    if not lacks(shadow.ops, "linear_per_head"):
+        run_table_cases(shadow, "linear_per_head", 3, 37)
     test_attention_long(shadow, judge)
     a = Seq("A", 603)
     attend(shadow, judge, [[a[:600]], [a[600]], [a[601:603]]], 2, 1, 128, window=70)

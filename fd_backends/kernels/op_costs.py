@@ -101,11 +101,12 @@ def product(result_bytes: int | None = None) -> Cost:
 
     def cost(call: FinishedCall) -> tuple[Work, str]:
         assert call.weight is not None
-        rows, (outputs, inputs) = len(call.host(call.inputs[0])), call.weight.shape
-        stored = round(outputs * inputs * _weight_value_bytes(call))
+        rows, (*heads, outputs, inputs) = len(call.host(call.inputs[0])), call.weight.shape
+        count = math.prod(heads)  # A product per head has one matrix for each.
+        stored = round(count * outputs * inputs * _weight_value_bytes(call))
         each_row = inputs * call.value_bytes + outputs * (result_bytes or call.value_bytes)
-        work = Work(stored + rows * each_row, 2 * rows * inputs * outputs)
-        return work, _in_words((rows, inputs, outputs))
+        work = Work(stored + count * rows * each_row, 2 * count * rows * inputs * outputs)
+        return work, _in_words((rows, *heads, inputs, outputs))
 
     return cost
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 from fd_backends.contract import Ops, Tensor
-from fd_backends.kernels import attention_cases, op_cases, op_costs
+from fd_backends.kernels import attention_cases, general_cases, op_cases, op_costs
 from fd_backends.kernels.case_inputs import CaseInputs
 from fd_backends.kernels.op_costs import Cost
 
@@ -19,6 +19,7 @@ _MATRIX: Final = (*_ROWS, "width_multiple")
 _HEADS: Final = (*_ROWS, "head_dims", "group_sizes")
 _PAGED: Final = (*_HEADS, "block_sizes", "max_context", "sliding_window", "decode_only")
 _ONE_FLOP_PER_VALUE: Final = op_costs.per_value(flops=1)
+_COPY: Final = op_costs.per_value(flops=0)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -123,6 +124,23 @@ OPS: Final[Mapping[str, OpEntry]] = {
         cases=op_cases.add_weighted, cost=op_costs.per_value(flops=2), inputs=2, optional=True
     ),
     "join_columns": _checked(cost=None, precision="exact", optional=True),
+    # General ops
+    "load_parameter": _OPTIONAL_HANDLE,
+    "move_parameter": _PLUMBING,
+    "split_columns": OpEntry(
+        cases=general_cases.split_columns, cost=_COPY, precision="exact", optional=True
+    ),
+    "concat_columns": OpEntry(
+        cases=general_cases.concat_columns, cost=_COPY, precision="exact", optional=True
+    ),
+    "activate": OpEntry(cases=general_cases.activate, optional=True),
+    "multiply": OpEntry(cases=general_cases.multiply, inputs=2, optional=True),
+    "grouped_rms_norm": OpEntry(
+        cases=general_cases.grouped_rms_norm, cost=op_costs.per_value(flops=4), optional=True
+    ),
+    "linear_per_head": OpEntry(
+        cases=general_cases.linear_per_head, cost=op_costs.product(), optional=True
+    ),
     # Quantized weights
     "round_weights": _PLUMBING,
     "load_quantized": _HANDLE,

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import fd_backends
-from conformance_tests.kit.models.recipes import MOE_RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
@@ -111,11 +111,19 @@ def test_the_strict_version_1_ops_pass_the_suite(v1_ops, quick):
     assert skipped.outcome == "skipped" and "StrictOps lacks: load_router" in skipped.note
 
 
-def test_a_model_that_needs_new_ops_is_refused_or_runs_by_inheritance(v1, v1_ops, make_llm, models):
-    model, params = models[MOE_RECIPES["glm4.5"]], SamplingParams(temperature=0)
-    with pytest.raises(
-        ModelError, match=r"StrictOps lacks: load_router, select_experts, .*weighted"
-    ):
+@pytest.mark.parametrize(
+    ("recipe", "lacking"),
+    [
+        (MOE_RECIPES["glm4.5"], "load_router, select_experts, .*weighted"),
+        (RECIPES["gemma3"], "scale_activations, activate, .*grouped_rms_norm"),
+    ],
+    ids=["glm4.5", "gemma3"],
+)
+def test_a_model_that_needs_new_ops_is_refused_or_runs_by_inheritance(
+    v1, v1_ops, make_llm, models, recipe, lacking
+):
+    model, params = models[recipe], SamplingParams(temperature=0)
+    with pytest.raises(ModelError, match=f"StrictOps lacks: {lacking}"):
         make_llm(model.folder, backend="v1-ops", plugins=discover())
     inherited, native = (
         make_llm(model.folder, backend=name, plugins=discover()).generate("a", params)[0].outputs

@@ -59,6 +59,9 @@ class RoundedOps(NumpyOps):
         out = self._round(x @ self._round(weight.values).T)
         return out if weight.bias is None else self._round(out + self._round(weight.bias))
 
+    def linear_per_head(self, x: Floats, weight: Weight) -> Tensor:
+        return super().linear_per_head(x, weight._replace(values=self._round(weight.values)))
+
     def quantized_linear(self, x: Floats, weight: PackedWeight) -> Tensor:
         """Its weights are rounded too, as they are where a kernel multiplies in the 16-bit type."""
         if weight.format.int8_activations:

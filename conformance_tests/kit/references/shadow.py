@@ -236,7 +236,7 @@ def _results(ops: Ops, op: str, args: tuple[Any, ...]) -> Sequence[NDArray[Any]]
 
 def _source(role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> WeightSource:
     pieces = np.array_split(values, min(max(3, values.nbytes >> 23), len(values)))
-    if role == "experts":
+    if values.ndim == 3:
         pieces = [piece for expert in values for piece in np.array_split(expert, 2)]
     return WeightSource(
         name="",

@@ -6,6 +6,7 @@ This is an entry module, and a pytest plugin that keeps, for each of them, the c
 from fd_backends.contract import hookimpl
 from tests.conformance.planted import (  # noqa: F401
     expert_faults,
+    general_faults,
     narrow_sums,
     op_faults,
     process_faults,
