@@ -9,9 +9,11 @@ from importlib import metadata
 from typing import NamedTuple
 
 from conformance_tests.reports.format import ABSENT, Kernel
-from fd_backends.contract import Backend, Feature, Ops, RunnerOptions
+from fd_backends.contract import Backend, Feature, MissingOpsError, Ops, RunnerOptions
 from fd_backends.kernels import KernelUsage, kernels_of
 from fd_backends.kernels.implementations import class_behind, lacks
+from fd_backends.kernels.op_table import OPS_BY_OPTION
+from fd_backends.kernels.routing import find_routes
 from fd_backends.runner import OpsRunner
 
 
@@ -38,10 +40,22 @@ def inventory(backend: Backend, options: RunnerOptions) -> Inventory:
             found.implementations[name] = ABSENT if lacks(ops, name) else class_behind(ops, name)
             if cause := ops.replaced.get(name):
                 found.implementations[name] += f", in place of {cause}"
+        for option, (op, *_) in OPS_BY_OPTION.items():
+            found.implementations[f"{op} with {option}"] = _class_for_option(ops, option)
         if Feature.GRAPHS in backend.capabilities.features and "make_graphs" in ops.replaced:
             found.given_up[Feature.GRAPHS.value] = ops.replaced["make_graphs"]
     runner.close()
     return found
+
+
+def _class_for_option(ops: Ops, option: str) -> str:
+    """The class that would take the calls with an opt-in option, and what it would replace."""
+    try:
+        [route] = find_routes(ops, [option])
+    except MissingOpsError:
+        return ABSENT
+    owner = f"{route.owner.__module__}.{route.owner.__qualname__}"
+    return f"{owner}, in place of {', '.join(route.passed_over)}" if route.passed_over else owner
 
 
 def as_reported(usage: KernelUsage, dtype: str) -> Kernel:

@@ -36,6 +36,7 @@ from fd_backends.contract import (
     Tensor,
     Weight,
     WeightSource,
+    honours,
 )
 from fd_backends.ops import free_host_memory
 
@@ -155,11 +156,19 @@ class CpuOps(Ops):
             shape.num_kv_heads,
         )
 
+    @honours("soft_cap", "sinks")
     def attention(
         self, qkv: Tensor, cache: LayerCache, plan: Any, options: AttentionOptions
     ) -> Tensor:
         return self._device.attention(
-            qkv, cache, plan, options.num_heads, options.scale, options.sliding_window
+            qkv,
+            cache,
+            plan,
+            options.num_heads,
+            options.scale,
+            options.sliding_window,
+            options.soft_cap,
+            options.sinks,
         )
 
     def scale_activations(self, x: Tensor, factor: float) -> Tensor:

@@ -95,12 +95,12 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
             seq_lens=np.array([end], np.int32),
             block_tables=np.arange(25, dtype=np.int32)[None],
         )
-        results[f"attention from position {first}"] = ops.attention(
-            noise(end - first, 80),
-            cache,
-            ops.plan_attention(layout, cache_shape),
-            AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=20, scale=0.2),
-        )
+        plain = AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=20, scale=0.2)
+        varied = dataclasses.replace(plain, soft_cap=1.5, sinks=noise(2))
+        for name, kind in (("attention", plain), ("capped attention with sinks", varied)):
+            results[f"{name} from position {first}"] = ops.attention(
+                noise(end - first, 80), cache, ops.plan_attention(layout, cache_shape), kind
+            )
     results |= _exercise_sampling(ops, noise(2, 700), random)
     results["multiply"] = ops.multiply(noise(3, 37), noise(3, 37))
     for function in native.Function:

@@ -203,6 +203,34 @@ def test_attention_window(shadow, judge):
         attend(shadow, judge, [[b[:20]], [b[20]], [b[21:29]], [b[29]]], dim=dim, window=7)
 
 
+def attend_over_spans(shadow, judge, **options):
+    """Prefill and decode past 256 keys, where kernels split them, without and with a window."""
+    a, b = Seq("A", 303), Seq("B", 12)
+    script = [[b[:9]], [b[9], a[:290]], [a[290], b[10]], [a[291:301], b[11]], [a[301]]]
+    for window in (None, 5):
+        attend(shadow, judge, script, window=window, **options)
+    attend(shadow, judge, [[b[:9]], [b[9]]], sharp=True, **options)
+
+
+def test_attention_soft_cap(shadow, judge):
+    """A soft cap bounds each score after its scale and before its mask."""
+    shadow.require_options("soft_cap")
+    for cap in (2.0, 50.0):
+        attend_over_spans(shadow, judge, soft_cap=cap)
+
+
+def test_attention_sinks(shadow, judge):
+    """Each head's sink joins its softmax once, neither scaled nor capped, however large it is."""
+    shadow.require_options("sinks")
+    heads = 2 * nearest(2, shadow.aim.group_sizes)
+    logits = np.resize(np.array([5, 1, -3, 100], np.float32), heads) + noise(heads) / 4
+    sinks = shadow.weight("parameter", logits)
+    attend_over_spans(shadow, judge, heads=heads, sinks=sinks)
+    shadow.require_options("sinks", "soft_cap")
+    a = Seq("A", 21)
+    attend(shadow, judge, [[a[:20]], [a[20]]], heads, sinks=sinks, soft_cap=2.0)
+
+
 @pytest.mark.size
 def test_attention_long(shadow, judge):
     """Attention is right over long contexts, in prefill and in decode."""

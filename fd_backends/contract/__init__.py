@@ -25,6 +25,7 @@ from fd_backends.contract.ops import (
     RouterOptions,
     Weight,
 )
+from fd_backends.contract.opt_in import honours
 from fd_backends.contract.quantization import (
     QUANTIZATION_BLOCK,
     QuantizationMode,
@@ -130,6 +131,7 @@ __all__ = [
     "Weight",
     "WeightSource",
     "WeightUpdate",
+    "honours",
     "hookimpl",
     "weight_files",
 ]

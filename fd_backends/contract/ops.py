@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, Literal, TypeAlias
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from fd_backends.contract.arrays import Ints, Tensor
 from fd_backends.contract.backend import Rank
 from fd_backends.contract.graphs import Graphs
+from fd_backends.contract.opt_in import OPT_IN, forwards_options
 from fd_backends.contract.quantization import QuantizedFormat, QuantizedRows, QuantizedSource
 from fd_backends.contract.rounding import round_weights
 from fd_backends.contract.runner import FreeMemory
@@ -54,6 +55,11 @@ class AttentionOptions:
     """Multiplies each query-key product."""
     sliding_window: int | None = None
     """Position p sees the positions from `p - sliding_window + 1` to p. None sees 0 to p."""
+    soft_cap: float | None = field(default=None, metadata=OPT_IN)
+    """With a cap c, each scaled product s becomes `c * tanh(s / c)`. Opt-in: see `honours`."""
+    sinks: Weight | None = field(default=None, metadata=OPT_IN)
+    """One logit for each query head, as a vector from `load_parameter`. It joins the head's softmax
+    as it is, neither scaled nor capped, and has no value. Opt-in: see `honours`."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -276,6 +282,7 @@ class Ops(ABC):
         heads stay as they are.
         """
 
+    @forwards_options
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         """Prepare, once per step, what `attention` needs in the layers that share a cache group.
 
@@ -350,7 +357,7 @@ class Ops(ABC):
     def load_parameter(self, source: WeightSource) -> Weight:
         """Read a vector for `grouped_rms_norm`, or matrices [H, out, in] for `linear_per_head`.
 
-        A vector is not rounded.
+        A vector is not rounded. It may also be for `attention`, as `AttentionOptions.sinks`.
         """
         raise _lacks(self, "load_parameter")
 
@@ -429,12 +436,14 @@ class Ops(ABC):
 
     # Fusions, which default to the ops above
 
+    @forwards_options
     def upload_step(
         self, arrays: Sequence[Ints], layout: BatchLayout, shape: CacheShape
     ) -> tuple[list[Tensor], Any]:
         """Put all of a forward pass's inputs on the device: `upload`, and `plan_attention`."""
         return self.upload(arrays), self.plan_attention(layout, shape)
 
+    @forwards_options
     def rope_attention(
         self,
         qkv: Tensor,
@@ -447,6 +456,7 @@ class Ops(ABC):
         """Run `rope` and then `attention`. The models call only this, so a device may fuse them."""
         return self.attention(self.rope(qkv, angles, rope), cache, plan, options)
 
+    @forwards_options
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
         """Return the `Graphs` that will replay decode steps, or None if the device has none.
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Final
 
 import numpy as np
@@ -62,6 +62,15 @@ def _layout(parts: Sequence[range], block_size: int, blocks_each: int) -> BatchL
     )
 
 
+def _opt_in_values(make: CaseInputs, heads: int) -> dict[str, Any]:
+    """A value for each opt-in option that is asked for, which changes the results by much."""
+    values: dict[str, Callable[[], Any]] = {
+        "soft_cap": lambda: 1.5,
+        "sinks": lambda: make.weight("parameter", heads),
+    }
+    return {name: value() for name, value in values.items() if name in make.options}
+
+
 def attention(ops: Ops, make: CaseInputs, *, rotated: bool = False) -> Iterator[Tensor]:
     """Two prompts, a chunk behind a prefix beside a decoding row, and decoding past a block."""
     for number, (shape, heads) in enumerate(head_shapes(make.limits)):
@@ -74,9 +83,10 @@ def attention(ops: Ops, make: CaseInputs, *, rotated: bool = False) -> Iterator[
         ]
         sizes, width = _sizes(shape, heads)
         blocks_each, table = -(-end // shape.block_size), make.weight("embedding", 47, width)
+        opted = _opt_in_values(make, heads)
         for window in (None, 4) if make.limits.sliding_window and number == 0 else (None,):
             options = AttentionOptions(
-                **sizes, scale=1.4 * shape.head_dim**-0.5, sliding_window=window
+                **sizes, scale=1.4 * shape.head_dim**-0.5, sliding_window=window, **opted
             )
             cache = ops.allocate_cache(shape, 2 * blocks_each)
             for parts in steps:

@@ -41,6 +41,8 @@ def kernel(
     An attention kernel gets the plan of its own class's `plan_attention`, and the inherited op gets
     the inherited plan. Both use the same cache, so the inherited op must be able to read it.
 
+    Like any method, a kernel gets no call with an opt-in option unless it is marked with `honours`.
+
     `op` names the op that the method is a part of, if it is not that op itself. A conformance run
     fails if a kernel is given up, unless it is `optional` because some builds lack it.
 
@@ -118,7 +120,7 @@ class _KernelMethod(Declaration):
         optional: bool,
         falls_back_on: Callable[..., Any] | None,
     ) -> None:
-        super().__init__(name, op or method.__name__, limits, optional)
+        super().__init__(method, name, op or method.__name__, limits, optional, falls_back_on)
         if self.op not in (declarable := [op for op, entry in OPS.items() if entry.limits]):
             raise ValueError(
                 f"the kernel {name} is declared for {self.op!r}; the ops that can have one are "
@@ -126,8 +128,6 @@ class _KernelMethod(Declaration):
             )
         if idle := limits.stated().keys() - {*OPS[self.op].limits}:
             raise ValueError(f"the kernel {name}: {', '.join(sorted(idle))} cannot limit {self.op}")
-        self._method = method
-        self._stated_fallback = falls_back_on
         self._checks_calls = bool(limits.stated().keys() - {"dtypes"})
 
         @functools.wraps(method)
@@ -140,7 +140,7 @@ class _KernelMethod(Declaration):
 
     def __set_name__(self, owner: type, attribute: str) -> None:
         self.owner, self._attribute = owner, attribute
-        inherited = self._stated_fallback or next(
+        inherited = self.stated_fallback or next(
             (getattr(b, attribute) for b in owner.__mro__[1:] if attribute in vars(b)), None
         )
         if inherited is None or getattr(inherited, "__isabstractmethod__", False):
@@ -161,8 +161,8 @@ class _KernelMethod(Declaration):
         return MethodType(self._function, ops) if in_use else self._fallback(ops)
 
     def _fallback(self, ops: Ops) -> Any:
-        if self._stated_fallback:
-            return MethodType(self._stated_fallback, ops)
+        if self.stated_fallback:
+            return MethodType(self.stated_fallback, ops)
         return _inherited(self.owner, ops, self._attribute)
 
     def _dispatch(self, ops: Ops, args: tuple[Any, ...]) -> Any:
@@ -170,7 +170,7 @@ class _KernelMethod(Declaration):
         if table.uses(self.name):
             result = NotImplemented
             if not self._checks_calls or self._takes(args):
-                result = self._method(ops, *(a.own if type(a) is _Plans else a for a in args))
+                result = self.method(ops, *(a.own if type(a) is _Plans else a for a in args))
             table.count(self.name, ran=result is not NotImplemented)
             if result is not NotImplemented:
                 return result

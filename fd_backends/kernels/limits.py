@@ -31,7 +31,11 @@ class StepFacts:
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Limits:
-    """States which inputs a kernel can take. The defaults set no limit."""
+    """States which inputs a kernel can take. The defaults set no limit.
+
+    What a kernel may never have heard of defaults to "no" instead: an opt-in option reaches it only
+    if it is marked with `honours`. A new field here must do the same.
+    """
 
     dtypes: Collection[str] | None = None
     """The types that it computes in. They are compared with the `dtype` attribute of the ops."""

@@ -6,10 +6,11 @@ The conformance suite, the kernels' self-tests and the workbench know an op only
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass
-from typing import Any, Final, Literal
+from dataclasses import dataclass, field
+from typing import Any, Final, Literal, get_type_hints
 
 from fd_backends.contract import Ops, Tensor
+from fd_backends.contract.opt_in import opt_in_fields
 from fd_backends.kernels import attention_cases, general_cases, op_cases, op_costs
 from fd_backends.kernels.case_inputs import CaseInputs
 from fd_backends.kernels.op_costs import Cost
@@ -45,6 +46,12 @@ class OpEntry:
     definition, make the definition's own handle beside the backend's, or just pass it on."""
     own_checks: bool = False
     """True if `conformance_tests/ops` has checks written for it, so that none is made."""
+    prepared_by: tuple[str, ...] = ()
+    """The methods that make its plans. Where an opt-in option sends its calls to a base class,
+    these come from that class too."""
+    reads: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    """The methods whose handles it looks inside. A base class cannot take its calls from a class
+    that overrides one of them, unless that class also overrides the accessors named with it."""
 
     def run_cases(self, make: CaseInputs) -> list[Tensor]:
         """Run the cases on `make.ops`, and return their results."""
@@ -62,6 +69,16 @@ def _checked(**fields: Any) -> OpEntry:
 def _sampling(cases: Any, cost: Cost) -> OpEntry:
     """Rounding may change a drawn token, so the suite has its own oracle for these."""
     return _checked(cases=cases, limits=_ROWS, cost=cost, precision="float32", shadow="pass")
+
+
+def _attention(cases: Any) -> OpEntry:
+    return _checked(
+        cases=cases,
+        limits=_PAGED,
+        cost=op_costs.attention,
+        prepared_by=("plan_attention", "upload_step", "make_graphs"),
+        reads={"allocate_cache": ("write_kv_slots", "read_kv_slots"), "load_parameter": ()},
+    )
 
 
 _PLUMBING: Final = OpEntry(limits=(), cost=None, shadow="pass")
@@ -105,9 +122,14 @@ OPS: Final[Mapping[str, OpEntry]] = {
         inputs=0,
         precision="float32",
     ),
-    "rope": _checked(cases=attention_cases.rope, limits=_HEADS, cost=op_costs.per_value(flops=3)),
+    "rope": _checked(
+        cases=attention_cases.rope,
+        limits=_HEADS,
+        cost=op_costs.per_value(flops=3),
+        reads={"load_weight": ()},
+    ),
     "plan_attention": _HANDLE,
-    "attention": _checked(cases=attention_cases.attention, limits=_PAGED, cost=op_costs.attention),
+    "attention": _attention(attention_cases.attention),
     # Ops that only some models need
     "scale_activations": OpEntry(cases=op_cases.scale_activations, optional=True),
     "load_router": _OPTIONAL_HANDLE,
@@ -118,8 +140,14 @@ OPS: Final[Mapping[str, OpEntry]] = {
         cost=op_costs.product(result_bytes=4),
         precision="float32",
         optional=True,
+        reads={"load_router": ()},
     ),
-    "apply_experts": _checked(cases=op_cases.apply_experts, cost=op_costs.experts, optional=True),
+    "apply_experts": _checked(
+        cases=op_cases.apply_experts,
+        cost=op_costs.experts,
+        optional=True,
+        reads={"load_experts": ()},
+    ),
     "add_weighted": OpEntry(
         cases=op_cases.add_weighted, cost=op_costs.per_value(flops=2), inputs=2, optional=True
     ),
@@ -153,9 +181,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     ),
     # Fusions
     "upload_step": OpEntry(limits=(), cost=op_costs.upload_step, inputs=0, shadow="pass"),
-    "rope_attention": _checked(
-        cases=attention_cases.rope_attention, limits=_PAGED, cost=op_costs.attention
-    ),
+    "rope_attention": _attention(attention_cases.rope_attention),
     "make_graphs": OpEntry(limits=("dtypes",), cost=None, shadow="pass"),
     # Collectives
     "join_ranks": _PLUMBING,
@@ -167,6 +193,19 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "draw": _sampling(op_cases.draw, op_costs.per_logit(passes=1, flops=3)),
     "logprobs": _sampling(op_cases.logprobs, op_costs.per_logit(passes=1, flops=3)),
 }
+
+
+def _ops_by_option() -> dict[str, tuple[str, ...]]:
+    found: dict[str, tuple[str, ...]] = {}
+    for op in OPS:
+        for kind in get_type_hints(getattr(Ops, op)).values():
+            for option in opt_in_fields(kind):
+                found[option.name] = (*found.get(option.name, ()), op)
+    return found
+
+
+OPS_BY_OPTION: Final[Mapping[str, tuple[str, ...]]] = _ops_by_option()
+"""Each opt-in option, with the ops whose arguments hold it. It is read from their signatures."""
 
 
 def tensors_in(value: Any) -> list[Tensor]:

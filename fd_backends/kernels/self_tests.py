@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import ml_dtypes
@@ -48,7 +48,12 @@ def difference(
 
 
 def run(
-    ops: Ops, op: str, limits: Limits, attention_limits: Sequence[Limits], ranks: int
+    ops: Ops,
+    op: str,
+    limits: Limits,
+    attention_limits: Sequence[Limits],
+    ranks: int,
+    options: Collection[str] = (),
 ) -> list[NDArray[Any]]:
     """Run an op on its self-test cases, and return the results on the host.
 
@@ -57,4 +62,4 @@ def run(
     if op == "make_graphs":
         shapes = dict.fromkeys(next(head_shapes(one)) for one in attention_limits or [Limits()])
         return [array for shape in shapes for array in decode_steps(ops, *shape, ranks)]
-    return ops.download(OPS[op].run_cases(CaseInputs.within(ops, limits)))()
+    return ops.download(OPS[op].run_cases(CaseInputs.within(ops, limits, options)))()

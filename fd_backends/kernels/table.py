@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
-from typing import Final
+from typing import Any, Final
 
 import numpy as np
 
@@ -39,11 +39,21 @@ class Declaration:
 
     owner: type
 
-    def __init__(self, name: str, op: str, limits: Limits, optional: bool) -> None:
+    def __init__(
+        self,
+        method: Callable[..., Any],
+        name: str,
+        op: str,
+        limits: Limits,
+        optional: bool,
+        stated_fallback: Callable[..., Any] | None,
+    ) -> None:
+        self.method = method
         self.name = name
         self.op = op
         self.limits = limits
         self.optional = optional
+        self.stated_fallback = stated_fallback
 
 
 @dataclass(kw_only=True, slots=True)
@@ -57,7 +67,7 @@ class KernelUsage:
     owner: str
     """The class that declares it."""
     in_use: bool = False
-    """False if it was given up, or does not compute in the ops' dtype."""
+    """False if it was given up, or does not suit the ops' dtype or the model's options."""
     given_up: str = ""
     """Why it was given up at start-up, if it was."""
     calls: int = 0
@@ -76,6 +86,7 @@ class _State:
     kernels: dict[str, KernelUsage]
     tested: bool = False
     any_dtype: bool = False
+    options: frozenset[str] = frozenset()
 
 
 def _declared(ops: Ops) -> dict[str, KernelUsage]:
@@ -115,6 +126,11 @@ class KernelTable:
         self._ops = ops
         self._state: _State = state
 
+    @property
+    def options(self) -> frozenset[str]:
+        """The opt-in options that the kernels in use have been tested with."""
+        return self._state.options
+
     def leave_out(self, *names: str) -> None:
         """Treat the kernels with these names, or all those of these ops, as not declared."""
         self._state.kernels = {
@@ -125,6 +141,11 @@ class KernelTable:
         """Keep a kernel from running at all, where even its self-test would do harm."""
         if name in self._state.kernels:
             self._state.kernels[name].given_up = cause
+
+    def stop_using(self, *names: str) -> None:
+        """Send all further calls of these kernels to their fallbacks, though they are not wrong."""
+        for name in names:
+            self._state.kernels[name].in_use = False
 
     def allow_any_dtype(self) -> None:
         """Lift every limit on dtypes, for an emulator whose stand-ins compute in any type."""
@@ -171,6 +192,16 @@ class KernelTable:
         for one in kernels:
             one.calls = one.fallbacks = 0
 
+    def self_test_options(self, op_names: Collection[str], options: Collection[str]) -> None:
+        """Repeat the self-tests of these ops' kernels, once, with the options that they honour."""
+        if self._state.options.issuperset(options):
+            return
+        self._state.options |= {*options}
+        for one in [*self._state.kernels.values()]:
+            if one.in_use and one.op in op_names:
+                self._settle(self._ops, one, self._compare(self._ops, one, 1, options))
+                one.calls = one.fallbacks = 0
+
     def _failure_of(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
         in_use = frozenset(name for name, other in self._state.kernels.items() if other.in_use)
         passed, key = _PASSED.get(), (type(ops), self_tests.dtype_of(ops), one.name, in_use, ranks)
@@ -181,10 +212,12 @@ class KernelTable:
             passed.add(key)
         return failure
 
-    def _compare(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
+    def _compare(
+        self, ops: Ops, one: KernelUsage, ranks: int, options: Collection[str] = ()
+    ) -> str:
         """The two runs differ only in this kernel. Those that have passed serve in both."""
         aims = [other.limits for other in self._state.kernels.values() if "attention" in other.op]
-        run = partial(self_tests.run, ops, one.op, one.limits, aims, ranks)
+        run = partial(self_tests.run, ops, one.op, one.limits, aims, ranks, options)
         one.in_use, one.calls = False, 0
         try:
             expected = run()

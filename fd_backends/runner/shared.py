@@ -37,7 +37,7 @@ from fd_backends.contract import (
     Tensor,
     WeightUpdate,
 )
-from fd_backends.kernels import kernels_of
+from fd_backends.kernels import kernels_of, routing
 from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.models import Device
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
@@ -119,6 +119,9 @@ class OpsRunner(ModelRunner[_StepHandle]):
 
     def __init__(self, ops: Ops, options: RunnerOptions) -> None:
         self.ops = ops
+        # The suite and the workbench put wrappers in `self.ops`. Routing needs the ops themselves.
+        self._find_routes = functools.partial(routing.find_routes, ops)
+        self._require_options = functools.partial(routing.require_options, ops)
         self.graph_replays = 0
         """How many steps have been replayed from a graph."""
         self._enforce_eager = options.enforce_eager
@@ -166,6 +169,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
                 f"this model needs ops that {type(self.ops).__name__} lacks: {', '.join(missing)}. "
                 "NumpyOps, TorchOps and PaddleOps have them, and so do their subclasses"
             )
+        self._find_routes(routing.options_among(decoder.needed_ops()))
         check_divisible(decoder, self._rank.size)
 
     def _report_replaced_family(self, architecture: str) -> None:
@@ -190,6 +194,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
                 f"positions ({rotary.limit_reason})"
             )
         self._check_runnable(config)
+        self._require_options(routing.options_among(decoder.needed_ops()))
         self._report_replaced_family(spec.config["architectures"][0])
         self._spec, self._config = spec, config
         max_model_len = spec.max_model_len or rotary.max_positions
@@ -265,7 +270,12 @@ class OpsRunner(ModelRunner[_StepHandle]):
     def _install(self, weights: LoadedWeights) -> None:
         self._weights, decoder = weights, self._config.decoder
         device = Device(
-            self.ops, self._rank, weights.handles, quantized=weights.quantized, dtype=self._dtype
+            self.ops,
+            self._rank,
+            weights.handles,
+            quantized=weights.quantized,
+            dtype=self._dtype,
+            on_options=self._require_options,
         )
         self._model = _BoundModel(
             decoder.bind(device), decoder.embedding.bind_head(device), device.routed

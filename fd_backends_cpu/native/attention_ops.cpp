@@ -90,7 +90,8 @@ std::shared_ptr<AttentionPlan> Device::plan_attention(Host<int32_t> slots,
 
 Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
                          std::shared_ptr<AttentionPlan> plan, int heads, float scale,
-                         std::optional<int> window) {
+                         std::optional<int> window, std::optional<float> soft_cap,
+                         const Tensor* sinks) {
   const Cache& cache = layer.cache;
   const int width = qkv.columns, query_width = heads * cache.head_dim;
   require(heads > 0 && heads % cache.kv_heads == 0 && window.value_or(1) > 0 &&
@@ -99,8 +100,18 @@ Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
   require(size_t(qkv.rows) == plan->slots.size() && plan->block_size == cache.block_size &&
               plan->kv_heads == cache.kv_heads && plan->blocks_needed <= layer.blocks,
           "attention: the layout does not match qkv or the cache");
+  require(soft_cap.value_or(1) > 0, "attention: the soft cap must be positive");
+  require(!sinks || (!sinks->is_int && sinks->rows == heads),
+          "attention: the sinks must be one float32 for each head");
   Tensor out = floats(qkv.rows, query_width);
-  const Attention a{qkv.floats(), out.floats(), cache, heads, window.value_or(INT_MAX), scale};
+  const Attention a{.qkv = qkv.floats(),
+                    .out = out.floats(),
+                    .cache = cache,
+                    .heads = heads,
+                    .window = window.value_or(INT_MAX),
+                    .scale = scale,
+                    .soft_cap = soft_cap.value_or(0),
+                    .sinks = sinks ? sinks->floats() : nullptr};
   const size_t group_floats = a.group() * a.partial_floats();
   const Tensor partials = floats(plan->partials, group_floats);
 

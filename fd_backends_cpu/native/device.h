@@ -139,7 +139,8 @@ class Device {
                                                 Host<int32_t> seq_lens, Host<int32_t> block_tables,
                                                 int block_size, int kv_heads) const;
   Tensor attention(const Tensor& qkv, const LayerCache& cache, std::shared_ptr<AttentionPlan> plan,
-                   int heads, float scale, std::optional<int> window);
+                   int heads, float scale, std::optional<int> window, std::optional<float> soft_cap,
+                   const Tensor* sinks);
 
   // sampling_ops.cpp
   Tensor edit_logits(const Tensor& logits, LogitEdits edits);

@@ -114,6 +114,8 @@ struct Attention {
   int heads;
   int window;  // INT_MAX without a sliding window.
   float scale;
+  float soft_cap;      // 0 without one.
+  const float* sinks;  // One logit for each head, or null.
 
   int group() const { return heads / cache.kv_heads; }
   // A partial result is the weighted sum of values, the largest score and the sum of weights.

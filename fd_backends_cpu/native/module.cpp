@@ -186,10 +186,12 @@ void bind_device(nb::module_& m) {
       .def(
           "attention",
           [](Device& d, const Tensor& qkv, const LayerCache& cache, const Plan& plan, int heads,
-             float scale, std::optional<int> window) {
-            return d.attention(qkv, cache, plan.shared, heads, scale, window);
+             float scale, std::optional<int> window, std::optional<float> soft_cap,
+             const Tensor* sinks) {
+            return d.attention(qkv, cache, plan.shared, heads, scale, window, soft_cap, sinks);
           },
-          "qkv"_a, "cache"_a, "plan"_a, "heads"_a, "scale"_a, "window"_a.none())
+          "qkv"_a, "cache"_a, "plan"_a, "heads"_a, "scale"_a, "window"_a.none(),
+          "soft_cap"_a = nb::none(), "sinks"_a = nb::none())
       .def("edit_logits", [](Device& d, const Tensor& logits,
                              LogitEdits& edits) { return d.edit_logits(logits, std::move(edits)); })
       .def("draw",

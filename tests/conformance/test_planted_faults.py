@@ -118,6 +118,7 @@ def test_failure_at_size_says_where_it_begins(results_at_size, backend, check, w
         ("all-read-the-first-table-whole-graph", "runner.pause", "own row of the block table"),
         ("window-ignored", "ops.attention_window", "The sliding window is ignored"),
         ("window-ignored-whole-graph", "runner.family[mistral]", "without a sliding window"),
+        ("soft-cap-ignored", "ops.option[soft_cap]", "`AttentionOptions.soft_cap` is ignored"),
         ("window-off-by-one", "ops.attention_window", "off by one"),
         ("wrong-rope-pairing", "ops.rope[halves]", "The wrong pairs are turned"),
         ("unused-slots-times-zero", "ops.attention_is_causal", "a mask multiplies by 0"),

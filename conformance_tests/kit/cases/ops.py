@@ -45,13 +45,19 @@ def angles(shadow: Shadow, positions: Sequence[int], count: int, scale: float = 
 
 
 def run_table_cases(
-    shadow: Shadow, op: str, rows: int, width: int, limits: Limits | None = None
+    shadow: Shadow,
+    op: str,
+    rows: int,
+    width: int,
+    limits: Limits | None = None,
+    options: Sequence[str] = (),
 ) -> None:
     """Compare an op's cases from the table of ops with the definition, in one size."""
     shadow.judge.scenario = f"the cases of `{op}` on [{rows}, {width}]"
+    shadow.judge.scenario += "".join(f", with {name}" for name in options)
     if limits:
-        shadow.judge.scenario += f", beside a kernel's limits: {str(limits) or 'none'}"
-    OPS[op].run_cases(CaseInputs(cast(Ops, shadow), rows, width, limits or Limits()))
+        shadow.judge.scenario += f", near the limits {str(limits) or 'of its kernel'}"
+    OPS[op].run_cases(CaseInputs(cast(Ops, shadow), rows, width, limits or Limits(), options))
 
 
 def attention_or_fusion(
@@ -89,11 +95,13 @@ def attend(
     rotation: tuple[RopeOptions, int] | None = None,
     num_blocks: int | None = None,
     edit: Callable[[NDArray[Any]], None] = lambda heads: None,
+    **opted: Any,
 ) -> None:
     """Play a script through attention alone. Sizes left out suit the backend's kernel.
 
     Every slot holds NaN until the script writes it, unless `num_blocks` asks for a large cache.
-    `edit` may change each step's random input, as [rows, heads, head_dim].
+    `edit` may change each step's random input, as [rows, heads, head_dim]. `opted` are opt-in
+    fields of `AttentionOptions`.
     """
     heads = heads or kv_heads * nearest(2, shadow.aim.group_sizes)
     dim, block_size = dim or nearest(16, shadow.aim.head_dims), block_size or shadow.block_size
@@ -103,11 +111,13 @@ def attend(
         head_dim=dim,
         scale=(256 if sharp else 1.5) * dim**-0.5,
         sliding_window=window,
+        **opted,
     )
     about = (
         f"{heads} query and {kv_heads} key heads of {dim}, blocks of {block_size}, window {window}"
     )
     about = f"{judge.scenario}, blocks of {block_size}" if rotation else about
+    about += "".join(f", with {name}" for name in opted)
     shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
     case = _AttentionCase(about, shape, options, rotation, _make_whole if sharp else edit)
 
@@ -186,7 +196,7 @@ class _AttentionCase(NamedTuple):
         width = (self.options.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
         [rows] = shadow.upload([np.zeros(num_blocks * size, np.int32)])
         filler = shadow.ops.take_rows(shadow.activations(np.full((1, width), value)), rows)
-        shadow.ops.attention(filler, cache, plan, self.options)
+        shadow.ops.attention(filler, cache, plan, shadow.for_backend(self.options))
 
 
 def far_blocks(block_size: int, num_blocks: int) -> list[int]:

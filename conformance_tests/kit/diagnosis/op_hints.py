@@ -9,6 +9,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from fd_backends.contract.opt_in import opt_in_fields, options_set_in
+
 ASSUMED_SIZE: Final = "Look for a size that the kernel assumes."
 REUSED_BUFFER: Final = (
     "The op returns a buffer that it uses again. Its caller may still need the earlier result, so "
@@ -22,6 +24,12 @@ WRITTEN_INPUT: Final = (
 
 def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Each mistake in words, with the arguments for which the definition would make it."""
+    for at, arg in enumerate(args):
+        for field in opt_in_fields(arg):
+            if field.name in options_set_in(arg):
+                unset = replace(arg, **{field.name: field.default})
+                words = f"`{type(arg).__name__}.{field.name}` is ignored, though it is claimed."
+                yield words, (*args[:at], unset, *args[at + 1 :])
     if op in ("linear", "logits") and args[1].bias is not None:
         x, weight = args
         yield (

@@ -21,6 +21,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops import NumpyOps, PackedWeight
 from fd_backends.ops.numpy import quantized
+from fd_backends.ops.numpy.attention import softmax_terms
 from fd_backends.ops.numpy.experts import mix
 
 
@@ -130,8 +131,8 @@ class RoundedOps(NumpyOps):
                     *own.shape[:2], -1
                 )
                 seen = (back >= 0) & (back < (options.sliding_window or length))
-                scores = np.where(seen, self._round(scores), -np.inf)
-                weights = np.exp(scores - scores.max(axis=2, keepdims=True))
+                heads = np.arange(own.shape[1], dtype=np.int32) + head * own.shape[1]
+                weights, total = softmax_terms(self._round(scores), seen, options, heads)
                 mixed = self._round(weights).reshape(-1, length) @ context[:length, kv_heads + head]
-                out[rows, head] = mixed.reshape(own.shape) / weights.sum(axis=2, keepdims=True)
+                out[rows, head] = mixed.reshape(own.shape) / total
         return self._round(out.reshape(len(qkv), -1))

@@ -26,9 +26,10 @@ from conformance_tests.kit.references.rounded_ops import (
 from conformance_tests.kit.references.selection import check_selection
 from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
 from fd_backends.contract import Ops, WeightSource
-from fd_backends.kernels import Limits
+from fd_backends.kernels import Limits, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.op_table import OPS, tensors_in
+from fd_backends.kernels.routing import require_options
 from fd_backends.ops import NumpyOps
 
 _NO_LIMITS: Final = Limits()
@@ -85,6 +86,16 @@ class Shadow:
             )
         return self._compared(name) if action == "compare" else getattr(self.ops, name)
 
+    def require_options(self, *options: str) -> None:
+        """Prepare the ops for opt-in options, as loading a model does, or skip the check."""
+        before = {one.name for one in kernels_of(self.ops).usage() if one.given_up}
+        require_options(self.ops, options)
+        self.judge.scenario = f"a model that sets {', '.join(options)}"
+        for one in kernels_of(self.ops).usage():
+            passed = one.name in before or not one.given_up
+            about, claim = f"the kernel {one.name}", "it to pass its self-test with what it honours"
+            self.judge.require(passed, about, claim, one.given_up)
+
     def afresh(self) -> Shadow:
         """The same ops with a judge of their own, for experiments after a failure."""
         return Shadow(
@@ -106,6 +117,10 @@ class Shadow:
         return self.ops.embed(
             ids, self.ops.load_weight(_source("embedding", values.astype(np.float32, copy=False)))
         )
+
+    def for_backend(self, value: Any) -> Any:
+        """An argument as the backend takes it, for a call that is not to be compared."""
+        return self._split(value, [])[0]
 
     def _split(self, value: Any, tensors: list[tuple[Any, NDArray[Any]]]) -> tuple[Any, Any]:
         """An argument for the backend and for the definition. Its tensors are added to the list."""

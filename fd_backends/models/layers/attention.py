@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -25,7 +26,7 @@ from fd_backends.models.layers.base import (
 from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
-from fd_backends.models.weights import Section, WeightSpec
+from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -55,6 +56,10 @@ class Attention(Layer):
     sliding_window: int | None = None
     scale: float | None = None
     """What multiplies each score. By default it is `head_dim ** -0.5`."""
+    soft_cap: float | None = None
+    """With a cap c, each scaled score s becomes `c * tanh(s / c)`."""
+    sinks: bool = False
+    """Whether the tensor `sinks` holds one more logit for each head's softmax."""
     module: str = "self_attn"
 
     def __post_init__(self) -> None:
@@ -68,6 +73,10 @@ class Attention(Layer):
         if (window := self.sliding_window) is not None and window < 1:
             raise ModelError(
                 f"config.json sets sliding_window={window}, which must be positive or null"
+            )
+        if (cap := self.soft_cap) is not None and not 0 < cap < math.inf:
+            raise ModelError(
+                f"attention's soft cap is {cap}, and must be a positive number or null"
             )
 
     @classmethod
@@ -108,6 +117,10 @@ class Attention(Layer):
         yield from Layer.needed_ops(self)
         if self.query_norm or self.key_norm or self.value_norm:
             yield from ("split_columns", "concat_columns")
+        if self.soft_cap is not None:
+            yield "soft_cap"
+        if self.sinks:
+            yield from ("sinks", "load_parameter")
 
     def _heads(self) -> tuple[Section, Section]:
         return (
@@ -132,6 +145,11 @@ class Attention(Layer):
         if (eps := self.head_norm_eps) is not None:
             yield from RMSNorm("query_norm", f"{self.module}.q_norm", self.head_dim, eps).weights()
             yield from RMSNorm("key_norm", f"{self.module}.k_norm", self.head_dim, eps).weights()
+        if self.sinks:
+            name, shape = f"{self.module}.sinks", (self.num_heads,)
+            heads = Section(self.num_heads, "num_attention_heads")
+            tensor = TensorSpec(name, shape, 0, (heads,), stored_at=(Location(name, shape),))
+            yield WeightSpec("sinks", "parameter", (tensor,))
 
     def _bind_qkv(self, device: Device) -> Callable[[Tensor], Tensor]:
         """The projection to queries, keys and values, each through its norm if it has one."""
@@ -159,7 +177,14 @@ class Attention(Layer):
             )
         rope = RopeOptions(**sizes, interleaved=self.interleaved_rope, norm=norm)
         scale = self.head_dim**-0.5 if self.scale is None else self.scale
-        options = AttentionOptions(**sizes, scale=scale, sliding_window=self.sliding_window)
+        options = AttentionOptions(
+            **sizes,
+            scale=scale,
+            sliding_window=self.sliding_window,
+            soft_cap=self.soft_cap,
+            sinks=device.weight("sinks") if self.sinks else None,
+        )
+        device.require_options(rope, options)
         ops, rotation = device.ops, device.angles_index(self.rotary)
 
         def forward(x: Tensor, cache: LayerCache, step: Step) -> Tensor:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from fd_backends.contract import LayerCache, ModelError, Ops, Rank, Tensor, Weight
+from fd_backends.contract.opt_in import options_set_in
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.weights import WeightSpec
 
@@ -32,6 +33,15 @@ class Device:
     """The weights whose handles come from `Ops.load_quantized`."""
     dtype: str = "float32"
     """The type of the activations."""
+    on_options: Callable[[Collection[str]], None] = lambda names: None
+    """How the runner learns of the opt-in options that the layers set."""
+
+    def require_options(self, *options: object) -> None:
+        """Make the ops fit for these options, such as `AttentionOptions`, or refuse the model.
+
+        A layer that sets an opt-in field must call it in `bind`, before it looks the op up.
+        """
+        self.on_options(options_set_in(*options))
 
     def weight(self, name: str) -> Weight:
         """The handle of a weight that this layer has declared."""
@@ -107,7 +117,7 @@ class Layer(ABC):
         return weights_of(*self.sublayers())
 
     def needed_ops(self) -> Iterable[str]:
-        """Name the ops that it calls and that a backend may lack, which then refuses the model."""
+        """Name the ops and opt-in options that a backend may lack, which then refuses the model."""
         return [op for layer in self.sublayers() for op in layer.needed_ops()]
 
     def cache_spec(self, ranks: int) -> CacheSpec | None:

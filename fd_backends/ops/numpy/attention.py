@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from fd_backends.contract import AttentionOptions, BatchLayout, Floats
+from fd_backends.contract import AttentionOptions, BatchLayout, Bools, Floats, Ints
 
 
 def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
@@ -15,6 +15,22 @@ def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
     for sequence, (first, end) in enumerate(itertools.pairwise(layout.query_starts)):
         for start in range(first, end, 256):
             yield sequence, slice(start, min(start + 256, end))
+
+
+def softmax_terms(
+    scores: Floats, seen: Bools, options: AttentionOptions, heads: int | Ints
+) -> tuple[Floats, Floats]:
+    """Return the softmax's numerators and its denominator, over the last axis of scaled scores.
+
+    `heads` is the scores' query head, or one for each place along their last axis but one.
+    """
+    if (cap := options.soft_cap) is not None:
+        scores = np.float32(cap) * np.tanh(scores / np.float32(cap))
+    scores = np.where(seen, scores, -np.inf)
+    sink = np.float32(-np.inf) if options.sinks is None else options.sinks.values[heads, None]
+    largest = np.maximum(scores.max(axis=-1, keepdims=True), sink)
+    weights = np.exp(scores - largest)
+    return weights, weights.sum(axis=-1, keepdims=True) + np.exp(sink - largest)
 
 
 def attend_densely(
@@ -31,9 +47,7 @@ def attend_densely(
         for head in range(options.num_heads):
             keys = context[:, head // group]
             values = context[:, options.num_kv_heads + head // group]
-            scores = np.where(
-                seen, queries[rows, head] @ keys.T * np.float32(options.scale), -np.inf
-            )
-            weights = np.exp(scores - scores.max(axis=1, keepdims=True))
-            out[rows, head] = weights @ values / weights.sum(axis=1, keepdims=True)
+            scores = queries[rows, head] @ keys.T * np.float32(options.scale)
+            weights, total = softmax_terms(scores, seen, options, head)
+            out[rows, head] = weights @ values / total
     return out

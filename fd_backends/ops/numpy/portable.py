@@ -29,6 +29,7 @@ from fd_backends.contract import (
     Scores,
     Tensor,
     WeightSource,
+    honours,
 )
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, sampling
@@ -134,6 +135,7 @@ class NumpyOps(Ops):
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.reshape(qkv.shape)
 
+    @honours("soft_cap", "sinks")
     def attention(
         self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
     ) -> Tensor:

@@ -22,7 +22,31 @@ def attend_densely(
     columns = torch.arange(length, device=positions.device, dtype=torch.int32)
     distance = positions[:, None, :, None] - columns
     seen = (distance >= 0) & (distance < (options.sliding_window or length))
+    if options.soft_cap is not None or options.sinks is not None:
+        return _attend_stepwise(queries, keys, values, seen, options)
     attended = functional.scaled_dot_product_attention(
         queries.transpose(1, 2), keys, values, attn_mask=seen, scale=options.scale, enable_gqa=True
     )
     return attended.transpose(1, 2)
+
+
+def _attend_stepwise(
+    queries: Tensor, keys: Tensor, values: Tensor, seen: Tensor, options: AttentionOptions
+) -> Tensor:
+    """torch's fused attention has neither a cap nor sinks, so this works out the scores itself.
+
+    The query heads that share a key head count as more rows, so that no key is copied for them.
+    """
+    (batch, count, heads, dim), (_, kv_heads, length, _) = queries.shape, keys.shape
+    wide = torch.promote_types(queries.dtype, torch.float32)
+    grouped = queries.transpose(1, 2).reshape(batch, kv_heads, -1, dim)
+    scores = (grouped.to(wide) @ keys.to(wide).mT).view(batch, heads, count, length)
+    scores.mul_(options.scale)
+    if (cap := options.soft_cap) is not None:
+        scores.div_(cap).tanh_().mul_(cap)
+    scores.masked_fill_(~seen, -torch.inf)
+    if options.sinks is not None:
+        sinks = options.sinks.values.to(wide).view(heads, 1, 1).expand(batch, -1, count, -1)
+        scores = torch.cat([scores, sinks], dim=3)
+    weights = scores.softmax(3)[..., :length].reshape(batch, kv_heads, -1, length)
+    return (weights @ values.to(wide)).view(batch, heads, count, dim).transpose(1, 2)

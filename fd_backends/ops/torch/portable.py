@@ -31,6 +31,7 @@ from fd_backends.contract import (
     RouterOptions,
     Scores,
     WeightSource,
+    honours,
 )
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
@@ -244,6 +245,7 @@ class TorchOps(Ops):
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> GatherPlan:
         return plan_gathers(self, layout, shape, self.gather_bytes)
 
+    @honours("soft_cap", "sinks")
     def attention(
         self, qkv: Tensor, cache: LayerCache, plan: GatherPlan, options: AttentionOptions
     ) -> Tensor:

@@ -3,6 +3,7 @@
 // an output one chain over a span's positions, so neither depends on the rest of the tile.
 #pragma once
 
+#include "rows.h"
 #include "vec.h"
 
 namespace fd::FD_VARIANT {
@@ -74,6 +75,14 @@ void multiply_keys(const Context& c, const float* queries, Range positions, int 
       store(scores + r * kScoreStride + (a.position - origin), sums[r][0]);
       store(scores + r * kScoreStride + (b.position - origin), sums[r][1]);
     }
+  }
+}
+
+// Replaces each score s by cap * tanh(s / cap).
+inline void cap_scores(float* scores, Range seen, float cap) {
+  for (int i = seen.begin; i < seen.end; i += kLanes) {
+    const Vec ratios = load_up_to(scores + i, seen.end - i) / cap;
+    store_up_to(scores + i, hyperbolic_tangent(ratios) * cap, seen.end - i);
   }
 }
 
@@ -153,7 +162,9 @@ inline void write_output(const Attention& a, int first_row, int kv_head, int que
                          const float* total) {
   const int dim = a.cache.head_dim, head = kv_head * a.group() + query % a.group();
   float* out = a.out + (size_t(first_row + query / a.group()) * a.heads + head) * dim;
-  const float sum = total[a.cache.value_stride + 1];
+  float sum = total[a.cache.value_stride + 1];
+  // The sink joins once, after all spans. If its weight overflows, the output is rightly 0.
+  if (a.sinks) sum += std::exp(a.sinks[head] - total[a.cache.value_stride]);
   for (int d = 0; d < dim; d += kLanes) store_up_to(out + d, load(total + d) / sum, dim - d);
 }
 
@@ -190,6 +201,8 @@ inline void attend_tile(const Attention& a, const Queries& q, const Context& c,
       multiply_keys<Rows, false>(c, queries, all, origin, scores);
     for (int r = 0; r < Rows; ++r) {
       const Range seen = seen_by(tile.begin + r);
+      if (a.soft_cap > 0)
+        cap_scores(scores + r * kScoreStride, {seen.begin - origin, seen.end - origin}, a.soft_cap);
       weigh(scores + r * kScoreStride, {all.begin - origin, all.end - origin},
             {seen.begin - origin, seen.end - origin}, partials + r * floats + a.cache.value_stride);
     }

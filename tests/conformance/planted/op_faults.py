@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fd_backends.contract import honours
 from fd_backends.ops import NumpyOps
 from tests.conformance.planted.registry import planted
 
@@ -65,6 +66,33 @@ class WindowOffByOne(NumpyOps):
     def attention(self, qkv, cache, plan, options):
         window = options.sliding_window and options.sliding_window + 1
         return super().attention(qkv, cache, plan, replace(options, sliding_window=window))
+
+
+@planted("ops.option[soft_cap]", "ops.attention_soft_cap")
+class SoftCapIgnored(NumpyOps):
+    @honours("soft_cap")
+    def attention(self, qkv, cache, plan, options):
+        return super().attention(qkv, cache, plan, replace(options, soft_cap=None))
+
+
+@planted("ops.option[sinks]", "ops.attention_sinks")
+class SinksAreScaled(NumpyOps):
+    @honours("sinks")
+    def attention(self, qkv, cache, plan, options):
+        if sinks := options.sinks:
+            options = replace(options, sinks=sinks._replace(values=sinks.values * options.scale))
+        return super().attention(qkv, cache, plan, options)
+
+
+@planted("ops.attention_sinks")
+class SinkJoinsEachSpan(NumpyOps):
+    """It adds the sink to each span of 256 keys, and not once after merging them."""
+
+    @honours("sinks")
+    def attention(self, qkv, cache, plan, options):
+        if (sinks := options.sinks) and plan.seq_lens.max() > 256:
+            options = replace(options, sinks=sinks._replace(values=sinks.values + np.log(2)))
+        return super().attention(qkv, cache, plan, options)
 
 
 @planted("ops.attention_is_causal")

@@ -15,6 +15,7 @@ from fd_backends.contract import (
     RopeOptions,
     Tensor,
     Weight,
+    honours,
 )
 from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
 from fd_backends.ops.gather_plan import slots_per_gather
@@ -119,10 +120,12 @@ class FlashPaddleOps(FusedPaddleOps):
         join = kernels_of(self).uses(_CHUNKS) or not kernels_of(self).uses(_PROMPTS)
         return self._split_attention.plan(layout, shape, join_prefills=join)
 
+    @honours("soft_cap", "sinks")
     def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
         heads = Heads(*self._split_heads(qkv, options))
         return self._split_attention.attend(heads, cache, plan, options)
 
+    @honours("soft_cap", "sinks")
     def rope_attention(
         self,
         qkv: Tensor,
@@ -141,11 +144,13 @@ class FlashPaddleOps(FusedPaddleOps):
 
     # Attention's kernels, one for each kind of row. Each returns [rows, heads * head_dim].
 
+    @honours("soft_cap", "sinks")
     def _dense_prefill(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
         return self._split_attention.attend_densely(queries, cache, part, options)
 
+    @honours("soft_cap", "sinks")
     def _dense_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:

@@ -123,8 +123,19 @@ def attend_densely(
         if options.sliding_window and options.sliding_window < seen:
             unseen = unseen.logical_or(distances >= options.sliding_window)
         bias = (unseen.astype("float32") * _UNSEEN).reshape([batch, 1, 1, end - start, seen])
-        scores = scores.reshape([*grouped.shape[:4], seen]) * options.scale + bias
-        weights = paddle.nn.functional.softmax(scores).astype(values.dtype).flatten(2, 3)
+        scores = scores.reshape([*grouped.shape[:4], seen]) * options.scale
+        weights = _softmax(scores, bias, options).astype(values.dtype).flatten(2, 3)
         out = paddle.matmul(weights, values[:, :, :seen]).reshape(grouped.shape)
         attended.append(out.transpose([0, 3, 1, 2, 4]).reshape([batch * (end - start), -1]))
     return attended[0] if len(attended) == 1 else paddle.concat(attended[::-1])
+
+
+def _softmax(scores: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
+    """The weights of scaled scores [B, key heads, G, Q, L], of which `bias` hides some."""
+    if (cap := options.soft_cap) is not None:
+        scores = paddle.tanh(scores / cap) * cap
+    if options.sinks is None:
+        return paddle.nn.functional.softmax(scores + bias)
+    sinks = options.sinks.values.reshape([1, *scores.shape[1:3], 1, 1])
+    with_sinks = paddle.concat([scores + bias, sinks.expand([*scores.shape[:4], 1])], axis=4)
+    return paddle.nn.functional.softmax(with_sinks)[..., :-1]

@@ -31,6 +31,7 @@ from fd_backends.contract import (
     Tensor,
     Weight,
     WeightSource,
+    honours,
 )
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle.portable import experts, ranks
@@ -248,6 +249,7 @@ class PaddleOps(Ops):
         """
         paddle.scatter_(cache, slots, rows)
 
+    @honours("soft_cap", "sinks")
     def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
         return self._joined_attention.attend(qkv, cache, plan, options)
 
