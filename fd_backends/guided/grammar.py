@@ -129,8 +129,6 @@ class Grammar:
 
     engine: str
     new_matcher: Callable[[], Matcher]
-    violation: Callable[[str], str | None] = lambda text: None
-    """Why a finished reply breaks the constraint, by a check that doesn't rely on the engine."""
     check: Check = lambda text, cut: finished(None)
-    """Does the same in the background. `Guide.check` describes it."""
+    """Validates a finished reply without relying on the engine. `Guide.check` describes it."""
     warnings: tuple[str, ...] = ()

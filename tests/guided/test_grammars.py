@@ -35,6 +35,10 @@ def grammar_of(backend="auto", **constraint):
     return COMPILERS[backend].compile(constraint_of(GuidedDecodingParams(**constraint))).result()
 
 
+def violation(grammar, text):
+    return grammar.check(text, False).result()
+
+
 def finished_walks(grammar, count=40):
     rng, texts = random.Random(0), []
     for _ in range(count):
@@ -132,7 +136,7 @@ def test_every_walk_under_an_enforced_schema_is_valid(engine, schema):
     assert [
         text
         for text in finished_walks(grammar)
-        if not is_valid(schema, text) or grammar.violation(text)
+        if not is_valid(schema, text) or violation(grammar, text)
     ] == []
 
 
@@ -140,11 +144,11 @@ def test_every_walk_under_an_enforced_schema_is_valid(engine, schema):
 def test_keyword_that_no_engine_enforces_is_named_and_validated(keyword, schema, invalid):
     grammar = grammar_of(json=schema)
     assert f"`{keyword}`" in grammar.warnings[0]
-    assert accepts(grammar, VOCABULARY, invalid) and "breaks the schema" in grammar.violation(
-        invalid
+    assert accepts(grammar, VOCABULARY, invalid) and "breaks the schema" in violation(
+        grammar, invalid
     )
     for text in finished_walks(grammar):
-        assert (grammar.violation(text) is None) == is_valid(schema, text)
+        assert (violation(grammar, text) is None) == is_valid(schema, text)
 
 
 def test_relaxing_keeps_what_can_be_enforced():
@@ -160,7 +164,7 @@ def test_relaxing_keeps_what_can_be_enforced():
 def test_forced_xgrammar_warns_and_its_mistakes_are_caught():
     grammar = grammar_of("xgrammar", json={"type": "string", "maxLength": 5})
     assert grammar.engine == "xgrammar" and "`maxLength`" in grammar.warnings[0]
-    assert "cannot be read as JSON" in grammar.violation('"a\tb"')
+    assert "cannot be read as JSON" in violation(grammar, '"a\tb"')
 
 
 def test_escaped_key_cannot_dodge_its_type():
@@ -171,12 +175,12 @@ def test_escaped_key_cannot_dodge_its_type():
             "additionalProperties": True,
         }
     )
-    assert "`type` at $.a" in grammar.violation('{"\\u0061": "text"}')
+    assert "`type` at $.a" in violation(grammar, '{"\\u0061": "text"}')
 
 
 def test_schema_that_names_no_draft_is_read_in_one_that_fits():
     grammar = grammar_of(json={"type": "integer", "minimum": 1, "exclusiveMinimum": True})
-    assert grammar.violation("1") and not grammar.violation("2")
+    assert violation(grammar, "1") and not violation(grammar, "2")
 
 
 SNOWPLOW = "http://iglucentral.com/schemas/com.snowplowanalytics.self-desc/schema/jsonschema/1-0-0#"
@@ -239,13 +243,13 @@ DRAFT_4, DRAFT_7 = (f"http://json-schema.org/draft-0{n}/schema#" for n in (4, 7)
 def test_schemas_as_people_write_them_are_enforced(schema, good, bad):
     grammar = grammar_of(json=schema)
     assert grammar.warnings == ()
-    assert accepts(grammar, VOCABULARY, good) and not grammar.violation(good)
-    assert not accepts(grammar, VOCABULARY, bad) and grammar.violation(bad)
+    assert accepts(grammar, VOCABULARY, good) and not violation(grammar, good)
+    assert not accepts(grammar, VOCABULARY, bad) and violation(grammar, bad)
 
 
 def test_old_spelling_does_not_switch_off_a_newer_keyword():
     schema = {"properties": {"a": {"items": [{}]}}, "dependentRequired": {"a": ["z"]}}
-    assert "dependentRequired" in grammar_of(json=schema).violation('{"a":[]}')
+    assert "dependentRequired" in violation(grammar_of(json=schema), '{"a":[]}')
 
 
 def test_optional_part_behind_a_remote_ref_is_left_out():
@@ -255,12 +259,12 @@ def test_optional_part_behind_a_remote_ref_is_left_out():
     assert accepts(grammar, VOCABULARY, '{"near":1}') and not accepts(
         grammar, VOCABULARY, '{"far":1}'
     )
-    assert "never fetched" in grammar.violation('{"far":1}')
+    assert "never fetched" in violation(grammar, '{"far":1}')
 
 
 def test_validation_that_would_take_forever_is_a_violation():
     grammar = grammar_of(json={"type": "string", "pattern": "^(?=(a|aa)+$)"})
-    assert "took more than 1 s" in grammar.violation(json.dumps("a" * 90 + "b"))
+    assert "took more than 1" in violation(grammar, json.dumps("a" * 90 + "b"))
 
 
 def test_dict_text_and_pydantic_model_are_one_constraint():
@@ -335,7 +339,7 @@ def test_tag_with_a_schema_that_xgrammar_lets_slip_goes_to_guidance():
     assert accepts(grammar, VOCABULARY, '<f=a>"\\n"</f>') and not accepts(
         grammar, VOCABULARY, '<f=a>"\t"</f>'
     )
-    assert not any(map(grammar.violation, finished_walks(grammar)))
+    assert not any(violation(grammar, text) for text in finished_walks(grammar))
 
 
 def test_json_inside_a_composed_tag_is_validated():
@@ -344,8 +348,8 @@ def test_json_inside_a_composed_tag_is_validated():
         structural_tag={"type": "structural_tag", "format": {"type": "sequence", "elements": parts}}
     )
     assert grammar.engine == "guidance" and "`maxLength`" in grammar.warnings[0]
-    assert grammar.violation('go <f=a>"ab"</f>') is None
-    assert "after '<f=a>'" in grammar.violation('go <f=a>"\t"</f>')
+    assert violation(grammar, 'go <f=a>"ab"</f>') is None
+    assert "after '<f=a>'" in violation(grammar, 'go <f=a>"\t"</f>')
 
 
 def nested(depth):

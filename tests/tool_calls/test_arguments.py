@@ -12,7 +12,7 @@ from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.detection import choose_format
 from fd_backends.tool_calls.tools import CallRules, check_tools
-from tests.guided.test_grammars import VOCABULARY, finished_walks
+from tests.guided.test_grammars import VOCABULARY, finished_walks, violation
 from tests.tool_calls.families import TEMPLATES
 from tests.tool_calls.test_grammars import FAMILIES, XML, compiled, parse
 
@@ -40,7 +40,7 @@ class Tool:
         text = self.text(arguments)
         expected = "", [("f", json.dumps(arguments, ensure_ascii=False))]
         is_read = parse(self.rules, text) == parse(self.rules, text, range(len(text))) == expected
-        return self.allows(arguments) and is_read and not self.grammar.violation(text)
+        return self.allows(arguments) and is_read and not violation(self.grammar, text)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

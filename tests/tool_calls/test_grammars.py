@@ -16,7 +16,7 @@ from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.conversation import prepare_conversation, write_calls
 from fd_backends.tool_calls.parser import CallPatterns, ToolCallParser
 from fd_backends.tool_calls.tools import CallRules
-from tests.guided.test_grammars import COMPILERS, VOCABULARY, finished_walks
+from tests.guided.test_grammars import COMPILERS, VOCABULARY, finished_walks, violation
 
 FAMILIES = [name for name, format_ in formats.FORMATS.items() if format_.opening]
 XML = ["qwen3_xml", "qwen3_coder", "glm45"]
@@ -72,7 +72,7 @@ def test_every_forced_reply_holds_valid_calls(family):
     grammar = compiled(rules)
     for text in finished_walks(grammar, count=15):
         content, calls = parse(rules, text)
-        assert calls and (content, grammar.violation(text)) == ("", None), text
+        assert calls and (content, violation(grammar, text)) == ("", None), text
         for name, arguments in calls:
             jsonschema.validate(json.loads(arguments), schemas[name])
             names.add(name)
@@ -94,9 +94,9 @@ def test_auto_enforces_the_schema_and_the_number_of_calls(family, parallel, cont
     free = ["no call", "add", "加是\n<", '{"name": "Bob"}', f"So {opened}", f"<{opened}"]
     allowed |= dict.fromkeys(free, content is None)
     assert {text: accepts(grammar, VOCABULARY, text) for text in allowed} == allowed
-    assert [text for text in allowed if allowed[text] and grammar.violation(text)] == []
-    assert "15" in grammar.violation(written(family, 15))
-    assert bool(grammar.violation("8")) == bool(content)
+    assert [text for text in allowed if allowed[text] and violation(grammar, text)] == []
+    assert "15" in violation(grammar, written(family, 15))
+    assert bool(violation(grammar, "8")) == bool(content)
 
 
 @pytest.mark.parametrize("choice", ["auto", "required"])
@@ -132,7 +132,7 @@ def test_xml_values_are_typed_by_their_schema(family, schema, values):
     grammar = compiled(rules)
     for value in values:
         text = written(family, value)
-        assert accepts(grammar, VOCABULARY, text) and grammar.violation(text) is None, value
+        assert accepts(grammar, VOCABULARY, text) and violation(grammar, text) is None, value
         expected = "", [("add", json.dumps({"v": value}))]
         assert parse(rules, text) == parse(rules, text, range(len(text))) == expected
 

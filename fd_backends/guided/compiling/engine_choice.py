@@ -15,7 +15,7 @@ from itertools import pairwise
 from typing import TYPE_CHECKING, Any, Final
 
 from fd_backends.guided.engines.first_space import FirstSpaceMatcher
-from fd_backends.guided.engines.prepared import GrammarSource, PreparedGrammar, load_validator
+from fd_backends.guided.engines.prepared import GrammarSource, PreparedGrammar
 from fd_backends.guided.engines.structural_tags import StructuralTag
 from fd_backends.guided.grammar import (
     Grammar,
@@ -39,7 +39,6 @@ if TYPE_CHECKING:
     from fd_backends.guided.engines.guidance_engine import Guidance
     from fd_backends.guided.engines.xgrammar_engine import Xgrammar
 
-NO_CHOICE: Final = "the reply is none of the choices"
 _MAX_NAMED: Final = 20
 _MAX_XGRAMMAR_VALUES: Final = 1000  # llguidance is quicker with longer lists of values.
 
@@ -90,11 +89,7 @@ class EngineChooser:
         if kind == "choice":
             choices = json.loads(text)
             engine = self._engine(suits_xgrammar=len(choices) <= _MAX_XGRAMMAR_VALUES)
-            return PreparedGrammar(
-                engine=engine.name,
-                source=engine.choice(choices),
-                validator=pickle.dumps(partial(_choice_violation, choices)),
-            )
+            return PreparedGrammar(engine=engine.name, source=engine.choice(choices))
         if kind == "grammar":
             engine = self._engine(suits_xgrammar=False)
             return PreparedGrammar(
@@ -121,9 +116,6 @@ class EngineChooser:
             new_matcher=partial(FirstSpaceMatcher, new_matcher, vocabulary)
             if spaced
             else new_matcher,
-            violation=lambda text: (
-                load_validator(prepared.validator)(text) if prepared.validator else None
-            ),
             warnings=prepared.warnings,
         )
 
@@ -201,10 +193,6 @@ class EngineChooser:
             validator=pickle.dumps(tools.violation),
             warnings=warnings,
         )
-
-
-def _choice_violation(choices: list[str], text: str) -> str | None:
-    return None if text in choices else NO_CHOICE
 
 
 def _suits_xgrammar(schema: Schema) -> bool:

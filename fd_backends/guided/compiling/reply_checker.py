@@ -8,7 +8,6 @@ from concurrent.futures import Future
 from typing import Final
 
 from fd_backends.guided.compiling import in_worker
-from fd_backends.guided.compiling.engine_choice import NO_CHOICE
 from fd_backends.guided.engines.prepared import PreparedGrammar, load_validator
 from fd_backends.guided.grammar import Check, finished
 from fd_backends.guided.isolation.pool import Job, ProcessPool
@@ -18,6 +17,7 @@ from fd_backends.guided.schema.validation import VALIDATION_SECONDS
 
 CHECK_SECONDS: Final = 30.0
 """How long a reply's check may take in all, waiting for a worker included."""
+_NO_CHOICE: Final = "the reply is none of the choices"
 _MAX_INLINE_CHARACTERS: Final = 1 << 16  # Python parses so much JSON in about a millisecond.
 
 
@@ -32,7 +32,7 @@ class ReplyChecker:
         if constraint.kind == "choice":
             choices = frozenset(json.loads(constraint.source))
             return lambda text, cut: finished(
-                None if text in choices else CUT_SHORT if cut else NO_CHOICE
+                None if text in choices else CUT_SHORT if cut else _NO_CHOICE
             )
 
         def check(text: str, cut: bool) -> Future[str | None]:

@@ -18,7 +18,7 @@ GuideErrorCode = Literal["grammar_failed", "grammar_too_slow"]
 CUT_SHORT: Final = "a stop string ended the reply before its constraint was met"
 MASK_SECONDS: Final = 1.0
 _SLOW_SECONDS: Final = 0.02  # A guide whose mask takes longer would hold up a batch.
-_SOLO_MASKS: Final = 16  # So many quick masks in a row clear it of that suspicion.
+_UNBATCHED_MASKS: Final = 16  # So many quick masks in a row clear it of that suspicion.
 
 
 def _mask_of(matcher: Matcher, vocabulary: Vocabulary) -> Ints:
@@ -117,11 +117,10 @@ class Guide:
             self.accepted = len(self.tokens)
             self.waiting_mask = _mask_of(self.matcher, self.vocabulary)
             slow = time.monotonic() - self._started > _SLOW_SECONDS
-            self.unbatched_masks_left = _SOLO_MASKS if slow else self.unbatched_masks_left - 1
+            self.unbatched_masks_left = _UNBATCHED_MASKS if slow else self.unbatched_masks_left - 1
             if self.vocabulary.drops_first_space and not self.accepted:
-                self.unbatched_masks_left = max(
-                    self.unbatched_masks_left, 1
-                )  # A batch cannot take the first token.
+                # A batch cannot take the first token.
+                self.unbatched_masks_left = max(self.unbatched_masks_left, 1)
         except BaseException as error:  # A panic in Rust is no Exception.
             self._fail("grammar_failed", f"the grammar failed: {error}")
         self._started, self.busy = math.inf, False
@@ -157,7 +156,7 @@ class Guide:
         """Start validating a finished reply. `cut` says that a stop string ended it.
 
         The future gives why the reply breaks the constraint, or None. It never raises, and is done
-        within `checking.CHECK_SECONDS`: a reply that cannot be checked by then counts as a
+        within `reply_checker.CHECK_SECONDS`: a reply that cannot be checked by then counts as a
         violation. Cancelling the future stops the work. Its callbacks may run in another thread.
         """
         return self.grammar.check(text, cut)

@@ -9,7 +9,7 @@ import pytest
 
 from fd_backends.guided.masks.guide import accepts
 from fd_backends.guided.schema.graph import Schema
-from tests.guided.test_grammars import VOCABULARY, finished_walks, grammar_of
+from tests.guided.test_grammars import VOCABULARY, finished_walks, grammar_of, violation
 
 BOTH = pytest.mark.parametrize("backend", ["xgrammar", "guidance"])
 
@@ -124,7 +124,7 @@ def test_a_minute_has_no_second_60(backend, name, day):
     times = ["23:59:59Z", "00:00:00.25+05:30", "23:59:60Z", "24:00:00Z", "12:00:005Z"]
     texts = [f'"{day}{time}"' for time in times]
     assert allowed(grammar, texts) == texts[:2]
-    assert not any(map(grammar.violation, finished_walks(grammar, 10)))
+    assert not any(violation(grammar, text) for text in finished_walks(grammar, 10))
 
 
 @pytest.mark.parametrize("cents", [1, 5, 7, 29])
@@ -133,14 +133,14 @@ def test_decimal_multiple_is_judged_by_its_digits(cents):
     prices = {f"{count // 100}.{count % 100:02}": count for count in range(1960, 2020)}
     prices["123456789012345678901.23"] = 12345678901234567890123
     good = [price for price, count in prices.items() if count % cents == 0]
-    assert allowed(grammar, prices) == good == [p for p in prices if not grammar.violation(p)]
-    assert grammar.warnings == () and grammar.violation("19.991")
+    assert allowed(grammar, prices) == good == [p for p in prices if not violation(grammar, p)]
+    assert grammar.warnings == () and violation(grammar, "19.991")
 
 
 @pytest.mark.parametrize(("pattern", "letter"), [(r"^[^\d]$", "٣"), (r"^[^\w]$", "é")])
 def test_negated_class_leaves_out_what_validation_puts_in_it(pattern, letter):
     grammar = grammar_of(json={"type": "string", "pattern": pattern})
-    assert grammar.violation(f'"{letter}"')
+    assert violation(grammar, f'"{letter}"')
     assert allowed(grammar, [f'"{letter}"', '"-"']) == ['"-"']
 
 
@@ -154,7 +154,7 @@ def test_negated_class_leaves_out_what_validation_puts_in_it(pattern, letter):
 )
 def test_gap_in_a_keyword_that_llguidance_takes_is_named(keyword, schema, invalid):
     grammar = grammar_of(json=schema)
-    assert accepts(grammar, VOCABULARY, invalid) and grammar.violation(invalid)
+    assert accepts(grammar, VOCABULARY, invalid) and violation(grammar, invalid)
     assert f"`{keyword}`" in grammar.warnings[0]
 
 

@@ -17,8 +17,7 @@ import pytest
 
 from fd_backends import GuidedDecodingParams, InvalidRequestError
 from fd_backends.guided import threads as workers
-from fd_backends.guided.compiling import compiler
-from fd_backends.guided.compiling import reply_checker as checking
+from fd_backends.guided.compiling import compiler, reply_checker
 from fd_backends.guided.compiling.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Grammar
 from fd_backends.guided.isolation.fork_server import ForkServer
@@ -162,7 +161,7 @@ def test_quick_check_overtakes_many_slow_ones(grammars):
 
 def test_checks_that_only_wait_end_at_their_limit_too(grammars, monkeypatch):
     one = Guide(start(grammars, json=BACKTRACKS).result(), VOCABULARY)
-    monkeypatch.setattr(checking, "CHECK_SECONDS", 0.2)
+    monkeypatch.setattr(reply_checker, "CHECK_SECONDS", 0.2)
     slow = [one.check(ENDLESS, cut=False) for _ in range(64)]
     assert all("took more than 0.2 s, waiting included" in future.result() for future in slow)
     assert msgspec.json.decode(msgspec.json.encode(slow[0].result())) == slow[0].result()

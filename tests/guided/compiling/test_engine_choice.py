@@ -5,7 +5,7 @@ import itertools
 import pytest
 
 from fd_backends import InvalidRequestError
-from tests.guided.test_grammar_gaps import allowed, closed
+from tests.guided.schema.test_gaps import allowed, closed
 from tests.guided.test_grammars import grammar_of
 
 

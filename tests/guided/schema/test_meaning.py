@@ -6,8 +6,8 @@ import pydantic
 import pytest
 
 from fd_backends.guided.schema.string_formats import PATTERNS
-from tests.guided.test_grammar_gaps import BOTH, allowed
-from tests.guided.test_grammars import finished_walks, grammar_of
+from tests.guided.schema.test_gaps import BOTH, allowed
+from tests.guided.test_grammars import finished_walks, grammar_of, violation
 
 INTEGER = {"type": "integer"}
 
@@ -118,8 +118,8 @@ FORMATS = {
 def test_value_that_breaks_a_format_is_a_violation(name):
     good, bad = (json.dumps(value, ensure_ascii=False) for value in FORMATS[name])
     grammar = grammar_of(json={"type": "string", "format": name})
-    assert grammar.violation(good) is None and "`format`" in grammar.violation(bad)
+    assert violation(grammar, good) is None and "`format`" in violation(grammar, bad)
     if name in PATTERNS:
         assert (allowed(grammar, [good, bad]), grammar.warnings) == ([good], ())
     if name.startswith(("uri", "iri")):
-        assert not any(map(grammar.violation, finished_walks(grammar, 5)))
+        assert not any(violation(grammar, text) for text in finished_walks(grammar, 5))

@@ -5,7 +5,7 @@ import json
 import pytest
 from openai.types.responses import Response
 
-from tests.server.test_responses import events_of, post
+from tests.server.replies.test_responses import events_of, post
 
 LOOK = {"type": "function", "name": "look", "description": "Looks.", "strict": False}
 NOTES = {"type": "namespace", "name": "mcp__notes__", "description": "Notes.", "tools": [LOOK]}
