@@ -73,11 +73,11 @@ def prepare_conversation(
     else:
         _describe_tools(turns, tools, known or (format_ if tools.choice == "auto" else None))
     return ToolConversation(
-        messages=turns, template_variables=variables, format=reply_format(tools, known)
+        messages=turns, template_variables=variables, format=call_format_for(tools, known)
     )
 
 
-def reply_format(tools: Tools | None, known: CallFormat | None) -> CallFormat:
+def call_format_for(tools: Tools | None, known: CallFormat | None) -> CallFormat:
     """Return the format of a reply's calls. If the model's own is not known, it is a plain one."""
     forced = {"named": formats.PLAIN_ARGUMENTS, "required": formats.PLAIN_ARRAY}
     return known or forced.get(tools.choice if tools else "none", formats.HERMES)

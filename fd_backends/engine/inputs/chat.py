@@ -25,7 +25,7 @@ from fd_backends.engine.inputs.turns import (
 from fd_backends.tokenizer import Tokenizer
 from fd_backends.tokenizer.chat_template import ChatPrompt, TemplateRefusalError
 from fd_backends.tokenizer.messages import SYSTEM_ROLES, checked_message, is_data
-from fd_backends.tool_calls.conversation import prepare_conversation, reply_format
+from fd_backends.tool_calls.conversation import call_format_for, prepare_conversation
 from fd_backends.tool_calls.detection import choose_format
 from fd_backends.tool_calls.formats import CallFormat
 from fd_backends.tool_calls.template import template_source
@@ -95,7 +95,7 @@ def rendered_by_caller(engine: Engine, prompt: str | Sequence[int], options: Cha
     """Describe a chat whose prompt goes through no template, and whose reply may call tools."""
     tools = read_tools(options)
     template = template_in_use(engine.tokenizer, {}, has_tools=True) if tools else ""
-    format_ = reply_format(tools, choose_format(template, engine.options.tool_call_parser))
+    format_ = call_format_for(tools, choose_format(template, engine.options.tool_call_parser))
     continues = read_flag(options, "continue_final_message", default=False)
     return Chat(
         prompt=prompt,
