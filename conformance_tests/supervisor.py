@@ -22,8 +22,8 @@ from conformance_tests.reports.format import STOPPED_AT_A_FAILURE, Check, Failur
 from conformance_tests.settings import Settings
 from fd_backends.support.host import python_command
 
-_MOST_DEATHS: Final = 3
-_MOST_FAULTS: Final = 20
+_MAX_DEATHS: Final = 3
+_MAX_FAULTS: Final = 20
 _SAVE_SECONDS: Final = 2
 
 
@@ -51,7 +51,7 @@ def run_suite(
         run = _Run(report, settings, Path(folder), on_progress, save)
         try:
             while not report.cut_short and run.needs_another_process():
-                if settings.exitfirst or run.deaths == _MOST_DEATHS or run.faults == _MOST_FAULTS:
+                if settings.exitfirst or run.deaths == _MAX_DEATHS or run.faults == _MAX_FAULTS:
                     break
         except KeyboardInterrupt:
             report.cut_short = "it was interrupted"
@@ -60,10 +60,10 @@ def run_suite(
         report.cut_short = None
     elif settings.exitfirst and any(check.failure for check in report.checks):
         report.cut_short = STOPPED_AT_A_FAILURE
-    elif run.deaths == _MOST_DEATHS:
-        report.cut_short = f"the process crashed or hung {_MOST_DEATHS} times"
-    elif run.faults == _MOST_FAULTS:
-        report.cut_short = f"the device failed {_MOST_FAULTS} times"
+    elif run.deaths == _MAX_DEATHS:
+        report.cut_short = f"the process crashed or hung {_MAX_DEATHS} times"
+    elif run.faults == _MAX_FAULTS:
+        report.cut_short = f"the device failed {_MAX_FAULTS} times"
     if report.cut_short:
         report.complete = False
     elif not report.problem and all(c.outcome in ("skipped", "not run") for c in report.checks):

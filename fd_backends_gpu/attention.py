@@ -20,7 +20,7 @@ from fd_backends.contract import (
     StagedStep,
 )
 from fd_backends_gpu.attention_plan import may_split, plan_jobs, spare_jobs
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import attention as kernels
 from fd_backends_gpu.packing import room
 from fd_backends_gpu.tiles import Tiles, padded
@@ -54,7 +54,7 @@ class _Launch(NamedTuple):
 class Attention:
     """Plans each step's paged attention, and launches its Triton kernels."""
 
-    def __init__(self, device: Device, tiles: Tiles) -> None:
+    def __init__(self, device: TritonDevice, tiles: Tiles) -> None:
         self.device = device
         self.tiles = tiles
         self._layers: set[tuple[AttentionOptions, int]] = set()  # Each with its block size.

@@ -17,8 +17,8 @@ from fd_backends_gpu.tiles import Tiles
 
 _Indices: TypeAlias = NDArray[np.signedinteger[Any]]
 _PROGRAMS_PER_PROCESSOR: Final = 8
-_LEAST_KEYS: Final = 128  # A shorter job spends its time on starting and merging.
-_MOST_FIXED_PARTS: Final = 2048  # Rows past this merge their splits themselves, to the same bits.
+_MIN_KEYS: Final = 128  # A shorter job spends its time on starting and merging.
+_MAX_FIXED_PARTS: Final = 2048  # Rows past this merge their splits themselves, to the same bits.
 
 
 class Jobs(NamedTuple):
@@ -40,14 +40,14 @@ def spare_jobs(tiles: Tiles, kv_heads: int) -> int:
 
 def may_split(length: int) -> bool:
     """Tell whether a decoding row with this many keys can ever be cut into parts."""
-    return length > _LEAST_KEYS
+    return length > _MIN_KEYS
 
 
 def plan_jobs(layout: BatchLayout, tiles: Tiles, kv_heads: int, head_dim: int) -> Jobs:
     """Cut a step's attention into jobs, so that every processor of the GPU has work."""
     counts = layout.query_starts[1:] - layout.query_starts[:-1]
     spare = spare_jobs(tiles, kv_heads)
-    parts = _MOST_FIXED_PARTS if tiles.split else 2 * spare
+    parts = _MAX_FIXED_PARTS if tiles.split else 2 * spare
     granule = tiles.split or tiles.attention(head_dim, prefill=False).keys
     decode, merges = _decode(layout, np.flatnonzero(counts == 1), spare, granule, tiles.split)
     rows = tiles.attention(head_dim, prefill=True).rows
@@ -77,11 +77,11 @@ def _decode(
     if not len(sequences):
         return np.empty((0, 8), np.int32), np.empty((0, 3), np.int32)
     rows, lengths = layout.query_starts[sequences], layout.seq_lens[sequences]
-    pieces = -(-lengths // max(_LEAST_KEYS, -(-int(lengths.sum()) // spare)))
+    pieces = -(-lengths // max(_MIN_KEYS, -(-int(lengths.sum()) // spare)))
     sizes = -(-lengths // (pieces * granule)) * granule
     parts = np.where(sizes < lengths, -(-lengths // (split or sizes)), 0)
     if split:
-        whole = np.cumsum(parts) > _MOST_FIXED_PARTS
+        whole = np.cumsum(parts) > _MAX_FIXED_PARTS
         parts[whole], sizes[whole] = 0, lengths[whole]
     first_parts = np.cumsum(parts) - parts
     owners, numbers = _numbered(-(-lengths // sizes))

@@ -1,4 +1,4 @@
-"""`Device`: what the Triton ops need of the machine that runs them. `Cuda` is the real one."""
+"""`TritonDevice`: what the Triton ops need of their machine. `Cuda` is the real one."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ from fd_backends_gpu.packing import pack, unpack
 from fd_backends_gpu.ptxas import use_sound_ptxas
 
 
-class Device(ABC):
+class TritonDevice(ABC):
     """Moves data and launches Triton kernels, on a real GPU or in the interpreter."""
 
     place: torch.device
@@ -86,10 +86,12 @@ class Device(ABC):
         """Give cached memory back to the driver. It is called once no graph is left."""
 
 
-_STREAM_OWNERS: Final[weakref.WeakValueDictionary[int, Device]] = weakref.WeakValueDictionary()
+_STREAM_OWNERS: Final[weakref.WeakValueDictionary[int, TritonDevice]] = (
+    weakref.WeakValueDictionary()
+)
 
 
-def _own_stream(device: Device) -> torch.cuda.Stream:
+def _own_stream(device: TritonDevice) -> torch.cuda.Stream:
     """torch deals its 32 streams out in turn, and a graph's end may free its stream's workspace."""
     for _ in range(32):
         stream = torch.cuda.Stream(device.place)
@@ -110,7 +112,7 @@ def _no_garbage_collection() -> Iterator[None]:
             gc.enable()
 
 
-class Cuda(Device):
+class Cuda(TritonDevice):
     """A real NVIDIA GPU, driven through torch."""
 
     def __init__(self, index: int) -> None:

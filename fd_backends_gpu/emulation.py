@@ -18,7 +18,7 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import InterpretedFunction, InterpreterOptions, interpreter_builder
 
 from fd_backends.contract import Download
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 
 _INTERPRETER: Final = threading.Lock()  # It works by patching Triton's modules.
 # Outside its debug mode, it would compute overflow checks and then drop them.
@@ -76,7 +76,7 @@ class _Recording(TorchDispatchMode):
         return result
 
 
-class Interpreter(Device):
+class Interpreter(TritonDevice):
     """Stands in for a GPU, by running the kernels on the CPU in Triton's interpreter."""
 
     place = torch.device("cpu")

@@ -10,7 +10,7 @@ from triton import cdiv, next_power_of_2
 
 from fd_backends.contract import RouterOptions, Weight
 from fd_backends.ops import PackedWeight
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import experts, matmul
 from fd_backends_gpu.quantized import QuantizedProducts
 from fd_backends_gpu.tiles import ROUTER_TILE, Tiles
@@ -22,7 +22,7 @@ _COLUMNS_AT_ONCE: Final = 512
 class Experts:
     """Routes rows and runs their experts, in six launches whatever the number of experts."""
 
-    def __init__(self, device: Device, tiles: Tiles, quantized: QuantizedProducts) -> None:
+    def __init__(self, device: TritonDevice, tiles: Tiles, quantized: QuantizedProducts) -> None:
         self._quantized = quantized
         self._device = device
         self._tiles = tiles
@@ -83,19 +83,17 @@ class Experts:
             if is_packed
             else self._tiles.experts(pairs, count)
         )
-        most_tiles = min(pairs, (pairs + count * (tile.rows - 1)) // tile.rows)
+        max_tiles = min(pairs, (pairs + count * (tile.rows - 1)) // tile.rows)
 
         def product(x: Tensor, weight: Weight, outputs: int, *, gated: bool) -> Tensor:
             out, options = x.new_empty((pairs, outputs)), _product_options(count, top_k, gated)
             if is_packed:
-                self._quantized.grouped(
-                    (x, members, counts, out), weight, tile, most_tiles, options
-                )
+                self._quantized.grouped((x, members, counts, out), weight, tile, max_tiles, options)
                 return out
             self._products.add((outputs, x.shape[1], count, top_k, gated))
             launch(
                 experts.grouped_matmul,
-                (most_tiles * cdiv(outputs, tile.columns),),
+                (max_tiles * cdiv(outputs, tile.columns),),
                 *(x, weight.values, members, counts, out, rows, outputs, x.shape[1]),
                 **options | tile.options(),
             )

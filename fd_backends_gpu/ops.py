@@ -29,7 +29,7 @@ from fd_backends.contract import (
 from fd_backends.ops import PackedWeight, TorchOps
 from fd_backends_gpu import sampler
 from fd_backends_gpu.attention import Attention, Plan, StaticSteps
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.experts import Experts
 from fd_backends_gpu.kernels import layers, matmul
 from fd_backends_gpu.quantized import QuantizedProducts
@@ -58,7 +58,7 @@ class TritonOps(TorchOps):
     logits_slice_bytes = 64 << 20
     graphs_refresh_kept_tensors = True
 
-    def __init__(self, device: Device, dtype: str, *, deterministic: bool = False) -> None:
+    def __init__(self, device: TritonDevice, dtype: str, *, deterministic: bool = False) -> None:
         super().__init__(device.place, dtype)
         self._device = device
         self._tiles = Tiles(

@@ -10,7 +10,7 @@ from torch.nn import functional
 from triton import cdiv
 
 from fd_backends.ops import PackedWeight
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import quantized
 from fd_backends_gpu.tiles import MatmulTile, Tiles
 
@@ -18,7 +18,7 @@ from fd_backends_gpu.tiles import MatmulTile, Tiles
 class QuantizedProducts:
     """Launches the kernels, and remembers their variants so that it can compile every tile."""
 
-    def __init__(self, device: Device, tiles: Tiles) -> None:
+    def __init__(self, device: TritonDevice, tiles: Tiles) -> None:
         self._device = device
         self._tiles = tiles
         self._variants: set[tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]] = set()

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fd_backends.contract import DrawSettings, LogitEdits, LogprobQuery, Scores
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import edits as edit_kernels
 from fd_backends_gpu.kernels import sampling, selection
 
@@ -43,7 +43,7 @@ def _row_options(size: int) -> dict[str, int]:
     return {"BLOCK": _block(size), "num_warps": _WARPS if size > 1024 else 2}
 
 
-def edit_logits(device: Device, logits: Tensor, edits: LogitEdits) -> Tensor:
+def edit_logits(device: TritonDevice, logits: Tensor, edits: LogitEdits) -> Tensor:
     """Launch the kernels that edit the logits, for `Ops.edit_logits`."""
     (rows, size), masks = logits.shape, edits.masks
     groups: dict[str, list[NDArray[Any]]] = {}
@@ -76,7 +76,7 @@ def edit_logits(device: Device, logits: Tensor, edits: LogitEdits) -> Tensor:
     return out
 
 
-def compile_sparse_edits(device: Device, size: int) -> None:
+def compile_sparse_edits(device: TritonDevice, size: int) -> None:
     """Compile the edits for a bias and for penalties, over a vocabulary of this size."""
     ints, floats = device.upload([np.zeros(1, np.int32), np.zeros(1, np.float32)])
     for penalties in (None, floats):
@@ -85,7 +85,7 @@ def compile_sparse_edits(device: Device, size: int) -> None:
 
 
 def draw(
-    device: Device, logits: Tensor, settings: DrawSettings, keep_processed: bool
+    device: TritonDevice, logits: Tensor, settings: DrawSettings, keep_processed: bool
 ) -> tuple[Tensor, Tensor | None]:
     """Launch the kernels that draw each row's token, for `Ops.draw`."""
     (rows, size), limit = logits.shape, min(settings.vocab_limit, logits.shape[1])
@@ -110,7 +110,9 @@ def draw(
     return drawn, out
 
 
-def logprobs(device: Device, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Scores[Tensor]:
+def logprobs(
+    device: TritonDevice, logits: Tensor, ids: Tensor, query: LogprobQuery
+) -> Scores[Tensor]:
     """Launch the kernels that score one given token in each row, for `Ops.logprobs`."""
     (rows, size), width = logits.shape, query.width
     asked = device.upload([query.temperatures, query.normalize.astype(np.int32), query.top_k])

@@ -22,7 +22,7 @@ ROOT: Final = Path(__file__).resolve().parent.parent
 _DOCUMENTED: Final = runpy.run_path(str(ROOT / "tools" / "documented.py"))  # A hook is no package.
 _LINK_TARGET: Final = re.compile(r"\]\(([^)#:\s]+)[)#]")
 _NOT_PUBLIC: Final = ("fd_backends.cli",)  # Its interface is the command line.
-_MOST_HIGHLIGHTED_CHARACTERS: Final = 40_000
+_MAX_HIGHLIGHTED_CHARACTERS: Final = 40_000
 
 
 class _SourcePage(File):  # type: ignore[misc]
@@ -79,7 +79,7 @@ def _source_page(config: Any, path: Path) -> File:
         body = "\n".join(f"- [`{one.name}`]({path.name}/{one.name})" for one in _entries(path))
     else:
         text = path.read_text(encoding="utf-8", errors="replace")
-        language = path.suffix[1:] if len(text) <= _MOST_HIGHLIGHTED_CHARACTERS else ""
+        language = path.suffix[1:] if len(text) <= _MAX_HIGHLIGHTED_CHARACTERS else ""
         body = f"``````{language}\n{text}\n``````"
     page = _SourcePage(name, None, config.site_dir, False, dest_uri=f"{name}.html")
     page.content_string = f"---\nsearch: {{exclude: true}}\n---\n# `{name}`\n\n{body}\n"

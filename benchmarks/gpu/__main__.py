@@ -22,7 +22,7 @@ from fd_backends.plugins import discover
 from fd_backends.plugins.selection import choose_backend
 
 _DONE: Final = ("passed", "skipped")
-_LEAST_SECONDS: Final = 15  # With less time left, a stage would hardly get past its imports.
+_MIN_SECONDS: Final = 15  # With less time left, a stage would hardly get past its imports.
 
 
 def _seconds(text: str) -> float:
@@ -80,7 +80,7 @@ def run_stages(
     left, mark = list(chosen), " (emulated)" * runner.emulate
     try:
         for stage in chosen:
-            if (start := time.monotonic()) > deadline - _LEAST_SECONDS:
+            if (start := time.monotonic()) > deadline - _MIN_SECONDS:
                 break
             print(f"== {stage.name}{mark}: {stage.about}", flush=True)
             runner.results.set_outcome(stage.name, "unfinished")

@@ -17,7 +17,7 @@ from benchmarks.gpu.workloads import Workload
 from conformance_tests.kit.tolerances import TOLERANCES
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape
 from fd_backends_gpu.attention import Attention
-from fd_backends_gpu.device import Cuda, Device
+from fd_backends_gpu.device import Cuda, TritonDevice
 from fd_backends_gpu.probes import usable_devices
 from fd_backends_gpu.tiles import AttentionTile, Tiles
 
@@ -64,7 +64,7 @@ def _layout(case: _Case) -> BatchLayout:
 class _Layer:
     """Holds the inputs of one case on the device, and runs attention on them."""
 
-    def __init__(self, work: Workload, device: Device, case: _Case) -> None:
+    def __init__(self, work: Workload, device: TritonDevice, case: _Case) -> None:
         self._work, self._device, self._layout = work, device, _layout(case)
         heads, kv_heads, dim = (
             case.config[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim")
@@ -112,7 +112,7 @@ class _Layer:
         return {"seconds": best_seconds(self._work, run), "usual": tile == self.usual}
 
 
-def _open_device(work: Workload) -> Device:
+def _open_device(work: Workload) -> TritonDevice:
     if work.emulated:
         from fd_backends_gpu.emulation import Interpreter
 

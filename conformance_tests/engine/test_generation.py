@@ -70,7 +70,7 @@ def test_logprobs(subject, judge, options):
 
 def test_many_requests(subject, judge):
     """300 requests at once each get their own tokens, also where steps overlap."""
-    count = subject.most_sequences(300)
+    count = subject.max_sequences(300)
     llm = subject.llm(
         max_num_seqs=count,
         max_num_batched_tokens=subject.capped("max_num_batched_tokens", 1024),

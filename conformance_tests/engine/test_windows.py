@@ -18,7 +18,7 @@ def test_freed_windows(subject, judge, family):
     llm = subject.llm(
         model,
         num_blocks=4 * n // subject.block_size,
-        max_num_seqs=subject.most_sequences(2),
+        max_num_seqs=subject.max_sequences(2),
         max_num_batched_tokens=subject.capped("max_num_batched_tokens", n + 7),
     )
     # It is longer than the cache if the runner reports its windows, and decodes into a new block.

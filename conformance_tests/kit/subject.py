@@ -100,7 +100,7 @@ class Subject:
         """The size, or the backend's stated limit of that name if it is lower."""
         return min(size, getattr(self.backend.capabilities.limits, limit) or size)
 
-    def most_sequences(self, wanted: int) -> int:
+    def max_sequences(self, wanted: int) -> int:
         """So many sequences of two tokens in one step, or as many as the stated limits allow."""
         slots_each = -(-2 // self.block_size) * self.block_size
         return min(

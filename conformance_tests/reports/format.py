@@ -18,7 +18,7 @@ NO_EXCEPTION: Final = "no exception"
 ABSENT: Final = "absent"
 """What `Report.implementations` says of an op that the backend lacks."""
 STOPPED_AT_A_FAILURE: Final = "--exitfirst stopped it at its first failure"
-_MOST_BYTES: Final = 64 << 20
+_MAX_BYTES: Final = 64 << 20
 
 Outcome = Literal[
     "passed", "failed", "skipped", "crashed", "hung", "not run", "unsupported", "ignored", "wrong"
@@ -241,7 +241,7 @@ class Report:
 
 def read_report(path: Path) -> Report:
     """Read a stored report of any released format version, or raise `ReportError`."""
-    if path.stat().st_size > _MOST_BYTES:
+    if path.stat().st_size > _MAX_BYTES:
         raise ReportError(f"{path} is larger than any report: the limit is 64 MiB")
     try:
         content = json.loads(path.read_bytes())

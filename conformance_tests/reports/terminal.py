@@ -12,8 +12,8 @@ from conformance_tests.reports.causes import causes
 from conformance_tests.reports.format import Check, Report
 from fd_backends.support.safe_output import harmless
 
-_MOST_EXPLAINED = 10
-_MOST_NAMED = 8
+_MAX_EXPLAINED = 10
+_MAX_NAMED = 8
 
 
 def _cell(check: Check | None) -> Text:
@@ -70,14 +70,14 @@ def show(report: Report, console: Console) -> None:
         say(f"Checked within the backend's stated limits: {report.limits_text()}", "yellow")
 
     groups = causes(report.checks)
-    for group in groups[:_MOST_EXPLAINED]:
+    for group in groups[:_MAX_EXPLAINED]:
         check, others = group.example, group.others()
         say(f"\n{check.name} in {check.dtype} {check.outcome}", "bold red")
         say(check.explain())
         if others:
-            more = f", and {len(others) - _MOST_NAMED} more" * (len(others) > _MOST_NAMED)
-            say(f"Likewise: {', '.join(others[:_MOST_NAMED])}{more}")
-    if rest := sum(len(group.checks) for group in groups[_MOST_EXPLAINED:]):
+            more = f", and {len(others) - _MAX_NAMED} more" * (len(others) > _MAX_NAMED)
+            say(f"Likewise: {', '.join(others[:_MAX_NAMED])}{more}")
+    if rest := sum(len(group.checks) for group in groups[_MAX_EXPLAINED:]):
         say(f"\n{rest} more are explained by --check NAME, --html or --report.")
     if report.passed and report.left_out():
         say(f"This is a pass only in part: {'; '.join(report.left_out())}.", "yellow")

@@ -22,7 +22,7 @@ def test_sampling(subject, judge, case):
 
     It then draws the token whose interval holds u, with ties going to the lowest id.
     """
-    most = subject.most_sequences(70)
+    most = subject.max_sequences(70)
     driver = Driver(subject, subject.model, [[Seq(f"S{number}", 2)[:] for number in range(most)]])
     rows = list(CASES[case](driver.info.vocab_size))
     for batch in (*([row] for row in rows), rows[:most], (rows[::-1] * most)[:most]):
@@ -35,7 +35,7 @@ def test_sampling_wide_vocabulary(subject, judge):
     driver = Driver(subject, subject.wide_model)
     for case in ("greedy", "draws", "filters", "penalties", "padding"):
         rows = list(CASES[case](driver.info.vocab_size))
-        for first in range(0, len(rows), most := subject.most_sequences(16)):
+        for first in range(0, len(rows), most := subject.max_sequences(16)):
             check_runner(driver, judge, rows[first : first + most])
 
 

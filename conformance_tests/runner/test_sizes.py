@@ -226,7 +226,7 @@ def test_large_step(subject):
 def test_many_sequences(subject, judge):
     """A step may hold over 1,024 sequences, and each samples with its own edits and settings."""
     count, model = (
-        subject.most_sequences(subject.sizes.sequences),
+        subject.max_sequences(subject.sizes.sequences),
         subject.model_of(subject.recipe.one_layer("one")),
     )
     texts = [Seq(f"T{number}", 2).tokens for number in range(13)]
@@ -239,7 +239,7 @@ def test_many_sequences(subject, judge):
 
 def test_large_batch_sizes(subject):
     """Decode is right at batch sizes between those of the other checks, where graphs differ."""
-    sizes = [subject.most_sequences(size) for size in (513, 200, 100, 48)]
+    sizes = [subject.max_sequences(size) for size in (513, 200, 100, 48)]
     texts = [Seq(f"T{number}", 5).tokens for number in range(13)]
     seqs = [Seq(f"S{number}", 5, texts[number % 13]) for number in range(sizes[0])]
     script = [[seq[0].only() for seq in seqs]]
@@ -290,7 +290,7 @@ def test_largest_vocabulary(subject, judge):
     a = Seq("A", 5, [size * share // 8 for share in (7, 4, 2, 5)] + [size - 2, size - 1])
     play(subject, [[a[:4]], [a[4]]], model, warm_up=False)
 
-    at_once = subject.most_sequences(len(many := many_wide_rows(size)))
+    at_once = subject.max_sequences(len(many := many_wide_rows(size)))
     driver = Driver(subject, model, [[Seq("S", 2)[:]] * at_once], warm_up=False)
     for rows in (list(high_ids(size)), many[:at_once]):
         for first in range(0, len(rows), at_once):

@@ -9,8 +9,8 @@ from typing import Any, Final, Literal
 
 import httpx
 
-MOST_REQUESTS: Final = 100
-_MOST_BYTES: Final = 64 << 20
+MAX_REQUESTS: Final = 100
+_MAX_BYTES: Final = 64 << 20
 _REFUSALS: Final = (400, 404, 405, 422, 501)
 # Older versions of FastDeploy sample a temperature of 0 at 1. Its `top_p` goes no lower than this.
 _GREEDY: Final = {"temperature": 0, "top_p": 1e-5, "seed": 1}
@@ -72,14 +72,14 @@ class Client:
         self.max_model_len = limit if isinstance(limit, int) else None
 
     def _send(self, method: str, route: str, body: Any = None) -> bytes:
-        if next(self._sent) > MOST_REQUESTS:
-            raise UnreachableError(f"the checks would send more than {MOST_REQUESTS} requests")
+        if next(self._sent) > MAX_REQUESTS:
+            raise UnreachableError(f"the checks would send more than {MAX_REQUESTS} requests")
         data = bytearray()
         try:
             with self._http.stream(method, route, json=body) as response:
                 for piece in response.iter_bytes():
                     data += piece
-                    if len(data) > _MOST_BYTES:
+                    if len(data) > _MAX_BYTES:
                         raise FindingError("wrong", "the reply", "under 64 MiB", "more")
         except httpx.HTTPError as error:
             raise UnreachableError(f"{method} /v1/{route} failed: {error!r}") from error

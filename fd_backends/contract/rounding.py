@@ -15,7 +15,7 @@ from fd_backends.support.host import usable_cpus
 
 _VALUES_IN_CACHE: Final = 1 << 17
 _EXPONENT_BITS: Final = 0x7F800000
-_LEAST_SCALE: Final = 27 << 23  # The bits of 2^-100, whose inverse is far from overflowing.
+_MIN_SCALE: Final = 27 << 23  # The bits of 2^-100, whose inverse is far from overflowing.
 
 
 class ScaleSearch(NamedTuple):
@@ -58,7 +58,7 @@ def _round(values: NDArray[Any], format: QuantizedFormat) -> tuple[NDArray[Any],
         squares = np.square(weights * (1 / np.maximum(peaks, np.float32(1e-30))))
         importance = squares * squares * squares + np.float32(0.125)
         first = (peaks / np.float32(format.zero)).view(np.int32)
-        floor = _least_scales(first.reshape(rows, -1), format).ravel()
+        floor = _min_scales(first.reshape(rows, -1), format).ravel()
         steps = np.arange(search.candidates, dtype=np.int32)[:, None]
         tried = ((first >> search.dropped_bits) + steps) << search.dropped_bits
         scales = np.maximum(tried, floor).view(np.float32)
@@ -70,13 +70,13 @@ def _round(values: NDArray[Any], format: QuantizedFormat) -> tuple[NDArray[Any],
         return codes.T.copy().reshape(rows, -1), best.reshape(rows, -1).astype(ml_dtypes.bfloat16)
 
 
-def _least_scales(first: Ints, format: QuantizedFormat) -> Ints:
+def _min_scales(first: Ints, format: QuantizedFormat) -> Ints:
     """The bits of the least scale that each group may have, given those of the starting scales."""
     if not format.short_scales:
-        return np.full_like(first, _LEAST_SCALE)
+        return np.full_like(first, _MIN_SCALE)
     search = ScaleSearch.of(format)
     highest = first.max(axis=1, keepdims=True) + ((search.candidates - 1) << search.dropped_bits)
-    floor = np.maximum((highest & _EXPONENT_BITS) - (7 << 23), _LEAST_SCALE)
+    floor = np.maximum((highest & _EXPONENT_BITS) - (7 << 23), _MIN_SCALE)
     return np.broadcast_to(floor, first.shape)
 
 

@@ -43,9 +43,9 @@ class PackedWeight(NamedTuple):
         return int(self.scales.shape[-1] * self.format.group_size)
 
 
-def slices(count: int, weights_each: int, most_weights: int) -> Iterator[slice]:
+def slices(count: int, weights_each: int, max_weights: int) -> Iterator[slice]:
     """Cut some rows or experts into runs that hold at most so many weights, or else just one."""
-    step = max(1, most_weights // weights_each)
+    step = max(1, max_weights // weights_each)
     return (slice(first, min(first + step, count)) for first in range(0, count, step))
 
 

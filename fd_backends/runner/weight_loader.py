@@ -13,7 +13,7 @@ from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import ModelConfig
 from fd_backends.models.checkpoints.loading import LoadedWeights, load_weights, open_checkpoint
 from fd_backends.models.checkpoints.quantized.modes import Rounding
-from fd_backends.models.checkpoints.sources import Source, describe_weights
+from fd_backends.models.checkpoints.sources import AnyWeightSource, describe_weights
 from fd_backends.runner.weight_memory import require_room, weight_bytes
 
 logger = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class WeightLoader:
             )
         return load_weights(self._ops, sources, on_progress)
 
-    def _describe(self, checkpoint: Checkpoint, advice: str) -> list[Source]:
+    def _describe(self, checkpoint: Checkpoint, advice: str) -> list[AnyWeightSource]:
         sources = describe_weights(checkpoint.decoder, checkpoint, self._rank, self._rounding)
         if is_default(
             self._ops, "load_quantized"

@@ -9,12 +9,12 @@ from typing import Final
 from fd_backends.contract import ModelError, ModelSpec, Ops, QuantizedSource
 from fd_backends.kernels.implementations import is_default
 from fd_backends.models import Decoder, WeightSpec
-from fd_backends.models.checkpoints.sources import Source
+from fd_backends.models.checkpoints.sources import AnyWeightSource
 
 _VALUE_BYTES: Final = {"float32": 4, "float16": 2, "bfloat16": 2}
 
 
-def weight_bytes(ops: Ops, dtype: str, sources: Iterable[Source]) -> int:
+def weight_bytes(ops: Ops, dtype: str, sources: Iterable[AnyWeightSource]) -> int:
     """Return the least memory that some weights will take, on ops that compute in `dtype`."""
     total = 0
     for source in sources:

@@ -16,7 +16,7 @@ from fd_backends.support import checks
 from fd_backends.tokenizer.chat_template import ChatPrompt, render_chat
 from fd_backends.tokenizer.codec import Codec, JsonCodec
 from fd_backends.tokenizer.control_tokens import ControlTokenEscaper
-from fd_backends.tokenizer.loading import sentencepiece_model
+from fd_backends.tokenizer.files import sentencepiece_model
 from fd_backends.tokenizer.token_table import TokenTable
 
 logger = logging.getLogger(__name__)

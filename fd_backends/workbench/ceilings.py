@@ -16,7 +16,7 @@ from fd_backends.workbench.timing import seconds_of
 
 _CHUNK_ROWS: Final = 128
 _STREAMED_WIDTH: Final = 4096
-_MOST_STREAMED_BYTES: Final = 512 << 20  # Several times any processor's caches.
+_MAX_STREAMED_BYTES: Final = 512 << 20  # Several times any processor's caches.
 _ENOUGH_SECONDS: Final = 0.05  # The shapes stop growing once a product takes this long.
 _REPEATS: Final = 5
 
@@ -28,7 +28,7 @@ def measure_ceilings(ops: Ops, dtype: str, wait: Callable[[], None]) -> Ceilings
     """
     room, value_bytes = ops.free_memory().num_bytes // 4, np.dtype(dtype).itemsize
     bandwidth = flops = 0.0
-    for num_bytes in (_MOST_STREAMED_BYTES >> shift for shift in (8, 6, 4, 2, 0)):
+    for num_bytes in (_MAX_STREAMED_BYTES >> shift for shift in (8, 6, 4, 2, 0)):
         if bandwidth and num_bytes > room:
             break
         outputs = num_bytes // (value_bytes * _STREAMED_WIDTH)

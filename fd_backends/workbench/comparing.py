@@ -172,7 +172,7 @@ def _timing(
     total: float,
     ceilings: Ceilings | None,
 ) -> OpTiming:
-    least = ceilings.least_seconds(op.work) if ceilings else None
+    least = ceilings.min_seconds(op.work) if ceilings else None
     best = min(filter(None, (op.seconds, least, portable_seconds)))
     return OpTiming(
         op=key[0],

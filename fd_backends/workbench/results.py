@@ -19,7 +19,7 @@ class Ceilings:
     bytes_per_second: float
     flops_per_second: float
 
-    def least_seconds(self, work: Work) -> float:
+    def min_seconds(self, work: Work) -> float:
         """Return the roofline's bound on the time that some work takes."""
         return max(work.num_bytes / self.bytes_per_second, work.flops / self.flops_per_second)
 

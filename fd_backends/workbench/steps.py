@@ -42,7 +42,7 @@ class Workload:
 
 
 def prepare_steps(
-    runner: ModelRunner[Any], workload: Workload, block_size: int, most_rows: int, vocab_size: int
+    runner: ModelRunner[Any], workload: Workload, block_size: int, max_rows: int, vocab_size: int
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yield each step's name, and a function that runs it any number of times."""
 
@@ -59,9 +59,9 @@ def prepare_steps(
 
     context = workload.context
     for sequence in range(workload.sequences):  # Unwritten slots could hold NaN, or no memory.
-        for start in range(0, context, most_rows):
+        for start in range(0, context, max_rows):
             step(
-                range(sequence, sequence + 1), start, min(start + most_rows, context), context + 1
+                range(sequence, sequence + 1), start, min(start + max_rows, context), context + 1
             )()
     for count in sorted({1, workload.sequences}):
         name = f"Decode, {count} sequence{'s' * (count > 1)} of {context} tokens"

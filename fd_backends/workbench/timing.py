@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Mapping
 from typing import Final, TypeVar
 
 _Key = TypeVar("_Key", bound=Hashable)
-_LEAST_SECONDS: Final = 0.002  # Shorter work is repeated, so that waiting for it counts for little.
+_MIN_SECONDS: Final = 0.002  # Shorter work is repeated, so that waiting for it counts for little.
 
 
 def seconds_of(run: Callable[[], object], wait: Callable[[], None], repeats: int = 1) -> float:
@@ -28,7 +28,7 @@ def median_seconds(
 
     The runs take turns, so that none finds its weights in the processor's caches.
     """
-    repeats = {key: math.ceil(_LEAST_SECONDS / seconds_of(run, wait)) for key, run in runs.items()}
+    repeats = {key: math.ceil(_MIN_SECONDS / seconds_of(run, wait)) for key, run in runs.items()}
     times = [
         {key: seconds_of(run, wait, repeats[key]) for key, run in runs.items()}
         for _ in range(rounds)

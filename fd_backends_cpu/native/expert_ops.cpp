@@ -139,19 +139,19 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
   // The ids are not known yet, so there are tasks for as many bands as any routing could make.
   const int pairs = x.rows * top_k, tile = kernels_.tile_rows,
             band_tiles = tiles_in_band(gate_up[0]);
-  const int most_bands = std::min(pairs, experts + pairs / (band_tiles * tile));
+  const int max_bands = std::min(pairs, experts + pairs / (band_tiles * tile));
   const auto grouping = std::make_shared<Grouping>();
   stream_.submit(
       1, [=, ids = ids.ints()](int) { grouping->fill(ids, pairs, experts, tile, band_tiles); });
 
   // `gather(place, row)` writes the input of one pair. Bands are cut into columns only where there
   // are too few of them to keep every thread busy to the end.
-  const int least_bands = std::max(top_k, pairs / (band_tiles * tile));
-  const int wanted_columns = ceil_div(4 * stream_.threads(), least_bands);
+  const int min_bands = std::max(top_k, pairs / (band_tiles * tile));
+  const int wanted_columns = ceil_div(4 * stream_.threads(), min_bands);
   const auto product = [&](const Experts& weight, float* to, auto gather) {
     const int panels = ceil_div(weight[0].outputs, 2 * kernels_.lanes);
     const int columns = std::min(panels, wanted_columns);
-    stream_.submit(most_bands * columns, [=, this](int task) {
+    stream_.submit(max_bands * columns, [=, this](int task) {
       if (size_t(task / columns) >= grouping->bands.size()) return;
       const auto [expert, places] = grouping->bands[task / columns];
       const Matrix& m = weight[expert];

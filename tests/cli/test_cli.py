@@ -13,7 +13,7 @@ import pytest
 from conformance_tests.kit.models.tokenizer import TOKENIZER
 from conformance_tests.kit.references import oracle
 from fd_backends import SamplingParams
-from fd_backends.tokenizer.loading import load_tokenizer
+from fd_backends.tokenizer.files import load_tokenizer
 from tests.levels import CI
 
 

@@ -26,7 +26,7 @@ from conformance_tests.runner import test_schedules
 from fd_backends.contract import AttentionOptions, CacheShape, ModelSpec, RunnerOptions
 from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.runner import OpsRunner
-from fd_backends_gpu.device import Device
+from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
 from fd_backends_gpu.ptxas import use_sound_ptxas
@@ -63,7 +63,7 @@ class Compiler(Interpreter):
         built = kernel.warmup(*args, grid=grid, enable_fp_fusion=True, **options)
         self.built[built.hash] = built
 
-    compile = Device.compile
+    compile = TritonDevice.compile
 
     def peak_memory(self, run):
         run()

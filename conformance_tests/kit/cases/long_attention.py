@@ -23,7 +23,7 @@ from fd_backends.kernels.limits import nearest
 
 _FILLING_ROWS: Final = 128
 _NEEDLES: Final = 64
-_MOST_DECODING: Final = 300
+_MAX_DECODING: Final = 300
 _LONGEST_FLAT: Final = 20_000  # A right float32 sum of more terms may itself miss the tolerance.
 
 
@@ -42,7 +42,7 @@ class LongContext:
             scale=dim**-0.5,
         )
         filled = -(-length // size)
-        self._num_blocks = filled + _MOST_DECODING + 8
+        self._num_blocks = filled + _MAX_DECODING + 8
         order = np.random.default_rng(length).permutation(self._num_blocks).tolist()
         self._table, self._spare = order[:filled], order[filled:]
         self._cache = shadow.allocate_cache(self._shape, self._num_blocks)

@@ -19,8 +19,8 @@ from conformance_tests.kit.scripts.script import Script, Seq, cut_to_fit
 from conformance_tests.kit.subject import Subject
 from fd_backends.runner import OpsRunner
 
-_MOST_SHRINKS: Final = 12
-_MOST_ROWS_SHRUNK: Final = 2500  # A larger script is about its size, and is slow to repeat.
+_MAX_SHRINKS: Final = 12
+_MAX_ROWS_SHRUNK: Final = 2500  # A larger script is about its size, and is slow to repeat.
 
 
 def play(
@@ -45,8 +45,8 @@ def play(
     if violation is None:
         return played
     script = script[: len(played.results) + 1]
-    is_quick = sum(part.end - part.start for step in script for part in step) <= _MOST_ROWS_SHRUNK
-    for _, seqs in zip(range(_MOST_SHRINKS * is_quick), _groups(script), strict=False):
+    is_quick = sum(part.end - part.start for step in script for part in step) <= _MAX_ROWS_SHRUNK
+    for _, seqs in zip(range(_MAX_SHRINKS * is_quick), _groups(script), strict=False):
         if smaller := _without(script, seqs):
             try:
                 played, still = attempt(model, smaller)

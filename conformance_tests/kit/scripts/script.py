@@ -100,18 +100,18 @@ def describe(script: Script) -> str:
     return "; ".join(steps if len(steps) <= 8 else [*steps[:3], "...", *steps[-3:]])
 
 
-def cut_to_fit(script: Script, most_rows: int | None, most_seqs: int | None) -> Script:
+def cut_to_fit(script: Script, max_rows: int | None, max_seqs: int | None) -> Script:
     """The same work, with each step that is too large for a runner cut into several."""
-    most_rows, most_seqs = most_rows or sys.maxsize, most_seqs or sys.maxsize
+    max_rows, max_seqs = max_rows or sys.maxsize, max_seqs or sys.maxsize
     steps: list[list[Part]] = []
     for parts in script:
         room = 0
         for part in parts:
             start = part.start
             while start < part.end:
-                if not room or len(steps[-1]) == most_seqs:
+                if not room or len(steps[-1]) == max_seqs:
                     steps.append([])
-                    room = most_rows
+                    room = max_rows
                 end = min(part.end, start + room)
                 draws = max(0, end - max(start, part.end - part.draws))
                 whole = (start, end) == (part.start, part.end)

@@ -15,8 +15,8 @@ from fd_backends.contract import ALL_BANNED, LogitEdits, Replacements, SamplingP
 
 STEADY_STEPS: Final = 1_100
 """So many steps in a row only decode."""
-_MOST_SEQS: Final = 4
-_MOST_ROWS: Final = 128
+_MAX_SEQS: Final = 4
+_MAX_ROWS: Final = 128
 _TEXTS: Final = 7
 
 
@@ -30,21 +30,21 @@ class Soak:
     def __init__(self, subject: Subject) -> None:
         self._subject = subject
         self._model = subject.model_of(subject.recipe.one_layer("one"))
-        slots_each = subject.capped("max_cache_slots", 1 << 30) // (_MOST_SEQS + 1)
+        slots_each = subject.capped("max_cache_slots", 1 << 30) // (_MAX_SEQS + 1)
         self._longest = subject.capped(
             "max_model_len",
             min(STEADY_STEPS, slots_each // subject.block_size * subject.block_size),
         )
-        self._most_seqs = subject.capped("max_num_seqs", _MOST_SEQS)
-        self._most_rows = subject.capped("max_num_batched_tokens", _MOST_ROWS)
+        self._max_seqs = subject.capped("max_num_seqs", _MAX_SEQS)
+        self._max_rows = subject.capped("max_num_batched_tokens", _MAX_ROWS)
         self._texts = [Seq(f"T{number}", self._longest).tokens for number in range(_TEXTS)]
         self._logits = np.stack([self._model.logits(text) for text in self._texts])
         self._blocks_each = -(-self._longest // subject.block_size)
-        self._num_blocks = (self._most_seqs + 1) * self._blocks_each
+        self._num_blocks = (self._max_seqs + 1) * self._blocks_each
         self._prompt_length = min(self._longest, 2 * max(subject.block_span, 64) + 9)
-        share = min(self._longest, -(-self._most_rows // self._most_seqs))
-        bounds = [[Seq("bound", self._longest)[:share] for _ in range(self._most_seqs)]]
-        self._most_rows = min(self._most_rows, share * self._most_seqs)
+        share = min(self._longest, -(-self._max_rows // self._max_seqs))
+        bounds = [[Seq("bound", self._longest)[:share] for _ in range(self._max_seqs)]]
+        self._max_rows = min(self._max_rows, share * self._max_seqs)
         self.driver = Driver(subject, self._model, bounds, num_blocks=self._num_blocks)
         self.steps_done = 0
 
@@ -58,7 +58,7 @@ class Soak:
         done: dict[Seq, int] = {}
         results = []
         for number in range(steps):
-            while len(done) < self._most_seqs:
+            while len(done) < self._max_seqs:
                 text = int(contents.integers(_TEXTS))
                 blocks = [free.pop(contents.integers(len(free))) for _ in range(self._blocks_each)]
                 length = int(contents.integers(self._prompt_length // 2, self._prompt_length + 1))
@@ -85,7 +85,7 @@ class Soak:
 
     def _schedule(self, done: dict[Seq, int], sizes: np.random.Generator) -> list[Part]:
         """A sequence decodes its last few tokens. One step in five scores a chunk."""
-        seqs, parts, room = [*done], list[Part](), self._most_rows
+        seqs, parts, room = [*done], list[Part](), self._max_rows
         for index in sizes.permutation(len(seqs))[: sizes.integers(1, len(seqs) + 1)]:
             seq, start = seqs[index], done[seqs[index]]
             end = start + max(1, min(room, seq.length - 3 - start, int(sizes.integers(20, 100))))

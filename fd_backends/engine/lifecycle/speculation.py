@@ -26,7 +26,7 @@ from fd_backends.engine.speculation.draft_model import ModelDrafter
 from fd_backends.engine.speculation.ngram import NgramDrafter
 from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.tokenizer import Tokenizer
-from fd_backends.tokenizer.loading import load_tokenizer
+from fd_backends.tokenizer.files import load_tokenizer
 from fd_backends.tokenizer.token_table import TokenTable
 
 logger = logging.getLogger(__name__)

@@ -28,8 +28,8 @@ from fd_backends.engine.inputs.model_defaults import read_defaults
 from fd_backends.engine.inputs.processor import InputProcessor
 from fd_backends.engine.lifecycle import runner_limits
 from fd_backends.engine.lifecycle.cache_sizing import describe_cache, max_cache_groups, size_cache
-from fd_backends.engine.lifecycle.loading import chosen_tokenizer, load_weights
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.engine.lifecycle.side_files import chosen_tokenizer, load_weights
 from fd_backends.engine.lifecycle.speculation import DraftModel, max_sampled_rows, start_speculator
 from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.engine.options import CheckpointFormat, EngineOptions

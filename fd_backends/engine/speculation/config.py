@@ -12,7 +12,7 @@ from fd_backends.contract import InvalidRequestError, QuantizationMode
 from fd_backends.support import checks
 
 _OPTION: Final = "speculative_config"
-_MOST_DRAFTS: Final = 64
+_MAX_DRAFTS: Final = 64
 _LONGEST_NGRAM: Final = 16
 _NGRAM_ALIASES: Final = ("ngram", "ngram_match", "[ngram]")
 _KEY_ALIASES: Final = {"prompt_lookup_min": "min_ngram_size", "prompt_lookup_max": "max_ngram_size"}
@@ -74,7 +74,7 @@ def _method(given: Mapping[str, Any]) -> str:
 def _checked(name: str, field: str, value: Any) -> Any:
     match name:
         case "num_speculative_tokens":
-            return checks.integer(field, value, 1, _MOST_DRAFTS)
+            return checks.integer(field, value, 1, _MAX_DRAFTS)
         case "min_ngram_size" | "max_ngram_size":
             return checks.integer(field, value, 1, _LONGEST_NGRAM)
         case "disable_by_batch_size":

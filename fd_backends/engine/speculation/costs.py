@@ -21,7 +21,7 @@ from fd_backends.engine.execution.batching import ints, lay_out
 from fd_backends.sampling.plan import build_plan
 
 _STEEP: Final = 2.5  # Once a step takes this many times the quickest, it grows with its rows.
-_MOST_PASSES: Final = 5
+_MAX_PASSES: Final = 5
 _MEASURING_SECONDS: Final = 2.0  # After two passes, it goes on only for this long.
 _HOST_SECONDS_PER_ROW: Final = 5e-5  # About what Python spends on guessing and planning a draft.
 
@@ -92,7 +92,7 @@ class TrialSteps:
         deadline, best = time.monotonic() + _MEASURING_SECONDS, dict[int, float]()
         per_sequence = min(self.rows_per_sequence, self.num_blocks * self.block_size)
         fitting = self.num_blocks // -(-per_sequence // self.block_size) * per_sequence
-        for number in range(_MOST_PASSES):
+        for number in range(_MAX_PASSES):
             if number >= 2 and time.monotonic() > deadline:
                 break
             for rows in (1 << n for n in range(min(self.max_rows, fitting).bit_length())):

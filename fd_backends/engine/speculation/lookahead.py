@@ -21,8 +21,8 @@ from fd_backends.guided.masks.filling import MaskFiller
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.grammar_masks import apply_stop_rules
 
-_MOST_DELAYS: Final = 3  # A scout that has kept so many steps waiting is given up.
-_MOST_FORCED_CHOICES: Final = 64  # Forced text starts with few tokens: its own beginnings.
+_MAX_DELAYS: Final = 3  # A scout that has kept so many steps waiting is given up.
+_MAX_FORCED_CHOICES: Final = 64  # Forced text starts with few tokens: its own beginnings.
 
 
 @dataclass(slots=True)
@@ -73,7 +73,7 @@ class GrammarLookahead:
         if draft.tokens:
             scout.guide.advance(draft.tokens[-1])
             return scout
-        if guide.is_slow or scout.guide.busy or scout.num_delays >= _MOST_DELAYS:
+        if guide.is_slow or scout.guide.busy or scout.num_delays >= _MAX_DELAYS:
             return None
         scout.guide.rewind(scout.num_real_tokens)
         for token in guide.tokens[scout.num_real_tokens :]:
@@ -88,7 +88,7 @@ def forced_guesses(mask: Ints, pieces: abc.Sequence[bytes]) -> tuple[Guess | Non
     If they are all beginnings of one text, the longest is what a tokenizer would choose. If they
     part ways, as at the end of a key, the lowest id is the commonest in the tokenizer's training.
     """
-    if not 0 < np.count_nonzero(mask) <= _MOST_FORCED_CHOICES:
+    if not 0 < np.count_nonzero(mask) <= _MAX_FORCED_CHOICES:
         return None, None
     ids: list[int] = bitmask.ids(mask).tolist()
     longest = max(ids, key=lambda id_: len(pieces[id_]))

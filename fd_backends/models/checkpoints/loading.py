@@ -25,7 +25,7 @@ from fd_backends.models.checkpoints.quantized.formats import (
     dummy_matrix,
     find_matrices,
 )
-from fd_backends.models.checkpoints.sources import Source
+from fd_backends.models.checkpoints.sources import AnyWeightSource
 from fd_backends.models.weights import WeightSpec
 from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.tensor_files import TensorFiles
@@ -111,7 +111,9 @@ class LoadedWeights:
 
 
 def load_weights(
-    ops: Ops, sources: Sequence[Source], on_progress: Callable[[int, int], None] | None = None
+    ops: Ops,
+    sources: Sequence[AnyWeightSource],
+    on_progress: Callable[[int, int], None] | None = None,
 ) -> LoadedWeights:
     """Put each weight on the device."""
     handles = {}

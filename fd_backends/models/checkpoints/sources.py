@@ -20,14 +20,14 @@ from fd_backends.models.weights import WeightSpec
 
 logger = logging.getLogger(__name__)
 
-Source: TypeAlias = WeightSource | QuantizedSource
+AnyWeightSource: TypeAlias = WeightSource | QuantizedSource
 
 
 def describe_weights(
     decoder: Decoder, checkpoint: Checkpoint, rank: Rank, rounding: Rounding | None = None
-) -> list[Source]:
+) -> list[AnyWeightSource]:
     """Describe one rank's part of every weight. Only biases and column orders are read yet."""
-    sources: dict[str, Source] = {}
+    sources: dict[str, AnyWeightSource] = {}
     mixed = []
     for spec in decoder.weights():
         sources[spec.name] = plain = _plain_source(spec, checkpoint, rank)
@@ -56,7 +56,7 @@ def describe_weights(
     return [*sources.values()]
 
 
-def _keep_experts_alike(sources: dict[str, Source]) -> list[str]:
+def _keep_experts_alike(sources: dict[str, AnyWeightSource]) -> list[str]:
     """One op takes both of a layer's projections. Dequantize one if the other is plain."""
     experts = {name: one for name, one in sources.items() if one.role == "experts"}
     plain = {n.rpartition(".")[0] for n, one in experts.items() if isinstance(one, WeightSource)}

@@ -28,7 +28,7 @@ inline Vec best_scales(const Rounding& r, const Vec* weights, uint32_t floor) {
     const Vec share = weights[i] * inverse_peak, square = share * share;
     importance[i] = square * square * square + 0.125f;
   }
-  Vec best{}, least_error = splat(kInf);
+  Vec best{}, min_error = splat(kInf);
   for (int step = 0; step < r.candidates; ++step) {
     const Ints tried = first + step, least = int32_t(floor >> r.dropped_bits) - Ints{};
     const Vec scale = Vec(Bits(tried > least ? tried : least) << r.dropped_bits | signs);
@@ -39,15 +39,15 @@ inline Vec best_scales(const Rounding& r, const Vec* weights, uint32_t floor) {
       squares += miss * miss * importance[i];
     }
     const Vec error = squares * scale * scale;
-    const Ints better = step == 0 ? Ints{} - 1 : error < least_error;
+    const Ints better = step == 0 ? Ints{} - 1 : error < min_error;
     best = better ? scale : best;
-    least_error = better ? error : least_error;
+    min_error = better ? error : min_error;
   }
   return best + not_finite;
 }
 
 // The bits of the least scale that a row's groups may have.
-inline uint32_t least_scale(const Rounding& r, const float* row, int inputs) {
+inline uint32_t min_scale(const Rounding& r, const float* row, int inputs) {
   constexpr int32_t kLeast = 27 << 23;  // 2^-100, whose inverse is far from overflowing.
   if (!r.short_scales) return kLeast;
   Ints peaks{};
@@ -75,7 +75,7 @@ inline void round_row(const Rounding& r, const char* source, Format format, int 
     store(row + i, load_floats(from, format));
   }
   std::fill(row + inputs, row + padded, 0.f);
-  const uint32_t floor = least_scale(r, row, inputs);
+  const uint32_t floor = min_scale(r, row, inputs);
   for (int first = 0; first < groups; first += kLanes) {
     for (int lane = 0; lane < kLanes; ++lane)
       for (int i = 0; i < size; ++i) weights[i][lane] = row[(first + lane) * size + i];

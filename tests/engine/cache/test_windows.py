@@ -145,7 +145,7 @@ def test_mixed_layers_hold_only_what_each_needs(make_llm, models):
     assert (llm.engine.max_sequence_length, llm.engine.stats().num_blocks) == (44 * 4 + 1, 14)
     prompt, watch = (TEXTS[0] + TEXTS[1])[: 44 * 4 + 1 - 4], Watch(llm.engine)
     check_against_transformers(models[MODELS["mixed"]], llm.generate([prompt], SHORT)[0])
-    assert (watch.most_held, llm.engine.stats().num_preemptions) == (56, 0)
+    assert (watch.max_held, llm.engine.stats().num_preemptions) == (56, 0)
     with pytest.raises(InvalidRequestError, match="do not fit a cache of 176"):
         llm.generate([[*prompt, 5]], SHORT)
 

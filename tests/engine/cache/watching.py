@@ -12,7 +12,7 @@ class Watch:
     def __init__(self, engine):
         self.scheduler, self.runner = engine._scheduler, engine.runner
         self.cache = self.scheduler.cache
-        self.most_held = 0
+        self.max_held = 0
         self._fresh = set()
         allocate, forward = self.cache.pool.allocate, self.runner.forward
 
@@ -46,7 +46,7 @@ class Watch:
                     assert meanings.setdefault(table[index], meaning) == meaning
         assert holders == pool._holders
         assert sorted([*holders, *pool._evictable, *pool._empty]) == [*range(pool._touched)]
-        self.most_held = max(self.most_held, len(holders))
+        self.max_held = max(self.max_held, len(holders))
 
     def _check_writes(self, batch):
         slots = np.concatenate([one.slot_mapping for one in (batch.layout, *batch.other_layouts)])

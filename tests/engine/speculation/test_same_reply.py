@@ -20,7 +20,7 @@ from fd_backends.guided.masks import filling as masks
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Edits, Observer, Processor, RowProcessor
-from fd_backends.tokenizer.loading import load_tokenizer
+from fd_backends.tokenizer.files import load_tokenizer
 from tests.engine.speculation.drafting import EVERY_GUESS, dictate
 from tests.scripted import drain
 

@@ -15,7 +15,7 @@ from fd_backends.kernels import kernels_of as kernels_of_ops
 from fd_backends.ops import PaddleOps
 from fd_backends.ops.paddle.emulation.calls import to_host
 from fd_backends.ops.paddle.portable import ranks
-from fd_backends.ops.paddle.portable.device import Device
+from fd_backends.ops.paddle.portable.device import PaddleDevice
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.levels import CI
@@ -153,7 +153,7 @@ def test_a_flash_kernel_that_ignores_its_scale_is_caught(monkeypatch):
 
 def test_a_graph_that_freezes_its_inputs_is_given_up(monkeypatch):
     Chip(monkeypatch)
-    monkeypatch.setattr(Device, "overwrite", lambda *_: None)
+    monkeypatch.setattr(PaddleDevice, "overwrite", lambda *_: None)
     ops = make_ops("gpu-paddle")
     assert ops.replaced["make_graphs"].startswith("CUDAGraph: it is off by")
     assert ops.make_graphs(None, 1, 1) is None

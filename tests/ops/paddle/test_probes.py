@@ -15,7 +15,7 @@ from fd_backends.contract import Rank, RunnerOptions
 from fd_backends.kernels import kernels_of
 from fd_backends.ops import FusedPaddleOps, PaddleOps
 from fd_backends.ops.paddle.portable import ranks
-from fd_backends.ops.paddle.portable.device import Device
+from fd_backends.ops.paddle.portable.device import PaddleDevice
 from fd_backends.plugins.selection import choose_backend
 from fd_backends_metax import ops as metax_ops
 from fd_backends_xpu.ops import XpuOps
@@ -112,7 +112,7 @@ def start(monkeypatch, plugins):
 
     def init(ops, device, *_, **__):
         ops.place = SimpleNamespace(name=device, get_device_id=lambda: 1)
-        ops._device = Device("cpu")
+        ops._device = PaddleDevice("cpu")
         kernels_of(ops).leave_out("add_rms_norm", "gated_silu", "rope", "attention", "make_graphs")
 
     monkeypatch.setattr(FusedPaddleOps, "__init__", init)

@@ -18,7 +18,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops.paddle.fused.attention.staging import DecodeStaging
 from fd_backends.ops.paddle.fused.capture_probe import why_no_capture
-from fd_backends.ops.paddle.portable.device import Device
+from fd_backends.ops.paddle.portable.device import PaddleDevice
 
 
 class PaddleGraphs(Graphs):
@@ -26,7 +26,7 @@ class PaddleGraphs(Graphs):
 
     takes_groups = True
 
-    def __init__(self, device: Device, staging: DecodeStaging) -> None:
+    def __init__(self, device: PaddleDevice, staging: DecodeStaging) -> None:
         if isinstance(device.place, paddle.CustomPlace) and (cause := why_no_capture(device.name)):
             raise NotImplementedError(cause)
         if not graphs.is_cuda_graph_supported():

@@ -1,4 +1,4 @@
-"""`Device`: copies to and from one Paddle device, and the accounting of its memory."""
+"""`PaddleDevice`: copies to and from one Paddle device, and the accounting of its memory."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from fd_backends.ops.paddle.process_lock import PADDLE_LOCK
 
 
-class Device:
+class PaddleDevice:
     """One Paddle device. Paddle runs ops on the process's current one, which each copy sets."""
 
     def __init__(self, name: str) -> None:

@@ -36,7 +36,7 @@ from fd_backends.contract import (
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle.portable import experts, ranks
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
-from fd_backends.ops.paddle.portable.device import Device
+from fd_backends.ops.paddle.portable.device import PaddleDevice
 from fd_backends.ops.paddle.portable.quantized import PackedProducts
 from fd_backends.ops.paddle.portable.sampling import Sampler
 
@@ -70,7 +70,7 @@ class PaddleOps(Ops):
     """Attention gathers keys and values, and makes scores, in groups of about this size."""
 
     def __init__(self, device: str, dtype: str) -> None:
-        self._device = Device(device)
+        self._device = PaddleDevice(device)
         self.place: Any = self._device.place
         self.dtype: Any = dtype
         self.weight_value_bytes = 4 if dtype == "float32" else 2

@@ -9,7 +9,7 @@ from fd_backends.contract import BatchLayout, CacheShape, Ints, StagedStep, Tens
 from fd_backends.kernels import StepFacts
 from fd_backends.ops.paddle.fused.attention.split_cache import SplitPlan, behind_spare_block
 from fd_backends.ops.paddle.fused.attention.step_parts import StepPart, cache_rows, rounded_up
-from fd_backends.ops.paddle.portable.device import Device
+from fd_backends.ops.paddle.portable.device import PaddleDevice
 
 _MIN_CONTEXT: Final = 128
 
@@ -31,7 +31,7 @@ class DecodeStaging:
 
     def __init__(
         self,
-        device: Device,
+        device: PaddleDevice,
         shape: CacheShape,
         slot_capacity: Callable[[StepFacts, int, int], int | None],
         *,

@@ -19,7 +19,7 @@ from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.engine.lora.merging import MergedModel
 from fd_backends.engine.options import EngineOptions
 from fd_backends.support.checkpoint_files import write_checkpoint
-from fd_backends.tokenizer.loading import load_tokenizer
+from fd_backends.tokenizer.files import load_tokenizer
 
 
 def chosen_tokenizer(model: str | Path, files: ModelFiles, options: EngineOptions) -> Any:
