@@ -16,4 +16,5 @@ TopKFlag = Annotated[int | None, Option(help="By default, the model's.")]
 
 def sampling_params(**given: Any) -> SamplingParams:
     """Return params with these fields. The others take the model's defaults, where it has any."""
-    return SamplingParams(**dict.fromkeys(MODEL_DEFAULTS) | given)
+    unset: dict[str, Any] = dict.fromkeys(MODEL_DEFAULTS)
+    return SamplingParams(**unset | given)

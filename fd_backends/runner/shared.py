@@ -47,12 +47,13 @@ from fd_backends.models.checkpoints.config import (
     read_config,
     read_update_config,
 )
-from fd_backends.models.checkpoints.loading import LoadedWeights, open_checkpoint
+from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.models.layers.decoder import DecoderForward
 from fd_backends.runner.cache_groups import CacheGrouping, PlanSpec, by_layer, group_layers
 from fd_backends.runner.decode_graphs import MAX_ROWS, DecodeGraphs, ModelOutput
 from fd_backends.runner.largest_step import largest_step
+from fd_backends.runner.loaded_weights import LoadedWeights
 from fd_backends.runner.span_scores import SpanScores
 from fd_backends.runner.weight_loader import WeightLoader
 from fd_backends.runner.weight_memory import working_bytes
@@ -445,13 +446,13 @@ class OpsRunner(ModelRunner[_StepHandle]):
 
     @_exclusive
     def offload_weights(self, *, discard: bool) -> None:
-        self._weights = LoadedWeights() if discard else self._weights.moved(self.ops, to_host=True)
+        self._weights = LoadedWeights() if discard else self._weights.moved(to_host=True)
         vars(self).pop("_model", None)
         self.ops.release_memory()
 
     @_exclusive
     def restore_weights(self) -> None:
-        self._install(self._weights.moved(self.ops, to_host=False))
+        self._install(self._weights.moved(to_host=False))
 
     @_exclusive
     def close(self) -> None:

@@ -11,9 +11,10 @@ from fd_backends.contract import ConfigError, ModelSpec, Ops, QuantizedSource, R
 from fd_backends.kernels.implementations import is_default
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import ModelConfig
-from fd_backends.models.checkpoints.loading import LoadedWeights, load_weights, open_checkpoint
+from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.checkpoints.quantized.modes import Rounding
 from fd_backends.models.checkpoints.sources import AnyWeightSource, describe_weights
+from fd_backends.runner.loaded_weights import LoadedWeights, load_weights
 from fd_backends.runner.weight_memory import require_room, weight_bytes
 
 logger = logging.getLogger(__name__)
@@ -86,9 +87,8 @@ class WeightLoader:
 
     def _describe(self, checkpoint: Checkpoint, advice: str) -> list[AnyWeightSource]:
         sources = describe_weights(checkpoint.decoder, checkpoint, self._rank, self._rounding)
-        if is_default(
-            self._ops, "load_quantized"
-        ):  # Only `move_expert_weight` knows those handles.
+        if is_default(self._ops, "load_quantized"):
+            # Only `move_expert_weight` knows the handles that the default would make of experts.
             sources = [
                 one.dequantized()
                 if isinstance(one, QuantizedSource) and one.role == "experts"

@@ -14,10 +14,11 @@ from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParam
 from fd_backends.contract import Rank, StepResult
 from fd_backends.models.checkpoints.config import check_divisible, read_config
 from fd_backends.models.checkpoints.formats import SafetensorsFiles
-from fd_backends.models.checkpoints.loading import load_weights, open_checkpoint
+from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps
+from fd_backends.runner.loaded_weights import load_weights
 from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.tensor_files import TensorFiles
 from tests.conformance.test_conformance_runs import assert_passed

@@ -14,7 +14,7 @@ from conformance_tests.kit.scripts.script import Seq
 from fd_backends import EngineOptions, InvalidRequestError, ModelError, SamplingParams
 from fd_backends.contract import ModelSpec, Rank, RunnerOptions
 from fd_backends.models.checkpoints.config import read_config
-from fd_backends.models.checkpoints.loading import open_checkpoint
+from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.ops import NumpyOps

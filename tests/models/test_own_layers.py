@@ -23,7 +23,7 @@ from fd_backends.models import (
     WeightSpec,
 )
 from fd_backends.models.checkpoints.config import read_config
-from fd_backends.models.checkpoints.loading import open_checkpoint
+from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families.llama import Llama
 from fd_backends.models.families.qwen3_moe import Qwen3Moe

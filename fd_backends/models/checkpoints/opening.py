@@ -1,17 +1,14 @@
-"""Opening a model's checkpoint, and putting its weights on the device."""
+"""Opening a model's checkpoint: a folder, a trainer's arrays, or dummy weights."""
 
 from __future__ import annotations
 
 import dataclasses
-import traceback
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, Final
+from typing import Any
 
 from numpy.typing import NDArray
 
-from fd_backends.contract import Ops, Weight
 from fd_backends.models.checkpoints.checkpoint import Checkpoint, wanted_by
 from fd_backends.models.checkpoints.config import ModelConfig
 from fd_backends.models.checkpoints.formats import (
@@ -25,18 +22,9 @@ from fd_backends.models.checkpoints.quantized.formats import (
     dummy_matrix,
     find_matrices,
 )
-from fd_backends.models.checkpoints.sources import AnyWeightSource
 from fd_backends.models.weights import WeightSpec
 from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.tensor_files import TensorFiles
-
-_MOVERS: Final = {
-    "load_weight": "move_weight",
-    "load_router": "move_expert_weight",
-    "load_experts": "move_expert_weight",
-    "load_parameter": "move_parameter",
-    "load_quantized": "move_quantized_weight",
-}
 
 
 def open_checkpoint(
@@ -86,44 +74,3 @@ def _dummy_checkpoint(config: ModelConfig) -> Checkpoint:
         usual = config.quantized.usual
         stored = QuantizedTensors(stored, {n: dummy_matrix(n, shapes[n], usual) for n in names})
     return Checkpoint(config.decoder, stored, wanted, {})
-
-
-@dataclass(frozen=True, slots=True)
-class LoadedWeights:
-    """The handles of a model's weights, under names such as "layers.0.qkv"."""
-
-    handles: Mapping[str, Weight] = dataclasses.field(default_factory=dict)
-    loaders: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    """The op that made each."""
-
-    @property
-    def quantized(self) -> frozenset[str]:
-        """The names of those that are for the quantized ops."""
-        return frozenset(name for name, op in self.loaders.items() if op == "load_quantized")
-
-    def moved(self, ops: Ops, *, to_host: bool) -> LoadedWeights:
-        """Move them to the host or back, each with the op that knows its handle."""
-        handles = {
-            name: getattr(ops, _MOVERS[self.loaders[name]])(handle, to_host=to_host)
-            for name, handle in self.handles.items()
-        }
-        return LoadedWeights(handles, self.loaders)
-
-
-def load_weights(
-    ops: Ops,
-    sources: Sequence[AnyWeightSource],
-    on_progress: Callable[[int, int], None] | None = None,
-) -> LoadedWeights:
-    """Put each weight on the device."""
-    handles = {}
-    try:
-        for source in sources:
-            handles[source.name] = getattr(ops, source.loader)(source)
-            if on_progress:
-                on_progress(len(handles), len(sources))
-    except BaseException as error:
-        handles.clear()  # The traceback would keep them on the device, in the cache's room.
-        traceback.clear_frames(error.__traceback__)
-        raise
-    return LoadedWeights(handles, {source.name: source.loader for source in sources})

@@ -1,0 +1,66 @@
+"""`LoadedWeights`: one rank's weights on the device, and their way to the host and back."""
+
+from __future__ import annotations
+
+import dataclasses
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+
+from fd_backends.contract import Ops, QuantizedSource, Weight
+from fd_backends.models.checkpoints.sources import AnyWeightSource
+
+_Move = Callable[..., Weight]
+
+
+@dataclass(frozen=True, slots=True)
+class LoadedWeights:
+    """The handles of a model's weights, under names such as "layers.0.qkv"."""
+
+    handles: Mapping[str, Weight] = dataclasses.field(default_factory=dict)
+    movers: Mapping[str, _Move] = dataclasses.field(default_factory=dict)
+    """For each handle, the op that knows its layout."""
+    quantized: frozenset[str] = frozenset()
+    """The names of those that are for the quantized ops."""
+
+    def moved(self, *, to_host: bool) -> LoadedWeights:
+        """Move them to the host or back."""
+        handles = {
+            name: self.movers[name](handle, to_host=to_host)
+            for name, handle in self.handles.items()
+        }
+        return dataclasses.replace(self, handles=handles)
+
+
+def _load(ops: Ops, source: AnyWeightSource) -> tuple[Weight, _Move]:
+    if isinstance(source, QuantizedSource):
+        return ops.load_quantized(source), ops.move_quantized_weight
+    match source.role:
+        case "router":
+            return ops.load_router(source), ops.move_expert_weight
+        case "experts":
+            return ops.load_experts(source), ops.move_expert_weight
+        case "parameter":
+            return ops.load_parameter(source), ops.move_parameter
+    return ops.load_weight(source), ops.move_weight
+
+
+def load_weights(
+    ops: Ops,
+    sources: Sequence[AnyWeightSource],
+    on_progress: Callable[[int, int], None] | None = None,
+) -> LoadedWeights:
+    """Put each weight on the device."""
+    handles: dict[str, Weight] = {}
+    movers: dict[str, _Move] = {}
+    try:
+        for source in sources:
+            handles[source.name], movers[source.name] = _load(ops, source)
+            if on_progress:
+                on_progress(len(handles), len(sources))
+    except BaseException as error:
+        handles.clear()  # The traceback would keep them on the device, in the cache's room.
+        traceback.clear_frames(error.__traceback__)
+        raise
+    quantized = frozenset(one.name for one in sources if isinstance(one, QuantizedSource))
+    return LoadedWeights(handles, movers, quantized)
