@@ -55,7 +55,7 @@ class RecordingOps:
             return functools.partial(Ops.rope_attention, cast(Ops, self))
         if name.startswith("load_") and name in OPS and not lacks(self.ops, name):
             return self._load
-        if name in OPS and OPS[name].cost and self._calls is not None:
+        if name in OPS and OPS[name].cost:
             return functools.partial(self._record, name)
         return getattr(self.ops, name)
 
@@ -85,6 +85,8 @@ class RecordingOps:
         return self.ops.download([tensor])()[0]
 
     def _record(self, op: str, *args: Any) -> Any:
+        if self._calls is None:  # Asked here, since a layer may look its ops up only once.
+            return getattr(self.ops, op)(*args)
         started = time.perf_counter()
         result = getattr(self.ops, op)(*args)
         self.wait()
