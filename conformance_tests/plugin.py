@@ -41,11 +41,12 @@ _RECORDER: Final = pytest.StashKey[Recorder]()
 _BASIC_FAULTS: Final = pytest.StashKey[dict[tuple[str, str], Violation | None]]()
 """By backend and dtype, what the simplest scripts showed after the first failure."""
 _PASSED_SELF_TESTS: Final = pytest.StashKey[dict[str, set[Hashable]]]()
+_OTHER_FILES: Final = "*"
 _FILE_ORDER: Final = (
     "test_model_ops", "test_table_ops", "test_sampling_ops", "test_kernels", "test_schedules",
     "test_models", "test_sampling", "test_same_bits", "test_generation", "test_guided",
     "test_updates", "test_plugin", "test_experts", "test_quantized", "test_speculation",
-    "test_sizes", "test_memory",
+    _OTHER_FILES, "test_sizes", "test_memory",
 )  # fmt: skip
 """Within a tier, the simplest checks come first, so that the first failure is near its cause."""
 
@@ -160,7 +161,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         tier, file = item.path.parent.name, item.path.stem
         if not item.path.is_relative_to(Path(__file__).parent):
             return len(TIERS), 0
-        return TIERS.index(tier), _FILE_ORDER.index(file)
+        return TIERS.index(tier), _FILE_ORDER.index(file if file in _FILE_ORDER else _OTHER_FILES)
 
     def why_left_out(item: pytest.Item) -> str | None:
         if not settings.model and "real_model" in getattr(item, "fixturenames", ()):
