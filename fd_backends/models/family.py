@@ -25,6 +25,14 @@ class ModelFamily(ABC):
     That class fills in defaults. An option that it does not know, and that could change the
     model's arithmetic, is refused.
     """
+    other_model_types: tuple[str, ...] = ()
+    """Values of `model_type` that mean the same as that class's own."""
+    towers: tuple[str, ...] = ()
+    """The modules of its multimodal checkpoints that are not the text model, such as "visual".
+
+    With these, such a checkpoint loads as its text model: the config is its `text_config`, the
+    layers declare the names that they have in a text-only checkpoint, and the towers are skipped.
+    """
     unused_options: tuple[str, ...] = ()
     """Such options that its published checkpoints have, and that its model does not read."""
     option_defaults: Mapping[str, Any] = MappingProxyType({})

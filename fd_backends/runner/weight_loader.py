@@ -79,8 +79,9 @@ class WeightLoader:
         """Load a checkpoint's weights. `advice` ends the error if they do not fit."""
         sources = self._describe(checkpoint, advice)
         if skipped := checkpoint.skipped:
+            kind = "multimodal or other" if self._config.family.towers else "multi-token-prediction"
             self._warn(
-                f"skipping {len(skipped)} multi-token-prediction weights, such as {skipped[0]}, "
+                f"skipping {len(skipped)} {kind} weights, such as {skipped[0]}, "
                 "which decoding never uses"
             )
         return load_weights(self._ops, sources, on_progress)

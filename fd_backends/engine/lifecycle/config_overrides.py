@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from typing import Any, Final
 
 from fd_backends.contract import ConfigError
+from fd_backends.support.multimodal import TEXT_CONFIG
 
 _ROPE_BLOCKS: Final[tuple[str, ...]] = ("rope_parameters", "rope_scaling")
 _MODELS_OWN: Final = ("rope_theta", "partial_rotary_factor")
@@ -17,6 +18,25 @@ _OLDER_NAMES: Final = {"dtype": "torch_dtype", "quantization_config": "compressi
 
 def with_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     """A copy of a config. An object is merged key by key, and None removes a key at any depth."""
+    if isinstance(config.get(TEXT_CONFIG), Mapping):
+        return _with_text_overrides(config, overrides)
+    return _with_flat_overrides(config, overrides)
+
+
+def _with_text_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
+    """A multimodal model's text options may be given with or without `text_config` around them."""
+    own, given = config[TEXT_CONFIG], dict(overrides)
+    if not isinstance(nested := given.pop(TEXT_CONFIG, {}), Mapping):
+        raise ConfigError(f"{TEXT_CONFIG} must be a JSON object, not {nested!r:.60}")
+    identity = {key: given.pop(key) for key in ("architectures", "model_type") if key in given}
+    text = {**given, **nested}
+    # A key that is also outside, under either of its names, changes in both places.
+    outside = {*config, *(n for pair in _OLDER_NAMES.items() if config.keys() & pair for n in pair)}
+    outer = {key: value for key, value in text.items() if key in outside} | identity
+    return _with_flat_overrides(config, outer) | {TEXT_CONFIG: _with_flat_overrides(own, text)}
+
+
+def _with_flat_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]) -> dict[str, Any]:
     overrides = dict(overrides)
     for names in _OLDER_NAMES.items():
         for given, other in names, names[::-1]:

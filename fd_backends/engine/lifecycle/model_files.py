@@ -28,6 +28,7 @@ from fd_backends.support.checkpoint_files import (
     SINGLE_FILE,
 )
 from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.multimodal import text_options
 
 logger = logging.getLogger(__name__)
 
@@ -103,7 +104,9 @@ class ModelFiles:
         if (config := self.read("config.json")) is None:
             hint = "; give an adapter as lora_adapter, beside its base model"
             raise ModelError(f"{self._name} has no config.json{hint * holds_adapter(self.folder)}")
-        if not config.get("quantization_config") and (apart := self.read("quantize_config.json")):
+        if not text_options(config).get("quantization_config") and (
+            apart := self.read("quantize_config.json")
+        ):
             config["quantization_config"] = {
                 "quant_method": "gptq"
             } | apart  # As AutoGPTQ wrote it.

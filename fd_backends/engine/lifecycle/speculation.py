@@ -25,6 +25,7 @@ from fd_backends.engine.speculation.draft import Drafter
 from fd_backends.engine.speculation.draft_model import ModelDrafter
 from fd_backends.engine.speculation.ngram import NgramDrafter
 from fd_backends.engine.speculation.speculator import Speculator
+from fd_backends.support.multimodal import text_options
 from fd_backends.tokenizer import Tokenizer
 from fd_backends.tokenizer.files import load_tokenizer
 from fd_backends.tokenizer.token_table import TokenTable
@@ -61,7 +62,8 @@ class DraftModel:
         self.runner = runner
         self.name, self.quantization = config.model, config.quantization
         self._files = ModelFiles(config.model, config.revision)
-        self.config = self._files.config(None)
+        self._whole_config = self._files.config(None)
+        self.config = text_options(self._whole_config)
 
     def check_tokenizer(self, model: str, loaded: Any, config: Mapping[str, Any]) -> None:
         """Refuse it, before any weight is read, unless each id means what it does to the model."""
@@ -89,7 +91,7 @@ class DraftModel:
         spec = dataclasses.replace(
             spec,
             folder=self._files.folder,
-            config=self.config,
+            config=self._whole_config,
             max_model_len=None if is_shorter else main.max_model_len,
             quantization=self.quantization,
             on_progress=None,

@@ -43,6 +43,7 @@ from fd_backends.plugins.selection import (
     probe,
     require_feature,
 )
+from fd_backends.support.multimodal import text_options
 from fd_backends.tokenizer import Tokenizer
 
 logger = logging.getLogger(__name__)
@@ -86,7 +87,8 @@ def start(
     assert options.max_num_batched_tokens
     max_rows, limits = options.max_num_batched_tokens, backend.capabilities.limits
     files = ModelFiles(model, options.revision)
-    config = files.config(options.hf_overrides)
+    whole_config = files.config(options.hf_overrides)
+    config = text_options(whole_config)
     options = _without_checkpoint_format(options, config)
     defaults = read_defaults(
         files.read("generation_config.json"),
@@ -118,7 +120,7 @@ def start(
             draft.check_tokenizer(str(model), loaded, config)
             _check_model(draft.config, draft.quantization, draft_runner, backend)
         groups = 1 if one_table else max_cache_groups(limits, has_draft_model=draft is not None)
-        spec = _spec(files.folder, config, options, sampled_rows, groups, on_progress)
+        spec = _spec(files.folder, whole_config, options, sampled_rows, groups, on_progress)
         info, base = load_weights(files, runner, spec, options)
         info = runner_limits.with_context_limit(info, backend)
         models = [(runner, info)]

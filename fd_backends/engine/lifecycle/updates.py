@@ -20,6 +20,7 @@ from fd_backends.engine.options import EngineOptions
 from fd_backends.support import checks
 from fd_backends.support.checkpoint_files import write_checkpoint
 from fd_backends.support.host_tensors import Tensors, host_arrays
+from fd_backends.support.multimodal import text_options
 from fd_backends.support.tensor_files import TensorFiles
 
 Weights: TypeAlias = str | Path | Tensors | LoraAdapter
@@ -102,7 +103,7 @@ def _from_adapter(
     adapter: LoraAdapter, options: EngineOptions, base: BaseCheckpoint, vocab_size: int
 ) -> tuple[WeightUpdate, BaseCheckpoint]:
     merged = MergedModel(adapter, base, options.dtype)
-    if (size := merged.config.get("vocab_size", vocab_size)) != vocab_size:
+    if (size := text_options(merged.config).get("vocab_size", vocab_size)) != vocab_size:
         raise ModelError(
             f"with this adapter the vocabulary has {size} tokens, and the engine's has "
             f"{vocab_size}; start a new engine with it as lora_adapter"

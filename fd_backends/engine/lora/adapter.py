@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import json
 import logging
 import re
@@ -16,6 +17,7 @@ from fd_backends.support import checks
 from fd_backends.support.checkpoint_files import ADAPTER_CONFIG_FILE, ADAPTER_FILES
 from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.host_tensors import Arrays, Tensors, host_arrays
+from fd_backends.support.multimodal import text_prefix, text_tensors
 from fd_backends.support.tensor_files import TensorFiles
 
 logger = logging.getLogger(__name__)
@@ -58,15 +60,16 @@ class LoraAdapter:
 
     def __init__(self, tensors: Tensors, config: Any, *, merged: bool | None = None) -> None:
         self._is_merged = None if merged is None else checks.boolean("merged", merged)
-        self._settings = read_lora_config(config)
+        settings, arrays = read_lora_config(config), host_arrays(tensors, copy=True)
+        arrays = {name.removeprefix("base_model.model."): one for name, one in arrays.items()}
+        self._settings = dataclasses.replace(settings, prefix=text_prefix(arrays))
         self._modules: dict[str, Arrays] = {}
         """For each adapted module, its tensors by their parts: "A", "B", "B.bias" and so on."""
         self._whole: Arrays = {}
         """Tensors that replace the base's, by their names in a checkpoint."""
         self._token_rows: Arrays = {}
         """The rows of `trainable_token_indices`, by their module."""
-        for given, array in host_arrays(tensors, copy=True).items():
-            name = given.removeprefix("base_model.model.")
+        for name, array in text_tensors(arrays).items():  # What changes a tower changes no text.
             if ".original_module." in name:  # The frozen twin of a module that was trained whole.
                 continue
             if found := _PART.fullmatch(name):
@@ -78,7 +81,7 @@ class LoraAdapter:
                 place, key = self._whole, _WRAPPED.sub("", name)
             # PEFT saves a resized table that was trained whole under two names.
             if key in place and not (place is self._whole and np.array_equal(place[key], array)):
-                raise ModelError(f"the tensors hold {given} beside its like; give only one adapter")
+                raise ModelError(f"the tensors hold {name} beside its like; give only one adapter")
             place[key] = array
         if not self._modules:
             raise ModelError("the adapter has no LoRA tensors, with names such as lora_A.weight")

@@ -8,6 +8,7 @@ from typing import Any, Final
 
 from fd_backends.contract import ModelError
 from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.multimodal import text_tensors
 from fd_backends.support.tensor_files import TensorFiles
 
 _MAX_EARLIER: Final = 16  # A trainer may save into a few folders in turn.
@@ -56,6 +57,7 @@ def float_tensors(loaded: FolderVersion) -> TensorFiles:
             "gone or have changed since they were loaded; update the base from a folder first"
         )
     files = TensorFiles(now)
+    files.stored = text_tensors(files.stored)
     for name, tensor in files.stored.items():
         if tensor.dtype not in ("F32", "F16", "BF16"):
             raise ModelError(

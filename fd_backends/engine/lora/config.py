@@ -11,6 +11,7 @@ from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError, ModelError
 from fd_backends.support import checks
+from fd_backends.support.multimodal import PLAIN_PREFIX, with_prefix
 
 _READ: Final = (
     "peft_type", "r", "lora_alpha", "use_rslora", "rank_pattern", "alpha_pattern", "use_dora",
@@ -52,39 +53,48 @@ class LoraSettings:
     """Whether the factors of experts are for [in, out], as PEFT wrote them before 0.19.1."""
     token_ids: Mapping[str, tuple[int, ...]]
     """The rows that were trained whole, by the end of their module's name."""
+    prefix: str = PLAIN_PREFIX
+    """How the decoder's names began in the trained model, which the patterns are written for."""
 
     def trained_tokens(self, module: str) -> tuple[int, ...]:
         """The ids of the tokens whose rows in a module were trained whole."""
+        module = with_prefix(module, self.prefix)
         return next((ids for end, ids in self.token_ids.items() if module.endswith(end)), ())
 
     def targets_parameter(self, name: str) -> bool:
         """Whether `target_parameters` names a parameter."""
-        return bool(self.parameters.fullmatch(name))
+        return bool(self.parameters.fullmatch(with_prefix(name, self.prefix)))
 
     def adapts_parameter(self, name: str, layer: int | None) -> bool:
         """Whether an adapter must have LoRA matrices for a parameter, which may lie in a layer."""
         module = name.rpartition(".")[0]
-        is_left_out = self.trains_whole(module) or any(map(self.excluded.fullmatch, (name, module)))
+        is_left_out = self.trains_whole(module) or any(map(self._excludes, (name, module)))
         in_layers = self.layers is None or layer in self.layers
         return self.targets_parameter(name) and in_layers and not is_left_out
 
     def trains_whole(self, module: str) -> bool:
         """Whether a module is, or lies in, one of `modules_to_save`."""
+        module = with_prefix(module, self.prefix)
         return any(f".{name}." in f".{module}." for name in self.saved_modules)
 
     def adapts(self, module: str, layer: int | None) -> bool:
         """Whether the config gives LoRA matrices to a module, which may lie in a layer."""
-        is_left_out = self.trains_whole(module) or self.excluded.fullmatch(module)
+        is_left_out = self.trains_whole(module) or self._excludes(module)
         in_layers = self.layers is None or layer in self.layers
-        return bool(self.targets.fullmatch(module)) and in_layers and not is_left_out
+        is_target = bool(self.targets.fullmatch(with_prefix(module, self.prefix)))
+        return is_target and in_layers and not is_left_out
+
+    def _excludes(self, name: str) -> bool:
+        return bool(self.excluded.fullmatch(with_prefix(name, self.prefix)))
 
     def rank_of(self, module: str) -> int:
         """The rank that a module's matrices must have."""
-        return int(_by_pattern(self.ranks, module, self.rank))
+        return int(_by_pattern(self.ranks, with_prefix(module, self.prefix), self.rank))
 
     def scale_of(self, module: str) -> float:
         """The factor of a module's product B @ A."""
-        rank, alpha = self.rank_of(module), _by_pattern(self.alphas, module, self.alpha)
+        rank = self.rank_of(module)
+        alpha = _by_pattern(self.alphas, with_prefix(module, self.prefix), self.alpha)
         return alpha / (math.sqrt(rank) if self.is_rank_stabilized else rank)
 
 

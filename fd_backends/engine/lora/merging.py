@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import ModelError
+from fd_backends.engine.lifecycle.config_overrides import with_overrides
 from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.lora.base import BaseCheckpoint, float_tensors
 from fd_backends.engine.lora.changes import find_changes
@@ -18,6 +19,7 @@ from fd_backends.engine.lora.merged_already import holds_changes, sample_of
 from fd_backends.engine.lora.names import EMBEDDING, HEAD, common_name, layer_of, place_of
 from fd_backends.support.checkpoint_files import some_names
 from fd_backends.support.host_tensors import Arrays
+from fd_backends.support.multimodal import text_options
 from fd_backends.support.tensor_files import TensorFiles
 
 _ENDS: Final[tuple[str, ...]] = (EMBEDDING, HEAD)
@@ -34,6 +36,7 @@ class MergedModel:
         self._adapter, self._settings, self._dtype = adapter, adapter._settings, dtype
         self.config = dict(base.config)
         """The base's `config.json`, untied or with another vocabulary if the adapter needs that."""
+        self._options = text_options(base.config)
         self.brings_its_base = _brings_its_base(adapter)
         """Whether the adapter holds the frozen weights too, as a whole `state_dict` does."""
         if not (self.brings_its_base or base.is_current):
@@ -54,7 +57,7 @@ class MergedModel:
         }
         self._shapes |= {name: array.shape for name, array in self._whole.items()}
         held = [end for end in _ENDS if end in (stored or self._whole)]
-        self._is_tied = bool(self.config.get("tie_word_embeddings", len(held) == 1))
+        self._is_tied = bool(self._options.get("tie_word_embeddings", len(held) == 1))
         self._stored_end = held[0] if held else EMBEDDING
         if self._is_tied and held:
             for end in _ENDS:
@@ -140,11 +143,11 @@ class MergedModel:
                 f"head {list(head.shape)}; save both, with modules_to_save"
             )
         if self._whole.keys() & _ENDS:
-            self.config["vocab_size"] = len(embedding)
+            self.config = with_overrides(self.config, {"vocab_size": len(embedding)})
         if self._is_tied and (embedding is head or np.array_equal(embedding, head)):
             return {EMBEDDING: embedding}
-        if self._is_tied or "tie_word_embeddings" not in self.config:
-            self.config["tie_word_embeddings"] = False
+        if self._is_tied or "tie_word_embeddings" not in self._options:
+            self.config = with_overrides(self.config, {"tie_word_embeddings": False})
         return ends
 
     def _is_merged_already(self, base: BaseCheckpoint) -> bool:
@@ -199,7 +202,7 @@ class MergedModel:
     def _check_complete(self) -> None:
         """A piece that was lost on its way must not pass for a module that was never adapted."""
         settings, missing = self._settings, []
-        num_layers = self.config.get("num_hidden_layers") or math.inf  # More may be stored.
+        num_layers = self._options.get("num_hidden_layers") or math.inf  # More may be stored.
         adapts_experts = any(
             place_of(f"{one}.weight").expert == 0 for one in self._adapter._modules
         )

@@ -17,6 +17,7 @@ from fd_backends.models.checkpoints.unread_options import refuse_unread_options
 from fd_backends.models.family import ModelFamily
 from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.layers.rotary import with_one_rope_format
+from fd_backends.support.multimodal import TEXT_CONFIG, text_options
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -37,13 +38,17 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
     architecture = raw["architectures"][0]
     if not isinstance(family := families[architecture], ModelFamily):
         raise ModelError(f"the plugin for {architecture} gave {family!r}, which is no ModelFamily")
+    if raw.get(TEXT_CONFIG) is not None and not family.towers:
+        raise ModelError(
+            f"config.json has a {TEXT_CONFIG}, and {architecture} has no multimodal checkpoints"
+        )
+    raw = text_options(raw)
     quantized = read_format(raw)
     raw = {key: value for key, value in raw.items() if key not in CONFIG_KEYS}
     config_class = _config_class(family, architecture)
-    if raw.get("model_type", config_class.model_type) != config_class.model_type:
-        raise ModelError(
-            f"model_type {raw['model_type']!r} contradicts the architecture {architecture}"
-        )
+    model_type = raw.pop("model_type", config_class.model_type)
+    if model_type not in (config_class.model_type, *family.other_model_types):
+        raise ModelError(f"model_type {model_type!r} contradicts the architecture {architecture}")
     refuse_unread_options(
         {k: v for k, v in raw.items() if k not in family.unused_options}, config_class
     )

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from numpy.typing import NDArray
 
-from fd_backends.models.checkpoints.checkpoint import Checkpoint, wanted_by
+from fd_backends.models.checkpoints.checkpoint import Checkpoint, Wanted, wanted_by
 from fd_backends.models.checkpoints.config import ModelConfig
 from fd_backends.models.checkpoints.formats import (
     ArrayTensors,
@@ -24,6 +24,7 @@ from fd_backends.models.checkpoints.quantized.formats import (
 )
 from fd_backends.models.weights import WeightSpec
 from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.multimodal import PLAIN_PREFIX, text_name, text_prefix, with_prefix
 from fd_backends.support.tensor_files import TensorFiles
 
 
@@ -39,17 +40,36 @@ def open_checkpoint(
     stored = (
         SafetensorsFiles(weights) if isinstance(weights, TensorFiles) else ArrayTensors(weights)
     )
-    wanted = wanted_by(config.family.relocate(config.decoder.weights(), stored.shapes))
+    wanted, skipped = _locate(config, config.decoder.weights(), stored), _skipped(config, stored)
     if config.quantized:
         names = {location.name for locations in wanted.values() for location in locations}
-        matrices = find_matrices(stored, config.quantized, names, config.skipped_prefixes)
+        matrices = find_matrices(stored, config.quantized, names, skipped)
         stored = QuantizedTensors(stored, matrices)
     copies = {}
     if (embedding := config.decoder.embedding).tied_head:
         _, head = dataclasses.replace(embedding, tied_head=False).weights()
-        [head] = config.family.relocate([head], stored.shapes)
-        copies[f"{embedding.module}.weight"] = head.tensors[0].locations
-    return Checkpoint(config.decoder, stored, wanted, copies, config.skipped_prefixes)
+        copies[f"{embedding.module}.weight"], *_ = _locate(config, [head], stored).values()
+    return Checkpoint(config.decoder, stored, wanted, copies, skipped)
+
+
+def _locate(config: ModelConfig, weights: Iterable[WeightSpec], stored: StoredTensors) -> Wanted:
+    """Where some weights may be stored. A multimodal checkpoint gives their names a prefix."""
+    family = config.family
+    prefix = text_prefix(stored.shapes) if family.towers else PLAIN_PREFIX
+    if prefix == PLAIN_PREFIX:
+        return wanted_by(family.relocate(weights, stored.shapes))
+    wanted = wanted_by(family.relocate(weights, {*map(text_name, stored.shapes)}))
+    return {
+        name: tuple(dataclasses.replace(at, name=with_prefix(at.name, prefix)) for at in places)
+        for name, places in wanted.items()
+    }
+
+
+def _skipped(config: ModelConfig, stored: StoredTensors) -> tuple[str, ...]:
+    """How the stored names begin that are not the text model's."""
+    prefix = text_prefix(stored.shapes)
+    towers = (f"{owner}{tower}." for tower in config.family.towers for owner in ("", PLAIN_PREFIX))
+    return (*(with_prefix(one, prefix) for one in config.skipped_prefixes), *towers)
 
 
 def _untransformed(weight: WeightSpec) -> WeightSpec:

@@ -42,6 +42,7 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Olmo2ForCausalLM": Olmo2(),
         "Olmo3ForCausalLM": Olmo3(),
         "Gemma3ForCausalLM": Gemma3(),
+        "Gemma3ForConditionalGeneration": Gemma3(),
         "Ernie4_5_MoeForCausalLM": Ernie45Moe(),
         "Glm4MoeForCausalLM": Glm4Moe(),
         "Qwen2MoeForCausalLM": Qwen2Moe(),

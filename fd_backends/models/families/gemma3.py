@@ -21,6 +21,7 @@ class Gemma3(ModelFamily):
     """Norms that multiply by 1 + w around both branches, GELU, and a window in most layers."""
 
     config_class = "Gemma3TextConfig"
+    towers = ("vision_tower", "multi_modal_projector")
     # The config class folds these into `rope_parameters` and `layer_types`.
     unused_options = ("rope_local_base_freq", "sliding_window_pattern")
     overflows_float16 = True
