@@ -3,6 +3,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from conformance_tests.kit.models.kinds import each_kind
+from conformance_tests.kit.scripts.lifecycle import check_updates_and_sleep
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import ModelError, SamplingParams
 from fd_backends.contract import Feature
@@ -70,3 +72,14 @@ def test_sleep_and_wake_up(subject, judge, other):
         if level == 2:
             llm.update_weights(other.folder)
         judge.equal("the results", results(llm), expected)
+
+
+@each_kind
+def test_updates_and_sleep(subject, kind):
+    """Each kind of weight, with all that comes with it, survives updates and each level of sleep.
+
+    The results are then a new engine's, bit for bit.
+    """
+    if not subject.declares(Feature.WEIGHT_UPDATE):
+        pytest.skip("weight_update is not declared")
+    check_updates_and_sleep(subject, kind)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Final
 
+import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 from safetensors.numpy import load_file, save_file
@@ -99,11 +100,21 @@ def _int8_rows(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray
     return {"weight": codes, "weight_scale": scales}, codes * scales
 
 
+def _fp8_blocks(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray[Any]]:
+    random = np.random.default_rng(zlib.crc32(module.encode()))
+    codes = (64 * random.standard_normal((outputs, inputs))).astype(ml_dtypes.float8_e4m3fn)
+    blocks = -(-outputs // _GROUP), -(-inputs // _GROUP)
+    scales = (random.uniform(0.008, 0.024, blocks) / math.sqrt(inputs)).astype(np.float32)
+    each = np.kron(scales, np.ones((_GROUP, _GROUP)))[:outputs, :inputs]
+    return {"weight": codes, "weight_scale_inv": scales}, codes.astype(np.float64) * each
+
+
 _WRITERS: Final[dict[str, tuple[Callable[..., tuple[Tensors, NDArray[Any]]], dict[str, Any]]]] = {
     "gptq": (
         _gptq,
         {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "sym": False, "desc_act": True},
     ),
+    "fp8": (_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [_GROUP, _GROUP]}),
     "int8": (
         _int8_rows,
         {
@@ -116,12 +127,13 @@ _WRITERS: Final[dict[str, tuple[Callable[..., tuple[Tensors, NDArray[Any]]], dic
 
 
 def quantized_checkpoint(model: Model, format: str) -> Model:
-    """The model with random codes in its layers' products, stored as "gptq" or "int8"."""
+    """The model with random codes in its layers' products, stored as "gptq", "int8" or "fp8"."""
     write, config = _WRITERS[format]
     stored, dequantized = _weights(model), _weights(model)
+    seed = model.recipe.seed if model.recipe else ""
     for name in filter(_is_product, [*stored]):
         module = name.removesuffix(".weight")
-        tensors, dequantized[name] = write(module, *stored.pop(name).shape)
+        tensors, dequantized[name] = write(seed + module, *stored.pop(name).shape)
         stored |= {f"{module}.{key}": np.ascontiguousarray(one) for key, one in tensors.items()}
     return _twin(
         model, format, _copy(model, format, stored, quantization_config=config), dequantized

@@ -57,6 +57,10 @@ class Recipe:
         """This model with other weights, as after a step of training."""
         return replace(self.but("retrained", tie_word_embeddings=False), seed="retrained")
 
+    def reseeded(self) -> Recipe:
+        """This very config with other weights. A tied head stays tied."""
+        return replace(self.but("reseeded"), seed="reseeded")
+
     @property
     def heads(self) -> tuple[int, int, int]:
         """The number of query heads and of key heads, and their size."""
