@@ -19,6 +19,7 @@ from conformance_tests.kit.models.quantized import rounded_model
 from conformance_tests.kit.models.recipes import (
     MOE_RECIPES,
     RECIPES,
+    RECURRENT_RECIPES,
     WIDE_VOCAB_SIZE,
     Recipe,
     head_dim_of,
@@ -224,7 +225,7 @@ class Subject:
 
     def family(self, name: str) -> Recipe:
         """A family's recipe, with heads of a size that lies within the backend's stated limits."""
-        recipe = RECIPES.get(name) or MOE_RECIPES[name]
+        recipe = (RECIPES | MOE_RECIPES | RECURRENT_RECIPES)[name]
         heads, kv_heads, dim = recipe.heads
         taken = nearest(dim, self.backend.capabilities.limits.head_dims)
         return recipe if taken == dim else recipe.with_heads(heads, kv_heads, taken)

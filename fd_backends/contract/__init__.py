@@ -33,6 +33,7 @@ from fd_backends.contract.quantization import (
     QuantizedRows,
     QuantizedSource,
 )
+from fd_backends.contract.recurrent import DeltaRuleOptions, States, StateSlots, StateStager
 from fd_backends.contract.rounding import ScaleSearch
 from fd_backends.contract.runner import (
     CacheGroup,
@@ -83,6 +84,7 @@ __all__ = [
     "Capabilities",
     "CarriedTokens",
     "ConfigError",
+    "DeltaRuleOptions",
     "Download",
     "DrawSettings",
     "EngineError",
@@ -123,6 +125,9 @@ __all__ = [
     "Scores",
     "SparseRows",
     "StagedStep",
+    "StateSlots",
+    "StateStager",
+    "States",
     "StepBatch",
     "StepResult",
     "Tensor",

@@ -16,6 +16,7 @@ from fd_backends.contract.backend import Rank
 from fd_backends.contract.graphs import Graphs
 from fd_backends.contract.opt_in import OPT_IN, forwards_options
 from fd_backends.contract.quantization import QuantizedFormat, QuantizedRows, QuantizedSource
+from fd_backends.contract.recurrent import DeltaRuleOptions, States, StateSlots, StateStager
 from fd_backends.contract.rounding import round_weights
 from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
@@ -139,8 +140,8 @@ class Ops(ABC):
 
     Activations are [rows, width], in the type that the backend computes in; logits are float32.
     Long sums are kept in float32. No op changes its inputs or an earlier result, except `attention`
-    its cache and `all_reduce` its x. Ops take effect in the order of the calls, and none needs to
-    block except a `Download`.
+    its cache, recurrent ops their states, and `all_reduce` its x. Ops take effect in the order of
+    the calls, and none needs to block except a `Download`.
     """
 
     logits_slice_bytes: int = 16 << 20
@@ -395,6 +396,58 @@ class Ops(ABC):
         Head h of the result is `x[:, h * in : (h + 1) * in] @ weight[h].T`.
         """
         raise _lacks(self, "linear_per_head")
+
+    # Recurrent layers, which are optional too. They compute in float32, and keep states in it.
+
+    def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> States:
+        """Make room for one float32 state in each slot, in any layout. It need not be cleared."""
+        raise _lacks(self, "allocate_states")
+
+    def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
+        """Prepare, once per step, what `causal_conv` and `gated_delta_rule` need in all layers.
+
+        Sequence s owns the rows `query_starts[s]:query_starts[s + 1]`.
+        """
+        raise _lacks(self, "plan_states")
+
+    def causal_conv(self, x: Tensor, weight: Weight, states: States, plan: Any) -> Tensor:
+        """Convolve each column of x [T, W] along its sequence, apply SiLU, and update the states.
+
+        The weight is a vector from `load_parameter` that holds [K, W]. Row t of the result is
+        `silu(sum(weight[k] * x[t - (K - 1) + k] for k in range(K)))`. A state is [K - 1, W]: the
+        sequence's last rows of x, oldest first. They stand in for rows before the step's first.
+        """
+        raise _lacks(self, "causal_conv")
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: States, plan: Any, options: DeltaRuleOptions
+    ) -> Tensor:
+        """Advance each value head's state S [key_dim, value_dim] row by row, and query it.
+
+        `gates` holds a number b for each value head, and then a number a for each. Query and key
+        heads are divided by `sqrt(sum of squares + eps)`, and queries by `sqrt(key_dim)` too. Then:
+
+            S = S * exp(-exp(a_log) * softplus(a + dt_bias))
+            S = S + outer(k, sigmoid(b) * (v - k @ S))
+
+        The result holds `q @ S` for each value head: [T, num_value_heads * value_dim].
+        """
+        raise _lacks(self, "gated_delta_rule")
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Weight, options: NormOptions
+    ) -> Tensor:
+        """Return `grouped_rms_norm(x, weight, options) * silu(gate)`, rounded once."""
+        raise _lacks(self, "gated_rms_norm")
+
+    def make_state_stager(self, max_rows: int) -> StateStager | None:
+        """Return a `plan_states` for steps that graphs run, or None to run them without graphs.
+
+        Such a step has as many sequences as rows: drafts stay in their sequence, and the last
+        sequences may be empty. Plans for one number of rows keep all that differs between them at
+        the same addresses. The function may return None to decline a step.
+        """
+        return None
 
     # Quantized weights. The defaults dequantize them while loading, which saves no memory. A class
     # that overrides `load_quantized` must override the ops that take its handles too.

@@ -85,6 +85,8 @@ class ModelInfo:
     cache_groups: tuple[CacheGroup, ...] = (CacheGroup(),)
     """Each step has a layout for each, and groups without a window come first. By default there
     is one block table, which keeps every position."""
+    state_bytes: int = 0
+    """For a model with recurrent layers, the memory that one slot of `StateSlots` takes."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -160,6 +162,13 @@ class ModelRunner(ABC, Generic[_Handle]):
     def allocate_cache(self, num_blocks: int) -> None:
         """Make room for blocks 0 to `num_blocks - 1`, in any layout. It need not be cleared."""
 
+    def allocate_states(self, num_slots: int) -> None:
+        """Make room for the recurrent states of slots 0 to `num_slots - 1`, uncleared.
+
+        It follows each `allocate_cache`, but only if `ModelInfo.state_bytes` is not 0.
+        """
+        raise NotImplementedError
+
     def warm_up(self) -> None:
         """Compile or capture ahead of time. It may write any slot, and changes no later result."""
 
@@ -201,7 +210,7 @@ class ModelRunner(ABC, Generic[_Handle]):
         raise NotImplementedError
 
     def release_cache(self) -> None:
-        """Undo `allocate_cache` and `warm_up`. Both come again before the next step."""
+        """Undo `allocate_cache`, `allocate_states` and `warm_up`. They come again before a step."""
         raise NotImplementedError
 
     def update_weights(self, update: WeightUpdate) -> None:

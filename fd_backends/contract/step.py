@@ -12,6 +12,7 @@ from typing import Any
 from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Ints
+from fd_backends.contract.recurrent import StateSlots
 from fd_backends.contract.sampling import LogprobQuery, Scores
 
 
@@ -80,6 +81,8 @@ class StepBatch:
     """Set only for a backend that declares `Feature.OVERLAP`."""
     other_layouts: tuple[BatchLayout, ...] = ()
     """For each of `ModelInfo.cache_groups` after the first, `layout` with its slots and tables."""
+    states: StateSlots | None = None
+    """Set in every step of a model whose `ModelInfo.state_bytes` is not 0, and for no other."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -88,7 +88,11 @@ class ShardedRunner(ModelRunner[int]):
         infos: list[ModelInfo] = self._all(
             "load_model", dataclasses.replace(spec, on_progress=None)
         )
-        return dataclasses.replace(infos[0], block_bytes=sum(info.block_bytes for info in infos))
+        return dataclasses.replace(
+            infos[0],
+            block_bytes=sum(info.block_bytes for info in infos),
+            state_bytes=sum(info.state_bytes for info in infos),
+        )
 
     def free_memory(self) -> FreeMemory:
         """A block takes room on every device, so the fullest one decides."""
@@ -103,6 +107,9 @@ class ShardedRunner(ModelRunner[int]):
 
     def allocate_cache(self, num_blocks: int) -> None:
         self._all("allocate_cache", num_blocks)
+
+    def allocate_states(self, num_slots: int) -> None:
+        self._all("allocate_states", num_slots)
 
     def warm_up(self) -> None:
         self._all("warm_up")

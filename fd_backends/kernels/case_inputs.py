@@ -69,6 +69,18 @@ class CaseInputs:
         """Return an int32 or float32 array as a tensor of that type."""
         return self.ops.upload([array])[0]
 
+    def parameter(self, values: Sequence[float]) -> Weight:
+        """Load a vector of chosen values with `load_parameter`."""
+        vector = np.array(values, np.float32)
+        source = WeightSource(
+            name="",
+            role="parameter",
+            shape=vector.shape,
+            format="float32",
+            chunks=[vector].__iter__,
+        )
+        return self.ops.load_parameter(source)
+
     def weight(self, role: Any, *shape: int, biased: bool = False) -> Weight:
         """Load a weight of standard normal values, in one of the roles of `WeightSource`."""
         source = WeightSource(

@@ -11,7 +11,7 @@ from typing import Any, Final, Literal, get_type_hints
 
 from fd_backends.contract import Ops, Tensor
 from fd_backends.contract.opt_in import opt_in_fields
-from fd_backends.kernels import attention_cases, general_cases, op_cases, op_costs
+from fd_backends.kernels import attention_cases, general_cases, op_cases, op_costs, recurrent_cases
 from fd_backends.kernels.case_inputs import CaseInputs
 from fd_backends.kernels.op_costs import Cost
 
@@ -46,6 +46,8 @@ class OpEntry:
     definition, make the definition's own handle beside the backend's, or just pass it on."""
     own_checks: bool = False
     """True if `conformance_tests/ops` has checks written for it, so that none is made."""
+    has_state: bool = False
+    """True if a call advances a recurrent state, so that it cannot be repeated."""
     prepared_by: tuple[str, ...] = ()
     """The methods that make its plans. Where an opt-in option sends its calls to a base class,
     these come from that class too."""
@@ -169,6 +171,31 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "linear_per_head": OpEntry(
         cases=general_cases.linear_per_head, cost=op_costs.product(), optional=True
     ),
+    # Recurrent layers
+    "allocate_states": _OPTIONAL_HANDLE,
+    "plan_states": _OPTIONAL_HANDLE,
+    "causal_conv": OpEntry(
+        cases=recurrent_cases.causal_conv,
+        limits=("dtypes", "width_multiple"),
+        cost=op_costs.per_value(flops=10),
+        optional=True,
+        has_state=True,
+    ),
+    "gated_delta_rule": OpEntry(
+        cases=recurrent_cases.gated_delta_rule,
+        limits=("dtypes", "head_dims"),
+        cost=recurrent_cases.delta_rule_cost,
+        inputs=2,
+        optional=True,
+        has_state=True,
+    ),
+    "gated_rms_norm": OpEntry(
+        cases=recurrent_cases.gated_rms_norm,
+        cost=op_costs.per_value(flops=6),
+        inputs=2,
+        optional=True,
+    ),
+    "make_state_stager": _PLUMBING,
     # Quantized weights
     "round_weights": _PLUMBING,
     "load_quantized": _HANDLE,

@@ -5,8 +5,9 @@ Importing this package loads no framework, so a plugin's entry module may use it
 
 from fd_backends.models.family import ModelFamily
 from fd_backends.models.layers.attention import Attention
-from fd_backends.models.layers.base import CacheSpec, Device, Layer, Step
+from fd_backends.models.layers.base import CacheSpec, Device, Layer, StateSpec, Step
 from fd_backends.models.layers.decoder import Decoder, DecoderLayer
+from fd_backends.models.layers.delta_net import GatedDeltaNet
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.experts import MixtureOfExperts
 from fd_backends.models.layers.linear import Linear
@@ -23,6 +24,7 @@ __all__ = [
     "DecoderLayer",
     "Device",
     "Embedding",
+    "GatedDeltaNet",
     "GatedMLP",
     "GroupedRMSNorm",
     "Layer",
@@ -35,6 +37,7 @@ __all__ = [
     "Router",
     "Section",
     "ShardedRMSNorm",
+    "StateSpec",
     "Step",
     "TensorSpec",
     "WeightSpec",

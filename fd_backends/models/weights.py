@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -98,11 +98,16 @@ class TensorSpec:
     """The places where checkpoints keep it, if that is not only under the name `module.weight`."""
     bias_at: tuple[Location, ...] = ()
     """The same for its bias."""
+    interleaved: bool = False
+    """Whether the axis holds the first unit of every section, then the second of each, and so on.
+    The ops get it one section after the other all the same."""
 
     def __post_init__(self) -> None:
         length = 0 if self.shard_axis is None else self.shape[self.shard_axis]
         if sum(section.size for section in self.sections) != length:
             raise ValueError(f"the sections of {self.module} must add up to its sharded axis")
+        if self.interleaved and len({section.count for section in self.sections}) != 1:
+            raise ValueError(f"the interleaved sections of {self.module} must have equal counts")
 
     @property
     def locations(self) -> tuple[Location, ...]:
@@ -128,14 +133,18 @@ class TensorSpec:
         whole = tuple(map(range, self.shape))
         if (axis := self.shard_axis) is None:
             return [whole]
-        parts, start = [], 0
+        return [(*whole[:axis], own, *whole[axis + 1 :]) for own in self._stretches(rank)]
+
+    def _stretches(self, rank: Rank) -> Iterator[range]:
+        start, period = 0, sum(section.unit for section in self.sections)
         for section in self.sections:
-            own = section.share(rank)
-            parts.append(
-                (*whole[:axis], range(start + own.start, start + own.stop), *whole[axis + 1 :])
-            )
-            start += section.size
-        return parts
+            own, unit = section.share(rank), section.unit
+            if self.interleaved:
+                firsts = (start + index // unit * period for index in own[::unit])
+                yield from (range(first, first + unit) for first in firsts)
+            else:
+                yield range(start + own.start, start + own.stop)
+            start += unit if self.interleaved else section.size
 
 
 @dataclass(frozen=True, slots=True)

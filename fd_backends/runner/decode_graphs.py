@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import bisect
+import contextlib
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from fd_backends.contract import BatchLayout, Graphs, Ints, StagedStep, Tensor
+from fd_backends.contract import BatchLayout, Graphs, Ints, StagedStep, StateSlots, Tensor
+from fd_backends.runner.states import StagedStates
 
 # A larger step keeps the device busy for longer than its launches take.
 MAX_ROWS: Final = 512
@@ -69,14 +71,22 @@ class DecodeGraphs:
     A graph is captured at its first use, so a step takes the same path with or without warm-up.
     """
 
-    def __init__(self, graphs: Sequence[Graphs], max_rows: int) -> None:
+    def __init__(
+        self, graphs: Sequence[Graphs], max_rows: int, states: StagedStates | None = None
+    ) -> None:
         """`graphs` has one object for each attention plan of a step. The first one captures."""
         self._graphs = graphs
+        self.states = states
+        """For a model with recurrent layers, the plan of the step that is staged."""
         self._buckets = buckets(max_rows)
         self._replays: dict[Hashable, Callable[[Tensor], ModelOutput]] = {}
 
     def stage(
-        self, ids: Ints, others: Sequence[Ints], layouts: Sequence[BatchLayout]
+        self,
+        ids: Ints,
+        others: Sequence[Ints],
+        layouts: Sequence[BatchLayout],
+        slots: StateSlots | None = None,
     ) -> list[StagedStep] | None:
         """Pad a step and upload its inputs for each plan. None if no graph runs such a step.
 
@@ -92,6 +102,8 @@ class DecodeGraphs:
         if ((first.slot_mapping < 0) & (first.positions == 0)).any():
             return None  # The ops could not tell such a row from padding.
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
+        if self.states and not self.states.stage(first.query_starts, slots, rows):
+            return None
         arrays, staged = [_padded(ids, rows, 0), *others], []
         for graphs, layout in zip(self._graphs, layouts, strict=True):
             if (step := graphs.stage(arrays, _padded_layout(layout, rows))) is None:
@@ -106,7 +118,8 @@ class DecodeGraphs:
         """
         key = tuple([step.key for step in staged])
         if (replay := self._replays.get(key)) is None:
-            replay = self._replays[key] = self._capture(forward, ids, staged)
+            with self.states.without_writes() if self.states else contextlib.nullcontext():
+                replay = self._replays[key] = self._capture(forward, ids, staged)
         return replay(ids)
 
     def _capture(

@@ -16,6 +16,7 @@ from fd_backends.contract import (
     SamplingPlan,
     ScoreSpan,
     SparseRows,
+    StateSlots,
     StepBatch,
     TokenMasks,
 )
@@ -30,7 +31,7 @@ def largest_step(
 
     It uses every row and sequence, and asks for prompt logprobs and all of sampling.
 
-    It writes no slot and reads only block 0, so its results mean nothing.
+    It writes no slot and reads only block 0 and state 0, so its results mean nothing.
     """
     count = spec.max_sampled_rows
     spare = spec.max_num_batched_tokens - count
@@ -48,12 +49,14 @@ def largest_step(
         seq_lens=lengths,
         block_tables=np.zeros((count, -(-lengths[0] // spec.block_size)), np.int32),
     )
+    states = StateSlots(read=np.zeros(count, np.int32), write=layout.slot_mapping)
     batch = StepBatch(
         token_ids=np.zeros(starts[-1], np.int32),
         layout=layout,
         other_layouts=(layout,) * (len(info.cache_groups) - 1),
         sample_rows=starts[1:] - 1,
         score_spans=(span,),
+        states=states if info.state_bytes else None,
     )
     return batch, _plan(count, info.vocab_size)
 

@@ -32,6 +32,7 @@ from fd_backends.contract import (
     SamplingPlan,
     Scores,
     ScoreSpan,
+    States,
     StepBatch,
     StepResult,
     Tensor,
@@ -55,6 +56,7 @@ from fd_backends.runner.decode_graphs import MAX_ROWS, DecodeGraphs, ModelOutput
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.loaded_weights import LoadedWeights
 from fd_backends.runner.span_scores import SpanScores
+from fd_backends.runner.states import StagedStates, allocate_states, slot_bytes
 from fd_backends.runner.weight_loader import WeightLoader
 from fd_backends.runner.weight_memory import working_bytes
 
@@ -138,6 +140,8 @@ class OpsRunner(ModelRunner[_StepHandle]):
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
         """By layer. Layers of different cache groups may have the same one."""
+        self._states: dict[int, tuple[States, ...]] = {}
+        """By the number of each recurrent layer."""
         self._last_drawn: Tensor | None = None
 
     @property
@@ -207,6 +211,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
             max_model_len=max_model_len,
             block_bytes=sum(map(self.ops.cache_block_bytes, self._grouping.caches)),
             cache_groups=self._grouping.groups,
+            state_bytes=slot_bytes(decoder.state_specs(self._rank.size)),
             experts=decoder.expert_layers if self._sees_routing() else None,
         )
         on_host = self.ops.free_memory().shared_with_host
@@ -288,10 +293,12 @@ class OpsRunner(ModelRunner[_StepHandle]):
     def _run_largest_step(self) -> None:
         batch, plan = largest_step(self._spec, self._info, 2 * self._slice_rows)
         self._caches = self._new_caches(1)
+        if self._info.state_bytes:
+            self.allocate_states(1)
         step = self.forward(batch)
         self.sample(step, plan)
         self.collect(step)
-        self._caches, self._last_drawn = [], None
+        self._caches, self._states, self._last_drawn = [], {}, None
 
     @_exclusive
     def free_memory(self) -> FreeMemory:
@@ -308,9 +315,30 @@ class OpsRunner(ModelRunner[_StepHandle]):
 
     @_exclusive
     def allocate_cache(self, num_blocks: int) -> None:
-        self._caches, plans = self._new_caches(num_blocks), self._grouping.plans
+        self._caches = self._new_caches(num_blocks)
+        self._graphs = self._new_decode_graphs()
+
+    def _new_decode_graphs(self) -> DecodeGraphs | None:
+        plans = self._grouping.plans
         graphs = [one for p in plans if (one := self._new_graphs(p, self._info.max_model_len))]
-        self._graphs = DecodeGraphs(graphs, self._graph_rows) if len(graphs) == len(plans) else None
+        if len(graphs) < len(plans):
+            return None
+        if not self._info.state_bytes:
+            return DecodeGraphs(graphs, self._graph_rows)
+        if stager := self.ops.make_state_stager(self._graph_rows):
+            return DecodeGraphs(graphs, self._graph_rows, StagedStates(stager))
+        logger.warning(
+            "%s has no make_state_stager, so models with recurrent layers run without graphs",
+            type(self.ops).__name__,
+        )
+        for one in graphs:
+            one.close()
+        return None
+
+    @_exclusive
+    def allocate_states(self, num_slots: int) -> None:
+        specs = self._config.decoder.state_specs(self._rank.size)
+        self._states = allocate_states(self.ops, specs, num_slots)
 
     @_exclusive
     def allocate_host(self, rows: int, columns: int) -> Ints:
@@ -320,14 +348,23 @@ class OpsRunner(ModelRunner[_StepHandle]):
     def warm_up(self) -> None:
         self.ops.warm_up()
         if self._graphs:
-            self._graphs.warm_up(self._run_model)
+            self._graphs.warm_up(self._run_staged)
 
-    def _run_model(self, ids: Tensor, positions: Tensor, plans: Sequence[Any]) -> ModelOutput:
-        model, plans = self._model, by_layer(plans, self._grouping.plan_of_layer)
+    def _run_model(
+        self, ids: Tensor, positions: Tensor, plans: Sequence[Any], state_plan: Any
+    ) -> ModelOutput:
+        model, caches = self._model, [*self._caches]
+        plans = by_layer(plans, self._grouping.plan_of_layer)
+        for layer, states in self._states.items():
+            caches[layer], plans[layer] = states, state_plan
         try:
-            return ModelOutput(model.forward(ids, positions, self._caches, plans), [*model.routed])
+            return ModelOutput(model.forward(ids, positions, caches, plans), [*model.routed])
         finally:
             model.routed.clear()
+
+    def _run_staged(self, ids: Tensor, positions: Tensor, plans: Sequence[Any]) -> ModelOutput:
+        states = self._graphs and self._graphs.states
+        return self._run_model(ids, positions, plans, states and states.plan)
 
     def _carry(self, ids: Tensor, links: list[Tensor]) -> Tensor:
         return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
@@ -337,21 +374,24 @@ class OpsRunner(ModelRunner[_StepHandle]):
         layouts, carried = (batch.layout, *batch.other_layouts), batch.carried
         if len(layouts) != (groups := len(self._grouping.groups)):
             raise ValueError(f"the step has {len(layouts)} layouts for {groups} cache groups")
+        if self._info.state_bytes and not (batch.states and self._states):
+            raise ValueError("a model with recurrent layers needs allocate_states, and step states")
         wanted = self._grouping.plans
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
         staged = self._graphs and self._graphs.stage(
-            batch.token_ids, indices, [layouts[plan.group] for plan in wanted]
+            batch.token_ids, indices, [layouts[plan.group] for plan in wanted], batch.states
         )
         if self._graphs and staged:
             ids, sample_rows, *links = staged[0].tensors
             self.graph_replays += 1
-            hidden, routed = self._graphs.run(self._run_model, self._carry(ids, links), staged)
+            hidden, routed = self._graphs.run(self._run_staged, self._carry(ids, links), staged)
         else:
             arrays = [batch.token_ids, batch.layout.positions, *indices]
             uploads = [self.ops.upload_step(arrays, layouts[at], shape) for at, shape in wanted]
             ids, positions, sample_rows, *links = uploads[0][0]
             plans = [plan for _, plan in uploads]
-            hidden, routed = self._run_model(self._carry(ids, links), positions, plans)
+            states = batch.states and self.ops.plan_states(batch.layout.query_starts, batch.states)
+            hidden, routed = self._run_model(self._carry(ids, links), positions, plans, states)
         # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
         # on the size of its matrix, and one request's scoring must not move another's results.
         return _StepHandle(
@@ -441,7 +481,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
     def release_cache(self) -> None:
         if self._graphs:
             self._graphs.close()
-        self._graphs, self._caches, self._last_drawn = None, [], None
+        self._graphs, self._caches, self._states, self._last_drawn = None, [], {}, None
         self.ops.release_memory()
 
     @_exclusive

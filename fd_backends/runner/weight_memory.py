@@ -10,6 +10,7 @@ from fd_backends.contract import ModelError, ModelSpec, Ops, QuantizedSource
 from fd_backends.kernels.implementations import is_default
 from fd_backends.models import Decoder, WeightSpec
 from fd_backends.models.checkpoints.sources import AnyWeightSource
+from fd_backends.runner.states import slot_bytes
 
 _VALUE_BYTES: Final = {"float32": 4, "float16": 2, "bfloat16": 2}
 
@@ -34,7 +35,7 @@ def working_bytes(ops: Ops, decoder: Decoder, spec: ModelSpec) -> int:
     """Estimate the largest step's memory: a few float32 copies of its widest tensors and logits.
 
     A row that goes to K experts counts K times, and the portable ops also gather up to two copies
-    of one projection of a layer's experts.
+    of one projection of a layer's experts, and four of each sequence's state in one layer.
     """
     weights = [weight for weight in decoder.weights() if weight.name.startswith("layers.")]
     hidden, top_k = decoder.embedding.hidden_size, getattr(decoder.expert_layers, "top_k", 1)
@@ -47,6 +48,7 @@ def working_bytes(ops: Ops, decoder: Decoder, spec: ModelSpec) -> int:
 
     experts = (weight.tensors for weight in weights if weight.role == "experts")
     gathered = 2 * max((sum(math.prod(one.shape) for one in all_) for all_ in experts), default=0)
+    gathered += spec.max_num_seqs * max(slot_bytes([one]) for one in decoder.state_specs(1))
     logit_bytes = max(
         4 * spec.max_sampled_rows * decoder.embedding.vocab_size, ops.logits_slice_bytes
     )

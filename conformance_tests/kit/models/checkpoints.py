@@ -130,6 +130,9 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     weights = {name: _weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()}
     if recipe.config["model_type"].startswith("gemma"):  # Its norms add 1 to their weights.
         weights |= {name: one - 1 for name, one in weights.items() if name.endswith("norm.weight")}
+    if "linear_num_key_heads" in recipe.config:  # So do these, apart from the delta nets' own.
+        norms = [name for name in weights if name.endswith("norm.weight")]
+        weights |= {name: weights[name] - 1 for name in norms if "linear_attn" not in name}
     if recipe.craft:
         recipe.craft(weights, recipe.config)
     weights = {name: weight.astype(recipe.stored) for name, weight in weights.items()}
@@ -174,6 +177,8 @@ def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
     noise = np.random.default_rng(zlib.crc32(name.encode())).standard_normal(shape, kind)
     if name.endswith(_CORRECTION):  # As large as the differences between experts' scores.
         return noise / (2 * shape[-1] if "moe_statics" in name else 10)
+    if name.endswith("A_log"):  # Heads then remember from a few tokens to several hundred.
+        return np.linspace(-6, -1, shape[0]) + 0.2 * noise
     if len(shape) == 1:
         return 0.3 * noise if name.endswith("bias") else 1 + 0.2 * noise
     gain = (

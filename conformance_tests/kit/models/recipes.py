@@ -285,3 +285,47 @@ MOE_RECIPES: Final = {
     )
 }
 """The families with experts. Between them they use every option of the router."""
+_DELTA_NETS: Final[dict[str, Any]] = {
+    "num_hidden_layers": 3, "head_dim": 32, "linear_conv_kernel_dim": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 16,
+    "linear_value_head_dim": 24,
+}  # fmt: skip
+_GATED_EXPERTS: Final[dict[str, Any]] = {
+    "moe_intermediate_size": 24, "shared_expert_intermediate_size": 40, "num_experts": 6,
+    "num_experts_per_tok": 2,
+}  # fmt: skip
+_MROPE: Final = {
+    "rope_type": "default", "rope_theta": 700.0, "partial_rotary_factor": 0.25,
+    "mrope_section": [2, 1, 1], "mrope_interleaved": True,
+}  # fmt: skip
+RECURRENT_RECIPES: Final = {
+    recipe.name: recipe
+    for recipe in (
+        _recipe(
+            "qwen3.5", "Qwen3_5", model_type="qwen3_5_text", **_DELTA_NETS, rope_parameters=_MROPE
+        ),
+        _recipe(
+            "qwen3.5-moe",
+            "Qwen3_5Moe",
+            model_type="qwen3_5_moe_text",
+            **_DELTA_NETS | {"linear_num_value_heads": 6, "linear_conv_kernel_dim": 3},
+            **_GATED_EXPERTS,
+            rope_parameters=_MROPE,
+            tie_word_embeddings=True,
+        ),
+        _recipe(
+            "qwen3-next",
+            "Qwen3Next",
+            model_type="qwen3_next",
+            **_DELTA_NETS | {"layer_types": None},
+            **_GATED_EXPERTS,
+            full_attention_interval=2,
+            partial_rotary_factor=0.5,
+            attention_bias=True,
+            norm_topk_prob=False,
+            mlp_only_layers=[0],
+        ),
+    )
+}
+"""The families with recurrent layers. The first has no experts."""

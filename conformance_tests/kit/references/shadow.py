@@ -198,7 +198,9 @@ class Shadow:
         least = error_of_one_rounding(self.dtype)
         for number, (actual, expected) in enumerate(zip(values, defined, strict=True)):
             if (error := relative_error(actual, expected)) > 1.5 * least:
-                correct = _results(RoundedOps(self.dtype), op, args)[number]
+                correct = expected
+                if not OPS[op].has_state:
+                    correct = _results(RoundedOps(self.dtype), op, args)[number]
                 correct = correct.astype(self.dtype).astype(np.float32)
                 yardstick = max(least, relative_error(correct, expected))
                 self.judge.near_correct(about, error, yardstick, OP_ERROR_FACTOR, self.dtype)

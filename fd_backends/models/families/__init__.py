@@ -22,7 +22,9 @@ from fd_backends.models.families.phi3 import Phi3
 from fd_backends.models.families.qwen2 import Qwen2
 from fd_backends.models.families.qwen2_moe import Qwen2Moe
 from fd_backends.models.families.qwen3 import Qwen3
+from fd_backends.models.families.qwen3_5 import Qwen35, Qwen35Moe
 from fd_backends.models.families.qwen3_moe import Qwen3Moe
+from fd_backends.models.families.qwen3_next import Qwen3Next
 
 
 @hookimpl
@@ -47,6 +49,9 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Glm4MoeForCausalLM": Glm4Moe(),
         "Qwen2MoeForCausalLM": Qwen2Moe(),
         "Qwen3MoeForCausalLM": Qwen3Moe(),
+        "Qwen3NextForCausalLM": Qwen3Next(),
+        "Qwen3_5ForCausalLM": Qwen35(),
+        "Qwen3_5MoeForCausalLM": Qwen35Moe(),
         "MixtralForCausalLM": Mixtral(),
         "GraniteMoeForCausalLM": GraniteMoe(),
     }

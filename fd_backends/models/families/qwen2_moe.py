@@ -21,14 +21,35 @@ def qwen_mlp(config: Any, index: int, **shared: Any) -> Layer:
     is_sparse = config.num_experts > 0 and (index + 1) % config.decoder_sparse_step == 0
     if not is_sparse or index in config.mlp_only_layers:
         return GatedMLP.from_config(config)
+    return qwen_experts(config, renormalize=bool(config.norm_topk_prob), **shared)
+
+
+def qwen_experts(config: Any, *, renormalize: bool, **shared: Any) -> MixtureOfExperts:
+    """Build a layer's router and experts."""
     router = Router(
         hidden_size=config.hidden_size,
         num_experts=config.num_experts,
-        options=RouterOptions(
-            top_k=config.num_experts_per_tok, renormalize=bool(config.norm_topk_prob)
-        ),
+        options=RouterOptions(top_k=config.num_experts_per_tok, renormalize=renormalize),
     )
     return MixtureOfExperts.from_config(config, router, **shared)
+
+
+def gated_shared_expert(config: Any) -> dict[str, Any]:
+    """Build the shared expert and its gate, as fields of `MixtureOfExperts`."""
+    shared = GatedMLP.from_config(
+        config,
+        module="mlp.shared_expert",
+        intermediate_size=config.shared_expert_intermediate_size,
+        size_option="shared_expert_intermediate_size",
+    )
+    gate = Router(
+        name="shared_gate",
+        hidden_size=config.hidden_size,
+        num_experts=1,
+        options=RouterOptions(scoring="sigmoid", top_k=1),
+        modules=("mlp.shared_expert_gate",),
+    )
+    return {"shared_expert": shared, "shared_gate": gate}
 
 
 class Qwen2Moe(ModelFamily):
@@ -37,22 +58,9 @@ class Qwen2Moe(ModelFamily):
     config_class = "Qwen2MoeConfig"
 
     def layer(self, config: Any, index: int) -> DecoderLayer:
-        shared = GatedMLP.from_config(
-            config,
-            module="mlp.shared_expert",
-            intermediate_size=config.shared_expert_intermediate_size,
-            size_option="shared_expert_intermediate_size",
-        )
-        gate = Router(
-            name="shared_gate",
-            hidden_size=config.hidden_size,
-            num_experts=1,
-            options=RouterOptions(scoring="sigmoid", top_k=1),
-            modules=("mlp.shared_expert_gate",),
-        )
         window = Attention.window_by_layer_type(config, index)
         attention = Attention.from_config(
             config, qkv_bias=bool(config.qkv_bias), sliding_window=window
         )
-        mlp = qwen_mlp(config, index, shared_expert=shared, shared_gate=gate)
+        mlp = qwen_mlp(config, index, **gated_shared_expert(config))
         return DecoderLayer.from_config(config, attention, mlp)

@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Final
 
 from fd_backends.contract import (
+    Activation,
     AttentionOptions,
     HeadNorm,
     LayerCache,
@@ -27,6 +28,8 @@ from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
+
+_SIGMOID: Final = Activation(function="sigmoid")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -60,6 +63,8 @@ class Attention(Layer):
     """With a cap c, each scaled score s becomes `c * tanh(s / c)`."""
     sinks: bool = False
     """Whether the tensor `sinks` holds one more logit for each head's softmax."""
+    output_gate: bool = False
+    """Whether `q_proj` gives a gate after each query head, whose sigmoid multiplies its result."""
     module: str = "self_attn"
 
     def __post_init__(self) -> None:
@@ -117,6 +122,8 @@ class Attention(Layer):
         yield from Layer.needed_ops(self)
         if self.query_norm or self.key_norm or self.value_norm:
             yield from ("split_columns", "concat_columns")
+        if self.output_gate:
+            yield from ("split_columns", "concat_columns", "activate", "multiply")
         if self.soft_cap is not None:
             yield "soft_cap"
         if self.sinks:
@@ -135,8 +142,11 @@ class Attention(Layer):
             if self.fused_qkv
             else {f"{at}.q_proj": [queries], f"{at}.k_proj": [keys], f"{at}.v_proj": [keys]}
         )
+        gated = {f"{at}.q_proj": [queries, queries]} if self.output_gate else {}
         return (
-            Linear.column_parallel("qkv", hidden, modules, bias=self.qkv_bias),
+            Linear.column_parallel(
+                "qkv", hidden, modules | gated, bias=self.qkv_bias, interleaved=gated
+            ),
             Linear.row_parallel("output", f"{at}.o_proj", queries, hidden, bias=self.output_bias),
         )
 
@@ -151,18 +161,21 @@ class Attention(Layer):
             tensor = TensorSpec(name, shape, 0, (heads,), stored_at=(Location(name, shape),))
             yield WeightSpec("sinks", "parameter", (tensor,))
 
-    def _bind_qkv(self, device: Device) -> Callable[[Tensor], Tensor]:
-        """The projection to queries, keys and values, each through its norm if it has one."""
+    def _bind_qkv(self, device: Device) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+        """The projection to queries, keys and values, each through any norm, and to any gate."""
         project = self._projections()[0].bind(device)
         layers = self.query_norm, self.key_norm, self.value_norm
-        if not any(layers):
-            return project
+        if not any(layers) and not self.output_gate:
+            return lambda x: (project(x), None)
         ops, norms = device.ops, [layer.bind(device) if layer else None for layer in layers]
         queries, keys = (one.count_per_rank(device.rank.size) * one.unit for one in self._heads())
+        widths = [queries, queries, keys, keys] if self.output_gate else [queries, keys, keys]
 
-        def forward(x: Tensor) -> Tensor:
-            parts = zip(norms, ops.split_columns(project(x), [queries, keys, keys]), strict=True)
-            return ops.concat_columns([norm(part) if norm else part for norm, part in parts])
+        def forward(x: Tensor) -> tuple[Tensor, Tensor | None]:
+            parts = [*ops.split_columns(project(x), widths)]
+            gate = parts.pop(1) if self.output_gate else None
+            normed = [norm(part) if norm else part for norm, part in zip(norms, parts, strict=True)]
+            return ops.concat_columns(normed), gate
 
         return forward
 
@@ -188,7 +201,8 @@ class Attention(Layer):
         ops, rotation = device.ops, device.angles_index(self.rotary)
 
         def forward(x: Tensor, cache: LayerCache, step: Step) -> Tensor:
-            angles = step.angles[rotation]
-            return output(ops.rope_attention(qkv(x), angles, rope, cache, step.plan, options))
+            (x, gate), angles = qkv(x), step.angles[rotation]
+            x = ops.rope_attention(x, angles, rope, cache, step.plan, options)
+            return output(x if gate is None else ops.multiply(x, ops.activate(gate, _SIGMOID)))
 
         return forward

@@ -82,7 +82,8 @@ class Step(NamedTuple):
     angles: Sequence[Tensor]
     """The result of `Ops.rope_angles` for each of the model's rotations."""
     plan: Any
-    """The result of `Ops.plan_attention` for this layer's cache. None if it keeps none."""
+    """The result of `Ops.plan_attention` for this layer's cache, or of `Ops.plan_states` if it has
+    recurrent states. None if it keeps neither."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -93,6 +94,14 @@ class CacheSpec:
     head_dim: int
     sliding_window: int | None = None
     """It reads only so many of the last positions, so that older blocks can be freed."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class StateSpec:
+    """What one recurrent layer keeps of a sequence on one rank, in place of a cache."""
+
+    shapes: tuple[tuple[int, ...], ...]
+    """The layer's `cache` argument is a tuple, with a result of `Ops.allocate_states` for each."""
 
 
 class Layer(ABC):
@@ -127,6 +136,16 @@ class Layer(ABC):
             raise ModelError(
                 f"{type(self).__name__} has {len(specs)} parts that keep a cache; "
                 "a layer may have one"
+            )
+        return specs[0] if specs else None
+
+    def state_spec(self, ranks: int) -> StateSpec | None:
+        """Say what recurrent states each of so many ranks keeps for it, if any."""
+        specs = [spec for layer in self.sublayers() if (spec := layer.state_spec(ranks))]
+        if specs and (len(specs) > 1 or self.cache_spec(ranks)):
+            raise ModelError(
+                f"{type(self).__name__} has a part with recurrent states, and so may have no other "
+                "that keeps states or a cache"
             )
         return specs[0] if specs else None
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from fd_backends.contract import ExpertLayers, LayerCache, ModelError, Tensor
 from fd_backends.models.layers.attention import Attention
-from fd_backends.models.layers.base import CacheSpec, Device, Layer, Step, weights_of
+from fd_backends.models.layers.base import CacheSpec, Device, Layer, StateSpec, Step, weights_of
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
@@ -27,7 +27,8 @@ class DecoderLayer(Layer):
     """Attention and then an MLP, each behind a norm and added to the residual stream."""
 
     attention_norm: RMSNorm
-    attention: Attention
+    attention: Layer
+    """An `Attention`, or any layer that is called in the same way, as `GatedDeltaNet` is."""
     mlp_norm: RMSNorm
     mlp: Layer
     """Any layer whose forward pass takes and returns hidden states."""
@@ -159,6 +160,10 @@ class Decoder(Layer):
     def cache_specs(self, ranks: int) -> list[CacheSpec | None]:
         """What each layer keeps of earlier tokens."""
         return [layer.cache_spec(ranks) for layer in self.layers]
+
+    def state_specs(self, ranks: int) -> list[StateSpec | None]:
+        """The recurrent states of each layer."""
+        return [layer.state_spec(ranks) for layer in self.layers]
 
     def sublayers(self) -> Iterable[Layer]:
         return self.embedding, *self.layers, self.final_norm

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fd_backends.contract import Tensor
@@ -18,11 +18,26 @@ class Linear(Layer):
 
     @classmethod
     def column_parallel(
-        cls, name: str, inputs: int, modules: Mapping[str, Sequence[Section]], *, bias: bool = False
+        cls,
+        name: str,
+        inputs: int,
+        modules: Mapping[str, Sequence[Section]],
+        *,
+        bias: bool = False,
+        interleaved: Collection[str] = (),
     ) -> Linear:
-        """Several modules' outputs side by side, of which each rank computes its share."""
+        """Several modules' outputs side by side, of which each rank computes its share.
+
+        `interleaved` names the modules whose sections are: see `TensorSpec.interleaved`.
+        """
         tensors = (
-            TensorSpec(module, (sum(one.size for one in sections), inputs), 0, tuple(sections))
+            TensorSpec(
+                module,
+                (sum(one.size for one in sections), inputs),
+                0,
+                tuple(sections),
+                interleaved=module in interleaved,
+            )
             for module, sections in modules.items()
         )
         return cls(WeightSpec(name, "linear", tuple(tensors), bias, quantizable=True))

@@ -14,6 +14,7 @@ from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     Download,
     DrawSettings,
     Floats,
@@ -27,12 +28,13 @@ from fd_backends.contract import (
     RopeOptions,
     RouterOptions,
     Scores,
+    StateSlots,
     Tensor,
     WeightSource,
     honours,
 )
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.numpy import experts, quantized, sampling
+from fd_backends.ops.numpy import experts, quantized, recurrent, sampling
 from fd_backends.ops.numpy.attention import attend_densely
 from fd_backends.ops.packed_weights import PackedWeight, pack
 
@@ -208,6 +210,27 @@ class NumpyOps(Ops):
     def linear_per_head(self, x: Floats, weight: _Weight) -> Tensor:
         heads = zip(np.split(x, len(weight.values), axis=1), weight.values, strict=True)
         return np.concatenate([head @ matrix.T for head, matrix in heads], axis=1)
+
+    def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> Floats:
+        return np.empty((num_slots, *shape), np.float32)
+
+    def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
+        return recurrent.StatePlan(query_starts, slots)
+
+    def causal_conv(self, x: Floats, weight: _Weight, states: Floats, plan: Any) -> Tensor:
+        with np.errstate(over="ignore"):
+            return _FUNCTIONS["silu"](recurrent.causal_conv(x, weight.values, states, plan))
+
+    def gated_delta_rule(
+        self, qkv: Floats, gates: Floats, states: Floats, plan: Any, options: DeltaRuleOptions
+    ) -> Tensor:
+        return recurrent.gated_delta_rule(qkv, gates, states, plan, options)
+
+    def gated_rms_norm(
+        self, x: Floats, gate: Floats, weight: _Weight, options: NormOptions
+    ) -> Tensor:
+        with np.errstate(over="ignore"):
+            return self.grouped_rms_norm(x, weight, options) * _FUNCTIONS["silu"](gate)
 
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, np.asarray)

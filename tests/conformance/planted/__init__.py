@@ -11,6 +11,7 @@ from tests.conformance.planted import (  # noqa: F401
     op_faults,
     process_faults,
     quantization_faults,
+    recurrent_op_faults,
     runner_faults,
     sampling_faults,
     size_faults,
