@@ -1,6 +1,7 @@
 """Mistakes in the ops of recurrent layers."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -33,7 +34,7 @@ class StatesAreWrittenFromTheLastRow(NumpyOps):
 
     def plan_states(self, query_starts, slots):
         self.copies, write = [], np.full_like(slots.write, -1)
-        for start, end in zip(query_starts, query_starts[1:], strict=False):
+        for start, end in pairwise(query_starts):
             if asked := [slot for slot in slots.write[start:end] if slot >= 0]:
                 write[end - 1] = asked[-1]
                 self.copies.append(asked)
