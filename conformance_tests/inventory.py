@@ -61,7 +61,12 @@ def _class_for_option(ops: Ops, option: str) -> str:
 def as_reported(usage: KernelUsage, dtype: str) -> Kernel:
     """A kernel's entry in a report, before any check has run."""
     return Kernel(
-        name=usage.name, op=usage.op, dtype=dtype, limits=str(usage.limits), given_up=usage.given_up
+        name=usage.name,
+        op=usage.op,
+        dtype=dtype,
+        limits=str(usage.limits),
+        given_up=usage.given_up,
+        precision=str(usage.precision or ""),
     )
 
 

@@ -203,6 +203,8 @@ class Recorder:
         if subject and call.when == "call":
             self._kernel_calls = subject.kernel_calls()
         judge = subject and subject.judge
+        if judge and judge.notes:
+            check.note = " ".join(judge.notes)
         if judge and judge.worst:
             error, check.limit = judge.worst
             check.worst_error = float(f"{error:.3g}") if math.isfinite(error) else None

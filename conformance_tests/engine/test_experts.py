@@ -34,7 +34,7 @@ def test_routed_experts(subject, judge):
         judge.equal("a reply's error", output.error, None)
         tokens = result.prompt_token_ids + output.token_ids
         routing = model.routing(tokens[:-1])
-        clear, is_sparse = routing.clear_rows(subject.dtype), np.isfinite(routing.margins[0])
+        clear, is_sparse = routing.clear_rows(subject.precision[0]), np.isfinite(routing.margins[0])
         actual = np.sort(output.routed_experts)[:, is_sparse]
         judge.equal("the shape of routed_experts' sparse layers", actual.shape, routing.ids.shape)
         judge.equal("the routed_experts, sorted", actual[clear], routing.ids[clear])

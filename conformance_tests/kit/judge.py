@@ -44,6 +44,8 @@ class Judge:
         self._scenario = ""
         self.worst: tuple[float, float] | None = None
         """The (error, limit) that came closest to failing."""
+        self.notes: list[str] = []
+        """What the report should say though the check passes."""
 
     @property
     def scenario(self) -> str:

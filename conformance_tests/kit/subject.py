@@ -31,8 +31,17 @@ from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, 
 from fd_backends.distributed.sharded import create_runner
 from fd_backends.kernels import KernelUsage, Limits, kernels_of
 from fd_backends.kernels.limits import nearest
+from fd_backends.kernels.precision import loosest
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
+
+
+def is_run_anyway(kernel: KernelUsage) -> bool:
+    """Whether the checks of single ops run a kernel that was given up, to explain its fault.
+
+    On the fallback they would pass. An optional kernel may be given up without failing a run.
+    """
+    return kernel.failed_self_test and not kernel.optional and kernel.op != "make_graphs"
 
 
 @dataclass(kw_only=True)
@@ -62,9 +71,17 @@ class Subject:
     cleanup: ExitStack = field(default_factory=ExitStack)
 
     @property
+    def precision(self) -> tuple[str, float]:
+        """The type whose limits hold a model's results, and the factor on them.
+
+        They are the dtype and 1, unless a kernel in use states a lower precision.
+        """
+        return loosest(self.dtype, (one.precision for one in self.kernels if one.in_use))
+
+    @property
     def tolerance(self) -> Tolerance:
         """The errors that are allowed in this dtype."""
-        return TOLERANCES[self.dtype]
+        return TOLERANCES[self.precision[0]]
 
     def limit(self, model: Model) -> float:
         """How far a model's logprobs may be from the reference's, in nats."""
@@ -125,7 +142,7 @@ class Subject:
         fitting = [
             one.limits
             for one in self.kernels
-            if one.in_use
+            if (one.in_use or is_run_anyway(one))
             and "attention" in one.op
             and self.block_size in (one.limits.block_sizes or [self.block_size])
         ]
@@ -169,7 +186,9 @@ class Subject:
         """By kernel, how often this check ran it, and how often its fallback."""
         totals: dict[str, tuple[int, int]] = {}
         for runner in self.runners:
-            for one in kernels_of(runner.ops).usage() if isinstance(runner, OpsRunner) else ():
+            for one in (
+                kernels_of(runner.ops).usage_so_far() if isinstance(runner, OpsRunner) else ()
+            ):
                 calls, fallbacks = totals.get(one.name, (0, 0))
                 totals[one.name] = calls + one.calls, fallbacks + one.fallbacks
         return totals
@@ -193,13 +212,15 @@ class Subject:
         return True
 
     def shadow(self) -> Shadow:
-        """A new runner's ops, beside their definition."""
+        """A new runner's ops, beside their definition, with the kernels that are run anyway."""
         if not isinstance(runner := self.runner(), OpsRunner):
             pytest.skip(
                 "the ops are in the ranks' processes"
                 if self.ranks > 1
                 else "the backend is not built on Ops"
             )
+        for kernel in filter(is_run_anyway, self.kernels):
+            kernels_of(runner.ops).use_anyway(kernel.name)
         return Shadow(runner.ops, self.dtype, self.judge, self.block_size, self.aim)
 
     @cached_property
@@ -237,7 +258,7 @@ class Subject:
         """
         for recipe in map(self.family, names):
             if recipe.architecture in self.architectures:
-                return recipe if self.dtype == "float32" else recipe.with_one_sparse_layer()
+                return recipe if self.precision[0] == "float32" else recipe.with_one_sparse_layer()
         lacking = ", ".join(MOE_RECIPES[name].architecture for name in names)
         pytest.skip(f"the backend's architectures lack {lacking}")
 

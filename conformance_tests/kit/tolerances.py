@@ -1,4 +1,7 @@
-"""The limits on error. They belong to the suite: no backend or option changes them."""
+"""The limits on error. They belong to the suite: no backend or option changes them.
+
+The one exception is a kernel's stated `LowerPrecision`, which the report shows.
+"""
 
 from __future__ import annotations
 

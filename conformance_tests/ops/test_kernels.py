@@ -5,10 +5,12 @@ import itertools
 import pytest
 
 from conformance_tests.kit.cases.ops import attend, run_table_cases
+from conformance_tests.kit.judge import Violation
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends.contract import RopeOptions
-from fd_backends.kernels import kernels_of, self_tests
-from fd_backends.kernels.limits import nearest
+from fd_backends.kernels import kernels_of
+from fd_backends.kernels.case_inputs import CaseInputs
+from fd_backends.kernels.limits import WEIGHT_LIMITS, nearest
 from fd_backends.kernels.op_table import OPS
 
 
@@ -44,14 +46,55 @@ def attention_edges(subject, shadow, judge, kernel):
 def matrix_edges(shadow, kernel):
     limits = kernel.limits
     multiple, most = limits.width_multiple or 64, min(limits.max_rows or 2, 4096)
-    for rows, width in itertools.product((most, most + 1), (2 * multiple, 2 * multiple + 2)):
-        run_table_cases(shadow, kernel.op, rows, width, limits)
+    fewest = [limits.min_rows, max(1, limits.min_rows - 1)] if limits.min_rows else []
+    for rows in dict.fromkeys([*fewest, most, most + 1]):
+        for width in (2 * multiple, 2 * multiple + 2):
+            run_table_cases(shadow, kernel.op, rows, width, limits)
+    if limits.stated().keys() & {*WEIGHT_LIMITS, "max_top_k"}:  # The usual weights lie outside.
+        run_table_cases(shadow, kernel.op, limits.nearest_rows(2), 2 * multiple)
+
+
+def run_at_edges(subject, shadow, judge, kernel):
+    if "attention" in kernel.op:
+        attention_edges(subject, shadow, judge, kernel)
+        return
+    inside = CaseInputs.within(shadow.ops, kernel.limits)
+    run_table_cases(shadow, kernel.op, inside.rows, inside.width, kernel.limits)
+    if "width_multiple" in OPS[kernel.op].limits:
+        matrix_edges(shadow, kernel)
+
+
+def explain(subject, kernel):
+    """Run a kernel that failed its self-test beside the definition, and return what was wrong."""
+    if not kernel.failed_self_test or kernel.op == "make_graphs":
+        return None
+    if kernel.given_up.startswith("it raised"):  # That names its cause, and would raise again.
+        return None
+    shadow = subject.shadow().afresh()
+    kernels_of(shadow.ops).use_anyway(kernel.name)
+    try:
+        run_at_edges(subject, shadow, shadow.judge, kernel)
+    except Violation as violation:
+        return violation
+    return None
+
+
+def judge_given_up(subject, judge, kernel, about):
+    """A required kernel fails the check, and an optional one gets a note. Both get the cause."""
+    found = explain(subject, kernel)
+    cause = f"Run anyway, in {found.scenario}: {found}. {found.hint}".strip() if found else ""
+    if not kernel.optional:
+        expected = "it to pass its self-test"
+        raise Violation(about, expected, kernel.given_up, judge.scenario, op=kernel.op, hint=cause)
+    if cause:
+        judge.notes.append(f"The optional kernel {kernel.name} was given up. {cause}")
 
 
 def test_declared_kernels(subject, shadow, judge):
     """Each declared kernel passes its self-test, runs, and is right on both sides of its limits.
 
-    One that is given up at start-up, or that no case can reach, fails unless it is optional.
+    One that is given up, or that no case can reach, fails unless it is optional. One that failed
+    its self-test is run anyway, to find the cause.
     """
     if not subject.kernels:
         pytest.skip("the backend declares no kernel")
@@ -60,18 +103,14 @@ def test_declared_kernels(subject, shadow, judge):
         about = f"the kernel {kernel.name} ({str(kernel.limits) or 'no limits'})"
         judge.scenario = f"a backend with {', '.join(dtypes)} and blocks of {subject.block_size}"
         reachable = kernel.in_use or {*dtypes} & {*(kernel.limits.dtypes or dtypes)}
+        if kernel.given_up:
+            judge_given_up(subject, judge, kernel, about)
         if not kernel.optional:
-            judge.require(not kernel.given_up, about, "it to pass its self-test", kernel.given_up)
             judge.require(reachable, about, "it to run", "the backend has none of its dtypes")
         if not kernel.in_use or kernel.op == "make_graphs":
             continue
-        if "attention" in kernel.op:
-            attention_edges(subject, shadow, judge, kernel)
-        else:
-            self_tests.run(shadow.ops, kernel.op, kernel.limits, [], 1)  # Surely inside the limits.
-            if "width_multiple" in OPS[kernel.op].limits:
-                matrix_edges(shadow, kernel)
-        [now] = [one for one in kernels_of(shadow.ops).usage() if one.name == kernel.name]
+        run_at_edges(subject, shadow, judge, kernel)
+        [now] = [one for one in kernels_of(shadow.ops).usage(kernel.op) if one.name == kernel.name]
         judge.scenario = (
             f"a backend with blocks of {subject.backend.block_sizes or subject.block_size}"
         )

@@ -126,13 +126,16 @@ class Kernel:
     calls: int = 0
     fallbacks: int = 0
     """The calls that lay outside its limits."""
+    precision: str = ""
+    """The lower precision that it states, to which the checks held it."""
 
     def use_text(self) -> str:
         """How often the kernel ran and fell back, or why it was given up."""
         if self.given_up:
             return f"given up at start-up: {self.given_up}"
         ran = f"ran {self.calls:,} times" if self.calls else "never ran"
-        return ran + f", and left {self.fallbacks:,} calls to its fallback" * bool(self.fallbacks)
+        ran += f", and left {self.fallbacks:,} calls to its fallback" * bool(self.fallbacks)
+        return ran + f". It states a lower precision: {self.precision}" * bool(self.precision)
 
 
 @dataclass(kw_only=True)

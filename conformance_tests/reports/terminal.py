@@ -50,7 +50,7 @@ def show(report: Report, console: Console) -> None:
             f"{', '.join(f'{name} {version}' for name, version in report.versions.items())}"
         )
     for check in report.checks:
-        if check.note and check.tier == "server":
+        if check.note and (check.tier == "server" or check.outcome == "passed"):
             say(f"{check.name}: {check.note}", "dim")
     owners: dict[str, dict[str, None]] = {}
     for found in report.implementations.values():
@@ -60,7 +60,10 @@ def show(report: Report, console: Console) -> None:
         say(f"{owner}: {', '.join(ops)}", "dim")
 
     for kernel in report.kernels:
-        say(f"The kernel {kernel.name} in {kernel.dtype}: {kernel.use_text()}", "dim")
+        say(
+            f"The kernel {kernel.name} in {kernel.dtype}: {kernel.use_text()}",
+            "yellow" if kernel.precision or kernel.given_up else "dim",
+        )
     for feature, cause in report.given_up.items():
         say(f"Not checked: {feature}, given up at start-up. {cause}", "yellow")
 

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Floats, Ints, Ops, Tensor, Weight, WeightSource
-from fd_backends.kernels.limits import Limits
+from fd_backends.kernels.limits import Limits, rounded_up
 
 _DIFFERENT_ROWS: Final = 47  # A prime, so that a kernel which mixes up its tiles gets other values.
 
@@ -46,13 +46,19 @@ class CaseInputs:
     """What bounds the other sizes, such as those of heads and blocks."""
     options: Collection[str] = ()
     """The opt-in options that the cases should set too."""
+    rank: int = 0
+    """The index of this rank, for the collectives, whose ranks must bring different values."""
 
     @classmethod
     def within(cls, ops: Ops, limits: Limits, options: Collection[str] = ()) -> CaseInputs:
         """Choose a few rows of about 256 values, inside the limits."""
         multiple = limits.width_multiple or 256
         width = int(np.lcm(multiple, 2)) * -(-256 // multiple)
-        return cls(ops, min(3, limits.max_rows or 3), width, limits, options)
+        return cls(ops, limits.nearest_rows(3), width, limits, options)
+
+    def outputs(self, usual: int) -> int:
+        """Return a number of outputs for a product, near a usual one and inside the limits."""
+        return rounded_up(usual, self.limits.output_multiple)
 
     def activations(
         self, first: int = 0, *, rows: int | None = None, width: int | None = None

@@ -15,13 +15,16 @@ from fd_backends.contract import (
     Ops,
     RopeOptions,
     UnsupportedError,
+    Weight,
 )
-from fd_backends.kernels.limits import Limits, StepFacts
+from fd_backends.kernels.limits import WEIGHT_LIMITS, Limits, StepFacts, WeightFacts
 from fd_backends.kernels.op_table import OPS
+from fd_backends.kernels.precision import LowerPrecision
 from fd_backends.kernels.table import Declaration, kernels_of
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 _ATTENTION_OPS = ("attention", "rope_attention")
+_WEIGHT_PARAMETERS = ("weight", "router", "gate_up", "down")
 _NO_LIMITS = Limits()
 
 
@@ -32,11 +35,13 @@ def kernel(
     op: str | None = None,
     optional: bool = False,
     falls_back_on: Callable[..., Any] | None = None,
+    precision: LowerPrecision | None = None,
 ) -> Callable[[_Method], _Method]:
     """Declare that a method of an `Ops` subclass runs the kernel `name`, within `limits`.
 
-    Outside the limits, or if the method returns `NotImplemented`, the inherited method runs. At
-    start-up the two are compared, and a kernel that raises or disagrees is given up with a warning.
+    Outside the limits, or if the method returns `NotImplemented`, the inherited method runs. Before
+    a model uses them the two are compared, and a kernel that raises or disagrees is given up with a
+    warning. `precision` states that the kernel is known to round more than its type requires.
 
     An attention kernel gets the plan of its own class's `plan_attention`, and the inherited op gets
     the inherited plan. Both use the same cache, so the inherited op must be able to read it.
@@ -47,13 +52,16 @@ def kernel(
     fails if a kernel is given up, unless it is `optional` because some builds lack it.
 
     `falls_back_on` is a method with the same arguments that replaces the inherited one, for a part
-    of an op that no base class has.
+    of an op that no base class has. A part's limits on weights apply to its arguments that are
+    named as the op's are: `weight`, `router`, `gate_up` and `down`.
     """
     if not isinstance(name, str):
         raise TypeError('`kernel` needs the name of the kernel: write @kernel("name", Limits(...))')
 
     def declare(method: _Method) -> _Method:
-        return cast(_Method, _KernelMethod(method, name, limits, op, optional, falls_back_on))
+        return cast(
+            _Method, _KernelMethod(method, name, limits, op, optional, falls_back_on, precision)
+        )
 
     return declare
 
@@ -119,8 +127,11 @@ class _KernelMethod(Declaration):
         op: str | None,
         optional: bool,
         falls_back_on: Callable[..., Any] | None,
+        precision: LowerPrecision | None,
     ) -> None:
-        super().__init__(method, name, op or method.__name__, limits, optional, falls_back_on)
+        super().__init__(
+            method, name, op or method.__name__, limits, optional, falls_back_on, precision
+        )
         if self.op not in (declarable := [op for op, entry in OPS.items() if entry.limits]):
             raise ValueError(
                 f"the kernel {name} is declared for {self.op!r}; the ops that can have one are "
@@ -129,6 +140,14 @@ class _KernelMethod(Declaration):
         if idle := limits.stated().keys() - {*OPS[self.op].limits}:
             raise ValueError(f"the kernel {name}: {', '.join(sorted(idle))} cannot limit {self.op}")
         self._checks_calls = bool(limits.stated().keys() - {"dtypes"})
+        if precision and OPS[self.op].precision != "dtype":
+            raise ValueError(
+                f"the kernel {name}: {self.op} is {OPS[self.op].precision} in every dtype, so it "
+                "cannot state a lower precision"
+            )
+        self._checks_weights = bool(limits.stated().keys() & WEIGHT_LIMITS)
+        described = getattr(Ops, self.op) if method.__name__ == self.op else method
+        self._parameters = [*inspect.signature(described).parameters][1:]
 
         @functools.wraps(method)
         def dispatch(ops: Ops, *args: Any, **keywords: Any) -> Any:
@@ -157,7 +176,7 @@ class _KernelMethod(Declaration):
         if self._attribute in _ATTENTION_OPS:
             in_use = _has_attention_kernel(self.owner, ops)  # Then its plan needs unwrapping.
         else:
-            in_use = kernels_of(ops).uses(self.name)
+            in_use = kernels_of(ops).may_use(self.name)
         return MethodType(self._function, ops) if in_use else self._fallback(ops)
 
     def _fallback(self, ops: Ops) -> Any:
@@ -167,9 +186,11 @@ class _KernelMethod(Declaration):
 
     def _dispatch(self, ops: Ops, args: tuple[Any, ...]) -> Any:
         table = kernels_of(ops)
-        if table.uses(self.name):
+        may_use = table.may_use(self.name)
+        takes = may_use and (not self._checks_calls or self._takes(args))
+        if table.uses(self.name) if takes else may_use:  # Only a call it takes tests it.
             result = NotImplemented
-            if not self._checks_calls or self._takes(args):
+            if takes:
                 result = self.method(ops, *(a.own if type(a) is _Plans else a for a in args))
             table.count(self.name, ran=result is not NotImplemented)
             if result is not NotImplemented:
@@ -189,10 +210,12 @@ class _KernelMethod(Declaration):
 
     def _takes(self, args: tuple[Any, ...]) -> bool:
         limits, longest = self.limits, None
-        if limits.max_rows or limits.width_multiple:
+        if limits.max_rows or limits.min_rows or limits.width_multiple:
             first = args[0][0] if type(args[0]) in (list, tuple) else args[0]
             if not limits.take_tensor(first.shape):
                 return False
+        if (self._checks_weights or limits.max_top_k) and not self._takes_weights(args):
+            return False
         for arg in args:
             if isinstance(facts := getattr(arg, "facts", None), StepFacts):
                 if not limits.take_step(facts):
@@ -203,3 +226,20 @@ class _KernelMethod(Declaration):
             for arg in args
             if isinstance(arg, AttentionOptions | RopeOptions)
         )
+
+    def _takes_weights(self, args: tuple[Any, ...]) -> bool:
+        named = dict(zip(self._parameters, args, strict=False))
+        if most := self.limits.max_top_k:
+            top_k = named["ids"].shape[1] if "ids" in named else named["options"].top_k
+            if top_k > most:
+                return False
+        weights = [named[name] for name in _WEIGHT_PARAMETERS if name in named]
+        return not self._checks_weights or self.limits.take_weights([*map(self._facts, weights)])
+
+    def _facts(self, handle: Weight) -> WeightFacts:
+        if not isinstance(facts := getattr(handle, "facts", None), WeightFacts):
+            raise TypeError(
+                f"{self.name} has limits on weights, so a {type(handle).__name__} needs the "
+                "attribute `facts`; set it to WeightFacts.of(source) when you load it"
+            )
+        return facts

@@ -22,7 +22,7 @@ def class_behind(ops: Ops, name: str, *, skipping_kernels: bool = False) -> str:
 
     With `skipping_kernels`, it is the class that takes the calls outside every kernel's limits.
     """
-    owners = [one.owner for one in kernels_of(ops).usage() if one.op == name and one.in_use]
+    owners = [one.owner for one in kernels_of(ops).usage(name) if one.in_use]
     if owners and not skipping_kernels:
         return owners[-1]
     op = getattr(ops, name)

@@ -17,12 +17,14 @@ from fd_backends.contract import (
     LogprobQuery,
     Ops,
     QuantizedFormat,
+    QuantizedSource,
     RouterOptions,
     SparseRows,
     Tensor,
     TokenMasks,
 )
 from fd_backends.kernels.case_inputs import CaseInputs, ints, noise
+from fd_backends.kernels.limits import Limits, WeightFacts, rounded_up
 from fd_backends.kernels.quantized_cases import random_quantized
 
 _VOCABULARY: Final = 320
@@ -50,65 +52,153 @@ def add_rms_norm(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
 
 def linear(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     """Without a bias and with one."""
-    for biased in (False, True):
-        weight = make.weight("linear", 256, make.width, biased=biased)
+    for biased in (False, True) if make.limits.bias else (False,):
+        weight = make.weight("linear", make.outputs(256), make.width, biased=biased)
         yield ops.linear(make.activations(), weight)
 
 
 def logits(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     """A head of its own, and a tied embedding."""
     for role in ("linear", "tied_embedding"):
-        yield ops.logits(make.activations(), make.weight(role, _VOCABULARY, make.width))
+        yield ops.logits(
+            make.activations(), make.weight(role, make.outputs(_VOCABULARY), make.width)
+        )
 
 
 def select_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     """A plain softmax router, and a grouped sigmoid one."""
-    router = make.weight("router", 16, make.width, biased=True)
+    experts = min(16, make.limits.max_experts or 16)
+    top_k = min(4, experts, make.limits.max_top_k or 4)
+    router = make.weight("router", experts, make.width, biased=True)
     x = ops.scale_activations(make.activations(), make.width**-0.5)
-    yield from ops.select_experts(x, router, RouterOptions(top_k=2))
+    yield from ops.select_experts(x, router, RouterOptions(top_k=min(2, top_k)))
+    if experts % 4 or experts < 8:  # A group is ranked by two experts.
+        return
     grouped = RouterOptions(
-        scoring="sigmoid", num_groups=4, top_groups=2, top_k=4, renormalize=True, scale=2.5
+        scoring="sigmoid", num_groups=4, top_groups=2, top_k=top_k, renormalize=True, scale=2.5
     )
     yield from ops.select_experts(x, router, grouped)
 
 
-def _quantized_formats(width: int) -> Iterator[QuantizedFormat]:
+def _quantized_formats(width: int, limits: Limits) -> Iterator[QuantizedFormat]:
     """Each kind of code in the group sizes that kernels mostly ask for, and with zero points."""
-    for size in (32, 64, 128, width + -width % 32):
+    whole_row, stated = rounded_up(width, 32), limits.weight_group_sizes
+    sizes = [size or whole_row for size in [*(stated or (32, 64, 128, 0))][:4]]
+    for size in sizes:
         yield QuantizedFormat(codes="int4", group_size=size)
         yield QuantizedFormat(codes="int8", group_size=size)
-    yield QuantizedFormat(codes="int4", group_size=128, scale_format="float16", has_zeros=True)
-    yield QuantizedFormat(codes="fp8", group_size=128, scale_format="float32")
+    size = 128 if 128 in sizes else sizes[0]
+    codes: Any = "int4" if "int4" in (limits.codes or ["int4"]) else "int8"
+    yield QuantizedFormat(codes=codes, group_size=size, scale_format="float16", has_zeros=True)
+    yield QuantizedFormat(codes="fp8", group_size=size, scale_format="float32")
+
+
+def _quantized_weights(
+    make: CaseInputs, role: Any, outputs: int, *, biased: bool = False
+) -> Iterator[QuantizedSource]:
+    """A weight in each format within the limits. With `biased`, every third has a bias."""
+    shape = make.outputs(outputs), make.width
+    for number, format in enumerate(_quantized_formats(make.width, make.limits)):
+        has_bias = biased and make.limits.bias and number % 3 == 0
+        source = random_quantized(role, shape, format, biased=has_bias)
+        if make.limits.take_weight(WeightFacts.of(source)):
+            yield source
 
 
 def quantized_linear(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     """Kernels often have one path for up to three rows, and another for more."""
-    width = make.width
-    inputs = make.activations(), make.activations(rows=min(9, make.limits.max_rows or 9))
-    for number, format in enumerate(_quantized_formats(width)):
-        source = random_quantized("linear", (64, width), format, biased=number % 3 == 0)
-        weight = ops.load_quantized(source)
+    inputs = make.activations(), make.activations(rows=make.limits.nearest_rows(9))
+    for weight in map(ops.load_quantized, _quantized_weights(make, "linear", 64, biased=True)):
         yield from (ops.quantized_linear(x, weight) for x in inputs)
 
 
+def quantized_logits(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """A head of its own, and a tied embedding."""
+    for role in ("linear", "tied_embedding"):
+        for source in _quantized_weights(make, role, 64):
+            yield ops.quantized_logits(make.activations(), ops.load_quantized(source))
+
+
+def quantized_embed(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """The last row, the first and one between, of an embedding that is tied or not."""
+    ids = make.uploaded(np.resize(ints([63, 0, 17]), make.rows))
+    for role in ("embedding", "tied_embedding"):
+        for source in _quantized_weights(make, role, 64):
+            yield ops.quantized_embed(ids, ops.load_quantized(source))
+
+
+def _routed(make: CaseInputs, rows: int) -> tuple[int, list[Tensor]]:
+    """How many experts there are, and each row's ids and weights.
+
+    Of four experts, one gets all rows and one gets none.
+    """
+    experts = min(4, make.limits.max_experts or 4)
+    top_k = min(2, experts, make.limits.max_top_k or 2)
+    ids = np.resize(ints([3, 0, 2, 3]) % experts, (rows, 2))
+    if experts < 4:
+        ids[:, 1] = (ids[:, 0] + 1) % experts
+    return experts, make.ops.upload([ids[:, :top_k].copy(), noise(rows, top_k)])
+
+
 def apply_quantized_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
-    """Four experts in each of the usual formats."""
-    width, rows = make.width, make.rows
-    ids, weights = ops.upload([np.resize(ints([3, 0, 2, 3]), (rows, 2)), noise(rows, 2)])
-    for format in _quantized_formats(width):
-        shapes = (4, 256, width), (4, width, 128)
-        gate_up, down = (ops.load_quantized(random_quantized("experts", s, format)) for s in shapes)
-        yield ops.apply_quantized_experts(make.activations(), ids, weights, gate_up, down)
+    """A few experts in each of the usual formats."""
+    width, limits = make.width, make.limits
+    inner = rounded_up(128, limits.intermediate_multiple)
+    experts, (ids, weights) = _routed(make, make.rows)
+    shapes = (experts, 2 * inner, width), (experts, width, inner)
+    for formats in zip(*(_quantized_formats(shape[-1], limits) for shape in shapes), strict=True):
+        sources = [random_quantized("experts", *pair) for pair in zip(shapes, formats, strict=True)]
+        if limits.take_weights([*map(WeightFacts.of, sources)]):
+            gate_up, down = map(ops.load_quantized, sources)
+            yield ops.apply_quantized_experts(make.activations(), ids, weights, gate_up, down)
 
 
 def apply_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
-    """A decode step and a prefill. Of four experts, one gets all rows and one gets none."""
-    width = make.width
-    gate_up, down = make.weight("experts", 4, 128, width), make.weight("experts", 4, width, 64)
-    for rows in (make.rows, min(520, make.limits.max_rows or 520)):
-        ids, weights = ops.upload([np.resize(ints([3, 0, 2, 3]), (rows, 2)), noise(rows, 2)])
+    """A decode step and a prefill."""
+    width, inner = make.width, rounded_up(64, make.limits.intermediate_multiple)
+    for rows in (make.rows, make.limits.nearest_rows(520)):
+        experts, (ids, weights) = _routed(make, rows)
+        gate_up = make.weight("experts", experts, 2 * inner, width)
+        down = make.weight("experts", experts, width, inner)
         x = ops.scale_activations(make.activations(rows=rows), width**-0.5)
         yield ops.apply_experts(x, ids, weights, gate_up, down)
+
+
+def round_weights(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """Both widths of code. The last group is padded."""
+    for format in (
+        QuantizedFormat(codes="int4", group_size=32, short_scales=True),
+        QuantizedFormat(codes="int8", group_size=64),
+    ):
+        rows = ops.round_weights(noise(make.rows, make.width + 8), format)
+        yield make.uploaded(rows.dequantize(format))
+
+
+def take_rows(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """Activations and logits, with rows in another order and one of them twice."""
+    rows = make.uploaded(ints([make.rows - 1, 0, 0, make.rows // 2]))
+    yield ops.take_rows(make.activations(), rows)
+    yield ops.take_rows(make.uploaded(noise(make.rows, make.width)), rows)
+
+
+def carry_tokens(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """A drawn token, and a failed draw."""
+    arrays = [7, 8, 9, 10], [3, 1], [-1, 70_000, 5], [1, 0]
+    yield ops.carry_tokens(*ops.upload([*map(ints, arrays)]))
+
+
+def join_columns(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """The expert ids of three layers."""
+    ids = np.arange(6 * make.rows, dtype=np.int32).reshape(3, make.rows, 2)
+    yield ops.join_columns(ops.upload([*ids]))
+
+
+def collective(name: str) -> Callable[[Ops, CaseInputs], list[Tensor]]:
+    """Make a collective's case, to which each rank brings other values."""
+    # Every usual number of ranks divides 24, so `own_columns` can share these columns.
+    return lambda ops, make: [
+        getattr(ops, name)(make.activations(make.rank, width=24 * make.width))
+    ]
 
 
 def _given_logits(make: CaseInputs) -> tuple[Tensor, Callable[..., NDArray[Any]]]:

@@ -15,9 +15,13 @@ from fd_backends.kernels import attention_cases, general_cases, op_cases, op_cos
 from fd_backends.kernels.case_inputs import CaseInputs
 from fd_backends.kernels.op_costs import Cost
 
-_ROWS: Final = ("dtypes", "max_rows")
+_ROWS: Final = ("dtypes", "max_rows", "min_rows")
 _MATRIX: Final = (*_ROWS, "width_multiple")
-_HEADS: Final = (*_ROWS, "head_dims", "group_sizes")
+_PRODUCT: Final = (*_MATRIX, "output_multiple", "bias")
+_ROUTED: Final = (*_MATRIX, "max_experts", "max_top_k")
+_EXPERTS: Final = (*_ROUTED, "intermediate_multiple")
+_FORMATS: Final = ("codes", "weight_group_sizes", "zero_points", "act_order", "int8_activations")
+_HEADS: Final = ("dtypes", "max_rows", "head_dims", "group_sizes")
 _PAGED: Final = (*_HEADS, "block_sizes", "max_context", "sliding_window", "decode_only")
 _ONE_FLOP_PER_VALUE: Final = op_costs.per_value(flops=1)
 _COPY: Final = op_costs.per_value(flops=0)
@@ -41,6 +45,11 @@ class OpEntry:
     computes in, within rounding in float32, or equal."""
     optional: bool = False
     """True if its default only raises, so that a backend may lack it."""
+    on_demand: bool = False
+    """True if only some models call it, though it is not `optional`. The kernels of both kinds of
+    op are self-tested only when a model needs them."""
+    collective: bool = False
+    """True if all ranks must call it together."""
     shadow: Literal["compare", "handle", "pass"] = "compare"
     """What the suite does with each call that a check or a failing model makes: compare it with the
     definition, make the definition's own handle beside the backend's, or just pass it on."""
@@ -83,6 +92,14 @@ def _attention(cases: Any) -> OpEntry:
     )
 
 
+def _quantized(cases: Any, limits: tuple[str, ...], cost: Cost, **fields: Any) -> OpEntry:
+    return _checked(cases=cases, limits=(*limits, *_FORMATS), cost=cost, on_demand=True, **fields)
+
+
+def _collective(name: str) -> OpEntry:
+    return _checked(cases=op_cases.collective(name), cost=None, shadow="pass", collective=True)
+
+
 _PLUMBING: Final = OpEntry(limits=(), cost=None, shadow="pass")
 _HANDLE: Final = OpEntry(limits=(), cost=None, shadow="handle")
 _OPTIONAL_HANDLE: Final = OpEntry(limits=(), cost=None, shadow="handle", optional=True)
@@ -102,14 +119,18 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "warm_up": _PLUMBING,
     "close": _PLUMBING,
     # Rows
-    "take_rows": _checked(cost=op_costs.gather, precision="exact"),
-    "carry_tokens": _checked(cost=None, precision="exact"),
+    "take_rows": _checked(cases=op_cases.take_rows, cost=op_costs.gather, precision="exact"),
+    "carry_tokens": _checked(
+        cases=op_cases.carry_tokens, limits=("dtypes",), cost=None, precision="exact"
+    ),
     # Model
     "embed": _checked(
         cases=lambda ops, make: [make.activations()], limits=_ROWS, cost=op_costs.gather, inputs=0
     ),
-    "linear": _checked(cases=op_cases.linear, cost=op_costs.product()),
-    "logits": _checked(cases=op_cases.logits, cost=op_costs.product(result_bytes=4)),
+    "linear": _checked(cases=op_cases.linear, limits=_PRODUCT, cost=op_costs.product()),
+    "logits": _checked(
+        cases=op_cases.logits, limits=_PRODUCT, cost=op_costs.product(result_bytes=4)
+    ),
     "add_rms_norm": _checked(
         cases=op_cases.add_rms_norm, cost=op_costs.per_value(flops=4), inputs=2
     ),
@@ -119,7 +140,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     ),
     "rope_angles": _checked(
         cases=attention_cases.rope_angles,
-        limits=_ROWS,
+        limits=("dtypes", "max_rows"),
         cost=op_costs.rope_angles,
         inputs=0,
         precision="float32",
@@ -139,6 +160,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "move_expert_weight": _PLUMBING,
     "select_experts": _checked(
         cases=op_cases.select_experts,
+        limits=_ROUTED,
         cost=op_costs.product(result_bytes=4),
         precision="float32",
         optional=True,
@@ -146,6 +168,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     ),
     "apply_experts": _checked(
         cases=op_cases.apply_experts,
+        limits=_EXPERTS,
         cost=op_costs.experts,
         optional=True,
         reads={"load_experts": ()},
@@ -153,7 +176,9 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "add_weighted": OpEntry(
         cases=op_cases.add_weighted, cost=op_costs.per_value(flops=2), inputs=2, optional=True
     ),
-    "join_columns": _checked(cost=None, precision="exact", optional=True),
+    "join_columns": _checked(
+        cases=op_cases.join_columns, limits=_ROWS, cost=None, precision="exact", optional=True
+    ),
     # General ops
     "load_parameter": _OPTIONAL_HANDLE,
     "move_parameter": _PLUMBING,
@@ -197,14 +222,23 @@ OPS: Final[Mapping[str, OpEntry]] = {
     ),
     "make_state_stager": _PLUMBING,
     # Quantized weights
-    "round_weights": _PLUMBING,
+    "round_weights": _checked(
+        cases=op_cases.round_weights,
+        limits=("dtypes",),
+        cost=None,
+        precision="exact",
+        on_demand=True,
+        shadow="pass",
+    ),
     "load_quantized": _HANDLE,
     "move_quantized_weight": _PLUMBING,
-    "quantized_embed": _checked(cost=op_costs.gather, inputs=0),
-    "quantized_linear": _checked(cases=op_cases.quantized_linear, cost=op_costs.product()),
-    "quantized_logits": _checked(cost=op_costs.product(result_bytes=4)),
-    "apply_quantized_experts": _checked(
-        cases=op_cases.apply_quantized_experts, cost=op_costs.experts
+    "quantized_embed": _quantized(op_cases.quantized_embed, _ROWS, op_costs.gather, inputs=0),
+    "quantized_linear": _quantized(op_cases.quantized_linear, _PRODUCT, op_costs.product()),
+    "quantized_logits": _quantized(
+        op_cases.quantized_logits, _PRODUCT, op_costs.product(result_bytes=4)
+    ),
+    "apply_quantized_experts": _quantized(
+        op_cases.apply_quantized_experts, _EXPERTS, op_costs.experts
     ),
     # Fusions
     "upload_step": OpEntry(limits=(), cost=op_costs.upload_step, inputs=0, shadow="pass"),
@@ -212,9 +246,9 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "make_graphs": OpEntry(limits=("dtypes",), cost=None, shadow="pass"),
     # Collectives
     "join_ranks": _PLUMBING,
-    "all_reduce": _PLUMBING,
-    "all_gather": _PLUMBING,
-    "own_columns": _PLUMBING,
+    "all_reduce": _collective("all_reduce"),
+    "all_gather": _collective("all_gather"),
+    "own_columns": _collective("own_columns"),
     # Sampling
     "edit_logits": _sampling(op_cases.edit_logits, op_costs.per_logit(passes=2, flops=0)),
     "draw": _sampling(op_cases.draw, op_costs.per_logit(passes=1, flops=3)),

@@ -130,11 +130,12 @@ class _Search:
             found.name
             for kind in self._classes
             for name, found in vars(kind).items()
-            if self._is_running_kernel(found)
+            if isinstance(found, Declaration)
             and (
                 (kind in skipped and name in (*self._methods, *inherited))
                 or (name in self._methods and not self._kernel_claims(found))
             )
+            and self._is_running_kernel(found)
         ]
         plain = [
             f"{type(self._ops).__name__}.{name}"

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import logging
-from collections.abc import Callable, Collection, Hashable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,10 @@ import numpy as np
 
 from fd_backends.contract import BackendUnavailableError, Ops
 from fd_backends.kernels import self_tests
-from fd_backends.kernels.limits import Limits, StepFacts
+from fd_backends.kernels.case_inputs import CaseInputs
+from fd_backends.kernels.limits import Limits, StepFacts, WeightFacts
+from fd_backends.kernels.op_table import OPS
+from fd_backends.kernels.precision import LowerPrecision
 
 logger = logging.getLogger(__name__)
 _PASSED: Final[ContextVar[set[Hashable] | None]] = ContextVar("passed self-tests", default=None)
@@ -47,6 +50,7 @@ class Declaration:
         limits: Limits,
         optional: bool,
         stated_fallback: Callable[..., Any] | None,
+        precision: LowerPrecision | None,
     ) -> None:
         self.method = method
         self.name = name
@@ -54,6 +58,7 @@ class Declaration:
         self.limits = limits
         self.optional = optional
         self.stated_fallback = stated_fallback
+        self.precision = precision
 
 
 @dataclass(kw_only=True, slots=True)
@@ -66,10 +71,15 @@ class KernelUsage:
     optional: bool
     owner: str
     """The class that declares it."""
+    precision: LowerPrecision | None = None
+    settled: bool = False
+    """False while its self-test waits for a model that needs it."""
     in_use: bool = False
     """False if it was given up, or does not suit the ops' dtype or the model's options."""
     given_up: str = ""
-    """Why it was given up at start-up, if it was."""
+    """Why it was given up, if it was."""
+    failed_self_test: bool = False
+    """True if that was the cause. One that a constructor gave up must never run."""
     calls: int = 0
     """How often it ran, apart from its self-test. In a graph, only the capture counts."""
     fallbacks: int = 0
@@ -84,7 +94,7 @@ class _State:
     """
 
     kernels: dict[str, KernelUsage]
-    tested: bool = False
+    started: bool = False
     any_dtype: bool = False
     options: frozenset[str] = frozenset()
 
@@ -103,9 +113,14 @@ def _declared(ops: Ops) -> dict[str, KernelUsage]:
                 op=found.op,
                 limits=found.limits,
                 optional=found.optional,
+                precision=found.precision,
                 owner=f"{kind.__module__}.{kind.__qualname__}",
             )
     return kernels
+
+
+def _is_on_demand(kernel: KernelUsage) -> bool:
+    return OPS[kernel.op].optional or OPS[kernel.op].on_demand
 
 
 def kernels_of(ops: Ops) -> KernelTable:
@@ -116,8 +131,9 @@ def kernels_of(ops: Ops) -> KernelTable:
 class KernelTable:
     """Tracks which declared kernels of one `Ops` object are in use, and how often each ran.
 
-    A constructor may call `leave_out`, `give_up` and `allow_any_dtype`. The self-tests run when
-    `OpsRunner` gets the ops, or else when a kernel is first needed.
+    A constructor may call `leave_out`, `give_up` and `allow_any_dtype`. The kernels of the ops
+    that every model calls are self-tested when `OpsRunner` gets the ops. Each other one is tested
+    when a model that needs it loads, or else before its first call.
     """
 
     def __init__(self, ops: Ops) -> None:
@@ -145,110 +161,192 @@ class KernelTable:
     def stop_using(self, *names: str) -> None:
         """Send all further calls of these kernels to their fallbacks, though they are not wrong."""
         for name in names:
-            self._state.kernels[name].in_use = False
+            self._state.kernels[name].settled, self._state.kernels[name].in_use = True, False
+
+    def use_anyway(self, name: str) -> None:
+        """Send calls to a kernel that failed its self-test, so that the suite can find out why."""
+        self.uses(name)
+        if (one := self._state.kernels.get(name)) and one.failed_self_test:
+            one.in_use = True
 
     def allow_any_dtype(self) -> None:
         """Lift every limit on dtypes, for an emulator whose stand-ins compute in any type."""
         self._state.any_dtype = True
 
     def uses(self, name: str, facts: StepFacts | None = None) -> bool:
-        """Tell whether the kernel is in use and, if a step's facts are given, takes that step."""
-        if not self._state.tested:
+        """Tell whether the kernel is in use and, if a step's facts are given, takes that step.
+
+        It is self-tested first, if that is still due.
+        """
+        if not self.may_use(name):
+            return False
+        if not (found := self._state.kernels[name]).settled:
+            self._test([found])
+        return found.in_use and (not facts or found.limits.take_step(facts))
+
+    def may_use(self, name: str) -> bool:
+        """Tell whether the kernel is in use, or still waits for its self-test."""
+        if not self._state.started:
             self.self_test()
         found = self._state.kernels.get(name)
-        return found is not None and found.in_use and (not facts or found.limits.take_step(facts))
+        return found is not None and (found.in_use or not found.settled)
 
     def count(self, name: str, *, ran: bool) -> None:
         """Note one call, which the kernel ran or left to its fallback."""
         self._state.kernels[name].calls += ran
         self._state.kernels[name].fallbacks += not ran
 
-    def usage(self) -> list[KernelUsage]:
-        """Return a copy of each kernel's state, after the self-tests."""
-        self.self_test()
+    def usage(self, *ops: str) -> list[KernelUsage]:
+        """Return a copy of each kernel's state after its self-test. With `ops`, only of theirs."""
+        self.self_test_ops(ops or OPS)
+        return [one for one in self.usage_so_far() if not ops or one.op in ops]
+
+    def usage_so_far(self) -> list[KernelUsage]:
+        """Return a copy of each kernel's state, and run no self-test."""
         return [dataclasses.replace(one) for one in self._state.kernels.values()]
 
-    def self_test(self, ranks: int = 1) -> None:
-        """Compare each kernel with its fallback, once, and give up those that disagree.
+    def self_test(self, ranks: int = 1, rank: int = 0) -> None:
+        """Compare the kernels that every model needs with their fallbacks, once.
 
-        With several ranks, all must call this after `join_ranks`. Capturing a collective is then
-        tried as well, and every rank gives graphs up if any of them has to.
+        Those that disagree are given up. With several ranks, all must call this after `join_ranks`.
+        The collectives are then tried as well, and the capture of one, and every rank gives such a
+        kernel up if any of them has to.
         """
-        if self._state.tested and ranks == 1:
-            return
-        ops = self._ops
         kernels = sorted(self._state.kernels.values(), key=lambda one: one.op == "make_graphs")
-        if not self._state.tested:
-            self._state.tested, dtype = True, self_tests.dtype_of(ops)
+        if not self._state.started:
+            self._state.started, dtype = True, self_tests.dtype_of(self._ops)
             for one in kernels:
-                if self._state.any_dtype or dtype in (one.limits.dtypes or [dtype]):
-                    self._settle(ops, one, one.given_up or self._failure_of(ops, one, ranks=1))
-                else:
-                    one.given_up = ""
-        for one in kernels:
-            if ranks > 1 and one.op == "make_graphs" and self._all_ranks_use(ops, one):
-                self._settle(ops, one, self._failure_of(ops, one, ranks))
-                self._all_ranks_use(ops, one)
-        for one in kernels:
-            one.calls = one.fallbacks = 0
+                if not self._state.any_dtype and dtype not in (one.limits.dtypes or [dtype]):
+                    one.settled, one.given_up = True, ""
+                one.settled |= OPS[one.op].collective  # One rank alone cannot try it.
+            self._test(one for one in kernels if not _is_on_demand(one))
+        if ranks > 1:
+            with self._uncounted():
+                for one in kernels:
+                    self._test_on_all_ranks(one, ranks, rank)
+
+    def self_test_ops(self, ops: Collection[str]) -> None:
+        """Run the self-tests that are still due for the kernels of these ops."""
+        self.self_test()
+        self._test(one for one in self._state.kernels.values() if one.op in ops)
+
+    def self_test_weights(self, weights: Iterable[tuple[str, WeightFacts]]) -> None:
+        """Run those that are due for the kernels that take these weights, given with their ops."""
+        self.self_test()
+        for op, facts in dict.fromkeys(weights):
+            kernels = self._state.kernels.values()
+            self._test(one for one in kernels if one.op == op and one.limits.take_weight(facts))
 
     def self_test_options(self, op_names: Collection[str], options: Collection[str]) -> None:
         """Repeat the self-tests of these ops' kernels, once, with the options that they honour."""
         if self._state.options.issuperset(options):
             return
+        self.self_test_ops(op_names)
         self._state.options |= {*options}
-        for one in [*self._state.kernels.values()]:
-            if one.in_use and one.op in op_names:
-                self._settle(self._ops, one, self._compare(self._ops, one, 1, options))
-                one.calls = one.fallbacks = 0
+        with self._uncounted():
+            for one in [*self._state.kernels.values()]:
+                if one.in_use and one.op in op_names:
+                    self._settle(one, self._compare(one, options=options))
 
-    def _failure_of(self, ops: Ops, one: KernelUsage, ranks: int) -> str:
+    def _test(self, kernels: Iterable[KernelUsage]) -> None:
+        """Settle those that are not settled yet. None of them serves before its own test."""
+        due = [one for one in kernels if not one.settled]
+        for one in due:
+            one.settled = True
+        for one in due:
+            with self._uncounted():
+                self._settle(one, one.given_up or self._failure_of(one))
+
+    def _test_on_all_ranks(self, one: KernelUsage, ranks: int, rank: int) -> None:
+        dtype = self_tests.dtype_of(self._ops)
+        suits = self._state.any_dtype or dtype in (one.limits.dtypes or [dtype])
+        if OPS[one.op].collective and suits:
+            self._settle(one, one.given_up)
+        elif one.op != "make_graphs":
+            return
+        if self._all_ranks_use(one):  # No rank may skip the test, or the others would wait for it.
+            self._settle(one, self._compare(one, ranks=ranks, rank=rank))
+            self._all_ranks_use(one)
+
+    @contextlib.contextmanager
+    def _uncounted(self) -> Iterator[None]:
+        counts = [(one, one.calls, one.fallbacks) for one in self._state.kernels.values()]
+        try:
+            yield
+        finally:
+            for one, calls, fallbacks in counts:
+                one.calls, one.fallbacks = calls, fallbacks
+
+    def _failure_of(self, one: KernelUsage) -> str:
         in_use = frozenset(name for name, other in self._state.kernels.items() if other.in_use)
-        passed, key = _PASSED.get(), (type(ops), self_tests.dtype_of(ops), one.name, in_use, ranks)
+        passed = _PASSED.get()
+        key = type(self._ops), self_tests.dtype_of(self._ops), one.name, in_use
         if passed is not None and key in passed:
             return ""
-        failure = self._compare(ops, one, ranks)
+        failure = self._compare(one)
         if passed is not None and not failure and one.name in self._state.kernels:
             passed.add(key)
         return failure
 
     def _compare(
-        self, ops: Ops, one: KernelUsage, ranks: int, options: Collection[str] = ()
+        self, one: KernelUsage, *, ranks: int = 1, rank: int = 0, options: Collection[str] = ()
     ) -> str:
         """The two runs differ only in this kernel. Those that have passed serve in both."""
-        aims = [other.limits for other in self._state.kernels.values() if "attention" in other.op]
-        run = partial(self_tests.run, ops, one.op, one.limits, aims, ranks, options)
+        ops, kernels = self._ops, self._state.kernels
+        make = dataclasses.replace(CaseInputs.within(ops, one.limits, options), rank=rank)
+        run = partial(self_tests.run_cases, make, one.op)
+        if one.op == "make_graphs":
+            aims = [other.limits for other in kernels.values() if "attention" in other.op]
+            run = partial(self_tests.run_graphs, ops, aims, ranks)
         one.in_use, one.calls = False, 0
         try:
-            expected = run()
-        except Exception as error:
-            raise BackendUnavailableError(
-                f"the {one.op} that {one.name} falls back on fails its self-test with "
-                f"{type(error).__name__}: {error}; it must read the same weights and cache"
-            ) from error
+            expected = self._expected(one, run)
+        except self_tests.CaseError as error:
+            cause = f"fails its self-test with {error}; it must read the same weights and cache"
+            if _is_on_demand(one):  # The model may never make the call that failed.
+                return f"the op that it falls back on {cause}"
+            message = f"the {one.op} that {one.name} falls back on {cause}"
+            raise BackendUnavailableError(message) from error.__cause__
         one.in_use = True
         try:
             actual = run()
-        except BackendUnavailableError:
-            raise
-        except Exception as error:  # Frameworks report a missing kernel with many exception types.
-            return f"it raised {type(error).__name__}: {' '.join(str(error).split()):.200}"
-        if not one.calls and one.optional:  # A subclass has overridden the op that leads to it.
-            del self._state.kernels[one.name]
-            return ""
-        if not one.calls:
-            return "no case of its self-test reached it; state its limits in `Limits`"
-        return self_tests.difference(actual, expected, self_tests.tolerance(ops, one.op))
+        except self_tests.CaseError as error:
+            failure = f"it raised {error}"
+        else:
+            if not one.calls and one.optional:  # A subclass has overridden the op that leads to it.
+                del kernels[one.name]
+                return ""
+            if not one.calls:
+                return "no case of its self-test reached it; state its limits in `Limits`"
+            limit = self_tests.tolerance(ops, one.op, one.precision)
+            failure = self_tests.difference(actual, expected, limit)
+        one.failed_self_test = bool(failure)
+        return failure
 
-    def _all_ranks_use(self, ops: Ops, one: KernelUsage) -> bool:
-        """A graph pads its step, so ranks that disagreed would sum tensors of different shapes."""
-        [failures] = ops.upload([np.array([[not one.in_use]], np.float32)])
-        if ops.download([ops.all_reduce(failures)])()[0].any() and one.in_use:
-            self._settle(ops, one, "another rank had to give it up")
+    def _expected(
+        self, one: KernelUsage, run: Callable[..., list[self_tests.Result]]
+    ) -> list[self_tests.Result]:
+        try:
+            return run()
+        except self_tests.CaseError:
+            if "codes" not in OPS[one.op].limits:
+                raise
+            # The kernel may take all of a model's weights, so that its fallback is never needed.
+            return run(dequantizing=True)
+
+    def _all_ranks_use(self, one: KernelUsage) -> bool:
+        """Ranks that disagreed would wait for each other, or sum tensors of different shapes."""
+        ops, in_use = self._ops, one.in_use
+        one.in_use = False  # The vote itself must not depend on the kernel.
+        [failures] = ops.upload([np.array([[not in_use]], np.float32)])
+        any_failed = ops.download([ops.all_reduce(failures)])()[0].any()
+        if in_use:
+            self._settle(one, "another rank had to give it up" if any_failed else "")
         return one.in_use
 
-    def _settle(self, ops: Ops, one: KernelUsage, failure: str) -> None:
-        one.in_use, one.given_up = not failure, failure
+    def _settle(self, one: KernelUsage, failure: str) -> None:
+        ops = self._ops
+        one.in_use, one.given_up = not failure and one.name in self._state.kernels, failure
         if failure:
             logger.warning("the portable %s replaces %s: %s", one.op, one.name, failure)
             causes = filter(None, [ops.replaced.get(one.op), f"{one.name}: {failure}"])

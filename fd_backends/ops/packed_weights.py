@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import QUANTIZATION_BLOCK, Ints, QuantizedFormat, QuantizedSource, Tensor
+from fd_backends.kernels import WeightFacts
 
 HALF_BLOCK: Final = QUANTIZATION_BLOCK // 2
 WIDENED_ON_HOST: Final = 1 << 20
@@ -41,6 +42,16 @@ class PackedWeight(NamedTuple):
     def width(self) -> int:
         """How many columns it has, padding included."""
         return int(self.scales.shape[-1] * self.format.group_size)
+
+    @property
+    def facts(self) -> WeightFacts:
+        """What a kernel's limits are compared with."""
+        return WeightFacts(
+            shape=(*self.scales.shape[:-1], self.inputs),
+            biased=self.bias is not None,
+            format=self.format,
+            act_order=self.places is not None,
+        )
 
 
 def slices(count: int, weights_each: int, max_weights: int) -> Iterator[slice]:

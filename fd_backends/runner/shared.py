@@ -123,6 +123,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
     def __init__(self, ops: Ops, options: RunnerOptions) -> None:
         self.ops = ops
         # The suite and the workbench put wrappers in `self.ops`. Routing needs the ops themselves.
+        self._kernels = kernels_of(ops)
         self._find_routes = functools.partial(routing.find_routes, ops)
         self._require_options = functools.partial(routing.require_options, ops)
         self.graph_replays = 0
@@ -135,7 +136,9 @@ class OpsRunner(ModelRunner[_StepHandle]):
         with self._exclusive_use():
             if self._rank.size > 1:
                 ops.join_ranks(self._rank)
-            kernels_of(ops).self_test(self._rank.size)
+            if options.enforce_eager:
+                self._kernels.leave_out("make_graphs")
+            self._kernels.self_test(self._rank.size, self._rank.index)
         self._weights = LoadedWeights()
         self._graphs: DecodeGraphs | None = None
         self._caches: list[LayerCache] = []
@@ -275,6 +278,9 @@ class OpsRunner(ModelRunner[_StepHandle]):
 
     def _install(self, weights: LoadedWeights) -> None:
         self._weights, decoder = weights, self._config.decoder
+        # A self-test that waited for the first call would count as that step's memory.
+        unused = {"apply_experts"} if weights.quantized else set()
+        self._kernels.self_test_ops({*decoder.needed_ops()} - unused)
         device = Device(
             self.ops,
             self._rank,

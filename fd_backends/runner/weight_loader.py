@@ -8,6 +8,7 @@ from collections.abc import Callable
 from typing import Final
 
 from fd_backends.contract import ConfigError, ModelSpec, Ops, QuantizedSource, Rank
+from fd_backends.kernels import WeightFacts, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import ModelConfig
@@ -22,6 +23,16 @@ logger = logging.getLogger(__name__)
 _LOAD_ADVICE: Final = (
     "free some memory, or use a smaller model, a 16-bit dtype, quantization or more devices"
 )
+
+
+def _quantized_ops(source: QuantizedSource) -> tuple[str, ...]:
+    """The ops that will be called with this weight."""
+    return {
+        "linear": ("quantized_logits" if source.name == "head" else "quantized_linear",),
+        "embedding": ("quantized_embed",),
+        "tied_embedding": ("quantized_embed", "quantized_logits"),
+        "experts": ("apply_quantized_experts",),
+    }[source.role]
 
 
 class WeightLoader:
@@ -78,12 +89,20 @@ class WeightLoader:
     ) -> LoadedWeights:
         """Load a checkpoint's weights. `advice` ends the error if they do not fit."""
         sources = self._describe(checkpoint, advice)
+        if self._rounding:  # Before any thread calls it.
+            kernels_of(self._ops).self_test_ops(["round_weights"])
         if skipped := checkpoint.skipped:
             kind = "multimodal or other" if self._config.family.towers else "multi-token-prediction"
             self._warn(
                 f"skipping {len(skipped)} {kind} weights, such as {skipped[0]}, "
                 "which decoding never uses"
             )
+        kernels_of(self._ops).self_test_weights(
+            (op, WeightFacts.of(source))
+            for source in sources
+            if isinstance(source, QuantizedSource)
+            for op in _quantized_ops(source)
+        )
         return load_weights(self._ops, sources, on_progress)
 
     def _describe(self, checkpoint: Checkpoint, advice: str) -> list[AnyWeightSource]:

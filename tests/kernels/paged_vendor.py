@@ -3,7 +3,7 @@
 import numpy as np
 
 from fd_backends.contract import Backend, Capabilities, Probe, hookimpl
-from fd_backends.kernels import Limits, kernel
+from fd_backends.kernels import Limits, LowerPrecision, kernel
 from fd_backends.ops import NumpyOps
 
 SIZES = {"block_sizes": (64,), "head_dims": (64, 128), "decode_only": True}
@@ -45,6 +45,14 @@ class IgnoresWindows(NumpyOps):
         return decode(qkv, cache, plan, options)
 
 
+class Halves(NumpyOps):
+    """Its product rounds to float16, and says so."""
+
+    @kernel("half_gemm", precision=LowerPrecision("it stores float16", like="float16"))
+    def linear(self, x, weight):
+        return super().linear(x, weight).astype(np.float16).astype(np.float32)
+
+
 class Vendor(Backend):
     def __init__(self, name, ops, block_sizes=(64,), features=()):
         self.name, self.block_sizes, self._ops = name, block_sizes, ops
@@ -68,4 +76,5 @@ def fd_backends_get_backends():
         Vendor("ignores-windows", IgnoresWindows),
         Vendor("forgot-block-sizes", Paged, block_sizes=()),
         Vendor("no-graphs", NumpyOps, features=["graphs"]),
+        Vendor("halves", Halves, block_sizes=()),
     ]

@@ -89,7 +89,14 @@ def test_the_command_line_leaves_the_block_size_to_the_backend(install, model):
     assert "made for blocks of 64" in fd_backends(*command, "--block-size=16").stderr
 
 
-@pytest.mark.parametrize("op", [op for op, entry in OPS.items() if entry.cases])
+@pytest.mark.parametrize(
+    "op",
+    [
+        op
+        for op, entry in OPS.items()
+        if entry.cases and not entry.collective and op != "round_weights"
+    ],
+)
 @pytest.mark.parametrize("wrong", [False, True])
 def test_each_op_has_a_self_test_that_tells_a_wrong_kernel(op, wrong):
     def spoil(result):
@@ -182,6 +189,22 @@ def test_the_whole_suite_runs_through_a_kernel_for_blocks_of_64(conform):
 def test_a_kernel_that_is_given_up_or_never_runs_fails_the_suite(conform, backend, cause):
     [check] = conform(backend, "ops.declared_kernels").checks
     assert check.outcome == "failed" and cause in check.failure.actual
+
+
+@CI
+def test_the_suite_runs_a_kernel_that_was_given_up_and_explains_it(conform):
+    report = conform("ignores-windows", "ops.declared_kernels", "ops.attention_window")
+    failed = {check.name: check.failure for check in report.checks if check.outcome == "failed"}
+    assert "sliding_window=4" in failed["ops.declared_kernels"].actual
+    assert "Run anyway" in (hint := failed.pop("ops.declared_kernels").hint) and "window" in hint
+    assert failed and all("window" in failure.hint for failure in failed.values())
+
+
+@CI
+def test_the_suite_honours_a_stated_precision_and_reports_it(conform):
+    report = conform("halves", "ops.declared_kernels", "ops.linear", "runner.pause")
+    assert_passed(report)
+    assert "precision: the error of float16, as it stores float16" in report.kernels[0].use_text()
 
 
 @FULL_SUITES

@@ -29,6 +29,7 @@ from fd_backends.contract import Ops, WeightSource
 from fd_backends.kernels import Limits, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.op_table import OPS, tensors_in
+from fd_backends.kernels.precision import LowerPrecision, loosest
 from fd_backends.kernels.routing import require_options
 from fd_backends.ops import NumpyOps
 
@@ -68,6 +69,8 @@ class Shadow:
         """The name of the last weight that an op took, which tells the layer."""
         self._has_weight = False
         """Whether the current call takes that weight itself."""
+        self._stated: list[LowerPrecision] = []
+        """The lower precisions of the kernels that ran in the current call."""
         self._last_results: dict[str, list[tuple[Any, NDArray[Any]]]] = {}
 
     def fuses(self, name: str) -> bool:
@@ -157,7 +160,10 @@ class Shadow:
             inputs: list[tuple[Any, NDArray[Any]]] = []
             self._has_weight = any(isinstance(arg, _Both) and arg.name for arg in args)
             actual_args, defined_args = self._split(args, inputs)
+            before = self._imprecise_kernels()
             result = getattr(self.ops, op)(*actual_args)
+            ran = (one for one in self._imprecise_kernels() if one not in before)
+            self._stated = [precision for _, precision, _ in ran]
             tensors = tensors_in(result)
             values = [self.host(tensor) for tensor in tensors]
             try:
@@ -171,6 +177,11 @@ class Shadow:
             return result
 
         return call
+
+    def _imprecise_kernels(self) -> list[tuple[str, LowerPrecision, int]]:
+        """Each kernel that states a lower precision, with how often it has run."""
+        kernels = kernels_of(self.ops).usage_so_far()
+        return [(one.name, one.precision, one.calls) for one in kernels if one.precision]
 
     def _check_unchanged(self, op: str, inputs: list[tuple[Any, NDArray[Any]]]) -> None:
         for what, tensors, hint in (
@@ -192,18 +203,19 @@ class Shadow:
         except Violation as violation:
             violation.hint = self._hint(op, values, args, violation.wrong)
             raise
-        rounds = self.dtype != "float32" and OPS[op].precision == "dtype"
+        dtype, factor = loosest(self.dtype, self._stated)
+        rounds = dtype != "float32" and OPS[op].precision == "dtype"
         if not rounds or values[0].size < _FEWEST_AVERAGED:
             return
-        least = error_of_one_rounding(self.dtype)
+        least = error_of_one_rounding(dtype)
         for number, (actual, expected) in enumerate(zip(values, defined, strict=True)):
             if (error := relative_error(actual, expected)) > 1.5 * least:
                 correct = expected
                 if not OPS[op].has_state:
-                    correct = _results(RoundedOps(self.dtype), op, args)[number]
-                correct = correct.astype(self.dtype).astype(np.float32)
+                    correct = _results(RoundedOps(dtype), op, args)[number]
+                correct = correct.astype(dtype).astype(np.float32)
                 yardstick = max(least, relative_error(correct, expected))
-                self.judge.near_correct(about, error, yardstick, OP_ERROR_FACTOR, self.dtype)
+                self.judge.near_correct(about, error, yardstick, factor * OP_ERROR_FACTOR, dtype)
 
     def _compare(
         self,
@@ -220,7 +232,8 @@ class Shadow:
             if (precision := OPS[op].precision) == "exact":
                 judge.equal(about, actual, expected)
                 continue
-            limit = TOLERANCES[self.dtype if precision == "dtype" else precision].op
+            dtype, factor = loosest(self.dtype if precision == "dtype" else precision, self._stated)
+            limit = factor * TOLERANCES[dtype].op
             if op == "apply_quantized_experts" and args[-1].format.int8_activations:
                 limit = max(limit, ROUNDED_OP)
             axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None

@@ -42,7 +42,7 @@ class Played:
         self._options = options
         # Only such a model has weights that 16 bits hold, so that all its errors are the backend's.
         exact_weights = model.recipe is not None and model.recipe.stored == "bfloat16"
-        self._measures_precision = subject.dtype != "float32" and exact_weights and not asked
+        self._measures_precision = subject.precision[0] != "float32" and exact_weights and not asked
         self._errors: list[NDArray[Any]] = []
         """[rows, top tokens, 2]: the backend's errors, and a correct implementation's."""
         self.results: list[StepResult] = []
@@ -71,13 +71,15 @@ class Played:
         driver.runner.close()
         self._check_precision()
         if not any(self._clear(p.seq, range(p.start, p.end)) for s in self._script for p in s):
-            pytest.skip(f"in {self._subject.dtype}, a near-tie may route every row otherwise")
+            pytest.skip(
+                f"in {self._subject.precision[0]}, a near-tie may route every row otherwise"
+            )
 
     def _clear(self, seq: Seq, positions: Sequence[int]) -> Sequence[int]:
         """Those of the positions that no near-tie in a router can reach."""
         if not self._model.has_experts:
             return positions
-        is_clear = self._model.routing(seq.tokens).clear_rows(self._subject.dtype)
+        is_clear = self._model.routing(seq.tokens).clear_rows(self._subject.precision[0])
         return [at for at in positions if is_clear[at]]
 
     def _check_routing(self, parts: Sequence[Part], routed: NDArray[Any]) -> None:
@@ -112,7 +114,9 @@ class Played:
         ids = span.targets[rows].tolist()
         oracle.check_scores(judge, about, scores, logits, ids, query, limit, row_numbers=rows)
         if self._measures_precision:
-            self._note_errors(scores, logits, self._logits(seq, positions, self._subject.dtype))
+            self._note_errors(
+                scores, logits, self._logits(seq, positions, self._subject.precision[0])
+            )
 
     def _check_draws(self, parts: Sequence[Part], result: StepResult) -> None:
         judge, limit = self._subject.judge, self._subject.limit(self._model)
@@ -143,7 +147,7 @@ class Played:
         about = "the step's greedy draws"
         oracle.check_scores(judge, about, scores, logits, drawn, query, limit, row_numbers=rows)
         if self._measures_precision:
-            correct = [self._logits(seq, [at], self._subject.dtype) for seq, at in places]
+            correct = [self._logits(seq, [at], self._subject.precision[0]) for seq, at in places]
             self._note_errors(scores, logits, np.concatenate(correct))
 
     def _note_errors(self, scores: Scores[NDArray[Any]], exact: Doubles, correct: Doubles) -> None:
@@ -155,11 +159,13 @@ class Played:
 
     def _check_precision(self) -> None:
         if sum(errors.size // 2 for errors in self._errors) >= _FEWEST_AVERAGED:
-            dtype = self._subject.dtype
+            dtype, factor = self._subject.precision
             own, correct = np.sqrt(np.square(np.concatenate(self._errors)).mean(axis=(0, 1)))
             yardstick = max(correct, error_of_one_rounding(dtype))
             about = "the top logprobs of all rows"
-            self._subject.judge.near_correct(about, own, yardstick, MODEL_ERROR_FACTOR, dtype)
+            self._subject.judge.near_correct(
+                about, own, yardstick, factor * MODEL_ERROR_FACTOR, dtype
+            )
 
     def rows(self, seq: Seq) -> dict[tuple[str, int], list[float]]:
         """Everything that was reported about each of a sequence's positions."""

@@ -33,6 +33,7 @@ from fd_backends.contract import (
     WeightSource,
     honours,
 )
+from fd_backends.kernels import WeightFacts
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, recurrent, sampling
 from fd_backends.ops.numpy.attention import attend_densely
@@ -52,6 +53,11 @@ class _Weight(NamedTuple):
 
     values: Floats
     bias: Floats | None
+
+    @property
+    def facts(self) -> WeightFacts:
+        """What a kernel's limits are compared with."""
+        return WeightFacts(shape=tuple(self.values.shape), biased=self.bias is not None)
 
 
 def _load(source: WeightSource) -> _Weight:

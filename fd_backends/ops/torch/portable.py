@@ -33,6 +33,7 @@ from fd_backends.contract import (
     WeightSource,
     honours,
 )
+from fd_backends.kernels import WeightFacts
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PackedWeight, pack
@@ -57,6 +58,11 @@ class _Weight(NamedTuple):
 
     values: Tensor
     bias: Tensor | None
+
+    @property
+    def facts(self) -> WeightFacts:
+        """What a kernel's limits are compared with."""
+        return WeightFacts(shape=tuple(self.values.shape), biased=self.bias is not None)
 
 
 def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> _Weight:

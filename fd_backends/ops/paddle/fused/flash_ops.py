@@ -226,7 +226,7 @@ class FlashPaddleOps(FusedPaddleOps):
 
     @cached_property
     def _paged_kernels(self) -> list[str]:
-        declared = {one.name for one in kernels_of(self).usage() if one.op == "attention"}
+        declared = {one.name for one in kernels_of(self).usage("attention")}
         return [*declared - {_DECODE, _PROMPTS, _CHUNKS}]
 
     # Quantized weights. Each kind of code has a kernel of its own, so that it is given up alone.

@@ -33,6 +33,7 @@ from fd_backends.contract import (
     WeightSource,
     honours,
 )
+from fd_backends.kernels import WeightFacts
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle.portable import experts, ranks
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
@@ -48,6 +49,11 @@ class _Weight(NamedTuple):
 
     values: Tensor
     bias: Tensor | None
+
+    @property
+    def facts(self) -> WeightFacts:
+        """What a kernel's limits are compared with."""
+        return WeightFacts(shape=tuple(self.values.shape), biased=self.bias is not None)
 
 
 def _activated(x: Tensor, function: str) -> Tensor:
