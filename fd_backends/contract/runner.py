@@ -15,6 +15,7 @@ from fd_backends.contract.quantization import QuantizationMode
 from fd_backends.contract.sampling import LogitEdits, SamplingPlan
 from fd_backends.contract.step import StepBatch, StepResult
 from fd_backends.contract.weights import WeightUpdate
+from fd_backends.errors import MissingOpsError
 
 _Handle = TypeVar("_Handle")
 
@@ -167,7 +168,9 @@ class ModelRunner(ABC, Generic[_Handle]):
 
         It follows each `allocate_cache`, but only if `ModelInfo.state_bytes` is not 0.
         """
-        raise NotImplementedError
+        raise MissingOpsError(
+            f"the model has recurrent layers, and {type(self).__name__} lacks allocate_states"
+        )
 
     def warm_up(self) -> None:
         """Compile or capture ahead of time. It may write any slot, and changes no later result."""

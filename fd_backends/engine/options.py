@@ -69,6 +69,9 @@ class EngineOptions:
         None, "Tokens per cache block; by default, the backend's own size, or else 16.", high=4096
     )
     num_blocks: int | None = _option(None, "Cache blocks; by default, from free memory.")
+    num_state_slots: int | None = _option(
+        None, "Slots for a model's recurrent state; by default, from free memory."
+    )
     gpu_memory_utilization: float | None = _option(
         None, "The share of the device's memory that this engine may take, with its weights."
     )

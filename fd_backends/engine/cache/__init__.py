@@ -1,1 +1,1 @@
-"""The KV cache on the host's side: which blocks each sequence holds, and which prefixes remain."""
+"""The cache on the host's side: each sequence's blocks and states, and the prefixes that remain."""

@@ -9,7 +9,7 @@ from fd_backends.engine.outputs.logprobs import BlockScores
 
 
 class BlockPool:
-    """Hands out cache blocks, and counts their holders. Each operation takes constant time.
+    """Hands out cache blocks or state slots, and counts their holders, all in constant time.
 
     A block that was never used costs nothing in host memory. So with `spare_blocks`, old prefixes
     are evicted before more than that many blocks beyond the greatest need so far are touched.

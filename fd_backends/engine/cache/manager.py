@@ -1,22 +1,23 @@
-"""`CacheManager`: the one owner of the cache's blocks."""
+"""`CacheManager`: the one owner of the cache's blocks and state slots."""
 
 from __future__ import annotations
 
 from array import array
 from collections.abc import Iterable
 
-from fd_backends.contract import ExpertLayers
-from fd_backends.engine.cache.allocation import Allocation
+from fd_backends.contract import ExpertLayers, StateSlots
+from fd_backends.engine.cache.allocation import Allocation, HeldStates
 from fd_backends.engine.cache.block_pool import BlockPool
 from fd_backends.engine.cache.prefix_cache import PrefixCache, PrefixHit
 from fd_backends.engine.cache.size import CacheSize
+from fd_backends.engine.cache.states import Run, StateCache
 from fd_backends.engine.outputs.routed_experts import CachedRoutes
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk
 
 
 class CacheManager:
-    """Gives sequences their blocks, and takes them back. It never decides who runs.
+    """Gives sequences their blocks and state slots, and takes them back. It never decides who runs.
 
     A sequence goes through `match` and `admit`, then `allocate` before and `commit` after each of
     its steps, with `roll_back` for rejected drafts, and at last `free`.
@@ -33,8 +34,11 @@ class CacheManager:
         max_rows: int,
         caches_prefixes: bool,
         experts: ExpertLayers | None = None,
+        has_states: bool = False,
+        drafter_has_states: bool = False,
     ) -> None:
         self.size = size
+        self._have_states = has_states, drafter_has_states
         self._caches_prefixes, self._experts = caches_prefixes, experts
         self._windowed = [(group, window) for group, window in enumerate(size.windows) if window]
         self._lookahead = max_rows + max((window for _, window in self._windowed), default=0)
@@ -48,12 +52,35 @@ class CacheManager:
         self.routes = self._experts and CachedRoutes(
             self._experts, size.num_blocks, size.block_size
         )
+        self.states, self.drafter_states = (
+            StateCache(size, takes_snapshots=self._caches_prefixes) if has_states else None
+            for has_states in self._have_states
+        )
 
     def match(self, sequence: Sequence) -> PrefixHit:
         """Find where a waiting sequence could start. It gets the prompt scores that are cached."""
-        if self.prefixes:
-            return self.prefixes.match(sequence)
-        return PrefixHit(0, 0, [[] for _ in self.size.windows])
+        if not self.prefixes:
+            return PrefixHit(0, 0, [[] for _ in self.size.windows])
+        hit = self.prefixes.match(sequence, sequence.length - 1)
+        if not self.states or sequence.is_answered(num_routed=hit.start):
+            return hit
+        reach = hit.start
+        while (start := self.states.latest(sequence, hit.start)) < hit.start:
+            hit = self.prefixes.match(sequence, start)  # An earlier window may be gone.
+        return hit._replace(reach=reach)
+
+    def waits(self, sequence: Sequence, hit: PrefixHit, coming: dict[bytes, Sequence]) -> bool:
+        """Whether a sequence should wait for a block or a snapshot that another is computing.
+
+        That other one is asked for a snapshot where the two prompts part.
+        """
+        if not (self.prefixes and self.prefixes.is_coming(sequence, hit, coming)):
+            return bool(self.states and self.states.is_coming(sequence, hit.start, hit.reach))
+        if self.states:
+            leader, end = self.prefixes.parting(sequence, coming)
+            assert leader.allocation.states
+            self.states.snapshot_near(leader, leader.allocation.states, end - 1)
+        return True
 
     def copy_routes(self, sequence: Sequence, hit: PrefixHit) -> None:
         """Give a sequence that asks for them the routed experts of the rows that it will skip."""
@@ -89,6 +116,12 @@ class CacheManager:
         borrowed = [block for blocks in hit.blocks for block in blocks]
         if sum(missing) + sum(not pool.is_held(block) for block in borrowed) > pool.num_free:
             return False
+        states = None
+        if self.states:
+            num_own = 2 if sequence.sampling.guide else 1  # After a late mask, a row runs again.
+            if (states := self.states.admit(sequence, hit.start, num_own)) is None:
+                return False
+            self.states.snapshot_near(sequence, states, hit.reach)
         self.copy_routes(sequence, hit)  # Before an allocation evicts what lies behind a window.
         for block in borrowed:
             pool.hold(block)
@@ -103,6 +136,7 @@ class CacheManager:
             num_written=hit.num_blocks * block_size,
             num_borrowed_blocks=hit.num_blocks,
             num_committed_blocks=hit.start // block_size,
+            states=states,
         )
         return True
 
@@ -121,6 +155,26 @@ class CacheManager:
                 table.append(pool.allocate())
             allocation.num_slots += size.block_size
         return end
+
+    def allocate_draft(self, sequence: Sequence, end: int) -> bool:
+        """Make room for drafted rows up to `end`, if there is any. Each keeps its own state."""
+        held = sequence.allocation.states
+        if self.states and held and not self.states.reserve(held, _num_states(sequence, end)):
+            return False
+        return self.allocate(sequence, end) == end
+
+    def place_states(self, chunks: list[Chunk]) -> StateSlots | None:
+        """Choose the state slots that a step reads and writes, if the model has any."""
+        if not self.states:
+            return None
+        runs = []
+        for chunk in chunks:
+            sequence, held, end = chunk.sequence, chunk.allocation.states, chunk.end
+            assert held
+            may_repeat = chunk.drafts or (chunk.samples and sequence.sampling.guide)
+            first_kept = end - 1 if may_repeat else end
+            runs.append(Run(sequence, held, chunk.start, end + len(chunk.drafts), first_kept))
+        return self.states.place(runs)
 
     def frees_after_step(self, sequence: Sequence) -> bool:
         """Whether the step in flight will move the sequence's window past blocks that it holds."""
@@ -146,8 +200,12 @@ class CacheManager:
                     return
                 # Without them it has met no NaN, so they were the cause.
                 self.prefixes.evict(sequence, range(sequence.num_nan_blocks))
+                if self.states:
+                    self.states.evict(sequence, sequence.num_nan_blocks * self.size.block_size)
                 sequence.num_nan_blocks = 0
             self.prefixes.publish(sequence, range(allocation.num_committed_blocks, full))
+            if self.states and allocation.states:
+                self.states.publish(sequence, allocation.states, end)
         allocation.num_committed_blocks = full
 
     def _slide(self, allocation: Allocation, end: int) -> None:
@@ -160,13 +218,21 @@ class CacheManager:
                 allocation.firsts[group] = first
 
     def roll_back(self, sequence: Sequence) -> None:
-        """Give back the blocks that only rejected drafts have needed."""
+        """Give back the blocks and states that only rejected drafts have needed."""
         allocation, needed = sequence.allocation, self.size.blocks_for(sequence.length)
         for table in allocation.tables:
             self.pool.release(table[needed:])
             del table[needed:]
         allocation.num_slots = min(allocation.num_slots, needed * self.size.block_size)
         allocation.num_drafter_computed = min(allocation.num_drafter_computed, sequence.length - 1)
+        for states, held in self._held_states(allocation):
+            states.roll_back(held, sequence.length - 1)
+
+    def _held_states(self, allocation: Allocation) -> list[tuple[StateCache, HeldStates]]:
+        if not (allocation.states or allocation.drafter_states):
+            return []
+        pairs = (self.states, allocation.states), (self.drafter_states, allocation.drafter_states)
+        return [(states, held) for states, held in pairs if states and held]
 
     def keep_written(self, sequence: Sequence) -> None:
         """Have the rows that were scheduled so far write nothing if they run again."""
@@ -174,12 +240,15 @@ class CacheManager:
         allocation.num_written = max(allocation.num_written, sequence.num_computed)
 
     def free(self, sequence: Sequence) -> None:
-        """Take back all blocks of a sequence. Those that hold a prefix stay cached until needed."""
+        """Take back all that a sequence holds. Its prefixes stay cached until room is needed."""
         allocation = sequence.allocation
         for blocks in allocation.held():
             self.pool.release(blocks)
         allocation.tables = [array("i") for _ in allocation.tables]
         allocation.num_slots = 0
+        for states, held in self._held_states(allocation):
+            states.free(held)
+        allocation.states = allocation.drafter_states = None
 
     def handle_nan(self, sequence: Sequence) -> bool:
         """Uncache what a sequence with NaN logits wrote. Return whether it deserves another try.
@@ -191,6 +260,8 @@ class CacheManager:
             return False
         self.prefixes.withdraw(sequence)
         allocation = sequence.allocation
+        for states, held in self._held_states(allocation):
+            states.withdraw(held)
         sequence.num_nan_blocks, allocation.num_borrowed_blocks = allocation.num_borrowed_blocks, 0
         return sequence.num_nan_blocks > 0
 
@@ -210,12 +281,53 @@ class CacheManager:
         allocation.num_drafter_computed = done
         return done
 
+    def start_for_drafter(self, sequence: Sequence, last: int) -> int:
+        """The latest position, up to `last`, from which a draft model can go on."""
+        if not self.drafter_states:
+            return last
+        if held := sequence.allocation.drafter_states:
+            return max((at for at in held.at if at <= last), default=0)
+        return self.drafter_states.latest(sequence, min(last, sequence.length - 1))
+
+    def allocate_for_drafter(self, sequence: Sequence, start: int, end: int) -> bool:
+        """Give a draft model the state slots for some rows, if it needs any. False if it cannot.
+
+        It keeps a state for each position that verification may send it back to.
+        """
+        allocation, states = sequence.allocation, self.drafter_states
+        if not states:
+            return True
+        if not allocation.drafter_states:
+            if start != self.start_for_drafter(sequence, start):  # The snapshot was just evicted.
+                return False
+            allocation.drafter_states = states.admit(sequence, start, 1)
+        held = allocation.drafter_states
+        return held is not None and states.reserve(held, _num_states(sequence, end))
+
+    def place_drafter_states(self, parts: Iterable[tuple[Sequence, int, int]]) -> StateSlots | None:
+        """As `place_states`, for a draft model's sequences with their starts and ends."""
+        if not self.drafter_states:
+            return None
+        runs = []
+        for sequence, start, end in parts:
+            held = sequence.allocation.drafter_states
+            assert held
+            runs.append(Run(sequence, held, start, end, min(end, sequence.length - 1)))
+        return self.drafter_states.place(runs)
+
     def commit_for_drafter(self, sequence: Sequence, end: int) -> None:
         """Note that a draft model has computed up to `end`, and let others share what is full."""
         allocation, filled = sequence.allocation, self.pool.filled_by_drafter
         allocation.num_drafter_computed = end
         full = min(end, sequence.length) // self.size.block_size
+        if self.drafter_states and (held := allocation.drafter_states):
+            self.drafter_states.publish(sequence, held, full * self.size.block_size)
         for index in reversed(range(allocation.firsts[0], full)):
             if (block := allocation.tables[0][index]) in filled:
                 break
             filled.add(block)
+
+
+def _num_states(sequence: Sequence, end: int) -> int:
+    """With drafts up to `end`, a sequence keeps each state from that before its last token on."""
+    return max(1, end - (sequence.length - 1) + 1)

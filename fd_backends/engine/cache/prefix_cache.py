@@ -19,6 +19,8 @@ class PrefixHit(NamedTuple):
     """The length of the prefix in blocks. Rows in it run without writing to the cache."""
     blocks: list[list[int]]
     """For each cache group, as many of the prefix's last blocks as its window needs."""
+    reach: int = 0
+    """With recurrent state, where it would start if it had a snapshot for every position."""
 
 
 class PrefixCache:
@@ -44,20 +46,20 @@ class PrefixCache:
             blocks.append(block)
         return blocks
 
-    def match(self, sequence: Sequence) -> PrefixHit:
+    def match(self, sequence: Sequence, last_row: int) -> PrefixHit:
         """Find the longest prefix for which every cache group has the blocks that it needs.
 
-        Cached scores are copied into the sequence. Rows whose scores are missing run again, as does
-        the row that draws.
+        Cached scores are copied into the sequence. Rows whose scores are missing run again, as do
+        those from `last_row` on.
         """
         size, windows = self._size, self._cache_size.windows
         count = 0 if sequence.num_nan_blocks else sequence.length // size
-        leading, last_row = self.run_of_blocks(sequence, range(count)), sequence.length - 1
+        leading = self.run_of_blocks(sequence, range(count))
         if (scores := sequence.prompt_scores) and not scores.complete:
             for index, block in enumerate(leading):
                 if (cached := self._pool.scores(block)) and cached.query.answers(scores.query):
                     scores.write(index * size, cached.scores)
-            last_row = last_row if scores.complete else scores.filled - 1
+            last_row = last_row if scores.complete else min(last_row, scores.filled - 1)
         if windows == (None,):
             return PrefixHit(min(len(leading) * size, last_row), len(leading), [leading])
         count = min(count, last_row // size + 1)  # Blocks far ahead of a window might not fit.
@@ -110,6 +112,12 @@ class PrefixCache:
             and leader.prompt_scores.cacheable
             and leader.prompt_scores.query.answers(scores.query)
         )
+
+    def parting(self, sequence: Sequence, coming: dict[bytes, Sequence]) -> tuple[Sequence, int]:
+        """The sequence that will add the last of this one's coming blocks, and that block's end."""
+        indices = reversed(range(sequence.length // self._size))
+        last = next(at for at in indices if sequence.prefix_hash(at, self._size) in coming)
+        return coming[sequence.prefix_hash(last, self._size)], (last + 1) * self._size
 
     def publish(self, sequence: Sequence, indices: range) -> None:
         """Offer some of a sequence's full blocks, and their prompt scores, to later sequences."""

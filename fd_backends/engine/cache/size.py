@@ -22,6 +22,10 @@ class CacheSize:
     """No one sequence may take these, so that a small request fits beside the longest legal one."""
     spare_blocks: int | None = None
     """In host memory, how many blocks unused prefixes may touch beyond the greatest need so far."""
+    num_states: int = 0
+    """The slots for recurrent state, in each runner whose model has one."""
+    spare_states: int | None = None
+    """As `spare_blocks`, for snapshots."""
 
     @property
     def max_blocks_per_sequence(self) -> int:

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from fd_backends.contract import BatchLayout, CarriedTokens, Ints, ScoreSpan, StepBatch
+from fd_backends.contract import BatchLayout, CarriedTokens, Ints, ScoreSpan, StateSlots, StepBatch
 from fd_backends.engine.scheduling.step import Chunk
 from fd_backends.sampling.plan import make_query
 
@@ -61,7 +61,9 @@ def lay_out(
     )
 
 
-def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: int) -> StepBatch:
+def build_batch(
+    chunks: list[Chunk], scored: list[tuple[int, int]], block_size: int, states: StateSlots | None
+) -> StepBatch:
     """Lay the chunks out as one flat batch, column by column, with no Python call for each row."""
     sequences = [chunk.sequence for chunk in chunks]
     firsts, ends = ints([c.start for c in chunks]), ints([c.end for c in chunks])
@@ -91,6 +93,7 @@ def build_batch(chunks: list[Chunk], scored: list[tuple[int, int]], block_size: 
         token_ids=tokens,
         layout=layout,
         other_layouts=tuple(other_layouts),
+        states=states,
         sample_rows=sample_rows,
         score_spans=tuple(_span(chunks[n], first, starts.item(n)) for n, first in scored),
         carried=CarriedTokens(rows=last_rows[carries], sources=sources) if len(sources) else None,

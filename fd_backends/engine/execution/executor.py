@@ -136,7 +136,8 @@ class Executor:
     ) -> _StepInFlight:
         scored = scored_chunks(chunks)
         assert self._options.block_size
-        batch = build_batch(chunks, scored, self._options.block_size)
+        states = self._scheduler.cache.place_states(chunks)
+        batch = build_batch(chunks, scored, self._options.block_size, states)
         step = _StepInFlight(
             chunks,
             [chunk.sequence for chunk in chunks if chunk.samples],

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from typing import Any, Final
 
@@ -16,7 +17,9 @@ from fd_backends.contract import (
     RunnerLimits,
     UnsupportedError,
 )
+from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.cache.size import CacheSize
+from fd_backends.engine.lifecycle.state_sizing import StateNeeds
 from fd_backends.engine.options import EngineOptions
 
 logger = logging.getLogger(__name__)
@@ -27,6 +30,7 @@ _HOST_SHARE: Final = 0.5
 _EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
 _PREFIX_SHARE: Final = 0.125  # Of a cache in host memory, for prefixes that nothing is using.
 _CACHED_CONTEXTS: Final = 64  # Even if few sequences run at once, this many chats may take turns.
+_MIN_SPARE_STATES: Final = 4  # Even if a slot is larger than that share, two chats keep theirs.
 _MAX_SLOTS: Final = 2**31 - 1
 _MAX_CACHE_GROUPS: Final = 8  # Each costs the host a block table and an attention plan per step.
 
@@ -43,11 +47,13 @@ def max_cache_groups(limits: RunnerLimits, *, has_draft_model: bool) -> int:
 def size_cache(
     models: list[tuple[ModelRunner[Any], ModelInfo]], options: EngineOptions, limits: RunnerLimits
 ) -> CacheSize:
-    """The main model comes first. A draft model has a block of its own for each of its blocks."""
+    """The main model comes first. A draft model has its own copy of each block and state slot."""
     assert options.block_size and options.max_num_batched_tokens
     windows = _windows([info for _, info in models])
     groups = len(windows)
-    num_blocks, spare = _count_blocks(models, groups, options, limits)
+    budget = _Budget(models, groups, options)
+    num_states, spare_states = budget.count_states()
+    num_blocks, spare = budget.count_blocks(limits, num_states * budget.state_bytes)
     # A cache whose size the user has set may be filled, since it may be sized for one request.
     reserved = 0
     if not (options.num_blocks or options.kv_cache_memory_bytes):
@@ -58,7 +64,38 @@ def size_cache(
         windows=windows,
         reserved_blocks=groups * reserved,
         spare_blocks=spare and groups * spare,
+        num_states=num_states,
+        spare_states=spare_states,
     )
+
+
+def with_cache_size(
+    options: EngineOptions, size: CacheSize, *, asked_seqs: int | None
+) -> EngineOptions:
+    """The options with the cache's size filled in, and with no more sequences than have states."""
+    options = dataclasses.replace(options, num_blocks=size.num_blocks // len(size.windows))
+    if not size.num_states:
+        return options
+    sequences = StateNeeds(options).max_sequences(size.num_states)
+    if sequences != options.max_num_seqs:
+        logger.log(
+            logging.WARNING if asked_seqs else logging.INFO,
+            "max_num_seqs is %d and not %d, since there are only %d slots for recurrent state",
+            *(sequences, options.max_num_seqs, size.num_states),
+        )
+    return dataclasses.replace(options, num_state_slots=size.num_states, max_num_seqs=sequences)
+
+
+def allocate_cache(
+    cache: CacheManager, main: ModelRunner[Any], draft: ModelRunner[Any] | None
+) -> None:
+    """Give the runners the blocks and state slots that the manager hands out, and warm them up."""
+    for runner, states in (main, cache.states), (draft, cache.drafter_states):
+        if runner:
+            runner.allocate_cache(cache.size.num_blocks)
+            if states:
+                runner.allocate_states(cache.size.num_states)
+            runner.warm_up()
 
 
 def describe_cache(size: CacheSize, infos: list[ModelInfo]) -> str:
@@ -66,6 +103,9 @@ def describe_cache(size: CacheSize, infos: list[ModelInfo]) -> str:
     tokens = size.num_blocks // len(size.windows) * size.block_size
     num_bytes = size.num_blocks * sum(info.block_bytes for info in infos)
     text = f"a cache of {tokens:,} tokens ({decimal(num_bytes)})"
+    if size.num_states:
+        state_bytes = size.num_states * sum(info.state_bytes for info in infos)
+        text = f"{size.num_states:,} slots of recurrent state ({decimal(state_bytes)}) and {text}"
     if not any(size.windows):
         return text
     longest = min(infos[0].max_model_len, size.max_positions(infos[0].max_model_len) + 1)
@@ -82,39 +122,71 @@ def _windows(infos: list[ModelInfo]) -> tuple[int | None, ...]:
     return tuple(main)
 
 
-def _count_blocks(
-    models: list[tuple[ModelRunner[Any], ModelInfo]],
-    groups: int,
-    options: EngineOptions,
-    limits: RunnerLimits,
-) -> tuple[int, int | None]:
-    """The cache's blocks and its spare blocks, in the unit of the option: over all layers."""
-    assert options.block_size and options.max_num_seqs
-    memories = [runner.free_memory() for runner, _ in models]
-    free = min(memories, key=lambda one: one.num_bytes)
-    block_bytes = groups * sum(info.block_bytes for _, info in models)
-    max_blocks = (limits.max_cache_slots or _MAX_SLOTS) // (groups * options.block_size)
-    if num_blocks := _asked_blocks(options, block_bytes):
-        if num_blocks > (fitting := free.num_bytes // block_bytes):
-            option = "num_blocks" if options.num_blocks else "kv_cache_memory_bytes"
+class _Budget:
+    """Divides one amount of memory between state slots and blocks, which span all layers here."""
+
+    def __init__(
+        self, models: list[tuple[ModelRunner[Any], ModelInfo]], groups: int, options: EngineOptions
+    ) -> None:
+        assert options.block_size and options.max_num_seqs
+        self._options, self._block_size, self._groups = options, options.block_size, groups
+        memories = [runner.free_memory() for runner, _ in models]
+        self._free = free = min(memories, key=lambda one: one.num_bytes)
+        self.block_bytes = groups * sum(info.block_bytes for _, info in models)
+        self.state_bytes = sum(info.state_bytes for _, info in models)
+        self._context = -(-models[0][1].max_model_len // options.block_size)
+        cached = _CACHED_CONTEXTS if options.enable_prefix_caching else 0
+        self._all_contexts = self._context * max(options.max_num_seqs, cached)
+        # As in vLLM, a number of blocks overrides a size, and either overrides the utilization.
+        if options.num_blocks:
+            self._room = free.num_bytes
+        elif options.kv_cache_memory_bytes:
+            self._room = options.kv_cache_memory_bytes * options.tensor_parallel_size
+        else:
+            self._room = _room_for_cache(free, [one.used_bytes for one in memories], options)
+
+    def count_states(self) -> tuple[int, int | None]:
+        """The state slots and the spare ones. They leave the blocks a quarter, or up to half."""
+        options, room, on_host = self._options, self._room, self._free.shared_with_host
+        if options.num_blocks:
+            limit = room - options.num_blocks * self.block_bytes
+            share = room = int(limit * (_HOST_SHARE if on_host else _DEVICE_SHARE))
+        else:
+            for_blocks = min(room // 2, max(room // 4, self._context * self.block_bytes))
+            share = room - min(for_blocks, self._all_contexts * self.block_bytes)
+            limit = room - self.block_bytes
+        count = StateNeeds(options).count(self.state_bytes, share, limit)
+        if not (count and on_host) or options.num_state_slots or options.kv_cache_memory_bytes:
+            return count, None
+        return count, max(_MIN_SPARE_STATES, int(room * _PREFIX_SHARE) // self.state_bytes)
+
+    def count_blocks(self, limits: RunnerLimits, taken: int) -> tuple[int, int | None]:
+        """The blocks and the spare ones, once states have taken so many bytes."""
+        options, block_bytes, room = self._options, self.block_bytes, self._room - taken
+        max_blocks = (limits.max_cache_slots or _MAX_SLOTS) // (self._groups * self._block_size)
+        if options.num_blocks or options.kv_cache_memory_bytes:
+            if not (num_blocks := options.num_blocks or room // block_bytes):
+                size = options.kv_cache_memory_bytes
+                raise ConfigError(
+                    f"kv_cache_memory_bytes={size}, but one block takes {block_bytes:,}"
+                )
+            if num_blocks > (fitting := max(0, self._free.num_bytes - taken) // block_bytes):
+                option = "num_blocks" if options.num_blocks else "kv_cache_memory_bytes"
+                raise ConfigError(
+                    f"{option}={getattr(options, option)}, but only {fitting} blocks of "
+                    f"{block_bytes:,} bytes ({options.block_size} tokens) fit in free memory"
+                )
+            return min(num_blocks, max_blocks), None
+        if options.emulate:
+            max_blocks = min(max_blocks, _EMULATED_SLOTS // self._block_size)
+        if (num_blocks := min(room // block_bytes, max_blocks)) == 0:
             raise ConfigError(
-                f"{option}={getattr(options, option)}, but only {fitting} blocks of "
-                f"{block_bytes:,} bytes ({options.block_size} tokens) fit in free memory"
+                f"the model leaves {room:,} bytes, too few for a cache; lower "
+                "max_num_batched_tokens or max_num_seqs, or raise gpu_memory_utilization"
             )
-        return min(num_blocks, max_blocks), None
-    room = _room_for_cache(free, [one.used_bytes for one in memories], options)
-    if options.emulate:
-        max_blocks = min(max_blocks, _EMULATED_SLOTS // options.block_size)
-    if (num_blocks := min(room // block_bytes, max_blocks)) == 0:
-        raise ConfigError(
-            f"the model leaves {room:,} bytes, too few for a cache; lower max_num_batched_tokens "
-            "or max_num_seqs, or raise gpu_memory_utilization"
-        )
-    if not free.shared_with_host:
-        return num_blocks, None
-    spare = int(room * _PREFIX_SHARE) // block_bytes
-    contexts = max(options.max_num_seqs, _CACHED_CONTEXTS if options.enable_prefix_caching else 0)
-    return min(num_blocks, contexts * -(-models[0][1].max_model_len // options.block_size)), spare
+        if not self._free.shared_with_host:
+            return num_blocks, None
+        return min(num_blocks, self._all_contexts), int(room * _PREFIX_SHARE) // block_bytes
 
 
 def _room_for_cache(free: FreeMemory, used: list[int | None], options: EngineOptions) -> int:
@@ -137,12 +209,3 @@ def _room_for_cache(free: FreeMemory, used: list[int | None], options: EngineOpt
         )
         return usual
     return room
-
-
-def _asked_blocks(options: EngineOptions, block_bytes: int) -> int | None:
-    """As in vLLM, a number of blocks overrides a size, and either overrides the utilization."""
-    if options.num_blocks or not (size := options.kv_cache_memory_bytes):
-        return options.num_blocks
-    if not (num_blocks := size * options.tensor_parallel_size // block_bytes):
-        raise ConfigError(f"kv_cache_memory_bytes={size}, but one block takes {block_bytes:,}")
-    return num_blocks

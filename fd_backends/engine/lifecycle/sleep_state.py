@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator
 from typing import Final, Literal
 
 from fd_backends.contract import Feature, WeightUpdate
+from fd_backends.engine.lifecycle.cache_sizing import allocate_cache
 from fd_backends.engine.lifecycle.startup import Started
 from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.plugins.selection import require_feature
@@ -107,9 +108,7 @@ class SleepState:
             self._draft_is_on_host = False
         if self._weights == "device" and not (self._has_cache or self._asleep):
             try:
-                for runner in self._runners:
-                    runner.allocate_cache(self._started.cache.size.num_blocks)
-                    runner.warm_up()
+                allocate_cache(self._started.cache, self._runner, self._draft)
             except Exception:
                 for runner in self._runners:
                     runner.release_cache()  # Or the next try would need room for two.

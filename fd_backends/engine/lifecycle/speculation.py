@@ -125,6 +125,7 @@ def start_speculator(
         block_size=options.block_size,
         num_blocks=options.num_blocks,
         num_cache_groups=len(cache.size.windows),
+        num_states=cache.size.num_states if cache.states else 0,
         max_rows=min(sampled_rows, max_rows),
         rows_per_sequence=min(config.num_speculative_tokens + 1, options.max_model_len),
     )
@@ -140,7 +141,10 @@ def start_speculator(
             vocab_limit=table.size,
         )
         if config.adaptive:
-            own = dataclasses.replace(trials, runner=draft.runner, rows_per_sequence=1)
+            states = cache.size.num_states if cache.drafter_states else 0
+            own = dataclasses.replace(
+                trials, runner=draft.runner, rows_per_sequence=1, num_states=states
+            )
             drafter_costs = own.measure()
     return Speculator(
         config,

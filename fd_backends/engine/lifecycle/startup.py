@@ -27,7 +27,13 @@ from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.inputs.model_defaults import read_defaults
 from fd_backends.engine.inputs.processor import InputProcessor
 from fd_backends.engine.lifecycle import runner_limits
-from fd_backends.engine.lifecycle.cache_sizing import describe_cache, max_cache_groups, size_cache
+from fd_backends.engine.lifecycle.cache_sizing import (
+    allocate_cache,
+    describe_cache,
+    max_cache_groups,
+    size_cache,
+    with_cache_size,
+)
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.engine.lifecycle.side_files import chosen_tokenizer, load_weights
 from fd_backends.engine.lifecycle.speculation import DraftModel, max_sampled_rows, start_speculator
@@ -83,7 +89,7 @@ def start(
         logger.warning("%s", failure)
     backend, found = choose_backend(plugins, options.backend, emulate=options.emulate)
     _check_dtype(options.dtype, backend, plugins)
-    options = _fit_to_backend(options, backend, found)
+    asked_seqs, options = options.max_num_seqs, _fit_to_backend(options, backend, found)
     assert options.max_num_batched_tokens
     max_rows, limits = options.max_num_batched_tokens, backend.capabilities.limits
     files = ModelFiles(model, options.revision)
@@ -133,6 +139,8 @@ def start(
             max_rows=max_rows,
             caches_prefixes=options.enable_prefix_caching,
             experts=info.experts,
+            has_states=info.state_bytes > 0,
+            drafter_has_states=draft is not None and draft.info.state_bytes > 0,
         )
         inputs = InputProcessor(
             options=options,
@@ -145,14 +153,9 @@ def start(
             cache_slots=size.max_positions(info.max_model_len),
             experts=info.experts,
         )
-        for loaded_runner, _ in models:
-            loaded_runner.allocate_cache(size.num_blocks)
-            loaded_runner.warm_up()
-        options = dataclasses.replace(
-            options,
-            max_model_len=info.max_model_len,
-            num_blocks=size.num_blocks // len(size.windows),
-        )
+        allocate_cache(cache, runner, draft.runner if draft else None)
+        options = dataclasses.replace(options, max_model_len=info.max_model_len)
+        options = with_cache_size(options, size, asked_seqs=asked_seqs)
         speculator = None
         if speculation:
             table = inputs.tokenizer.table

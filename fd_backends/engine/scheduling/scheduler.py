@@ -153,7 +153,7 @@ class Scheduler:
                 sequence.num_cached_tokens = hit.start
                 self.cache.copy_routes(sequence, hit)
                 answered.append(sequence)  # The prefix cache has given it all that it asks for.
-            elif prefixes and prefixes.is_coming(sequence, hit, coming):
+            elif self.cache.waits(sequence, hit, coming):
                 # It keeps its place. If it lacks only scores, the other samples may go on.
                 if not sequence.prompt_scores:
                     following.add(sequence.request_id)

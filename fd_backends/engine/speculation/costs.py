@@ -16,13 +16,14 @@ from typing import Any, Final
 
 import numpy as np
 
-from fd_backends.contract import ModelRunner, StepBatch
+from fd_backends.contract import ModelRunner, StateSlots, StepBatch
 from fd_backends.engine.execution.batching import ints, lay_out
 from fd_backends.sampling.plan import build_plan
 
 _STEEP: Final = 2.5  # Once a step takes this many times the quickest, it grows with its rows.
 _MAX_PASSES: Final = 5
 _MEASURING_SECONDS: Final = 2.0  # After two passes, it goes on only for this long.
+_MAX_STATES: Final = 32  # Each trial row writes a state, and so touches that much host memory.
 _HOST_SECONDS_PER_ROW: Final = 5e-5  # About what Python spends on guessing and planning a draft.
 
 
@@ -84,6 +85,7 @@ class TrialSteps:
     block_size: int
     num_blocks: int
     num_cache_groups: int
+    num_states: int
     max_rows: int
     rows_per_sequence: int
 
@@ -92,6 +94,8 @@ class TrialSteps:
         deadline, best = time.monotonic() + _MEASURING_SECONDS, dict[int, float]()
         per_sequence = min(self.rows_per_sequence, self.num_blocks * self.block_size)
         fitting = self.num_blocks // -(-per_sequence // self.block_size) * per_sequence
+        if self.num_states:
+            fitting = min(fitting, self.num_states, _MAX_STATES)
         for number in range(_MAX_PASSES):
             if number >= 2 and time.monotonic() > deadline:
                 break
@@ -108,12 +112,14 @@ class TrialSteps:
         each, zeros = -(-per_sequence // self.block_size), np.zeros_like(lengths)
         tables = [array("i", range(n * each, (n + 1) * each)) for n in range(len(lengths))]
         layout = lay_out(zeros, lengths, zeros, tables, self.block_size)
+        every_row = np.arange(rows, dtype=np.int32)
         batch = StepBatch(
             # Distinct tokens go to distinct experts, as real ones do.
             token_ids=ints((row + 1) * 7919 % self.vocab_limit for row in range(rows)),
             layout=layout,
             other_layouts=(layout,) * (self.num_cache_groups - 1),
-            sample_rows=np.arange(rows, dtype=np.int32),
+            states=StateSlots(read=zeros - 1, write=every_row) if self.num_states else None,
+            sample_rows=every_row,
         )
         runner, started = self.runner, time.perf_counter()
         handle = runner.forward(batch)

@@ -69,7 +69,8 @@ class ModelDrafter(Drafter):
         self._max_sampled_rows = max_sampled_rows
 
     def backlog(self, sequence: Sequence) -> int:
-        return max(0, sequence.length - 1 - self._cache.match_for_drafter(sequence))
+        last = min(self._cache.match_for_drafter(sequence), sequence.length - 1)
+        return sequence.length - 1 - self._cache.start_for_drafter(sequence, last)
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         parts = self._schedule(drafts)
@@ -81,7 +82,9 @@ class ModelDrafter(Drafter):
     def _schedule(self, drafts: list[Draft]) -> list[_Part]:
         """Give the step's rows to the drafts that lack fewest. A long prompt takes several."""
         wanted = [
-            _Part(draft, min(done, end - 1), end, done)
+            _Part(
+                draft, self._cache.start_for_drafter(draft.sequence, min(done, end - 1)), end, done
+            )
             for draft in drafts
             if (end := draft.sequence.length + len(draft.tokens)) <= self._info.max_model_len
             for done in [self._cache.match_for_drafter(draft.sequence)]
@@ -93,7 +96,11 @@ class ModelDrafter(Drafter):
             if (first := allocation.firsts[0]) and end < (first + 1) * size:
                 continue  # The block that stands in for those behind the window must be full.
             blocks = allocation.tables[0][part.num_written // size : -(-end // size)]
-            if budget and written.isdisjoint(blocks):  # A step has one writer for a shared block.
+            if (
+                budget
+                and written.isdisjoint(blocks)  # A step has one writer for a shared block.
+                and self._cache.allocate_for_drafter(part.draft.sequence, part.start, end)
+            ):
                 parts.append(part._replace(end=end))
                 budget -= end - part.start
                 written.update(blocks)
@@ -141,7 +148,8 @@ class ModelDrafter(Drafter):
             sample_rows = layout.query_starts[1:][[part.guesses for part in parts]] - 1
         ids = ints(tokens)
         ids[ids >= self._info.vocab_size] = 0  # A prompt may use the main model's padding ids.
-        return StepBatch(token_ids=ids, layout=layout, sample_rows=sample_rows)
+        states = self._cache.place_drafter_states((p.draft.sequence, p.start, p.end) for p in parts)
+        return StepBatch(token_ids=ids, layout=layout, states=states, sample_rows=sample_rows)
 
     def _plan(self, handle: Any, guessing: dict[int, Draft], num_rows: int) -> SamplingPlan:
         states: list[SamplingState | None] = [None] * num_rows

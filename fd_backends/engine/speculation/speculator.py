@@ -92,7 +92,7 @@ class Speculator:
                 if (
                     payoff.gain(chance) > 0
                     and (state := draft.states[-1].after_draft(token))
-                    and cache.allocate(draft.sequence, end) == end  # A draft preempts nobody.
+                    and cache.allocate_draft(draft.sequence, end)  # A draft preempts nobody.
                 ):
                     draft.tokens.append(token)
                     draft.states.append(state)
