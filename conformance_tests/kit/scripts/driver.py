@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.scripts import plans
 from conformance_tests.kit.scripts.script import Blocks, Part, Script, blocks_needed, ints
+from conformance_tests.kit.scripts.state_slots import StateBook, slots_needed
 from conformance_tests.kit.subject import Subject
 from fd_backends.contract import (
     ModelRunner,
@@ -40,7 +41,7 @@ def _dealt(asked: dict[str, Any], first: int, rows: int) -> dict[str, Any]:
 
 
 class Driver:
-    """A loaded runner, and the cache blocks of the sequences that it is given."""
+    """A loaded runner, and the cache blocks and state slots of the sequences that it is given."""
 
     def __init__(
         self,
@@ -83,6 +84,10 @@ class Driver:
         )
         self.runner.free_memory()  # As the engine does.
         self.runner.allocate_cache(num_blocks)
+        self._states = None
+        if self.info.state_bytes:
+            self.runner.allocate_states(num_slots := slots_needed(script))
+            self._states = StateBook(script, num_slots)
         if warm_up:
             self.runner.warm_up()
         self._blocks = Blocks(block_size, num_blocks, script, self.info.max_model_len)
@@ -100,6 +105,7 @@ class Driver:
                 [token for part in parts for token in part.seq.tokens[part.start : part.end]]
             ),
             layout=layout,
+            states=self._states.slots(parts) if self._states else None,
             sample_rows=ints(
                 [
                     row

@@ -16,6 +16,7 @@ from tests.conformance.planted import (  # noqa: F401
     sampling_faults,
     size_faults,
     speculation_faults,
+    state_faults,
 )
 from tests.conformance.planted.registry import PLANTED
 

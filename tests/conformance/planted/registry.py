@@ -29,6 +29,9 @@ class WholeGraph(ModelRunner):
     def allocate_cache(self, num_blocks):
         self._inner.allocate_cache(num_blocks)
 
+    def allocate_states(self, num_slots):
+        self._inner.allocate_states(num_slots)
+
     def forward(self, batch):
         return self._inner.forward(batch)
 
