@@ -41,7 +41,8 @@ endif()
 nanobind_add_module(_fd_backends_cpu NOMINSIZE
   ${native}/module.cpp ${native}/device.cpp ${native}/stream.cpp
   ${native}/layer_ops.cpp ${native}/attention_ops.cpp ${native}/expert_ops.cpp
-  ${native}/general_ops.cpp ${native}/quantized_ops.cpp ${native}/sampling_ops.cpp)
+  ${native}/general_ops.cpp ${native}/quantized_ops.cpp ${native}/recurrent_ops.cpp
+  ${native}/sampling_ops.cpp)
 target_compile_options(_fd_backends_cpu PRIVATE ${flags})
 target_link_libraries(_fd_backends_cpu PRIVATE Threads::Threads)
 

@@ -6,6 +6,7 @@ Each call only queues work. The caller's thread joins the workers when it waits 
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +19,11 @@ from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     Download,
     DrawSettings,
     FreeMemory,
+    Ints,
     LayerCache,
     LogitEdits,
     LogprobQuery,
@@ -33,6 +36,8 @@ from fd_backends.contract import (
     RouterOptions,
     ScaleSearch,
     Scores,
+    States,
+    StateSlots,
     Tensor,
     Weight,
     WeightSource,
@@ -232,6 +237,29 @@ class CpuOps(Ops):
 
     def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
         return self._device.linear_per_head(x, weight)
+
+    def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> States:
+        return self._device.new_states(num_slots, math.prod(shape))
+
+    def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
+        return self._device.plan_states(query_starts, slots.read, slots.write)
+
+    def causal_conv(self, x: Tensor, weight: Weight, states: States, plan: Any) -> Tensor:
+        return self._device.causal_conv(x, weight, states, plan)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: States, plan: Any, options: DeltaRuleOptions
+    ) -> Tensor:
+        sizes = options.num_key_heads, options.key_dim, options.value_dim
+        return self._device.gated_delta_rule(
+            qkv, gates, states, plan, *sizes, options.a_log, options.dt_bias, options.eps
+        )
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Weight, options: NormOptions
+    ) -> Tensor:
+        size, eps, offset = options.group_size, options.eps, options.offset
+        return self._device.gated_rms_norm(x, gate, weight, size, eps, offset)
 
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         (rows, inputs), size, search = values.shape, format.group_size, ScaleSearch.of(format)

@@ -7,6 +7,7 @@ import functools
 import itertools
 import logging
 import os
+from collections.abc import Callable
 from typing import Any
 
 import _fd_backends_cpu as native
@@ -20,6 +21,7 @@ from fd_backends.contract import (
     BackendUnavailableError,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     DrawSettings,
     LogitEdits,
     LogprobQuery,
@@ -27,6 +29,7 @@ from fd_backends.contract import (
     QuantizedFormat,
     QuantizedSource,
     RopeOptions,
+    StateSlots,
     Tensor,
     TokenMasks,
     WeightSource,
@@ -107,6 +110,7 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
         results[function.name] = ops.activate(noise(3, 37), Activation(function=function.name))
     norm = NormOptions(group_size=37, eps=1e-5, offset=1.0)
     results["grouped_rms_norm"] = ops.grouped_rms_norm(noise(3, 74), noise(37), norm)
+    results |= _exercise_states(ops, noise)
     return dict(zip(results, ops.download(list(results.values()))(), strict=True))
 
 
@@ -162,6 +166,22 @@ def _exercise_quantized(ops: CpuOps, random: np.random.Generator) -> dict[str, T
         for count in (1, 2, 4, 23):
             [x] = ops.upload([random.standard_normal((count, 70), np.float32)])
             results[f"{name} linear of {count} rows"] = ops.linear(x, weight)
+    return results
+
+
+def _exercise_states(ops: CpuOps, noise: Callable[..., Tensor]) -> dict[str, Tensor]:
+    sizes = {"num_key_heads": 1, "num_value_heads": 2, "key_dim": 20, "value_dim": 70}
+    rule, results = DeltaRuleOptions(**sizes, a_log=noise(2), dt_bias=noise(2)), {}
+    inputs, matrices = ops.allocate_states((3, 37), 1), ops.allocate_states(rule.state_shape, 1)
+    for read in (-1, 0):
+        slots = StateSlots(read=np.array([read], np.int32), write=np.array([-1, 0], np.int32))
+        plan = ops.plan_states(np.array([0, 2], np.int32), slots)
+        results[f"causal_conv from slot {read}"] = ops.causal_conv(
+            noise(2, 37), noise(4 * 37), inputs, plan
+        )
+        results[f"gated_delta_rule from slot {read}"] = ops.gated_delta_rule(
+            noise(2, 180), noise(2, 4), matrices, plan, rule
+        )
     return results
 
 

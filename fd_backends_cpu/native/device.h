@@ -63,6 +63,21 @@ struct AttentionPlan {
   int block_size, kv_heads, partials = 0, blocks_needed = 0;
 };
 
+// One recurrent state of so many floats in each slot.
+struct States {
+  int slots;
+  size_t floats;
+  Memory memory;
+
+  float* data() const { return reinterpret_cast<float*>(memory.get()); }
+};
+
+struct StatePlan {
+  std::vector<int32_t> write;
+  std::vector<StateRows> sequences;
+  long long slots_needed = 0;
+};
+
 struct SparseRows {
   std::vector<int32_t> offsets, ids;
   std::vector<float> values;
@@ -141,6 +156,18 @@ class Device {
   Tensor attention(const Tensor& qkv, const LayerCache& cache, std::shared_ptr<AttentionPlan> plan,
                    int heads, float scale, std::optional<int> window, std::optional<float> soft_cap,
                    const Tensor* sinks);
+
+  // recurrent_ops.cpp
+  States new_states(int slots, size_t floats) const;
+  std::shared_ptr<StatePlan> plan_states(Host<int32_t> query_starts, Host<int32_t> read,
+                                         Host<int32_t> write) const;
+  Tensor causal_conv(const Tensor& x, const Tensor& weight, const States& states,
+                     std::shared_ptr<StatePlan> plan);
+  Tensor gated_delta_rule(const Tensor& qkv, const Tensor& gates, const States& states,
+                          std::shared_ptr<StatePlan> plan, int key_heads, int key_dim,
+                          int value_dim, const Tensor& a_log, const Tensor& dt_bias, float eps);
+  Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, int group_size,
+                        float eps, float offset);
 
   // sampling_ops.cpp
   Tensor edit_logits(const Tensor& logits, LogitEdits edits);

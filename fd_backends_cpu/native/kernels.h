@@ -129,6 +129,31 @@ struct Queries {
   const int32_t* block_table;
 };
 
+// One sequence's rows, and the slots of its recurrent state: see fd_backends.contract.StateSlots.
+struct StateRows {
+  Range rows;
+  int read;
+  const int32_t* write;  // For each row of the step.
+};
+
+struct Convolution {
+  const float *x, *weight;
+  float *states, *out;
+  int width, taps;
+};
+
+struct DeltaRule {
+  const float *qkv, *gates, *a_log, *dt_bias;
+  // Each row's normalised queries and keys, and then each value head's decay and beta.
+  float* prepared;
+  float *states, *out;
+  int key_heads, value_heads, key_dim, value_dim;
+  float eps;
+
+  int qkv_width() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  int prepared_width() const { return 2 * (key_heads * key_dim + value_heads); }
+};
+
 struct SparseRow {
   const int32_t* ids;
   const float* values;
@@ -196,6 +221,10 @@ struct Kernels {
   // One span of one token, into one partial per query head; and the merge of `spans` such results.
   void (*attend_span)(const Attention&, const Queries&, int kv_head, int span, float* partials);
   void (*merge_spans)(const Attention&, int row, int kv_head, int spans, const float* partials);
+
+  void (*convolve)(const Convolution&, const StateRows&, Range columns);
+  void (*prepare_delta_row)(const DeltaRule&, size_t row);
+  void (*advance_delta_head)(const DeltaRule&, const StateRows&, int head);
 
   void (*edit)(const Edits&, float* logits, int size);
   int (*draw)(const Draw&, const float* logits, int size, float* processed);

@@ -28,6 +28,10 @@ struct Plan {
   std::shared_ptr<AttentionPlan> shared;
 };
 
+struct PlannedStates {
+  std::shared_ptr<StatePlan> shared;
+};
+
 template <class T>
 Host<T> view(const Array<T>& array) {
   return {array.data(), array.size()};
@@ -192,6 +196,22 @@ void bind_device(nb::module_& m) {
           },
           "qkv"_a, "cache"_a, "plan"_a, "heads"_a, "scale"_a, "window"_a.none(),
           "soft_cap"_a = nb::none(), "sinks"_a = nb::none())
+      .def("new_states", &Device::new_states)
+      .def("plan_states",
+           [](Device& d, Ints query_starts, Ints read, Ints write) {
+             return PlannedStates{d.plan_states(view(query_starts), view(read), view(write))};
+           })
+      .def("causal_conv",
+           [](Device& d, const Tensor& x, const Tensor& weight, const States& states,
+              const PlannedStates& plan) { return d.causal_conv(x, weight, states, plan.shared); })
+      .def("gated_delta_rule",
+           [](Device& d, const Tensor& qkv, const Tensor& gates, const States& states,
+              const PlannedStates& plan, int key_heads, int key_dim, int value_dim,
+              const Tensor& a_log, const Tensor& dt_bias, float eps) {
+             return d.gated_delta_rule(qkv, gates, states, plan.shared, key_heads, key_dim,
+                                       value_dim, a_log, dt_bias, eps);
+           })
+      .def("gated_rms_norm", &Device::gated_rms_norm)
       .def("edit_logits", [](Device& d, const Tensor& logits,
                              LogitEdits& edits) { return d.edit_logits(logits, std::move(edits)); })
       .def("draw",
@@ -232,6 +252,8 @@ NB_MODULE(_fd_backends_cpu, m) {
   });
   nb::class_<Routing>(m, "Routing").def(nb::init<bool, int, int, int, bool, float, float>());
   nb::class_<LayerCache>(m, "LayerCache");
+  nb::class_<States>(m, "States");
+  nb::class_<PlannedStates>(m, "StatePlan");
   nb::class_<Plan>(m, "AttentionPlan");
   bind_edits(m);
   bind_device(m);

@@ -46,6 +46,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
 #include "kernels/attention.h"
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
+#include "kernels/recurrent.h"
 #include "kernels/rounding.h"
 #include "kernels/rows.h"
 #include "kernels/sampling.h"
@@ -80,6 +81,9 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .attend = attend,
       .attend_span = attend_span,
       .merge_spans = merge_spans,
+      .convolve = convolve,
+      .prepare_delta_row = prepare_delta_row,
+      .advance_delta_head = advance_delta_head,
       .edit = edit,
       .draw = draw,
       .score = score,
