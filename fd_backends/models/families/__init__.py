@@ -52,6 +52,8 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Qwen3NextForCausalLM": Qwen3Next(),
         "Qwen3_5ForCausalLM": Qwen35(),
         "Qwen3_5MoeForCausalLM": Qwen35Moe(),
+        "Qwen3_5ForConditionalGeneration": Qwen35(),
+        "Qwen3_5MoeForConditionalGeneration": Qwen35Moe(),
         "MixtralForCausalLM": Mixtral(),
         "GraniteMoeForCausalLM": GraniteMoe(),
     }

@@ -15,6 +15,7 @@ class Qwen35(Qwen3Next):
 
     config_class = "Qwen3_5TextConfig"
     unused_options = (*Qwen3Next.unused_options, "mtp_use_dedicated_embeddings")
+    towers = ("visual",)
     grouped_by_key_head = False
 
     def mlp(self, config: Any, index: int) -> Layer:
