@@ -13,10 +13,13 @@ from fd_backends.contract.backend import (
 )
 from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.ops import (
+    PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
     CacheShape,
+    ClampedSwiglu,
     Download,
+    ExpertOptions,
     HeadNorm,
     LayerCache,
     NormOptions,
@@ -72,6 +75,7 @@ from fd_backends.support.checkpoint_files import weight_files
 __all__ = [
     "ALL_BANNED",
     "NOT_FINITE",
+    "PLAIN_EXPERTS",
     "QUANTIZATION_BLOCK",
     "Activation",
     "AttentionOptions",
@@ -83,12 +87,14 @@ __all__ = [
     "CacheShape",
     "Capabilities",
     "CarriedTokens",
+    "ClampedSwiglu",
     "ConfigError",
     "DeltaRuleOptions",
     "Download",
     "DrawSettings",
     "EngineError",
     "ExpertLayers",
+    "ExpertOptions",
     "FDBackendsError",
     "Feature",
     "Floats",

@@ -6,7 +6,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import MappingProxyType
-from typing import Any, Literal, TypeAlias
+from typing import Any, Final, Literal, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,6 +106,48 @@ class RouterOptions:
     least_sum: float = 1e-20
     scale: float = 1.0
     """Multiplies the weights."""
+    bias_on_logits: bool = field(default=False, metadata=OPT_IN)
+    """The router's bias is added to its logits, and is no correction bias. With `renormalize`, the
+    weights are then the softmax of the best K logits, as in gpt-oss. Opt-in: see `honours`."""
+    groups_by_best: bool = field(default=False, metadata=OPT_IN)
+    """A group is ranked by its one best expert, as in DeepSeek-V2. Opt-in: see `honours`."""
+    expert_scales: Weight | None = field(default=None, metadata=OPT_IN)
+    """A vector [E] from `load_parameter`. Last of all, each weight is multiplied by its expert's
+    value, as in Gemma 4. Opt-in: see `honours`."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ClampedSwiglu:
+    """gpt-oss's gated activation: `(up + 1) * gate * sigmoid(alpha * gate)`.
+
+    First the gate is cut to at most `limit`, and `up` to between `-limit` and `limit`. NaN stays.
+    """
+
+    limit: float
+    alpha: float
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class ExpertOptions:
+    """How a layer's experts differ from plain SwiGLU. All are opt-in: see `honours`.
+
+    A call in which none is set leaves this argument out, so an op need not take it.
+    """
+
+    gate_activation: Literal["silu", "gelu_tanh"] = field(default="silu", metadata=OPT_IN)
+    """The function of the gate, as in `Activation`. Its result multiplies `up`."""
+    clamped_swiglu: ClampedSwiglu | None = field(default=None, metadata=OPT_IN)
+    """If it is given, it takes the place of that product."""
+    expert_bias: bool = field(default=False, metadata=OPT_IN)
+    """Either projection's source may have had a bias [E, out], which is added to its product. Under
+    tensor parallelism, only one rank's `down` has it."""
+
+    def __post_init__(self) -> None:
+        if self.clamped_swiglu and self.gate_activation != "silu":
+            raise ValueError(f"clamped_swiglu cannot go with {self.gate_activation=}")
+
+
+PLAIN_EXPERTS: Final = ExpertOptions()
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -333,7 +375,13 @@ class Ops(ABC):
         raise _lacks(self, "select_experts")
 
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         """Pass each row through its chosen experts, and sum their results: [T, hidden] again.
 
@@ -481,11 +529,19 @@ class Ops(ABC):
         """Do what `quantized_linear` does, for the output head. The result is float32."""
         return self.logits(x, weight)
 
+    @forwards_options
     def apply_quantized_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         """Do what `apply_experts` does, with the products of `quantized_linear`."""
-        return self.apply_experts(x, ids, weights, gate_up, down)
+        given = () if options == PLAIN_EXPERTS else (options,)
+        return self.apply_experts(x, ids, weights, gate_up, down, *given)
 
     # Fusions, which default to the ops above
 

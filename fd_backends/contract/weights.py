@@ -30,7 +30,8 @@ class WeightSource:
     """Reads it in order, in contiguous pieces of whole rows, a few megabytes each. A stack, as of
     experts, is read as one matrix [E * out, in], and no piece holds rows of two of its matrices."""
     bias: Floats | None = None
-    """[out], for a linear weight that has one. For a router, its correction bias."""
+    """[out], for a linear weight that has one. For a router, its correction bias. For experts it is
+    [E, out], and only with `ExpertOptions.expert_bias`."""
     shard: tuple[int, int] = (0, 1)
     """Which part of the model's weight this is, of how many. The other fields describe the part."""
 

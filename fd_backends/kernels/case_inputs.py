@@ -95,6 +95,6 @@ class CaseInputs:
             shape=shape,
             format="float32",
             chunks=lambda: iter(noise(*shape) if len(shape) == 3 else [noise(*shape)]),
-            bias=noise(shape[0]) if biased else None,
+            bias=noise(*shape[:-1]) if biased else None,
         )
         return getattr(self.ops, source.loader)(source)

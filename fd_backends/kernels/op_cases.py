@@ -5,6 +5,8 @@ Each function calls its op on the inputs that `make` gives, and yields every res
 
 from __future__ import annotations
 
+import dataclasses
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Final
 
@@ -12,7 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    ClampedSwiglu,
     DrawSettings,
+    ExpertOptions,
     LogitEdits,
     LogprobQuery,
     Ops,
@@ -78,6 +82,24 @@ def select_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
         scoring="sigmoid", num_groups=4, top_groups=2, top_k=top_k, renormalize=True, scale=2.5
     )
     yield from ops.select_experts(x, router, grouped)
+    for name in make.options:
+        value = make.weight("parameter", experts) if name == "expert_scales" else True
+        for plain in (RouterOptions(num_groups=experts // 2, top_groups=2, top_k=top_k), grouped):
+            changes: dict[str, Any] = {name: value}
+            yield from ops.select_experts(x, router, dataclasses.replace(plain, **changes))
+
+
+def _expert_variations(make: CaseInputs) -> Iterator[tuple[bool, tuple[ExpertOptions, ...]]]:
+    """Whether the experts have biases, and the arguments behind them: none, then each option's."""
+    yield False, ()
+    biased = "expert_bias" in make.options
+    if biased:
+        yield True, (ExpertOptions(expert_bias=True),)
+    if "gate_activation" in make.options:
+        yield biased, (ExpertOptions(gate_activation="gelu_tanh", expert_bias=biased),)
+    if "clamped_swiglu" in make.options:
+        clamp = ClampedSwiglu(limit=0.75, alpha=1.702)  # Low enough to cut many values.
+        yield biased, (ExpertOptions(clamped_swiglu=clamp, expert_bias=biased),)
 
 
 def _quantized_formats(width: int, limits: Limits) -> Iterator[QuantizedFormat]:
@@ -146,22 +168,27 @@ def apply_quantized_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     inner = rounded_up(128, limits.intermediate_multiple)
     experts, (ids, weights) = _routed(make, make.rows)
     shapes = (experts, 2 * inner, width), (experts, width, inner)
-    for formats in zip(*(_quantized_formats(shape[-1], limits) for shape in shapes), strict=True):
-        sources = [random_quantized("experts", *pair) for pair in zip(shapes, formats, strict=True)]
+    each_format = zip(*(_quantized_formats(shape[-1], limits) for shape in shapes), strict=True)
+    for formats, (biased, options) in itertools.product(each_format, _expert_variations(make)):
+        pairs = zip(shapes, formats, strict=True)
+        sources = [random_quantized("experts", *pair, biased=biased) for pair in pairs]
         if limits.take_weights([*map(WeightFacts.of, sources)]):
             gate_up, down = map(ops.load_quantized, sources)
-            yield ops.apply_quantized_experts(make.activations(), ids, weights, gate_up, down)
+            yield ops.apply_quantized_experts(
+                make.activations(), ids, weights, gate_up, down, *options
+            )
 
 
 def apply_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     """A decode step and a prefill."""
     width, inner = make.width, rounded_up(64, make.limits.intermediate_multiple)
-    for rows in (make.rows, make.limits.nearest_rows(520)):
+    sizes = make.rows, make.limits.nearest_rows(520)
+    for rows, (biased, options) in itertools.product(sizes, _expert_variations(make)):
         experts, (ids, weights) = _routed(make, rows)
-        gate_up = make.weight("experts", experts, 2 * inner, width)
-        down = make.weight("experts", experts, width, inner)
+        gate_up = make.weight("experts", experts, 2 * inner, width, biased=biased)
+        down = make.weight("experts", experts, width, inner, biased=biased)
         x = ops.scale_activations(make.activations(rows=rows), width**-0.5)
-        yield ops.apply_experts(x, ids, weights, gate_up, down)
+        yield ops.apply_experts(x, ids, weights, gate_up, down, *options)
 
 
 def round_weights(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:

@@ -164,7 +164,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
         cost=op_costs.product(result_bytes=4),
         precision="float32",
         optional=True,
-        reads={"load_router": ()},
+        reads={"load_router": (), "load_parameter": ()},
     ),
     "apply_experts": _checked(
         cases=op_cases.apply_experts,
@@ -238,7 +238,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
         op_cases.quantized_logits, _PRODUCT, op_costs.product(result_bytes=4)
     ),
     "apply_quantized_experts": _quantized(
-        op_cases.apply_quantized_experts, _EXPERTS, op_costs.experts
+        op_cases.apply_quantized_experts, _EXPERTS, op_costs.experts, reads={"load_quantized": ()}
     ),
     # Fusions
     "upload_step": OpEntry(limits=(), cost=op_costs.upload_step, inputs=0, shadow="pass"),

@@ -51,5 +51,5 @@ def random_quantized(
         num_groups=groups,
         chunks=pieces.__iter__,
         places=np.array(orders, np.int32).reshape(*shape[:-2], inputs) if scattered else None,
-        bias=random.standard_normal(outputs, np.float32) if biased else None,
+        bias=random.standard_normal(shape[:-1], np.float32) if biased else None,
     )

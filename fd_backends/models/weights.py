@@ -73,9 +73,11 @@ class Location:
     """
     keeps_type: bool = False
     """Whether `transform` only moves values. It then works in the stored type, which is kept."""
+    row_step: int = 1
+    """How far apart its rows lie, if they alternate with other tensors' rows."""
 
     def __post_init__(self) -> None:
-        if self.transform and (self.first_row or self.transposed):
+        if self.transform and (self.first_row or self.transposed or self.row_step > 1):
             raise ValueError(f"{self.name}: a transform must itself choose rows and transpose")
 
     def within(self, module: str) -> Location:

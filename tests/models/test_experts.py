@@ -2,6 +2,7 @@
 
 import json
 import logging
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -204,7 +205,11 @@ def test_torchs_tiles_equal_its_grouped_product(rows):
     x, gate_up, down = (torch.randn(s, generator=random) for s in ((rows, 8), (7, 8, 8), (7, 8, 4)))
     ids = torch.rand(rows, 5, generator=random).argsort()[:, :2].int() + 1
     gate_up[[0, 6]] = torch.nan
-    arguments = x, ids, gate_up, down, lambda both: both[:, :4] * both[:, 4:]
+    projections = (
+        SimpleNamespace(values=one, bias=torch.randn(one.shape[:2], generator=random))
+        for one in (gate_up, down)
+    )
+    arguments = x, ids, *projections, lambda both: both[:, :4] * both[:, 4:]
     assert torch_experts.has_grouped_product(down)
     tiled = torch_experts.run_in_tiles(*arguments, torch.float32)
     torch.testing.assert_close(tiled, torch_experts.run_grouped(*arguments), atol=1e-4, rtol=1e-5)

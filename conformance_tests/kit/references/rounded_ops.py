@@ -11,8 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     AttentionOptions,
     BatchLayout,
+    ExpertOptions,
     Floats,
     Ints,
     RopeOptions,
@@ -72,9 +74,15 @@ class RoundedOps(NumpyOps):
         return out if weight.bias is None else self._round(out + self._round(weight.bias))
 
     def apply_quantized_experts(
-        self, x: Floats, ids: Ints, weights: Floats, gate_up: PackedWeight, down: PackedWeight
+        self,
+        x: Floats,
+        ids: Ints,
+        weights: Floats,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self._round(super().apply_quantized_experts(x, ids, weights, gate_up, down))
+        return self._round(super().apply_quantized_experts(x, ids, weights, gate_up, down, options))
 
     def _norm(self, x: Floats, weight: Weight, eps: float) -> Tensor:
         normed = self._round(x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + eps))
@@ -91,11 +99,21 @@ class RoundedOps(NumpyOps):
         return self._round(self._round(gate / (1 + np.exp(-gate))) * up)
 
     def apply_experts(
-        self, x: Floats, ids: Ints, weights: Floats, gate_up: Weight, down: Weight
+        self,
+        x: Floats,
+        ids: Ints,
+        weights: Floats,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
+        def product(rows: Floats, weight: Weight, number: int) -> Tensor:
+            bias = None if weight.bias is None else weight.bias[number]
+            return self.linear(rows, weight._replace(values=weight.values[number], bias=bias))
+
         def expert(number: int, rows: Floats) -> Any:
-            inner = self.gated_silu(self._round(rows @ self._round(gate_up.values[number]).T))
-            return self._round(inner @ self._round(down.values[number]).T)
+            inner = self._round(self._gated(product(rows, gate_up, number), options))
+            return product(inner, down, number)
 
         return self._round(mix(x, ids, weights, expert))
 

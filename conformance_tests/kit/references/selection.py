@@ -40,8 +40,7 @@ def check_selection(
     )
     finite = np.isfinite(x).all(axis=1)
     ids, weights, logits = ids[finite], weights[finite], x[finite] @ router.values.T
-    scores = experts.scores_of(logits, options)
-    biased = scores if router.bias is None else scores + router.bias
+    scores, biased = experts.ranked_scores(logits, router.bias, options)
     expected = experts.select(logits, router.bias, options)[0]
     own, best = (np.take_along_axis(biased, chosen, axis=1) for chosen in (ids, expected))
     is_as_good = np.abs(own - best) <= 2 * _LIMIT * np.abs(best[:, :1])
@@ -49,5 +48,5 @@ def check_selection(
         is_as_good |= ~_is_clear(experts.group_scores(biased, options), options.top_groups)[:, None]
     judge.equal(f"{about}: the ids", ids, np.where(is_as_good, ids, expected))
     expected_weights = experts.weights_of(scores, ids, options)
-    largest = expected_weights.max(axis=1, keepdims=True, initial=1e-30)
+    largest = np.abs(expected_weights).max(axis=1, keepdims=True, initial=1e-30)
     judge.close(f"{about}: the weights", weights, expected_weights, _LIMIT, largest)

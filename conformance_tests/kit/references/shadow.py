@@ -234,7 +234,7 @@ class Shadow:
                 continue
             dtype, factor = loosest(self.dtype if precision == "dtype" else precision, self._stated)
             limit = factor * TOLERANCES[dtype].op
-            if op == "apply_quantized_experts" and args[-1].format.int8_activations:
+            if op == "apply_quantized_experts" and args[4].format.int8_activations:
                 limit = max(limit, ROUNDED_OP)
             axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None
             sizes, finite = np.abs(expected), np.isfinite(expected)

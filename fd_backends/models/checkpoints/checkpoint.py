@@ -122,16 +122,16 @@ class Checkpoint:
         return matrix
 
     def _chunks(self, location: Location, part: Part) -> Iterator[NDArray[Any]]:
-        own = range(location.first_row + part[0].start, location.first_row + part[0].stop)
+        first, step = location.first_row, location.row_step
         columns = [slice(axis.start, axis.stop) for axis in part[1:]]
-        for rows in row_slices(own, math.prod(map(len, part[1:]))):
-            at = (rows, *columns)
+        for rows in row_slices(part[0], math.prod(map(len, part[1:]))):
+            at = (slice(first + rows.start * step, first + (rows.stop - 1) * step + 1), *columns)
             at = at[::-1] if location.transposed else at
             if (index := location.index) is None:
                 chunk = self._stored.read(location.name, at)
             else:
                 chunk = self._stored.read(location.name, (slice(index, index + 1), *at))[0]
-            yield np.ascontiguousarray(chunk.T if location.transposed else chunk)
+            yield np.ascontiguousarray((chunk.T if location.transposed else chunk)[::step])
 
     def _check_types(self, names: list[str]) -> None:
         for name in names:

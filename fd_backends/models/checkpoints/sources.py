@@ -86,6 +86,7 @@ def _plain_source(spec: WeightSpec, checkpoint: Checkpoint, rank: Rank) -> Weigh
             p for module, part in parts for p in checkpoint.chunks(f"{module}.bias", part[:1])
         )
         bias = np.concatenate([piece.astype(np.float32) for piece in pieces])
+        bias = bias.reshape(spec.num_experts, -1) if spec.num_experts else bias
     rows = sum(len(part[0]) for _, part in parts)
     count = rows // spec.head_rows if spec.head_rows else spec.num_experts
     is_whole = spec.tensors[0].shard_axis is None

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from fd_backends.contract import Floats, Ints, RouterOptions
+from fd_backends.contract import ClampedSwiglu, Floats, Ints, RouterOptions
 
 
 def scores_of(logits: Floats, options: RouterOptions) -> Floats:
@@ -18,10 +18,21 @@ def scores_of(logits: Floats, options: RouterOptions) -> Floats:
         return np.asarray(powers / powers.sum(axis=1, keepdims=True))
 
 
+def ranked_scores(
+    logits: Floats, bias: Floats | None, options: RouterOptions
+) -> tuple[Floats, Floats]:
+    """The scores that weigh the experts, and the biased scores that rank them."""
+    if bias is not None and options.bias_on_logits:
+        logits, bias = logits + bias, None
+    scores = scores_of(logits, options)
+    return scores, scores if bias is None else scores + bias
+
+
 def group_scores(biased: Floats, options: RouterOptions) -> Floats:
-    """Sum the two best biased scores in each group: [T, E] -> [T, groups]."""
+    """Sum each group's two best biased scores, or take its best: [T, E] -> [T, groups]."""
     groups = biased.reshape(len(biased), options.num_groups, -1)
-    return np.asarray(np.sort(groups, axis=2)[..., -2:].sum(axis=2))
+    counted = 1 if options.groups_by_best else 2
+    return np.asarray(np.sort(groups, axis=2)[..., -counted:].sum(axis=2))
 
 
 def _ranking(values: Floats) -> Ints:
@@ -44,15 +55,25 @@ def weights_of(scores: Floats, ids: Ints, options: RouterOptions) -> Floats:
     if options.renormalize:
         total = weights.sum(axis=1, keepdims=True)
         weights = weights / np.maximum(total, np.float32(options.least_sum))
-    return weights * np.float32(options.scale)
+    weights = weights * np.float32(options.scale)
+    if options.expert_scales is not None:
+        weights = weights * options.expert_scales.values[ids]
+    return weights
 
 
 def select(logits: Floats, bias: Floats | None, options: RouterOptions) -> tuple[Ints, Floats]:
     """Choose each row's experts from the router's logits, and weigh them."""
-    scores = scores_of(logits, options)
-    biased = scores if bias is None else scores + bias
+    scores, biased = ranked_scores(logits, bias, options)
     ids = np.ascontiguousarray(_ranking(within_best_groups(biased, options))[:, : options.top_k])
     return ids, weights_of(scores, ids, options)
+
+
+def clamped_swiglu(gate: Floats, up: Floats, clamp: ClampedSwiglu) -> Floats:
+    """Apply gpt-oss's gated activation."""
+    limit, alpha = np.float32(clamp.limit), np.float32(clamp.alpha)
+    gate, up = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    with np.errstate(over="ignore"):
+        return np.asarray((up + 1) * gate / (1 + np.exp(-alpha * gate)))
 
 
 def mix(x: Floats, ids: Ints, weights: Floats, expert: Callable[[int, Floats], Floats]) -> Floats:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
     BatchLayout,
@@ -17,6 +18,7 @@ from fd_backends.contract import (
     DeltaRuleOptions,
     Download,
     DrawSettings,
+    ExpertOptions,
     Floats,
     FreeMemory,
     Ints,
@@ -166,18 +168,41 @@ class NumpyOps(Ops):
     def move_expert_weight(self, weight: _Weight, *, to_host: bool) -> _Weight:
         return weight
 
+    @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
         self, x: Floats, router: _Weight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
         return experts.select(x @ router.values.T, router.bias, options)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Floats, ids: Ints, weights: Floats, gate_up: _Weight, down: _Weight
+        self,
+        x: Floats,
+        ids: Ints,
+        weights: Floats,
+        gate_up: _Weight,
+        down: _Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
+        def product(rows: Floats, weight: _Weight, number: int) -> Tensor:
+            out = rows @ weight.values[number].T
+            if options.expert_bias and weight.bias is not None:
+                out += weight.bias[number]
+            return out
+
         def expert(number: int, rows: Floats) -> Any:
-            return self.gated_silu(rows @ gate_up.values[number].T) @ down.values[number].T
+            return product(self._gated(product(rows, gate_up, number), options), down, number)
 
         return experts.mix(x, ids, weights, expert)
+
+    def _gated(self, gate_up: Floats, options: ExpertOptions) -> Tensor:
+        """The activation between an expert's two products."""
+        gate, up = np.split(gate_up, 2, axis=1)
+        if options.clamped_swiglu:
+            return experts.clamped_swiglu(gate, up, options.clamped_swiglu)
+        if options.gate_activation == "silu":
+            return self.gated_silu(gate_up)
+        return _FUNCTIONS[options.gate_activation](gate) * up
 
     def add_weighted(self, x: Floats, y: Floats, weights: Floats | None) -> Tensor:
         return x + (y if weights is None else weights * y)
@@ -253,12 +278,21 @@ class NumpyOps(Ops):
     def quantized_logits(self, x: Floats, weight: PackedWeight) -> Tensor:
         return self.quantized_linear(x, weight)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_quantized_experts(
-        self, x: Floats, ids: Ints, weights: Floats, gate_up: PackedWeight, down: PackedWeight
+        self,
+        x: Floats,
+        ids: Ints,
+        weights: Floats,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         def expert(number: int, rows: Floats) -> Any:
             inner = self.quantized_linear(rows, quantized.one_expert(gate_up, number))
-            return self.quantized_linear(self.gated_silu(inner), quantized.one_expert(down, number))
+            return self.quantized_linear(
+                self._gated(inner, options), quantized.one_expert(down, number)
+            )
 
         return experts.mix(x, ids, weights, expert)
 

@@ -12,7 +12,7 @@ from fd_backends.ops.packed_weights import HALF_BLOCK, WIDENED_ON_HOST, PackedWe
 
 def one_expert(weight: PackedWeight, number: int) -> PackedWeight:
     """Select one expert's matrix."""
-    fields = ("codes", "scales", "zeros", "places", "columns")
+    fields = ("codes", "scales", "zeros", "places", "columns", "bias")
     own = {name: array[number] for name in fields if (array := getattr(weight, name)) is not None}
     return weight._replace(**own)
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fd_backends.contract import RouterOptions
+from fd_backends.contract import ExpertOptions, RouterOptions
 from fd_backends.ops.expert_tiles import tile_shape
 from fd_backends.ops.packed_weights import PackedWeight
 from fd_backends.ops.torch.quantized import tile_product
@@ -26,17 +26,38 @@ def _ranking(values: Tensor) -> Tensor:
 
 def select(logits: Tensor, bias: Tensor | None, options: RouterOptions) -> tuple[Tensor, Tensor]:
     """Choose each row's experts from the router's float32 logits, and weigh them."""
+    if bias is not None and options.bias_on_logits:
+        logits, bias = logits + bias, None
     scores = logits.sigmoid() if options.scoring == "sigmoid" else logits.softmax(1)
     biased = scores if bias is None else scores + bias
     if options.top_groups < options.num_groups:
         groups = biased.unflatten(1, (options.num_groups, -1))
-        place = _ranking(groups.topk(2).values.sum(2)).argsort(dim=1)
+        place = _ranking(groups.topk(1 if options.groups_by_best else 2).values.sum(2)).argsort(
+            dim=1
+        )
         biased = groups.masked_fill(place[..., None] >= options.top_groups, -torch.inf).flatten(1)
     ids = _ranking(biased)[:, : options.top_k]
     weights = scores.gather(1, ids)
     if options.renormalize:
         weights = weights / weights.sum(1, keepdim=True).clamp(min=options.least_sum)
-    return ids.int(), weights * options.scale
+    weights = weights * options.scale
+    if options.expert_scales is not None:
+        weights = weights * options.expert_scales.values[ids]
+    return ids.int(), weights
+
+
+def activation(options: ExpertOptions, gated_silu: Activation) -> Activation:
+    """The function between an expert's two products, from [N, 2I] to [N, I]."""
+    clamp = options.clamped_swiglu
+
+    def other(gate_up: Tensor) -> Tensor:
+        gate, up = gate_up.float().chunk(2, dim=1)
+        if clamp is None:
+            return (functional.gelu(gate, approximate="tanh") * up).to(gate_up.dtype)
+        gate, up = gate.clamp(max=clamp.limit), up.clamp(-clamp.limit, clamp.limit)
+        return ((up + 1) * gate * (clamp.alpha * gate).sigmoid()).to(gate_up.dtype)
+
+    return gated_silu if clamp is None and options.gate_activation == "silu" else other
 
 
 def has_grouped_product(down: Tensor) -> bool:
@@ -57,12 +78,16 @@ def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return ids.flatten().argsort(stable=True), counts
 
 
-def run_grouped(x: Tensor, ids: Tensor, gate_up: Tensor, down: Tensor, act: Activation) -> Tensor:
+def run_grouped(x: Tensor, ids: Tensor, gate_up: Any, down: Any, act: Activation) -> Tensor:
     """Return each pair's result, [T * K, hidden], from torch's grouped product."""
-    order, counts = _sort_by_expert(ids, len(down))
+    order, counts = _sort_by_expert(ids, len(down.values))
     ends = counts.cumsum(0, dtype=torch.int32)
-    inner = act(functional.grouped_mm(x[order // ids.shape[1]], gate_up.mT, offs=ends))
-    return functional.grouped_mm(inner, down.mT, offs=ends)[order.argsort()]
+
+    def product(rows: Tensor, weight: Any) -> Tensor:
+        out: Tensor = functional.grouped_mm(rows, weight.values.mT, offs=ends)
+        return out if weight.bias is None else out + weight.bias[ids.flatten()[order]]
+
+    return product(act(product(x[order // ids.shape[1]], gate_up)), down)[order.argsort()]
 
 
 def run_in_tiles(
@@ -70,10 +95,10 @@ def run_in_tiles(
 ) -> Tensor:
     """Return the same from batched products in `dtype`, as `ops.expert_tiles` describes.
 
-    The projections are tensors, or packed weights.
+    The projections are float weights, or packed ones.
     """
     is_packed = isinstance(down, PackedWeight)
-    experts = len(down.codes if is_packed else down)
+    experts = len(down.codes if is_packed else down.values)
     height, count = tile_shape(ids.numel(), experts)
     order, counts = _sort_by_expert(ids, experts)
     tiles = (counts + height - 1) // height
@@ -88,8 +113,10 @@ def run_in_tiles(
         wide = (
             tile_product(tiled, owners, weight)
             if is_packed
-            else tiled @ weight[owners].to(dtype).mT
+            else tiled @ weight.values[owners].to(dtype).mT
         )
+        if weight.bias is not None:
+            wide = wide + weight.bias[owners].unsqueeze(1)
         return wide.flatten(0, 1).to(x.dtype)
 
     places = order.argsort() + padding_before[ids.flatten()]

@@ -13,12 +13,14 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
     BatchLayout,
     CacheShape,
     Download,
     DrawSettings,
+    ExpertOptions,
     FreeMemory,
     LayerCache,
     LogitEdits,
@@ -279,6 +281,7 @@ class TorchOps(Ops):
     def move_expert_weight(self, weight: Any, *, to_host: bool) -> Any:
         return TorchOps.move_weight(self, weight, to_host=to_host)  # A subclass's may not know it.
 
+    @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
         self, x: Tensor, router: _Weight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
@@ -287,10 +290,17 @@ class TorchOps(Ops):
             logits = functional.linear(x.to(dtype), router.values.to(dtype)).float()
             return experts.select(logits, router.bias, options)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: _Weight, down: _Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: _Weight,
+        down: _Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        arguments = x, ids, gate_up.values, down.values, self.gated_silu
+        arguments = x, ids, gate_up, down, experts.activation(options, self.gated_silu)
         with without_autocast(self.device):
             dtype = self._product_dtype()
             if dtype == self.dtype and experts.has_grouped_product(down.values):
@@ -360,12 +370,19 @@ class TorchOps(Ops):
     def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self.quantized_linear(x, weight).float()
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_quantized_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: PackedWeight, down: PackedWeight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         with without_autocast(self.device):
-            dtype = self._product_dtype()
-            results = experts.run_in_tiles(x, ids, gate_up, down, self.gated_silu, dtype)
+            dtype, act = self._product_dtype(), experts.activation(options, self.gated_silu)
+            results = experts.run_in_tiles(x, ids, gate_up, down, act, dtype)
             return experts.weighted_sum(results, weights)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from fd_backends.contract import PLAIN_EXPERTS, honours
 from fd_backends.ops import NumpyOps
 from fd_backends.ops.numpy import experts
 from tests.conformance.planted.registry import planted
@@ -52,6 +53,52 @@ class RouterTiesGoToTheHighestId(NumpyOps):
     def select_experts(self, x, router, options):
         ids, weights = experts.select((x @ router.values.T)[:, ::-1], None, options)
         return len(router.values) - 1 - ids, weights
+
+
+@planted("ops.option[bias_on_logits]")
+class RouterBiasTakenForACorrectionBias(NumpyOps):
+    @honours("bias_on_logits")
+    def select_experts(self, x, router, options):
+        return super().select_experts(x, router, replace(options, bias_on_logits=False))
+
+
+@planted("ops.option[groups_by_best]")
+class GroupsAlwaysRankedByTwoExperts(NumpyOps):
+    @honours("groups_by_best")
+    def select_experts(self, x, router, options):
+        return super().select_experts(x, router, replace(options, groups_by_best=False))
+
+
+@planted("ops.option[expert_scales]")
+class ExpertScalesTakenByPlaceAndNotById(NumpyOps):
+    @honours("expert_scales")
+    def select_experts(self, x, router, options):
+        ids, weights = super().select_experts(x, router, replace(options, expert_scales=None))
+        scales = options.expert_scales
+        return ids, weights * scales.values[: options.top_k] if scales else weights
+
+
+@planted("ops.option[gate_activation]")
+class GeluExpertsUseSilu(NumpyOps):
+    @honours("gate_activation")
+    def apply_experts(self, x, ids, weights, gate_up, down, options=PLAIN_EXPERTS):
+        return super().apply_experts(x, ids, weights, gate_up, down)
+
+
+@planted("ops.option[clamped_swiglu]")
+class GateClampedFromBelowToo(NumpyOps):
+    def _gated(self, gate_up, options):
+        if clamp := options.clamped_swiglu:
+            gate_up = gate_up.clip(-clamp.limit)
+        return super()._gated(gate_up, options)
+
+
+@planted("ops.option[expert_bias]")
+class DownBiasAddedAfterTheRoutersWeight(NumpyOps):
+    @honours("expert_bias")
+    def apply_experts(self, x, ids, weights, gate_up, down, options=PLAIN_EXPERTS):
+        out = super().apply_experts(x, ids, weights, gate_up, down._replace(bias=None), options)
+        return out if down.bias is None else out + down.bias[ids].sum(axis=1)
 
 
 @planted("ops.uneven_experts")
