@@ -14,6 +14,7 @@ from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     Download,
     DrawSettings,
     Graphs,
@@ -24,10 +25,12 @@ from fd_backends.contract import (
     RopeOptions,
     RouterOptions,
     Scores,
+    StateSlots,
+    StateStager,
     Weight,
 )
 from fd_backends.ops import PackedWeight, TorchOps
-from fd_backends_gpu import sampler
+from fd_backends_gpu import recurrent, sampler
 from fd_backends_gpu.attention import Attention, Plan, StaticSteps
 from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.experts import Experts
@@ -178,6 +181,29 @@ class TritonOps(TorchOps):
                 for head, matrix in heads
             ]
         )
+
+    def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> Tensor:
+        with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
+            return torch.empty((num_slots, *shape), dtype=torch.float32, device=self.device)
+
+    def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
+        return recurrent.plan_states(self._device, query_starts, slots)
+
+    def make_state_stager(self, max_rows: int) -> StateStager:
+        return recurrent.make_state_stager(self._device, max_rows)
+
+    def causal_conv(self, x: Tensor, weight: Weight, states: Tensor, plan: Any) -> Tensor:
+        return recurrent.causal_conv(self._device, x, weight.values, states, plan)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, plan: Any, options: DeltaRuleOptions
+    ) -> Tensor:
+        return recurrent.gated_delta_rule(self._device, qkv, gates, states, plan, options)
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Weight, options: NormOptions
+    ) -> Tensor:
+        return recurrent.gated_rms_norm(self._device, x, gate, weight.values, options)
 
     def select_experts(
         self, x: Tensor, router: Weight, options: RouterOptions

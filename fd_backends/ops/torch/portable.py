@@ -18,10 +18,12 @@ from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     Download,
     DrawSettings,
     ExpertOptions,
     FreeMemory,
+    Ints,
     LayerCache,
     LogitEdits,
     LogprobQuery,
@@ -32,6 +34,7 @@ from fd_backends.contract import (
     RopeOptions,
     RouterOptions,
     Scores,
+    StateSlots,
     WeightSource,
     honours,
 )
@@ -39,8 +42,10 @@ from fd_backends.kernels import WeightFacts
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PackedWeight, pack
+from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 from fd_backends.ops.torch import experts, quantized, ranks, sampling
 from fd_backends.ops.torch.attention import attend_densely
+from fd_backends.ops.torch.recurrent import TorchRecurrentOps
 from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
 
 logger = logging.getLogger(__name__)
@@ -53,6 +58,7 @@ _FUNCTIONS: Final[dict[str, Callable[[Tensor], Tensor]]] = {
     "sigmoid": torch.sigmoid,
     "tanh": torch.tanh,
 }
+_RECURRENT: Final = TorchRecurrentOps()
 
 
 class _Weight(NamedTuple):
@@ -352,6 +358,36 @@ class TorchOps(Ops):
         with without_autocast(self.device):
             out = torch.bmm(heads.to(dtype), weight.values.to(dtype).mT)
         return out.transpose(0, 1).flatten(1).to(x.dtype).contiguous()
+
+    def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> Tensor:
+        size = (SPARE_SLOTS + num_slots, *shape)
+        with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
+            states = torch.empty(size, dtype=torch.float32, device=self.device)
+            states[:SPARE_SLOTS] = 0
+        return states
+
+    def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
+        return StatePlan(self.upload, query_starts, slots)
+
+    def causal_conv(self, x: Tensor, weight: _Weight, states: Tensor, plan: Any) -> Tensor:
+        with without_autocast(self.device):
+            out = _RECURRENT.causal_conv(x.float(), weight.values, states, plan)
+        return functional.silu(out).to(x.dtype)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, plan: Any, options: DeltaRuleOptions
+    ) -> Tensor:
+        with without_autocast(self.device):
+            out: Tensor = _RECURRENT.gated_delta_rule(
+                qkv.float(), gates.float(), states, plan, options
+            )
+        return out.to(qkv.dtype).contiguous()
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: _Weight, options: NormOptions
+    ) -> Tensor:
+        normed = TorchOps.grouped_rms_norm(self, x.float(), weight, options)
+        return (normed * functional.silu(gate.float())).to(x.dtype)
 
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, lambda array: quantized.to_device(array, self.device))

@@ -16,9 +16,11 @@ from fd_backends.contract import (
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     Download,
     DrawSettings,
     FreeMemory,
+    Ints,
     LogitEdits,
     LogprobQuery,
     NormOptions,
@@ -28,6 +30,8 @@ from fd_backends.contract import (
     RopeOptions,
     RouterOptions,
     Scores,
+    StateSlots,
+    StateStager,
     Tensor,
     Weight,
     WeightSource,
@@ -39,7 +43,9 @@ from fd_backends.ops.paddle.portable import experts, ranks
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
 from fd_backends.ops.paddle.portable.device import PaddleDevice
 from fd_backends.ops.paddle.portable.quantized import PackedProducts
+from fd_backends.ops.paddle.portable.recurrent import PaddleRecurrentOps, StaticStatePlans
 from fd_backends.ops.paddle.portable.sampling import Sampler
+from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
 
@@ -81,6 +87,7 @@ class PaddleOps(Ops):
         self.dtype: Any = dtype
         self.weight_value_bytes = 4 if dtype == "float32" else 2
         self._joined_attention = JoinedAttention(self)
+        self._recurrent = PaddleRecurrentOps(self.write_slots)
         self._sampler = Sampler(self.upload)
         # Looked up at each call: whether it is a declared kernel is settled only after start-up.
         self._experts = experts.Experts(lambda gate_up: self.gated_silu(gate_up))
@@ -320,6 +327,32 @@ class PaddleOps(Ops):
     def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
         heads = x.reshape([x.shape[0], weight.values.shape[0], -1]).transpose([1, 0, 2])
         return paddle.matmul(heads, weight.values, transpose_y=True).transpose([1, 0, 2]).flatten(1)
+
+    def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> Tensor:
+        self._device.make_current()
+        return paddle.zeros([SPARE_SLOTS + num_slots, *shape], "float32")
+
+    def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
+        return StatePlan(self.upload, query_starts, slots)
+
+    def make_state_stager(self, max_rows: int) -> StateStager | None:
+        return StaticStatePlans(self._device).stage
+
+    def causal_conv(self, x: Tensor, weight: Weight, states: Tensor, plan: Any) -> Tensor:
+        out = self._recurrent.causal_conv(x.astype("float32"), weight.values, states, plan)
+        return _activated(out, "silu").astype(x.dtype)
+
+    def gated_delta_rule(
+        self, qkv: Tensor, gates: Tensor, states: Tensor, plan: Any, options: DeltaRuleOptions
+    ) -> Tensor:
+        wide = qkv.astype("float32"), gates.astype("float32")
+        return self._recurrent.gated_delta_rule(*wide, states, plan, options).astype(qkv.dtype)
+
+    def gated_rms_norm(
+        self, x: Tensor, gate: Tensor, weight: Weight, options: NormOptions
+    ) -> Tensor:
+        normed = PaddleOps.grouped_rms_norm(self, x.astype("float32"), weight, options)
+        return (normed * _activated(gate.astype("float32"), "silu")).astype(x.dtype)
 
     @cached_property
     def _packed(self) -> PackedProducts:
