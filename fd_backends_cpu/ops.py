@@ -76,6 +76,9 @@ class CpuOps(Ops):
 
         return wait
 
+    def wait_for_device(self, results: Sequence[Tensor]) -> None:
+        self._device.wait(self._device.mark())
+
     def load_weight(self, source: WeightSource) -> Weight:
         if source.role == "norm":
             return self._device.upload(source.read().astype(np.float32))

@@ -101,6 +101,10 @@ class TritonOps(TorchOps):
     def download(self, tensors: Sequence[Tensor]) -> Download:
         return self._device.download([t.float() if t.is_floating_point() else t for t in tensors])
 
+    def wait_for_device(self, results: Sequence[Tensor]) -> None:
+        """torch's barrier covers Triton's kernels too, which run on its streams."""
+        super().wait_for_device(results)
+
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
         size = (num_blocks, 2 * shape.num_kv_heads, shape.block_size, shape.head_dim)
         with torch.inference_mode(False):  # Steps outside that mode must be able to write it.

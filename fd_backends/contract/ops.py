@@ -175,6 +175,12 @@ def _lacks(ops: Ops, op: str) -> MissingOpsError:
     return MissingOpsError(f"{type(ops).__name__} lacks the op {op}")
 
 
+def _is_wide(x: Tensor) -> bool:
+    """Whether a tensor shows that it has several rows, of more values than a row of ids has."""
+    shape = getattr(x, "shape", ())
+    return len(shape) == 2 and shape[0] > 1 and shape[1] > 32
+
+
 class Ops(ABC):
     """The operations that a device implements so that the shared runner can run models on it.
 
@@ -183,7 +189,7 @@ class Ops(ABC):
     Activations are [rows, width], in the type that the backend computes in; logits are float32.
     Long sums are kept in float32. No op changes its inputs or an earlier result, except `attention`
     its cache, recurrent ops their states, and `all_reduce` its x. Ops take effect in the order of
-    the calls, and none needs to block except a `Download`.
+    the calls, and none needs to block except a `Download` and `wait_for_device`.
     """
 
     logits_slice_bytes: int = 16 << 20
@@ -212,6 +218,16 @@ class Ops(ABC):
 
         The result need not wait for ops that are called after this one.
         """
+
+    def wait_for_device(self, results: Sequence[Tensor]) -> None:
+        """Block until the device has finished every op that has been called, so as to time them.
+
+        `results` are the tensors of the latest calls. A barrier for the whole device can ignore
+        them. The default downloads a row of each, which is right on any device, but slower.
+        """
+        [first] = self.upload([np.zeros(1, np.int32)])
+        parts = [self.take_rows(x, first) if _is_wide(x) else x for x in results]
+        self.download([*parts, first])()
 
     @abstractmethod
     def load_weight(self, source: WeightSource) -> Weight:

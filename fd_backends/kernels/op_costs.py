@@ -28,9 +28,18 @@ class Work:
 
     num_bytes: int = 0
     flops: int = 0
+    cold_bytes: int = 0
+    """The part of the bytes that a real step finds in no cache: weights, and earlier keys."""
+    in_integers: bool = False
+    """Whether its products may be made in 8-bit integers."""
 
     def __add__(self, other: Work) -> Work:
-        return Work(self.num_bytes + other.num_bytes, self.flops + other.flops)
+        return Work(
+            self.num_bytes + other.num_bytes,
+            self.flops + other.flops,
+            self.cold_bytes + other.cold_bytes,
+            self.in_integers or other.in_integers,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -105,7 +114,9 @@ def product(result_bytes: int | None = None) -> Cost:
         count = math.prod(heads)  # A product per head has one matrix for each.
         stored = round(count * outputs * inputs * _weight_value_bytes(call))
         each_row = inputs * call.value_bytes + outputs * (result_bytes or call.value_bytes)
-        work = Work(stored + count * rows * each_row, 2 * count * rows * inputs * outputs)
+        work = _reading(call, stored) + Work(
+            count * rows * each_row, 2 * count * rows * inputs * outputs
+        )
         return work, _in_words((rows, *heads, inputs, outputs))
 
     return cost
@@ -117,7 +128,9 @@ def experts(call: FinishedCall) -> tuple[Work, str]:
     ids, (count, doubled, hidden) = call.host(call.args[1]), call.weight.shape
     each = 3 * (doubled // 2) * hidden
     stored = round(len(np.unique(ids)) * each * _weight_value_bytes(call))
-    work = Work(stored + 2 * len(ids) * hidden * call.value_bytes, 2 * ids.size * each)
+    work = _reading(call, stored) + Work(
+        2 * len(ids) * hidden * call.value_bytes, 2 * ids.size * each
+    )
     return work, f"{_in_words(ids.shape)} of {_in_words((count, hidden, doubled // 2))}"
 
 
@@ -131,6 +144,12 @@ def attention(call: FinishedCall) -> tuple[Work, str]:
     heads = 2 * (options.num_heads * rows + options.num_kv_heads * (rows + cached))
     work = Work(heads * dim * call.value_bytes, 4 * pairs * options.num_heads * dim)
     return work, f"{options.num_heads}/{options.num_kv_heads} heads of {dim}"
+
+
+def _reading(call: FinishedCall, stored: int) -> Work:
+    """The work of reading so many bytes of the call's weights."""
+    rounds = isinstance(call.weight, QuantizedSource) and call.weight.format.int8_activations
+    return Work(stored, cold_bytes=stored, in_integers=rounds)
 
 
 def _weight_value_bytes(call: FinishedCall) -> float:

@@ -108,6 +108,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     # Memory
     "upload": _PLUMBING,
     "download": _PLUMBING,
+    "wait_for_device": _PLUMBING,
     "load_weight": _HANDLE,
     "cache_block_bytes": _PLUMBING,
     "allocate_cache": _HANDLE,

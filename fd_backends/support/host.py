@@ -35,6 +35,18 @@ def usable_cpus() -> int:
     return max(count, 1)
 
 
+def last_level_cache_bytes() -> int | None:
+    """Return the total size of the largest caches of this process's CPUs, if the system tells."""
+    sizes = {}
+    for cpu in os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else ():
+        for folder in sorted(Path(f"/sys/devices/system/cpu/cpu{cpu}/cache").glob("index*"))[-1:]:
+            for size, sharers in zip(
+                _lines(folder / "size"), _lines(folder / "shared_cpu_list"), strict=False
+            ):
+                sizes[sharers] = int(size.removesuffix("K")) << 10
+    return sum(sizes.values()) or None
+
+
 def collect_garbage_rarely() -> None:
     """Make Python's garbage collector run less often. Call it only in a process of our own.
 

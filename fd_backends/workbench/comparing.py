@@ -1,28 +1,36 @@
-"""Profiling a backend: measuring it, then the portable ops on its device, and comparing the two."""
+"""Profiling a backend: starting it beside the portable ops on its device, and comparing the two."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any, Final
 
 from fd_backends import ops as portable
-from fd_backends.contract import Backend, ConfigError, ModelRunner, Ops, RunnerOptions
-from fd_backends.engine.lifecycle.startup import start
+from fd_backends.contract import (
+    Backend,
+    ConfigError,
+    Feature,
+    ModelError,
+    ModelRunner,
+    Ops,
+    RunnerOptions,
+)
+from fd_backends.engine.lifecycle.startup import Started, start
 from fd_backends.engine.options import EngineOptions
-from fd_backends.kernels.op_costs import Work
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import choose_backend, choose_block_size
 from fd_backends.runner import OpsRunner
-from fd_backends.workbench.measuring import MeasuredOp, MeasuredStep, OpKey, measure_runner
+from fd_backends.workbench.figures import best_ceilings, compare
+from fd_backends.workbench.measuring import Measured, Side, measure
 from fd_backends.workbench.recording import RecordingOps
-from fd_backends.workbench.results import Ceilings, OpTiming, Profile, StepTiming
+from fd_backends.workbench.results import Profile
 from fd_backends.workbench.steps import Workload
 from fd_backends.workbench.trace import Span
 
 _STEPS_MEASURED: Final = 6  # Three kinds, on two runners.
-_WHOLE_STEP: Final = ("the whole step", "")
 
 
 class _Runners:
@@ -31,12 +39,14 @@ class _Runners:
     def __init__(self) -> None:
         self.portable_name = ""
         self.same_device = True
+        self.has_integers = False
         self._make_portable: Callable[[], Ops]
         self._fused_rope = False
 
     def own(self, backend: Backend, options: RunnerOptions) -> ModelRunner[Any]:
         """Make the backend's runner with its ops recorded, and choose the portable ops to match."""
         runner = backend.create_runner(options)
+        self.has_integers = Feature.INT8_ACTIVATIONS in backend.capabilities.features
         ops: Any = runner.ops if isinstance(runner, OpsRunner) else None
         bases, dtype = {kind.__name__ for kind in type(ops).__mro__}, options.dtype
         if "NumpyOps" in bases:
@@ -76,37 +86,51 @@ def profile_ops(
     on_progress: Callable[[int, int], None] = lambda done, total: None,
     plugins: Plugins | None = None,
 ) -> tuple[Profile, dict[str, list[Span]]]:
-    """Time each op of a backend beside the portable op, with one model loaded at a time.
+    """Time each op of a backend beside the portable op.
 
-    Returns the profile and, for a trace, each step's calls.
+    Returns the profile, whose `as_json` gives plain data, and for a trace each step's calls.
     """
     if options.speculative_config is not None:
         raise ConfigError("--ops times the ops of fixed steps, so it takes no --speculative-config")
     plugins, runners, done = plugins or discover(), _Runners(), itertools.count(1)
-    options, measured = _sized_for(workload, options, plugins), []
-    for make_runner in (runners.own, runners.portable):
-        started = start(model, options, plugins, None, make_runner)
+    options = _sized_for(workload, options, plugins)
+
+    def start_on(make_runner: Any) -> Started:
+        return start(model, options, plugins, None, make_runner)
+
+    def measure_all(*started: Started, integers: bool) -> list[Measured]:
+        sides = [Side(one, workload, integers=integers and one is started[0]) for one in started]
+        return measure(sides, rounds, lambda: on_progress(next(done), _STEPS_MEASURED))
+
+    with contextlib.ExitStack() as loaded:
+        started = start_on(runners.own)
+        loaded.callback(started.runner.close)
+        if workload.longest > (limit := started.options.max_model_len or 0):
+            raise ConfigError(
+                f"--context and --prefill need {workload.longest} positions, and "
+                f"max_model_len is {limit}"
+            )
+        runners.same_device |= started.runner.free_memory().shared_with_host
+        second, objection = None, ""
         try:
-            if workload.longest > (limit := started.options.max_model_len or 0):
-                raise ConfigError(
-                    f"--context and --prefill need {workload.longest} positions, and "
-                    f"max_model_len is {limit}"
-                )
-            measured.append(
-                measure_runner(
-                    started, workload, rounds, lambda: on_progress(next(done), _STEPS_MEASURED)
-                )
+            second = start_on(runners.portable)
+        except (MemoryError, ModelError, ConfigError) as error:  # Another cause will come again.
+            objection = str(error).partition(";")[0]
+        if second:
+            loaded.callback(second.runner.close)
+            own, other = measure_all(started, second, integers=runners.has_integers)
+        else:
+            [own] = measure_all(started, integers=runners.has_integers)
+            loaded.close()
+            second = start_on(runners.portable)
+            loaded.callback(second.runner.close)
+            [other] = measure_all(second, integers=False)
+            own.caveats.append(
+                f"The portable ops did not fit beside the backend ({objection}). They ran after "
+                "it, not in turns, so the spread of a ratio understates its error."
             )
-            runners.same_device |= (
-                len(measured) == 1 and started.runner.free_memory().shared_with_host
-            )
-        finally:
-            started.runner.close()
-    (steps, own_ceilings), (portable_steps, portable_ceilings) = measured
-    found = [one for one in (own_ceilings, runners.same_device and portable_ceilings) if one]
-    ceilings = (
-        Ceilings(*map(max, zip(*map(dataclasses.astuple, found), strict=True))) if found else None
-    )
+    found = [one for one in (own.ceilings, runners.same_device and other.ceilings) if one]
+    ceilings = best_ceilings(found, own, other)
     unrounded = options.quantization in ("w8a8", "w4a8") and runners.portable_name != "NumpyOps"
     profile = Profile(
         backend=started.options.backend,
@@ -117,10 +141,15 @@ def profile_ops(
         quantization=options.quantization,
         portable=runners.portable_name + ", with float activations" * unrounded,
         ceilings=ceilings,
-        has_ops=own_ceilings is not None,
-        steps=[_compare(name, steps[name], portable_steps[name], ceilings) for name in steps],
+        has_ops=any(step.ops for step in own.steps.values()),
+        steps=[
+            compare(name, step, other.steps[name], ceilings) for name, step in own.steps.items()
+        ],
+        unseen=own.unseen,
+        caveats=own.caveats
+        + ["One round shows no spread; ask for more with --rounds."] * (rounds == 1),
     )
-    return profile, {name: step.spans for name, step in steps.items()}
+    return profile, {name: step.spans for name, step in own.steps.items()}
 
 
 def _sized_for(workload: Workload, options: EngineOptions, plugins: Plugins) -> EngineOptions:
@@ -143,50 +172,3 @@ def _sized_for(workload: Workload, options: EngineOptions, plugins: Plugins) -> 
             raise ConfigError(f"{name}={given} is too small for these steps, which need {needed}")
     sizes: dict[str, Any] = {name: getattr(options, name) or needs[name] for name in needs}
     return dataclasses.replace(options, backend=backend.name, **sizes)
-
-
-def _compare(
-    name: str, step: MeasuredStep, portable_step: MeasuredStep, ceilings: Ceilings | None
-) -> StepTiming:
-    ops, portable_times = step.ops, {key: op.seconds for key, op in portable_step.ops.items()}
-    if not ops:  # The portable ops have done the same work.
-        work = sum((op.work for op in portable_step.ops.values()), Work())
-        whole = MeasuredOp(shape="", calls=1, kernel="", work=work, seconds=step.seconds)
-        ops, portable_times = {_WHOLE_STEP: whole}, {_WHOLE_STEP: portable_step.seconds}
-    total = sum(op.seconds for op in ops.values())
-    timings = [
-        _timing(key, op, portable_times.get(key), total, ceilings) for key, op in ops.items()
-    ]
-    return StepTiming(
-        name=name,
-        seconds=step.seconds,
-        portable_seconds=portable_step.seconds,
-        ops=sorted(timings, key=lambda timing: -timing.seconds),
-    )
-
-
-def _timing(
-    key: OpKey,
-    op: MeasuredOp,
-    portable_seconds: float | None,
-    total: float,
-    ceilings: Ceilings | None,
-) -> OpTiming:
-    least = ceilings.min_seconds(op.work) if ceilings else None
-    best = min(filter(None, (op.seconds, least, portable_seconds)))
-    return OpTiming(
-        op=key[0],
-        weight=key[1],
-        shape=op.shape,
-        calls=op.calls,
-        kernel=op.kernel,
-        seconds=op.seconds,
-        portable_seconds=portable_seconds,
-        bytes=op.work.num_bytes,
-        flops=op.work.flops,
-        share_of_step=op.seconds / total,
-        speedup=portable_seconds and portable_seconds / op.seconds,
-        bound=ceilings.bound(op.work) if ceilings else None,
-        share_of_ceiling=least and least / op.seconds,
-        gain=(op.seconds - best) / total,
-    )

@@ -15,6 +15,7 @@ from fd_backends.contract import BatchLayout, Ops, Tensor, Weight
 from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.kernels.op_costs import FinishedCall, Source, Work
 from fd_backends.kernels.op_table import OPS, tensors_in
+from fd_backends.workbench.timing import Stopwatch
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -30,6 +31,13 @@ class Call:
     started: float
     seconds: float
     """Until the device had finished it."""
+
+
+def results_of(op: str, result: Any) -> list[Tensor]:
+    """List the tensors that a call of an op gave."""
+    if op == "upload_step":  # Its plan is no tensor.
+        return tensors_in(result[0])
+    return tensors_in([*result] if op == "logprobs" else result)
 
 
 class RecordingOps:
@@ -48,14 +56,16 @@ class RecordingOps:
         self._sources: dict[int, Source] = {}
         self._calls: list[Call] | None = None
         self._activations: dict[Hashable, Any] = {}
-        [self._marker] = ops.upload([np.zeros(1, np.float32)])
+        self.stopwatch = Stopwatch(ops)
+        self.called: set[str] = set()
+        """Every op that a recorded step has called, whether or not it can be timed."""
 
     def __getattr__(self, name: str) -> Any:
         if name == "rope_attention" and not self.fused_rope:
             return functools.partial(Ops.rope_attention, cast(Ops, self))
         if name.startswith("load_") and name in OPS and not lacks(self.ops, name):
             return self._load
-        if name in OPS and OPS[name].cost:
+        if name in OPS and (OPS[name].cost or OPS[name].limits) and not lacks(self.ops, name):
             return functools.partial(self._record, name)
         return getattr(self.ops, name)
 
@@ -67,10 +77,6 @@ class RecordingOps:
         weight = getattr(self.ops, source.loader)(source)
         self._sources[id(weight)] = source
         return weight
-
-    def wait(self) -> None:
-        """Block until the device has done all that it was asked. Ops take effect in order."""
-        self.ops.download([self._marker])()
 
     def record(self, step: Callable[[], object]) -> list[Call]:
         """Run a step, waiting for the device after each op, and return its calls."""
@@ -87,9 +93,12 @@ class RecordingOps:
     def _record(self, op: str, *args: Any) -> Any:
         if self._calls is None:  # Asked here, since a layer may look its ops up only once.
             return getattr(self.ops, op)(*args)
+        self.called.add(op)
         started = time.perf_counter()
         result = getattr(self.ops, op)(*args)
-        self.wait()
+        if not OPS[op].cost:
+            return result
+        self.stopwatch.wait(results_of(op, result))
         ended, entry = time.perf_counter(), OPS[op]
         if op == "upload_step":
             self._layout = args[1]

@@ -7,10 +7,10 @@ from rich.console import Console
 from rich.table import Column, Table
 
 from fd_backends.support.safe_output import harmless
-from fd_backends.workbench.results import COLUMNS, Profile
+from fd_backends.workbench.results import COLUMNS, TEXT_COLUMNS, Profile
 
-_ROOM_FOR_SHAPES = 110
-_FIGURES = ("ms", "Of the step", "Over portable", "Of the ceiling")
+_MIN_WIDTHS = {"Shape": 160, "Calls": 140, "Ceiling": 130, "GB/s": 105, "GFLOP/s": 105}
+"""A narrower terminal leaves these columns out."""
 
 
 def show(profile: Profile, console: Console) -> None:
@@ -21,15 +21,15 @@ def show(profile: Profile, console: Console) -> None:
 
     if not console.is_terminal:  # A file has no edge at which to fold a row.
         console.width = 200
-    shown = [name for name in COLUMNS if name != "Shape" or console.width >= _ROOM_FOR_SHAPES]
+    shown = [name for name in COLUMNS if console.width >= _MIN_WIDTHS.get(name, 0)]
     say(profile.title, "bold")
     for step in profile.steps:
         columns = (
             Column(
                 name,
-                justify="right" if name in _FIGURES else "left",
+                justify="left" if name in TEXT_COLUMNS else "right",
                 overflow="fold",
-                no_wrap=name in ("Op", "ms"),
+                no_wrap=name in ("Op", "Spread"),
             )
             for name in shown
         )
@@ -37,12 +37,14 @@ def show(profile: Profile, console: Console) -> None:
             *columns, box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True
         )
         for timing in step.ops:
-            cells = dict(zip(COLUMNS, timing.cells(), strict=True))
+            cells = timing.cells()
             table.add_row(*(harmless(cells[name]) for name in shown))
         say(f"\n{step.name}", "bold")
         say(step.summary())
         console.print(table)
     say("")
+    if hidden := [name for name in COLUMNS if name not in shown]:
+        say(f"A wider terminal, --html and --json also show: {', '.join(hidden)}.")
     for note in profile.notes():
         say(note)
     say(profile.advice(), "bold")

@@ -3,7 +3,6 @@
 import itertools
 import json
 import re
-import time
 from xml.etree import ElementTree
 
 import pytest
@@ -54,43 +53,6 @@ def test_work_is_counted_from_the_models_shapes(models):
     }
 
 
-@pytest.fixture
-def slow_silu(monkeypatch):
-    """A device that runs behind its host, on a clock that only the test moves.
-
-    Reading that clock takes 0.1 s. Each `gated_silu` takes 25 s, which shows at the next download.
-    """
-    ticks, clock = itertools.count(), {"spent": 0, "queued": 0}
-    monkeypatch.setattr(time, "perf_counter", lambda: 0.1 * next(ticks) + clock["spent"])
-
-    class SlowSilu(NumpyOps):
-        def gated_silu(self, gate_up):
-            clock["queued"] += 25
-            return super().gated_silu(gate_up)
-
-        def download(self, tensors):
-            clock.update(spent=clock["spent"] + clock["queued"], queued=0)
-            return super().download(tensors)
-
-    return SlowSilu
-
-
-def test_the_slow_op_is_named_though_its_time_shows_only_later(slow_silu, model):
-    profile = profile_of(slow_silu, model)
-    for step in profile.steps:
-        slowest, *others = step.ops
-        assert (slowest.op, slowest.kernel) == ("gated_silu", "SlowSilu")
-        assert slowest.seconds == pytest.approx(50.1) == step.seconds
-        assert slowest.share_of_step == pytest.approx(50.1 / (50.1 + 15 * 0.1))
-        assert slowest.speedup == pytest.approx(0.1 / 50.1)
-        assert [other.speedup for other in others] == pytest.approx([1] * 15)
-    assert profile.ceilings.bytes_per_second == pytest.approx(2**21 / 0.1)
-    assert slowest.share_of_ceiling == pytest.approx(slowest.bytes / (2**21 / 0.1) / 50.1)
-    assert (
-        profile.advice().startswith("Most to gain: gated_silu.") and "97% less" in profile.advice()
-    )
-
-
 def test_each_step_names_the_kernel_that_ran(models):
     profile = profile_of(Paged, models[RECIPES["llama"].with_heads(4, 2, 64)])
     assert [rows(step)["attention"].kernel for step in profile.steps] == [
@@ -105,8 +67,22 @@ def test_a_fused_op_is_compared_with_the_ops_that_it_replaces(model):
         def rope_attention(self, *args):
             return super().rope_attention(*args)
 
-    found = rows(profile_of(Fused, model).steps[0])
+    found = rows((profile := profile_of(Fused, model)).steps[0])
+    assert profile.unseen["rope"] == "they are part of rope_attention"
     assert found["rope_attention"].portable_seconds > 0 and not {"rope", "attention"} & found.keys()
+
+
+def test_the_ops_that_have_no_row_are_named_with_the_reason(model):
+    class Mine(NumpyOps):
+        def make_graphs(self, *args):
+            raise AssertionError
+
+    profile = profile_of(Mine, model)
+    assert not profile.unseen.keys() & {one.op for step in profile.steps for one in step.ops}
+    assert "all_reduce" not in profile.unseen  # It has none.
+    notes = profile.notes()
+    assert any("make no call" in note and "apply_experts" in note for note in notes)
+    assert any("graphs would hide" in note and note.endswith(": make_graphs.") for note in notes)
 
 
 def test_the_command_writes_json_a_page_and_a_trace(cli, model, tmp_path):
@@ -129,10 +105,13 @@ def test_the_command_writes_json_a_page_and_a_trace(cli, model, tmp_path):
         assert {call["args"]["kernel"] for call in calls} == {"CpuOps"}
 
         dots = {
-            int(g.findtext("text")): g.find("circle")
-            for g in ElementTree.fromstring(plot).iter("g")
+            g.findtext("text"): g.find("circle") for g in ElementTree.fromstring(plot).iter("g")
         }
-        ops = {number: op for number, op in enumerate(step["ops"], 1) if op["flops"]}
+        ops = {
+            op["op"] + f" ({op['weight']})" * bool(op["weight"]): op
+            for op in step["ops"]
+            if op["flops_per_second"]
+        }
         assert dots.keys() == ops.keys()
         for a, b in itertools.permutations(ops, 2):
             if ops[a]["flops"] / ops[a]["seconds"] > ops[b]["flops"] / ops[b]["seconds"]:

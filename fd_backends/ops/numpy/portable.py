@@ -85,6 +85,9 @@ class NumpyOps(Ops):
         copies = [tensor.copy() for tensor in tensors]
         return lambda: copies
 
+    def wait_for_device(self, results: Sequence[Tensor]) -> None:
+        """NumPy has finished each op when it returns."""
+
     def load_weight(self, source: WeightSource) -> _Weight:
         return _load(source)
 

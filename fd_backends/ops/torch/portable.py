@@ -147,6 +147,12 @@ class TorchOps(Ops):
 
         return wait
 
+    def wait_for_device(self, results: Sequence[Tensor]) -> None:
+        if self.device.type == "cuda":
+            torch.cuda.synchronize(self.device)
+        elif self.device.type != "cpu":  # Other devices' barriers differ, and a lazy one has none.
+            super().wait_for_device(results)
+
     def load_weight(self, source: WeightSource) -> _Weight:
         return _load(source, self.device, self.dtype)
 

@@ -110,6 +110,10 @@ class PaddleOps(Ops):
     def download(self, tensors: Sequence[Tensor]) -> Download:
         return self._device.download(tensors)
 
+    def wait_for_device(self, results: Sequence[Tensor]) -> None:
+        if not self._device.is_host:
+            paddle.device.synchronize(self.place)
+
     def load_weight(self, source: WeightSource) -> Weight:
         return self._load_as(source, self.dtype)
 
