@@ -45,7 +45,10 @@ class CudaPaddleOps(FlashPaddleOps):
     """The ops of the `gpu-paddle` backend, which decode with Paddle's paged CUDA kernel."""
 
     heads_first = True
-    weight_only = WeightOnlyKernel(group_sizes=(0, 128, 64), layout="cutlass")
+    prefers_gather = True
+    # The kernel reads `arch` only to choose its path, and refuses cards past sm_100. With 70 it
+    # always runs CUTLASS for the real card. Its path for up to three rows sums in 16 bits.
+    weight_only = WeightOnlyKernel(group_sizes=(0, 128, 64), layout="cutlass", archs=(70, None))
 
     def __init__(self, device: str, options: RunnerOptions, *, emulated: bool = False) -> None:
         if options.dtype == "float32":  # Products would otherwise round to TF32.

@@ -36,8 +36,12 @@ class MetaxOps(FlashPaddleOps):
     """The ops of the `metax` backend, which decode with the paged kernel of MetaX's plugin."""
 
     flash_ignores_scale = True
-    # The kernel is registered for float16 too, but reads it as bfloat16.
-    weight_only = WeightOnlyKernel(dtypes=("bfloat16",), group_sizes=(128, 64))
+    prefers_gather = True
+    weight_only = WeightOnlyKernel(
+        dtypes=("bfloat16",),  # It is registered for float16 too, but reads that as bfloat16.
+        group_sizes=(0, 128, 64),  # FastDeploy runs it only with whole rows.
+        doubtful_in_graphs=("int4",),  # That branch launches on the default stream.
+    )
 
     def __init__(self, device: str, options: RunnerOptions, *, simulated: bool) -> None:
         if options.dtype == "float32" and not simulated:  # Products would otherwise round to TF32.

@@ -11,9 +11,9 @@ from typing import Final
 
 import paddle
 
-from fd_backends.contract import Tensor
-from fd_backends.kernels import kernels_of
-from fd_backends.ops import FlashPaddleOps, WeightOnlyKernel, physical_index
+from fd_backends.contract import Tensor, Weight
+from fd_backends.kernels import Limits, kernel, kernels_of
+from fd_backends.ops import FlashPaddleOps, ScaleConvention, WeightOnlyKernel, physical_index
 from fd_backends_xpu import VISIBLE_DEVICES
 from fd_backends_xpu.cache_writes import CacheWrite, fastest_write
 
@@ -23,7 +23,13 @@ _LAUNCHED: Final = {
     "swiglu": "swiglu",
     "fused_rotary_position_embedding": "fused_rotary_position_embedding",
     "weight_only_linear for int8": "weight_only_linear",
+    "batched_gemm": "batched_gemm",
 }
+# Paddle hands the scales to a closed library. Other callers of that give it each row's largest
+# weight, and none shows whether that may be negative.
+_SCALE_CONVENTIONS: Final = tuple(
+    ScaleConvention(factor, signed) for factor in (127, 1) for signed in (True, False)
+)
 
 
 class XpuOps(FlashPaddleOps):
@@ -34,7 +40,11 @@ class XpuOps(FlashPaddleOps):
     """
 
     flash_lengths_on_host = True
-    weight_only = WeightOnlyKernel(codes=("int8",), group_sizes=(0,), float32_scales=True)
+    casts_fp8 = False
+    routes_on_host = True
+    weight_only = WeightOnlyKernel(
+        codes=("int8",), group_sizes=(0,), float32_scales=True, scale_conventions=_SCALE_CONVENTIONS
+    )
 
     def __init__(self, device: str, dtype: str, *, emulated: bool = False) -> None:
         if dtype == "float32" and not emulated:  # Products would otherwise round to TF32.
@@ -53,6 +63,12 @@ class XpuOps(FlashPaddleOps):
         return self._emulated or bool(
             core.get_xpu_device_op_support_types(name, core.XPUVersion.XPU3)
         )
+
+    @kernel("batched_gemm", Limits(dtypes=("bfloat16", "float32")), optional=True)
+    def apply_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+    ) -> Tensor:
+        return self.apply_grouped_experts(x, ids, weights, gate_up, down)
 
     def device_memory(self) -> tuple[int, int]:
         """Return the card's free and total bytes.

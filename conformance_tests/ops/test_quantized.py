@@ -103,11 +103,12 @@ def test_quantized_embedding_and_logits(shadow, judge, format):
 
 def test_quantized_experts(shadow, judge, format):
     """Each expert has its own codes and scales, and may order its inputs in its own way."""
-    for count, hidden, inner, scattered in ((5, 136, 40, False), (3, 64, 32, True)):
-        gate_up, down = (
-            shadow.load_quantized(random_quantized("experts", shape, format, scattered=scattered))
+    for count, hidden, inner, scattered in ((7, 136, 40, False), (3, 64, 32, True)):
+        first, second = (
+            random_quantized("experts", shape, format, scattered=scattered)
             for shape in ((count, 2 * inner, hidden), (count, hidden, inner))
         )
+        gate_up, down = map(shadow.load_quantized, (first, replace(second, is_down=True)))
         for rows in (1, 29):
             judge.scenario = (
                 f"{rows} rows of {hidden}, each to 2 of {count} experts of {inner}, "

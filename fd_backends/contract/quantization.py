@@ -98,6 +98,8 @@ class QuantizedSource:
     bias: Floats | None = None
     shard: tuple[int, int] = (0, 1)
     """As in `WeightSource`."""
+    is_down: bool = False
+    """A hint for choosing a layout: these are experts that will be given as `down`."""
 
     @property
     def loader(self) -> str:

@@ -173,6 +173,7 @@ def apply_quantized_experts(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
         pairs = zip(shapes, formats, strict=True)
         sources = [random_quantized("experts", *pair, biased=biased) for pair in pairs]
         if limits.take_weights([*map(WeightFacts.of, sources)]):
+            sources[1] = dataclasses.replace(sources[1], is_down=True)
             gate_up, down = map(ops.load_quantized, sources)
             yield ops.apply_quantized_experts(
                 make.activations(), ids, weights, gate_up, down, *options

@@ -21,7 +21,7 @@ if TYPE_CHECKING:
     from fd_backends.ops.paddle.fused.attention.step_parts import StepPart
     from fd_backends.ops.paddle.fused.flash_ops import FlashPaddleOps
     from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
-    from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
+    from fd_backends.ops.paddle.fused.weight_only.kernel import ScaleConvention, WeightOnlyKernel
     from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
     from fd_backends.ops.paddle.portable.ops import PaddleOps
     from fd_backends.ops.torch.portable import TorchOps
@@ -34,6 +34,7 @@ __all__ = [
     "PackedWeight",
     "PaddleBackend",
     "PaddleOps",
+    "ScaleConvention",
     "SplitCache",
     "StepPart",
     "TorchOps",
@@ -52,10 +53,11 @@ def __getattr__(name: str) -> Any:
         "Heads": "paddle.fused.attention.split_cache",
         "NumpyOps": "numpy.portable",
         "PaddleOps": "paddle.portable.ops",
+        "ScaleConvention": "paddle.fused.weight_only.kernel",
         "SplitCache": "paddle.fused.attention.split_cache",
         "StepPart": "paddle.fused.attention.step_parts",
         "TorchOps": "torch.portable",
-        "WeightOnlyKernel": "paddle.fused.weight_only",
+        "WeightOnlyKernel": "paddle.fused.weight_only.kernel",
         "paddle_host_tensor": "paddle.host_tensors",
     }
     if name not in modules:

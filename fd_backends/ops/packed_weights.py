@@ -78,14 +78,17 @@ def pack(source: QuantizedSource, convert: Callable[[NDArray[Any]], Tensor]) -> 
         scales=convert(scales.reshape(shape)),
         zeros=convert(zeros.reshape(shape)) if format.has_zeros else None,
         places=None if source.places is None else convert(source.places),
-        columns=None if source.places is None else convert(_columns(source.places, source.width)),
+        columns=None
+        if source.places is None
+        else convert(input_of_columns(source.places, source.width)),
         bias=None if source.bias is None else convert(source.bias),
         format=format,
         inputs=source.shape[-1],
     )
 
 
-def _columns(places: Ints, width: int) -> Ints:
+def input_of_columns(places: Ints, width: int) -> Ints:
+    """Return `PackedWeight.columns` for these places."""
     inputs = places.shape[-1]
     columns = np.full((*places.shape[:-1], width), inputs, np.int32)
     np.put_along_axis(columns, places, np.arange(inputs, dtype=np.int32), axis=-1)

@@ -18,7 +18,13 @@ from tests.models.checkpoints.quantized.test_checkpoints import CHECKPOINTS
 from tests.ops.paddle import work
 from tests.ops.paddle.stand_ins import HALF, Chip
 
-LISTED = json.loads(Path(__file__).with_name("xpu3_kernels.json").read_text())["kernels"]
+LISTS = json.loads(Path(__file__).with_name("xpu3_kernels.json").read_text())
+LISTED = LISTS["kernels"]
+# Only the rows of a quantized embedding need one of these.
+NEWER = {
+    (name, kind) for name, kinds in LISTS["only_in_the_newer_version"].items() for kind in kinds
+}
+VIEWS = {("view_dtype", "int32")}  # It launches nothing, and every device with strides has it.
 FAMILIES = "qwen3", "glm", "qwen2", "glm4", "gemma3", "glm4.5", "qwen2-moe", "granite-moe"
 QUANTIZED = [
     ("llama", "wint4"),
@@ -30,12 +36,16 @@ QUANTIZED = [
 
 def unlisted(launched, dtype):
     """Paddle looks a kernel up under its own name and under its older one."""
-    known = {
-        (name, kind)
-        for old, kinds in LISTED.items()
-        for name in (old, _get_phi_kernel_name(old))
-        for kind in kinds
-    }
+    known = (
+        NEWER
+        | VIEWS
+        | {
+            (name, kind)
+            for old, kinds in LISTED.items()
+            for name in (old, _get_phi_kernel_name(old))
+            for kind in kinds
+        }
+    )
     return {(name.rstrip("_"), dtype if kind == HALF else kind) for name, kind in launched} - known
 
 

@@ -42,7 +42,8 @@ def describe_weights(
             for part in t.parts(rank)
         ]
         if quantized := _quantized_source(plain, parts):
-            sources[spec.name] = quantized
+            is_down = spec.role == "experts" and spec.is_summed
+            sources[spec.name] = dataclasses.replace(quantized, is_down=is_down)
         elif any(matrix for matrix, _ in parts):
             mixed.append(spec.name)
     mixed += _keep_experts_alike(sources)

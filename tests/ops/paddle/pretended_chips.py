@@ -3,21 +3,28 @@
 import collections
 import dataclasses
 
-from fd_backends.contract import Backend, Feature, Probe, hookimpl
+from fd_backends.contract import Backend, Feature, Probe, RunnerOptions, hookimpl
 from fd_backends_gpu.plugin import GpuPaddleBackend
 from fd_backends_metax.plugin import MetaxBackend
 from fd_backends_xpu.plugin import XpuBackend
 
 
-def make_ops(backend, options):
+def make_ops(backend, options, *, emulated=False):
     """The backend's ops as on its chip, but on Paddle's CPU."""
     from fd_backends_gpu.paddle_ops import CudaPaddleOps
     from fd_backends_metax.ops import MetaxOps
     from fd_backends_xpu.ops import XpuOps
 
     if backend == "metax":
-        return MetaxOps("cpu", options, simulated=False)
-    return XpuOps("cpu", options.dtype) if backend == "xpu" else CudaPaddleOps("cpu", options)
+        return MetaxOps("cpu", options, simulated=emulated)
+    if backend == "xpu":
+        return XpuOps("cpu", options.dtype, emulated=emulated)
+    return CudaPaddleOps("cpu", options, emulated=emulated)
+
+
+def emulated(backend):
+    """The backend's ops with its own emulation, in float32."""
+    return make_ops(backend, RunnerOptions(dtype="float32"), emulated=True)
 
 
 class Pretended(Backend):

@@ -7,10 +7,10 @@ import numpy as np
 import paddle
 import pytest
 
-from fd_backends.ops.paddle.emulation.calls import to_host
+from fd_backends.ops.paddle.emulation.tensors import to_host
 from fd_backends.ops.paddle.fused import calls, layers
 
-VIEWS = ("reshape", "flatten", "unsqueeze", "squeeze")
+VIEWS = ("reshape", "flatten", "unsqueeze", "squeeze", "view", "_slice")
 """They give another shape to the same memory, and launch nothing."""
 OPERATORS = (
     (paddle, ("concat", "split", "stack", "unstack", "matmul", "index_select")),
@@ -21,7 +21,8 @@ OPERATORS = (
     (paddle, ("argsort", "topk", "cumsum", "index_sample", "where", "full_like", "ones")),
     (paddle.Tensor, ("expand", "sum", "clip", "max", "__neg__", "__eq__")),
     (paddle.Tensor, ("__truediv__", "__floordiv__", "__mod__")),
-    (paddle, ("zeros",)),
+    (paddle, ("zeros", "gather", "unbind")),
+    (calls.incubating, ("batched_gemm",)),
     (calls, ("weight_only_linear",)),
     (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu", "gelu", "relu", "tanh")),
     (paddle.distributed.stream, ("all_reduce",)),
@@ -88,7 +89,9 @@ class RecordedGraph:
     of an operator that `OPERATORS` lacks is frozen too, and shows as a wrong value.
     """
 
-    def __init__(self):
+    def __init__(self, escapes=lambda call: False):
+        """`escapes` tells which calls run at once on another stream, and are not recorded."""
+        self._escapes = escapes
         self.replays, self.is_reset, self.calls = 0, False, []
         self._capture = contextlib.ExitStack()
 
@@ -97,6 +100,7 @@ class RecordedGraph:
 
     def capture_end(self):
         self._capture.close()
+        self.calls = [call for call in self.calls if not self._escapes(call)]
         for call in self.calls:  # Capturing runs nothing, so its results hold no values yet.
             for tensor in self._new_tensors(call, call.result):
                 if tensor.is_floating_point() and tensor.is_contiguous():

@@ -13,9 +13,10 @@ import paddle
 from paddle.device.cuda import graphs
 
 from fd_backends.kernels import self_tests
-from fd_backends.ops.paddle.emulation.calls import EmulatedCalls, like, to_host
+from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
+from fd_backends.ops.paddle.emulation.tensors import like, to_host
 from fd_backends.ops.paddle.fused import calls, layers
-from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
+from fd_backends.ops.paddle.fused.weight_only import layout
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
 from tests.ops.paddle.recorded_graph import RecordedGraph
 
@@ -49,8 +50,13 @@ def widen_missing_kernels(monkeypatch):
             return paddle_host_tensor(to_host(x).astype(np.float16))
         return cast(x, dtype)
 
-    def index_select(x, index, select=paddle.index_select):
-        return like(x, to_host(x)[to_host(index)]) if is_narrow(x) else select(x, index)
+    def selecting(real):
+        def select(x, index, axis=0):
+            if not is_narrow(x):
+                return real(x, index, axis)
+            return like(x, np.take(to_host(x), to_host(index), axis))
+
+        return select
 
     def scatter_(x, index, rows, scatter=paddle.scatter_):
         if not is_narrow(x):
@@ -60,11 +66,12 @@ def widen_missing_kernels(monkeypatch):
         return x
 
     monkeypatch.setattr(paddle.Tensor, "astype", astype)
-    monkeypatch.setattr(paddle, "index_select", index_select)
+    for name in ("index_select", "gather"):
+        monkeypatch.setattr(paddle, name, selecting(getattr(paddle, name)))
     monkeypatch.setattr(paddle, "scatter_", scatter_)
     for owner, names in (
         (paddle, ("matmul", "index_sample")),
-        (paddle.Tensor, ("__add__", "__mul__")),
+        (paddle.Tensor, ("__add__", "__sub__", "__mul__", "sum")),
         (paddle.nn.functional, ("silu",)),
     ):
         for name in names:
@@ -76,6 +83,8 @@ class Chip:
 
     def __init__(self, monkeypatch, **quirks):
         self.launched, self.graphs, self.emulated = [], [], EmulatedCalls(**quirks)
+        self.int4_misses_the_stream = False
+        """True follows MetaX's source, whose int4 product a capture does not record."""
         for owner, name, kernel in (
             (layers.incubating, "fused_rms_norm", "fused_rms_norm_quant"),
             (layers.functional, "swiglu", "swiglu"),
@@ -86,13 +95,13 @@ class Chip:
             (calls, *["weight_only_linear"] * 2),
         ):
             monkeypatch.setattr(owner, name, self._bound(getattr(owner, name), name, kernel))
-        load = WeightOnlyKernel.load
+        load = layout.load
 
-        def note_layout(chip, *args):  # The stand-in reads the layout of the chip that it runs as.
+        def note_chip(source, chip, *args):  # Each chip's kernel has a stand-in of its own.
             self.emulated.weight_only = chip
-            return load(chip, *args)
+            return load(source, chip, *args)
 
-        monkeypatch.setattr(WeightOnlyKernel, "load", note_layout)
+        monkeypatch.setattr(layout, "load", note_chip)
         monkeypatch.setattr(paddle._C_ops, "_run_custom_op", self.run_custom_op)
         monkeypatch.setattr("fd_backends_metax.ops._register_custom_ops", lambda: None)
         core, dtype_of = paddle.base.core, self_tests.dtype_of
@@ -114,8 +123,11 @@ class Chip:
 
     def _graph(self, place, pool_id):
         assert isinstance(place, paddle.base.core.Place)  # The default is not the current device.
-        self.graphs.append(RecordedGraph())
+        self.graphs.append(RecordedGraph(self._escapes_capture))
         return self.graphs[-1]
+
+    def _escapes_capture(self, call):
+        return self.int4_misses_the_stream and call.options.get("weight_dtype") == "int4"
 
     def xpu_types(self, name, version):
         return {"every type"}
@@ -172,12 +184,12 @@ class Chip:
         return self.emulated.block_multihead_attention(*first, **{n: vars(a)[n] for n in named})
 
     def batched_gemm(self, a):
-        assert a.lhs.dtype == a.rhs.dtype == paddle.bfloat16 and not a.trans_lhs
+        assert a.lhs.dtype == a.rhs.dtype != paddle.float16 and not a.trans_lhs
         return self.emulated.batched_gemm(a.lhs, a.rhs, a.batch_sizes, a.trans_rhs)
 
     def weight_only_linear(self, a):
-        assert a.x.dtype != paddle.float32 and a.bias is None and a.arch is None
-        named = ("weight_scale", "weight_dtype", "group_size")
+        assert a.x.dtype != paddle.float32 and a.bias is None
+        named = ("weight_scale", "weight_dtype", "arch", "group_size")
         return self.emulated.weight_only_linear(a.x, a.weight, **{n: vars(a)[n] for n in named})
 
     def run_custom_op(self, name, query, *args):

@@ -13,7 +13,7 @@ from conformance_tests.ops import test_model_ops as checks
 from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions
 from fd_backends.kernels import kernels_of as kernels_of_ops
 from fd_backends.ops import PaddleOps
-from fd_backends.ops.paddle.emulation.calls import to_host
+from fd_backends.ops.paddle.emulation.tensors import to_host
 from fd_backends.ops.paddle.portable import ranks
 from fd_backends.ops.paddle.portable.device import PaddleDevice
 from fd_backends.runner import OpsRunner

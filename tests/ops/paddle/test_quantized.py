@@ -9,15 +9,27 @@ from paddle.nn.quant import weight_quantize
 
 from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.quantized import rounded_model
-from conformance_tests.kit.models.recipes import RECIPES
-from fd_backends.contract import QuantizedFormat, QuantizedRows, QuantizedSource, RunnerOptions
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from fd_backends.contract import (
+    QuantizedFormat,
+    QuantizedRows,
+    QuantizedSource,
+    RunnerOptions,
+    UnsupportedError,
+)
 from fd_backends.kernels import kernels_of
+from fd_backends.kernels.case_inputs import noise
+from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.ops import FlashPaddleOps, PaddleOps
-from fd_backends.ops.paddle.portable.quantized import PackedProducts
-from fd_backends_gpu.paddle_ops import CudaPaddleOps
+from fd_backends.ops.packed_weights import pack
+from fd_backends.ops.paddle.emulation import weight_only as stand_ins
+from fd_backends.ops.paddle.fused.weight_only.layout import KernelWeight
+from fd_backends.ops.paddle.portable import quantized
+from fd_backends.ops.paddle.portable.code_readers import CodeReader
+from fd_backends_metax.ops import MetaxOps
 from tests.models.checkpoints.quantized.test_checkpoints import CHECKPOINTS, NAMES, error_of
 from tests.ops.paddle import work
-from tests.ops.paddle.pretended_chips import make_ops
+from tests.ops.paddle.pretended_chips import emulated, make_ops
 from tests.ops.paddle.stand_ins import HALF, Chip
 
 
@@ -38,7 +50,7 @@ def test_nvidias_layout_is_the_one_that_paddle_makes(codes):
         num_groups=1,
         chunks=[rows].__iter__,
     )
-    actual = CudaPaddleOps.weight_only.load(source, 0, PackedProducts(paddle.CPUPlace(), "float32"))
+    actual = emulated("gpu-paddle").load_quantized(source)
     np.testing.assert_array_equal(actual.codes.numpy(), expected.numpy())
 
 
@@ -89,6 +101,112 @@ def test_the_chips_kernel_takes_every_product_that_it_can(
 
 
 def test_a_weight_that_the_kernel_cannot_take_stays_packed_with_one_warning(llm_on, caplog):
-    ops = CudaPaddleOps("cpu", RunnerOptions(dtype="float32"), emulated=True)
-    assert error_of(llm_on(ops, Model("awq", CHECKPOINTS / "awq"), max_model_len=32), "awq") < 5e-5
+    llm = llm_on(emulated("gpu-paddle"), Model("fp8", CHECKPOINTS / "ct-fp8"), max_model_len=32)
+    assert error_of(llm, "ct-fp8") < 5e-5
     assert caplog.text.count("weight_only_linear cannot take weights such as layers.0.qkv") == 1
+
+
+def product_error(ops, source, rows):
+    """How far a product lies from the definition's, as a share of the largest value."""
+    x = noise(rows, source.shape[1])
+    weight = ops.load_quantized(source)
+    [actual] = ops.download([ops.quantized_linear(paddle.to_tensor(x).astype(ops.dtype), weight)])()
+    expected = x @ source.dequantized().read().T + (0 if source.bias is None else source.bias)
+    return weight, np.abs(actual - expected).max() / np.abs(expected).max()
+
+
+@pytest.mark.parametrize(
+    ("backend", "codes", "size", "inputs"),
+    [
+        ("gpu-paddle", "int4", 128, 300),
+        ("gpu-paddle", "int8", 96, 96),
+        ("metax", "int4", 64, 192),
+        ("xpu", "int8", 160, 150),
+    ],
+)
+def test_the_kernel_takes_zero_points_scattered_groups_and_any_sides(backend, codes, size, inputs):
+    ops = emulated(backend)
+    format = QuantizedFormat(codes=codes, group_size=size, has_zeros=True)
+    for scattered in {False, inputs > size}:
+        source = random_quantized("linear", (75, inputs), format, scattered=scattered, biased=True)
+        weight, error = product_error(ops, source, 5)
+        assert isinstance(weight, KernelWeight) and error < 1e-5
+
+
+@pytest.mark.parametrize("rows", [2, 70], ids=["scaling the results", "scaling the weights"])
+@pytest.mark.parametrize("codes", ["int4", "int8", "fp8"])
+def test_a_packed_product_in_slices(monkeypatch, codes, rows):
+    monkeypatch.setattr(quantized, "WIDENED_ON_HOST", 5000)
+    format = QuantizedFormat(codes=codes, group_size=32, has_zeros=codes != "fp8")
+    source = random_quantized("linear", (76, 200), format, scattered=True, biased=True)
+    for ops in (PaddleOps("cpu", "float32"), emulated("xpu")):
+        assert product_error(ops, source, rows)[1] < 1e-5
+
+
+def test_the_portable_class_keeps_the_documented_bytes():
+    source = random_quantized("linear", (8, 64), QuantizedFormat(codes="int8", group_size=32))
+    codes = PaddleOps("cpu", "float32").load_quantized(source).codes.numpy()
+    np.testing.assert_array_equal(codes, pack(source, np.asarray).codes.view(np.int32))
+
+
+def test_a_device_without_negative_indices_reads_codes_by_bytes(monkeypatch):
+    select = paddle.index_select
+    monkeypatch.setattr(paddle, "index_select", lambda x, at, axis=0: select(x, at.abs(), axis))
+    source = random_quantized("linear", (8, 64), QuantizedFormat(codes="int4", group_size=32))
+    weight, error = product_error(emulated("xpu"), source, 3)
+    assert weight.codes.dtype == paddle.int8 and error < 1e-5
+
+
+def test_a_device_that_reads_no_codes_still_runs_float_models(monkeypatch, llm_on, model):
+    monkeypatch.setattr(CodeReader, "words", lambda _, packed: np.zeros_like(packed, np.int8))
+    assert work.error_of(llm_on(emulated("xpu"), model), model) < 2e-4
+    with pytest.raises(UnsupportedError, match=r"cannot read int4 codes: .* other values"):
+        llm_on(emulated("xpu"), model, quantization="wint4")
+
+
+@pytest.mark.parametrize("factor", [127, 1])
+@pytest.mark.parametrize("signed", [True, False])
+def test_xpus_convention_for_scales_is_found_by_trial(monkeypatch, factor, signed):
+    def library(call):
+        scales = call.scale.numpy() if signed else abs(call.scale.numpy())
+        return paddle.to_tensor(
+            call.x.numpy() @ call.weight.numpy().T * (scales / factor), "float32"
+        )
+
+    monkeypatch.setattr(stand_ins, "on_xpu", library)
+    source = random_quantized("linear", (64, 64), QuantizedFormat(codes="int8", group_size=64))
+    weight, error = product_error(ops := emulated("xpu"), source, 2)
+    assert error < 1e-5 and (weight.signs is None) == signed
+    assert "quantized_linear" not in ops.replaced
+
+
+def test_metax_gives_its_modes_up_one_by_one(monkeypatch, llm_on, models):
+    def only_rows(call, kernel=stand_ins.on_metax):
+        return kernel(call) * (1 if call.group_size == -1 else 2)
+
+    monkeypatch.setattr(stand_ins, "on_metax", only_rows)
+    ops, plain = emulated("metax"), models[MOE_RECIPES["mixtral"]]
+    assert ops.quantization_group_sizes["int8"] == 0
+    assert ops.replaced["quantized_linear"].count("for int8 in groups of") == 2
+    assert "int4" not in ops.replaced["quantized_linear"]
+    model = rounded_model(plain, "wint8", {"int8": 0})
+    assert work.error_of(llm_on(ops, model, quantization="wint8"), model) < 2e-4
+    [usage] = [one for one in kernels_of(ops).usage_so_far() if one.name.endswith("int8")]
+    assert usage.calls > 0 == usage.fallbacks
+
+
+@pytest.mark.parametrize("on_its_stream", [True, False])
+def test_metax_keeps_graphs_for_int4_only_if_a_trial_captures_it(
+    monkeypatch, llm_on, models, caplog, on_its_stream
+):
+    chip = Chip(monkeypatch, ignores_scale=True)
+    chip.int4_misses_the_stream = not on_its_stream
+    kernel = dataclasses.replace(MetaxOps.weight_only, dtypes=(HALF,))
+    monkeypatch.setattr(MetaxOps, "weight_only", kernel)
+    for mode in ("wint4", "wint8"):
+        ops = make_ops("metax", RunnerOptions(dtype=HALF))
+        model = rounded_model(models[RECIPES["llama"]], mode, ops.quantization_group_sizes)
+        llm = llm_on(ops, model, quantization=mode)
+        assert work.error_of(llm, model) < 2e-4
+        assert bool(llm.engine.runner.graph_replays) == (on_its_stream or mode == "wint8")
+    assert caplog.text.count("cannot be captured") == (not on_its_stream)

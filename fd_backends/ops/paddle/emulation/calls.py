@@ -6,55 +6,25 @@ NumPy. Unlike the kernels they also take float32, the one type that an emulation
 
 from __future__ import annotations
 
-import ctypes
 import itertools
-import math
 from typing import Any, Final
 
-import ml_dtypes
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import Tensor
+from fd_backends.ops.paddle.emulation import weight_only
+from fd_backends.ops.paddle.emulation.tensors import like, require, to_host
 from fd_backends.ops.paddle.fused.calls import ChipCalls
-from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel
-from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.fused.weight_only.kernel import WeightOnlyKernel
 
 _SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
 _SCORES_AT_ONCE: Final = 1 << 22
 
 
-def _require(holds: object, rule: str) -> None:
-    if not holds:
-        raise ValueError(f"the emulated kernel's rule is broken: {rule}")
-
-
-def to_host(tensor: Tensor) -> NDArray[Any]:
-    """Return a tensor's values.
-
-    On the CPU they are its own memory, which a kernel may also write.
-    """
-    dtype = np.dtype(str(tensor.dtype).removeprefix("paddle."))
-    size = math.prod(shape := tuple(tensor.shape))  # `Tensor.size` is many times slower.
-    if not (tensor.place.is_cpu_place() and tensor.is_contiguous() and size):
-        return np.asarray(tensor.numpy()).view(dtype)  # Paddle hands bfloat16 over as integers.
-    memory = (ctypes.c_byte * (size * dtype.itemsize)).from_address(tensor.data_ptr())
-    vars(memory)["owner"] = tensor  # The array must keep the tensor alive.
-    return np.frombuffer(memoryview(memory), dtype).reshape(shape)
-
-
-def like(tensor: Tensor, array: NDArray[Any]) -> Tensor:
-    """Return the array, rounded to the tensor's type and put on its device."""
-    rounded = array.astype(str(tensor.dtype).removeprefix("paddle."))
-    made = paddle_host_tensor(
-        rounded.view(np.uint16) if rounded.dtype == ml_dtypes.bfloat16 else rounded
-    )
-    return made if tensor.place.is_cpu_place() else made._copy_to(tensor.place, True)
-
-
 def _integers(tensor: Tensor, name: str) -> NDArray[Any]:
-    _require(tensor.dtype == paddle.int32, f"{name} is int32")
+    require(tensor.dtype == paddle.int32, f"{name} is int32")
     return to_host(tensor)
 
 
@@ -88,8 +58,8 @@ def _attend(
 def _blocks(cache: NDArray[Any], table: NDArray[Any], length: int, block_size: int) -> NDArray[Any]:
     """The blocks that hold a sequence."""
     used = table[: -(-length // block_size)]
-    _require(len(used) * block_size >= length, "a block table covers its sequence")
-    _require(used.min() >= 0 and used.max() < cache.shape[0], "a table names blocks of the cache")
+    require(len(used) * block_size >= length, "a block table covers its sequence")
+    require(used.min() >= 0 and used.max() < cache.shape[0], "a table names blocks of the cache")
     return np.take(cache, used, axis=0)
 
 
@@ -129,15 +99,15 @@ class EmulatedCalls(ChipCalls):
             _integers(cu_seqlens_q, "a length"),
             _integers(cu_seqlens_k, "a length"),
         )
-        _require(query.dtype == key.dtype == value.dtype, "q, k and v have one type")
-        _require(key.shape == value.shape and key.shape[2] == dim, "k and v have q's head size")
-        _require(dim % 8 == 0 and dim <= 256, "a head is a multiple of 8, up to 256")
-        _require(heads % kv_heads == 0 and not training, "heads are grouped evenly, in inference")
-        _require(starts[0] == key_starts[0] == 0, "the cumulative lengths start at 0")
-        _require(starts[-1] == query.shape[0] and key_starts[-1] <= key.shape[0], "rows exist")
-        _require(type(max_seqlen_q) is type(max_seqlen_k) is int, "the maximum lengths are ints")
-        _require(0 < np.diff(starts).min() <= np.diff(starts).max() <= max_seqlen_q, "max_seqlen_q")
-        _require(
+        require(query.dtype == key.dtype == value.dtype, "q, k and v have one type")
+        require(key.shape == value.shape and key.shape[2] == dim, "k and v have q's head size")
+        require(dim % 8 == 0 and dim <= 256, "a head is a multiple of 8, up to 256")
+        require(heads % kv_heads == 0 and not training, "heads are grouped evenly, in inference")
+        require(starts[0] == key_starts[0] == 0, "the cumulative lengths start at 0")
+        require(starts[-1] == query.shape[0] and key_starts[-1] <= key.shape[0], "rows exist")
+        require(type(max_seqlen_q) is type(max_seqlen_k) is int, "the maximum lengths are ints")
+        require(0 < np.diff(starts).min() <= np.diff(starts).max() <= max_seqlen_q, "max_seqlen_q")
+        require(
             0 < np.diff(key_starts).min() <= np.diff(key_starts).max() <= max_seqlen_k,
             "max_seqlen_k",
         )
@@ -156,15 +126,15 @@ class EmulatedCalls(ChipCalls):
         query, key_cache, value_cache, key, value, lengths, cos, sin, batch, tables = args[:10]
         _causal, _interleaved, splits, dropout, return_softmax = args[10:]
         (rows, count, heads, dim), (_, block_size, kv_heads, _) = query.shape, key_cache.shape
-        _require(all(x is None for x in (key, value, cos, sin, batch)), "only reading is emulated")
-        _require(count == 1 and heads % kv_heads == 0, "q is [B, 1, heads, dim]")
-        _require(key_cache.shape == value_cache.shape, "the two caches have one shape")
-        _require(
+        require(all(x is None for x in (key, value, cos, sin, batch)), "only reading is emulated")
+        require(count == 1 and heads % kv_heads == 0, "q is [B, 1, heads, dim]")
+        require(key_cache.shape == value_cache.shape, "the two caches have one shape")
+        require(
             (block_size, key_cache.shape[3]) == (64, dim), "a cache is [blocks, 64, heads, dim]"
         )
-        _require(query.dtype == key_cache.dtype == value_cache.dtype, "all have one type")
-        _require(lengths.shape == [rows] and tables.shape[0] == rows, "one length and table a row")
-        _require((splits, dropout, return_softmax) == (1, 0.0, False), "plain inference")
+        require(query.dtype == key_cache.dtype == value_cache.dtype, "all have one type")
+        require(lengths.shape == [rows] and tables.shape[0] == rows, "one length and table a row")
+        require((splits, dropout, return_softmax) == (1, 0.0, False), "plain inference")
         out, caches = [], (to_host(key_cache), to_host(value_cache))
         for one, length, table in zip(
             to_host(query),
@@ -208,25 +178,23 @@ class EmulatedCalls(ChipCalls):
             _integers(block_tables, "a table"),
         )
         maxima = max_enc_len_this_time, max_dec_len_this_time
-        _require(all(x.place.is_cpu_place() for x in maxima), "the maximum lengths are on the host")
+        require(all(x.place.is_cpu_place() for x in maxima), "the maximum lengths are on the host")
         max_prefilled, longest = (_integers(x, "a maximum length").item() for x in maxima)
-        _require(
-            not max_prefilled and not seq_lens_encoder.numpy().any(), "its prefill is not used"
-        )
-        _require(longest > 0 and longest >= positions.max(), "max_dec_len_this_time is a bound")
-        _require(4 * (longest + tables.shape[1] + 8) <= _SHARED_MEMORY, "scores fit shared memory")
-        _require(
+        require(not max_prefilled and not seq_lens_encoder.numpy().any(), "its prefill is not used")
+        require(longest > 0 and longest >= positions.max(), "max_dec_len_this_time is a bound")
+        require(4 * (longest + tables.shape[1] + 8) <= _SHARED_MEMORY, "scores fit shared memory")
+        require(
             dim in (32, 64, 128) and size == block_size in (32, 64, 128), "head and block sizes"
         )
-        _require(key_cache.shape == value_cache.shape and key_cache.size < 2**31, "int32 offsets")
-        _require(qkv.dtype == key_cache.dtype == value_cache.dtype, "all have one type")
-        _require((width // dim) % kv_heads == 0, "heads are grouped evenly")
-        _require(len(positions) == len(tables) == rows, "one length and table a row")
-        _require((_integers(seq_lens_this_time, "a length") == 1).all(), "one row a sequence")
+        require(key_cache.shape == value_cache.shape and key_cache.size < 2**31, "int32 offsets")
+        require(qkv.dtype == key_cache.dtype == value_cache.dtype, "all have one type")
+        require((width // dim) % kv_heads == 0, "heads are grouped evenly")
+        require(len(positions) == len(tables) == rows, "one length and table a row")
+        require((_integers(seq_lens_this_time, "a length") == 1).all(), "one row a sequence")
         for offsets in (padding_offsets, cum_offsets):
             places = np.arange(rows) * max_seq_len - _integers(offsets, "an offset")
-            _require((places == np.arange(rows)).all(), "the offsets lead to each sequence's row")
-        _require(cu_seqlens_q.shape == cu_seqlens_k.shape == [rows + 1], "cumulative lengths")
+            require((places == np.arange(rows)).all(), "the offsets lead to each sequence's row")
+        require(cu_seqlens_q.shape == cu_seqlens_k.shape == [rows + 1], "cumulative lengths")
         heads, caches = (
             to_host(qkv).reshape(rows, -1, dim),
             (to_host(key_cache), to_host(value_cache)),
@@ -245,34 +213,28 @@ class EmulatedCalls(ChipCalls):
 
     def batched_gemm(self, lhs: Tensor, rhs: Tensor, batch_sizes: Any, trans_rhs: bool) -> Tensor:
         rows, matrices = to_host(lhs).astype(np.float32), to_host(rhs)
-        _require(isinstance(batch_sizes, list), "the groups' sizes are a list on the host")
-        _require(len(batch_sizes) == len(matrices), "each matrix has a group")
-        _require(sum(batch_sizes) == len(rows), "the groups hold all rows")
+        require(isinstance(batch_sizes, list), "the groups' sizes are a list on the host")
+        require(len(batch_sizes) == len(matrices), "each matrix has a group")
+        require(sum(batch_sizes) == len(rows), "the groups hold all rows")
         groups = np.split(rows, np.cumsum(batch_sizes[:-1], dtype=int))
         pairs = zip(groups, matrices.swapaxes(1, 2) if trans_rhs else matrices, strict=True)
         return like(lhs, np.concatenate([own @ matrix.astype(np.float32) for own, matrix in pairs]))
 
     def weight_only_linear(
-        self, x: Tensor, weight: Tensor, *, weight_scale: Tensor, weight_dtype: str, group_size: int
+        self,
+        x: Tensor,
+        weight: Tensor,
+        *,
+        weight_scale: Tensor,
+        weight_dtype: str,
+        arch: int | None,
+        group_size: int,
     ) -> Tensor:
-        chip, inputs, outputs = self.weight_only, x.shape[1], weight_scale.shape[-1]
-        assert chip is not None
-        bits, size = int(weight_dtype[-1]), inputs if group_size == -1 else group_size
-        _require(weight_dtype in chip.codes, "the chip has a kernel for the type of codes")
-        _require(max(group_size, 0) in chip.group_sizes, "the chip has a kernel for the group size")
-        _require(weight.dtype == paddle.int8, "codes are int8")
-        _require(weight.shape == [outputs * bits // 8, inputs], "codes are [out * bits / 8, in]")
-        _require(inputs % 64 == outputs % 64 == inputs % size == 0, "whole tiles and groups")
-        groups = [] if group_size == -1 else [inputs // size]
-        _require(weight_scale.shape == [*groups, outputs], "scales are [groups, out] or [out]")
-        scale_type = paddle.float32 if chip.float32_scales else x.dtype
-        _require(weight_scale.dtype == scale_type, "the scales have the type that the chip reads")
-        stored, zero = to_host(weight).view(np.uint8), 1 << (bits - 1)
-        if bits == 4:
-            stored = np.stack([stored & 15, stored >> 4], axis=-1)
-        codes = np.empty(outputs * inputs, np.float32)
-        order = chip.arrange(np.arange(codes.size, dtype=np.int32).reshape(outputs, inputs), bits)
-        codes[order.ravel()] = (stored ^ zero if chip.layout == "plain" else stored).ravel()
-        scales = to_host(weight_scale).astype(np.float32).reshape(-1, outputs).T
-        values = (codes.reshape(outputs, -1, size) - zero) * scales[..., None]
-        return like(x, to_host(x).astype(np.float32) @ values.reshape(outputs, inputs).T)
+        """Emulate the chip that the description resembles: NVIDIA, XPU or else MetaX."""
+        assert self.weight_only is not None
+        call = weight_only.Call(x, weight, weight_scale, weight_dtype, arch, group_size)
+        if self.weight_only.layout == "cutlass":
+            return weight_only.on_nvidia(call)
+        return (weight_only.on_xpu if self.weight_only.float32_scales else weight_only.on_metax)(
+            call
+        )

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import logging
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any, Final
 
@@ -27,15 +29,18 @@ from fd_backends.ops.paddle.fused.attention.step_parts import StepPart
 from fd_backends.ops.paddle.fused.calls import ChipCalls
 from fd_backends.ops.paddle.fused.graphs import PaddleGraphs
 from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
-from fd_backends.ops.paddle.fused.weight_only import WeightOnlyKernel, WeightOnlyProducts
+from fd_backends.ops.paddle.fused.weight_only.kernel import WeightOnlyKernel
+from fd_backends.ops.paddle.fused.weight_only.weights import KERNEL_NAMES, ChipWeights
+from fd_backends.ops.paddle.portable.expert_stacks import FloatStack, Stack
 from fd_backends.runner.decode_graphs import MAX_ROWS
+
+logger = logging.getLogger(__name__)
 
 _DECODE: Final = "flash_attn_unpadded for decoding"
 _PROMPTS: Final = "flash_attn_unpadded for prompts"
 _CHUNKS: Final = "flash_attn_unpadded for chunks"
-_WEIGHT_ONLY: Final = {codes: f"weight_only_linear for {codes}" for codes in ("int8", "int4")}
 _DECODE_LIMITS: Final = dataclasses.replace(FLASH_LIMITS, sliding_window=True)
-_16_BITS: Final = Limits(dtypes=("bfloat16", "float16"))
+_16_BITS: Final = ("bfloat16", "float16")
 _MAX_GATHER_BYTES: Final = 1 << 30
 
 
@@ -46,7 +51,7 @@ class FlashPaddleOps(FusedPaddleOps):
     `attend_decode`. With `emulated`, stand-ins take the places of the chip's kernels.
 
     This class only declares the kernels and chooses among them. Its parts do the work:
-    `SplitAttention`, `FlashAttention`, `PaddleGraphs`, `WeightOnlyProducts` and `Experts`.
+    `SplitAttention`, `FlashAttention`, `PaddleGraphs`, `ChipWeights` and `Experts`.
     """
 
     graphs_refresh_kept_tensors = True
@@ -65,11 +70,8 @@ class FlashPaddleOps(FusedPaddleOps):
     ) -> None:
         super().__init__(device, dtype)
         table, chip = kernels_of(self), self.weight_only
-        sizes = self.quantization_group_sizes = dict(self.quantization_group_sizes)
-        for codes, name in _WEIGHT_ONLY.items():
-            if chip and codes in chip.codes and (emulated or dtype in chip.dtypes):
-                sizes[codes] = chip.group_sizes[-1]
-            else:
+        for codes, name in KERNEL_NAMES.items():
+            if not (chip and codes in chip.codes and (emulated or dtype in chip.dtypes)):
                 table.leave_out(name)
         if not graphs:
             table.leave_out("make_graphs")
@@ -96,8 +98,8 @@ class FlashPaddleOps(FusedPaddleOps):
         )
 
     @cached_property
-    def _weight_only_products(self) -> WeightOnlyProducts:
-        return WeightOnlyProducts(self.calls, self._packed)
+    def _chip_weights(self) -> ChipWeights:
+        return ChipWeights(self, self.weight_only, self.calls, self._packed)
 
     # The cache, and a step's attention over it.
 
@@ -209,10 +211,19 @@ class FlashPaddleOps(FusedPaddleOps):
 
     @kernel("CUDAGraph", optional=True)
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
+        if self._loses_graphs():
+            return None
         staging = DecodeStaging(
             self._device, shape, self._slot_capacity, heads_first=self.heads_first
         )
         return PaddleGraphs(self._device, staging)
+
+    def _loses_graphs(self) -> bool:
+        """Whether a weight has been loaded whose product a graph cannot hold on this device."""
+        if (cause := self._chip_weights.why_no_graphs()) and "make_graphs" not in self.replaced:
+            logger.warning("decode steps run without graphs: %s", cause)
+            self.replaced = {**self.replaced, "make_graphs": cause}
+        return bool(cause)
 
     def _slot_capacity(self, facts: StepFacts, rows: int, slots: int) -> int | None:
         """`StepPart.slot_capacity` for the graph of a decode step. None runs it without a graph."""
@@ -231,13 +242,23 @@ class FlashPaddleOps(FusedPaddleOps):
 
     # Quantized weights. Each kind of code has a kernel of its own, so that it is given up alone.
 
+    @cached_property
+    def quantization_group_sizes(self) -> Mapping[str, int]:  # type: ignore[override]
+        """The smallest groups in which the chip's kernel works."""
+        return self._chip_weights.rounding_group_sizes()
+
+    def _keeps_layouts_private(self) -> bool:
+        return self.weight_only is not None
+
     def load_quantized(self, source: QuantizedSource) -> Weight:
-        is_in_use = kernels_of(self).uses(_WEIGHT_ONLY.get(source.format.codes, ""))
         self._device.make_current()
-        return self._weight_only_products.load(source, self.weight_only if is_in_use else None)
+        return self._chip_weights.load(source)
 
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
-        return self._weight_only_products.embed(ids, weight)
+        return self._chip_weights.embed(ids, weight)
+
+    def _quantized_stack(self, weight: Weight) -> Stack:
+        return self._chip_weights.stack(weight)
 
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         kernels = {"int4": self._int4_linear, "int8": self._int8_linear}
@@ -247,24 +268,24 @@ class FlashPaddleOps(FusedPaddleOps):
         return self._packed.linear(x, weight)
 
     @kernel(
-        _WEIGHT_ONLY["int8"],
-        _16_BITS,
+        KERNEL_NAMES["int8"],
+        Limits(dtypes=_16_BITS, codes=("int8",)),
         op="quantized_linear",
         optional=True,
         falls_back_on=_packed_linear,
     )
     def _int8_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._weight_only_products.linear(x, weight)
+        return self._chip_weights.linear(x, weight)
 
     @kernel(
-        _WEIGHT_ONLY["int4"],
-        _16_BITS,
+        KERNEL_NAMES["int4"],
+        Limits(dtypes=_16_BITS, codes=("int4",)),
         op="quantized_linear",
         optional=True,
         falls_back_on=_packed_linear,
     )
     def _int4_linear(self, x: Tensor, weight: Weight) -> Tensor:
-        return self._weight_only_products.linear(x, weight)
+        return self._chip_weights.linear(x, weight)
 
     # Experts.
 
@@ -273,9 +294,10 @@ class FlashPaddleOps(FusedPaddleOps):
     ) -> Tensor:
         """Do the work of `apply_experts` with `batched_gemm`, for a subclass whose chip has it.
 
-        The kernel takes each expert's number of rows on the host. So it declines a step that is
-        small enough to be a decode step, and returns `NotImplemented`.
+        The kernel takes each expert's number of rows on the host. So without `routes_on_host` it
+        declines a step that is small enough to be a decode step, and returns `NotImplemented`.
         """
-        if x.shape[0] <= MAX_ROWS:
+        if x.shape[0] <= MAX_ROWS and not self.routes_on_host:
             return NotImplemented
-        return self._experts.apply_grouped(x, ids, weights, gate_up, down, self.calls.batched_gemm)
+        stacks = (FloatStack(one, self.gather, self.calls.batched_gemm) for one in (gate_up, down))
+        return self._through_experts(x, ids, weights, *stacks)

@@ -1,153 +1,248 @@
-"""Routing and the experts' product in Paddle, with only operators that XPU3 has.
+"""The experts' product in Paddle, whose stock wheels have no fused kernel for it.
 
-Except in `Experts.apply_grouped`, the host reads no value, and more experts take no more operators.
+A pair is one row with one of its experts. A schedule brings the pairs to their experts' weights,
+and the step's size decides which schedule moves the fewest bytes:
+
+| Step | Schedule | Reads |
+|---|---|---|
+| A few rows | `_CopyPerPair` | Each chosen expert three times |
+| Up to the size of the largest graph | `_AllRows` | Every expert once |
+| Larger, or on a device without graphs | `_Sorted` | Each expert in use once, after a wait |
+
+`_Joined` does the work of the first two with a kernel that multiplies only by single matrices.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Protocol
 
+import numpy as np
 import paddle
 
-from fd_backends.contract import RouterOptions, Tensor, Weight
-from fd_backends.ops.expert_tiles import tile_shape
+from fd_backends.contract import Tensor
+from fd_backends.ops.paddle.portable.constants import Constants, Upload
+from fd_backends.ops.paddle.portable.expert_stacks import Gather, Stack, leading
+from fd_backends.runner.decode_graphs import MAX_ROWS
 
 Activation = Callable[[Tensor], Tensor]
-TileProduct = Callable[[Tensor, Tensor, Weight], Tensor]
-"""Multiplies each tile of [tiles, height, in] by the expert that owns it."""
-
-
-def _along_rows(function: Callable[..., Tensor], x: Tensor, **options: bool) -> Tensor:
-    """Sort or sum up along the last axis, on a second copy too if there is only one row.
-
-    On CUDA, Paddle gives a single row to Thrust, which waits for the device and so ends a graph.
-    """
-    if x.ndim == 2 and x.shape[0] > 1:
-        return function(x, axis=1, **options)
-    twice = function(x.reshape([1, -1]).expand([2, -1]), axis=1, **options)
-    return twice[:1].reshape(x.shape)
-
-
-def _argsort(x: Tensor) -> Tensor:
-    """The sort is stable, so the lower of two equal columns comes first. `topk` may differ."""
-    return _along_rows(paddle.argsort, x, stable=True)
-
-
-def _cumsum(x: Tensor) -> Tensor:
-    return _along_rows(paddle.cumsum, x)
-
-
-def select(logits: Tensor, bias: Tensor | None, options: RouterOptions) -> tuple[Tensor, Tensor]:
-    """Choose each row's experts from the router's float32 logits, and weigh them."""
-    functional = paddle.nn.functional
-    scores = (functional.sigmoid if options.scoring == "sigmoid" else functional.softmax)(logits)
-    biased = scores if bias is None else scores + bias
-    if options.top_groups < options.num_groups:
-        groups = biased.reshape([0, options.num_groups, -1])
-        place = _argsort(_argsort(-paddle.topk(groups, 2)[0].sum(2)))
-        kept = (place < options.top_groups).unsqueeze(2).expand(groups.shape)
-        biased = paddle.where(kept, groups, paddle.full_like(groups, float("-inf"))).flatten(1)
-    ids = _argsort(-biased)[:, : options.top_k].astype("int32")
-    weights = paddle.index_sample(scores, ids)
-    if options.renormalize:
-        weights = weights / weights.sum(1, keepdim=True).clip(min=options.least_sum)
-    return ids, weights if options.scale == 1 else weights * options.scale
-
-
-def _numbers(count: int) -> Tensor:
-    """0 to `count - 1`. `paddle.arange` may read its bounds back, which a graph forbids."""
-    return _cumsum(paddle.ones([count], "int64")) - 1
-
-
-def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
-    """The pairs in the order of their experts, and how many pairs each expert has."""
-    flat = ids.flatten()
-    is_own = flat.unsqueeze(0) == _numbers(experts).astype("int32").unsqueeze(1)
-    return _argsort(flat), is_own.astype("int32").sum(1).astype("int64")
-
-
-def _plain_product(tiles: Tensor, owners: Tensor, weight: Weight) -> Tensor:
-    """A `TileProduct` for float weights, which gathers a copy of each tile's expert."""
-    return paddle.matmul(tiles, paddle.index_select(weight.values, owners), transpose_y=True)
-
-
-class Experts:
-    """The ways to do the work of `Ops.apply_experts`. `act` is the ops' gated activation."""
-
-    def __init__(self, act: Activation) -> None:
-        self._act = act
-
-    def apply(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
-    ) -> Tensor:
-        """Run float experts in tiles."""
-        count = down.values.shape[0]
-        results = _run_in_tiles(x, ids, count, (gate_up, down), self._act, _plain_product)
-        return _weighted_sum(results, weights)
-
-    def apply_packed(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: Weight,
-        down: Weight,
-        product: TileProduct,
-    ) -> Tensor:
-        """Run quantized experts in tiles, with a product that reads their codes."""
-        results = _run_in_tiles(x, ids, down.codes.shape[0], (gate_up, down), self._act, product)
-        return _weighted_sum(results, weights)
-
-    def apply_grouped(
-        self,
-        x: Tensor,
-        ids: Tensor,
-        weights: Tensor,
-        gate_up: Weight,
-        down: Weight,
-        gemm: Callable[..., Tensor],
-    ) -> Tensor:
-        """Run float experts with `batched_gemm`. It copies no weight, but waits for the device."""
-        order, counts = _sort_by_expert(ids, down.values.shape[0])
-        sizes, rows = counts.numpy().tolist(), paddle.index_select(x, order // ids.shape[1])
-        inner = self._act(gemm(rows, gate_up.values, sizes, trans_rhs=True))
-        results = gemm(inner, down.values, sizes, trans_rhs=True)
-        return _weighted_sum(paddle.index_select(results, _argsort(order)), weights)
-
-
-def _run_in_tiles(
-    x: Tensor,
-    ids: Tensor,
-    experts: int,
-    projections: tuple[Weight, Weight],
-    act: Activation,
-    product: TileProduct,
-) -> Tensor:
-    """Return each pair's result, [T * K, hidden], as `ops.expert_tiles` describes."""
-
-    def through_experts(tiles: Tensor, owners: Tensor) -> Tensor:
-        inner = act(product(tiles, owners, projections[0]).flatten(0, 1))
-        return product(inner.reshape([*tiles.shape[:2], -1]), owners, projections[1]).flatten(0, 1)
-
-    (rows, top_k), take = ids.shape, paddle.index_select
-    height, count = tile_shape(rows * top_k, experts)
-    if height == 1:
-        pairs = x.unsqueeze(1).expand([rows, top_k, -1]).reshape([count, 1, -1])
-        return through_experts(pairs, ids.flatten())
-    order, counts = _sort_by_expert(ids, experts)
-    tiles = (counts + (height - 1)) // height
-    tile_ends, numbers = _cumsum(tiles), _numbers(count * height)
-    owners = (numbers[:count].unsqueeze(1) >= tile_ends).astype("int64").sum(1)
-    owners = paddle.minimum(owners, ids.max().astype("int64"))
-    padding_before = (tile_ends - tiles) * height - (_cumsum(counts) - counts)
-    in_order = numbers.reshape([count, height]) - take(padding_before, owners).unsqueeze(1)
-    sources = take(order, in_order.flatten().clip(max=rows * top_k - 1)) // top_k
-    tiled = take(x, sources).reshape([count, height, -1])
-    places = _argsort(order) + take(padding_before, ids.flatten())
-    return take(through_experts(tiled, owners), places)
+"""[rows, 2I] -> [rows, I]"""
 
 
 def _weighted_sum(results: Tensor, weights: Tensor) -> Tensor:
     """Sum each row's results [T * K, hidden] by its float32 weights [T, K]."""
     each = results.reshape([*weights.shape, -1]).astype("float32")
     return (each * weights.unsqueeze(2)).sum(1).astype(results.dtype)
+
+
+@dataclass(frozen=True, slots=True)
+class _Step:
+    """One call's routing, and what a schedule needs of the device."""
+
+    ids: Tensor
+    weights: Tensor
+    num_experts: int
+    gather: Gather
+    upload: Upload
+    constants: Constants
+
+    def multiples(self, count: int, of: int) -> Tensor:
+        """The column [count, 1] of 0, `of`, 2 * `of` and so on."""
+        return self.constants.get(
+            (count, of), lambda: np.arange(count, dtype=np.int32)[:, None] * np.int32(of)
+        )
+
+
+class _Schedule(Protocol):
+    """One way through both projections. Between them, the rows stand in an order of its own."""
+
+    def gate_up(self, x: Tensor, stack: Stack) -> Tensor:
+        """[T, hidden] -> [rows, 2I]"""
+
+    def experts(self) -> Tensor:
+        """The expert of each of those rows."""
+
+    def down(self, inner: Tensor, stack: Stack) -> Tensor:
+        """[rows, I] -> [T, hidden], as the weighted sum over each row's experts."""
+
+
+class _CopyPerPair:
+    """Multiplies each pair by a copy of its expert."""
+
+    def __init__(self, step: _Step) -> None:
+        self._step = step
+
+    def gate_up(self, x: Tensor, stack: Stack) -> Tensor:
+        pairs = x.unsqueeze(1).expand([*self._step.ids.shape, -1]).reshape([-1, 1, x.shape[1]])
+        return stack.take(self.experts()).each(pairs).flatten(0, 1)
+
+    def experts(self) -> Tensor:
+        return self._step.ids.flatten()
+
+    def down(self, inner: Tensor, stack: Stack) -> Tensor:
+        results = stack.take(self.experts()).each(inner.unsqueeze(1))
+        return _weighted_sum(results.flatten(0, 1), self._step.weights)
+
+
+class _AllRows:
+    """Runs every expert on every row, and picks the chosen results afterwards."""
+
+    def __init__(self, step: _Step) -> None:
+        self._step, self._rows = step, step.ids.shape[0]
+
+    def gate_up(self, x: Tensor, stack: Stack) -> Tensor:
+        return stack.each(x.unsqueeze(0).expand([stack.count, -1, -1])).flatten(0, 1)
+
+    def experts(self) -> Tensor:
+        return self._step.multiples(self._step.num_experts, 1).expand([-1, self._rows]).flatten()
+
+    def down(self, inner: Tensor, stack: Stack) -> Tensor:
+        step = self._step
+        results = stack.each(inner.reshape([stack.count, self._rows, -1])).flatten(0, 1)
+        places = step.ids * self._rows + step.multiples(self._rows, 1)
+        return _weighted_sum(step.gather(results, places.flatten()), step.weights)
+
+
+class _Joined:
+    """Runs all experts, or a copy for each pair, on every row, as one matrix for each projection.
+
+    The second product also sums over the experts. So the inner values take the routing weights, and
+    are 0 for an expert that the row has not chosen.
+    """
+
+    def __init__(self, step: _Step, *, copies: bool) -> None:
+        rows, top_k = step.ids.shape
+        self._step, self._copies = step, copies
+        self._places: Tensor | None = None  # One row has chosen all of its copies.
+        if not copies:
+            self._places = (step.ids + step.multiples(rows, step.num_experts)).flatten()
+        elif rows > 1:
+            pairs = np.arange(rows * top_k, dtype=np.int32)
+            self._places = step.constants.get(
+                ("own copies", rows, top_k), lambda: pairs // top_k * len(pairs) + pairs
+            )
+
+    def _joinable(self, stack: Stack) -> Stack:
+        return stack.take(self.experts()) if self._copies else stack
+
+    def gate_up(self, x: Tensor, stack: Stack) -> Tensor:
+        results = self._joinable(stack).joined(x)
+        return results if self._places is None else self._step.gather(results, self._places)
+
+    def experts(self) -> Tensor:
+        return self._step.ids.flatten()
+
+    def down(self, inner: Tensor, stack: Stack) -> Tensor:
+        stack, weights = self._joinable(stack), self._step.weights
+        inner = (inner.astype("float32") * weights.reshape([-1, 1])).astype(inner.dtype)
+        if self._places is None:
+            return stack.joined(inner)
+        spread = paddle.zeros([weights.shape[0] * stack.count, inner.shape[1]], inner.dtype)
+        return stack.joined(paddle.scatter_(spread, self._places, inner))
+
+
+class _Sorted:
+    """Reads the routing on the host, and gives each expert just its own rows."""
+
+    def __init__(self, step: _Step) -> None:
+        ids = step.ids.numpy().ravel()
+        order = np.argsort(ids, kind="stable")
+        arrays = order // step.ids.shape[1], np.argsort(order), ids[order]
+        [packed] = step.upload([np.stack(arrays).astype(np.int32)])  # One copy for all three.
+        self._sources, self._places, self._experts = (
+            leading(packed, row, row + 1).flatten() for row in range(3)
+        )
+        self._step, self._sizes = step, np.bincount(ids, minlength=step.num_experts).tolist()
+
+    def gate_up(self, x: Tensor, stack: Stack) -> Tensor:
+        return stack.grouped(self._step.gather(x, self._sources), self._sizes)
+
+    def experts(self) -> Tensor:
+        return self._experts
+
+    def down(self, inner: Tensor, stack: Stack) -> Tensor:
+        results = self._step.gather(stack.grouped(inner, self._sizes), self._places)
+        return _weighted_sum(results, self._step.weights)
+
+
+class Experts:
+    """Does the work of `Ops.apply_experts`, for weights in any format.
+
+    With `may_wait`, even a decode step reads its routing on the host.
+    """
+
+    def __init__(self, gather: Gather, upload: Upload, *, may_wait: bool) -> None:
+        self._gather, self._upload, self._may_wait = gather, upload, may_wait
+        self._constants = Constants(upload)
+        self._decode_steps: list[Callable[[], Tensor]] | None = None
+
+    def apply(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Stack,
+        down: Stack,
+        activation: Activation,
+    ) -> Tensor:
+        """Pass the rows through their experts. Only here do the biases and the activation apply."""
+        if self._decode_steps is not None and not self._may_wait:
+            self._note_decode_steps(x, ids, weights, gate_up, down, activation)
+        step = _Step(ids, weights, down.count, self._gather, self._upload, self._constants)
+        schedule = self._schedule(step, gate_up, down)
+        inner = schedule.gate_up(x, gate_up)
+        if gate_up.bias is not None:
+            inner = inner + self._biases(gate_up, schedule.experts())
+        out = schedule.down(activation(inner), down)
+        if down.bias is not None:
+            out = out + _weighted_sum(self._biases(down, ids.flatten()), weights)
+        return out
+
+    def _biases(self, stack: Stack, experts: Tensor) -> Tensor:
+        assert stack.bias is not None
+        return self._gather(stack.bias.reshape([stack.count, -1]), experts)
+
+    def _schedule(self, step: _Step, gate_up: Stack, down: Stack) -> _Schedule:
+        rows, top_k = step.ids.shape
+        if self._may_wait or rows > MAX_ROWS:
+            return _Sorted(step)
+        copies = rows <= _max_copying_rows(down, top_k)
+        if (gate_up.joins, down.joins) == ("outputs", "inputs"):
+            return _Joined(step, copies=copies)
+        return _CopyPerPair(step) if copies else _AllRows(step)
+
+    @contextlib.contextmanager
+    def noting_decode_steps(self) -> Iterator[list[Callable[[], Tensor]]]:
+        """Collect the decode steps that need the most memory, made from the block's last call.
+
+        A larger step takes another schedule, so measuring it says nothing of theirs.
+        """
+        self._decode_steps = []
+        try:
+            yield self._decode_steps
+        finally:
+            self._decode_steps = None
+
+    def _note_decode_steps(
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Stack,
+        down: Stack,
+        activation: Activation,
+    ) -> None:
+        assert self._decode_steps is not None
+        sizes = {min(x.shape[0], n) for n in (_max_copying_rows(down, ids.shape[1]), MAX_ROWS) if n}
+        self._decode_steps[:] = [
+            partial(self.apply, x[:rows], ids[:rows], weights[:rows], gate_up, down, activation)
+            for rows in sizes
+        ]
+
+
+def _max_copying_rows(stack: Stack, top_k: int) -> int:
+    """Up to this many rows, copying each pair's expert moves fewer bytes than reading them all."""
+    return int(stack.count / (stack.copy_cost * top_k))

@@ -39,11 +39,13 @@ from fd_backends.contract import (
 )
 from fd_backends.kernels import WeightFacts
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.paddle.portable import experts, ranks
+from fd_backends.ops.paddle.portable import ranks, routing
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
 from fd_backends.ops.paddle.portable.device import PaddleDevice
-from fd_backends.ops.paddle.portable.quantized import PackedProducts
 from fd_backends.ops.paddle.portable.recurrent import PaddleRecurrentOps, StaticStatePlans
+from fd_backends.ops.paddle.portable.expert_stacks import FloatStack, Stack
+from fd_backends.ops.paddle.portable.experts import Experts
+from fd_backends.ops.paddle.portable.quantized import PackedProducts, PackedStack
 from fd_backends.ops.paddle.portable.sampling import Sampler
 from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 
@@ -80,6 +82,13 @@ class PaddleOps(Ops):
 
     gather_bytes: int = 64 << 20
     """Attention gathers keys and values, and makes scores, in groups of about this size."""
+    prefers_gather: bool = False
+    """True where `paddle.gather` takes every type and is faster than `index_select`, as on CUDA."""
+    casts_fp8: bool = True
+    """False where a cast from FP8 must not even be tried, since it would run on the CPU."""
+    routes_on_host: bool = False
+    """True for a device without graphs, where a decode step loses little by waiting for its expert
+    ids. It then reads only the experts in use, once each."""
 
     def __init__(self, device: str, dtype: str) -> None:
         self._device = PaddleDevice(device)
@@ -89,8 +98,6 @@ class PaddleOps(Ops):
         self._joined_attention = JoinedAttention(self)
         self._recurrent = PaddleRecurrentOps(self.write_slots)
         self._sampler = Sampler(self.upload)
-        # Looked up at each call: whether it is a declared kernel is settled only after start-up.
-        self._experts = experts.Experts(lambda gate_up: self.gated_silu(gate_up))
         if self._device.is_host:  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20
 
@@ -153,8 +160,12 @@ class PaddleOps(Ops):
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         if self._device.is_host:
             return None
+        with self._experts.noting_decode_steps() as decode_steps:
+            largest = self._device.peak_memory(run)
+        # A decode step's experts take their memory twice: in the graphs' pool, and outside it.
+        decoding = 2 * max(map(self._device.peak_memory, decode_steps), default=0)
         # That step had no long context, whose gathers are held in graphs, in use, and outgrown.
-        return self._device.peak_memory(run) + 3 * self._working_gather_bytes()
+        return largest + decoding + 3 * self._working_gather_bytes()
 
     def move_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         place = paddle.CPUPlace() if to_host else self.place
@@ -185,14 +196,18 @@ class PaddleOps(Ops):
     def own_columns(self, x: Tensor) -> Tensor:
         return paddle.split(x, self._rank.size, axis=1)[self._rank.index]
 
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        """Select along one axis, with the operator that suits the device."""
+        return (paddle.gather if self.prefers_gather else paddle.index_select)(x, indices, axis)
+
     def take_rows(self, x: Tensor, rows: Tensor) -> Tensor:
-        return paddle.index_select(x, rows)
+        return self.gather(x, rows)
 
     def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
         return paddle.index_put(ids, (rows,), paddle.index_select(drawn, sources).clip(min=0))
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
-        return paddle.index_select(weight.values, ids)
+        return self.gather(weight.values, ids)
 
     def linear(self, x: Tensor, weight: Weight) -> Tensor:
         out = paddle.matmul(x, weight.values, transpose_y=True)
@@ -286,12 +301,23 @@ class PaddleOps(Ops):
         self, x: Tensor, router: Weight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
         logits = paddle.matmul(x.astype("float32"), router.values, transpose_y=True)
-        return experts.select(logits, router.bias, options)
+        return routing.select(logits, router.bias, options)
 
     def apply_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> Tensor:
-        return self._experts.apply(x, ids, weights, gate_up, down)
+        stacks = FloatStack(gate_up, self.gather), FloatStack(down, self.gather)
+        return self._through_experts(x, ids, weights, *stacks)
+
+    @cached_property
+    def _experts(self) -> Experts:
+        return Experts(self.gather, self.upload, may_wait=self.routes_on_host)
+
+    def _through_experts(
+        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Stack, down: Stack
+    ) -> Tensor:
+        """Every format of experts comes through here, which chooses their activation."""
+        return self._experts.apply(x, ids, weights, gate_up, down, self.gated_silu)
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         return x + (y if weights is None else (y.astype("float32") * weights).astype(x.dtype))
@@ -360,7 +386,20 @@ class PaddleOps(Ops):
 
     @cached_property
     def _packed(self) -> PackedProducts:
-        return PackedProducts(self.place, self.dtype)
+        return PackedProducts(
+            self.place,
+            self.dtype,
+            self.gather,
+            own_layout=self._keeps_layouts_private(),
+            casts_fp8=self.casts_fp8,
+        )
+
+    def _keeps_layouts_private(self) -> bool:
+        """Whether quantized handles may differ from what `PackedWeight` promises a subclass."""
+        return False
+
+    def _quantized_stack(self, weight: Weight) -> Stack:
+        return PackedStack(weight, self._packed)
 
     def load_quantized(self, source: QuantizedSource) -> Weight:
         self._device.make_current()
@@ -381,7 +420,7 @@ class PaddleOps(Ops):
     def apply_quantized_experts(
         self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
     ) -> Tensor:
-        return self._experts.apply_packed(x, ids, weights, gate_up, down, self._packed.tile_product)
+        return self._through_experts(x, ids, weights, *map(self._quantized_stack, (gate_up, down)))
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return self._sampler.edit_logits(logits, edits)

@@ -1,74 +1,79 @@
-"""Quantized weights in Paddle. They stay packed, and a product dequantizes a slice at a time.
+"""Quantized weights that no kernel takes. They stay packed, and are widened a slice at a time.
 
-XPU3 has no bit shifts and cannot gather bytes. So codes are kept in int32 words, from which
-division takes them.
+Codes become floats of the ops' own type in one pass, with no float32 copy. Zero points never touch
+them: a product 1 / group_size as large corrects the result.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, Final
+from typing import Any
 
 import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from fd_backends.contract import (
-    QUANTIZATION_BLOCK,
-    QuantizedFormat,
-    QuantizedSource,
-    Tensor,
-    UnsupportedError,
-)
+from fd_backends.contract import QUANTIZATION_BLOCK, QuantizedSource, Tensor
 from fd_backends.ops.packed_weights import (
+    HALF_BLOCK,
     WIDENED_ON_DEVICE,
     WIDENED_ON_HOST,
     PackedWeight,
     pack,
     slices,
 )
+from fd_backends.ops.paddle.portable.code_readers import CodeReader, CodeReaders
+from fd_backends.ops.paddle.portable.expert_stacks import Gather, Stack, leading
 
-# What a word is divided by for the low and then the high half of each of its four bytes.
-_DIVISORS: Final = (np.array([[1], [16]]) * 256 ** np.arange(4)).astype(np.int32)[:, None]
-_FP8: Final = QuantizedFormat(codes="fp8", group_size=QUANTIZATION_BLOCK)
+
+class TransposedWeight(PackedWeight):
+    """A `PackedWeight` whose codes are [width, out * bits / 8], with the outputs in order.
+
+    Each group's codes then form a matrix. A few rows can be multiplied by those, and the results
+    scaled, which saves the pass that scales every weight.
+    """
+
+    __slots__ = ()
 
 
 class PackedProducts:
-    """Loads quantized weights for one device and dtype, and computes with them."""
+    """Loads quantized weights for one device and dtype, and computes with them.
 
-    def __init__(self, place: Any, dtype: Any) -> None:
-        self._place, self._dtype = place, dtype
+    With `own_layout`, codes lie as this class reads them most cheaply. Otherwise they are the bytes
+    that `PackedWeight` describes, viewed as int32, for a subclass's own kernel to read too.
+    """
+
+    def __init__(
+        self, place: Any, dtype: Any, gather: Gather, *, own_layout: bool, casts_fp8: bool
+    ) -> None:
+        self.gather = gather
+        self.place, self.dtype, self._own_layout = place, dtype, own_layout
         on_host = isinstance(place, paddle.CPUPlace)
         self._max_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
-        self._divisors = {4: self.to_device(_DIVISORS), 8: self.to_device(_DIVISORS[:1])}
-        self._fp8_values = self.to_device(_FP8.code_values())
-        words = np.array([0x80000001, 0xFEDCBA98, 0x7FFFFFFF], np.uint32)
-        codes = self._codes(self.to_device(words.view(np.int32).reshape(-1, 1, 1, 1)), 8)
-        if not np.array_equal(codes.numpy().ravel(), words.view(np.uint8)):
-            raise UnsupportedError(
-                "this device's int32 floor_divide or remainder is not exact for negative numbers, "
-                "so packed weights cannot be read on it"
-            )
-
-    def _codes(self, words: Tensor, bits: int) -> Tensor:
-        return words // self._divisors[bits] % (1 << bits)
+        self._readers = CodeReaders(place, dtype, gather, casts_fp8=casts_fp8)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         """Copy an array in its own type. Paddle takes uint16 for bfloat16."""
         plain = array.view(np.uint16) if array.dtype.name == "bfloat16" else array
-        return paddle.to_tensor(np.ascontiguousarray(plain), place=self._place)
+        return paddle.to_tensor(np.ascontiguousarray(plain), place=self.place)
 
     def in_dtype(self, array: NDArray[Any]) -> Tensor:
         """Copy an array in the type that the ops compute in."""
-        return self.to_device(array.astype(np.float32)).astype(self._dtype)
+        return self.to_device(array.astype(np.float32)).astype(self.dtype)
+
+    def _reader(self, weight: PackedWeight) -> CodeReader:
+        return self._readers.of(weight.format, int32_words=not self._own_layout)
 
     def load(self, source: QuantizedSource) -> PackedWeight:
         """Zero points take the type of the scales, which is float32 on Paddle's CPU."""
         own = pack(source, np.asarray)
-        is_narrow = self._dtype in ("bfloat16", "float16")
+        reader, is_product = self._reader(own), source.role in ("linear", "experts")
+        if self._own_layout and reader.by_table and is_product and not source.shape[-2] % 4:
+            own = TransposedWeight(*own._replace(codes=_transposed(own.codes, own.format.bits)))
+        is_narrow = self.dtype in ("bfloat16", "float16")
         kind = source.format.scale_format if is_narrow else "float32"
         arrays = {
-            "codes": own.codes.view(np.int32),
+            "codes": reader.words(own.codes),
             "scales": own.scales.astype(kind),
             "zeros": None if own.zeros is None else own.zeros.astype(kind),
             "places": own.places,
@@ -77,65 +82,161 @@ class PackedProducts:
         tensors = {name: self.to_device(one) for name, one in arrays.items() if one is not None}
         return own._replace(**tensors, bias=None if own.bias is None else self.in_dtype(own.bias))
 
-    def _dequantize(self, weight: PackedWeight, take: Callable[[Tensor], Tensor]) -> Tensor:
-        """All columns of the rows or experts that `take` selects, in the ops' dtype."""
-        format, words = weight.format, take(weight.codes)
-        blocks = words.reshape([-1, 1, QUANTIZATION_BLOCK * format.bits // 32, 1])
-        codes = self._codes(blocks, format.bits)
-        if format.codes == "fp8":
-            values = paddle.index_select(self._fp8_values, codes.flatten())
-        else:
-            values = codes.astype("float32")
-
-        def per_group(tensor: Tensor) -> Tensor:
-            return take(tensor).astype("float32").reshape([-1, 1])
-
-        zeros = float(format.zero) if weight.zeros is None else per_group(weight.zeros)
-        groups = (values.reshape([-1, format.group_size]) - zeros) * per_group(weight.scales)
-        return groups.reshape([*words.shape[:-1], weight.width]).astype(self._dtype)
-
-    def _selected(self, weight: PackedWeight, ids: Tensor) -> Tensor:
-        return self._dequantize(weight, lambda tensor: paddle.index_select(tensor, ids))
-
     def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
-        """Do the work of `Ops.quantized_embed`."""
-        rows = self._selected(weight, ids)
+        """Do the work of `Ops.quantized_embed`. The few rows are dequantized in float32."""
+        own, format, reader = self.taken(weight, ids), weight.format, self._reader(weight)
+        values = reader.read(own.codes).astype("float32")
+        if format.bits == 4:
+            values = values.reshape([-1, HALF_BLOCK, 2]).transpose([0, 2, 1])
+        groups = values.reshape([*own.scales.shape, -1]) * reader.unit
+        if own.zeros is not None:
+            groups = groups - (own.zeros.astype("float32") - format.zero).unsqueeze(2)
+        rows = (groups * own.scales.astype("float32").unsqueeze(2)).flatten(1).astype(self.dtype)
         if weight.places is not None:
-            return _gather_columns(rows, weight.places)
+            return self.gather(rows, weight.places, 1)
         return rows if weight.width == weight.inputs else rows[:, : weight.inputs]
+
+    def taken(self, weight: PackedWeight, ids: Tensor) -> PackedWeight:
+        """Copy some rows of a matrix, or some experts of a stack."""
+        # `index_select` takes no narrow integers, and on XPU3 `gather` may take nothing else.
+        is_narrow = (paddle.int8, paddle.int16).__contains__
+        return _part(
+            weight, lambda one: (paddle.gather if is_narrow(one.dtype) else self.gather)(one, ids)
+        )
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Do the work of `Ops.quantized_linear`."""
-        x, parts = _placed(x, weight, weight.columns), []
-        for rows in slices(weight.codes.shape[0], weight.width, self._max_widened):
-            values = self._dequantize(weight, lambda tensor: tensor[rows])  # noqa: B023
-            parts.append(paddle.matmul(x, values, transpose_y=True))
-        out = parts[0] if len(parts) == 1 else paddle.concat(parts, axis=1)
+        x = placed(x, weight.width, weight.columns, self.gather)
+        outputs, groups = weight.scales.shape
+        if isinstance(weight, TransposedWeight):
+            runs = [*slices(groups, outputs * weight.format.group_size, self._max_widened)]
+            if len(runs) == 1:
+                out = self._product(x, weight)
+            else:
+                parts = [self._over_groups(x, weight, run).astype("float32") for run in runs]
+                out = sum(parts[1:], parts[0]).astype(x.dtype)
+        else:
+            runs = [*slices(outputs, weight.width, self._max_widened)]
+            out = _joined([self._product(x, _run_of(weight, run)) for run in runs], axis=1)
         return out if weight.bias is None else out + weight.bias
 
-    def tile_product(self, tiles: Tensor, owners: Tensor, weight: PackedWeight) -> Tensor:
-        """Multiply each tile of [tiles, height, in] by the expert that owns it."""
-        count, height, _ = tiles.shape
-        columns = weight.columns
-        if columns is not None:
-            own = paddle.index_select(columns, owners).unsqueeze(1)
-            columns = own.expand([count, height, weight.width]).flatten(0, 1)
-        tiles = _placed(tiles.flatten(0, 1), weight, columns).reshape([count, height, -1])
+    def _over_groups(self, x: Tensor, weight: PackedWeight, run: slice) -> Tensor:
+        first, end = (weight.format.group_size * bound for bound in (run.start, run.stop))
+        own = weight._replace(
+            codes=leading(weight.codes, first, end),
+            scales=weight.scales[:, run],
+            zeros=None if weight.zeros is None else weight.zeros[:, run],
+        )
+        return self._product(x[:, first:end], own)
+
+    def each(self, tiles: Tensor, weight: PackedWeight) -> Tensor:
+        """Multiply each tile by the expert of its index: [E, T, in] -> [E, T, out]."""
+        (count, height, _), width = tiles.shape, weight.width
+        rows = placed(tiles.flatten(0, 1), width, None, self.gather)
+        if weight.columns is not None:
+            columns = weight.columns.unsqueeze(1).expand([count, height, width])
+            rows = paddle.index_sample(rows, columns.flatten(0, 1))
+        tiles = rows.reshape([count, height, width])
         parts = [
-            paddle.matmul(tiles[at], self._selected(weight, owners[at]), transpose_y=True)
-            for at in slices(count, weight.codes.shape[1] * weight.width, self._max_widened)
+            self._product(
+                tiles if run.stop - run.start == count else tiles[run], _run_of(weight, run)
+            )
+            for run in slices(count, weight.scales.shape[1] * width, self._max_widened)
         ]
-        return parts[0] if len(parts) == 1 else paddle.concat(parts)
+        return _joined(parts, axis=0)
+
+    def _product(self, x: Tensor, weight: PackedWeight) -> Tensor:
+        """[..., T, width] -> [..., T, out], where the leading axis is that of a stack's experts."""
+        format, reader = weight.format, self._reader(weight)
+        (*stack, outputs, groups), rows, size = weight.scales.shape, x.shape[-2], format.group_size
+        values, scales = reader.read(weight.codes), weight.scales
+        scales = (scales if reader.unit == 1 else _wide(scales) * reader.unit).astype(x.dtype)
+        if not isinstance(weight, TransposedWeight):
+            scaled = values.reshape([*stack, outputs, groups, size]) * scales.unsqueeze(-1)
+            ordered = x
+            if format.bits == 4:  # The inputs take the order in which a block's codes are read.
+                halves = x.reshape([-1, 2, HALF_BLOCK]).transpose([0, 2, 1])
+                ordered = halves.reshape(x.shape)
+            out = paddle.matmul(ordered, scaled.flatten(-2), transpose_y=True)
+        else:
+            values = values.reshape([*stack, groups, size, outputs])
+            scales = _swapped(scales, -2).unsqueeze(-2)
+            if 2 * rows <= size:  # Each group's results then take fewer bytes than its weights.
+                by_group = _swapped(x.reshape([*stack, rows, groups, size]), -3)
+                out = (paddle.matmul(by_group, values) * scales).sum(-3)
+            else:
+                out = paddle.matmul(x, (values * scales).flatten(-3, -2))
+        if weight.zeros is None:
+            return out
+        offsets = (_wide(weight.zeros) - format.zero) * _wide(weight.scales)
+        return out - paddle.matmul(group_sums(x, size), offsets.astype(x.dtype), transpose_y=True)
 
 
-def _gather_columns(x: Tensor, columns: Tensor) -> Tensor:
-    """Take the same columns from every row, or with a matrix of them each row's own."""
-    each = columns if columns.ndim == 2 else columns.unsqueeze(0).expand([x.shape[0], -1])
-    return paddle.index_sample(x, each)
+class PackedStack(Stack):
+    """Quantized experts that no kernel takes."""
+
+    copy_cost = 1.25  # Widening the codes moves several times the bytes that copying them does.
+
+    def __init__(self, weight: PackedWeight, products: PackedProducts) -> None:
+        self._weight, self._products = weight, products
+        self.count, self.bias = weight.scales.shape[0], weight.bias
+
+    def take(self, experts: Tensor) -> Stack:
+        return PackedStack(self._products.taken(self._weight, experts), self._products)
+
+    def one(self, x: Tensor, expert: int) -> Tensor:
+        own = _run_of(self._weight, slice(expert, expert + 1))
+        return self._products.each(x.unsqueeze(0), own).squeeze(0)
+
+    def each(self, tiles: Tensor) -> Tensor:
+        return self._products.each(tiles, self._weight)
 
 
-def _placed(x: Tensor, weight: PackedWeight, columns: Tensor | None) -> Tensor:
-    """Put each input in its column, and 0 in the padding."""
-    if padding := weight.width - weight.inputs:
+def placed(x: Tensor, width: int, columns: Tensor | None, gather: Gather) -> Tensor:
+    """Put each input of x [T, in] in its column, and 0 in the padding."""
+    if padding := width - x.shape[1]:
         x = paddle.concat([x, paddle.zeros([x.shape[0], padding], x.dtype)], axis=1)
-    return x if columns is None else _gather_columns(x, columns)
+    return x if columns is None else gather(x, columns, 1)
+
+
+def group_sums(x: Tensor, size: int) -> Tensor:
+    """Sum each group of consecutive columns."""
+    return x.reshape([*x.shape[:-1], -1, size]).sum(-1)
+
+
+def _transposed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
+    """A `PackedWeight`'s codes as those of a `TransposedWeight`."""
+    if bits == 8:
+        return codes.swapaxes(-1, -2)
+    blocks = codes.reshape(*codes.shape[:-1], -1, QUANTIZATION_BLOCK // 2)
+    even, odd = blocks[..., 0::2, :, :], blocks[..., 1::2, :, :]
+    halves = np.concatenate([even & 15 | odd << 4, even >> 4 | odd & 240], axis=-1)
+    return halves.reshape(*halves.shape[:-2], -1).swapaxes(-1, -2)
+
+
+def _part(weight: PackedWeight, select: Callable[[Tensor], Tensor]) -> PackedWeight:
+    """Select along the leading axis: a matrix's rows, or a stack's experts."""
+    names = ["codes", "scales", "zeros", *["columns"] * (weight.scales.ndim == 3)]
+    own = {name: select(one) for name in names if (one := getattr(weight, name)) is not None}
+    return weight._replace(**own)
+
+
+def _run_of(weight: PackedWeight, run: slice) -> PackedWeight:
+    if weight.codes.dtype == paddle.int32:  # Paddle would misplace the view of a slice.
+        weight = weight._replace(codes=weight.codes.view("int16"))
+    return _part(weight, lambda tensor: leading(tensor, run.start, run.stop))
+
+
+def _joined(parts: list[Tensor], axis: int) -> Tensor:
+    return parts[0] if len(parts) == 1 else paddle.concat(parts, axis=axis)
+
+
+def _wide(x: Tensor) -> Tensor:
+    return x if x.dtype == paddle.float32 else x.astype("float32")
+
+
+def _swapped(x: Tensor, axis: int) -> Tensor:
+    """Swap an axis, counted from the end, with the next one."""
+    order = [*range(x.ndim)]
+    order[axis], order[axis + 1] = order[axis + 1], order[axis]
+    return x.transpose(order)
