@@ -185,7 +185,7 @@ def test_metax_gives_its_modes_up_one_by_one(monkeypatch, llm_on, models):
         return kernel(call) * (1 if call.group_size == -1 else 2)
 
     monkeypatch.setattr(stand_ins, "on_metax", only_rows)
-    ops, plain = emulated("metax"), models[MOE_RECIPES["mixtral"]]
+    ops, plain = emulated("metax"), models[MOE_RECIPES["qwen3-moe"]]
     assert ops.quantization_group_sizes["int8"] == 0
     assert ops.replaced["quantized_linear"].count("for int8 in groups of") == 2
     assert "int4" not in ops.replaced["quantized_linear"]

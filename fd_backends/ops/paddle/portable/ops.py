@@ -42,10 +42,10 @@ from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.paddle.portable import ranks, routing
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
 from fd_backends.ops.paddle.portable.device import PaddleDevice
-from fd_backends.ops.paddle.portable.recurrent import PaddleRecurrentOps, StaticStatePlans
 from fd_backends.ops.paddle.portable.expert_stacks import FloatStack, Stack
 from fd_backends.ops.paddle.portable.experts import Experts
 from fd_backends.ops.paddle.portable.quantized import PackedProducts, PackedStack
+from fd_backends.ops.paddle.portable.recurrent import PaddleRecurrentOps, StaticStatePlans
 from fd_backends.ops.paddle.portable.sampling import Sampler
 from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 
