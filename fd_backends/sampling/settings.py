@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from fd_backends.contract import Floats, Ints
+from fd_backends.sampling.channels import Channels
 from fd_backends.sampling.hooks import Observer, Processor, RowProcessor
 from fd_backends.sampling.params import LogprobsMode
 from fd_backends.sampling.thinking import Phase, ThinkingMarks
@@ -61,7 +62,9 @@ class Settings:
     observers: tuple[Observer, ...]
     allowed_mask: Ints | None = None
     """The mask of `allowed_token_ids`."""
+    channels: Channels | None = None
+    """Set if the reply is in harmony, and its answer follows a header that no grammar covers."""
     text_markers: frozenset[int] = frozenset()
-    """The special tokens that its tool calls are written with. They count as text."""
+    """The special tokens that its tool calls or thinking marks hold. They count as text."""
     masked_markers: frozenset[int] = frozenset()
     """The other special tokens that have bytes in the grammars' vocabulary. No mask allows them."""

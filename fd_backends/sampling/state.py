@@ -13,6 +13,7 @@ from fd_backends.contract import Floats, Ints
 from fd_backends.guided import bitmask
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.sampling.channels import ChannelTracker
 from fd_backends.sampling.history import History
 from fd_backends.sampling.hook_calls import SparseEdits, call_row, call_sparse, calling
 from fd_backends.sampling.hooks import Processor, RowProcessor, SampledToken
@@ -78,9 +79,12 @@ class SamplingState:
         self.output = output
         self.drafts: tuple[int, ...] = ()
         """In the copy that samples a drafted row, the tokens that it assumes after `output`."""
-        self.phase = settings.first_phase
+        marks, channels, phase = settings.thinking_marks, settings.channels, settings.first_phase
+        self.thinking = (
+            ChannelTracker(marks, channels, phase) if channels else ThinkingTracker(marks, phase)
+        )
+        self.phase = self.thinking.phase
         self.num_thinking_tokens = 0
-        self.thinking = ThinkingTracker(settings.thinking_marks, self.phase)
         self.guide: Guide | None = None
         self.token_beside_grammar: int | None = None
         """The opening mark's next token, if the present mask allows it and the grammar does not."""
@@ -95,6 +99,7 @@ class SamplingState:
             or settings.bad_words
             or settings.penalties
             or settings.allowed_mask is not None
+            or self.thinking.skips_thinking
         )
         """Whether anything but a guide ever changes its logits."""
         drawing = settings.temperature, settings.min_p, settings.top_k, settings.top_p
@@ -133,6 +138,11 @@ class SamplingState:
         """The guide, if it has a say in the next token."""
         return None if self.phase is _THINKING or self._has_left_grammar else self.guide
 
+    @property
+    def _is_steered(self) -> bool:
+        """Whether it is thinking, and must be led to an answer in good form."""
+        return self.phase is _THINKING and bool(self.guide or self.thinking.skips_thinking)
+
     def history(self) -> tuple[Ints, Floats]:
         """The tokens that penalties apply to, and how often the output has each."""
         if self._history is None:  # Made at the first draw, so that a long queue stays small.
@@ -147,7 +157,7 @@ class SamplingState:
         settings = self.settings
         too_early = len(self.output) + len(self.drafts) < settings.min_tokens
         has_own = settings.logit_bias or settings.bad_words or self._masks
-        if not (too_early or self.guide or self._processors or has_own):
+        if not (too_early or self.guide or self._processors or has_own or self._is_steered):
             return None
         edits = RowEdits()
         for mask in self._masks:
@@ -163,8 +173,10 @@ class SamplingState:
         # A guided reply cannot end while the model still thinks. After that, its mask decides.
         if (too_early or self.guide) and not self.active_guide:
             edits.ban(settings.stop_array)
-        if self.guide and self.phase is _THINKING:
+        if self._is_steered:
             edits.ban(self.thinking.overrunning_tokens)
+            if (required := self.thinking.required_tokens) is not None:
+                edits.restrict(bitmask.of(required, settings.vocab_size))
         elif self.guide and self._has_left_grammar and (start := settings.thinking_marks.start):
             ids = np.array([self.thinking.next_token(start)], np.int32)
             edits.restrict(bitmask.of(ids, settings.vocab_size))
@@ -228,7 +240,7 @@ class SamplingState:
             return None
         state = copy.copy(self)
         state.drafts = (*self.drafts, token)
-        if self.guide and self.phase is _THINKING:
+        if self._is_steered:
             state.thinking = copy.copy(self.thinking)
             state.thinking.advance(token)
             if state.thinking.phase is not _THINKING:

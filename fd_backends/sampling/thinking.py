@@ -116,6 +116,8 @@ class ThinkingTracker:
         """How many bytes of the awaited mark the reply ends with."""
         self.is_unsure = False
         """Whether later tokens may still show the reply's end to be a mark, or to precede one."""
+        self.skips_thinking = False
+        """Whether `required_tokens` apply even without a grammar, to keep it from thinking."""
         self._marks = marks
 
     @property
@@ -132,6 +134,11 @@ class ThinkingTracker:
         """The tokens that would end the thinking, and start on the answer too."""
         end = self._marks.end
         return end.overrunning[self.written] if end and end.token is None else _NO_IDS
+
+    @property
+    def required_tokens(self) -> Ints | None:
+        """The only tokens that may come next in a guided reply's thinking, if not all may."""
+        return None
 
     def advance(self, token: int) -> Thought | None:
         """Follow a token. Return None if it is part of the answer, or may still turn out to be."""

@@ -9,6 +9,7 @@ from fd_backends.contract import InvalidRequestError
 from fd_backends.support import checks
 from fd_backends.tokenizer.codec import Guard
 from fd_backends.tokenizer.control_tokens import ControlTokenEscaper
+from fd_backends.tokenizer.list_edits import without_list_edits
 from fd_backends.tokenizer.markers import Markers
 from fd_backends.tokenizer.messages import MAX_MESSAGES, checked_message, is_text_parts
 
@@ -75,6 +76,10 @@ def render_chat(
             else escaper.escape(value)
             for name, value in options.items()
         }
+
+    source = options.get("chat_template") or loaded.chat_template
+    if isinstance(source, str) and (rewritten := without_list_edits(source)) != source:
+        options = {**options, "chat_template": rewritten}
 
     def render(turns: list[Turn], continues: bool = False) -> str:
         try:
@@ -161,7 +166,12 @@ def _marked(turn: Turn, marker: str, extra_key: str) -> tuple[Turn, int]:
 
     def named(call: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(function := call.get("function"), Mapping):
-            return {**call, "function": named(function)}
+            marked, name = {**call, "function": named(function)}, f".{function.get('name')}:"
+            if name in str(
+                call.get("id")
+            ):  # Kimi's template shows only the id, with the name in it.
+                marked["id"] = f"{call['id']}{marker}"
+            return marked
         return {**call, "name": f"{call.get('name')}{marker}"}
 
     return turn | {"tool_calls": [*map(named, calls)]}, bool(content) + len(calls)

@@ -22,6 +22,8 @@ _ROLE_MARK: Final = re.compile(
     re.IGNORECASE,
 )
 """A template may build such a token from a turn's role, and so never spell it in its source."""
+_TURN_MARKS: Final = {formats.GLM_4.opening, *(formats.HARMONY.thinking_marks or ())}
+"""GLM-4 starts a call by opening a turn, and harmony's thinking is a turn of its own."""
 _REPLY_KEYS: Final = ("content", "reasoning_content", "reasoning")
 
 
@@ -44,10 +46,13 @@ class ControlTokenEscaper:
             )
         )
         """The special tokens, and added ones like `<tool_response>` that the template writes."""
-        self._reply_marks = frozenset(
-            {"<think>", "</think>", *thinking_marks, *formats.MARKERS}
-            | {token for token in self._tokens if _THINKING_MARK.fullmatch(token)}
-        ) - {formats.GLM_4.opening}  # GLM-4 starts a call by opening a turn.
+        self._reply_marks = (
+            frozenset(
+                {"<think>", "</think>", *thinking_marks, *formats.MARKERS}
+                | {token for token in self._tokens if _THINKING_MARK.fullmatch(token)}
+            )
+            - _TURN_MARKS
+        )
         """What a model writes inside its own turn, and what templates look for there."""
         self._fragments = _fragments_of(self._tokens, template)
         self._markers = Markers()

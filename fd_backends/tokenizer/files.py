@@ -7,13 +7,14 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ModelError
+from fd_backends.tokenizer.kimi import RANKS_FILE, load_kimi_tokenizer
 
-_FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json")
+_FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
 
 
 def load_tokenizer(folder: Path) -> Any:
     """Load the transformers tokenizer in a model's folder. Returns None if there is none."""
-    if not any((folder / name).exists() for name in _FILES):
+    if not (names := [name for name in _FILES if (folder / name).exists()]):
         return None
     import transformers
 
@@ -25,7 +26,10 @@ def load_tokenizer(folder: Path) -> Any:
             if (folder / "tokenizer.json").exists()
             else transformers.AutoTokenizer
         )
-        tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
+        if names == [RANKS_FILE]:
+            tokenizer = load_kimi_tokenizer(folder)
+        else:
+            tokenizer = loader.from_pretrained(folder, trust_remote_code=False)
         tokenizer.backend_tokenizer.no_truncation()
         tokenizer.backend_tokenizer.no_padding()
     except Exception as error:  # tokenizers raises plain exceptions.

@@ -53,6 +53,11 @@ class Tokenizer:
                 field, "needs a tokenizer, and this model has none: it takes only token ids"
             )
 
+    def token_id(self, token: str) -> int | None:
+        """Return the id of a token, such as `<think>`. None if the model has no such token."""
+        id_ = None if self.loaded is None else self.loaded.backend_tokenizer.token_to_id(token)
+        return id_ if id_ is not None and id_ < self.table.size else None
+
     def encode(self, text: str, *, add_special_tokens: bool) -> list[int]:
         """Return the token ids of a text, or of a conversation that `render_chat` returned."""
         self.require("text")

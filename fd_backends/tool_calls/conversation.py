@@ -12,11 +12,11 @@ from typing import Any, Final
 from fd_backends.contract import InvalidRequestError
 from fd_backends.tool_calls import formats
 from fd_backends.tool_calls.detection import choose_format
-from fd_backends.tool_calls.formats import GAP, CallFormat, Pieces, with_name
+from fd_backends.tool_calls.formats import CALL_NUMBER, GAP, CallFormat, Pieces, Slot, with_name
+from fd_backends.tool_calls.gemma_arguments import write_gemma_value
+from fd_backends.tool_calls.replay import Message, rearranged, text_of
 from fd_backends.tool_calls.template import TemplateTraits
 from fd_backends.tool_calls.tools import Tools
-
-Message = dict[str, Any]
 
 _BROKEN_KEY: Final = "invalid_arguments"
 
@@ -46,6 +46,7 @@ def prepare_conversation(
     known = choose_format(template, parser)
     format_ = known or formats.HERMES
     traits = TemplateTraits.of(template)
+    messages = rearranged(messages, format_)
     turns = [turn for message in messages for turn in _adapt(message, traits, format_)]
     role = format_.result_role
     has_unknown_role = not traits.result_role and any(turn["role"] == role for turn in turns)
@@ -63,6 +64,11 @@ def prepare_conversation(
                 "format with --tool-call-parser",
             )
         variables["tools"] = tools.definitions
+        if format_.needs_descriptions:
+            variables["tools"] = [
+                tool | {"function": {"description": "", **tool["function"]}}
+                for tool in tools.definitions
+            ]
         if traits.tools_in_message:
             listed = tools.definitions
             if format_.lists_bare_functions:
@@ -98,17 +104,11 @@ def _with_results_from_user(turns: list[Message], role: str) -> list[Message]:
     adapted = []
     for are_results, run in itertools.groupby(turns, lambda turn: turn["role"] == role):
         if are_results:
-            results = (f"<tool_response>\n{_text_of(turn)}\n</tool_response>" for turn in run)
+            results = (f"<tool_response>\n{text_of(turn)}\n</tool_response>" for turn in run)
             adapted.append({"role": "user", "content": "\n".join(results)})
         else:
             adapted.extend(run)
     return adapted
-
-
-def _text_of(turn: Message) -> str:
-    """A turn's content may be text, None or a list of text parts."""
-    content = turn.get("content") or ""
-    return content if isinstance(content, str) else "\n".join(part["text"] for part in content)
 
 
 def _system_turn(turns: list[Message]) -> Message:
@@ -125,7 +125,7 @@ def _describe_tools(turns: list[Message], tools: Tools, format_: CallFormat | No
         example = {"name": "FUNCTION", "arguments": {"KEY": "VALUE"}}
         lines += ["To call one, write:", write_calls([example], format_)]
     system = _system_turn(turns)
-    system["content"] = "\n\n".join(filter(None, [_text_of(system), "\n".join(lines)]))
+    system["content"] = "\n\n".join(filter(None, [text_of(system), "\n".join(lines)]))
 
 
 def _adapt(message: Message, traits: TemplateTraits, format_: CallFormat) -> list[Message]:
@@ -143,11 +143,11 @@ def _adapt(message: Message, traits: TemplateTraits, format_: CallFormat) -> lis
         return [turn | {"tool_calls": [_adapt_call(call, traits, format_) for call in calls]}]
     functions = [call["function"] for call in calls]
     if format_ is formats.GLM_4:
-        return [turn] * bool(_text_of(turn)) + [
+        return [turn] * bool(text_of(turn)) + [
             {"role": turn["role"], "metadata": one["name"], "content": _arguments_text(one)}
             for one in functions
         ]
-    return [turn | {"content": _text_of(turn) + write_calls(functions, format_)}]
+    return [turn | {"content": text_of(turn) + write_calls(functions, format_)}]
 
 
 def _short_id(id_: Any) -> str:
@@ -160,7 +160,7 @@ def _short_id(id_: Any) -> str:
 def _adapt_call(call: Message, traits: TemplateTraits, format_: CallFormat) -> Message:
     function = call["function"]
     given = function.get("arguments")
-    if traits.arguments == "either" and given and isinstance(given, str) and not format_.xml:
+    if traits.arguments == "either" and given and isinstance(given, str) and format_.writes_json:
         arguments: Any = given  # The model then sees its own text again.
     elif traits.arguments == "text":
         arguments = _arguments_text(function)
@@ -195,22 +195,27 @@ def _to_json(value: Any) -> str:
 def write_calls(functions: Sequence[Message], format_: CallFormat) -> str:
     """Write calls as the model itself would, for a template that cannot do it."""
 
-    def fixed(pieces: Pieces) -> str:
-        return "".join(format_.gap if piece is GAP else str(piece) for piece in pieces)
+    def fixed(pieces: Pieces, number: int) -> str:
+        slots: dict[str | Slot, str] = {GAP: format_.gap, CALL_NUMBER: str(number)}
+        return "".join(slots.get(piece, str(piece)) for piece in pieces)
 
     calls = [
-        fixed(with_name(format_.heads[0], function["name"]))
+        fixed(with_name(format_.heads[0], function["name"]), number)
         + _write_arguments(_arguments_object(function), format_)
-        + fixed(format_.tails[0])
-        for function in functions
+        + fixed(format_.tails[0], number)
+        for number, function in enumerate(functions)
     ]
+    if format_.section_end:
+        return f"{format_.opening}{format_.gap.join(calls)}{format_.section_end}"
     if format_.in_array:
         return f"{format_.opening}{format_.bracket}{', '.join(calls)}]{format_.closing}"
     text = format_.gap.join(format_.opening + format_.gap + call for call in calls)
-    return text.removeprefix(format_.opening) if format_.bare_starts else text
+    return text.removeprefix(format_.opening) if format_.bare_starts or format_.headers else text
 
 
 def _write_arguments(arguments: Message, format_: CallFormat) -> str:
+    if format_.gemma_notation:
+        return write_gemma_value(arguments)
     if not (style := format_.xml):
         return _to_json(arguments)
     as_text = (str, bool, type(None)) if style.python_words else (str,)

@@ -12,6 +12,11 @@ from fd_backends.tool_calls.formats import CallFormat
 # What is neither a list nor an object goes through `string`, and not through `tojson`.
 _PYTHON_WORDS: Final = r"tojson[^{}]*\belse\s+\w+\s*\|\s*string"
 _SIGNS: Final = (
+    (formats.HARMONY, (r"<\|channel\|>", r"<\|message\|>")),
+    (formats.GEMMA_4, (r"<\|tool_call>", r"<tool_call\|>")),
+    (formats.KIMI, (r"<\|tool_call_argument_begin\|>",)),
+    (formats.DEEPSEEK_V3, ("<｜tool▁sep｜>", "```json")),
+    (formats.DEEPSEEK_V31, ("<｜tool▁sep｜>",)),
     (formats.GLM_45, ("<tool_call>", "<arg_key>")),
     (formats.QWEN_CODER, ("<tool_call>", "<function=", "<parameter=", _PYTHON_WORDS)),
     (formats.QWEN_XML, ("<tool_call>", "<function=", "<parameter=")),
@@ -40,6 +45,11 @@ _PARSERS: Final[dict[str, tuple[CallFormat, ...]]] = {
     **dict.fromkeys(("ernie45", "ernie-x1", "ernie_x1", "ernie-45-vl-thinking"), (formats.ERNIE,)),
     "granite": (formats.GRANITE,),
     "phi4_mini_json": (formats.PHI4_MINI, formats.FUNCTOOLS),
+    **dict.fromkeys(("deepseek_v3", "deepseek_r1"), (formats.DEEPSEEK_V3,)),
+    "deepseek_v31": (formats.DEEPSEEK_V31,),
+    "kimi_k2": (formats.KIMI,),
+    "gemma4": (formats.GEMMA_4,),
+    **dict.fromkeys(("openai", "harmony"), (formats.HARMONY,)),
 }
 """The formats that each parser's name stands for. The template decides between several."""
 

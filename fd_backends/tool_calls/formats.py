@@ -19,10 +19,13 @@ class Slot(Enum):
     """A few spaces or line breaks, or none."""
     CALL_ID = auto()
     """An id of nine letters or digits, which the model makes up."""
+    CALL_NUMBER = auto()
+    """How many calls the model believes it has made before."""
 
 
-NAME, QUOTED_NAME, GAP, CALL_ID = Slot
-SLOT_PATTERNS: Final = {GAP: r"[ \n]{0,4}", CALL_ID: "[a-zA-Z0-9]{9}"}
+NAME, QUOTED_NAME, GAP, CALL_ID, CALL_NUMBER = Slot
+SLOT_PATTERNS: Final = {GAP: r"[ \n]{0,4}", CALL_ID: "[a-zA-Z0-9]{9}", CALL_NUMBER: "[0-9]{1,6}"}
+THINK_TAGS: Final = ("<think>", "</think>")
 Pieces = tuple[str | Slot, ...]
 """A stretch of a call's text, as fixed strings and slots."""
 
@@ -48,6 +51,27 @@ class XmlStyle:
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
+class TextHeaders:
+    """The headers of text, in a format whose reply is several messages, each with a header."""
+
+    answer: str
+    preamble: str
+    """That of a remark to the user, which another message follows."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Replay:
+    """Says how a family's templates want earlier replies. Results follow the order of the calls."""
+
+    thinking_key: str = ""
+    """The key of a message under which they read its thinking."""
+    has_no_text_before_calls: bool = False
+    """Whether they have no place for a reply's words before its calls, except in its thinking."""
+    numbered_id: str = ""
+    """The id of a call, with places for its function and its number in the conversation."""
+
+
+@dataclass(frozen=True, kw_only=True, slots=True)
 class CallFormat:
     """Describes how one family of models writes its tool calls.
 
@@ -65,8 +89,20 @@ class CallFormat:
     """Whether one opening is followed by a JSON array that holds all the calls."""
     closing: str = ""
     """The marker that usually follows that array."""
+    section_end: str = ""
+    """If one opening is followed by all the calls with nothing between them, what ends them."""
     xml: XmlStyle | None = None
-    """How the arguments are written, if they are not JSON."""
+    """How the arguments are written, if they are XML elements."""
+    gemma_notation: bool = False
+    """Whether the arguments are written as `gemma_arguments` describes."""
+    headers: TextHeaders | None = None
+    """If it is set, text needs a header, and the opening stands only between two messages."""
+    thinking_marks: tuple[str, str] | None = None
+    stop_tokens: tuple[str, ...] = ()
+    """The tokens that end a reply, even if the model's `generation_config.json` omits them."""
+    replay: Replay | None = None
+    needs_descriptions: bool = False
+    """Whether its templates fail on a function that has no description."""
     bare_starts: tuple[Pieces, ...] = ()
     """The beginnings by which a reply is a call even though it has no opening."""
     allows_parallel: bool = True
@@ -87,6 +123,16 @@ class CallFormat:
     def bracket(self) -> str:
         """What starts the array of calls after the opening, which may end with it already."""
         return "[" if self.in_array and not self.opening.endswith("[") else ""
+
+    @property
+    def list_end(self) -> str:
+        """What follows the last of the calls that share one opening. Empty if each has its own."""
+        return "]" if self.in_array else self.section_end
+
+    @property
+    def writes_json(self) -> bool:
+        """Whether a call's arguments are JSON as the model writes them."""
+        return not (self.xml or self.gemma_notation)
 
 
 _JSON_HEAD: Final = ('{"name": ', QUOTED_NAME, ', "arguments": ')
@@ -198,6 +244,75 @@ PHI4_MINI: Final = replace(
 )
 # vLLM's own template for Phi-4-mini teaches this one.
 FUNCTOOLS: Final = replace(GRANITE, name="functools", opening="functools[", markers=())
+_DEEPSEEK_CALL, _DEEPSEEK_END = "<｜tool▁call▁begin｜>", "<｜tool▁call▁end｜>"
+_DEEPSEEK_SEPARATOR: Final = "<｜tool▁sep｜>"
+_DEEPSEEK_SECTION: Final = ("<｜tool▁calls▁begin｜>", "<｜tool▁calls▁end｜>")
+DEEPSEEK_V31: Final = CallFormat(
+    name="deepseek_v31",
+    opening=_DEEPSEEK_SECTION[0],
+    heads=((_DEEPSEEK_CALL, NAME, _DEEPSEEK_SEPARATOR),),
+    tails=((_DEEPSEEK_END,),),
+    section_end=_DEEPSEEK_SECTION[1],
+    markers=(*_DEEPSEEK_SECTION, _DEEPSEEK_CALL, _DEEPSEEK_SEPARATOR, _DEEPSEEK_END),
+    thinking_marks=THINK_TAGS,
+    replay=Replay(thinking_key="reasoning_content"),
+)
+DEEPSEEK_V3: Final = replace(
+    DEEPSEEK_V31,
+    name="deepseek_v3",
+    heads=((f"{_DEEPSEEK_CALL}function{_DEEPSEEK_SEPARATOR}", NAME, "\n```json", GAP),),
+    tails=((GAP, f"```{_DEEPSEEK_END}"),),
+    gap="\n",
+)
+_KIMI_CALL, _KIMI_END = "<|tool_call_begin|>", "<|tool_call_end|>"
+_KIMI_ARGUMENTS: Final = "<|tool_call_argument_begin|>"
+_KIMI_SECTION: Final = ("<|tool_calls_section_begin|>", "<|tool_calls_section_end|>")
+KIMI: Final = CallFormat(
+    name="kimi_k2",
+    opening=_KIMI_SECTION[0],
+    heads=((_KIMI_CALL, GAP, "functions.", NAME, ":", CALL_NUMBER, GAP, _KIMI_ARGUMENTS, GAP),),
+    tails=((GAP, _KIMI_END),),
+    section_end=_KIMI_SECTION[1],
+    markers=(*_KIMI_SECTION, _KIMI_CALL, _KIMI_ARGUMENTS, _KIMI_END),
+    thinking_marks=THINK_TAGS,
+    replay=Replay(thinking_key="reasoning_content", numbered_id="functions.{}:{}"),
+)
+GEMMA_4: Final = CallFormat(
+    name="gemma4",
+    opening="<|tool_call>",
+    heads=(("call:", NAME),),
+    tails=(("<tool_call|>",),),
+    gemma_notation=True,
+    markers=("<|tool_call>", "<tool_call|>", '<|"|>'),
+    thinking_marks=("<|channel>thought\n", "<channel|>"),
+    stop_tokens=("<turn|>", "<|tool_response>"),
+    replay=Replay(thinking_key="reasoning_content", has_no_text_before_calls=True),
+)
+_NEXT_MESSAGE: Final = "<|end|><|start|>assistant"
+_CONTENT_TYPES: Final = (" json", " <|constrain|>json", "<|constrain|>json", "")
+# A call is a message to a function, which is named before or after the channel.
+HARMONY: Final = CallFormat(
+    name="harmony",
+    opening=_NEXT_MESSAGE,
+    heads=tuple(
+        (before, NAME, f"{after}{content_type}<|message|>")
+        for before, after in (
+            ("to=functions.", "<|channel|>commentary"),
+            ("<|channel|>commentary to=functions.", ""),
+        )
+        for content_type in _CONTENT_TYPES
+    ),
+    allows_parallel=False,  # `<|call|>` ends the reply.
+    markers=("<|start|>", "<|channel|>", "<|constrain|>", "<|message|>", "<|end|>"),
+    headers=TextHeaders(
+        answer="<|channel|>final<|message|>", preamble="<|channel|>commentary<|message|>"
+    ),
+    thinking_marks=("<|channel|>analysis<|message|>", _NEXT_MESSAGE),
+    stop_tokens=("<|return|>", "<|call|>"),
+    replay=Replay(thinking_key="thinking", has_no_text_before_calls=True),
+    needs_descriptions=True,
+    gap=" ",
+)
 # These two belong to no family. They serve forced calls where a template teaches no known format.
 PLAIN_ARRAY: Final = replace(GRANITE, name="plain_array", opening="", markers=())
 PLAIN_ARGUMENTS: Final = CallFormat(name="plain_arguments", opening="", heads=((),))
@@ -206,8 +321,14 @@ FORMATS: Final = {
     format_.name: format_
     for format_ in (
         HERMES, ERNIE, QWEN_XML, QWEN_CODER, GLM_45, GLM_4, LLAMA, MISTRAL_ARRAY, MISTRAL_ARGS,
-        GRANITE, PHI4_MINI, FUNCTOOLS, PLAIN_ARRAY, PLAIN_ARGUMENTS,
+        GRANITE, PHI4_MINI, FUNCTOOLS, DEEPSEEK_V3, DEEPSEEK_V31, KIMI, GEMMA_4, HARMONY,
+        PLAIN_ARRAY, PLAIN_ARGUMENTS,
     )
 }  # fmt: skip
-MARKERS: Final = frozenset(marker for format_ in FORMATS.values() for marker in format_.markers)
-"""Every string that some format needs, and that may be a special token."""
+MARKERS: Final = frozenset(
+    marker for format_ in FORMATS.values() if not format_.headers for marker in format_.markers
+)
+"""Every string that some format needs inside a turn, and that may be a special token.
+
+Harmony's are not among them: they open and end turns, and other families have `<|end|>` too.
+"""

@@ -6,11 +6,10 @@ import random
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
-from typing import Any, Final
+from typing import Any
 
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper, start_of_held_text
 from fd_backends.tool_calls.formats import (
-    CALL_ID,
     GAP,
     NAME,
     QUOTED_NAME,
@@ -19,11 +18,10 @@ from fd_backends.tool_calls.formats import (
     Slot,
     with_name,
 )
+from fd_backends.tool_calls.gemma_arguments import read_gemma_arguments
 from fd_backends.tool_calls.json_arguments import JsonScanner
 from fd_backends.tool_calls.tools import CallRules
 from fd_backends.tool_calls.xml_arguments import read_xml_arguments, skip_space
-
-_ARRAY_END: Final = re.compile(r"\s*\]")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -62,14 +60,21 @@ class CallPatterns:
         self.tail = re.compile(rf"\s*(?:{tails})" if tails else "")
         # A head is whole only once its arguments begin, since one name may be the start of another.
         arguments = f"{re.escape(format_.xml.before_key)}|{tails}" if format_.xml else r"\S"
+        arguments = r"\{" if format_.gemma_notation else arguments
         heads = rf"\s*(?:{'|'.join(map(self._pattern, format_.heads))})(?=\s*(?:{arguments}))"
         bracket = r"\s*\[" if format_.bracket else ""
         self.first_head = re.compile(rf"(?:\s*{re.escape(format_.opening)})?{bracket}{heads}")
-        self.next_head = re.compile(rf"\s*,{heads}") if format_.in_array else self.first_head
+        self.next_head = re.compile(rf"\s*,{heads}" if format_.in_array else heads)
+        self.list_end = re.compile(rf"\s*{re.escape(format_.list_end)}")
+        self.text_header = None
+        """Matches the header of a message in words. Its group is the end of a message before."""
+        if headers := format_.headers:
+            either = f"{re.escape(headers.answer)}|{re.escape(headers.preamble)}"
+            self.text_header = re.compile(rf"\s*({re.escape(format_.opening)})?(?:{either})")
 
     def _pattern(self, pieces: Pieces) -> str:
         name = f"({self._any_name})"
-        slots = {NAME: name, QUOTED_NAME: name, GAP: r"\s*", CALL_ID: SLOT_PATTERNS[CALL_ID]}
+        slots = SLOT_PATTERNS | {NAME: name, QUOTED_NAME: name, GAP: r"\s*"}
         return "".join(slots[one] if isinstance(one, Slot) else re.escape(one) for one in pieces)
 
 
@@ -100,12 +105,13 @@ class ToolCallParser:
         """Whether the reply has ended inside a call."""
         self._patterns = patterns
         self._rules = rules = patterns.rules
-        self._place = _Place.START if rules.choice == "auto" else _Place.CALL
+        may_start_with_text = rules.choice == "auto" and not rules.format.headers
+        self._place = _Place.START if may_start_with_text else _Place.CALL
         self._text = ""
         """What has been neither returned nor dropped. Within a call, it starts with that call."""
         tags = rules.format.answer_tags
         self._unwrapper = AnswerUnwrapper(*tags) if tags and rules.allows_text else None
-        self._streams_arguments = rules.choice == "named" and not rules.format.xml
+        self._streams_arguments = rules.choice == "named" and rules.format.writes_json
         self._scanner: JsonScanner | None = None
         self._sent = 0
         """How many characters of the current call's arguments have been returned."""
@@ -116,8 +122,8 @@ class ToolCallParser:
         content, calls = "", list[CallDelta]()
         if self._place is _Place.START:
             self._read_start(last)
-        # An XML call is read from its start each time, so that is tried only when a tag ends.
-        may_end_call = not self._rules.format.xml or ">" in text or last
+        # Any other call is read from its start each time, so that is tried only when a tag ends.
+        may_end_call = self._rules.format.writes_json or ">" in text or last
         while True:
             content += self._take_content(last)
             if not (may_end_call and self._take_call(calls, last)):
@@ -164,8 +170,12 @@ class ToolCallParser:
         text, patterns = self._text, self._patterns
         if self._place not in (_Place.CALL, _Place.REST_OF_ARRAY):
             return False
-        if self._place is _Place.REST_OF_ARRAY and (bracket := _ARRAY_END.match(text)):
+        if self._place is _Place.REST_OF_ARRAY and (bracket := patterns.list_end.match(text)):
             self._place, self._text = _Place.AFTER_ARRAY, text[bracket.end() :]
+            return True
+        if patterns.text_header and (header := patterns.text_header.match(text)):
+            self._place = _Place.TEXT if self._rules.allows_text else _Place.JSON_CONTENT
+            self._text = ("\n\n" if header[1] else "") + text[header.end() :]
             return True
         heads = patterns.first_head if self._place is _Place.CALL else patterns.next_head
         if not (head := heads.match(text)):
@@ -186,7 +196,7 @@ class ToolCallParser:
         if not tail:
             return False
         self._text, self._scanner, self._sent = text[tail.end() :], None, 0
-        self._place = _Place.REST_OF_ARRAY if self._rules.format.in_array else _Place.TEXT
+        self._place = _Place.REST_OF_ARRAY if self._rules.format.list_end else _Place.TEXT
         return True
 
     def _read_arguments(self, name: str, start: int, last: bool) -> tuple[str, int | None]:
@@ -194,6 +204,8 @@ class ToolCallParser:
         if style := self._rules.format.xml:
             found = read_xml_arguments(self._text, start, style, self._rules.schemas[name])
             return found or ("", None)
+        if self._rules.format.gemma_notation:
+            return read_gemma_arguments(self._text, start) or ("", None)
         self._scanner = self._scanner or JsonScanner(start)
         end = self._scanner.find_end(self._text, last=last)
         return self._text[start:end], end

@@ -95,7 +95,7 @@ TEMPLATES = {
 }
 
 
-def make_tokenizer(kind):
+def make_tokenizer(kind, special=SPECIAL, end=END):
     """Build a "byte_level" or a "sentencepiece" tokenizer, whose markers are special tokens."""
     if kind == "byte_level":
         splitter = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -116,5 +116,5 @@ def make_tokenizer(kind):
         tokenizers.models.BPE(vocabulary, merges, byte_fallback=kind != "byte_level")
     )
     tokenizer.pre_tokenizer, tokenizer.decoder = splitter, decoder
-    tokenizer.add_special_tokens(SPECIAL)
-    return transformers.TokenizersBackend(tokenizer_object=tokenizer, eos_token=END)
+    tokenizer.add_special_tokens(special)
+    return transformers.TokenizersBackend(tokenizer_object=tokenizer, eos_token=end)

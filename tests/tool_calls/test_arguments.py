@@ -60,20 +60,20 @@ def test_forcing_xgrammar_loses_no_argument():
     assert tool.keeps({"b": "x", "a": 1}) and "guidance enforces" in tool.grammar.warnings[0]
 
 
-@pytest.mark.parametrize("family", ["hermes", *XML])
+@pytest.mark.parametrize("family", ["hermes", "gemma4", *XML])
 def test_strict_tool_keeps_the_order_of_its_schema(family):
     tool = Tool(family, PAIR, strict=True)
     assert tool.keeps({"a": 1, "b": "x"}) and tool.keeps({"b": "x"})
     assert not tool.allows({"b": "x", "a": 1}) and not tool.allows({"a": 1})
 
 
-@pytest.mark.parametrize("family", ["hermes", *XML])
+@pytest.mark.parametrize("family", ["hermes", "gemma4", *XML])
 def test_more_keys_than_a_parameter_has_bits_come_in_any_order(family):
     tool = Tool(family, {"properties": {f"k{n}": INTEGER for n in range(70)}, "required": ["k69"]})
     assert tool.keeps({f"k{n}": n for n in (68, 69, 0, 64)}) and not tool.allows({"k68": 1})
 
 
-@pytest.mark.parametrize("family", ["hermes", *XML])
+@pytest.mark.parametrize("family", ["hermes", "gemma4", *XML])
 @pytest.mark.parametrize(
     ("parameters", "good", "bad"),
     [
@@ -154,7 +154,7 @@ VALUES = [
 ]  # fmt: skip
 
 
-@pytest.mark.parametrize("family", ["hermes", *XML])
+@pytest.mark.parametrize("family", ["hermes", "gemma4", *XML])
 @pytest.mark.parametrize(("schema", "good", "bad"), VALUES, ids=range(len(VALUES)))
 def test_value_is_written_and_read_back(family, schema, good, bad):
     parameters = {"properties": {"x": schema}, "required": ["x"]}
@@ -164,7 +164,7 @@ def test_value_is_written_and_read_back(family, schema, good, bad):
     assert tool.grammar.warnings == ()
 
 
-@pytest.mark.parametrize("family", ["hermes", *XML])
+@pytest.mark.parametrize("family", ["hermes", "gemma4", *XML])
 def test_every_walk_gives_valid_arguments(family):
     short = STRING | {"minLength": 1, "maxLength": 2}
     properties = {

@@ -19,6 +19,7 @@ from fd_backends.tool_calls.tools import CallRules
 from tests.guided.test_grammars import COMPILERS, VOCABULARY, finished_walks, violation
 
 FAMILIES = [name for name, format_ in formats.FORMATS.items() if format_.opening]
+INLINE = [name for name in FAMILIES if name != "harmony"]  # Their text needs no header.
 XML = ["qwen3_xml", "qwen3_coder", "glm45"]
 
 
@@ -81,7 +82,7 @@ def test_every_forced_reply_holds_valid_calls(family):
 
 @pytest.mark.parametrize("content", [None, {"const": {"name": "x"}}], ids=["text", "json"])
 @pytest.mark.parametrize("parallel", [True, False])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", INLINE)
 def test_auto_enforces_the_schema_and_the_number_of_calls(family, parallel, content):
     schemas = {"add": holding({"enum": [7, 14]}), "加": holding({"enum": [1]})}
     rules = rules_of(family, schemas, parallel=parallel, content=content)
@@ -125,7 +126,7 @@ TYPED_VALUES = [
 ]
 
 
-@pytest.mark.parametrize("family", XML)
+@pytest.mark.parametrize("family", [*XML, "gemma4"])
 @pytest.mark.parametrize(("schema", "values"), TYPED_VALUES, ids=lambda given: str(given)[:50])
 def test_xml_values_are_typed_by_their_schema(family, schema, values):
     rules = rules_of(family, {"add": holding(schema)})
@@ -135,6 +136,49 @@ def test_xml_values_are_typed_by_their_schema(family, schema, values):
         assert accepts(grammar, VOCABULARY, text) and violation(grammar, text) is None, value
         expected = "", [("add", json.dumps({"v": value}))]
         assert parse(rules, text) == parse(rules, text, range(len(text))) == expected
+
+
+@pytest.mark.parametrize("key", ["a b", "dc:title", "a:1", "{x,y}", "<b>", " ", "true", "键"])
+def test_gemmas_keys_and_strings_may_hold_its_punctuation(key):
+    rules = rules_of("gemma4", {"add": holding({}, key), "add_up": holding({})})
+    value = {"s": '}<tool_call|>,a:"\\n\n<|"', "list": [[], {}, -1.5e-07, None, ""]}
+    text = write_calls([{"name": "add", "arguments": {key: value}}], rules.format)
+    expected = "", [("add", json.dumps({key: value}, ensure_ascii=False))]
+    for spelled in (text, text.replace("null", "None")):
+        assert accepts(compiled(rules), VOCABULARY, spelled)
+        assert parse(rules, spelled) == parse(rules, spelled, range(len(spelled))) == expected
+    assert not accepts(compiled(rules), VOCABULARY, text.replace('<|"|>', '"'))
+
+
+FINAL, PREAMBLE = "<|channel|>final<|message|>", "<|channel|>commentary<|message|>"
+NEXT = "<|end|><|start|>assistant"
+BEFORE = ' to=functions.add<|channel|>commentary json<|message|>{"v": 7}'
+AFTER = '<|channel|>commentary to=functions.add <|constrain|>json<|message|>{"v": 7}'
+ADD = [("add", '{"v": 7}')]
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "expected"),
+    [
+        (BEFORE, None, ("", ADD)),
+        (AFTER, {"type": "integer"}, ("", ADD)),
+        (f"{PREAMBLE}I add.{NEXT}{BEFORE}", None, ("I add.", ADD)),
+        (f"{PREAMBLE}Hm.{NEXT}{FINAL}No <b>", None, ("Hm.\n\nNo <b>", [])),
+        (f"{FINAL}12", {"type": "integer"}, ("12", [])),
+        (f"{FINAL}a", {"type": "integer"}, None),
+        ("12", {"type": "integer"}, None),
+        ("No header", None, None),
+        (f"{FINAL}a{NEXT}{AFTER}", None, None),
+        (f"{PREAMBLE}I add.", None, None),
+        (AFTER.replace("7", "8"), None, None),
+    ],
+)
+def test_harmony_is_a_call_or_an_answer_under_its_header(text, content, expected):
+    rules = rules_of("harmony", {"add": holding({"const": 7})}, parallel=False, content=content)
+    assert accepts(grammar := compiled(rules), VOCABULARY, text) == bool(expected)
+    if expected:
+        assert parse(rules, text) == parse(rules, text, range(len(text))) == expected
+        assert violation(grammar, text) is None
 
 
 ARGUMENTS = '{"v": "}</tool_call>\\"[TOOL_CALLS]", "x": 1.10}'
@@ -162,7 +206,7 @@ def test_calls_are_found_wherever_the_text_is_cut(family, cuts):
     assert parse(rules, text, cuts) == (content, [('a:"b', ARGUMENTS)] * 2)
 
 
-@pytest.mark.parametrize("family", [name for name in FAMILIES if name not in XML])
+@pytest.mark.parametrize("family", [name for name in FAMILIES if formats.FORMATS[name].writes_json])
 def test_a_named_function_that_is_cut_short_keeps_its_arguments(family):
     text = written(family, "abcXYZ").partition("XYZ")[0]
     rules = rules_of(family, {"add": {}}, "named", parallel=False)

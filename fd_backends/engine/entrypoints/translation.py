@@ -58,9 +58,12 @@ def translate(
         params = dataclasses.replace(params, guided_decoding=calls, structured_outputs=None)
         rules = constraint_of(calls).call_rules
     tags, is_free_text = chat.call_format.answer_tags, rules.allows_text if rules else not own
+    tags = tags if is_free_text and tags and all(tags) else None
+    if rules and rules.format.headers:  # Without calls, the answer's header counts as thinking.
+        tags = rules.format.headers.answer, ""
     reply_format = ReplyFormat(
         thinking_marks=tuple(engine.thinking_marks),
-        answer_tags=tags if is_free_text and tags and all(tags) else None,
+        answer_tags=tags,
         call_patterns=CallPatterns(rules) if rules else None,
     )
     request = engine.prepare(

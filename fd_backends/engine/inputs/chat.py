@@ -81,6 +81,11 @@ def render_conversation(engine: Engine, messages: Any, options: ChatOptions) -> 
         continues=continues,
     )
     prompt, format_ = _first_that_fits(renderer.render, turns)
+    if continues and format_.headers and tools and tools.choice != "none":
+        problem = (
+            "must be none with continue_final_message: this model cannot call within a message"
+        )
+        raise InvalidRequestError("tool_choice", problem)
     is_continued = turns[-1]["role"] == "assistant" or not opens_reply
     return Chat(
         prompt=prompt,

@@ -12,17 +12,23 @@ import numpy as np
 from fd_backends.contract import Ints, InvalidRequestError
 from fd_backends.engine.inputs.bad_words import spell_bad_words
 from fd_backends.engine.inputs.model_defaults import Defaults
-from fd_backends.engine.inputs.thinking_marks import find_thinking_marks
+from fd_backends.engine.inputs.thinking_marks import (
+    find_channels,
+    find_thinking_marks,
+    format_in_vocabulary,
+)
 from fd_backends.engine.options import EngineOptions
-from fd_backends.guided import GuidedDecodingParams, bitmask
+from fd_backends.guided import bitmask
 from fd_backends.guided.params import constraint_of
 from fd_backends.sampling import Observer, Processor, RowProcessor, SamplingParams
+from fd_backends.sampling.channels import Channels
 from fd_backends.sampling.hook_calls import make_hooks
 from fd_backends.sampling.settings import RowQuery, Settings
+from fd_backends.sampling.thinking import Phase
 from fd_backends.support import checks
 from fd_backends.tokenizer.token_table import TokenTable
 from fd_backends.tokenizer.tokenizer import Tokenizer
-from fd_backends.tool_calls.formats import MARKERS
+from fd_backends.tool_calls.formats import MARKERS, CallFormat
 
 _MAX_LOGPROBS: Final = 1 << 25  # About 6 GB as Python objects.
 
@@ -38,6 +44,14 @@ class SettingsBuilder:
         hooks: abc.Mapping[str, abc.Callable[..., object]],
     ) -> None:
         self.thinking = find_thinking_marks(tokenizer, options)
+        self._channels = find_channels(tokenizer, self.thinking)
+        self._own_format = own = format_in_vocabulary(tokenizer)
+        self._eos_ids = {id_ for id_ in defaults.eos_ids if id_ < tokenizer.table.size}
+        self._eos_ids |= {
+            tokenizer.token_id(text) or 0 for text in (own.stop_tokens if own else ())
+        }
+        if self._channels:  # It ends each message of a reply, and the answer is still to come.
+            self._eos_ids.discard(self._channels.end)
         self._table, self._defaults, self._hooks = tokenizer.table, defaults, hooks
         self._vocab_size = len(tokenizer.table.pieces)
         # The prompts of one call tend to share their bad words, and tokenizing them is slow.
@@ -58,7 +72,7 @@ class SettingsBuilder:
         bias = params.logit_bias or {}
         bias_ids = checks.token_ids("logit_bias", bias, table.size)
         own_stops = set(checks.token_ids("stop_token_ids", params.stop_token_ids or (), table.size))
-        eos = {id_ for id_ in self._defaults.eos_ids if id_ < table.size} - own_stops
+        eos = self._eos_ids - own_stops
         stops = own_stops if params.ignore_eos and not params.guided_decoding else own_stops | eos
         if params.guided_decoding and not stops:
             raise InvalidRequestError(
@@ -80,7 +94,11 @@ class SettingsBuilder:
             query = RowQuery.in_mode(
                 params.logprobs_mode, value["temperature"], top_k, params.entropy or bool(observers)
             )
-        markers = self._markers_of(params.guided_decoding)
+        rules = constraint_of(params.guided_decoding).call_rules if params.guided_decoding else None
+        call_format = rules.format if rules else None
+        markers = self._markers_of(call_format)
+        phase, channels = self._start(prompt, params.enable_thinking, call_format)
+        may_think = channels or phase is not Phase.ANSWERING
         return Settings(
             vocab_size=self._vocab_size,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
@@ -99,7 +117,8 @@ class SettingsBuilder:
             query=query,
             asks_processed=params.logprobs_mode.startswith("processed"),
             thinking_marks=self.thinking,
-            first_phase=self.thinking.first_phase(prompt, table.special, params.enable_thinking),
+            first_phase=phase,
+            channels=channels,
             processors=make_hooks(
                 "logits_processors",
                 params.logits_processors or (),
@@ -108,7 +127,7 @@ class SettingsBuilder:
             ),
             observers=observers,
             allowed_mask=self._allowed_mask(tuple(params.allowed_token_ids or ())),
-            text_markers=markers,
+            text_markers=markers | self._ids_in_thinking_marks if may_think else markers,
             masked_markers=frozenset(self.marker_ids.values()) - markers,
         )
 
@@ -132,12 +151,33 @@ class SettingsBuilder:
         """The special tokens that some format of tool calls is written with, by their text."""
         pieces, special = self._table.pieces, self._table.special
         texts = {pieces[id_].decode(errors="replace"): id_ for id_ in special if id_ < len(pieces)}
-        return {text: id_ for text, id_ in texts.items() if text in MARKERS}
+        known = MARKERS.union(self._own_format.markers if self._own_format else ())
+        return {text: id_ for text, id_ in texts.items() if text in known}
 
-    def _markers_of(self, guided: GuidedDecodingParams | None) -> frozenset[int]:
+    @cached_property
+    def _ids_in_thinking_marks(self) -> frozenset[int]:
+        """A family's own marks mix special tokens with words, so they are found only whole."""
+        marks = self._own_format and self._own_format.thinking_marks
+        text, pieces = "".join(marks or ()).encode(), self._table.pieces
+        special = (id_ for id_ in self._table.special if id_ < len(pieces))
+        return frozenset(id_ for id_ in special if pieces[id_] and pieces[id_] in text)
+
+    def _start(
+        self, prompt: tuple[int, ...], enabled: bool | None, call_format: CallFormat | None
+    ) -> tuple[Phase, Channels | None]:
+        """Return the reply's first phase, and the channels if a tracker must follow its headers."""
+        if not (channels := self._channels):
+            return self.thinking.first_phase(prompt, self._table.special, enabled), None
+        place = channels.place_of(prompt, self._table.pieces)
+        if place is not Phase.UNDECIDED and enabled is not None:
+            place = Phase.THINKING if enabled else Phase.ANSWERING
+        # The grammar of calls has the headers in it, since they name the function.
+        is_tracked = place is not Phase.ANSWERING and not (call_format and call_format.headers)
+        return Phase.ANSWERING if enabled is False else place, channels if is_tracked else None
+
+    def _markers_of(self, call_format: CallFormat | None) -> frozenset[int]:
         """The special tokens that a constraint on tool calls is written with."""
-        rules = constraint_of(guided).call_rules if guided else None
-        needed = rules.format.markers if rules else ()
+        needed = call_format.markers if call_format else ()
         return frozenset(self.marker_ids[text] for text in needed if text in self.marker_ids)
 
 

@@ -42,6 +42,7 @@ _SMALL_FILES: Final = (
 _USUAL_SMALL_FILES: Final = (
     *(name for name in _SMALL_FILES if "*" not in name), "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "vocab.json", "chat_template.jinja", "chat_template.json",
+    "tiktoken.model",
 )  # fmt: skip
 
 

@@ -3,14 +3,11 @@
 The translation of a chat says how its reply is marked up, in a `ReplyFormat`. Python's results and
 every route read the `ReplyParts` of that format's parser, and know no family's marks.
 
-To add a family whose reply is thinking and then an answer, describe its calls with a `CallFormat`
-in `tool_calls/formats.py`. A reply of another shape, such as several messages on named channels,
-needs a class with `ReplyParser`'s `read`, which `ReplyFormat.new_parser` then returns.
+To add a family, describe its calls and its thinking with a `CallFormat` in `tool_calls/formats.py`.
 """
 
 from __future__ import annotations
 
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -18,6 +15,7 @@ from typing import Literal
 from msgspec import Struct
 
 from fd_backends.engine.outputs.results import CompletionOutput, FinishReason
+from fd_backends.engine.outputs.thinking_text import ThinkingText
 from fd_backends.tool_calls.answer_tags import AnswerUnwrapper
 from fd_backends.tool_calls.parser import CallDelta, CallPatterns, ToolCallParser
 
@@ -78,9 +76,7 @@ class ReplyParser:
 
     def __init__(self, format_: ReplyFormat, id_seed: str | None, streams_content: bool) -> None:
         tags, patterns = format_.answer_tags, format_.call_patterns
-        self._marks = format_.thinking_marks
-        self._held_thinking = ""
-        """The end of the thinking so far, if the next delta may complete it to a mark."""
+        self._thinking = ThinkingText(format_.thinking_marks)
         self._unwrapper = AnswerUnwrapper(*tags) if tags else None
         self._calls = ToolCallParser(patterns, id_seed) if patterns else None
         self._held_answer: list[str] | None = None if streams_content else []
@@ -89,9 +85,9 @@ class ReplyParser:
         """Take the sample's next delta, and return what is now certain of each part."""
         written, reason = delta.answer, delta.finish_reason
         last, reasoning = reason is not None, None
-        if len(delta.text) > len(written) or self._held_thinking:
+        if len(delta.text) > len(written) or self._thinking.held:
             thinking = delta.text[: len(delta.text) - len(written)]
-            reasoning = self._without_marks(thinking, last=last or bool(written))
+            reasoning = self._thinking.read(thinking, last=last or bool(written))
         answer = self._unwrapper.read(written, last=last) if self._unwrapper else written
         content = written if self._calls else answer
         if self._held_answer is not None:
@@ -104,13 +100,3 @@ class ReplyParser:
         content, calls = self._calls.read(content, last=last)
         has_called = reason == "stop" and self._calls.count > 0
         return ReplyParts(reasoning, answer, content, calls, "tool_calls" if has_called else reason)
-
-    def _without_marks(self, thinking: str, *, last: bool) -> str:
-        text, self._held_thinking = self._held_thinking + thinking, ""
-        if not any(mark[0] in text for mark in self._marks):
-            return text
-        *earlier, rest = re.split("|".join(map(re.escape, self._marks)), text)
-        if not last:
-            starts = (mark[:size] for mark in self._marks for size in range(len(mark)))
-            self._held_thinking = max(filter(rest.endswith, starts), key=len)
-        return "".join(earlier) + rest.removesuffix(self._held_thinking)

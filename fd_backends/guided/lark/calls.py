@@ -20,7 +20,23 @@ def write_lark(rules: CallRules, arguments: Mapping[str, str], content: str | No
     XML arguments start after the "<" of their first tag, and end with that of the tag after them.
     `content` is the expression for the rules' `content_schema`.
     """
-    return [*_reply(rules, content), *_calls(rules, arguments)]
+    reply = _messages if rules.format.headers else _reply
+    return [*reply(rules, content), *_calls(rules, arguments)]
+
+
+def _messages(rules: CallRules, content: str | None) -> list[str]:
+    """A reply whose text has a header too. It is a call or an answer, perhaps after a preamble."""
+    format_ = rules.format
+    assert format_.headers
+    answer, preamble = literal(format_.headers.answer), literal(format_.headers.preamble)
+    if not rules.allows_text:
+        return [f"start: calls | {answer} {content}" if content else "start: calls"]
+    return [
+        "start: PREAMBLE? (calls | ANSWER)",
+        f"WORDS: ANY & ~(ANY ({' | '.join(map(literal, format_.markers))}) ANY)",
+        f"PREAMBLE: {preamble} WORDS {literal(format_.opening)}",
+        f"ANSWER: {answer} WORDS",
+    ]
 
 
 def _reply(rules: CallRules, content: str | None) -> list[str]:
@@ -30,7 +46,7 @@ def _reply(rules: CallRules, content: str | None) -> list[str]:
         if format_.opening:
             lines.append(f"OPENING: {terminal((GAP, format_.opening))}")
             first = "OPENING?" if format_.bare_starts else "OPENING"
-            more = "(OPENING calls)*" if rules.parallel and not format_.in_array else ""
+            more = "(OPENING calls)*" if rules.parallel and not format_.list_end else ""
         instead = f" | {content}" if content else ""
         return [f"start: {first} calls {more} TRAILING?{instead}", *lines]
     opening = terminal((format_.opening,))
@@ -48,7 +64,7 @@ def _reply(rules: CallRules, content: str | None) -> list[str]:
 
 
 def _calls(rules: CallRules, arguments: Mapping[str, str]) -> list[str]:
-    """Define `calls`, which is all that follows one opening: a call, or an array of calls."""
+    """Define `calls`, which is all that follows one opening: a call, or a list of calls."""
     format_, lines = rules.format, []
     before_xml, tails = (GAP, "<") if format_.xml else (), format_.tails
     if format_.xml:
@@ -76,11 +92,11 @@ def _calls(rules: CallRules, arguments: Mapping[str, str]) -> list[str]:
         lines.append(f"{rule}: ({' | '.join(options)})" + " TAIL" * any(tails))
 
     define("call", format_.bracket)
-    if not format_.in_array:
+    if not format_.list_end:
         return [*lines, "calls: call"]
     if rules.parallel:
-        define("next_call", ",")
-    marks = {"END": "]", "CLOSING": format_.closing}
+        define("next_call", "," if format_.in_array else "")
+    marks = {"END": format_.list_end, "CLOSING": format_.closing}
     lines += [f"{name}: {terminal((GAP, text))}" for name, text in marks.items() if text]
     closing = "CLOSING?" * bool(format_.closing)
     return [*lines, f"calls: call {'next_call*' * rules.parallel} END {closing}"]

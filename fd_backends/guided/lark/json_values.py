@@ -20,6 +20,7 @@ from fd_backends.guided.lark.calls import literal
 from fd_backends.guided.schema.dialects import Node
 from fd_backends.guided.schema.graph import Schema
 from fd_backends.guided.schema.patterns import to_whole_match
+from fd_backends.guided.schema.string_formats import PATTERNS
 from fd_backends.guided.schema.tightening import name_keys_by_pattern
 from fd_backends.guided.schema.validation import fitting
 
@@ -62,6 +63,19 @@ class Spelling:
     """For what follows a key, or None if no value fits the schema."""
 
 
+@dataclass(frozen=True, kw_only=True, slots=True)
+class Notation:
+    """Says how values with JSON's structure are written: as JSON itself, or in a family's way."""
+
+    members: Spelling
+    any_value: str
+    """The rule for a value that has no constraints."""
+    spellings: Callable[[Any], list[str]]
+    """The texts that stand for one string, number, boolean or null."""
+    string: Callable[[Node], str] | None = None
+    """Gives the expression for a schema's strings, if they are not JSON's."""
+
+
 class JsonRules:
     """Collects the rules for the values of several schemas, in `lines`.
 
@@ -79,12 +93,14 @@ class JsonRules:
         self._pending: list[tuple[str, Node]] = []
         self._schema: Schema
         self._in_order = False
-        self._spelling = Spelling(
+        members = Spelling(
             separator='WS? "," WS?',
             key=lambda name: literal(_dumps(name)),
             other_key=self._other_key,
             value=lambda node: (value := self.value(node)) and f'WS? ":" WS? {value}',
         )
+        self._json = Notation(members=members, any_value="any", spellings=lambda v: [_dumps(v)])
+        self._notation = self._json
         self.lines += [
             'any: STRING | NUMBER | "true" | "false" | "null" | any_array | any_object',
             'any_array: "[" WS? (any (WS? "," WS? any)* WS?)? "]"',
@@ -92,8 +108,16 @@ class JsonRules:
             'any_object: "{" WS? (any_member (WS? "," WS? any_member)* WS?)? "}"',
         ]
 
-    def write(self, schema: Schema, root: Callable[[Node], str | None], *, in_order: bool) -> str:
+    def write(
+        self,
+        schema: Schema,
+        root: Callable[[Node], str | None],
+        *,
+        in_order: bool,
+        notation: Notation | None = None,
+    ) -> str:
         """Return the expression that `root` makes for a schema, and add the rules that it needs."""
+        self._notation = notation or self._json
         self._schema, self._in_order, self._references = schema, in_order, {}
         if (expression := root(schema.root)) is None:
             raise UnsatisfiableError("no value fits the schema of a tool or of the reply")
@@ -164,9 +188,9 @@ class JsonRules:
         return found
 
     def value(self, node: Any) -> str | None:
-        """Return the expression for a schema's values as JSON, or None if it has none."""
+        """Return the expression for a schema's values, or None if it has none."""
         if node in (True, {}):
-            return "any"
+            return self._notation.any_value
         if node is False or "$ref" not in node:
             return self.rule(map(self.option, self.options(node)))
         if node["$ref"] not in self._references:
@@ -178,12 +202,11 @@ class JsonRules:
         """Return the expression for one of `options`."""
         if "enum" in node:
             nested = [value for value in node["enum"] if isinstance(value, dict | list)]
-            texts = [literal(_dumps(v)) for v in node["enum"] if not isinstance(v, dict | list)]
-            scalars = self.terminal(" | ".join(texts)) if texts else None
+            scalars = self._constants(v for v in node["enum"] if not isinstance(v, dict | list))
             return self.rule([scalars, *(self.option(schema_of_value(v)) for v in nested)])
         kind = node["type"]
         if kind == "object":
-            members, may_be_empty = self.members(node, self._spelling)
+            members, may_be_empty = self.members(node, self._notation.members)
             return self.rule(
                 [members and f'"{{" WS? {members} WS? "}}"', '"{" WS? "}"' * may_be_empty]
             )
@@ -191,13 +214,35 @@ class JsonRules:
         if kind == "array":
             return self._array(node)
         if kind in ("null", "boolean"):
-            return '"null"' if kind == "null" else '"true" | "false"'
+            return self._constants([None] if kind == "null" else [True, False])
+        if kind == "string" and self._notation.string:
+            return self._notation.string(node)
         if not (parts := constraints_of(node)):
             return str(kind.upper())
         scalar = {"type": kind, **parts[0]} | ({"allOf": parts[1:]} if parts[1:] else {})
         if (key := _dumps(scalar)) not in self._scalars:
             self._scalars[key] = self._constrained(scalar)
         return self._scalars[key]
+
+    def _constants(self, values: Iterable[Any]) -> str | None:
+        texts = [literal(text) for value in values for text in self._notation.spellings(value)]
+        return self.terminal(" | ".join(texts)) if texts else None
+
+    def unquoted_string(self, node: Node) -> str:
+        """Return a terminal's body for a schema's strings, written without quotes and escapes."""
+        terminals = []
+        self.note_unenforced(node)
+        for part in constraints_of(node):
+            if part.keys() & {"minLength", "maxLength"}:
+                low, high = part.get("minLength", 0), part.get("maxLength", "")
+                terminals.append(f"/(?s:.{{{low},{high}}})/")
+            if "pattern" in part:
+                terminals.append(self.pattern(part["pattern"], "pattern"))
+            if part.get("format") in PATTERNS:
+                terminals.append(self.pattern(f"^({PATTERNS[part['format']]})$", "format"))
+            elif "format" in part:
+                self.unenforced.add("format")
+        return " & ".join(terminals) or "ANY"
 
     def note_unenforced(self, node: Node) -> None:
         """Note the keywords of one of `options` that no rule enforces."""
@@ -224,7 +269,7 @@ class JsonRules:
             high = min(high, [*items, None].index(None))
         if low > high:
             return None
-        count, comma = min(len(items), high), self._spelling.separator
+        count, comma = min(len(items), high), self._notation.members.separator
         tail = ""
         if high > count:
             limit = "" if high == math.inf else high - count

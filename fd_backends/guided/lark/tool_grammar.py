@@ -6,6 +6,7 @@ import json
 from typing import Any
 
 from fd_backends.guided.lark.calls import write_lark
+from fd_backends.guided.lark.gemma_values import gemma_notation
 from fd_backends.guided.lark.json_values import JsonRules
 from fd_backends.guided.lark.xml_values import XmlRules
 from fd_backends.guided.schema.graph import Schema
@@ -33,8 +34,9 @@ class ToolGrammar:
         """Return the Lark grammar of a reply, with the rules for its values written by `values`."""
         style, strict = self._rules.format.xml, self._rules.strict
         root = XmlRules(values, style).arguments if style else values.value
+        notation = gemma_notation(values) if self._rules.format.gemma_notation else None
         arguments = {
-            name: values.write(schema, root, in_order=name in strict)
+            name: values.write(schema, root, in_order=name in strict, notation=notation)
             for name, schema in self._arguments.items()
         }
         content = (

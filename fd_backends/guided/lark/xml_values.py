@@ -18,7 +18,6 @@ from fd_backends.guided.lark.json_values import (
     schema_of_value,
 )
 from fd_backends.guided.schema.dialects import Node
-from fd_backends.guided.schema.string_formats import PATTERNS
 from fd_backends.tool_calls.formats import GAP, XmlStyle
 
 
@@ -54,7 +53,7 @@ class XmlRules:
         rules, strings, words, others = self._rules, list[str](), list[str](), list[Node]()
         for node in rules.options(schema):
             if node.get("type") == "string":
-                strings.append(self._string(node))
+                strings.append(rules.unquoted_string(node))
                 continue
             values = {"null": [None], "boolean": [True, False]}.get(node.get("type", ""))
             if (values := node.get("enum", values)) is None:
@@ -84,21 +83,6 @@ class XmlRules:
         if not allows_any_string and (kind in ("array", "object") or constraints_of(node)):
             self._rules.unenforced |= node.keys() - {"$defs", "type"} or {"type"}
         return str({"array": '"[" ANY "]"', "object": '"{" ANY "}"'}.get(kind, kind.upper()))
-
-    def _string(self, node: Node) -> str:
-        rules, terminals = self._rules, list[str]()
-        rules.note_unenforced(node)
-        for part in constraints_of(node):
-            if part.keys() & {"minLength", "maxLength"}:
-                low, high = part.get("minLength", 0), part.get("maxLength", "")
-                terminals.append(f"/(?s:.{{{low},{high}}})/")
-            if "pattern" in part:
-                terminals.append(rules.pattern(part["pattern"], "pattern"))
-            if part.get("format") in PATTERNS:
-                terminals.append(rules.pattern(f"^({PATTERNS[part['format']]})$", "format"))
-            elif "format" in part:
-                rules.unenforced.add("format")
-        return " & ".join(terminals) or "ANY"
 
     def _text(self, options: list[str]) -> str:
         """Return the terminal for these texts with their padding, up to the next tag's "<"."""

@@ -27,7 +27,7 @@ from fd_backends.server.protocol.base import (
     only,
 )
 from fd_backends.support import checks
-from fd_backends.tokenizer.messages import MAX_MESSAGES
+from fd_backends.tokenizer.messages import MAX_MESSAGES, refuse_media
 from fd_backends.tool_calls.tools import MAX_TOOLS
 
 TEMPLATE_FIELDS: Final = (
@@ -51,6 +51,8 @@ class ContentPart(RequestModel):
 
     @classmethod
     def _select_fields(cls, given: dict[str, Any]) -> None:
+        for named in [given["type"]] if "type" in given else given:
+            refuse_media("type", named)
         if (kind := given.get("type", "text")) in ("text", "refusal"):
             if kind not in given:
                 raise InvalidRequestError(kind, MISSING)

@@ -23,7 +23,7 @@ from fd_backends.server.protocol.base import (
 from fd_backends.server.protocol.chat import FunctionDefinition
 from fd_backends.server.protocol.constraints import JsonSchemaFormat
 from fd_backends.support import checks
-from fd_backends.tokenizer.messages import MAX_MESSAGES
+from fd_backends.tokenizer.messages import MAX_MESSAGES, refuse_media
 from fd_backends.tool_calls.tools import MAX_TOOLS
 
 NOTHING_IS_STORED: Final = "this server stores nothing; send the whole conversation in `input`"
@@ -58,6 +58,7 @@ class TextPart(RequestModel):
 
     @classmethod
     def _select_fields(cls, given: dict[str, Any]) -> None:
+        refuse_media("type", given.get("type"))
         if given.get("type") == "refusal" and "refusal" in given:
             given["text"] = given["refusal"]
 
