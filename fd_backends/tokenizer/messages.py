@@ -39,10 +39,6 @@ def content_text(content: Any) -> str:
     """Return a message's content as one string. Text parts are joined with newlines."""
     if is_text_parts(content):
         return "\n".join(part["text"] for part in content)
-    for part in content if isinstance(content, list) else ():
-        if isinstance(part, Mapping) and part.get("type") in _PART_TYPES[1:]:
-            allowed = "text only, since a multimodal model runs as its text model"
-            raise checks.refuse("messages", allowed, f"a part of type {part['type']}")
     if content is not None and not isinstance(content, str):
         raise checks.refuse("messages", "text, or a list of text parts, in each `content`", content)
     return content or ""

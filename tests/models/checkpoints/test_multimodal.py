@@ -134,7 +134,7 @@ def test_an_adapter_of_the_whole_model_changes_its_text_model(make_llm, models, 
 
 def test_an_image_is_refused_by_name(make_llm, models):
     content = [{"type": "text", "text": "Hi"}, {"type": "image_url", "image_url": {"url": "x"}}]
-    with pytest.raises(InvalidRequestError, match=r"text only.*image_url"):
+    with pytest.raises(InvalidRequestError, match=r"image_url.*only text"):
         make_llm(models[GEMMA].folder).chat([{"role": "user", "content": content}])
 
 
