@@ -6,13 +6,15 @@ from typing import Final
 
 Shapes = dict[str, tuple[int, ...]]
 
+_GRANITE: Final = {
+    "experts.gate_up_proj": "input_linear.weight",
+    "experts.down_proj": "output_linear.weight",
+    "router.weight": "router.layer.weight",
+}
 _RENAMED: Final = {
     "ernie4_5_moe": {"gate.moe_statics": "moe_statics"},
-    "granitemoe": {
-        "experts.gate_up_proj": "input_linear.weight",
-        "experts.down_proj": "output_linear.weight",
-        "router.weight": "router.layer.weight",
-    },
+    "granitemoe": _GRANITE,
+    "granitemoehybrid": _GRANITE,
     "mixtral": {".mlp.": ".block_sparse_moe."},
 }
 

@@ -188,6 +188,18 @@ RECIPES: Final = {
         _recipe("glm4", "Glm4", head_dim=16, partial_rotary_factor=0.5, attention_bias=False),
         _recipe("phi3", "Phi3", partial_rotary_factor=0.75, sliding_window=13),
         _recipe("granite", "Granite", attention_bias=True, **_MULTIPLIERS),
+        _recipe(
+            "granite4",
+            "GraniteMoeHybrid",
+            **_MULTIPLIERS,
+            layer_types=["attention"] * 2,
+            position_embedding_type="rope",
+            shared_intermediate_size=88,
+            num_local_experts=0,
+            num_experts_per_tok=0,
+            mamba_n_heads=1,
+            tie_word_embeddings=True,
+        ),
         _recipe("olmo2", "Olmo2", attention_bias=True, num_key_value_heads=1),
         _recipe(
             "olmo3",

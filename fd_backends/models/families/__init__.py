@@ -13,6 +13,7 @@ from fd_backends.models.families.glm import Glm
 from fd_backends.models.families.glm4 import Glm4
 from fd_backends.models.families.glm4_moe import Glm4Moe
 from fd_backends.models.families.granite import Granite
+from fd_backends.models.families.granite4 import Granite4
 from fd_backends.models.families.granite_moe import GraniteMoe
 from fd_backends.models.families.llama import Llama
 from fd_backends.models.families.mistral import Mistral
@@ -40,6 +41,7 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "GlmForCausalLM": Glm(),
         "Glm4ForCausalLM": Glm4(),
         "GraniteForCausalLM": Granite(),
+        "GraniteMoeHybridForCausalLM": Granite4(),
         "Phi3ForCausalLM": Phi3(),
         "Olmo2ForCausalLM": Olmo2(),
         "Olmo3ForCausalLM": Olmo3(),

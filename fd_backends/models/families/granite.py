@@ -16,14 +16,17 @@ class Granite(ModelFamily):
         """Build a layer's feed-forward part."""
         return GatedMLP.from_config(config, mlp_bias=bool(config.mlp_bias))
 
-    def layer(self, config: Any, index: int) -> DecoderLayer:
+    def attention(self, config: Any) -> Attention:
+        """Build a layer's attention."""
         bias = bool(config.attention_bias)
-        attention = Attention.from_config(
+        return Attention.from_config(
             config, qkv_bias=bias, output_bias=bias, scale=float(config.attention_multiplier)
         )
+
+    def layer(self, config: Any, index: int) -> DecoderLayer:
         return DecoderLayer.from_config(
             config,
-            attention,
+            self.attention(config),
             self.mlp(config),
             residual_multiplier=float(config.residual_multiplier),
         )

@@ -31,6 +31,8 @@ class GatedMLP(Layer):
     fused_gate_up: bool = False
     """Whether the checkpoint has one `gate_up_proj`, in place of `gate_proj` and `up_proj`."""
     module: str = "mlp"
+    gate_up_module: str = "gate_up_proj"
+    down_module: str = "down_proj"
     size_option: str = "intermediate_size"
     """The config option that sets `intermediate_size`, for error messages."""
 
@@ -48,14 +50,14 @@ class GatedMLP(Layer):
     def _projections(self) -> tuple[Linear, Linear]:
         inner, at = Section(self.intermediate_size, self.size_option), self.module
         modules = (
-            {f"{at}.gate_up_proj": [inner, inner]}
+            {f"{at}.{self.gate_up_module}": [inner, inner]}
             if self.fused_gate_up
             else {f"{at}.gate_proj": [inner], f"{at}.up_proj": [inner]}
         )
         hidden, bias = self.hidden_size, self.mlp_bias
         return (
             Linear.column_parallel("gate_up", hidden, modules, bias=bias),
-            Linear.row_parallel("down", f"{at}.down_proj", inner, hidden, bias=bias),
+            Linear.row_parallel("down", f"{at}.{self.down_module}", inner, hidden, bias=bias),
         )
 
     def weights(self) -> Iterable[WeightSpec]:
