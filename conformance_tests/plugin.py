@@ -24,7 +24,9 @@ from fd_backends.contract import (
     Backend,
     ConfigError,
     FDBackendsError,
+    Feature,
     MissingOpsError,
+    ModelRunner,
     RunnerOptions,
 )
 from fd_backends.distributed.sharded import create_runner
@@ -41,6 +43,8 @@ _RECORDER: Final = pytest.StashKey[Recorder]()
 _BASIC_FAULTS: Final = pytest.StashKey[dict[tuple[str, str], Violation | None]]()
 """By backend and dtype, what the simplest scripts showed after the first failure."""
 _PASSED_SELF_TESTS: Final = pytest.StashKey[dict[str, set[Hashable]]]()
+_RANK_KEEPER: Final = pytest.StashKey[ModelRunner[Any]]()
+"""While this runner is open, the processes of the second ranks stay for the next check."""
 _OTHER_FILES: Final = "*"
 _FILE_ORDER: Final = (
     "test_model_ops", "test_table_ops", "test_sampling_ops", "test_kernels", "test_schedules",
@@ -111,6 +115,8 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             backend, found = choose_backend(plugins, name, emulate=settings.emulate)
             check_devices(backend, found, settings.device, settings.ranks)
             backends[name] = backend, _dtypes(backend, settings)
+            on_its_chip = plugins.backends[backend.name].capabilities.features
+            recorder.note_not_emulated(on_its_chip - backend.capabilities.features)
             block_size = choose_block_size(backend, settings.block_size)
             device = found.devices[settings.device]
             device += f", {settings.ranks} ranks" * (settings.ranks > 1)
@@ -168,7 +174,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
             return "needs --model"
         if not settings.thorough and item.get_closest_marker("thorough"):
             return "needs --thorough"
-        if settings.quick and item.get_closest_marker("size"):
+        if settings.quick and (item.get_closest_marker("size") or item.path.parent.name == "ranks"):
             return "is left out by --quick"
         return None
 
@@ -217,7 +223,7 @@ def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
         pytest.skip(str(error))
     except Violation as violation:
         subject, known = item.funcargs["subject"], item.config.stash[_BASIC_FAULTS]
-        if item.path.parent.name != "ops" and not violation.hint:
+        if item.path.parent.name not in ("ops", "ranks") and not violation.hint:
             if (key := (subject.name, subject.dtype)) not in known:
                 known[key] = find_basic_fault(subject)
             if basic := known[key]:
@@ -270,6 +276,28 @@ def _subject(config: pytest.Config, name: str, dtype: str, models: Models) -> Su
         thorough=stash[_SETTINGS].thorough,
         judge=Judge(stash[_RECORDER].note_progress),
     )
+
+
+@pytest.fixture
+def sharded(subject: Subject, pytestconfig: pytest.Config) -> Subject:
+    """The subject on at least two ranks. The check skips if this machine cannot give it two."""
+    if subject.ranks > 1:
+        return subject
+    if not subject.declares(Feature.TENSOR_PARALLEL):
+        pytest.skip("tensor_parallel is not declared")
+    try:
+        check_devices(subject.backend, subject.backend.probe(), subject.device, 2)
+    except ConfigError as error:
+        pytest.skip(f"there is no device for a second rank: {error}")
+    subject.ranks, stash = 2, pytestconfig.stash
+    options = RunnerOptions(dtype=subject.dtype, device=subject.device)
+    keeper = create_runner(subject.backend, options, subject.ranks)
+    if _RANK_KEEPER in stash:
+        stash[_RANK_KEEPER].close()
+    else:
+        pytestconfig.add_cleanup(lambda: stash[_RANK_KEEPER].close())
+    stash[_RANK_KEEPER] = keeper
+    return subject
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -105,6 +105,10 @@ class Recorder:
         """End the process at once, since cleaning up on a faulted device may hang."""
         self._emit("fault")
         os._exit(1)
+
+    def note_not_emulated(self, features: Collection[str]) -> None:
+        """Record the features that the backend has on its chip, and not in this run."""
+        self._emit("backend", not_emulated=sorted(features))
 
     def describe(
         self, name: str, backend: Backend, device: str, dtypes: list[str], block_size: int

@@ -84,8 +84,8 @@ def test_declared_option(subject, judge, feature, settings):
     """A declared feature's option works and changes no result: no bit, if batch invariant."""
     if not subject.declares(feature):
         pytest.skip(f"{feature} is not declared")
-    if feature == Feature.GRAPHS and (cause := subject.graphs_given_up()):
-        pytest.skip(f"graphs were given up at start-up: {cause}")
+    if feature == Feature.GRAPHS:
+        subject.require_graphs()
     [(option, values)], invariant = settings.items(), subject.ask_for_invariance()
     judge.scenario = f"three requests, with {option} set to {values[0]} and to {values[1]}"
     prompts = [Seq(name, length).tokens for name, length in (("A", 70), ("B", 3), ("C", 20))]

@@ -30,6 +30,7 @@ from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, RunnerOptions
 from fd_backends.distributed.sharded import create_runner
 from fd_backends.kernels import KernelUsage, Limits, kernels_of
+from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.limits import nearest
 from fd_backends.kernels.precision import loosest
 from fd_backends.plugins import Plugins
@@ -193,11 +194,28 @@ class Subject:
                 totals[one.name] = calls + one.calls, fallbacks + one.fallbacks
         return totals
 
-    def graphs_given_up(self) -> str | None:
-        """Why a runner gives its graphs up at start-up, if it does."""
+    def own_ops(self) -> Ops | None:
+        """The ops of a new runner in this process, to look at. None if it is not built on them."""
         runner = self.backend.create_runner(RunnerOptions(dtype=self.dtype, device=self.device))
         self.cleanup.callback(runner.close)
-        return runner.ops.replaced.get("make_graphs") if isinstance(runner, OpsRunner) else None
+        return runner.ops if isinstance(runner, OpsRunner) else None
+
+    def require_graphs(self) -> None:
+        """Skip the check unless steps are replayed from graphs.
+
+        The shared runner uses those that its ops make, even if the backend does not declare them.
+        """
+        ops = self.own_ops()
+        if not self.declares(Feature.GRAPHS) and (ops is None or is_default(ops, "make_graphs")):
+            pytest.skip("graphs is not declared")
+        if ops and (cause := ops.replaced.get("make_graphs")):
+            pytest.skip(f"graphs were given up at start-up: {cause}")
+
+    def require_replays(self) -> None:
+        """Skip a check of graphs that has seen none replayed. Only the shared runner can tell."""
+        counts = [one.graph_replays for one in self.runners if isinstance(one, OpsRunner)]
+        if counts and not any(counts):
+            pytest.skip("the graphs declined every step")
 
     def works(self) -> bool:
         """Whether a new runner can still put something on the device."""
@@ -288,9 +306,7 @@ class Subject:
     def rounded(self, recipe: Recipe, mode: str) -> Model:
         """The recipe's model, with a reference that is rounded in this backend's groups."""
         self.require_quantization(mode)
-        runner = self.backend.create_runner(RunnerOptions(dtype=self.dtype, device=self.device))
-        self.cleanup.callback(runner.close)
-        sizes = (runner.ops if isinstance(runner, OpsRunner) else Ops).quantization_group_sizes
+        sizes = (self.own_ops() or Ops).quantization_group_sizes
         return rounded_model(self.model_of(recipe), mode, sizes)
 
     @property

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 from conformance_tests.kit.cases.ops import noise
+from conformance_tests.kit.cases.outliers import massive_rows, rows_with_a_large_inner_value
 from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import Feature, QuantizedFormat
+from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.ops import NumpyOps
 
@@ -119,3 +121,64 @@ def test_quantized_experts(shadow, judge, format):
             )
             x = shadow.activations(noise(rows, hidden))
             shadow.apply_quantized_experts(x, *routing, gate_up, down)
+
+
+def test_quantized_outliers(subject, shadow, judge, format):
+    """Outliers overflow no product: neither times a bare code, nor in a block's sum."""
+    peak = subject.outlier_peak
+    source = random_quantized("linear", (128, 256), format)
+    weight = shadow.load_quantized(source)
+    head = shadow.load_quantized(replace(source, role="tied_embedding"))
+    for rows in (1, 6, 70):
+        for about, x in massive_rows(rows, 256, peak).items():
+            judge.scenario = f"{rows} rows times [128, 256], {about}, {format}"
+            shadow.quantized_linear(tensor := shadow.activations(x), weight)
+            shadow.quantized_logits(tensor, head)
+
+    larger = [
+        chunk._replace(scales=(chunk.scales.astype(np.float32) * 4096).astype(chunk.scales.dtype))
+        for chunk in source.chunks()
+    ]
+    weight = shadow.load_quantized(replace(source, chunks=larger.__iter__))
+    for rows in (1, 70):
+        judge.scenario = f"{rows} rows times weights of up to 1,000, {format}"
+        shadow.quantized_linear(shadow.activations(noise(rows, 256) / 4), weight)
+
+
+def test_quantized_experts_with_outliers(subject, shadow, judge, format):
+    """An expert's inner activation may be thousands of times the others."""
+    sources = [
+        random_quantized("experts", shape, format) for shape in [(3, 256, 128), (3, 128, 128)]
+    ]
+    gate_up, down = map(shadow.load_quantized, sources)
+    for rows in (1, 70):
+        judge.scenario = f"{rows} rows, inner values of up to {subject.outlier_peak:g}, {format}"
+        x = rows_with_a_large_inner_value(
+            rows, sources[0].dequantized().read(), subject.outlier_peak
+        )
+        routing = shadow.upload([ints([[2, 0, 1]] * rows), abs(noise(rows, 3)) / 4])
+        shadow.apply_quantized_experts(shadow.activations(x), *routing, gate_up, down)
+
+
+def test_quantized_weights_move(subject, shadow, judge, format):
+    """A weight comes back from the host whole, with its bias, zero points and order of inputs."""
+    if not subject.declares(Feature.WEIGHT_UPDATE):
+        pytest.skip("weight_update is not declared")
+
+    def moved(role, shape, **options):
+        weight = shadow.load_quantized(random_quantized(role, shape, format, **options))
+        on_host = shadow.ops.move_quantized_weight(weight.actual, to_host=True)
+        shadow.ops.release_memory()
+        return weight._replace(actual=shadow.ops.move_quantized_weight(on_host, to_host=False))
+
+    x, [ids] = shadow.activations(noise(3, 128)), shadow.upload([ints([0, 127, 17])])
+    for scattered in (False, True):
+        judge.scenario = f"after `move_quantized_weight` there and back; {scattered=}, {format}"
+        shadow.quantized_linear(x, moved("linear", (64, 128), scattered=scattered, biased=True))
+        table = moved("tied_embedding", (128, 128), scattered=scattered)
+        shadow.quantized_logits(shadow.quantized_embed(ids, table), table)
+        if not is_default(shadow.ops, "load_quantized"):  # Its experts are not quantized weights.
+            shapes = (3, 256, 128), (3, 128, 128)
+            experts = [moved("experts", shape, scattered=scattered) for shape in shapes]
+            routing = shadow.upload([ints([[2, 0], [0, 1], [1, 2]]), abs(noise(3, 2))])
+            shadow.apply_quantized_experts(x, *routing, *experts)

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import re
 from collections import Counter
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Final, Literal
 
+from conformance_tests.reports.features import CHECKS_OF_FEATURE, FeatureResult
+from conformance_tests.settings import selects
 from fd_backends.contract import FDBackendsError
 
 FORMAT_VERSION: Final = 3
-TIERS: Final = ("ops", "runner", "engine")
+TIERS: Final = ("ops", "runner", "engine", "ranks")
 NO_EXCEPTION: Final = "no exception"
 """`Failure.expected` of a check that ended with one."""
 ABSENT: Final = "absent"
@@ -161,6 +164,8 @@ class Report:
     dtypes: list[str] = field(default_factory=list)
     features: list[str] = field(default_factory=list)
     """Those that the backend declares."""
+    not_emulated: list[str] = field(default_factory=list)
+    """Those that it declares on its chip, and that its emulation lacks."""
     given_up: dict[str, str] = field(default_factory=dict)
     """By declared feature, why it was given up at start-up, and so was not checked."""
     limits: dict[str, int | list[int]] = field(default_factory=dict)
@@ -190,8 +195,37 @@ class Report:
 
     @property
     def checked_features(self) -> list[str]:
-        """The declared features that were not given up at start-up."""
-        return [feature for feature in self.features if feature not in self.given_up]
+        """The features that checks have exercised, and found right."""
+        return [one.name for one in self.feature_results() if one.outcome == "passed"]
+
+    def feature_results(self) -> list[FeatureResult]:
+        """What the run showed of each feature that the backend declares."""
+        return [*map(self._feature_result, sorted({*self.features, *self.not_emulated}))]
+
+    def _feature_result(self, name: str) -> FeatureResult:
+        patterns = CHECKS_OF_FEATURE.get(name, ())
+        if name == "tensor_parallel" and re.search(r", \d+ ranks$", self.device):
+            patterns += ("runner", "engine")  # --tensor-parallel-size sharded their models.
+        own = [one for one in self.checks if any(selects(each, one.name) for each in patterns)]
+        outcomes = {check.outcome for check in own}
+        if name in self.not_emulated:
+            reason = "the emulation lacks it"
+        elif name in self.given_up:
+            reason = f"it was given up at start-up: {self.given_up[name]}"
+        elif outcomes - {"passed", "skipped", "not run"}:
+            return FeatureResult(name, "failed")
+        elif "not run" in outcomes:
+            reason = "the run ended before its checks"
+        elif "passed" in outcomes:
+            return FeatureResult(name, "passed")
+        else:
+            reason = own[0].note if own else "the run had no check of it"
+        return FeatureResult(name, "not checked", reason)
+
+    def not_checked(self) -> dict[str, str]:
+        """By declared feature that no check has exercised, why none did."""
+        results = self.feature_results()
+        return {one.name: one.reason for one in results if one.outcome == "not checked"}
 
     def absent_ops(self) -> list[str]:
         """The ops that the backend lacks. It refuses the models that need them."""
@@ -206,7 +240,10 @@ class Report:
         """Why a pass is only a pass in part."""
         reasons = []
         if self.quick:
-            reasons.append("--quick left out the checks of size and the soak")
+            reasons.append(
+                "--quick left out the checks of size and the soak, most kinds of weight, and a "
+                "second rank"
+            )
         if self.selected:
             reasons.append(f"only these checks were asked for: {', '.join(self.selected)}")
         if missing := [d for d in self.dtypes if d not in {check.dtype for check in self.checks}]:
@@ -233,6 +270,7 @@ class Report:
         content = {
             "format_version": FORMAT_VERSION,
             "passed": self.passed,
+            "not_checked": self.not_checked(),
             **dataclasses.asdict(self),
         }
         checks = ",\n".join(
@@ -250,6 +288,7 @@ def read_report(path: Path) -> Report:
         content = json.loads(path.read_bytes())
         version = content.pop("format_version")
         content.pop("passed")
+        content.pop("not_checked", None)  # Like the verdict, it follows from the checks.
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
         raise ReportError(f"{path} is not a conformance report: {error!r}") from error
     if type(version) is not int or not 1 <= version <= FORMAT_VERSION:

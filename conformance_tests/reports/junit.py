@@ -35,6 +35,7 @@ def to_junit(report: Report) -> str:
         "device": report.device,
         "emulated": report.emulated,
         **({"partial": "; ".join(report.left_out())} if report.left_out() else {}),
+        **{f"feature.{one.name}": one.outcome for one in report.feature_results()},
         **report.limits,
         **report.versions,
     }.items():
@@ -45,6 +46,9 @@ def to_junit(report: Report) -> str:
             "error",
             message=problem,
         )
+    for feature, reason in report.not_checked().items():  # Few CI systems show properties.
+        case = add(suite, "testcase", classname=f"{report.title}.features", name=feature)
+        add(case, "skipped", message=f"not checked: {reason}")
     for check in report.checks:
         case = add(
             suite,

@@ -26,7 +26,7 @@ def to_markdown(reports: Sequence[Report]) -> str:
                 report.backend,
                 device,
                 ", ".join(report.dtypes),
-                ", ".join(report.checked_features) or "-",
+                ", ".join(map(str, report.feature_results())) or "-",
                 verdict,
             )
         )

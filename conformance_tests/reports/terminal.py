@@ -64,8 +64,10 @@ def show(report: Report, console: Console) -> None:
             f"The kernel {kernel.name} in {kernel.dtype}: {kernel.use_text()}",
             "yellow" if kernel.precision or kernel.given_up else "dim",
         )
-    for feature, cause in report.given_up.items():
-        say(f"Not checked: {feature}, given up at start-up. {cause}", "yellow")
+    if results := report.feature_results():
+        say(f"Features: {', '.join(map(str, results))}")
+    for feature, reason in report.not_checked().items():
+        say(f"{feature} was not checked: {reason}", "yellow")
 
     if absent := report.absent_ops():
         say(f"The backend refuses the models that need {', '.join(absent)}.", "yellow")

@@ -2,6 +2,7 @@
 
 import pytest
 
+from conformance_tests.kit.models import crafted
 from conformance_tests.kit.models.quantized import quantized_checkpoint
 from conformance_tests.kit.scripts.play_and_shrink import play
 from conformance_tests.kit.scripts.script import Seq, describe, prefill_then_decode
@@ -18,6 +19,13 @@ def test_rounded_weights(subject, mode):
     """With `ModelSpec.quantization`, results are those of the rounded weights."""
     tied = mode in ("wint8", "w4a8")
     recipe = subject.recipe.but(f"tied-{tied}", tie_word_embeddings=tied)
+    play(subject, script(), subject.rounded(recipe, mode))
+
+
+@pytest.mark.parametrize("mode", ["wint8", "wint4"])
+def test_rounded_weights_with_outliers(subject, mode):
+    """Quantized products stay finite and right where activations are thousands."""
+    recipe = crafted.large_inputs_model(subject.recipe, subject.outlier_peak)
     play(subject, script(), subject.rounded(recipe, mode))
 
 

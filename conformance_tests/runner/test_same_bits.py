@@ -118,6 +118,13 @@ def test_batch_invariance(subject, judge):
     """With `batch_invariant` or `deterministic`, a row's bits depend only on its tokens."""
     if not subject.ask_for_invariance():
         pytest.skip("neither batch_invariant nor deterministic is declared")
+    check_invariance(subject, judge)
+    if subject.deterministic and subject.declares(Feature.BATCH_INVARIANT):
+        subject.deterministic = False  # That feature holds without the option.
+        check_invariance(subject, judge)
+
+
+def check_invariance(subject, judge):
     a, b, crowd = (
         Seq("A", 300),
         Seq("B", 70),

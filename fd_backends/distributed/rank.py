@@ -28,6 +28,8 @@ class _Hosted:
             return list(self._runner.architectures)
         if method == "quantizes":
             return self._runner.quantizes
+        if method == "on_each_rank":
+            return args[0](self._runner, *args[1:])
         if step is None:
             return getattr(self._runner, method)(*args, **options)
         if method == "forward":

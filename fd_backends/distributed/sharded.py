@@ -8,7 +8,7 @@ import itertools
 import pickle
 import threading
 import weakref
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from typing import Any, Final
 
 import numpy as np
@@ -67,10 +67,19 @@ class ShardedRunner(ModelRunner[int]):
         """Why the next call would fail, if that is known. Any thread may ask."""
         return self._group.death() if self._group else None
 
-    def _all(self, method: str, *args: Any, step: int | None = None, **options: Any) -> list[Any]:
+    def _open_group(self) -> Group:
         if self._group is None:
             raise EngineError("the runner is closed")
-        return self._group.call([(self._number, method, step, args, options)])
+        return self._group
+
+    def _all(self, method: str, *args: Any, step: int | None = None, **options: Any) -> list[Any]:
+        return self._open_group().call([(self._number, method, step, args, options)])
+
+    def on_each_rank(self, function: Callable[..., Any], *args: Any) -> list[Any]:
+        """Call `function(runner, rank, *args)` in each rank's process. All of it must pickle."""
+        group = self._open_group()
+        calls = [(function, rank, *args) for rank in group.ranks]
+        return group.call([(self._number, "on_each_rank", None, call, {}) for call in calls])
 
     @property
     def architectures(self) -> Collection[str]:

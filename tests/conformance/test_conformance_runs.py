@@ -1,6 +1,7 @@
 """Correct backends pass the suite, and a run that proves nothing fails."""
 
 import io
+import itertools
 import json
 import subprocess
 import sys
@@ -16,10 +17,11 @@ from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER_SIZE
 from conformance_tests.kit.references import oracle
 from conformance_tests.kit.scripts.script import Seq
 from conformance_tests.kit.tolerances import TOLERANCES
-from conformance_tests.reports.format import Report, read_report
+from conformance_tests.reports.features import CHECKS_OF_FEATURE
+from conformance_tests.reports.format import TIERS, Report, read_report
 from conformance_tests.reports.junit import to_junit
 from conformance_tests.reports.markdown import to_markdown
-from conformance_tests.settings import Settings
+from conformance_tests.settings import Settings, selects
 from conformance_tests.supervisor import _Run, run_suite
 from tests.levels import CI, FULL_SUITES
 from tests.plugins.test_plugins import ABSENT, PLUGIN
@@ -87,21 +89,21 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
     report = json.loads((tmp_path / "r.json").read_text())
-    assert {check["name"]: check["note"] for check in report["checks"] if check["note"]} == {
-        "ops.rope_attention[halves]": "it is not overridden",
-        "ops.rope_attention[interleaved]": "it is not overridden",
-        "ops.deterministic_ops": "deterministic is not declared",
-        "ops.declared_kernels": "the backend declares no kernel",
-        "runner.declared_block_sizes": "no other block size is declared",
-        "runner.attention_kernels_serve_models": "no attention kernel is in use",
-        "runner.stated_head_sizes": "no limit on head sizes is stated",
-        "engine.declared_option[graphs]": "graphs is not declared",
+    skipped = [check for check in report["checks"] if check["outcome"] == "skipped"]
+    assert {check["note"] for check in skipped} == {
+        "it is not overridden",
+        "deterministic is not declared",
+        "the backend declares no kernel",
+        "no other block size is declared",
+        "no attention kernel is in use",
+        "no limit on head sizes is stated",
+        "graphs is not declared",
+        "tensor_parallel is not declared",
     }
-    assert {check["name"].partition(".")[0] for check in report["checks"]} == {
-        "ops",
-        "runner",
-        "engine",
-    }
+    names = {check["name"] for check in report["checks"]}
+    assert {name.partition(".")[0] for name in names} == {*TIERS} and report["not_checked"] == {}
+    for pattern in itertools.chain(*CHECKS_OF_FEATURE.values()):
+        assert any(selects(pattern, name) for name in names), pattern
     assert all(
         check["rule"] and (check["worst_error"] or 0) <= (check["limit"] or 0)
         for check in report["checks"]
@@ -116,7 +118,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
         report["checks"]
     )
     assert (
-        f"passed ({len(report['checks']) - 8} passed, 8 skipped)"
+        f"passed ({len(names) - len(skipped)} passed, {len(skipped)} skipped)"
         in (tmp_path / "r.html").read_text()
     )
 
@@ -136,6 +138,16 @@ def test_portable_backend_passes(backend, dtypes, quick):
     report = run_suite(backend, Settings(dtypes=dtypes, quick=quick))
     assert_passed(report)
     assert {check.dtype for check in report.checks} == set(dtypes)
+    assert [*report.not_checked()] == ["tensor_parallel"] * (quick and backend == "torch-cpu")
+
+
+@CI
+def test_with_one_device_tensor_parallel_is_not_checked(install):
+    install("planted", module="tests.conformance.planted")
+    report = run_suite("one-device", Settings(checks=("ops.take_rows", "ranks.all_reduce")))
+    assert report.passed and report.not_checked()["tensor_parallel"].startswith(
+        "there is no device for a second rank"
+    )
 
 
 def test_real_model_is_added_with_the_model_option(smol):

@@ -15,14 +15,16 @@ from conformance_tests.reports.causes import causes
 from conformance_tests.reports.format import NO_EXCEPTION, STOPPED_AT_A_FAILURE, Check, read_report
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from tests.conformance.planted import PLANTED, narrow_sums, size_faults
+from tests.conformance.planted import PLANTED, graph_faults, narrow_sums, rank_faults, size_faults
+from tests.conformance.planted.registry import CORRECT
 from tests.conftest import ROOT, write_entry_point
 from tests.levels import CI, FULL_FAULTS
 
 NEEDING_SIZE = {
     name
     for name, backend in PLANTED.items()
-    if backend.kind.__module__ in (size_faults.__name__, narrow_sums.__name__)
+    if backend.kind.__module__
+    in {one.__name__ for one in (size_faults, narrow_sums, graph_faults, rank_faults)}
 }
 PAIRS = [(name, check) for name, backend in PLANTED.items() for check in backend.caught_by]
 AROUND_SILU = ("ops.take_rows", "ops.gated_silu", "ops.rope_angles")
@@ -81,6 +83,9 @@ def test_fault_is_caught(results, backend, check):
 @pytest.mark.parametrize(("backend", "check"), [p for p in PAIRS if p[0] in NEEDING_SIZE])
 def test_fault_of_size_or_time_is_caught(results_at_size, backend, check):
     found = results_at_size[backend, check]
+    if backend in CORRECT:
+        assert found.outcome == "passed", found.explain()
+        return
     assert found.outcome == "failed" and found.failure.expected != NO_EXCEPTION, found.explain()
 
 
@@ -93,6 +98,8 @@ def test_fault_of_size_or_time_is_caught(results_at_size, backend, check):
         ("tiles-are-added-in-float16", "ops.real_widths", "Keep each sum in float32"),
         ("keeps-every-plan-whole-graph", "runner.soak", "live Python objects more with each of"),
         ("leaks-device-memory", "runner.soak", "bytes of device memory more"),
+        ("all-reduce-zeroes-all-past8-mib", "ranks.all_reduce", "first 2,097,152 values are right"),
+        ("graph-loses-its-last-key", "runner.graphs_by_context_length", "a context of 1,376"),
         ("ring-of-plans-wraps", "runner.soak", "step 2,048 of one runner"),
     ],
 )

@@ -10,6 +10,7 @@ from rich.console import Console
 
 from conformance_tests.reports import terminal
 from conformance_tests.reports.causes import causes
+from conformance_tests.reports.features import CHECKS_OF_FEATURE
 from conformance_tests.reports.format import (
     NO_EXCEPTION,
     Check,
@@ -21,6 +22,7 @@ from conformance_tests.reports.format import (
 from conformance_tests.reports.junit import to_junit
 from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.reports.page import to_html
+from fd_backends.contract import Feature
 from tests.conftest import ROOT
 
 NASTY = "<script>x</script> [bold] | \x1b[2J"
@@ -83,8 +85,9 @@ def test_a_stored_report_opens_whole(version):
     path = ROOT / "tests/conformance/stored_reports" / f"version-{version}.json"
     stored, again = json.loads(path.read_text()), json.loads(read_report(path).to_json())
     assert stored.pop("format_version") == version
-    for old, new in zip(stored.pop("checks"), again["checks"], strict=True):
-        assert old.items() <= new.items()
+    for key in ("checks", "kernels"):  # Their entries have gained fields too.
+        for old, new in zip(stored.pop(key, []), again[key], strict=True):
+            assert old.items() <= new.items()
     assert stored.items() <= again.items() and not again["quick"]
 
 
@@ -92,7 +95,58 @@ def test_a_version_1_report_shows_its_graphs_as_given_up():
     report = read_report(ROOT / "tests/conformance/stored_reports" / "version-1.json")
     assert report.checked_features == ["weight_update"]
     assert report.given_up["graphs"].startswith("CUDAGraph: it raised ValueError")
-    assert "Not checked: graphs" in to_html([report])
+    assert "graphs was not checked: it was given up" in re.sub(r"<.*?>", "", to_html([report]))
+
+
+def with_features(*outcomes, **fields):
+    checks = [
+        Check(name=name, dtype="float32", rule="a rule", outcome=outcome, note=note)
+        for name, outcome, note in outcomes
+    ]
+    features = ["overlap", "tensor_parallel"]
+    return dataclasses.replace(REPORT, features=features, checks=checks, **fields)
+
+
+def test_a_feature_that_no_check_exercised_reads_not_checked_in_every_form():
+    report = with_features(
+        ("runner.overlap", "passed", ""),
+        ("ranks.all_reduce", "skipped", "one device"),
+        not_emulated=["graphs"],
+    )
+    reasons = {"graphs": "the emulation lacks it", "tensor_parallel": "one device"}
+    assert json.loads(report.to_json())["not_checked"] == reasons
+    assert "| graphs (not checked), overlap, tensor_parallel (not checked) |" in to_markdown(
+        [report]
+    )
+    screen = Console(file=io.StringIO(), width=200)
+    terminal.show(report, screen)
+    page = re.sub(r"<.*?>", "", to_html([report]))
+    for shown in (screen.file.getvalue(), page):
+        assert "tensor_parallel was not checked: one device" in shown
+    assert "overlap: passed" in page and "tensor_parallel: not checked" in page
+    suite = ElementTree.fromstring(to_junit(report)).find("testsuite")
+    skipped = suite.find("testcase[@name='tensor_parallel']/skipped")
+    assert skipped.get("message") == "not checked: one device"
+    assert suite.find("*/property[@name='feature.overlap']").get("value") == "passed"
+
+
+@pytest.mark.parametrize(
+    ("outcomes", "device", "expected"),
+    [
+        ({"ranks.all_reduce": "skipped", "ranks.model[llama]": "passed"}, "", "passed"),
+        ({"ranks.all_reduce": "hung", "ranks.model[llama]": "passed"}, "", "failed"),
+        ({"ranks.all_reduce": "passed", "ranks.model[llama]": "not run"}, "", "not checked"),
+        ({"runner.pause": "passed"}, "CPU", "not checked"),
+        ({"runner.pause": "passed"}, "CPU, 2 ranks", "passed"),
+    ],
+)
+def test_a_feature_has_the_outcome_of_its_own_checks(outcomes, device, expected):
+    report = with_features(*((*pair, "") for pair in outcomes.items()), device=device)
+    assert report.feature_results()[1][:2] == ("tensor_parallel", expected)
+
+
+def test_every_feature_has_checks():
+    assert CHECKS_OF_FEATURE.keys() == {*Feature}
 
 
 def test_check_that_did_not_run_is_a_failure():

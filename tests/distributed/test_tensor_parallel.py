@@ -32,7 +32,6 @@ SHARDING_CHECKS = ("runner.family", "runner.moe_family", "runner.sampling", "eng
 @pytest.mark.parametrize(
     ("backend", "checks"),
     [
-        pytest.param("torch-cpu", SHARDING_CHECKS, marks=CI, id="torch-cpu"),
         pytest.param("xpu", SHARDING_CHECKS, marks=CI, id="xpu"),
         pytest.param("torch-cpu", (), marks=FULL_SUITES, id="torch-cpu-whole"),
         pytest.param("xpu", (), marks=FULL_PADDLE, id="xpu-whole"),

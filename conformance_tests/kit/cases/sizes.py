@@ -17,6 +17,8 @@ class Sizes(NamedTuple):
     cache_bytes: int
     """The size of the large cache. It has over 2^17 slots in any case."""
     soak_steps: int
+    collective_bytes: int
+    """Each rank's largest message is a little over this."""
 
 
 USUAL: Final = Sizes(
@@ -26,6 +28,7 @@ USUAL: Final = Sizes(
     sequences=1_030,
     cache_bytes=136 << 20,
     soak_steps=2_100,
+    collective_bytes=64 << 20,
 )
 THOROUGH: Final = Sizes(
     context=131_072,
@@ -34,6 +37,7 @@ THOROUGH: Final = Sizes(
     sequences=4_100,
     cache_bytes=17 << 30,  # Keys and values then each have over 2^31 elements.
     soak_steps=66_000,
+    collective_bytes=512 << 20,
 )
 
 

@@ -50,9 +50,14 @@ def needle_model(recipe: Recipe, positions: int, score: float = 24) -> Recipe:
     return replace(recipe.one_layer(f"needles-{score}"), craft=partial(_plant_needles, score))
 
 
+def code_width(head_dim: int) -> int:
+    """How many of a head's values hold a needle's code. So many codes are orthogonal."""
+    return min(16, 1 << max(0, head_dim.bit_length() - 3))
+
+
 def _plant_needles(score: float, weights: _Weights, config: _Config) -> None:
     dim, hidden = head_dim_of(config), config["hidden_size"]
-    width = min(16, 1 << max(0, dim.bit_length() - 3))
+    width = code_width(dim)
     hadamard = np.ones((1, 1))
     while len(hadamard) < width:
         hadamard = np.block([[hadamard, hadamard], [hadamard, -hadamard]])
@@ -83,6 +88,22 @@ def _plant_needles(score: float, weights: _Weights, config: _Config) -> None:
         # Where heads are normalised, the norm's weight must give the codes their size back.
         if (norm := weights.get(f"{_LAYER}.self_attn.{name[0]}_norm.weight")) is not None:
             norm[-width:] = math.sqrt((width * gain**2 + (dim - width) * 1.5) / dim)
+
+
+def self_seeking_model(recipe: Recipe, positions: int) -> Recipe:
+    """A needle model in which probe n attends to its own key, and with its odd heads to needle n.
+
+    Each head then has one target, so a probe's result depends on no position.
+    """
+    return replace(needle_model(recipe, positions).but("self"), craft=_plant_self_seekers)
+
+
+def _plant_self_seekers(weights: _Weights, config: _Config) -> None:
+    _plant_needles(40, weights, config)
+    table, width = weights["model.embed_tokens.weight"], code_width(head_dim_of(config))
+    codes = table[PROBES, width : 2 * width]
+    table[PROBES, :width], table[PROBES, 2 * width : 3 * width] = codes, -codes
+    table[NEEDLES[: len(PROBES)], :width] = -codes
 
 
 def outlier_model(recipe: Recipe, peak: float) -> Recipe:
@@ -117,6 +138,27 @@ def _plant_outliers(peak: float, weights: _Weights, config: _Config) -> None:
         magnify([found["v_proj"][3::dim]], [found["o_proj"][:, 3::dim]], large)
         magnify([found["up_proj"][2]], [found["down_proj"][:, 2]], large)
         magnify([found["gate_proj"][4]], [found["down_proj"][:, 4]], 128)
+
+
+def large_inputs_model(recipe: Recipe, peak: float) -> Recipe:
+    """The inputs of a layer's last two products are large, and their weights as much smaller.
+
+    Rounding would turn a few small columns to zeros. Here outliers meet codes of every size.
+    """
+    factor = 2.0 ** (8 if peak < 65_504 else 17)
+    return replace(recipe.one_layer(f"times-{factor:g}"), craft=partial(_enlarge_inputs, factor))
+
+
+def _enlarge_inputs(factor: float, weights: _Weights, config: _Config) -> None:
+    for name, weight in weights.items():
+        if ".v_proj." in name or ".up_proj." in name:
+            weight *= factor
+        elif ".gate_up_proj." in name:
+            weight[len(weight) // 2 :] *= factor
+        elif ".qkv_proj." in name:
+            weight[-config["num_key_value_heads"] * head_dim_of(config) :] *= factor
+        elif name.endswith(("o_proj.weight", "down_proj.weight")):
+            weight /= factor
 
 
 def long_sum_model(recipe: Recipe) -> Recipe:

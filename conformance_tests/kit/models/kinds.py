@@ -48,7 +48,9 @@ class Kind:
         family = fd_backends_get_models().get(recipe.architecture)
         if subject.dtype == "float16" and family and family.overflows_float16:
             pytest.skip("this family's published models overflow float16")
-        if name in MOE_RECIPES and (subject.dtype != "float32" or self.mode in ("w8a8", "w4a8")):
+        if name in MOE_RECIPES and (
+            subject.precision[0] != "float32" or self.mode in ("w8a8", "w4a8")
+        ):
             return recipe.with_one_sparse_layer()  # Many rows are then near a tie.
         return recipe
 

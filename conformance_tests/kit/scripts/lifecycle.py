@@ -76,7 +76,7 @@ def check_replies(subject: Subject, model: Model, found: list[Reply]) -> None:
         if model.has_experts:
             routing = model.routing(tokens[:-1])
             rounds = model.quantization in ("w8a8", "w4a8")  # That is as precise as bfloat16.
-            rows = rows[routing.clear_rows("bfloat16" if rounds else subject.dtype)]
+            rows = rows[routing.clear_rows("bfloat16" if rounds else subject.precision[0])]
             if routed is not None:
                 chosen = np.sort(routed)[:, np.isfinite(routing.margins[0])]
                 about = f"the routed_experts of request {number}, sorted"

@@ -7,10 +7,13 @@ from fd_backends.contract import hookimpl
 from tests.conformance.planted import (  # noqa: F401
     expert_faults,
     general_faults,
+    graph_faults,
+    meeting_faults,
     narrow_sums,
     op_faults,
     process_faults,
     quantization_faults,
+    rank_faults,
     recurrent_op_faults,
     runner_faults,
     sampling_faults,

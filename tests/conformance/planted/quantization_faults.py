@@ -113,3 +113,37 @@ class UpdateIsNotRounded(OpsRunner):
     def update_weights(self, update):
         self._loader = self._new_loader(self._config, replace(self._spec, quantization=None))
         super().update_weights(update)
+
+
+def in_float16(x):
+    with np.errstate(over="ignore"):
+        return x.astype(np.float16).astype(np.float32)
+
+
+@planted(
+    "ops.quantized_outliers[wint8]", whole_graph=["runner.rounded_weights_with_outliers[wint8]"]
+)
+class CodesAreSummedInFloat16BeforeTheirScale(NumpyOps):
+    """Only the type's range is planted: the sum of x times bare codes overflows."""
+
+    def quantized_linear(self, x, weight):
+        bare = weight._replace(scales=np.ones_like(weight.scales), bias=None)
+        fits = np.isfinite(in_float16(quantized.linear(x, bare)))
+        return np.where(fits, quantized.linear(x, weight), np.float32(np.inf))
+
+
+@planted("ops.quantized_outliers[int4-zeros]")
+class BlockSumsOverflowFloat16(NumpyOps):
+    """It takes the zero points off with each block's sum of x, as a share of the largest value."""
+
+    def quantized_linear(self, x, weight):
+        blocks = x[:, : x.shape[1] // 32 * 32].reshape(len(x), -1, 32)
+        largest = np.abs(blocks).max(axis=(1, 2)).clip(min=12_000)[:, None] / 12_000
+        sums = in_float16(blocks.sum(axis=2) / largest)
+        return quantized.linear(x, weight) + 0 * sums.sum(axis=1, keepdims=True)
+
+
+@planted("ops.quantized_experts_with_outliers[fp8]")
+class QuantizedExpertsKeepInnerValuesInFloat16(NumpyOps):
+    def gated_silu(self, gate_up):
+        return super().gated_silu(gate_up).clip(-65_504, 65_504)

@@ -5,6 +5,8 @@ from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 
 PLANTED = {}
+CORRECT = set()
+"""The names of those that have no fault, on which others are built."""
 
 
 class WholeGraph(ModelRunner):
@@ -49,6 +51,8 @@ class WholeGraph(ModelRunner):
 
 
 class Planted(Backend):
+    ranks_share_device = True
+
     def __init__(self, kind, caught_by, features=(), whole_graph=False, family=""):
         name = re.sub(r"(?<=.)([A-Z])", r"-\1", kind.__name__).lower()
         self.name = name + "-whole-graph" * whole_graph + f"-{family}" * bool(family)
@@ -88,3 +92,11 @@ def planted(*caught_by, features=(), whole_graph=()):
         return kind
 
     return register
+
+
+def correct(kind, *checks, features=()):
+    """Makes a backend that must pass the checks, so that its subclasses fail by their faults."""
+    backend = Planted(kind, checks, features)
+    PLANTED[backend.name] = backend
+    CORRECT.add(backend.name)
+    return backend
