@@ -18,9 +18,9 @@ from typing import Any, Final, NamedTuple, TypeVar
 from fd_backends.contract import EngineError
 from fd_backends.engine.engine import Engine
 from fd_backends.engine.lifecycle.controls import Control
-from fd_backends.engine.outputs.queues import BlockingOutputQueue, OutputQueue
+from fd_backends.engine.outputs.queues import BlockingOutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
-from fd_backends.engine.request import Request
+from fd_backends.engine.request import OutputQueue, Request
 from fd_backends.support.interrupts import interrupts_deferred
 
 logger = logging.getLogger(__name__)

@@ -5,39 +5,10 @@ from __future__ import annotations
 import asyncio
 import queue
 import threading
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 
 from fd_backends.engine.outputs.results import RequestOutput
-from fd_backends.engine.request import Request
-
-
-class OutputQueue(ABC):
-    """Receives the outputs of one call's requests, which have one share of the batch together."""
-
-    event_loop: asyncio.AbstractEventLoop | None = None
-    """If it is set, `put` and `fail` are called on that event loop."""
-    reader: threading.Thread | None = None
-    """The thread that blocks on it, if one does. Steps run for it only while that thread waits."""
-
-    def __init__(self, requests: Sequence[Request], *, stream: bool) -> None:
-        self.requests = requests
-        self.stream = stream
-        """Whether its reader wants each output as it comes, or only all of them at the end."""
-        self.num_in_engine = 0
-        """How many of its requests have been added and have not ended. The loop counts them."""
-        call = object()
-        for request in requests:
-            for sequence in request.sequences:
-                sequence.call = call
-
-    @abstractmethod
-    def put(self, outputs: list[RequestOutput]) -> None:
-        """Receive one step's outputs."""
-
-    @abstractmethod
-    def fail(self, error: BaseException) -> None:
-        """Have the reader raise this error."""
+from fd_backends.engine.request import OutputQueue, Request
 
 
 class BlockingOutputQueue(OutputQueue):
