@@ -17,6 +17,7 @@ _FUNCTIONS: Final = {
     "plain": "ours:plain",
     "variants": "ours:variants",
     "experts": "ours:experts",
+    "recurrent": "ours:recurrent",
     "quantized": "ours:quantized",
     "tiles": "tile_sweep:sweep",
     "cpu": "cpu_threads:scaling",

@@ -91,8 +91,10 @@ def _measure_batches(
         results.add(f"batch_{name}_rounds", [*map(round, rates[name])])
 
 
-def _one_sequence(work: Workload, folder: Path, results: Results, prefix: str = "") -> None:
-    with _engine(work, folder) as llm:
+def _one_sequence(
+    work: Workload, folder: Path, results: Results, prefix: str = "", **options: Any
+) -> None:
+    with _engine(work, folder, **options) as llm:
         decode = _median(work, lambda: decode_rate(llm, 1, work.context, work.new_tokens))
         results.add(f"{prefix}decode", decode)
         results.add(f"{prefix}prefill", _median(work, lambda: prefill_rate(llm, work.prefill)))
@@ -101,6 +103,13 @@ def _one_sequence(work: Workload, folder: Path, results: Results, prefix: str = 
 def experts(work: Workload, scratch: Path, results: Results) -> None:
     """Measure one sequence of the model with experts, whose weights take 61 GB."""
     _one_sequence(work, workloads.write_model(scratch, work.sparse), results, "moe_")
+
+
+def recurrent(work: Workload, scratch: Path, results: Results) -> None:
+    """Measure one sequence of the model with gated delta nets, whose weights take 69 GB."""
+    folder = workloads.write_model(scratch, work.recurrent)
+    room = {"max_num_seqs": 8, "max_model_len": 2 * work.prefill}  # Little of 80 GB is left.
+    _one_sequence(work, folder, results, "recurrent_", **room)
 
 
 def quantized(work: Workload, scratch: Path, results: Results) -> None:

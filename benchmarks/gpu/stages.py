@@ -39,6 +39,7 @@ STAGES: Final = (
     Stage("suite-float32", 420, "the conformance suite in float32", "suite"),
     Stage("variants", 240, "the batch when guided, with logprobs, and deterministic"),
     Stage("experts", 300, "decode and prefill of a model with experts"),
+    Stage("recurrent", 300, "decode and prefill of a model with gated delta nets"),
     Stage("quantized", 480, "decode of one sequence in 16, 8 and 4 bits"),
     Stage("tiles", 240, "attention with other tile sizes"),
     Stage("cpu", 180, "the cpu backend at 1 to 16 threads"),

@@ -113,6 +113,18 @@ def _targets(figures: Mapping[str, Any]) -> str:
             of_flops("moe_prefill", FULL.sparse),
             "-",
         ),
+        (
+            "Qwen3.5-35B-A3B shape, decode, 1 sequence",
+            "recurrent_decode",
+            of_bandwidth("recurrent_decode", FULL.recurrent),
+            "-",
+        ),
+        (
+            f"The same, prefill of {FULL.prefill:,} tokens",
+            "recurrent_prefill",
+            of_flops("recurrent_prefill", FULL.recurrent),
+            "-",
+        ),
     ]
     lines = []
     for work, name, result, target in rows:

@@ -36,6 +36,17 @@ QWEN_30B_A3B: Final[dict[str, Any]] = {
     "norm_topk_prob": True, "max_position_embeddings": 40_960, "rope_theta": 1_000_000.0,
     "rms_norm_eps": 1e-6, "tie_word_embeddings": False, "dtype": "bfloat16",
 }  # fmt: skip
+QWEN_35B_A3B: Final[dict[str, Any]] = {
+    "architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text",
+    "vocab_size": 248_320, "hidden_size": 2048, "num_hidden_layers": 40,
+    "num_attention_heads": 16, "num_key_value_heads": 2, "head_dim": 256,
+    "full_attention_interval": 4, "linear_conv_kernel_dim": 4, "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32, "linear_key_head_dim": 128, "linear_value_head_dim": 128,
+    "num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512, "max_position_embeddings": 262_144,
+    "rope_theta": 10_000_000.0, "partial_rotary_factor": 0.25, "rms_norm_eps": 1e-6,
+    "tie_word_embeddings": False, "dtype": "bfloat16",
+}  # fmt: skip
 SMOL_135M: Final[dict[str, Any]] = {
     "architectures": ["LlamaForCausalLM"], "model_type": "llama", "vocab_size": 49_152,
     "hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30,
@@ -49,6 +60,11 @@ _SHRUNK: Final[dict[str, Any]] = {
     "max_position_embeddings": 128,
 }  # fmt: skip
 _FEW_EXPERTS: Final = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_SMALL_STATES: Final = {
+    "num_hidden_layers": 2, "full_attention_interval": 2, "linear_num_key_heads": 1,
+    "linear_num_value_heads": 2, "linear_key_head_dim": 8, "linear_value_head_dim": 8,
+    "shared_expert_intermediate_size": 16,
+}  # fmt: skip
 _QWEN_TOKENS: Final = 151_669  # Fewer than the model's outputs.
 TEMPERATURE: Final = 0.6
 VARIANTS: Final[dict[str, dict[str, Any]]] = {
@@ -70,6 +86,8 @@ class Workload:
     """The model that serves a batch."""
     sparse: dict[str, Any]
     """The model with experts, which also runs one sequence."""
+    recurrent: dict[str, Any]
+    """The model with gated delta nets and experts, which does too."""
     on_cpu: dict[str, Any]
     context: int
     new_tokens: int
@@ -100,12 +118,13 @@ class Workload:
 
 FULL: Final = Workload(
     emulated=False, dtype="bfloat16", large=LLAMA_8B, small=QWEN_06B, sparse=QWEN_30B_A3B,
-    on_cpu=SMOL_135M, context=128, new_tokens=256, prefill=8192, requests=256,
-    lengths=(100, 1024), rounds=3,
+    recurrent=QWEN_35B_A3B, on_cpu=SMOL_135M, context=128, new_tokens=256, prefill=8192,
+    requests=256, lengths=(100, 1024), rounds=3,
 )  # fmt: skip
 REHEARSAL: Final = Workload(
     emulated=True, dtype="float16", large=LLAMA_8B | _SHRUNK, small=QWEN_06B | _SHRUNK,
-    sparse=QWEN_30B_A3B | _SHRUNK | _FEW_EXPERTS, on_cpu=SMOL_135M | _SHRUNK, context=4,
+    sparse=QWEN_30B_A3B | _SHRUNK | _FEW_EXPERTS, on_cpu=SMOL_135M | _SHRUNK,
+    recurrent=QWEN_35B_A3B | _SHRUNK | _FEW_EXPERTS | _SMALL_STATES, context=4,
     new_tokens=2, prefill=16, requests=2, lengths=(2, 4), rounds=1,
 )  # fmt: skip
 
@@ -136,22 +155,41 @@ def _made_up_tokenizer(size: int) -> tokenizers.Tokenizer:
     return made
 
 
+def _attention_layers(c: dict[str, Any]) -> int:
+    return int(c["num_hidden_layers"] // c.get("full_attention_interval", 1))
+
+
+def _delta_nets(c: dict[str, Any]) -> tuple[int, int]:
+    """The weights and the state's values in all layers that have no attention."""
+    if not (layers := c["num_hidden_layers"] - _attention_layers(c)):
+        return 0, 0
+    heads, key_dim = c["linear_num_value_heads"], c["linear_key_head_dim"]
+    keys, values = c["linear_num_key_heads"] * key_dim, heads * c["linear_value_head_dim"]
+    return layers * c["hidden_size"] * (2 * (keys + heads) + 3 * values), layers * key_dim * values
+
+
 def _layer_weights(c: dict[str, Any]) -> int:
     """The weights that one token passes through: of the experts, only those that it is sent to."""
     heads = 2 * (c["num_attention_heads"] + c["num_key_value_heads"]) * c["head_dim"]
-    mlp = 3 * c["intermediate_size"]
+    if "full_attention_interval" in c:  # Each query head has a gate.
+        heads += c["num_attention_heads"] * c["head_dim"]
     if "num_experts" in c:
         mlp = c["num_experts"] + 3 * c["num_experts_per_tok"] * c["moe_intermediate_size"]
-    return int(c["num_hidden_layers"] * c["hidden_size"] * (heads + mlp))
+        mlp += 3 * c.get("shared_expert_intermediate_size", 0)
+    else:
+        mlp = 3 * c["intermediate_size"]
+    rows = _attention_layers(c) * heads + c["num_hidden_layers"] * mlp
+    return int(c["hidden_size"] * rows + _delta_nets(c)[0])
 
 
 def decode_bytes(c: dict[str, Any], context: int) -> int:
-    """Return the bytes that a decode step must read: the layers, the head and the cache."""
-    cached = 2 * c["num_hidden_layers"] * c["num_key_value_heads"] * c["head_dim"] * context
-    return int(2 * (_layer_weights(c) + c["vocab_size"] * c["hidden_size"] + cached))
+    """Return the bytes that a decode step must move: the layers, the head, cache and states."""
+    states = 8 * _delta_nets(c)[1]  # They are float32, and are read and written.
+    cached = 2 * _attention_layers(c) * c["num_key_value_heads"] * c["head_dim"] * context
+    return int(2 * (_layer_weights(c) + c["vocab_size"] * c["hidden_size"] + cached) + states)
 
 
 def prefill_flops(c: dict[str, Any], length: int) -> int:
     """Return a prefill's FLOPs: the layers' products, and the causal half of attention."""
-    attention = c["num_hidden_layers"] * c["num_attention_heads"] * c["head_dim"] * length
+    attention = _attention_layers(c) * c["num_attention_heads"] * c["head_dim"] * length
     return int(2 * length * (_layer_weights(c) + attention))
