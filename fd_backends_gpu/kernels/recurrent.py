@@ -29,7 +29,7 @@ def causal_conv(
     """
     sequence = tl.program_id(0)
     first, end = tl.load(query_starts + sequence), tl.load(query_starts + sequence + 1)
-    source = tl.load(read + sequence).to(tl.int64)
+    source = tl.full([1, 1, 1], tl.load(read + sequence), tl.int64)
     tap = tl.arange(0, PADDED_TAPS)[None, :, None]
     column = (tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS))[None, None, :]
     inside = (tap < TAPS) & (column < WIDTH)
@@ -92,7 +92,7 @@ def gated_delta_rule(
     is_key, is_column = key < KEY_DIM, column < VALUE_DIM
     inside = is_column[:, None] & is_key[None, :]
     own = states + (head * VALUE_DIM + column[:, None]) * KEY_DIM + key[None, :]
-    source = tl.load(read + sequence).to(tl.int64)
+    source = tl.full([1, 1], tl.load(read + sequence), tl.int64)
     state = tl.load(own + source * (HEADS * VALUE_DIM * KEY_DIM), inside & (source >= 0), 0.0)
     rate, bias = tl.exp(tl.load(a_log + head)), tl.load(dt_bias + head)
     query_at = head // (HEADS // KEY_HEADS) * KEY_DIM + key

@@ -11,6 +11,7 @@ import itertools
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from conformance_tests.kit.cases.sizes import ODD_HEAD_DIMS, SHAPES
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
 from conformance_tests.kit.scripts.script import Blocks, Seq
 from conformance_tests.ops import test_model_ops
 from conformance_tests.ops.test_quantized import FORMATS
@@ -37,6 +38,11 @@ CONFIG = RECIPES["qwen3"].config | {"head_dim": 128, "vocab_size": 5120, "num_hi
 MOE_CONFIG = MOE_RECIPES["glm4.5"].with_one_sparse_layer().config | {
     "n_routed_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 32,
     "head_dim": 128, "vocab_size": 5120,
+}  # fmt: skip
+# Qwen3.5-35B-A3B's delta nets.
+RECURRENT_CONFIG = RECURRENT_RECIPES["qwen3.5"].config | {
+    "linear_num_key_heads": 16, "linear_num_value_heads": 32, "linear_key_head_dim": 128,
+    "linear_value_head_dim": 128, "head_dim": 256, "vocab_size": 5120,
 }  # fmt: skip
 ROUTING = [np.zeros((1, 1), np.int32), np.ones((1, 1), np.float32)]
 
@@ -83,6 +89,9 @@ def build_model(capability, dtype):
     for recipe in ("glm", "ernie4.5", "olmo2"):
         config = RECIPES[recipe].config | {"num_hidden_layers": 1, "head_dim": 128}
         OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=config))
+    with mock.patch.object(device, "processors", 132):  # That sets the columns of a program.
+        runner = OpsRunner(TritonOps(device, dtype), options)
+        runner.load_model(dataclasses.replace(spec, config=RECURRENT_CONFIG))
     ops = TritonOps(device, dtype)
     OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=MOE_CONFIG))
     ops.warm_up()

@@ -9,7 +9,16 @@ from triton import JITFunction
 
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends_gpu.kernels import attention, edits, experts, layers, matmul, quantized, sampling
+from fd_backends_gpu.kernels import (
+    attention,
+    edits,
+    experts,
+    layers,
+    matmul,
+    quantized,
+    recurrent,
+    sampling,
+)
 from tests.conftest import ROOT
 from tests.gpu.compiling import SHARED_BYTES
 from tests.levels import CI, FULL_GPU
@@ -23,13 +32,14 @@ INTERPRETED = {
         "ops.draw[failures]", "ops.logprobs", "runner.raw_and_processed_scores",
         "ops.select_experts[DeepSeek]", "ops.select_experts_at_extremes",
         "ops.quantized_linear[wint4]", "ops.quantized_linear[fp8]",
-        "ops.quantized_experts[int8-zeros]",
+        "ops.quantized_experts[int8-zeros]", "ops.gated_rms_norm",
     ),
     "float16": (
         "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",
         "ops.deterministic_ops", "runner.overlap", "ops.select_experts[ERNIE]",
         "ops.apply_experts[bfloat16]", "ops.quantized_linear[int4-zeros]",
         "ops.quantized_embedding_and_logits[wint8]", "ops.quantized_experts[wint4]",
+        "ops.causal_conv", "ops.gated_delta_rule",
     ),
 }  # fmt: skip
 
@@ -55,7 +65,7 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
     built = [json.loads(line) for line in run.stdout.splitlines()]
     kernels = {
         name
-        for module in (attention, edits, experts, layers, matmul, quantized, sampling)
+        for module in (attention, edits, experts, layers, matmul, quantized, recurrent, sampling)
         for name, value in vars(module).items()
         if isinstance(value, JITFunction)
         and value.fn.__module__ == module.__name__
@@ -74,5 +84,5 @@ def test_no_kernel_is_compiled_after_warm_up():
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     usual, deterministic, *_ = cases = json.loads(run.stdout)
-    assert [case["late"] for case in cases] == [[]] * 4
+    assert [case["late"] for case in cases] == [[]] * 5
     assert 0 < usual["warm"] < deterministic["warm"]

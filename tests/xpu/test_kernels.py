@@ -9,7 +9,7 @@ import pytest
 from paddle.base.core import _get_phi_kernel_name
 
 from conformance_tests.kit.models.checkpoints import Model
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
 from fd_backends import BackendUnavailableError, kernels
 from fd_backends.ops import PaddleOps
 from fd_backends_xpu import cache_writes
@@ -25,7 +25,9 @@ NEWER = {
     (name, kind) for name, kinds in LISTS["only_in_the_newer_version"].items() for kind in kinds
 }
 VIEWS = {("view_dtype", "int32")}  # It launches nothing, and every device with strides has it.
-FAMILIES = "qwen3", "glm", "qwen2", "glm4", "gemma3", "glm4.5", "qwen2-moe", "granite-moe"
+FAMILIES = (
+    "qwen3", "glm", "qwen2", "glm4", "gemma3", "glm4.5", "qwen2-moe", "granite-moe", "qwen3.5",
+)  # fmt: skip
 QUANTIZED = [
     ("llama", "wint4"),
     ("gptq-asym-desc-act", None),
@@ -57,7 +59,9 @@ def launches(llm_on, models, kernels_of):
                 ops = make_ops()
                 ops.gather_bytes = 20_000  # Several groups, and several runs of rows.
                 llm = llm_on(
-                    ops, models[(RECIPES | MOE_RECIPES)[recipe]], max_num_batched_tokens=40
+                    ops,
+                    models[(RECIPES | MOE_RECIPES | RECURRENT_RECIPES)[recipe]],
+                    max_num_batched_tokens=40,
                 )
                 results = llm.generate(work.prompts(6), work.EVERYTHING)
                 assert {result.outputs[0].error for result in results} == {None}

@@ -24,7 +24,8 @@ _GROUP: Final = 32
 
 
 def _is_product(name: str) -> bool:
-    return name.endswith("_proj.weight")
+    modules = "_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"
+    return name.endswith(tuple(f"{module}.weight" for module in modules))
 
 
 def _weights(model: Model) -> Tensors:

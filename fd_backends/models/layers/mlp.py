@@ -44,8 +44,9 @@ class GatedMLP(Layer):
         """
         if "activation" not in options:
             require_silu(config)
-        sizes = {"hidden_size": config.hidden_size, "intermediate_size": config.intermediate_size}
-        return cls(**sizes | options)
+        if "intermediate_size" not in options:  # A config may have only its experts' sizes.
+            options["intermediate_size"] = config.intermediate_size
+        return cls(**{"hidden_size": config.hidden_size} | options)
 
     def _projections(self) -> tuple[Linear, Linear]:
         inner, at = Section(self.intermediate_size, self.size_option), self.module

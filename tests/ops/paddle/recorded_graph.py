@@ -23,6 +23,7 @@ OPERATORS = (
     (paddle.Tensor, ("__truediv__", "__floordiv__", "__mod__")),
     (paddle, ("zeros", "gather", "unbind")),
     (calls.incubating, ("batched_gemm",)),
+    (paddle.Tensor, ("abs", "exp", "log", "rsqrt", "sigmoid", "cumsum")),
     (calls, ("weight_only_linear",)),
     (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu", "gelu", "relu", "tanh")),
     (paddle.distributed.stream, ("all_reduce",)),

@@ -96,7 +96,7 @@ class PaddleOps(Ops):
         self.dtype: Any = dtype
         self.weight_value_bytes = 4 if dtype == "float32" else 2
         self._joined_attention = JoinedAttention(self)
-        self._recurrent = PaddleRecurrentOps(self.write_slots)
+        self._recurrent = PaddleRecurrentOps(self.gather, self.write_slots)
         self._sampler = Sampler(self.upload)
         if self._device.is_host:  # The C heap keeps a dozen or more of a slice's temporaries.
             self.logits_slice_bytes = 6 << 20

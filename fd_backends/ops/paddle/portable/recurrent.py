@@ -16,11 +16,16 @@ from fd_backends.ops.state_plan import StatePlan, rows_to_read, rows_to_write
 class PaddleRecurrentOps(RecurrentOps):
     """`RecurrentOps` on Paddle tensors, with only such kernels as XPU3 has."""
 
-    def __init__(self, write_slots: Callable[[Tensor, Tensor, Tensor], None]) -> None:
+    def __init__(
+        self,
+        gather: Callable[[Tensor, Tensor], Tensor],
+        write_slots: Callable[[Tensor, Tensor, Tensor], None],
+    ) -> None:
+        self._gather = gather
         self._write_slots = write_slots
 
     def take(self, x: Tensor, rows: Tensor) -> Tensor:
-        return paddle.index_select(x, rows)
+        return self._gather(x, rows)
 
     def put(self, x: Tensor, rows: Tensor, values: Tensor) -> None:
         self._write_slots(x, rows, values)
