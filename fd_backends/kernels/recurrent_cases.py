@@ -83,5 +83,7 @@ def delta_rule_cost(call: FinishedCall) -> tuple[Work, str]:
     heads, key_dim, value_dim = shape = call.args[-1].state_shape
     values = sum(call.host(tensor).size for tensor in (*call.inputs, *call.results))
     moved = call.value_bytes * values + 8 * len(call.layout.seq_lens) * math.prod(shape)
-    work = Work(moved, 7 * len(call.layout.positions) * math.prod(shape))
+    continued = int((call.layout.positions[call.layout.query_starts[:-1]] > 0).sum())
+    flops = 7 * len(call.layout.positions) * math.prod(shape)
+    work = Work(moved, flops, cold_bytes=4 * continued * math.prod(shape))
     return work, f"{heads} heads of {key_dim} x {value_dim}"

@@ -114,7 +114,7 @@ class Probes:
         """Repeat the ops that do least but move activations, on sizes that caches can hold."""
         ops, width, best = self._ops, 2048, 0.0
         norm = self._weight("norm", width)
-        for rows in (16, 128, 1024):
+        for rows in (16, 64, 256, 1024):
             x, other = self._activations(rows, width), self._activations(rows, width)
             [every_row] = ops.upload([np.arange(rows, dtype=np.int32)])
             for passes, calls in (

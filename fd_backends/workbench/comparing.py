@@ -110,12 +110,14 @@ def profile_ops(
                 f"--context and --prefill need {workload.longest} positions, and "
                 f"max_model_len is {limit}"
             )
+        if (slots := started.options.num_state_slots) and slots < workload.sequences:
+            raise ConfigError(f"the cache has {slots} slots for recurrent state; lower --sequences")
         runners.same_device |= started.runner.free_memory().shared_with_host
-        second, objection = None, ""
+        second, cause = None, ""
         try:
             second = start_on(runners.portable)
         except (MemoryError, ModelError, ConfigError) as error:  # Another cause will come again.
-            objection = str(error).partition(";")[0]
+            cause = str(error).partition(";")[0]
         if second:
             loaded.callback(second.runner.close)
             own, other = measure_all(started, second, integers=runners.has_integers)
@@ -126,7 +128,7 @@ def profile_ops(
             loaded.callback(second.runner.close)
             [other] = measure_all(second, integers=False)
             own.caveats.append(
-                f"The portable ops did not fit beside the backend ({objection}). They ran after "
+                f"The portable ops did not fit beside the backend ({cause}). They ran after "
                 "it, not in turns, so the spread of a ratio understates its error."
             )
     found = [one for one in (own.ceilings, runners.same_device and other.ceilings) if one]

@@ -13,6 +13,8 @@ from fd_backends.workbench.results import Ceilings, OpTiming, StepTiming
 
 _MAX_OVER_CEILING: Final = 1.5
 """An op may have a luckier shape than the probes had. One that is faster still is not believed."""
+_MAX_OVER_CACHE_CEILING: Final = 4
+"""Caches have levels, of which the probes may have missed the fastest."""
 
 
 def best_ceilings(found: Sequence[Ceilings], own: Measured, portable: Measured) -> Ceilings | None:
@@ -21,10 +23,16 @@ def best_ceilings(found: Sequence[Ceilings], own: Measured, portable: Measured) 
         return None
     rates = zip(*map(dataclasses.astuple, found), strict=True)
     probed = best = Ceilings(*(max(filter(None, one), default=None) for one in rates))  # type: ignore[arg-type]
+    believable = Ceilings(
+        _MAX_OVER_CEILING * probed.bytes_per_second,
+        _MAX_OVER_CEILING * probed.flops_per_second,
+        _MAX_OVER_CACHE_CEILING * probed.cache_bytes_per_second,
+        _MAX_OVER_CEILING * (probed.integer_ops_per_second or 0),
+    )
     for name, step in own.steps.items():
         for key, op in _rows(step, portable.steps[name]).items():
             seconds = statistics.median(step.seconds[key])
-            if 0 < probed.min_seconds(op.work) <= _MAX_OVER_CEILING * seconds:
+            if 0 < believable.min_seconds(op.work) <= seconds:
                 best = best.raised_to(op.work, seconds)
     return best
 

@@ -75,7 +75,9 @@ class Side:
             )
         assert options.block_size and options.max_num_batched_tokens
         sizes = options.block_size, options.max_num_batched_tokens, started.vocab_size
-        self.steps = dict(prepare_steps(runner, workload, *sizes))
+        self.steps = dict(
+            prepare_steps(runner, workload, *sizes, has_states=bool(options.num_state_slots))
+        )
 
     def _probe(self, recorder: RecordingOps, dtype: str, integers: bool) -> None:
         probes, stopwatch = Probes(recorder.ops, dtype, recorder.stopwatch), recorder.stopwatch

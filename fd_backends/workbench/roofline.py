@@ -19,6 +19,7 @@ _TOP: Final = 16
 _BOTTOM: Final = _HEIGHT - 60
 _LETTER_WIDTH: Final = 8.2  # A little more than the mean, in the page's font of 14 units.
 _LINE_HEIGHT: Final = 19
+_MAX_LABEL_SHIFT: Final = 160
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,7 +39,7 @@ class _LogAxis:
     def ticks(self) -> list[tuple[float, str]]:
         """Return the coordinate and the label of each round value."""
         low, high = math.floor(math.log10(self.low)), math.ceil(math.log10(self.high))
-        digits = (1, 2, 5) if high - low <= 5 else (1,)
+        digits = (1, 2, 5) if self.high < 3e4 * self.low else (1,)
         return [
             (self.at(value), f"{value:,.{max(0, -power)}f}")
             for power, digit in itertools.product(range(low, high + 1), digits)
@@ -58,34 +59,41 @@ class _Box(NamedTuple):
         return across and self.top < other.bottom and other.top < self.bottom
 
 
-class _Roof(NamedTuple):
-    """One ceiling, as a line with its label in the middle."""
+@dataclass(slots=True)
+class _Roof:
+    """One ceiling, as a line with a label along it."""
 
     label: str
-    x1: float
-    y1: float
-    x2: float
-    y2: float
+    start: tuple[float, float]
+    end: tuple[float, float]
     dashed: bool
+    label_below: bool = False
+    """True for the lower of two lines that run close together."""
+    label_at: float = 0.5
+    """The middle of the label, as a share of the line's length."""
 
     @property
     def angle(self) -> float:
         """Its slope on the page, in degrees."""
-        return round(math.degrees(math.atan2(self.y2 - self.y1, self.x2 - self.x1)), 1)
+        (x1, y1), (x2, y2) = self.start, self.end
+        return round(math.degrees(math.atan2(y2 - y1, x2 - x1)), 1)
 
-    @property
-    def middle(self) -> tuple[float, float]:
-        """Where its label stands."""
-        return round((self.x1 + self.x2) / 2, 1), round((self.y1 + self.y2) / 2, 1)
+    def point(self, share: float) -> tuple[float, float]:
+        """Return the point at a share of the line's length."""
+        (x1, y1), (x2, y2) = self.start, self.end
+        return round(x1 + share * (x2 - x1), 1), round(y1 + share * (y2 - y1), 1)
 
-    def boxes(self) -> Iterator[_Box]:
-        """Cover the line and its label with small boxes, which other labels then avoid."""
-        length = math.hypot(self.x2 - self.x1, self.y2 - self.y1)
-        for along in range(0, round(length), 10):
-            x = self.x1 + (self.x2 - self.x1) * along / length
-            y = self.y1 + (self.y2 - self.y1) * along / length
-            is_labelled = abs(along - length / 2) < len(self.label) * _LETTER_WIDTH / 2
-            yield _Box(x - 5, y - (26 if is_labelled else 2), x + 5, y + 2)
+    def line_boxes(self) -> list[_Box]:
+        """Cover the line with small boxes, which labels then avoid."""
+        points = (self.point(step / 100) for step in range(101))
+        return [_Box(x - 5, y - 2, x + 5, y + 2) for x, y in points]
+
+    def label_boxes(self, middle: float) -> list[_Box]:
+        """Cover the label with small boxes, if it stood at that share of the line's length."""
+        half = len(self.label) * _LETTER_WIDTH / 2 / max(1, math.dist(self.start, self.end))
+        points = (self.point(middle + half * step / 8) for step in range(-8, 9))
+        top = 6 if self.label_below else -6 - _LINE_HEIGHT
+        return [_Box(x - 6, y + top, x + 6, y + top + _LINE_HEIGHT) for x, y in points]
 
 
 @dataclass(slots=True)
@@ -99,6 +107,7 @@ class _Dot:
     y_range: tuple[float, float]
     """Its slowest round and its fastest."""
     portable_y: float | None
+    """None if the portable op lies outside the plot."""
     label_x: float = 0
     """Where the label begins or ends: the side that faces the dot."""
     label_y: float = 0
@@ -118,66 +127,98 @@ class Roofline:
         memory, cache = ceilings.bytes_per_second / 1e9, ceilings.cache_bytes_per_second / 1e9
         top = max(peaks.values())
         across = [min(peaks.values()) / cache, top / memory, *(t.flops / t.bytes for t in shown)]
-        times = ((t, s) for t in shown for s in (*t.seconds_range, t.portable_seconds) if s)
+        times = ((t, seconds) for t in shown for seconds in t.seconds_range)
         rates = [min(peaks.values()) / 4, top, *(t.flops / 1e9 / seconds for t, seconds in times)]
-        self.x = _LogAxis(min(across) / 3, max(across) * 4, _LEFT, _RIGHT)
-        self.y = _LogAxis(min(rates) / 1.6, max(rates) * 1.8, _BOTTOM, _TOP)
-        self.roofs = [self._slope("memory", memory, top, dashed=False)]
-        if cache > 1.5 * memory:  # Otherwise the two labels would collide.
-            self.roofs.append(self._slope("caches", cache, top, dashed=True))
-        close = len(peaks) > 1 and abs(self.y.at(top) - self.y.at(min(peaks.values()))) < 24
+        self.x = _LogAxis(min(across) / 3, max(across) * 6, _LEFT, _RIGHT)
+        self.y = _LogAxis(min(rates) / 2.5, max(rates) * 2, _BOTTOM, _TOP)
+        self.roofs = [self._slope("memory", memory, top), self._slope("caches", cache, top)]
+        self.roofs[0].label_below = self.roofs[1].dashed = True
         for number, (name, peak) in enumerate(peaks.items()):
-            label = f"{name}: {figure(peak)} {'GOP/s' if number else 'GFLOP/s'}"
-            if close:  # One label serves both lines.
-                both = (f"{kind}: {figure(rate)}" for kind, rate in peaks.items())
-                label = f"{', '.join(both)} GFLOP/s" if peak == top else ""
-            y = self.y.at(peak)
-            self.roofs.append(_Roof(label, self.x.at(peak / cache), y, _RIGHT, y, bool(number)))
+            label, y = f"{name}: {figure(peak)} {'GOP/s' if number else 'GFLOP/s'}", self.y.at(peak)
+            ends = (self.x.at(peak / cache), y), (_RIGHT, y)
+            self.roofs.append(_Roof(label, *ends, dashed=bool(number), label_below=peak < top))
         self.dots = [*map(self._dot, shown)]
         self._place_labels()
 
-    def _slope(self, name: str, rate: float, top: float, *, dashed: bool) -> _Roof:
+    def _slope(self, name: str, rate: float, top: float) -> _Roof:
         first = max(self.x.low, self.y.low / rate)
-        start, end = (
-            (self.x.at(first), self.y.at(first * rate)),
-            (self.x.at(top / rate), self.y.at(top)),
-        )
-        return _Roof(f"{name}: {figure(rate)} GB/s", *start, *end, dashed)
+        start = self.x.at(first), self.y.at(first * rate)
+        end = self.x.at(top / rate), self.y.at(top)
+        return _Roof(f"{name}: {figure(rate)} GB/s", start, end, dashed=False)
 
     def _dot(self, timing: OpTiming) -> _Dot:
         def y(seconds: float) -> float:
             return self.y.at(timing.flops / 1e9 / seconds)
 
+        portable_y = y(timing.portable_seconds) if timing.portable_seconds else None
         return _Dot(
             timing,
             self.x.at(timing.flops / timing.bytes),
             y(timing.seconds),
             round(4.5 + 11 * math.sqrt(timing.share_of_step), 1),
             (y(timing.seconds_range[1]), y(timing.seconds_range[0])),
-            y(timing.portable_seconds) if timing.portable_seconds else None,
+            portable_y if portable_y and _TOP < portable_y < _BOTTOM else None,
         )
 
     def _place_labels(self) -> None:
-        """Give each label the nearest free place beside its dot, from the highest dot down."""
-        taken = [box for roof in self.roofs for box in roof.boxes()]
+        """Put each roof's label where least is in its way, and each dot's in the nearest gap."""
+        taken: list[_Box] = []
         for dot in self.dots:
-            taken.append(
-                _Box(dot.x - dot.radius, dot.y - dot.radius, dot.x + dot.radius, dot.y + dot.radius)
-            )
+            x, y, radius = dot.x, dot.y, dot.radius
+            taken.append(_Box(x - radius, y - radius, x + radius, y + radius))
+            taken.append(_Box(x - 2, dot.y_range[1], x + 2, dot.y_range[0]))
             if dot.portable_y:
-                taken.append(_Box(dot.x - 4, dot.portable_y - 4, dot.x + 4, dot.portable_y + 4))
+                taken.append(_Box(x - 4, dot.portable_y - 4, x + 4, dot.portable_y + 4))
+        for roof in self.roofs:
+            clashes = {
+                share: sum(
+                    box.left < _LEFT or box.right > _RIGHT or any(map(box.overlaps, taken))
+                    for box in roof.label_boxes(share)
+                )
+                for share in (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.87, 0.13)
+            }
+            roof.label_at = min(clashes, key=clashes.__getitem__)
+            taken += roof.label_boxes(roof.label_at)
+        taken += [box for roof in self.roofs for box in roof.line_boxes()]
         for dot in sorted(self.dots, key=lambda dot: dot.y):
             places = [*_places_beside(dot)]
-            free = (box for box in places if not any(map(box.overlaps, taken)))
-            taken.append(box := next(free, places[0]))
-            dot.label_x = round(box.left if box.left > dot.x else box.right, 1)
-            dot.label_y = round((box.top + box.bottom) / 2, 1)
+            near = [box for box in taken if abs(box.top - dot.y) < 2 * _MAX_LABEL_SHIFT]
+            free = (box for box in places if not any(map(box.overlaps, near)))
+            nearest = next(free, places[0])
+            clear = (
+                box for box in itertools.chain([nearest], free) if not self._misleads(dot, box)
+            )
+            box = next(clear, nearest)
+            taken.append(box)
+            dot.label_x, dot.label_y = _anchor(dot, box)
+
+    def _misleads(self, dot: _Dot, label: _Box) -> bool:
+        """Whether the line from a dot to its label would touch another dot."""
+        x, y = _anchor(dot, label)
+        points = [
+            (dot.x + (x - dot.x) * at / 20, dot.y + (y - dot.y) * at / 20) for at in range(21)
+        ]
+        outside = [point for point in points if math.dist(point, (dot.x, dot.y)) > dot.radius + 2]
+        return any(
+            math.dist(point, (other.x, other.y)) < other.radius + 2
+            for other in self.dots
+            if other is not dot
+            for point in outside
+        )
+
+
+def _anchor(dot: _Dot, label: _Box) -> tuple[float, float]:
+    """The middle of the label's side that faces the dot."""
+    x = label.left if label.left > dot.x else label.right
+    return round(x, 1), round((label.top + label.bottom) / 2, 1)
 
 
 def _places_beside(dot: _Dot) -> Iterator[_Box]:
     """The places for a dot's label that lie inside the plot, the nearest first."""
     width = len(dot.timing.label) * _LETTER_WIDTH
-    offsets = itertools.product((12, 26, 50, 90), range(-160, 161, 5), (1, -1))
+    offsets = itertools.product(
+        (12, 26, 50, 90), range(-_MAX_LABEL_SHIFT, _MAX_LABEL_SHIFT + 1, 5), (1, -1)
+    )
     for gap, down, side in sorted(
         offsets, key=lambda one: math.hypot(one[0], one[1] - 2) - 8 * one[2]
     ):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -18,6 +19,7 @@ from fd_backends.contract import (
     Penalties,
     SamplingPlan,
     SparseRows,
+    StateSlots,
     StepBatch,
 )
 
@@ -42,7 +44,13 @@ class Workload:
 
 
 def prepare_steps(
-    runner: ModelRunner[Any], workload: Workload, block_size: int, max_rows: int, vocab_size: int
+    runner: ModelRunner[Any],
+    workload: Workload,
+    block_size: int,
+    max_rows: int,
+    vocab_size: int,
+    *,
+    has_states: bool,
 ) -> Iterator[tuple[str, Callable[[], None]]]:
     """Yield each step's name, and a function that runs it any number of times."""
 
@@ -55,6 +63,8 @@ def prepare_steps(
         batch = _batch(sequences, range(start, end), -(-length // block_size), block_size)
         ids = np.random.default_rng(sequences.start).integers(vocab_size, size=len(batch.token_ids))
         batch.token_ids[:] = ids
+        if has_states:
+            batch = dataclasses.replace(batch, states=_states(sequences, range(start, end)))
         return partial(run, batch, _plan(len(sequences), vocab_size))
 
     context = workload.context
@@ -85,6 +95,14 @@ def _batch(sequences: range, positions: range, blocks_each: int, block_size: int
     return StepBatch(
         token_ids=np.zeros(starts[-1], np.int32), layout=layout, sample_rows=starts[1:] - 1
     )
+
+
+def _states(sequences: range, positions: range) -> StateSlots:
+    """Each sequence has the slot of its own number, which its last row writes."""
+    own = np.array(sequences, np.int32)
+    write = np.full((len(own), len(positions)), -1, np.int32)
+    write[:, -1] = own
+    return StateSlots(read=own if positions.start else np.full_like(own, -1), write=write.ravel())
 
 
 def _plan(rows: int, vocab_size: int) -> SamplingPlan:

@@ -31,4 +31,4 @@ def _reason(recorder: RecordingOps, op: str, timed: Collection[str]) -> str:
         return "graphs would hide the calls, so the steps run without them"
     if OPS[op].collective:
         return "they need several ranks"
-    return "the steps of this model make no call of them that the workbench can see"
+    return "no call of them was seen in these steps of this model"

@@ -7,7 +7,7 @@ from xml.etree import ElementTree
 
 import pytest
 
-from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.recipes import RECIPES, RECURRENT_RECIPES
 from fd_backends import EngineOptions
 from fd_backends.ops import NumpyOps
 from fd_backends.plugins import Plugins
@@ -72,6 +72,12 @@ def test_a_fused_op_is_compared_with_the_ops_that_it_replaces(model):
     assert found["rope_attention"].portable_seconds > 0 and not {"rope", "attention"} & found.keys()
 
 
+def test_recurrent_layers_are_timed(models):
+    profile = profile_of(NumpyOps, models[RECURRENT_RECIPES["qwen3.5"]])
+    for step in profile.steps:
+        assert rows(step)["gated_delta_rule"].calls == rows(step)["causal_conv"].calls > 0
+
+
 def test_the_ops_that_have_no_row_are_named_with_the_reason(model):
     class Mine(NumpyOps):
         def make_graphs(self, *args):
@@ -81,7 +87,7 @@ def test_the_ops_that_have_no_row_are_named_with_the_reason(model):
     assert not profile.unseen.keys() & {one.op for step in profile.steps for one in step.ops}
     assert "all_reduce" not in profile.unseen  # It has none.
     notes = profile.notes()
-    assert any("make no call" in note and "apply_experts" in note for note in notes)
+    assert any("no call of them" in note and "apply_experts" in note for note in notes)
     assert any("graphs would hide" in note and note.endswith(": make_graphs.") for note in notes)
 
 
