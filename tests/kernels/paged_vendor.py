@@ -46,11 +46,15 @@ class IgnoresWindows(NumpyOps):
 
 
 class Halves(NumpyOps):
-    """Its product rounds to float16, and says so."""
+    """Its product rounds to float16, and says so. Its optional activation is wrong."""
 
     @kernel("half_gemm", precision=LowerPrecision("it stores float16", like="float16"))
     def linear(self, x, weight):
         return super().linear(x, weight).astype(np.float16).astype(np.float32)
+
+    @kernel("swapped", optional=True)
+    def gated_silu(self, gate_up):
+        return super().gated_silu(np.roll(gate_up, gate_up.shape[1] // 2, axis=1))
 
 
 class Vendor(Backend):

@@ -205,6 +205,8 @@ def test_the_suite_honours_a_stated_precision_and_reports_it(conform):
     report = conform("halves", "ops.declared_kernels", "ops.linear", "runner.pause")
     assert_passed(report)
     assert "precision: the error of float16, as it stores float16" in report.kernels[0].use_text()
+    [note] = [check.note for check in report.checks if check.name == "ops.declared_kernels"]
+    assert note.startswith("The optional kernel swapped was given up. Run anyway, in the cases")
 
 
 @FULL_SUITES
