@@ -2,15 +2,17 @@
 
 import dataclasses
 import functools
+import itertools
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
 from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
+from tests.engine.cache.watching_states import watch_states
 from tests.engine.speculation.drafting import dictate
 from tests.levels import CI, FULL_SUITES
 from tests.scripted import drain
@@ -84,11 +86,13 @@ OPTIONS = st.fixed_dictionaries(
         "num_threads": st.integers(1, 3),
     }
 )
-# No drafts, a method's own, or dictated ones that are right where the pattern has a 1.
+# No drafts, a method's own, or dictated ones that are right where the pattern has a 1. The draft
+# model is the model itself, or another that has recurrent state if the model has none.
 DRAFTS = st.one_of(
     st.none(),
     st.tuples(
-        st.sampled_from(["1", "0", "1110", "10110011", "ngram", "draft_model"]), st.integers(1, 6)
+        st.sampled_from(["1", "0", "1110", "10110011", "ngram", "itself", "another"]),
+        st.integers(1, 6),
     ),
 )
 
@@ -98,8 +102,12 @@ def prompt_of(request):
     return TEXTS[text][:length] + TEXTS[1 - text][:tail]
 
 
+ALL_RECIPES = RECIPES | MOE_RECIPES | RECURRENT_RECIPES
 MODELS = [
     ("llama", None),
+    pytest.param(("qwen3.5", None), marks=CI),
+    pytest.param(("qwen3.5-moe", "w4a8"), marks=FULL_SUITES),
+    pytest.param(("qwen3-next", None), marks=FULL_SUITES),
     pytest.param(("glm4.5", "w4a8"), marks=CI),
     pytest.param(("qwen2", "wint4"), marks=CI),
     pytest.param(("glm4.5", None), marks=FULL_SUITES),
@@ -116,7 +124,16 @@ def case(request):
 
 @pytest.fixture(scope="module")
 def folder(case, models):
-    return models[(RECIPES | MOE_RECIPES)[case[0]]].folder
+    """With float weights, the token that `StateWatch` fills free slots with is NaN."""
+    recipe = ALL_RECIPES[case[0]]
+    poisoned = case[0] in RECURRENT_RECIPES and not case[1]
+    return models[recipe.with_poison() if poisoned else recipe].folder
+
+
+@pytest.fixture(scope="module")
+def drafters(case, folder, models):
+    other = ALL_RECIPES["llama" if case[0] in RECURRENT_RECIPES else "qwen3.5"]
+    return {"itself": folder, "another": models[other.with_poison()].folder}
 
 
 @pytest.fixture(scope="module")
@@ -124,35 +141,61 @@ def start(case, folder, plugins):
     return functools.partial(LLM, folder, backend="cpu", plugins=plugins, quantization=case[1])
 
 
-def params_of(request, folder):
+def params_of(request, llm):
     """With experts, two requests in three ask for them too."""
-    asks = folder.name in MOE_RECIPES and request[1] % 3 > 0
+    asks = llm.engine.expert_layers is not None and request[1] % 3 > 0
     return dataclasses.replace(PARAMS[request[-1]], return_routed_experts=asks)
 
 
 @pytest.fixture(scope="module")
-def alone(folder, start):
+def alone(start):
     with start(enable_prefix_caching=False, async_scheduling=False, max_num_seqs=1) as llm:
         yield functools.cache(
-            lambda request: llm.generate([prompt_of(request)], params_of(request, folder))[0]
+            lambda request: llm.generate([prompt_of(request)], params_of(request, llm))[0]
         )
 
 
-def speculative_config(drafts, folder):
+def speculative_config(drafts, drafters):
     source, count = drafts
-    method = {"model": folder} if source == "draft_model" else {"method": "ngram"}
+    method = {"model": drafters[source]} if source in drafters else {"method": "ngram"}
     return method | {"num_speculative_tokens": count, "adaptive": False}
 
 
+def delay_masks(engine, pattern):
+    """Have grammar masks come too late for their step, where the pattern has a 1."""
+    masks, is_late = engine._executor._masks, itertools.cycle(pattern)
+    wait, was_late = masks.wait, set()
+
+    def waiting():
+        words, may_end, missing = wait()
+        late = {row for row in range(len(words)) if next(is_late) == "1"} - was_late
+        was_late.clear()
+        was_late.update(late)
+        return words, may_end, sorted({*missing, *late})
+
+    masks.wait = waiting
+
+
 @settings(max_examples=160)
-@given(options=OPTIONS, slots=st.sampled_from([80, 112, 800]), events=EVENTS, drafts=DRAFTS)
+@given(
+    options=OPTIONS,
+    slots=st.sampled_from([80, 112, 800]),
+    events=EVENTS,
+    drafts=DRAFTS,
+    late=st.sampled_from(["0", "10010"]),
+    num_states=st.sampled_from([5, 8, 14, None]),
+)
 def test_any_schedule_gives_the_same_bits_and_returns_every_block(
-    folder, start, alone, options, slots, events, drafts
+    case, drafters, start, alone, options, slots, events, drafts, late, num_states
 ):
     if drafts and options["max_num_batched_tokens"] > 1:
-        options = options | {"speculative_config": speculative_config(drafts, folder)}
+        options = options | {"speculative_config": speculative_config(drafts, drafters)}
+    if num_states and case[0] in RECURRENT_RECIPES:
+        options = options | {"num_state_slots": num_states + (drafts[1] + 1 if drafts else 0)}
     with start(num_blocks=slots // options["block_size"], **options) as llm:
         engine, added, aborted, early = llm.engine, {}, set(), []
+        watches = watch_states(engine)
+        delay_masks(engine, late)
         if "speculative_config" in options and drafts[0].isdigit():
             dictate(
                 llm,
@@ -166,12 +209,14 @@ def test_any_schedule_gives_the_same_bits_and_returns_every_block(
                 engine.abort(str(event[1]))
                 aborted |= {str(event[1])} & added.keys()
             else:
-                request = engine.prepare(prompt_of(event), params_of(event, folder))
+                request = engine.prepare(prompt_of(event), params_of(event, llm))
                 request.wait()
                 engine.add(request)
                 added[request.request_id] = event
         results = drain(engine, early)
         stats = engine.stats()
+        for watch in watches:
+            watch.check_owners()
 
     assert (stats.num_free_blocks, stats.num_running, stats.num_waiting) == (stats.num_blocks, 0, 0)
     assert results.keys() == added.keys()

@@ -14,7 +14,7 @@ import pytest
 
 from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.quantized import quantized_checkpoint
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, Recipe
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES, Recipe
 from conformance_tests.kit.subject import Subject
 from fd_backends.models.families import fd_backends_get_models
 
@@ -69,7 +69,7 @@ _TIED: Final = ("llama3", "qwen2", *RECIPES)
 _UNTIED: Final = ("granite", "glm", *RECIPES)
 _SPARSE: Final = ("glm4.5", "qwen3-moe", "qwen2-moe")
 
-KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES} | {
+KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURRENT_RECIPES} | {
     "wint8": Kind(_UNTIED, mode="wint8"),
     "wint4": Kind(_TIED, mode="wint4"),
     "w8a8": Kind(_TIED, mode="w8a8"),
@@ -81,6 +81,7 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES} | {
     "w8a8-experts": Kind(_SPARSE, mode="w8a8"),
     "gptq-experts": Kind(_SPARSE, stored="gptq"),
     "fp8-experts": Kind(_SPARSE, stored="fp8"),
+    "wint4-recurrent": Kind(("qwen3.5",), mode="wint4"),
 }
 _QUICK: Final = ("llama3", "gemma3", "gptq", "glm4.5")
 

@@ -10,7 +10,7 @@ from fd_backends.engine.cache.allocation import Allocation, HeldStates
 from fd_backends.engine.cache.block_pool import BlockPool
 from fd_backends.engine.cache.prefix_cache import PrefixCache, PrefixHit
 from fd_backends.engine.cache.size import CacheSize
-from fd_backends.engine.cache.states import Run, StateCache
+from fd_backends.engine.cache.states import Run, StateCache, states_to_keep
 from fd_backends.engine.outputs.routed_experts import CachedRoutes
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk
@@ -159,7 +159,7 @@ class CacheManager:
     def allocate_draft(self, sequence: Sequence, end: int) -> bool:
         """Make room for drafted rows up to `end`, if there is any. Each keeps its own state."""
         held = sequence.allocation.states
-        if self.states and held and not self.states.reserve(held, _num_states(sequence, end)):
+        if self.states and held and not self.states.reserve(held, states_to_keep(sequence, end)):
             return False
         return self.allocate(sequence, end) == end
 
@@ -264,70 +264,3 @@ class CacheManager:
             states.withdraw(held)
         sequence.num_nan_blocks, allocation.num_borrowed_blocks = allocation.num_borrowed_blocks, 0
         return sequence.num_nan_blocks > 0
-
-    # A draft model has one cache group, like the model beside it, and uses the same block table.
-
-    def match_for_drafter(self, sequence: Sequence) -> int:
-        """The first position that a draft model must compute, after blocks that others filled.
-
-        What has left the window is skipped, which can only make its guesses worse.
-        """
-        allocation, size = sequence.allocation, self.size.block_size
-        done = max(allocation.num_drafter_computed, allocation.firsts[0] * size)
-        for index in range(done // size, sequence.length // size):
-            if allocation.tables[0][index] not in self.pool.filled_by_drafter:
-                break
-            done = (index + 1) * size
-        allocation.num_drafter_computed = done
-        return done
-
-    def start_for_drafter(self, sequence: Sequence, last: int) -> int:
-        """The latest position, up to `last`, from which a draft model can go on."""
-        if not self.drafter_states:
-            return last
-        if held := sequence.allocation.drafter_states:
-            return max((at for at in held.at if at <= last), default=0)
-        return self.drafter_states.latest(sequence, min(last, sequence.length - 1))
-
-    def allocate_for_drafter(self, sequence: Sequence, start: int, end: int) -> bool:
-        """Give a draft model the state slots for some rows, if it needs any. False if it cannot.
-
-        It keeps a state for each position that verification may send it back to.
-        """
-        allocation, states = sequence.allocation, self.drafter_states
-        if not states:
-            return True
-        if not allocation.drafter_states:
-            if start != self.start_for_drafter(sequence, start):  # The snapshot was just evicted.
-                return False
-            allocation.drafter_states = states.admit(sequence, start, 1)
-        held = allocation.drafter_states
-        return held is not None and states.reserve(held, _num_states(sequence, end))
-
-    def place_drafter_states(self, parts: Iterable[tuple[Sequence, int, int]]) -> StateSlots | None:
-        """As `place_states`, for a draft model's sequences with their starts and ends."""
-        if not self.drafter_states:
-            return None
-        runs = []
-        for sequence, start, end in parts:
-            held = sequence.allocation.drafter_states
-            assert held
-            runs.append(Run(sequence, held, start, end, min(end, sequence.length - 1)))
-        return self.drafter_states.place(runs)
-
-    def commit_for_drafter(self, sequence: Sequence, end: int) -> None:
-        """Note that a draft model has computed up to `end`, and let others share what is full."""
-        allocation, filled = sequence.allocation, self.pool.filled_by_drafter
-        allocation.num_drafter_computed = end
-        full = min(end, sequence.length) // self.size.block_size
-        if self.drafter_states and (held := allocation.drafter_states):
-            self.drafter_states.publish(sequence, held, full * self.size.block_size)
-        for index in reversed(range(allocation.firsts[0], full)):
-            if (block := allocation.tables[0][index]) in filled:
-                break
-            filled.add(block)
-
-
-def _num_states(sequence: Sequence, end: int) -> int:
-    """With drafts up to `end`, a sequence keeps each state from that before its last token on."""
-    return max(1, end - (sequence.length - 1) + 1)

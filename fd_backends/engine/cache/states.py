@@ -214,3 +214,8 @@ def _take_surplus(held: HeldStates) -> list[int]:
     surplus = unused[: len(held.own) - held.num_own]
     held.own = [slot for slot in held.own if slot not in surplus]
     return surplus
+
+
+def states_to_keep(sequence: Sequence, end: int) -> int:
+    """With drafts up to `end`, a sequence keeps each state from that before its last token on."""
+    return max(1, end - (sequence.length - 1) + 1)

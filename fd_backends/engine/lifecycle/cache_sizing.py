@@ -149,6 +149,7 @@ class _Budget:
         """The state slots and the spare ones. They leave the blocks a quarter, or up to half."""
         options, room, on_host = self._options, self._room, self._free.shared_with_host
         if options.num_blocks:
+            self._check_fits(options.num_blocks, 0)
             limit = room - options.num_blocks * self.block_bytes
             share = room = int(limit * (_HOST_SHARE if on_host else _DEVICE_SHARE))
         else:
@@ -170,12 +171,7 @@ class _Budget:
                 raise ConfigError(
                     f"kv_cache_memory_bytes={size}, but one block takes {block_bytes:,}"
                 )
-            if num_blocks > (fitting := max(0, self._free.num_bytes - taken) // block_bytes):
-                option = "num_blocks" if options.num_blocks else "kv_cache_memory_bytes"
-                raise ConfigError(
-                    f"{option}={getattr(options, option)}, but only {fitting} blocks of "
-                    f"{block_bytes:,} bytes ({options.block_size} tokens) fit in free memory"
-                )
+            self._check_fits(num_blocks, taken)
             return min(num_blocks, max_blocks), None
         if options.emulate:
             max_blocks = min(max_blocks, _EMULATED_SLOTS // self._block_size)
@@ -187,6 +183,14 @@ class _Budget:
         if not self._free.shared_with_host:
             return num_blocks, None
         return min(num_blocks, self._all_contexts), int(room * _PREFIX_SHARE) // block_bytes
+
+    def _check_fits(self, num_blocks: int, taken: int) -> None:
+        if num_blocks > (fitting := max(0, self._free.num_bytes - taken) // self.block_bytes):
+            option = "num_blocks" if self._options.num_blocks else "kv_cache_memory_bytes"
+            raise ConfigError(
+                f"{option}={getattr(self._options, option)}, but only {fitting} blocks of "
+                f"{self.block_bytes:,} bytes ({self._block_size} tokens) fit in free memory"
+            )
 
 
 def _room_for_cache(free: FreeMemory, used: list[int | None], options: EngineOptions) -> int:

@@ -19,6 +19,7 @@ from fd_backends.contract import (
     StepBatch,
     TokenMasks,
 )
+from fd_backends.engine.cache.drafter_cache import DrafterCache
 from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.execution.batching import ints, lay_out
 from fd_backends.engine.scheduling.sequence import Sequence
@@ -63,31 +64,29 @@ class ModelDrafter(Drafter):
         max_sampled_rows: int,
         vocab_limit: int,
     ) -> None:
-        self._runner, self._info, self._cache = runner, info, cache
+        self._runner, self._info, self._cache = runner, info, DrafterCache(cache)
         self._block_size = cache.size.block_size
         self._max_rows, self._vocab_limit = max_rows, vocab_limit
         self._max_sampled_rows = max_sampled_rows
 
     def backlog(self, sequence: Sequence) -> int:
-        last = min(self._cache.match_for_drafter(sequence), sequence.length - 1)
-        return sequence.length - 1 - self._cache.start_for_drafter(sequence, last)
+        last = min(self._cache.match(sequence), sequence.length - 1)
+        return sequence.length - 1 - self._cache.start(sequence, last)
 
     def guess(self, drafts: list[Draft]) -> list[Guess | None]:
         parts = self._schedule(drafts)
         guesses = self._run(parts) if parts else {}
         for part in parts:
-            self._cache.commit_for_drafter(part.draft.sequence, part.end)
+            self._cache.commit(part.draft.sequence, part.end)
         return [guesses.get(draft) for draft in drafts]
 
     def _schedule(self, drafts: list[Draft]) -> list[_Part]:
         """Give the step's rows to the drafts that lack fewest. A long prompt takes several."""
         wanted = [
-            _Part(
-                draft, self._cache.start_for_drafter(draft.sequence, min(done, end - 1)), end, done
-            )
+            _Part(draft, self._cache.start(draft.sequence, min(done, end - 1)), end, done)
             for draft in drafts
             if (end := draft.sequence.length + len(draft.tokens)) <= self._info.max_model_len
-            for done in [self._cache.match_for_drafter(draft.sequence)]
+            for done in [self._cache.match(draft.sequence)]
         ]
         parts, budget, written, size = [], self._max_rows, set[int](), self._block_size
         for part in sorted(wanted, key=lambda part: part.end - part.start):
@@ -99,7 +98,7 @@ class ModelDrafter(Drafter):
             if (
                 budget
                 and written.isdisjoint(blocks)  # A step has one writer for a shared block.
-                and self._cache.allocate_for_drafter(part.draft.sequence, part.start, end)
+                and self._cache.allocate(part.draft.sequence, part.start, end)
             ):
                 parts.append(part._replace(end=end))
                 budget -= end - part.start
@@ -148,7 +147,7 @@ class ModelDrafter(Drafter):
             sample_rows = layout.query_starts[1:][[part.guesses for part in parts]] - 1
         ids = ints(tokens)
         ids[ids >= self._info.vocab_size] = 0  # A prompt may use the main model's padding ids.
-        states = self._cache.place_drafter_states((p.draft.sequence, p.start, p.end) for p in parts)
+        states = self._cache.place_states((p.draft.sequence, p.start, p.end) for p in parts)
         return StepBatch(token_ids=ids, layout=layout, states=states, sample_rows=sample_rows)
 
     def _plan(self, handle: Any, guessing: dict[int, Draft], num_rows: int) -> SamplingPlan:
