@@ -4,6 +4,7 @@ import dataclasses
 
 import pytest
 
+from conformance_tests.engine.test_guided import check_six_kinds
 from conformance_tests.engine.test_speculation import generate, own_logprobs, speculating
 from conformance_tests.kit.models.recipes import POISON
 from conformance_tests.kit.models.recurrent import with_state
@@ -74,3 +75,10 @@ def test_speculation_with_state(subject, judge, drafts):
     [later] = generate(judge, llm, [prompt.tokens + result.outputs[0].token_ids], PARAMS)
     check_reply(subject, subject.model, later)
     check_reuse(subject, later, len(later.prompt_token_ids))
+
+
+@pytest.mark.size
+def test_guidance_with_state(subject, judge):
+    """Guided replies, each of which alternates between two slots, end validly beside plain ones."""
+    subject = with_state(subject)
+    check_six_kinds(subject, judge, subject.model)

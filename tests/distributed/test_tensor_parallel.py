@@ -26,7 +26,10 @@ from tests.levels import CI, FULL_FAULTS, FULL_PADDLE, FULL_SUITES
 from tests.listening import LOOPBACK, listening_addresses
 
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
-SHARDING_CHECKS = ("runner.family", "runner.moe_family", "runner.sampling", "engine.weight_update")
+SHARDING_CHECKS = (
+    "runner.family", "runner.moe_family", "runner.sampling", "engine.weight_update",
+    "engine.speculation_with_state",
+)  # fmt: skip
 
 
 @pytest.mark.parametrize(
