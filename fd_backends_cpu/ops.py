@@ -34,7 +34,6 @@ from fd_backends.contract import (
     QuantizedSource,
     RopeOptions,
     RouterOptions,
-    ScaleSearch,
     Scores,
     States,
     StateSlots,
@@ -42,6 +41,7 @@ from fd_backends.contract import (
     Weight,
     WeightSource,
     honours,
+    round_on_native_device,
 )
 from fd_backends.ops import free_host_memory
 
@@ -265,18 +265,7 @@ class CpuOps(Ops):
         return self._device.gated_rms_norm(x, gate, weight, size, eps, offset)
 
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
-        (rows, inputs), size, search = values.shape, format.group_size, ScaleSearch.of(format)
-        scales = np.empty((rows, -(-inputs // size)), format.scale_format)
-        codes = np.empty((rows, scales.shape[1] * size), np.uint8)
-        self._device.round_weights(
-            native.Rounding(size, format.zero, format.short_scales, *search),
-            np.ascontiguousarray(values).view(np.uint8),
-            native.Format[values.dtype.name],
-            inputs,
-            codes,
-            scales.view(np.uint16),
-        )
-        return QuantizedRows(codes, scales)
+        return round_on_native_device(self._device, values, format)
 
     def load_quantized(self, source: QuantizedSource) -> Weight:
         (outputs, inputs), format = source.shape[-2:], source.format

@@ -12,6 +12,7 @@ from fd_backends.contract.backend import (
     hookimpl,
 )
 from fd_backends.contract.graphs import Graphs, StagedStep
+from fd_backends.contract.native_rounding import round_on_native_device
 from fd_backends.contract.ops import (
     PLAIN_EXPERTS,
     Activation,
@@ -144,5 +145,6 @@ __all__ = [
     "WeightUpdate",
     "honours",
     "hookimpl",
+    "round_on_native_device",
     "weight_files",
 ]

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 from fd_backends.contract.arrays import Ints, Tensor
 from fd_backends.contract.backend import Rank
 from fd_backends.contract.graphs import Graphs
+from fd_backends.contract.native_rounding import round_quickly
 from fd_backends.contract.opt_in import OPT_IN, forwards_options
 from fd_backends.contract.quantization import QuantizedFormat, QuantizedRows, QuantizedSource
 from fd_backends.contract.recurrent import DeltaRuleOptions, States, StateSlots, StateStager
-from fd_backends.contract.rounding import round_weights
 from fd_backends.contract.runner import FreeMemory
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
 from fd_backends.contract.step import BatchLayout
@@ -520,9 +520,9 @@ class Ops(ABC):
         """Round float rows on the host to integer codes and bfloat16 scales. Blocks.
 
         The last group is padded with zeros. A group that is not finite gets NaN as its scale. An
-        override must give the same bits as the default.
+        override must give the same bits as the default, which runs natively where `cpu` is built.
         """
-        return round_weights(values, format)
+        return round_quickly(values, format)
 
     def load_quantized(self, source: QuantizedSource) -> Weight:
         """Read a quantized weight and its bias, and keep them in any layout."""

@@ -26,6 +26,8 @@ from fd_backends.contract import (
     LogprobQuery,
     NormOptions,
     Ops,
+    QuantizedFormat,
+    QuantizedRows,
     QuantizedSource,
     RopeOptions,
     RouterOptions,
@@ -35,6 +37,7 @@ from fd_backends.contract import (
     WeightSource,
     honours,
 )
+from fd_backends.contract.rounding import round_weights
 from fd_backends.kernels import WeightFacts
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, recurrent, sampling
@@ -265,6 +268,9 @@ class NumpyOps(Ops):
     ) -> Tensor:
         with np.errstate(over="ignore"):
             return self.grouped_rms_norm(x, weight, options) * _FUNCTIONS["silu"](gate)
+
+    def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
+        return round_weights(values, format)  # The definition, which the native kernel must match.
 
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, np.asarray)
