@@ -1,5 +1,6 @@
 """What a step launches, and what crosses between the host and the device."""
 
+import dataclasses
 import itertools
 
 import paddle
@@ -77,11 +78,17 @@ def test_a_step_waits_once_and_fetches_only_results(llm_on, model, traffic_of):
     ops = AsOnADevice()
     llm = llm_on(ops, model)
     asked = [*work.WITHOUT_ROW_HOOKS[:1], *work.WITHOUT_ROW_HOOKS[2:]]
+    asked = [dataclasses.replace(one, top_k=0, top_p=1) for one in asked]
     first, *later = map(traffic_of, steps(llm, work.prompts(4), asked))
     drawn = [4, 4, 4, 4 * 3, 4 * 3, 4]  # The ids, and five arrays of scores with 3 top tokens.
     assert first == [drawn + [4, 4, 4 * 2, 4 * 2, 4] * 2 + [1, 1, 2, 2, 1]]
     assert later == [[drawn]] * 3
     assert ops._device._in_transit == []
+
+
+def test_top_p_also_fetches_each_rows_best_tokens_and_never_a_whole_row(llm_on, model, traffic_of):
+    running = steps(llm_on(AsOnADevice(), model), work.prompts(3), [work.params(top_p=0.01)] * 3)
+    assert traffic_of(next(running)) == [[3 * 128, 3 * 128, 3 * 2, 3, 3]]
 
 
 def test_a_hook_that_asks_for_its_row_gets_that_row_alone(llm_on, model, traffic_of):
@@ -96,7 +103,9 @@ def test_operators_in_a_decode_step_do_not_grow_with_the_batch(llm_on, model, ke
         vars(ops).update(budget)
         llm = llm_on(ops, model, max_num_seqs=64, max_num_batched_tokens=4096, num_blocks=400)
         prompts = [[copy, *prompt] for copy in range(copies) for prompt in work.prompts(5)]
-        running = steps(llm, prompts, work.WITHOUT_ROW_HOOKS * copies)
+        # Without min_p, some row is sorted for its top_k, whatever the logits are.
+        asked = [dataclasses.replace(one, min_p=0) for one in work.WITHOUT_ROW_HOOKS]
+        running = steps(llm, prompts, asked * copies)
         for _ in range(2):
             next(running)()
         return len(kernels_of(next(running)))

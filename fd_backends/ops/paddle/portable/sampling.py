@@ -1,4 +1,7 @@
-"""Sampling in Paddle, on the logits' device and for all rows at once. Nothing here waits for it.
+"""Sampling in Paddle, on the logits' device and for all rows at once.
+
+Only `top_k` and `top_p` wait for the device, in `cut_offs`. Paddle has one stream, so the step
+would wait for its tokens a moment later anyway.
 
 It keeps to kernels that every device has. So ids and counts are float32, which is exact up to 16
 million, and a mask is unpacked by looking its bytes up, with no bit shift.
@@ -7,7 +10,7 @@ million, and a mask is unpacked by looking its bytes up, with no bit shift.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Final
 
 import numpy as np
@@ -24,9 +27,20 @@ from fd_backends.contract import (
     SparseRows,
     Tensor,
 )
+from fd_backends.ops.paddle.portable.constants import Constants, Upload
+from fd_backends.ops.paddle.portable.cut_offs import (
+    CHUNK,
+    MAX_TOP_K,
+    CutOffs,
+    Rows,
+    find_cut_offs,
+    in_chunks,
+)
 
-_CHUNK: Final = 256  # Masses are summed in chunks and then over them, or float32 would drift.
-_MAX_TOP_K: Final = 128  # Top-k kernels are made for small k. Past this, the row is sorted.
+_MIN_GAP: Final = (
+    -80
+)  # On the CPU, Paddle clamps the exponent, so a banned token would have weight.
+_LOWEST: Final = float(np.finfo(np.float32).min)
 _BITS: Final = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 
 
@@ -39,8 +53,7 @@ def _keep(x: Tensor, where: Tensor, otherwise: float) -> Tensor:
 
 
 def _exp(gaps: Tensor) -> Tensor:
-    """On the CPU, Paddle clamps the exponent, which would give a banned token some weight."""
-    return _fill(gaps.exp(), gaps < -80, 0)
+    return _fill(gaps.exp(), gaps < _MIN_GAP, 0)
 
 
 def _count(flags: Tensor) -> Tensor:
@@ -51,26 +64,18 @@ def _take(x: Tensor, columns: Tensor) -> Tensor:
     return paddle.take_along_axis(x, columns.astype("int32"), 1, broadcast=False)
 
 
-def _chunks(weights: Tensor) -> Tensor:
-    if missing := -weights.shape[1] % _CHUNK:
-        padding = paddle.zeros([weights.shape[0], missing], "float32")
-        weights = paddle.concat([weights, padding], axis=1)
-    return weights.reshape([0, -1, _CHUNK])
+def _whole_chunks(x: Tensor, padding: float) -> Tensor:
+    if not (missing := -x.shape[1] % CHUNK):
+        return x
+    return paddle.concat([x, paddle.full([x.shape[0], missing], padding, "float32")], axis=1)
 
 
 def _sum(weights: Tensor) -> Tensor:
-    return _chunks(weights).sum(2).sum(1, keepdim=True)
-
-
-def _running_sum(weights: Tensor) -> Tensor:
-    within = _chunks(weights).cumsum(2)
-    totals = within[:, :, -1]
-    before = paddle.concat([paddle.zeros_like(totals[:, :1]), totals.cumsum(1)], axis=1)[:, :-1]
-    return (within + before.unsqueeze(2)).flatten(1)[:, : weights.shape[1]]
+    return in_chunks(_whole_chunks(weights, 0)).sum(2).sum(1, keepdim=True)
 
 
 def _top_values(x: Tensor, k: int) -> Tensor:
-    if k <= _MAX_TOP_K:
+    if k <= MAX_TOP_K:
         return paddle.topk(x, k)[0]
     return paddle.sort(x, axis=1, descending=True)[:, :k]
 
@@ -84,27 +89,30 @@ def _is_top(x: Tensor, top_values: Tensor, counts: Tensor) -> Tensor:
     )
 
 
+def _result_of_scores(width: int) -> NDArray[np.int32]:
+    ids = np.arange(width)
+    return np.concatenate([[ALL_BANNED], ids, ids[::-1], [NOT_FINITE]]).astype(np.int32)
+
+
 class Sampler:
     """Implements the three sampling ops in Paddle, and keeps their constants on the device."""
 
-    def __init__(self, upload: Callable[[Sequence[NDArray[Any]]], list[Tensor]]) -> None:
+    def __init__(self, upload: Upload) -> None:
         self._upload = upload
-        self._constants: dict[object, Tensor] = {}
+        self._constants = Constants(upload)
 
     def _constant(self, key: object, make: Callable[[], NDArray[Any]]) -> Tensor:
-        if key not in self._constants:
-            [self._constants[key]] = self._upload([make().astype(np.float32)])
-        return self._constants[key]
+        return self._constants.get(key, lambda: make().astype(np.float32))
+
+    def _number(self, value: float) -> Tensor:
+        """A Python number as an operand would launch an operator of its own."""
+        return self._constant(("number", value), lambda: np.full((1, 1), value))
 
     def _column(self, array: NDArray[Any]) -> Tensor:
         return self._upload([array[:, None].astype(np.float32)])[0]
 
     def _ids(self, x: Tensor) -> Tensor:
         return self._constant(x.shape[1], lambda: np.arange(x.shape[1])).expand(x.shape)
-
-    def _first(self, flags: Tensor) -> Tensor:
-        """[R, 1]. The lowest id that is flagged; past the last if none is."""
-        return _keep(self._ids(flags), flags, flags.shape[1]).min(1, keepdim=True)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         """Return a copy of the logits with the edits applied, as `Ops.edit_logits` does."""
@@ -139,50 +147,78 @@ class Sampler:
             )
         return out
 
-    def _filter(self, x: Tensor, top: Tensor, settings: DrawSettings) -> Tensor:
-        size = x.shape[1]
+    def _rows(self, logits: Tensor, settings: DrawSettings) -> Rows:
+        """Apply the temperatures and `min_p`."""
+        limit, is_greedy = settings.vocab_limit, settings.temperatures == 0
+        x = logits if limit >= logits.shape[1] else logits[:, :limit]
+        x = _whole_chunks(x / self._column(settings.temperatures + is_greedy), -math.inf)
+        is_finite = (x < self._number(math.inf)).all(1, keepdim=True)
+        top = x.max(1, keepdim=True).clip(min=_LOWEST)  # Even where every token is banned.
+        weights = (x - top).exp()
         if settings.min_p.any():
-            x = _fill(x, _exp(x - top) < self._column(settings.min_p), -math.inf)
-        if (top_k := settings.top_k * (settings.top_k < size)).any():
-            k = self._column(top_k)
-            kept = _is_top(x, _top_values(x, int(top_k.max())), k.clip(min=1))
-            x = _keep(x, kept.logical_or((k == 0).expand(x.shape)), -math.inf)
-        if (filtered := settings.top_p < 1).any():
-            # A row's own top_k bounds its nucleus. Sums in chunks don't depend on the width.
-            values = _top_values(x, int(np.where(top_k, top_k, size)[filtered].max()))
-            mass, p = _running_sum(_exp(values - top)), self._column(settings.top_p)
-            counts = (_count(mass < p * mass[:, -1:]) + 1).clip(max=values.shape[1])
-            x = _keep(x, _is_top(x, values, counts).logical_or((p == 1).expand(x.shape)), -math.inf)
-        return x
+            is_rare = weights < self._column(settings.min_p)
+            x, weights = _fill(x, is_rare, -math.inf), _fill(weights, is_rare, 0)
+        return Rows(x, top, weights, is_finite)
+
+    def _within(self, x: Tensor, cut_offs: CutOffs) -> Tensor:
+        edge, last_id = map(self._column, cut_offs)
+        ids = self._constant(x.shape[1], lambda: np.arange(x.shape[1]))
+        return (x > edge).logical_or((x == edge).logical_and(ids <= last_id))
 
     def draw(
         self, logits: Tensor, settings: DrawSettings, keep_processed: bool
     ) -> tuple[Tensor, Tensor | None]:
         """Filter each row of logits and draw its token, as `Ops.draw` does."""
-        is_greedy = settings.temperatures == 0
-        x = logits[:, : settings.vocab_limit] / self._column(settings.temperatures + is_greedy)
-        broken = _count(x < math.inf) < x.shape[1]
-        x = _fill(x, broken, 0)
-        top, greedy = x.max(1, keepdim=True), self._column(is_greedy) > 0
-        ids, empty = self._first(x == top), top == -math.inf
-        if not is_greedy.all():
-            top = _fill(top, empty, 0)
-            x = self._filter(x, top, settings)
-            weights = _exp(x - top)
-            mass, alive = _running_sum(weights), weights > 0
-            passed = mass > self._column(settings.uniforms) * mass[:, -1:]
-            last_alive = _keep(self._ids(x), alive, 0).max(1, keepdim=True)
-            drawn = paddle.minimum(self._first(alive.logical_and(passed)), last_alive)
-            ids = paddle.where(greedy, ids, drawn)
-        processed = None
-        if keep_processed:
-            others = greedy.expand(x.shape).logical_and(self._ids(x) != ids)
-            processed = _fill(x, others, -math.inf)
-            if padding := logits.shape[1] - x.shape[1]:
-                banned = paddle.full([x.shape[0], padding], -math.inf, "float32")
-                processed = paddle.concat([processed, banned], axis=1)
-        ids = _fill(_fill(ids, empty, ALL_BANNED), broken, NOT_FINITE)
-        return ids.flatten().astype("int32"), processed
+        rows, is_greedy = self._rows(logits, settings), settings.temperatures == 0
+        has_top_k = (settings.top_k > 0) & (settings.top_k < settings.vocab_limit)
+        cut_offs = None
+        if ((has_top_k | (settings.top_p < 1)) & ~is_greedy).any():
+            cut_offs, tops = find_cut_offs(rows, settings, self._upload)
+            floors = np.maximum(tops + np.float32(_MIN_GAP), np.float32(_LOWEST))
+            is_lower = cut_offs.logits < floors
+            last_ids = np.where(is_lower, np.inf, cut_offs.last_ids)
+            alive = self._within(
+                rows.logits, CutOffs(np.where(is_lower, floors, cut_offs.logits), last_ids)
+            )
+        else:  # A greedy row keeps its best tokens, and draws the first.
+            alive = rows.logits >= rows.top + self._column(np.where(is_greedy, 0, _MIN_GAP))
+        uniforms = None if is_greedy.all() else settings.uniforms * ~is_greedy
+        ids = self._drawn(rows, alive.astype("float32"), uniforms)
+        if not keep_processed:
+            return ids, None
+        x = rows.logits
+        if cut_offs:
+            x = _keep(x, self._within(x, cut_offs), -math.inf)
+        elif is_greedy.any():
+            is_other = self._ids(x) != ids.astype("float32").unsqueeze(1)
+            greedy = (self._column(is_greedy) > 0).expand(x.shape)
+            x = _fill(x, greedy.logical_and(is_other), -math.inf)
+        if (missing := logits.shape[1] - x.shape[1]) > 0:
+            x = paddle.concat([x, paddle.full([x.shape[0], missing], -math.inf, "float32")], axis=1)
+        return ids, x[:, : logits.shape[1]] if missing < 0 else x
+
+    def _drawn(self, rows: Rows, alive: Tensor, uniforms: NDArray[Any] | None) -> Tensor:
+        """The first live token whose running mass passes its row's share, or else the last one.
+
+        Not every argmax prefers the first of equals. So each token gets a score that no other has,
+        the wanted one the highest, and a table turns that score into the result.
+        """
+        width = alive.shape[1]
+        unpassed = self._constant(("unpassed", width), lambda: 1 + np.arange(width))
+        if uniforms is None:  # Every token passes.
+            scores = self._constant(("passed", width), lambda: 2 * width - np.arange(width))
+        else:
+            within = in_chunks(rows.weights * alive).cumsum(2)
+            totals = within[:, :, -1]
+            ends = totals.cumsum(1)
+            mass = (within + (ends - totals).unsqueeze(2)).flatten(1)
+            passed = mass > self._column(uniforms) * ends[:, -1:]
+            gain = self._constant(("gain", width), lambda: 2 * width - 1 - 2 * np.arange(width))
+            scores = passed.astype("float32") * gain + unpassed
+        best = (scores * alive).max(1, keepdim=True)
+        best = paddle.where(rows.is_finite, best, paddle.full_like(best, 2 * width + 1))
+        results = self._constants.get(("results", width), lambda: _result_of_scores(width))
+        return paddle.index_select(results, best.flatten().astype("int32"))
 
     def _top_ids(self, x: Tensor, k: int) -> Tensor:
         kept = _is_top(x, _top_values(x, k), paddle.full([x.shape[0], 1], k, "float32"))
