@@ -345,9 +345,12 @@ class KernelTable:
         return one.in_use
 
     def _settle(self, one: KernelUsage, failure: str) -> None:
-        ops = self._ops
         one.in_use, one.given_up = not failure and one.name in self._state.kernels, failure
         if failure:
             logger.warning("the portable %s replaces %s: %s", one.op, one.name, failure)
-            causes = filter(None, [ops.replaced.get(one.op), f"{one.name}: {failure}"])
-            ops.replaced = {**ops.replaced, one.op: "; ".join(causes)}
+            self.note_replaced(one.op, f"{one.name}: {failure}")
+
+    def note_replaced(self, op: str, cause: str) -> None:
+        """Add to `Ops.replaced` why something of an op was given up, for reports to show."""
+        ops = self._ops
+        ops.replaced = {**ops.replaced, op: "; ".join(filter(None, [ops.replaced.get(op), cause]))}

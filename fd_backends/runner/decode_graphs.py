@@ -4,12 +4,21 @@ from __future__ import annotations
 
 import bisect
 import contextlib
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any, Final, NamedTuple
 
 import numpy as np
 
-from fd_backends.contract import BatchLayout, Graphs, Ints, StagedStep, StateSlots, Tensor
+from fd_backends.contract import (
+    BackendUnavailableError,
+    BatchLayout,
+    Graphs,
+    Ints,
+    StagedStep,
+    StateSlots,
+    Tensor,
+)
+from fd_backends.runner.graph_check import GraphCheck
 from fd_backends.runner.states import StagedStates
 
 # A larger step keeps the device busy for longer than its launches take.
@@ -26,6 +35,10 @@ class ModelOutput(NamedTuple):
 
 Forward = Callable[[Tensor, Tensor, Sequence[Any]], ModelOutput]
 """A model's forward pass, from token ids, positions and the attention plans."""
+
+
+class GraphFailure(Exception):
+    """A graph of the loaded model cannot be captured, or is wrong. No state has advanced."""
 
 
 def buckets(max_rows: int) -> list[int]:
@@ -69,13 +82,21 @@ class DecodeGraphs:
     """Pads decode steps to a few batch sizes, and keeps a captured graph for each size.
 
     A graph is captured at its first use, so a step takes the same path with or without warm-up.
+    Its first replay on real rows is compared with an eager pass. Warm-up has only padding, whose
+    results mean nothing.
     """
 
     def __init__(
-        self, graphs: Sequence[Graphs], max_rows: int, states: StagedStates | None = None
+        self,
+        graphs: Sequence[Graphs],
+        max_rows: int,
+        check: GraphCheck,
+        states: StagedStates | None = None,
     ) -> None:
         """`graphs` has one object for each attention plan of a step. The first one captures."""
         self._graphs = graphs
+        self._check = check
+        self._checked: set[Hashable] = set()
         self.states = states
         """For a model with recurrent layers, the plan of the step that is staged."""
         self._buckets = buckets(max_rows)
@@ -111,16 +132,53 @@ class DecodeGraphs:
             staged.append(step)
         return staged
 
-    def run(self, forward: Forward, ids: Tensor, staged: Sequence[StagedStep]) -> ModelOutput:
+    def run(
+        self, forward: Forward, ids: Tensor, staged: Sequence[StagedStep], rows: int
+    ) -> ModelOutput:
         """Replay `forward(ids, positions, plans)`, capturing it first if its graph is new.
 
-        The result is valid until the next run.
+        `rows` of the ids are not padding. The result is valid until the next run. After a
+        `GraphFailure`, the step can still run without a graph.
         """
         key = tuple([step.key for step in staged])
-        if (replay := self._replays.get(key)) is None:
-            with self.states.without_writes() if self.states else contextlib.nullcontext():
-                replay = self._replays[key] = self._capture(forward, ids, staged)
-        return replay(ids)
+        if key in self._checked:
+            return self._replays[key](ids)
+        with self.states.without_writes() if self.states else contextlib.nullcontext():
+            if key not in self._replays:
+                with self._trying("capturing a step"):
+                    self._replays[key] = self._capture(forward, ids, staged)
+            if not rows:
+                with self._trying("replaying a step"):
+                    return self._replays[key](ids)
+            output = self._first_replay(forward, ids, staged, key, rows)
+        return self._replays[key](ids) if self.states else output  # Now with its writes.
+
+    def _first_replay(
+        self, forward: Forward, ids: Tensor, staged: Sequence[StagedStep], key: Hashable, rows: int
+    ) -> ModelOutput:
+        plans, about = [step.plan for step in staged], f"a first replay of {rows} rows"
+        eager = self._check.download(*forward(ids, staged[0].positions, plans))()
+        with self._trying(about):
+            output = self._replays[key](ids)
+            if difference := self._check.difference(self._check.download(*output)(), eager, rows):
+                raise GraphFailure(f"{about} {difference}")
+        self._checked.add(key)
+        return output
+
+    @contextlib.contextmanager
+    def _trying(self, about: str) -> Iterator[None]:
+        """Raise `GraphFailure` on every rank if the block fails on any."""
+        failure = ""
+        try:
+            yield
+        except BackendUnavailableError:  # The device cannot go on, even without graphs.
+            raise
+        except GraphFailure as error:
+            failure = str(error)
+        except Exception as error:  # Frameworks report a failed capture with many exception types.
+            failure = f"{about} raised {type(error).__name__}: {' '.join(str(error).split()):.200}"
+        if failure := self._check.on_any_rank(failure):
+            raise GraphFailure(failure)
 
     def _capture(
         self, forward: Forward, ids: Tensor, staged: Sequence[StagedStep]
@@ -152,10 +210,11 @@ class DecodeGraphs:
             if staged := self.stage(np.zeros(rows, np.int32), [], [empty] * len(self._graphs)):
                 each = [one.variants(step) for one, step in zip(self._graphs, staged, strict=True)]
                 for variant in zip(*each, strict=False):
-                    self.run(forward, variant[0].tensors[0], variant)
+                    self.run(forward, variant[0].tensors[0], variant, 0)
 
     def close(self) -> None:
         """Drop the graphs, and release their buffers."""
         self._replays.clear()
+        self._checked.clear()
         for graphs in self._graphs:
             graphs.close()

@@ -52,7 +52,8 @@ from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.models.layers.decoder import DecoderForward
 from fd_backends.runner.cache_groups import CacheGrouping, PlanSpec, by_layer, group_layers
-from fd_backends.runner.decode_graphs import MAX_ROWS, DecodeGraphs, ModelOutput
+from fd_backends.runner.decode_graphs import MAX_ROWS, DecodeGraphs, GraphFailure, ModelOutput
+from fd_backends.runner.graph_check import GraphCheck
 from fd_backends.runner.largest_step import largest_step
 from fd_backends.runner.loaded_weights import LoadedWeights
 from fd_backends.runner.span_scores import SpanScores
@@ -329,10 +330,11 @@ class OpsRunner(ModelRunner[_StepHandle]):
         graphs = [one for p in plans if (one := self._new_graphs(p, self._info.max_model_len))]
         if len(graphs) < len(plans):
             return None
+        check = GraphCheck(self.ops, self._dtype, self._rank.size)
         if not self._info.state_bytes:
-            return DecodeGraphs(graphs, self._graph_rows)
+            return DecodeGraphs(graphs, self._graph_rows, check)
         if stager := self.ops.make_state_stager(self._graph_rows):
-            return DecodeGraphs(graphs, self._graph_rows, StagedStates(stager))
+            return DecodeGraphs(graphs, self._graph_rows, check, StagedStates(stager))
         logger.warning(
             "%s has no make_state_stager, so models with recurrent layers run without graphs",
             type(self.ops).__name__,
@@ -354,7 +356,19 @@ class OpsRunner(ModelRunner[_StepHandle]):
     def warm_up(self) -> None:
         self.ops.warm_up()
         if self._graphs:
-            self._graphs.warm_up(self._run_staged)
+            try:
+                self._graphs.warm_up(self._run_staged)
+            except GraphFailure as failure:
+                self._give_up_graphs(str(failure))
+
+    def _give_up_graphs(self, cause: str) -> None:
+        """Go on without graphs, also after an update or a sleep."""
+        assert self._graphs is not None
+        graphs, self._graphs, self._enforce_eager = self._graphs, None, True
+        if self._rank.index == 0:
+            logger.warning("decode steps run without graphs from now on: %s", cause)
+        self._kernels.note_replaced("make_graphs", cause)
+        graphs.close()
 
     def _run_model(
         self, ids: Tensor, positions: Tensor, plans: Sequence[Any], state_plan: Any
@@ -389,9 +403,14 @@ class OpsRunner(ModelRunner[_StepHandle]):
         )
         if self._graphs and staged:
             ids, sample_rows, *links = staged[0].tensors
-            self.graph_replays += 1
-            hidden, routed = self._graphs.run(self._run_staged, self._carry(ids, links), staged)
-        else:
+            try:
+                hidden, routed = self._graphs.run(
+                    self._run_staged, self._carry(ids, links), staged, len(batch.token_ids)
+                )
+                self.graph_replays += 1
+            except GraphFailure as failure:
+                self._give_up_graphs(str(failure))
+        if not (self._graphs and staged):
             arrays = [batch.token_ids, batch.layout.positions, *indices]
             uploads = [self.ops.upload_step(arrays, layouts[at], shape) for at, shape in wanted]
             ids, positions, sample_rows, *links = uploads[0][0]

@@ -222,7 +222,7 @@ class FlashPaddleOps(FusedPaddleOps):
         """Whether a weight has been loaded whose product a graph cannot hold on this device."""
         if (cause := self._chip_weights.why_no_graphs()) and "make_graphs" not in self.replaced:
             logger.warning("decode steps run without graphs: %s", cause)
-            self.replaced = {**self.replaced, "make_graphs": cause}
+            kernels_of(self).note_replaced("make_graphs", cause)
         return bool(cause)
 
     def _slot_capacity(self, facts: StepFacts, rows: int, slots: int) -> int | None:

@@ -44,8 +44,7 @@ class ChipWeights:
 
     def _give_up(self, cause: str) -> None:
         logger.warning("giving up %s", cause)
-        causes = filter(None, [self._ops.replaced.get("quantized_linear"), cause])
-        self._ops.replaced = {**self._ops.replaced, "quantized_linear": "; ".join(causes)}
+        kernels_of(self._ops).note_replaced("quantized_linear", cause)
 
     def _has_kernel(self, codes: str) -> bool:
         return codes in KERNEL_NAMES and kernels_of(self._ops).uses(KERNEL_NAMES[codes])
