@@ -145,7 +145,8 @@ def test_parts_are_merged_only_in_steps_that_cut_a_row(models, device, eager):
         device.ran.clear()
         np.testing.assert_allclose(rig.step([part]), reference.step([part]), atol=2e-5)
         merges.append(device.ran.count("merge_parts"))
-    assert merges == [0, 0, 1, 0, 1]
+    # The first replay of a graph follows an eager pass, with which it is compared.
+    assert merges == [0, 0, 1 if eager else 2, 0, 1]
     assert device.captured == ([] if eager else [1, 1])
 
 
