@@ -9,7 +9,7 @@ from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import RouterOptions
 
 GROUPED = {"scoring": "sigmoid", "num_groups": 8, "renormalize": True, "scale": 2.5}
-# The routers of published models: experts, hidden size, whether they have a bias, and options.
+# Each option of a router, at odd sizes too: experts, hidden size, whether it has a bias, options.
 ROUTERS = {
     "Mixtral": (8, 4096, False, RouterOptions(top_k=2, renormalize=True)),
     "Qwen2": (60, 2048, False, RouterOptions(top_k=4)),
@@ -100,6 +100,18 @@ def test_experts_at_size(subject, shadow, judge):
         judge.scenario = f"{rows} rows of {hidden}, each to 2 of {count} experts of {inner}"
         ids = random_ids(rows, 2, range(count))
         apply(shadow, noise(rows, hidden), ids, experts(shadow, count, hidden, inner))
+
+
+@pytest.mark.size
+def test_select_experts_in_a_large_step(subject, shadow, judge):
+    """Every row of a step of over 8,192 is routed rightly."""
+    for name in ("Mixtral", "DeepSeek"):
+        (count, _, biased, options), rows = ROUTERS[name], subject.sizes.step_rows
+        router = shadow.weight(
+            "router", noise(count, 32) / 4, noise(count) / 20 if biased else None
+        )
+        judge.scenario = f"{rows:,} rows of 32, {count} experts, {options}"
+        shadow.select_experts(shadow.activations(noise(rows, 32)), router, options)
 
 
 def test_join_columns(shadow, judge):

@@ -4,8 +4,9 @@ from dataclasses import replace
 
 import pytest
 
+from conformance_tests.kit.cases.mixtures import MIXTURES, with_router_of
 from conformance_tests.kit.models.recipes import MOE_RECIPES
-from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
 from conformance_tests.kit.scripts.script import Seq, describe, prefill_then_decode
 from fd_backends.contract import ModelError
 
@@ -35,6 +36,17 @@ def test_many_experts(subject):
     model = subject.model_of(replace(recipe.but("128-experts", **sizes), craft=skew))
     a, b = Seq("A", 200), Seq("B", 6)
     play(subject, [[a[:198], b[:4]], [a[198], b[4]], [a[199], b[5]]], model)
+
+
+@pytest.mark.size
+@pytest.mark.parametrize("name", MIXTURES)
+def test_published_router(subject, name):
+    """A layer is right with a published model's router, and logits and biases like trained ones."""
+    mixture = MIXTURES[name]
+    gain = 3 if subject.precision[0] == "float32" else 1  # It magnifies rounding errors too.
+    recipe = with_router_of(mixture, name, subject.sparse_family(mixture.recipe), gain)
+    a, b = Seq("A", 50), Seq("B", 6)
+    play_briefly(subject, recipe, [[a[:48], b[:4]], [a[48], b[4]], [a[49]]])
 
 
 def test_batch_invariance_of_experts(subject, judge):

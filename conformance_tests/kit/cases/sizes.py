@@ -17,6 +17,8 @@ class Sizes(NamedTuple):
     cache_bytes: int
     """The size of the large cache. It has over 2^17 slots in any case."""
     soak_steps: int
+    expert_values: int
+    """The most weights in a case with experts of a published model's own widths."""
     collective_bytes: int
     """Each rank's largest message is a little over this."""
 
@@ -28,6 +30,7 @@ USUAL: Final = Sizes(
     sequences=1_030,
     cache_bytes=136 << 20,
     soak_steps=2_100,
+    expert_values=18 << 20,
     collective_bytes=64 << 20,
 )
 THOROUGH: Final = Sizes(
@@ -37,6 +40,7 @@ THOROUGH: Final = Sizes(
     sequences=4_100,
     cache_bytes=17 << 30,  # Keys and values then each have over 2^31 elements.
     soak_steps=66_000,
+    expert_values=340 << 20,  # Two experts of Mixtral.
     collective_bytes=512 << 20,
 )
 

@@ -48,5 +48,6 @@ def check_selection(
         is_as_good |= ~_is_clear(experts.group_scores(biased, options), options.top_groups)[:, None]
     judge.equal(f"{about}: the ids", ids, np.where(is_as_good, ids, expected))
     expected_weights = experts.weights_of(scores, ids, options)
-    largest = np.abs(expected_weights).max(axis=1, keepdims=True, initial=1e-30)
+    # Weights that are all but 0 move no result, and exponentials differ in where they underflow.
+    largest = np.abs(expected_weights).max(axis=1, keepdims=True, initial=1e-6)
     judge.close(f"{about}: the weights", weights, expected_weights, _LIMIT, largest)

@@ -15,6 +15,7 @@ from tests.conformance.planted import (  # noqa: F401
     quantization_faults,
     rank_faults,
     recurrent_op_faults,
+    router_faults,
     runner_faults,
     sampling_faults,
     size_faults,
