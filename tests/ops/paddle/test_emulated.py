@@ -70,7 +70,7 @@ def test_the_whole_suite_passes(backend, device, name):
     if backend != "xpu":
         [graphs] = [check for check in report.checks if "[graphs]" in check.name]
         assert graphs.outcome == "skipped" and "graphs" in report.given_up
-        assert report.block_size == 64 and "graphs" not in to_markdown([report])
+        assert report.block_size == 64 and "graphs (not checked)" in to_markdown([report])
 
 
 @pytest.mark.parametrize("backend", ATTENTION_KERNELS)
