@@ -81,6 +81,7 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURREN
     "w8a8-experts": Kind(_SPARSE, mode="w8a8"),
     "gptq-experts": Kind(_SPARSE, stored="gptq"),
     "fp8-experts": Kind(_SPARSE, stored="fp8"),
+    "wint4-recurrent": Kind(("qwen3.5",), mode="wint4"),
 }
 _QUICK: Final = ("llama3", "gemma3", "gptq", "glm4.5")
 

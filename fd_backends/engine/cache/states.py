@@ -36,7 +36,7 @@ class Run(NamedTuple):
 
 
 class StateCache:
-    """Hands out one runner's state slots. Only the `CacheManager` calls it.
+    """Hands out one runner's state slots, for the `CacheManager`.
 
     A sequence takes snapshots near its prompt's end, where it parts from a cached prefix, and at
     the newest block of its reply. It holds the first kind while it runs. All others are evicted
@@ -72,13 +72,8 @@ class StateCache:
         The first lies as early as it can if at most two blocks are to run again, so it mostly
         serves the next turn too. That turn drops the thinking that the generation prompt opens.
         """
-        prompt, marks = sequence.prompt, sequence.sampling.settings.thinking_marks
-        ends, following = [len(prompt) - self._size], b""
-        for at in range(len(prompt))[::-1][:_GENERATION_PROMPT_TOKENS] if marks.start else ():
-            following = marks.pieces[prompt[at]] + following
-            if marks.start and marks.start.text in following:
-                ends.append(min(at, ends[0]))
-                break
+        last_end = len(sequence.prompt) - self._size
+        ends = last_end, min(last_end, _start_of_thinking(sequence))
         return {at for end in ends for at in self._positions(0, end - 1)[:1]}
 
     def _is_known(self, sequence: Sequence, position: int) -> bool:
@@ -206,6 +201,18 @@ class StateCache:
         self._coming.difference_update(one.key for one in held.snapshots.values())
         unfinished = [one.slot for one in held.snapshots.values()]
         self.pool.release([*held.own, *held.at.values(), *unfinished, *held.kept])
+
+
+def _start_of_thinking(sequence: Sequence) -> int:
+    """Where the prompt's last tokens open the model's thinking, or else the prompt's length."""
+    prompt, marks = sequence.prompt, sequence.sampling.settings.thinking_marks
+    if marks.start:
+        following = b""
+        for at in reversed(range(len(prompt))[-_GENERATION_PROMPT_TOKENS:]):
+            following = marks.pieces[prompt[at]] + following
+            if marks.start.text in following:
+                return at
+    return len(prompt)
 
 
 def _take_surplus(held: HeldStates) -> list[int]:
