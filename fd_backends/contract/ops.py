@@ -177,7 +177,7 @@ def _lacks(ops: Ops, op: str) -> MissingOpsError:
 
 def _is_wide(x: Tensor) -> bool:
     """Whether a tensor shows that it has several rows, of more values than a row of ids has."""
-    shape = getattr(x, "shape", ())
+    shape: Sequence[int] = getattr(x, "shape", ())
     return len(shape) == 2 and shape[0] > 1 and shape[1] > 32
 
 
