@@ -22,6 +22,7 @@ def _steps(ops: Ops, make: CaseInputs) -> Iterator[tuple[int, Any]]:
     Each sequence is its length, the slot that it reads, and the slot that each of some rows writes.
     """
     rows = min(make.rows, _MAX_LENGTH) + 2
+    sequences: list[tuple[int, int, dict[int, int]]]
     for sequences in (
         # A prompt with a snapshot in its middle, and one that is shorter than a convolution.
         [(rows, -1, {rows // 2: 3, rows - 1: 0}), (1, -1, {0: 5})],
@@ -51,7 +52,7 @@ def causal_conv(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
 def gated_delta_rule(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
     """Two key heads with two value heads each. They are 128 wide if the width is that or more."""
     is_narrow = make.width < 128
-    key_dim = make.limits.head_dims[0] if make.limits.head_dims else min(make.width, 128)
+    key_dim = next(iter(make.limits.head_dims)) if make.limits.head_dims else min(make.width, 128)
     value_dim = key_dim + 3 if is_narrow and not make.limits.head_dims else key_dim
     options = DeltaRuleOptions(
         num_key_heads=2,

@@ -50,7 +50,10 @@ class Ceilings:
     def bound(self, work: Work) -> str:
         """Return which of the ceilings sets that bound."""
         times = self._min_seconds(work)
-        return max(times, key=times.__getitem__)
+        name = max(times, key=times.__getitem__)
+        # Where the caches were measured no faster than memory, weights still come from memory.
+        is_mostly_cold = 2 * work.cold_bytes > work.num_bytes
+        return "bandwidth" if name == "cache bandwidth" and is_mostly_cold else name
 
     def raised_to(self, work: Work, seconds: float) -> Ceilings:
         """Return the lowest ceilings, from these on, that allow the work to take that time."""
