@@ -48,6 +48,10 @@ def conform(
     report: Annotated[Path | None, Option(help="Write the report as JSON.")] = None,
     junit: Annotated[Path | None, Option(help="Write it as JUnit XML.")] = None,
     html: Annotated[Path | None, Option(help="Write it as an HTML page.")] = None,
+    support_file: Annotated[
+        Path | None,
+        Option(help="Write the file to send us here. A run on a chip writes one by default."),
+    ] = None,
 ) -> None:
     """Check a backend against the contract, or a server from outside."""
     from conformance_tests.reports import junit as junit_xml
@@ -62,7 +66,9 @@ def conform(
         raise ConfigError("--block-size, --time-limit, --quick and --thorough are not for --url")
     if quick and thorough:
         raise ConfigError("give either --quick or --thorough")
-    check_writable(report, junit, html)
+    if support_file and backend is None:
+        raise ConfigError("--support-file needs --backend")
+    check_writable(report, junit, html, support_file)
     settings = Settings(
         dtypes=tuple(dtype or ()),
         emulate=emulate,
@@ -98,7 +104,19 @@ def conform(
         if target:
             write_text(target, text)
     terminal.show(result, console())
+    if backend is not None:
+        _write_support_file(support_file, result, settings)
     raise typer.Exit(0 if result.passed else 1)
+
+
+def _write_support_file(path: Path | None, result: Report, settings: Settings) -> None:
+    from fd_backends.cli import support_file
+
+    if path := path or support_file.default_path(result):
+        print(
+            harmless(f"Timing the ops, and writing {path}: please send us that file."), flush=True
+        )
+        support_file.write(path, result, settings)
 
 
 def report(
