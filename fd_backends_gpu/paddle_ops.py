@@ -6,7 +6,7 @@ import numpy as np
 import paddle
 
 from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor, Weight
-from fd_backends.kernels import Limits, kernel
+from fd_backends.kernels import Limits, LowerPrecision, kernel
 from fd_backends.ops import (
     FlashPaddleOps,
     Heads,
@@ -24,6 +24,7 @@ _PAGED_LIMITS = Limits(
     max_context=16_384,
     sliding_window=False,
 )
+_PAGED_PRECISION = LowerPrecision("it multiplies and sums queries and keys in 16 bits", factor=2)
 
 
 def _paged_arrays(part: StepPart) -> list[Ints]:
@@ -37,7 +38,9 @@ def _paged_arrays(part: StepPart) -> list[Ints]:
 
 def _longest_on_host(part: StepPart) -> list[Tensor]:
     """The longest prefill and decode. Without them the kernel would wait for the device."""
-    lengths = np.array([[0], [part.facts.longest]], np.int32)
+    # The kernel sizes its shared memory by the second, and fails just below 48 KiB, where it
+    # forgets its static arrays. No power of two comes near that.
+    lengths = np.array([[0], [1 << (part.facts.longest - 1).bit_length()]], np.int32)
     return [paddle_host_tensor(length) for length in lengths]
 
 
@@ -55,7 +58,7 @@ class CudaPaddleOps(FlashPaddleOps):
             paddle.base.core.set_cublas_switch(False)
         super().__init__(device, options.dtype, graphs=not options.enforce_eager, emulated=emulated)
 
-    @kernel("block_multihead_attention", _PAGED_LIMITS, op="attention")
+    @kernel("block_multihead_attention", _PAGED_LIMITS, op="attention", precision=_PAGED_PRECISION)
     def attend_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Final
 
 import paddle
+from paddle.incubate.nn import functional as incubating
 
 from fd_backends.contract import Tensor, Weight
 from fd_backends.kernels import Limits, kernel, kernels_of
@@ -25,6 +26,7 @@ _LAUNCHED: Final = {
     "weight_only_linear for int8": "weight_only_linear",
     "batched_gemm": "batched_gemm",
 }
+_PLAIN_NORMS: Final = ("fused_rms_norm_ext", "rms_norm")
 # Paddle hands the scales to a closed library. Other callers of that give it each row's largest
 # weight, and none shows whether that may be negative.
 _SCALE_CONVENTIONS: Final = tuple(
@@ -56,6 +58,9 @@ class XpuOps(FlashPaddleOps):
             if not self._has_kernel(launched):
                 cause = f"this build has no {launched} for XPU3, and would run it on the CPU"
                 kernels_of(self).give_up(name, cause)
+        self._plain_norm = next(filter(self._has_kernel, _PLAIN_NORMS), None)
+        if emulated or not self._plain_norm:  # Paddle's CPU has neither.
+            kernels_of(self).leave_out("rms_norm")
 
     def _has_kernel(self, name: str) -> bool:
         """A missing kernel runs on the CPU in silence, so no self-test would notice it."""
@@ -63,6 +68,18 @@ class XpuOps(FlashPaddleOps):
         return self._emulated or bool(
             core.get_xpu_device_op_support_types(name, core.XPUVersion.XPU3)
         )
+
+    @kernel("rms_norm", optional=True)
+    def add_rms_norm(
+        self, x: Tensor, residual: Tensor | None, weight: Weight, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The second choice, for a build without the norm that also adds the residual."""
+        if kernels_of(self).uses("fused_rms_norm"):
+            return NotImplemented  # type: ignore[no-any-return]
+        total = x if residual is None else x + residual
+        if self._plain_norm == "fused_rms_norm_ext":
+            return incubating.fused_rms_norm_ext(total, weight.values, eps)[0], total
+        return paddle.nn.functional.rms_norm(total, total.shape[1:], weight.values, eps)[0], total
 
     @kernel("batched_gemm", Limits(dtypes=("bfloat16", "float32")), optional=True)
     def apply_experts(

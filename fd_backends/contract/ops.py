@@ -524,6 +524,13 @@ class Ops(ABC):
         """
         return round_quickly(values, format)
 
+    def nearest_format(self, source: QuantizedSource) -> QuantizedFormat | None:
+        """Name the format to which `quantization="convert"` rounds a weight that no kernel takes.
+
+        It must be one that `round_weights` makes. None, the default, keeps the weight as it is.
+        """
+        return None
+
     def load_quantized(self, source: QuantizedSource) -> Weight:
         """Read a quantized weight and its bias, and keep them in any layout."""
         plain = source.dequantized()

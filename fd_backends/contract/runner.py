@@ -42,7 +42,7 @@ class ModelSpec:
     """With speculative decoding, the most rows that a step samples beyond one for each sequence."""
     on_progress: Callable[[int, int], None] | None = None
     """May be called while loading, with the units done and their total."""
-    quantization: QuantizationMode | None = None
+    quantization: Literal[QuantizationMode, "convert"] | None = None
     """How to round the weights, here and in every update. Set only if `ModelRunner.quantizes`."""
     max_cache_groups: int = 1
     """The most block tables that the engine keeps for a sequence. See `ModelInfo.cache_groups`."""

@@ -110,8 +110,10 @@ class EngineOptions:
         False,
         "Let a user's or a tool's text in a chat become control tokens, as transformers does.",
     )
-    quantization: Literal[QuantizationMode, CheckpointFormat] | None = _option(
-        None, "Round float weights while loading. A quantized checkpoint needs no option."
+    quantization: Literal[QuantizationMode, "convert", CheckpointFormat] | None = _option(
+        None,
+        "Round float weights while loading. A quantized checkpoint needs no option, but with "
+        "convert it is rounded to a format that the chip multiplies.",
     )
     speculative_config: Mapping[str, Any] | None = _option(
         None, 'JSON that turns speculative decoding on, such as {"method": "ngram"}.'

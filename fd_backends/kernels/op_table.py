@@ -231,6 +231,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
         on_demand=True,
         shadow="pass",
     ),
+    "nearest_format": _PLUMBING,
     "load_quantized": _HANDLE,
     "move_quantized_weight": _PLUMBING,
     "quantized_embed": _quantized(op_cases.quantized_embed, _ROWS, op_costs.gather, inputs=0),

@@ -15,6 +15,7 @@ from fd_backends.models.checkpoints.config import ModelConfig
 from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.checkpoints.quantized.modes import Rounding
 from fd_backends.models.checkpoints.sources import AnyWeightSource, describe_weights
+from fd_backends.runner.conversion import converted, cost_in_words
 from fd_backends.runner.loaded_weights import LoadedWeights, load_weights
 from fd_backends.runner.weight_memory import require_room, weight_bytes
 
@@ -41,7 +42,13 @@ class WeightLoader:
     def __init__(
         self, ops: Ops, dtype: str, rank: Rank, config: ModelConfig, spec: ModelSpec
     ) -> None:
-        if spec.quantization and config.quantized:
+        mode = None if spec.quantization == "convert" else spec.quantization
+        if spec.quantization == "convert" and not config.quantized:
+            raise ConfigError(
+                "quantization='convert' is for a quantized checkpoint, and this one is not; round "
+                "it with 'wint8'"
+            )
+        if mode and config.quantized:
             raise ConfigError(
                 f"quantization={spec.quantization!r} is for float weights, and this checkpoint is "
                 f"quantized already ({config.quantized.method}); leave the option out"
@@ -53,16 +60,14 @@ class WeightLoader:
             config,
             spec,
         )
-        self._rounding = (
-            Rounding(spec.quantization, ops, config.decoder) if spec.quantization else None
-        )
+        self._rounding = Rounding(mode, ops, config.decoder) if mode else None
         self.num_bytes = 0
         """The least memory that the weights last described will take."""
 
     def check_room(self) -> None:
         """Judge by the config alone, as if float weights were stored in 16 bits."""
         config = dataclasses.replace(self._config, stored_dtype="bfloat16")
-        self._describe(open_checkpoint(config, None), _LOAD_ADVICE)
+        self._describe(open_checkpoint(config, None), _LOAD_ADVICE, reports=False)
 
     def load_first(self) -> LoadedWeights:
         """Load the model's own weights, and say once what is done otherwise than they suggest."""
@@ -89,7 +94,7 @@ class WeightLoader:
     ) -> LoadedWeights:
         """Load a checkpoint's weights. `advice` ends the error if they do not fit."""
         sources = self._describe(checkpoint, advice)
-        if self._rounding:  # Before any thread calls it.
+        if self._spec.quantization:  # Before any thread calls it.
             kernels_of(self._ops).self_test_ops(["round_weights"])
         if skipped := checkpoint.skipped:
             kind = "multimodal or other" if self._config.family.towers else "multi-token-prediction"
@@ -105,8 +110,14 @@ class WeightLoader:
         )
         return load_weights(self._ops, sources, on_progress)
 
-    def _describe(self, checkpoint: Checkpoint, advice: str) -> list[AnyWeightSource]:
+    def _describe(
+        self, checkpoint: Checkpoint, advice: str, *, reports: bool = True
+    ) -> list[AnyWeightSource]:
         sources = describe_weights(checkpoint.decoder, checkpoint, self._rank, self._rounding)
+        if self._spec.quantization == "convert":
+            stored, sources = sources, converted(self._ops, sources)
+            if reports and not self.num_bytes:  # Once, and not at each update.
+                self._warn(cost_in_words(stored, sources))
         if is_default(self._ops, "load_quantized"):
             # Only `move_expert_weight` knows the handles that the default would make of experts.
             sources = [

@@ -108,6 +108,16 @@ def test_a_kernel_that_the_build_lacks_is_given_up_without_running(monkeypatch):
     assert "fused_rms_norm_quant" not in dict(chip.launched)
 
 
+@pytest.mark.parametrize("name", ["fused_rms_norm_quant", "fused_rms_norm_ext", "rms_norm"])
+def test_the_best_norm_that_the_build_has_is_used(monkeypatch, llm_on, model, name):
+    lists = LISTED | {name: ["float32"]}
+    monkeypatch.setattr(Chip, "xpu_types", lambda _, name, __: lists.get(name))
+    chip, llm = Chip(monkeypatch), llm_on(XpuOps("cpu", HALF), model)
+    chip.launched.clear()
+    assert work.error_of(llm, model) < 2e-4
+    assert {kernel for kernel, _ in chip.launched if "norm" in kernel} == {name}
+
+
 def test_the_fastest_cache_write_that_is_right_is_chosen(monkeypatch):
     """The clock is the test's own: each write says how long it took."""
     clock = SimpleNamespace(now=0)

@@ -219,7 +219,7 @@ def _spec(
         max_draft_rows=sampled_rows - options.max_num_seqs,
         max_cache_groups=cache_groups,
         on_progress=on_progress,
-        quantization=cast(QuantizationMode | None, options.quantization),
+        quantization=cast(Any, options.quantization),
     )
 
 

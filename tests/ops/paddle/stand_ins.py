@@ -87,6 +87,8 @@ class Chip:
         """True follows MetaX's source, whose int4 product a capture does not record."""
         for owner, name, kernel in (
             (layers.incubating, "fused_rms_norm", "fused_rms_norm_quant"),
+            (layers.incubating, *["fused_rms_norm_ext"] * 2),
+            (layers.functional, *["rms_norm"] * 2),
             (layers.functional, "swiglu", "swiglu"),
             (layers.incubating, *["fused_rotary_position_embedding"] * 2),
             (calls, *["flash_attn_unpadded"] * 2),
@@ -144,6 +146,7 @@ class Chip:
         return call
 
     def fused_rms_norm(self, a):
+        """As Paddle's `phi/kernels/gpu/rms_norm_kernel.cu`, which first rounds the sum."""
         assert a.begin_norm_axis >= 1 and a.quant_scale < 0
         assert a.bias is None and a.norm_bias is None
         assert a.norm_weight.shape == [np.prod(a.x.shape[a.begin_norm_axis :])]
@@ -151,17 +154,30 @@ class Chip:
         total = host(a.x)
         if a.residual is not None:
             assert (a.residual.shape, a.residual.dtype) == (a.x.shape, a.x.dtype)
-            total = total + host(a.residual)
+            total = host(like(a.x, total + host(a.residual)))
         root = np.sqrt(np.mean(total**2, -1, keepdims=True) + a.epsilon)
         out = like(a.x, total / root * host(a.norm_weight))
         return out, UNSET if a.residual is None else like(a.x, total)
 
+    def fused_rms_norm_ext(self, a):
+        """From the wheel's Python function alone, since XPU's kernel was not found."""
+        assert a.scale.shape == a.x.shape[1:] and a.scale.dtype == a.x.dtype
+        root = np.sqrt(np.mean(host(a.x) ** 2, -1, keepdims=True) + a.epsilon)
+        return like(a.x, host(a.x) / root * host(a.scale)), UNSET
+
+    def rms_norm(self, a):
+        """As `phi/kernels/gpu/rms_norm_cuda_kernel.h`. XPU's calls a closed library."""
+        assert list(a.normalized_shape) == a.input.shape[1:]
+        return self.fused_rms_norm_ext(SimpleNamespace(x=a.input, scale=a.weight, epsilon=a.eps))
+
     def swiglu(self, a):
+        """As `SwiGLUFunctor` in `phi/kernels/funcs/activation_functor.h`, which rounds once."""
         assert a.y is None and a.x.shape[-1] % 2 == 0 and a.x.size
         gate, up = np.split(host(a.x), 2, -1)
         return like(a.x, gate / (1 + np.exp(-gate)) * up)
 
     def fused_rotary_position_embedding(self, a):
+        """As `phi/kernels/fusion/gpu/fused_rope_utils.h`, which rounds once."""
         assert a.v is None and a.position_ids is None and not a.time_major
         batch, rows, _, dim = a.q.shape
         assert dim % 2 == 0 and (a.k.shape[:2], a.k.shape[3]) == ([batch, rows], dim)

@@ -8,9 +8,16 @@ import pytest
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.kit.references.shadow import Shadow
+from conformance_tests.kit.scripts.script import Blocks, Seq
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.ops import test_model_ops as checks
-from fd_backends.contract import BackendUnavailableError, CacheShape, Rank, RunnerOptions
+from fd_backends.contract import (
+    AttentionOptions,
+    BackendUnavailableError,
+    CacheShape,
+    Rank,
+    RunnerOptions,
+)
 from fd_backends.kernels import kernels_of as kernels_of_ops
 from fd_backends.ops import PaddleOps
 from fd_backends.ops.paddle.emulation.tensors import to_host
@@ -141,6 +148,19 @@ def test_a_cpu_without_avx512_never_runs_the_kernel_that_needs_it(monkeypatch):
     cause = "fused_rms_norm: Paddle's CPU kernel needs AVX-512"
     assert make_ops("xpu").replaced == {"add_rms_norm": cause}
     assert "fused_rms_norm_quant" not in dict(chip.launched)
+
+
+def test_nvidias_paged_kernel_launches_where_its_scores_nearly_fill_48_kib():
+    ops = pretended_chips.make_ops("gpu-paddle", RunnerOptions(dtype="float32"), emulated=True)
+    shape, blocks = CacheShape(block_size=64, num_kv_heads=1, head_dim=128), [1] * 189
+    cache = ops.allocate_cache(shape, 2)
+    for part in cache[:2]:
+        to_host(part)[:] = 1
+    layout = Blocks(64, 2).layout([Seq("A", 12_050, blocks=blocks)[12_049]])
+    options = AttentionOptions(num_heads=1, num_kv_heads=1, head_dim=128, scale=0.1)
+    out = ops.attention(paddle.ones([1, 384]), cache, ops.plan_attention(layout, shape), options)
+    assert out.numpy() == pytest.approx(1, abs=1e-4)
+    assert [one.calls for one in kernels_of_ops(ops).usage() if "block_" in one.name] == [1]
 
 
 def test_a_flash_kernel_that_ignores_its_scale_is_caught(monkeypatch):

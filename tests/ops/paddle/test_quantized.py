@@ -1,6 +1,7 @@
 """Quantized weights on Paddle: `weight_only_linear`'s layout, its use, and the packed path."""
 
 import dataclasses
+import re
 
 import numpy as np
 import paddle
@@ -11,6 +12,7 @@ from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.quantized import rounded_model
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from fd_backends.contract import (
+    ConfigError,
     QuantizedFormat,
     QuantizedRows,
     QuantizedSource,
@@ -210,3 +212,29 @@ def test_metax_keeps_graphs_for_int4_only_if_a_trial_captures_it(
         assert work.error_of(llm, model) < 2e-4
         assert bool(llm.engine.runner.graph_replays) == (on_its_stream or mode == "wint8")
     assert caplog.text.count("cannot be captured") == (not on_its_stream)
+
+
+@pytest.mark.parametrize(
+    ("backend", "name"),
+    [("xpu", "gptq-asym-desc-act"), ("xpu", "ct-int4-moe"), ("metax", "ct-fp8")],
+)
+def test_convert_gives_the_kernel_every_product_and_says_what_that_costs(
+    llm_on, caplog, backend, name
+):
+    ops, model = emulated(backend), Model(name, CHECKPOINTS / name)
+    llm = llm_on(ops, model, max_model_len=32, quantization="convert")
+    assert 1e-4 < error_of(llm, name) < 0.1  # Rounded again, but only to 8 bits.
+    [usage] = [one for one in kernels_of(ops).usage_so_far() if one.name.endswith("int8")]
+    assert usage.calls > 0 == usage.fallbacks and "stay packed" not in caplog.text
+    [change] = re.findall(r"to int8. They take .* MiB in place of .* by (.*)% ", caplog.text)
+    assert 0.1 < float(change) < 1
+
+
+def test_convert_keeps_what_the_kernel_takes_and_refuses_float_weights(llm_on, model, caplog):
+    awq = Model("awq", CHECKPOINTS / "awq")
+    llm = llm_on(PaddleOps("cpu", "float32"), awq, max_model_len=32, quantization="convert")
+    assert error_of(llm, "awq") < 5e-5 and "changes no weight" in caplog.text
+    format = QuantizedFormat(codes="int4", group_size=128, has_zeros=True)
+    assert emulated("metax").nearest_format(random_quantized("linear", (64, 256), format)) is None
+    with pytest.raises(ConfigError, match="is for a quantized checkpoint"):
+        llm_on(emulated("xpu"), model, quantization="convert")

@@ -7,7 +7,7 @@ from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.kit.scripts import plans
 from conformance_tests.kit.scripts.script import Blocks, Seq
 from fd_backends.contract import ModelSpec, RunnerOptions, SamplingPlan, StepBatch
-from fd_backends.ops.paddle.emulation import calls as emulated_calls
+from fd_backends.ops.paddle.emulation import attention
 from fd_backends.runner import OpsRunner
 from tests.levels import CI, FULL_PADDLE
 from tests.ops.paddle.pretended_chips import make_ops
@@ -26,7 +26,7 @@ def size(value):
 def moved(call):
     """The bytes that an operator reads and writes. One that indexes touches only those rows."""
     name, args = call.name, call.args
-    if name == "index_select":
+    if name in ("index_select", "gather"):
         return 2 * size(call.result) + size(args[1])
     if name in ("scatter_", "index_put_", "__setitem__"):
         return 2 * size(args[2]) + size(args[1])
@@ -48,7 +48,8 @@ def start(monkeypatch, tmp_path):
         widen_missing_kernels(monkeypatch)
         options = RunnerOptions(dtype="bfloat16")
         runner = OpsRunner(make_ops(backend, options), options)
-        monkeypatch.setattr(emulated_calls, "_attend", lambda queries, *_: queries)
+        for name in ("as_flash", "as_block_attention"):
+            monkeypatch.setattr(attention, name, lambda queries, *_: queries)
         config = RECIPES[recipe].with_heads(32, KV_HEADS, DIM).config | {
             "num_hidden_layers": layers
         }

@@ -14,45 +14,18 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import Tensor
-from fd_backends.ops.paddle.emulation import weight_only
+from fd_backends.ops.paddle.emulation import attention, weight_only
 from fd_backends.ops.paddle.emulation.tensors import like, require, to_host
 from fd_backends.ops.paddle.fused.calls import ChipCalls
 from fd_backends.ops.paddle.fused.weight_only.kernel import WeightOnlyKernel
 
 _SHARED_MEMORY: Final = 99 << 10  # The least that a supported NVIDIA card gives one thread block.
-_SCORES_AT_ONCE: Final = 1 << 22
+_WITHOUT_ASKING: Final = 48 << 10  # The shared memory that a launch gets unless it asks for more.
 
 
 def _integers(tensor: Tensor, name: str) -> NDArray[Any]:
     require(tensor.dtype == paddle.int32, f"{name} is int32")
     return to_host(tensor)
-
-
-def _attend(
-    queries: NDArray[Any], keys: NDArray[Any], values: NDArray[Any], scale: float, offset: int
-) -> NDArray[Any]:
-    """One sequence, as [rows, heads, dim]. Query q sees the keys up to q + offset."""
-    (count, heads, dim), kv_heads = queries.shape, keys.shape[1]
-    wide: Any = np.float64 if queries.dtype == np.float64 else np.float32
-    grouped = queries.astype(wide).reshape(count, kv_heads, -1, dim).transpose(1, 2, 0, 3)
-    keys, values = (part.astype(wide, copy=False).swapaxes(0, 1) for part in (keys, values))
-    out, run = np.empty_like(grouped), max(1, _SCORES_AT_ONCE // (heads * keys.shape[1]))
-    for start in range(0, count, run):
-        rows = grouped[:, :, start : start + run]
-        seen = min(keys.shape[1], start + run + offset)
-        by_all = min(max(0, start + offset), seen)  # Every row sees so many keys.
-        hidden = ~np.tri(rows.shape[2], seen - by_all, start + offset - by_all, bool)
-        with np.errstate(invalid="ignore"):
-            # The heads of a group count as more rows, which makes one large product.
-            scores = rows.reshape(kv_heads, -1, dim) @ keys[:, :seen].swapaxes(1, 2)
-            scores *= wide(scale)
-            by_head = scores.reshape(*rows.shape[:3], seen)
-            np.copyto(by_head[..., by_all:], -np.inf, where=hidden)
-            scores -= scores.max(2, keepdims=True)
-            weights = np.exp(scores, out=scores)
-            sums = weights @ values[:, :seen] / weights.sum(2, keepdims=True)
-            out[:, :, start : start + run] = sums.reshape(rows.shape)
-    return out.transpose(2, 0, 1, 3).reshape(queries.shape)
 
 
 def _blocks(cache: NDArray[Any], table: NDArray[Any], length: int, block_size: int) -> NDArray[Any]:
@@ -94,6 +67,11 @@ class EmulatedCalls(ChipCalls):
         causal: bool,
         training: bool,
     ) -> Any:
+        """Follow Paddle's `flash_attn_kernel.cu` in `phi/kernels/gpu`, and its `.cc` in `xpu`.
+
+        MetaX's is `flash_attn_kernel.cu` in PaddleCustomDevice. Its library and XPU's are closed,
+        and are taken to round as FlashAttention 2 does.
+        """
         (_, heads, dim), (_, kv_heads, _) = query.shape, key.shape
         starts, key_starts = (
             _integers(cu_seqlens_q, "a length"),
@@ -118,11 +96,14 @@ class EmulatedCalls(ChipCalls):
         ):
             before = (stop - start - (end - first)) * self.aligns_at_end if causal else stop
             out.append(
-                _attend(queries[first:end], keys[start:stop], values[start:stop], scale, before)
+                attention.as_flash(
+                    queries[first:end], keys[start:stop], values[start:stop], scale, before
+                )
             )
         return like(query, np.concatenate(out)), None
 
     def flash_attn_kvcache(self, *args: Any) -> Any:
+        """Follow the custom op of this name in PaddleCustomDevice's `backends/metax_gpu`."""
         query, key_cache, value_cache, key, value, lengths, cos, sin, batch, tables = args[:10]
         _causal, _interleaved, splits, dropout, return_softmax = args[10:]
         (rows, count, heads, dim), (_, block_size, kv_heads, _) = query.shape, key_cache.shape
@@ -146,7 +127,7 @@ class EmulatedCalls(ChipCalls):
                 _blocks(cache, table, length, block_size).reshape(-1, kv_heads, dim)[:length]
                 for cache in caches
             )
-            out.append(_attend(one, keys, values, dim**-0.5, length))
+            out.append(attention.as_flash(one, keys, values, dim**-0.5, length))
         return like(query, np.stack(out)), None
 
     def block_multihead_attention(
@@ -168,7 +149,7 @@ class EmulatedCalls(ChipCalls):
         max_seq_len: int,
         block_size: int,
     ) -> Any:
-        """Emulate NVIDIA's paged attention.
+        """Follow Paddle's `phi/kernels/fusion/gpu/block_attn.h`, NVIDIA's paged attention.
 
         It writes each row's key and value itself, and skips a row that has no earlier key.
         """
@@ -182,7 +163,11 @@ class EmulatedCalls(ChipCalls):
         max_prefilled, longest = (_integers(x, "a maximum length").item() for x in maxima)
         require(not max_prefilled and not seq_lens_encoder.numpy().any(), "its prefill is not used")
         require(longest > 0 and longest >= positions.max(), "max_dec_len_this_time is a bound")
-        require(4 * (longest + tables.shape[1] + 8) <= _SHARED_MEMORY, "scores fit shared memory")
+        dynamic = 16 * (-(-(longest + 1) // 4) + -(-tables.shape[1] // 4))
+        room = _SHARED_MEMORY if dynamic > _WITHOUT_ASKING else _WITHOUT_ASKING
+        require(
+            dynamic + 64 + 2 * dim <= room, "the scores and the static arrays fit shared memory"
+        )
         require(
             dim in (32, 64, 128) and size == block_size in (32, 64, 128), "head and block sizes"
         )
@@ -208,10 +193,15 @@ class EmulatedCalls(ChipCalls):
                 cache[block, :, offset] = new
                 blocks = _blocks(cache, tables[row], length, size).swapaxes(1, 2)
                 cached.append(blocks.reshape(-1, kv_heads, dim)[:length])
-            out[row] = _attend(query[None], cached[0], cached[1], dim**-0.5, length)[0]
+            out[row] = attention.as_block_attention(query, cached[0], cached[1])
         return like(qkv, out.reshape(rows, -1)), qkv, key_cache, value_cache
 
     def batched_gemm(self, lhs: Tensor, rhs: Tensor, batch_sizes: Any, trans_rhs: bool) -> Tensor:
+        """Follow `batched_gemm_xpu_utils.h` in Paddle's `phi/kernels/legacy/xpu`, and its GPU twin.
+
+        Both call a library's product for each group, which sums in float32.
+        """
+        require(lhs.dtype == rhs.dtype != paddle.float16, "both are bfloat16, or both float32")
         rows, matrices = to_host(lhs).astype(np.float32), to_host(rhs)
         require(isinstance(batch_sizes, list), "the groups' sizes are a list on the host")
         require(len(batch_sizes) == len(matrices), "each matrix has a group")

@@ -13,6 +13,7 @@ from fd_backends.contract import (
     BatchLayout,
     CacheShape,
     Graphs,
+    QuantizedFormat,
     QuantizedSource,
     RopeOptions,
     Tensor,
@@ -92,6 +93,7 @@ class FlashPaddleOps(FusedPaddleOps):
     def _flash_attention(self) -> FlashAttention:
         return FlashAttention(
             calls=self.calls,
+            gather=self.gather,
             heads_first=self.heads_first,
             ignores_scale=self.flash_ignores_scale,
             lengths_on_host=self.flash_lengths_on_host,
@@ -253,6 +255,10 @@ class FlashPaddleOps(FusedPaddleOps):
     def load_quantized(self, source: QuantizedSource) -> Weight:
         self._device.make_current()
         return self._chip_weights.load(source)
+
+    def nearest_format(self, source: QuantizedSource) -> QuantizedFormat | None:
+        self._device.make_current()
+        return self._chip_weights.nearest_format(source)
 
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._chip_weights.embed(ids, weight)

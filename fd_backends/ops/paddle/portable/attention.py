@@ -45,6 +45,9 @@ class CacheOps(SizesBlocks, Protocol):
     def upload(self, arrays: Sequence[Ints]) -> list[Tensor]:
         """Copy arrays to the device."""
 
+    def gather(self, x: Tensor, indices: Tensor, axis: int = 0) -> Tensor:
+        """Select along one axis."""
+
     def write_slots(self, cache: Tensor, slots: Tensor, rows: Tensor) -> None:
         """Do `cache[slots] = rows`, in place."""
 
@@ -84,11 +87,11 @@ class JoinedAttention:
         self._ops.write_slots(cache, plan.written_slots, fresh)
         attended, max_scores = [], self._ops.gather_bytes // 4
         for group in plan.groups:
-            keys, values = paddle.split(paddle.index_select(cache, group.slots), 2, axis=1)
-            own = paddle.index_select(queries, group.rows)
+            keys, values = paddle.split(self._ops.gather(cache, group.slots), 2, axis=1)
+            own = self._ops.gather(queries, group.rows)
             attended.append(attend_densely(own, keys, values, group, options, max_scores))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
-        return paddle.index_select(joined, plan.places)
+        return self._ops.gather(joined, plan.places)
 
 
 def attend_densely(

@@ -86,7 +86,7 @@ class CodeReaders:
     def _candidates(self, format: QuantizedFormat, int32_words: bool) -> Iterator[CodeReader]:
         dtype, gather, values = self._dtype, self._gather, _values_of_bytes(format)
         # With values up to 1, a group's unscaled product does not overflow float16.
-        unit = float(2 ** np.ceil(np.log2(np.abs(values).max())))
+        unit = float(2 ** np.ceil(np.log2(np.abs(values).max()))) if dtype == "float16" else 1
 
         def lookup(table: Floats) -> Callable[[Tensor], Tensor]:
             on_device = paddle.to_tensor(table / np.float32(unit), place=self._place).astype(dtype)

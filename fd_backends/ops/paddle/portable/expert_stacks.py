@@ -42,8 +42,11 @@ class Stack(ABC):
         """Multiply each tile by the expert of its index: [E, T, in] -> [E, T, out]."""
         return paddle.stack([self.one(x, at) for at, x in enumerate(paddle.unbind(tiles))])
 
-    def grouped(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
-        """Multiply consecutive rows by each expert in turn. An expert without rows is not read."""
+    def grouped(self, x: Tensor, sizes: Sequence[int], experts: Tensor) -> Tensor:
+        """Multiply consecutive rows by each expert in turn. An expert without rows is not read.
+
+        `sizes` has each expert's number of rows, and `experts` each row's expert.
+        """
         in_use = [expert for expert, size in enumerate(sizes) if size]
         parts = paddle.split(x, [sizes[expert] for expert in in_use])
         return paddle.concat([*map(self.one, parts, in_use)])
@@ -77,7 +80,7 @@ class FloatStack(Stack):
     def each(self, tiles: Tensor) -> Tensor:
         return paddle.matmul(tiles, self._weight.values, transpose_y=True)
 
-    def grouped(self, x: Tensor, sizes: Sequence[int]) -> Tensor:
+    def grouped(self, x: Tensor, sizes: Sequence[int], experts: Tensor) -> Tensor:
         if self._gemm is None:
-            return super().grouped(x, sizes)
+            return super().grouped(x, sizes, experts)
         return self._gemm(x, self._weight.values, [*sizes], trans_rhs=True)

@@ -158,14 +158,14 @@ class _Sorted:
         self._step, self._sizes = step, np.bincount(ids, minlength=step.num_experts).tolist()
 
     def gate_up(self, x: Tensor, stack: Stack) -> Tensor:
-        return stack.grouped(self._step.gather(x, self._sources), self._sizes)
+        return stack.grouped(self._step.gather(x, self._sources), self._sizes, self._experts)
 
     def experts(self) -> Tensor:
         return self._experts
 
     def down(self, inner: Tensor, stack: Stack) -> Tensor:
-        results = self._step.gather(stack.grouped(inner, self._sizes), self._places)
-        return _weighted_sum(results, self._step.weights)
+        results = stack.grouped(inner, self._sizes, self._experts)
+        return _weighted_sum(self._step.gather(results, self._places), self._step.weights)
 
 
 class Experts:

@@ -23,6 +23,7 @@ from fd_backends.ops.paddle.fused.attention.step_parts import (
 )
 from fd_backends.ops.paddle.fused.calls import ChipCalls
 from fd_backends.ops.paddle.host_tensors import paddle_host_tensor
+from fd_backends.ops.paddle.portable.expert_stacks import Gather
 
 # Flash attention takes only 16-bit types or, on some devices, rounds float32.
 FLASH_LIMITS: Final = Limits(
@@ -41,6 +42,7 @@ class FlashAttention:
     """Calls one chip's `flash_attn_unpadded`. `FlashPaddleOps` says what the three flags mean."""
 
     calls: ChipCalls
+    gather: Gather
     heads_first: bool
     ignores_scale: bool
     lengths_on_host: bool
@@ -72,7 +74,7 @@ class FlashAttention:
             first, end = int(starts[call.sequences.start]), int(starts[call.sequences.stop])
             out, _ = self.calls.flash_attn_unpadded(
                 queries if len(calls) == 1 else queries[first:end],
-                *cache.gather_rows(rows, options),
+                *cache.gather_rows(rows, options, self.gather),
                 *lengths[2 * number : 2 * number + 2],
                 max_rows,
                 min(window or longest, call.gathered),

@@ -21,6 +21,7 @@ from fd_backends.ops.paddle.fused.attention.step_parts import (
     layout_of,
 )
 from fd_backends.ops.paddle.portable.attention import CacheOps, attend_densely, groups_of
+from fd_backends.ops.paddle.portable.expert_stacks import Gather
 
 
 class Heads(NamedTuple):
@@ -47,9 +48,11 @@ class SplitCache(NamedTuple):
         """Return the keys and the values as views of four dimensions, for a paged kernel."""
         return [self.keys.reshape(self.paged_shape), self.values.reshape(self.paged_shape)]
 
-    def gather_rows(self, rows: Tensor, options: AttentionOptions) -> list[Tensor]:
+    def gather_rows(
+        self, rows: Tensor, options: AttentionOptions, gather: Gather = paddle.index_select
+    ) -> list[Tensor]:
         """Return the keys and the values in some `cache_rows`, each [slots, kv_heads, head_dim]."""
-        gathered = [paddle.index_select(stored, rows) for stored in (self.keys, self.values)]
+        gathered = [gather(stored, rows) for stored in (self.keys, self.values)]
         if self.keys.ndim == 2:  # Heads first: a row holds one head of a slot.
             return [x.reshape([-1, options.num_kv_heads, options.head_dim]) for x in gathered]
         return gathered
@@ -141,7 +144,7 @@ class SplitAttention:
         ]
         if not plan.rows:
             return attended[0]
-        return paddle.index_select(paddle.concat(attended), plan.places)
+        return self._ops.gather(paddle.concat(attended), plan.places)
 
     def _attend_part(
         self,
@@ -155,7 +158,7 @@ class SplitAttention:
         """`rows` is None where the part is the whole step."""
 
         def own(x: Tensor) -> Tensor:
-            return x if rows is None else paddle.index_select(x, rows)
+            return x if rows is None else self._ops.gather(x, rows)
 
         if kind == "decode":
             return self._ops.attend_decode(Heads(*map(own, heads)), cache, part, options)
@@ -170,8 +173,8 @@ class SplitAttention:
         max_slots = slots_per_gather(self._ops, part.facts.shape, max_bytes)
         places, *tensors = part.uploaded(dense_arrays, max_slots, self._heads_first)
         for group in groups_of(tensors):
-            keys, values = cache.gather_rows(group.slots, options)
-            own = paddle.index_select(queries, group.rows)
+            keys, values = cache.gather_rows(group.slots, options, self._ops.gather)
+            own = self._ops.gather(queries, group.rows)
             attended.append(attend_densely(own, keys, values, group, options, max_bytes // 4))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
-        return paddle.index_select(joined, places)
+        return self._ops.gather(joined, places)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import paddle
 
@@ -130,6 +130,15 @@ class KernelStack(Stack):
         columns = None if own.columns is None else own.columns.flatten()
         x = placed(x, self._width, columns, self._products.gather)
         return _unpadded(self._product(x, own), own)
+
+    def grouped(self, x: Tensor, sizes: Sequence[int], experts: Tensor) -> Tensor:
+        weight, products = self._weight, self._products
+        if weight.signs is None or weight.offsets is not None:
+            return super().grouped(x, sizes, experts)
+        # The signs then take two operators in all, and not one for each expert.
+        unsigned = KernelStack(weight._replace(signs=None), products, self._product)
+        signs = products.gather(weight.signs.reshape([self.count, -1]), experts)
+        return unsigned.grouped(x, sizes, experts) * _unpadded(signs, weight)
 
     def joined(self, x: Tensor) -> Tensor:
         weight = self._weight

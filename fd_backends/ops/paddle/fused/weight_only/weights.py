@@ -7,7 +7,14 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Final
 
-from fd_backends.contract import Ops, QuantizedSource, Tensor, Weight
+from fd_backends.contract import (
+    QUANTIZATION_BLOCK,
+    Ops,
+    QuantizedFormat,
+    QuantizedSource,
+    Tensor,
+    Weight,
+)
 from fd_backends.kernels import kernels_of, self_tests
 from fd_backends.ops.paddle.fused.calls import ChipCalls
 from fd_backends.ops.paddle.fused.capture_probe import why_product_is_not_captured
@@ -22,6 +29,9 @@ logger = logging.getLogger(__name__)
 
 KERNEL_NAMES: Final = {codes: f"weight_only_linear for {codes}" for codes in ("int8", "int4")}
 """Each kind of code has a declared kernel of its own, so that it is given up alone."""
+_REMEDY: Final = (
+    ". The kernel takes them with quantization='convert', or for a float checkpoint with 'wint8'"
+)
 
 
 class ChipWeights:
@@ -63,6 +73,15 @@ class ChipWeights:
         """Return `Ops.quantization_group_sizes`."""
         return RoundingGroupSizes(Ops.quantization_group_sizes, self.rounding_mode)
 
+    def nearest_format(self, source: QuantizedSource) -> QuantizedFormat | None:
+        """Do the work of `Ops.nearest_format`. Only 8 bits lose little of any other format."""
+        if source.role == "embedding" or self.mode_for(source):
+            return None
+        if not (mode := self.rounding_mode("int8")):
+            return None
+        whole_row = source.shape[-1] + -source.shape[-1] % QUANTIZATION_BLOCK
+        return QuantizedFormat(codes="int8", group_size=mode.group_size or whole_row)
+
     def load(self, source: QuantizedSource) -> Weight:
         """Put a weight on the current device."""
         is_the_models = bool(source.name)  # A self-test's weights have no name.
@@ -74,10 +93,11 @@ class ChipWeights:
             self._has_warned = True
             logger.warning(
                 "weight_only_linear cannot take weights such as %s (%s in groups of %d) here. They "
-                "stay packed, and each step dequantizes them, which is slow",
+                "stay packed, and each step dequantizes them, which is slow%s",
                 source.name,
                 source.format.codes,
                 source.format.group_size,
+                _REMEDY if kernels_of(self._ops).may_use(KERNEL_NAMES["int8"]) else "",
             )
         return self._packed.load(source)
 
