@@ -14,6 +14,7 @@ from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import GuidedDecodingParams, SamplingParams
 from tests.conformance.test_conformance_runs import assert_passed
+from tests.conftest import downloaded
 from tests.levels import CI, FULL_PADDLE
 
 pytestmark = CI
@@ -234,3 +235,31 @@ print(json.dumps([text, before, touched]))
 def test_neither_cuda_nor_a_triton_driver_is_initialised(model, backend, order):
     """The last item shows that the traps work."""
     assert python(ISOLATED, model.folder, backend, order) == ["yes", [], ["Triton", "CUDA"]]
+
+
+GRANITE = """
+import json, sys
+from fd_backends import LLM, GuidedDecodingParams, SamplingParams
+from fd_backends.kernels import kernels_of
+with LLM(sys.argv[1], backend=sys.argv[2], emulate=True, quantization="wint8", num_blocks=4,
+         max_model_len=64, max_num_seqs=1, max_num_batched_tokens=64) as llm:
+    guided = GuidedDecodingParams(json=sys.argv[3], disable_any_whitespace=True)
+    params = SamplingParams(max_tokens=16, temperature=0, guided_decoding=guided)
+    [result] = llm.generate("The capital of France, as JSON: ", params)
+    runner = llm.engine.runner
+    [usage] = [one for one in kernels_of(runner.ops).usage_so_far() if one.name.endswith("int8")]
+    handles = runner._weights.handles
+    kinds = {type(handle).__name__ for name, handle in handles.items() if ".experts_" in name}
+print(json.dumps([result.outputs[0].text, [*kinds], usage.calls, usage.fallbacks]))
+"""
+
+
+@FULL_PADDLE
+@pytest.mark.xdist_group("granite")
+@pytest.mark.parametrize("backend", ATTENTION_KERNELS)
+def test_a_real_model_with_experts_answers_under_a_schema_in_wint8(backend):
+    """Every product, those of the experts included, goes to the chip's int8 kernel."""
+    folder = downloaded("ibm-granite/granite-3.1-1b-a400m-instruct")
+    text, kinds, calls, fallbacks = python(GRANITE, folder, backend, json.dumps(SCHEMA))
+    assert json.loads(text) == {"city": "Paris"}
+    assert kinds == ["KernelWeight"] and calls > 24 * 4 and fallbacks == 0
