@@ -9,7 +9,7 @@
 namespace fd::FD_VARIANT {
 
 inline void convolve(const Convolution& c, const StateRows& sequence, Range columns) {
-  const int kept = c.taps - 1, size = columns.size(), first = sequence.rows.begin;
+  const int taps = c.taps, kept = taps - 1, width = c.width, size = columns.size(), first = sequence.rows.begin;
   const auto in_slot = [&](size_t slot, int row) {
     return c.states + (slot * kept + row) * c.width + columns.begin;
   };
@@ -26,19 +26,22 @@ inline void convolve(const Convolution& c, const StateRows& sequence, Range colu
                        : c.x + size_t(row) * c.width + columns.begin;
   };
 
+  std::vector<const float*> window(taps);
+  const float* weight = c.weight + columns.begin;
   for (int row = first; row < sequence.rows.end; ++row) {
     float* out = c.out + size_t(row) * c.width + columns.begin;
-    for (int tap = 0; tap < c.taps; ++tap) {
-      const float *x = input(row - kept + tap), *weight = c.weight + tap * c.width + columns.begin;
-      for (int i = 0; i < size; i += kLanes) {
-        const int left = size - i;
-        const Vec sum = mul_add(load_up_to(x + i, left), load_up_to(weight + i, left),
-                                tap ? load_up_to(out + i, left) : Vec{});
-        store_up_to(out + i, tap == kept ? sum * sigmoid(sum) : sum, left);
-      }
+    for (int tap = 0; tap < taps; ++tap) window[tap] = input(row - kept + tap);
+    const float* next = input(std::min(row + 1, sequence.rows.end - 1));
+    for (int i = 0; i < size; i += kLanes) {
+      __builtin_prefetch(next + i);
+      Vec sum{};
+      for (int tap = 0; tap < taps; ++tap)
+        sum = mul_add(load_up_to(window[tap] + i, size - i),
+                      load_up_to(weight + tap * width + i, size - i), sum);
+      store_up_to(out + i, sum * sigmoid(sum), size - i);
     }
     if (const int slot = sequence.write[row]; slot >= 0)
-      for (int i = 0; i < kept; ++i) std::copy_n(input(row - kept + 1 + i), size, in_slot(slot, i));
+      for (int i = 0; i < kept; ++i) std::copy_n(window[i + 1], size, in_slot(slot, i));
   }
 }
 
@@ -94,7 +97,8 @@ void advance_strip(const DeltaRule& r, const StateRows& sequence, int head, int 
   for (int i = 0; i < dim; ++i) {
     const Vec key = splat(keys[sequence.rows.begin * stride + i]);
     FD_UNROLL
-    for (int v = 0; v < kStripVectors; ++v) add_product(recalled[v], key, get(from + i * width, v));
+    for (int v = 0; v < kStripVectors; ++v)
+      recalled[v] = mul_add(key, get(from + i * width, v), recalled[v]);
   }
 
   for (size_t row = sequence.rows.begin, last = sequence.rows.end - 1; row <= last; ++row) {
@@ -125,8 +129,8 @@ void advance_strip(const DeltaRule& r, const StateRows& sequence, int head, int 
       for (int v = 0; v < kStripVectors; ++v) {
         const Vec state = mul_add(k, update[v], decay * get(from + i * width, v));
         store_up_to(to + i * width + v * kLanes, state, width - v * kLanes);
-        add_product(result[v], q, state);
-        add_product(recalled[v], next_k, state);
+        result[v] = mul_add(q, state, result[v]);
+        recalled[v] = mul_add(next_k, state, recalled[v]);
       }
     }
     float* out = r.out + (row * r.value_heads + head) * r.value_dim + column;
