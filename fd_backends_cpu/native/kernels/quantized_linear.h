@@ -15,10 +15,20 @@ FD_INLINE void for_each_tile(Range rows, int tiles, Body&& body) {
     body(row, count = ceil_div(rows.end - row, tiles));
 }
 
+// With AVX-512's dot product, a row's arithmetic is so short that fewer runs, fetched further
+// ahead, read faster. That was measured on Zen 5.
+#if defined(FD_DOT) && defined(FD_AVX512)
+template <class P>
+constexpr bool kFetchesFar = P::kRounds;
+#else
+template <class P>
+constexpr bool kFetchesFar = false;
+#endif
+
 // For few rows, as `stream_panels` in linear.h.
 template <class P, int Rows, int Runs>
 void stream_codes(const Matrix& m, const Block<P>* x, float* out, Range panels) {
-  constexpr int kAhead = 1024;
+  constexpr int kAhead = kFetchesFar<P> && Rows == 1 ? 4096 : 1024;
   const auto ahead = [&](int p) {
     return Prefetch{m.data + p * m.panel_bytes + kAhead, kWordBytes};
   };
@@ -93,7 +103,7 @@ void multiply_codes(const Matrix& m, const float* x, float* out, int rows, Range
     }
   const int tiles = ceil_div(rows, kQuantizedRows);
   for_each_tile({0, rows}, tiles, prepare);
-  if (rows == 1) return stream_codes<P, 1, 4>(m, blocks, out, panels);
+  if (rows == 1) return stream_codes<P, 1, kFetchesFar<P> ? 2 : 4>(m, blocks, out, panels);
   if (rows == 2) return stream_codes<P, 2, 2>(m, blocks, out, panels);
   reuse_codes<P>(m, blocks, out, rows, tiles, panels);
 }

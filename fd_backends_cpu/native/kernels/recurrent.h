@@ -9,7 +9,8 @@
 namespace fd::FD_VARIANT {
 
 inline void convolve(const Convolution& c, const StateRows& sequence, Range columns) {
-  const int taps = c.taps, kept = taps - 1, width = c.width, size = columns.size(), first = sequence.rows.begin;
+  const int taps = c.taps, kept = taps - 1, width = c.width, size = columns.size(),
+            first = sequence.rows.begin;
   const auto in_slot = [&](size_t slot, int row) {
     return c.states + (slot * kept + row) * c.width + columns.begin;
   };
