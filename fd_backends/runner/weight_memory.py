@@ -35,7 +35,8 @@ def working_bytes(ops: Ops, decoder: Decoder, spec: ModelSpec) -> int:
     """Estimate the largest step's memory: a few float32 copies of its widest tensors and logits.
 
     A row that goes to K experts counts K times, and the portable ops also gather up to two copies
-    of one projection of a layer's experts, and four of each sequence's state in one layer.
+    of one projection of a layer's experts. With recurrent layers, they make four copies of each
+    sequence's state in one layer, and keep two spare slots.
     """
     weights = [weight for weight in decoder.weights() if weight.name.startswith("layers.")]
     hidden, top_k = decoder.embedding.hidden_size, getattr(decoder.expert_layers, "top_k", 1)
@@ -48,13 +49,16 @@ def working_bytes(ops: Ops, decoder: Decoder, spec: ModelSpec) -> int:
 
     experts = (weight.tensors for weight in weights if weight.role == "experts")
     gathered = 2 * max((sum(math.prod(one.shape) for one in all_) for all_ in experts), default=0)
-    gathered += spec.max_num_seqs * max(slot_bytes([one]) for one in decoder.state_specs(1))
+    states = decoder.state_specs(1)
+    copied = 4 * spec.max_num_seqs * max(slot_bytes([one]) for one in states)
+    state_bytes = copied + 2 * slot_bytes(states) if ops.weight_value_bytes else 0
     logit_bytes = max(
         4 * spec.max_sampled_rows * decoder.embedding.vocab_size, ops.logits_slice_bytes
     )
     return (
         4 * spec.max_num_batched_tokens * (max(map(row_floats, weights)) + 8 * hidden)
         + gathered * (ops.weight_value_bytes or 0)
+        + state_bytes
         + 8 * logit_bytes
     )
 

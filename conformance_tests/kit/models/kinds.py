@@ -77,6 +77,7 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURREN
     "gptq": Kind(_TIED, stored="gptq"),
     "int8": Kind(_TIED, stored="int8"),
     "fp8": Kind(_TIED, stored="fp8"),
+    "fp8-qwen3-next": Kind(("qwen3-next",), stored="fp8"),
     "wint4-experts": Kind(_SPARSE, mode="wint4"),
     "w8a8-experts": Kind(_SPARSE, mode="w8a8"),
     "gptq-experts": Kind(_SPARSE, stored="gptq"),
