@@ -308,8 +308,8 @@ _GATED_EXPERTS: Final[dict[str, Any]] = {
     "num_experts_per_tok": 2,
 }  # fmt: skip
 _MROPE: Final = {
-    "rope_type": "default", "rope_theta": 700.0, "partial_rotary_factor": 0.25,
-    "mrope_section": [2, 1, 1], "mrope_interleaved": True,
+    "rope_type": "default", "rope_theta": 700.0, "partial_rotary_factor": 0.75,
+    "mrope_section": [4, 4, 4], "mrope_interleaved": True,
 }  # fmt: skip
 RECURRENT_RECIPES: Final = {
     recipe.name: recipe
