@@ -53,6 +53,11 @@ class _Router(NamedTuple):
     bias: Tensor | None
 
 
+def _native_shape(shape: CacheShape) -> Any:
+    sizes = shape.block_size, shape.num_kv_heads, shape.head_dim
+    return native.CacheShape(*sizes, shape.latent_dim or 0)
+
+
 class CpuOps(Ops):
     """Implements the ops with the native SIMD kernels of the `cpu` backend.
 
@@ -95,15 +100,16 @@ class CpuOps(Ops):
             row += len(chunk)
         return matrices
 
+    @honours("latent_dim")
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        return int(
-            self._device.cache_block_bytes(shape.block_size, shape.num_kv_heads, shape.head_dim)
-        )
+        return int(self._device.cache_block_bytes(_native_shape(shape)))
 
+    @honours("latent_dim")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
-        return self._device.new_cache(
-            num_blocks, shape.block_size, shape.num_kv_heads, shape.head_dim
-        )
+        return self._device.new_cache(_native_shape(shape), num_blocks)
+
+    def view_cache(self, cache: LayerCache, shape: CacheShape, num_blocks: int) -> LayerCache:
+        return self._device.view_cache(cache, _native_shape(shape), num_blocks)
 
     def free_memory(self) -> FreeMemory:
         return free_host_memory()
@@ -154,17 +160,17 @@ class CpuOps(Ops):
             *norm,
         )
 
+    @honours("latent_dim")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         return self._device.plan_attention(
             layout.slot_mapping,
             layout.query_starts,
             layout.seq_lens,
             layout.block_tables,
-            shape.block_size,
-            shape.num_kv_heads,
+            _native_shape(shape),
         )
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def attention(
         self, qkv: Tensor, cache: LayerCache, plan: Any, options: AttentionOptions
     ) -> Tensor:

@@ -89,6 +89,8 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
     results["rope"] = ops.rope(noise(3, 80), noise(3, 20), options)
     cache_shape = CacheShape(block_size=12, num_kv_heads=1, head_dim=20)
     cache = ops.allocate_cache(cache_shape, 25)
+    latent_shape = dataclasses.replace(cache_shape, latent_dim=37)
+    latent_cache = ops.allocate_cache(latent_shape, 25)
     for first, end in ((0, 280), (280, 281)):
         positions = np.arange(first, end, dtype=np.int32)
         layout = BatchLayout(
@@ -104,6 +106,12 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
             results[f"{name} from position {first}"] = ops.attention(
                 noise(end - first, 80), cache, ops.plan_attention(layout, cache_shape), kind
             )
+        results[f"latent attention from position {first}"] = ops.attention(
+            noise(end - first, 3 * 57),
+            latent_cache,
+            ops.plan_attention(layout, latent_shape),
+            dataclasses.replace(varied, latent_dim=37),
+        )
     results |= _exercise_sampling(ops, noise(2, 700), random)
     results["multiply"] = ops.multiply(noise(3, 37), noise(3, 37))
     for function in native.Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -19,6 +20,7 @@ from fd_backends.contract import (
     Ints,
     StagedStep,
 )
+from fd_backends.ops import slot_shape
 from fd_backends_gpu.attention_plan import may_split, plan_jobs, spare_jobs
 from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import attention as kernels
@@ -42,6 +44,15 @@ class Plan:
     """Whether any row is cut into parts. If none is, `merge_parts` is not launched."""
 
 
+class _Inputs(NamedTuple):
+    """The tensors of one layer, in the order of the kernel's arguments."""
+
+    queries: Tensor
+    qkv: Tensor | None
+    sinks: Tensor | None
+    cache: Tensor
+
+
 class _Launch(NamedTuple):
     """One launch of a kernel, which can be run or only compiled."""
 
@@ -51,13 +62,20 @@ class _Launch(NamedTuple):
     constants: dict[str, Any]
 
 
+def cache_size(shape: CacheShape, num_blocks: int) -> tuple[int, ...]:
+    """Return the shape of one layer's cache, as the kernels read it."""
+    heads, width = slot_shape(shape)
+    return num_blocks, heads, shape.block_size, width
+
+
 class Attention:
     """Plans each step's paged attention, and launches its Triton kernels."""
 
     def __init__(self, device: TritonDevice, tiles: Tiles) -> None:
         self.device = device
         self.tiles = tiles
-        self._layers: set[tuple[AttentionOptions, int]] = set()  # Each with its block size.
+        self._layers: set[tuple[AttentionOptions, int]] = set()
+        """Each kind of layer that has run, with its block size. It holds no weight."""
 
     def upload(
         self,
@@ -70,7 +88,7 @@ class Attention:
 
         In a decode step, the batch size fixes the place of everything up to the block tables.
         """
-        jobs = plan_jobs(layout, self.tiles, shape.num_kv_heads, shape.head_dim)
+        jobs = plan_jobs(layout, self.tiles, shape.num_kv_heads, slot_shape(shape)[1])
         planned = jobs.decode, jobs.merges, jobs.prefill
         positions, slots, decode, merges, prefill, tables, *tensors = self.device.upload(
             [layout.positions, layout.slot_mapping, *planned, layout.block_tables, *arrays], into
@@ -79,14 +97,23 @@ class Attention:
         return positions, Plan(slots, decode, merges, prefill, tables, jobs.parts, merging), tensors
 
     def attend(
-        self, queries: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions
+        self,
+        queries: Tensor,
+        qkv: Tensor | None,
+        cache: Tensor,
+        plan: Plan,
+        options: AttentionOptions,
     ) -> Tensor:
-        """Attend over a cache that already holds the step's keys and values."""
-        self._layers.add((options, cache.shape[2]))
-        out = torch.empty_like(queries)
-        for kernel, grid, arguments, constants in self._launches(
-            queries, cache, plan, options, out
-        ):
+        """Attend over a cache that already holds the step's keys and values.
+
+        `queries` have been rotated. Latent queries are not, so they are read from `qkv`.
+        """
+        sinks = None if options.sinks is None else options.sinks.values
+        kind = options if sinks is None else dataclasses.replace(options, sinks=True)
+        self._layers.add((kind, cache.shape[2]))
+        out = queries.new_empty((len(queries), options.num_heads * options.value_dim))
+        inputs = _Inputs(queries, qkv if options.latent_dim else None, sinks, cache)
+        for kernel, grid, arguments, constants in self._launches(inputs, plan, options, out):
             self.device.launch(kernel, grid, *arguments, **constants)
         return out
 
@@ -96,34 +123,40 @@ class Attention:
         plan = Plan(ints, ints, ints, ints, ints, parts=1, merging=True)
         for options, block_size in self._layers:
             x = ints.new_empty((1, 1, block_size), dtype=dtype)
-            for kernel, _, arguments, constants in self._launches(x, x, plan, options, x):
+            sinks = x.new_empty(1, dtype=torch.float32) if options.sinks else None
+            inputs = _Inputs(x, x if options.latent_dim else None, sinks, x)
+            for kernel, _, arguments, constants in self._launches(inputs, plan, options, x):
                 self.device.compile(kernel, *arguments, **constants)
 
     def _launches(
-        self, queries: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions, out: Tensor
+        self, inputs: _Inputs, plan: Plan, options: AttentionOptions, out: Tensor
     ) -> Iterator[_Launch]:
         heads, dim, split = options.num_heads, options.head_dim, self.tiles.split
-        parts = out.new_empty((plan.parts * heads, padded(dim) + 16), dtype=torch.float32)
-        group, scale = heads // options.num_kv_heads, options.scale * math.log2(math.e)
+        latent, width, cap = options.latent_dim or 0, padded(options.value_dim), options.soft_cap
+        parts = out.new_empty((plan.parts * heads, width + 16), dtype=torch.float32)
+        group = heads // options.num_kv_heads
+        scales = (cap or options.scale) * math.log2(math.e), cap and options.scale / cap
         window = min(options.sliding_window or _NO_WINDOW, _NO_WINDOW)
         for jobs, prefill in ((plan.prefill, True), (plan.decode, False)):
             if not len(jobs):
                 continue
-            tile = self.tiles.attention(dim, prefill=prefill)
+            tile = self.tiles.attention(dim + latent, prefill=prefill)
             packed = 1 if prefill else max(n for n in range(1, tile.rows + 1) if group % n == 0)
-            tensors = queries, cache, plan.tables, jobs, parts, out
+            tensors = *inputs, plan.tables, jobs, parts, out
             yield _Launch(
                 kernels.attend,
                 (len(jobs) * heads // packed,),
-                (*tensors, heads, options.num_kv_heads, packed, scale, window),
+                (*tensors, heads, options.num_kv_heads, packed, *scales, window),
                 {
                     "SPLIT": split,
                     "PREFILL": prefill and not split,
                     "DIM": dim,
-                    "BLOCK_SIZE": cache.shape[2],
+                    "LATENT": latent,
+                    "BLOCK_SIZE": inputs.cache.shape[2],
                     "ROWS": tile.rows,
                     "KEYS": tile.keys,
-                    "WIDTH": padded(dim),
+                    "KEY_WIDTH": padded(dim),
+                    "WIDTH": width,
                     "num_warps": tile.warps,
                     "num_stages": tile.stages,
                 },
@@ -132,8 +165,8 @@ class Attention:
             yield _Launch(
                 kernels.merge_parts,
                 (len(plan.merges), heads),
-                (parts, plan.merges, out, heads),
-                {"DIM": dim, "WIDTH": padded(dim), "num_warps": 1},
+                (parts, plan.merges, inputs.sinks, out, heads),
+                {"DIM": options.value_dim, "WIDTH": width, "num_warps": 1},
             )
 
 

@@ -28,10 +28,11 @@ from fd_backends.contract import (
     StateSlots,
     StateStager,
     Weight,
+    honours,
 )
 from fd_backends.ops import PackedWeight, TorchOps
 from fd_backends_gpu import recurrent, sampler
-from fd_backends_gpu.attention import Attention, Plan, StaticSteps
+from fd_backends_gpu.attention import Attention, Plan, StaticSteps, cache_size
 from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.experts import Experts
 from fd_backends_gpu.kernels import layers, matmul
@@ -105,10 +106,14 @@ class TritonOps(TorchOps):
         """torch's barrier covers Triton's kernels too, which run on its streams."""
         super().wait_for_device(results)
 
+    @honours("latent_dim")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
-        size = (num_blocks, 2 * shape.num_kv_heads, shape.block_size, shape.head_dim)
         with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
-            return torch.empty(size, dtype=self.dtype, device=self.device)
+            return torch.empty(cache_size(shape, num_blocks), dtype=self.dtype, device=self.device)
+
+    def view_cache(self, cache: Tensor, shape: CacheShape, num_blocks: int) -> Tensor:
+        with torch.inference_mode(False):
+            return cache.view(cache_size(shape, num_blocks))
 
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         return self._device.peak_memory(run)
@@ -129,12 +134,13 @@ class TritonOps(TorchOps):
             return self._device.wide_product(x, weight.values)
 
     def _fixed_order_product(self, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-        rows, (outputs, inputs) = len(x), weight.values.shape
+        rows, (outputs, inputs) = len(x), weight.values.shape[-2:]
+        heads, tile = x.shape[1] // inputs, self._tiles.matmul(rows, outputs)
         self._products.add(_Product(outputs, inputs, weight.bias is not None, dtype))
-        out, tile = x.new_empty((rows, outputs), dtype=dtype), self._tiles.matmul(rows, outputs)
+        out = x.new_empty((rows, heads * outputs), dtype=dtype)
         self._device.launch(
             matmul.matmul,
-            (-(-rows // tile.rows) * -(-outputs // tile.columns),),
+            (-(-rows // tile.rows) * -(-outputs // tile.columns), heads),
             *(x, weight.values, weight.bias, out, rows, outputs, inputs),
             **tile.options(),
         )
@@ -175,16 +181,9 @@ class TritonOps(TorchOps):
         return out
 
     def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
-        if not self._tiles.deterministic:
-            return super().linear_per_head(x, weight)
-        count, _, inputs = weight.values.shape
-        heads = zip(self.split_columns(x, [inputs] * count), weight.values, strict=True)
-        return self.concat_columns(
-            [
-                self._fixed_order_product(head, weight._replace(values=matrix), self.dtype)
-                for head, matrix in heads
-            ]
-        )
+        if self._tiles.deterministic or self.matmul_is_lossy():
+            return self._fixed_order_product(x, weight, self.dtype)
+        return super().linear_per_head(x, weight)
 
     def allocate_states(self, shape: tuple[int, ...], num_slots: int) -> Tensor:
         with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
@@ -231,21 +230,26 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         return self._experts.apply(x, ids, weights, gate_up, down)
 
+    @honours("latent_dim")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         return self._attention.upload([], layout, shape)[1]
 
+    @honours("latent_dim")
     def upload_step(
         self, arrays: Sequence[Ints], layout: BatchLayout, shape: CacheShape
     ) -> tuple[list[Tensor], Plan]:
         _, plan, tensors = self._attention.upload(arrays, layout, shape)
         return tensors, plan
 
+    @honours("latent_dim")
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs:
         return StaticSteps(self._attention, shape, max_rows, max_blocks)
 
+    @honours("soft_cap", "sinks", "latent_dim")
     def attention(self, qkv: Tensor, cache: Tensor, plan: Any, options: AttentionOptions) -> Tensor:
         return self.rope_attention(qkv, None, None, cache, plan, options)
 
+    @honours("soft_cap", "sinks", "latent_dim")
     def rope_attention(
         self,
         qkv: Tensor,
@@ -256,20 +260,23 @@ class TritonOps(TorchOps):
         options: AttentionOptions,
     ) -> Tensor:
         heads, kv_heads, dim = options.num_heads, options.num_kv_heads, options.head_dim
+        latent = options.latent_dim or 0
         queries, norm = qkv.new_empty((len(qkv), heads * dim)), rope.norm if rope else None
         self._device.launch(
             layers.rope_and_write,
-            (len(qkv), -(-(heads + 2 * kv_heads) // _HEADS_AT_ONCE)),
+            (len(qkv), -(-(heads + cache.shape[1]) // _HEADS_AT_ONCE)),
             *(qkv, angles, norm and norm.query.values, norm and norm.key.values, plan.slots),
             *(queries, cache, heads, kv_heads, float(norm.eps if norm else 0)),
             ANGLES=0 if angles is None else angles.shape[1] // 2,
             INTERLEAVED=rope is None or rope.interleaved,
             DIM=dim,
+            LATENT=latent,
+            LATENT_WIDTH=triton.next_power_of_2(latent or 1),
             BLOCK_SIZE=cache.shape[2],
             HEADS=_HEADS_AT_ONCE,
             PAIRS=triton.next_power_of_2(-(-dim // 2)),
         )
-        return self._attention.attend(queries, cache, plan, options)
+        return self._attention.attend(queries, qkv, cache, plan, options)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return sampler.edit_logits(self._device, logits, edits)

@@ -65,6 +65,8 @@ class Tiles:
     def attention(self, head_dim: int, *, prefill: bool) -> AttentionTile:
         """Return the tile for attention in a prefill or in a decode step.
 
+        A latent head's size is that of its key and its value together.
+
         If deterministic, one tile serves both, so that both sum in one order.
 
         A key's address is itself loaded, from the block table, so Triton spends two stages on each
@@ -72,6 +74,9 @@ class Tiles:
         """
         if self.attention_override:
             return self.attention_override
+        if head_dim > 256:  # Eight warps have the registers for the sums of so wide a value.
+            is_tall = self.item_bytes == 2 and (prefill or self.deterministic)
+            return AttentionTile(32 if is_tall else 16, 16, 8, 2 if self.item_bytes == 2 else 1)
         if self.item_bytes == 4 or head_dim > 128:
             return AttentionTile(32 if prefill or self.deterministic else 16, 16, 4, 2)
         if self.deterministic:

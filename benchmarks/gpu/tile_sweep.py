@@ -100,7 +100,7 @@ class _Layer:
         plan = attention.upload([], self._layout, self._shape)[1]
 
         def run() -> torch.Tensor:
-            return attention.attend(self._queries, self._cache, plan, self._options)
+            return attention.attend(self._queries, None, self._cache, plan, self._options)
 
         try:
             actual, expected = run()[-1].float(), self._expected_last_row()

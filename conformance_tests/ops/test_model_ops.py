@@ -7,7 +7,7 @@ import pytest
 from conformance_tests.kit.cases.ops import angles, attend, noise, rope_options, run_table_cases
 from conformance_tests.kit.scripts.script import Seq, ints
 from conformance_tests.kit.tolerances import TOLERANCES
-from fd_backends.contract import Activation, Feature, HeadNorm, RopeOptions
+from fd_backends.contract import Activation, CacheShape, Feature, HeadNorm, RopeOptions
 from fd_backends.kernels.implementations import lacks
 from fd_backends.kernels.limits import nearest
 
@@ -229,6 +229,33 @@ def test_attention_sinks(shadow, judge):
     shadow.require_options("sinks", "soft_cap")
     a = Seq("A", 21)
     attend(shadow, judge, [[a[:20]], [a[20]]], heads, sinks=sinks, soft_cap=2.0)
+
+
+def test_attention_latent(shadow, judge):
+    """In latent attention a value is a part of its key too, and the cache holds it once."""
+    shadow.require_options("latent_dim")
+    attend_over_spans(shadow, judge, heads=3, kv_heads=1, latent_dim=40)
+    a, b = Seq("A", 40), Seq("B", 6)
+    script = [[a[:37], b[:4]], [b[4], a[37:39]], [a[39], b[5]]]
+    for heads in (16, 40):  # DeepSeek's sizes, with fewer and more heads than most tiles have.
+        attend(shadow, judge, script, heads, kv_heads=1, dim=64, latent_dim=512)
+    sizes = {"block_size": shadow.block_size, "num_kv_heads": 1}
+    latent, twice = (
+        shadow.cache_block_bytes(shape)
+        for shape in (
+            CacheShape(**sizes, head_dim=64, latent_dim=512),
+            CacheShape(**sizes, head_dim=512),
+        )
+    )
+    judge.require(latent < twice, "a latent block's bytes", f"fewer than {twice:,}", latent)
+
+
+def test_attention_options_combine(shadow, judge):
+    """Latent attention takes a cap, sinks and a window together."""
+    shadow.require_options("latent_dim", "sinks", "soft_cap")
+    a, sinks = Seq("A", 21), shadow.weight("parameter", noise(4))
+    options = {"latent_dim": 32, "sinks": sinks, "soft_cap": 2.0}
+    attend(shadow, judge, [[a[:20]], [a[20]]], 4, window=7, **options)
 
 
 @pytest.mark.size

@@ -39,6 +39,13 @@ class CacheShape:
     block_size: int
     num_kv_heads: int
     head_dim: int
+    latent_dim: int | None = field(default=None, metadata=OPT_IN)
+    """The width of a value head in latent attention: see `AttentionOptions.latent_dim`."""
+
+    @property
+    def slot_values(self) -> int:
+        """How many values the keys and values of one token have together."""
+        return self.num_kv_heads * (self.head_dim + (self.latent_dim or self.head_dim))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -61,6 +68,24 @@ class AttentionOptions:
     sinks: Weight | None = field(default=None, metadata=OPT_IN)
     """One logit for each query head, as a vector from `load_parameter`. It joins the head's softmax
     as it is, neither scaled nor capped, and has no value. Opt-in: see `honours`."""
+    latent_dim: int | None = field(default=None, metadata=OPT_IN)
+    """Makes it latent attention (MLA, absorbed), in which a value also serves as a part of its key.
+
+    Value heads and the result's heads are this wide, and a `qkv` row ends with a latent query of
+    this width for each query head. The product to be scaled is `query . key + latent query .
+    value`. The cache's `CacheShape` has the same `latent_dim`. Opt-in: see `honours`."""
+
+    @property
+    def value_dim(self) -> int:
+        """The width of a value head, and of a head of the result."""
+        return self.latent_dim or self.head_dim
+
+    @property
+    def qkv_widths(self) -> list[int]:
+        """The widths of a `qkv` row's queries, keys, values and, if it has them, latent queries."""
+        heads, kv_heads = self.num_heads, self.num_kv_heads
+        widths = [heads * self.head_dim, kv_heads * self.head_dim, kv_heads * self.value_dim]
+        return [*widths, heads * self.latent_dim] if self.latent_dim else widths
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -241,6 +266,16 @@ class Ops(ABC):
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
         """Make room for one layer's keys and values, in any layout. It need not be cleared."""
 
+    def view_cache(self, cache: LayerCache, shape: CacheShape, num_blocks: int) -> LayerCache:
+        """Return a cache of another shape in the memory of `cache`, so that layers can share it.
+
+        The view has n times as many blocks, each with an n-th of the `cache_block_bytes`. Its
+        blocks `n * b` to `n * b + n - 1` lie within block b. Neither shape is latent. The runner
+        calls it only if it comes from the class that defines `allocate_cache`, or a subclass of
+        that. Otherwise a model whose layers differ in their heads takes more memory.
+        """
+        return self.allocate_cache(shape, num_blocks)
+
     @abstractmethod
     def free_memory(self) -> FreeMemory:
         """Return how much of the device's memory is free now."""
@@ -355,7 +390,7 @@ class Ops(ABC):
     ) -> Tensor:
         """Write keys and values to their slots, then attend causally over the cache.
 
-        Returns [T, num_heads * head_dim]. `BatchLayout` says which slots a row may read.
+        Returns [T, num_heads * value_dim]. `BatchLayout` says which slots a row may read.
         """
 
     # Ops that only some models need. A backend that lacks one refuses those models.
@@ -585,8 +620,18 @@ class Ops(ABC):
         plan: Any,
         options: AttentionOptions,
     ) -> Tensor:
-        """Run `rope` and then `attention`. The models call only this, so a device may fuse them."""
-        return self.attention(self.rope(qkv, angles, rope), cache, plan, options)
+        """Run `rope` and then `attention`. The models call only this, so a device may fuse them.
+
+        In latent attention too, only the query and key heads are rotated.
+        """
+        if not options.latent_dim:
+            return self.attention(self.rope(qkv, angles, rope), cache, plan, options)
+        query_width, key_width, *others = options.qkv_widths
+        queries, keys, latents = self.split_columns(qkv, [query_width, key_width, sum(others)])
+        # `rope` expects value heads as wide as the keys, so the keys stand in for them.
+        rotated = self.rope(self.concat_columns([queries, keys, keys]), angles, rope)
+        heads, _ = self.split_columns(rotated, [query_width + key_width, key_width])
+        return self.attention(self.concat_columns([heads, latents]), cache, plan, options)
 
     @forwards_options
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:

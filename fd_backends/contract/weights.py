@@ -18,11 +18,20 @@ class WeightSource:
     """Describes one weight of a checkpoint to the `Ops` that load it, and reads it on demand."""
 
     name: str
-    role: Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter"]
+    role: Literal[
+        "linear",
+        "embedding",
+        "tied_embedding",
+        "norm",
+        "router",
+        "experts",
+        "parameter",
+        "constant",
+    ]
     """Which ops will get the handle. "linear" is [out, in], for `linear` or `logits`. "embedding"
     is [V, hidden], for `embed`; "tied_embedding" is for `logits` too. "norm" is a vector.
     `load_weight` gets only those: "router" goes to `load_router`, "experts" to `load_experts`, and
-    "parameter" to `load_parameter`."""
+    "parameter" to `load_parameter`. No op gets a "constant": its layer has the float32 array."""
     shape: tuple[int, ...]
     format: str
     """How it is stored: "float32", "float16" or "bfloat16" (`ml_dtypes.bfloat16` in NumPy)."""

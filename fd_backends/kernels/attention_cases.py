@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, Final
@@ -14,6 +15,7 @@ from fd_backends.kernels.case_inputs import CaseInputs, ints
 from fd_backends.kernels.limits import Limits, nearest
 
 _KV_HEADS: Final = 2
+_LATENT_DIM: Final = 96
 
 
 def _angles(ops: Ops, positions: Sequence[int] | NDArray[Any], head_dim: int) -> Tensor:
@@ -67,6 +69,7 @@ def _opt_in_values(make: CaseInputs, heads: int) -> dict[str, Any]:
     values: dict[str, Callable[[], Any]] = {
         "soft_cap": lambda: 1.5,
         "sinks": lambda: make.weight("parameter", heads),
+        "latent_dim": lambda: _LATENT_DIM,
     }
     return {name: value() for name, value in values.items() if name in make.options}
 
@@ -81,9 +84,10 @@ def attention(ops: Ops, make: CaseInputs, *, rotated: bool = False) -> Iterator[
             (range(end - 2, end - 1), range(4, 5)),
             (range(end - 1, end),),
         ]
-        sizes, width = _sizes(shape, heads)
+        (sizes, _), opted = _sizes(shape, heads), _opt_in_values(make, heads)
+        shape = dataclasses.replace(shape, latent_dim=opted.get("latent_dim"))
+        width = sum(AttentionOptions(**sizes, scale=1, **opted).qkv_widths)
         blocks_each, table = -(-end // shape.block_size), make.weight("embedding", 47, width)
-        opted = _opt_in_values(make, heads)
         for window in (None, 4) if make.limits.sliding_window and number == 0 else (None,):
             options = AttentionOptions(
                 **sizes, scale=1.4 * shape.head_dim**-0.5, sliding_window=window, **opted
@@ -99,6 +103,32 @@ def attention(ops: Ops, make: CaseInputs, *, rotated: bool = False) -> Iterator[
                     yield ops.rope_attention(qkv, angles, rope, cache, plan, options)
                 else:
                     yield ops.attention(qkv, cache, plan, options)
+
+
+def view_cache(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+    """A cache and its view take turns at the blocks, and each must find its own keys again."""
+    wide = CacheShape(block_size=16, num_kv_heads=4, head_dim=32)
+    narrow = CacheShape(block_size=16, num_kv_heads=1, head_dim=64)
+    ratio, rest = divmod(ops.cache_block_bytes(wide), ops.cache_block_bytes(narrow))
+    if rest:
+        return
+    cache = ops.allocate_cache(wide, 4)
+    view = ops.view_cache(cache, narrow, 4 * ratio)
+    users = [(cache, wide, [2, 0]), (view, narrow, [ratio, 4 * ratio - 1])]
+    for part, (own, shape, blocks) in itertools.product((range(31), range(31, 32)), users):
+        positions, table = ints(part), ints(blocks)
+        layout = BatchLayout(
+            positions=positions,
+            slot_mapping=table[positions // 16] * 16 + positions % 16,
+            query_starts=ints([0, len(part)]),
+            seq_lens=ints([part.stop]),
+            block_tables=table[None],
+        )
+        options = AttentionOptions(
+            num_heads=4, num_kv_heads=shape.num_kv_heads, head_dim=shape.head_dim, scale=0.1
+        )
+        qkv = make.embedded(positions, sum(options.qkv_widths))
+        yield ops.attention(qkv, own, ops.plan_attention(layout, shape), options)
 
 
 def rope(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:

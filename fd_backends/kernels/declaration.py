@@ -113,6 +113,7 @@ def _plan_for_both(owner: type) -> None:
         )
 
     vars(plan_attention)["plans_for_both"] = True
+    vars(plan_attention)["own"] = own
     owner.plan_attention = plan_attention  # type: ignore[attr-defined]
 
 

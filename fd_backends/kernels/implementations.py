@@ -17,6 +17,20 @@ def lacks(ops: Ops, name: str) -> bool:
     return name in OPS and OPS[name].optional and is_default(ops, name)
 
 
+def views_caches(ops: Ops) -> bool:
+    """Tell whether `view_cache` knows the layout of what `allocate_cache` makes."""
+    classes = type(ops).__mro__
+    viewer, *makers = (
+        next(place for place, kind in enumerate(classes) if name in vars(kind))
+        for name in ("view_cache", "allocate_cache", "cache_block_bytes")
+    )
+    return (
+        viewer <= min(makers)
+        and not is_default(ops, "view_cache")
+        and "allocate_cache" not in vars(ops)
+    )
+
+
 def class_behind(ops: Ops, name: str, *, skipping_kernels: bool = False) -> str:
     """Return the full name of the class whose code runs an op, or that declares its kernel in use.
 

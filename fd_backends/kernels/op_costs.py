@@ -141,9 +141,11 @@ def attention(call: FinishedCall) -> tuple[Work, str]:
     window = options.sliding_window or int(layout.seq_lens.max())
     pairs = int(np.minimum(layout.positions.astype(np.int64) + 1, window).sum())
     cached = int(np.minimum(layout.seq_lens, window - 1 + np.diff(layout.query_starts)).sum())
-    heads = 2 * (options.num_heads * rows + options.num_kv_heads * (rows + cached))
-    work = Work(heads * dim * call.value_bytes, 4 * pairs * options.num_heads * dim)
-    return work, f"{options.num_heads}/{options.num_kv_heads} heads of {dim}"
+    query, value = dim + (options.latent_dim or 0), options.value_dim
+    moved = options.num_heads * rows * (query + value)
+    moved += options.num_kv_heads * (rows + cached) * (dim + value)
+    work = Work(moved * call.value_bytes, 2 * pairs * options.num_heads * (query + value))
+    return work, f"{options.num_heads}/{options.num_kv_heads} heads of {query}"
 
 
 def _reading(call: FinishedCall, stored: int) -> Work:

@@ -112,6 +112,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "load_weight": _HANDLE,
     "cache_block_bytes": _PLUMBING,
     "allocate_cache": _HANDLE,
+    "view_cache": OpEntry(cases=attention_cases.view_cache, limits=(), cost=None, shadow="handle"),
     "free_memory": _PLUMBING,
     "peak_memory": _PLUMBING,
     "move_weight": _PLUMBING,
@@ -260,7 +261,9 @@ OPS: Final[Mapping[str, OpEntry]] = {
 
 def _ops_by_option() -> dict[str, tuple[str, ...]]:
     found: dict[str, tuple[str, ...]] = {}
-    for op in OPS:
+    # `view_cache` needs no route: it goes out of use with the `allocate_cache` that it belongs to.
+    routed = (op for op in OPS if op != "view_cache")
+    for op in sorted(routed, key=lambda op: OPS[op].shadow != "compare"):
         for kind in get_type_hints(getattr(Ops, op)).values():
             for option in opt_in_fields(kind):
                 found[option.name] = (*found.get(option.name, ()), op)
@@ -268,7 +271,9 @@ def _ops_by_option() -> dict[str, tuple[str, ...]]:
 
 
 OPS_BY_OPTION: Final[Mapping[str, tuple[str, ...]]] = _ops_by_option()
-"""Each opt-in option, with the ops whose arguments hold it. It is read from their signatures."""
+"""Each opt-in option, with the ops whose arguments hold it. It is read from their signatures.
+
+Ops that compute come before those that prepare, since the first one gives the route its name."""
 
 
 def tensors_in(value: Any) -> list[Tensor]:

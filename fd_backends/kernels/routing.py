@@ -162,7 +162,10 @@ class _Search:
     def _honours(self, start: int, name: str) -> bool:
         """Whether the method is safe to call, as the classes from `start` on define it."""
         for kind in self._classes[start:]:
-            if (found := vars(kind).get(name)) is None:
+            found = vars(kind).get(name)
+            if getattr(found, "plans_for_both", False):  # `kernel` has wrapped the class's own.
+                found = vars(found)["own"]
+            if found is None:
                 continue
             if not isinstance(found, Declaration):
                 return self._claims(found)

@@ -10,9 +10,11 @@ from fd_backends.models.layers.decoder import Decoder, DecoderLayer
 from fd_backends.models.layers.delta_net import GatedDeltaNet
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.experts import MixtureOfExperts
+from fd_backends.models.layers.latent_attention import LatentAttention
 from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.mlp import GatedMLP
 from fd_backends.models.layers.norm import GroupedRMSNorm, RMSNorm, ShardedRMSNorm
+from fd_backends.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.layers.router import Router
 from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
@@ -27,11 +29,14 @@ __all__ = [
     "GatedDeltaNet",
     "GatedMLP",
     "GroupedRMSNorm",
+    "LatentAttention",
     "Layer",
     "Linear",
     "Location",
     "MixtureOfExperts",
     "ModelFamily",
+    "PerLayerEmbedding",
+    "PerLayerInput",
     "RMSNorm",
     "Rotary",
     "Router",

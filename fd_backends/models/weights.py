@@ -11,7 +11,10 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import Rank
 
-Role = Literal["linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter"]
+Role = Literal[
+    "linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter", "constant"
+]
+"""As in `WeightSource.role`."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -75,6 +78,8 @@ class Location:
     """Whether `transform` only moves values. It then works in the stored type, which is kept."""
     row_step: int = 1
     """How far apart its rows lie, if they alternate with other tensors' rows."""
+    dequantizes: bool = False
+    """Whether `transform` takes a quantized tensor's values in float32, in place of a refusal."""
 
     def __post_init__(self) -> None:
         if self.transform and (self.first_row or self.transposed or self.row_step > 1):

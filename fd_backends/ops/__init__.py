@@ -10,6 +10,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
+from fd_backends.ops.cache_layout import slot_shape
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PackedWeight
 from fd_backends.ops.paddle.backend import PaddleBackend
@@ -42,6 +43,7 @@ __all__ = [
     "free_host_memory",
     "paddle_host_tensor",
     "physical_index",
+    "slot_shape",
     "usable_cpus",
 ]
 

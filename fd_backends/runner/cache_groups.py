@@ -4,16 +4,24 @@ Layers with different windows need different block tables. So that none of them 
 that another could use, all tables draw on one range of block ids. The layers are cut into groups
 of about equal size, and the n-th layers of all groups share one `LayerCache`, in which they never
 hold the same block. With five windowed layers for each full one, that makes six groups.
+
+Layers whose heads differ share memory through `Ops.view_cache`. Gemma 4's full layers keep half as
+much of a token as its windowed ones, so two of them fit into the room of one windowed layer.
 """
 
 from __future__ import annotations
 
+import dataclasses
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import NamedTuple, TypeVar
 
-from fd_backends.contract import CacheGroup, CacheShape, ModelError
+import numpy as np
+
+from fd_backends.contract import BatchLayout, CacheGroup, CacheShape, LayerCache, ModelError, Ops
 from fd_backends.models import CacheSpec
 
 _T = TypeVar("_T")
@@ -24,6 +32,38 @@ class PlanSpec(NamedTuple):
 
     group: int
     shape: CacheShape
+    parts: int = 1
+    """In a view, how many of its blocks lie in each of the group's."""
+    part: int = 0
+    """Which of those the plan's layers use."""
+
+    def layout(self, layouts: Sequence[BatchLayout]) -> BatchLayout:
+        """Return its group's layout, in the block ids of its own caches."""
+        layout, size = layouts[self.group], self.shape.block_size
+        if self.parts == 1:
+            return layout
+        blocks, offsets = np.divmod(layout.slot_mapping, size)
+        slots = (blocks * self.parts + self.part) * size + offsets
+        return dataclasses.replace(
+            layout,
+            slot_mapping=np.where(layout.slot_mapping < 0, layout.slot_mapping, slots),
+            block_tables=layout.block_tables * self.parts + self.part,
+        )
+
+
+class _Room(NamedTuple):
+    """The cache in which a layer's blocks lie, and how many such layers fit into it."""
+
+    shape: CacheShape
+    parts: int
+
+
+class _View(NamedTuple):
+    """A cache as one shape of layer sees it."""
+
+    cache: int
+    shape: CacheShape
+    parts: int
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -34,12 +74,23 @@ class CacheGrouping:
     caches: tuple[CacheShape, ...]
     """The `LayerCache`s to allocate. Each block id has room in all of them."""
     plans: tuple[PlanSpec, ...]
-    cache_of_layer: tuple[int | None, ...]
+    view_of_layer: tuple[_View | None, ...]
     plan_of_layer: tuple[int | None, ...]
+
+    def allocate(self, ops: Ops, num_blocks: int) -> list[LayerCache]:
+        """Make the caches, and return that of each layer, or None if it keeps nothing."""
+        caches = [ops.allocate_cache(shape, num_blocks) for shape in self.caches]
+        seen = {
+            view: caches[view.cache]
+            if view.shape == self.caches[view.cache]
+            else ops.view_cache(caches[view.cache], view.shape, num_blocks * view.parts)
+            for view in dict.fromkeys(filter(None, self.view_of_layer))
+        }
+        return [seen[view] if view else None for view in self.view_of_layer]
 
 
 def by_layer(items: Sequence[_T], index_of_layer: Sequence[int | None]) -> list[_T | None]:
-    """Give each layer its cache or its plan, and None to one that keeps nothing."""
+    """Give each layer its plan, and None to one that keeps nothing."""
     return [None if index is None else items[index] for index in index_of_layer]
 
 
@@ -50,70 +101,84 @@ def group_layers(
     max_model_len: int,
     max_groups: int,
     block_bytes: Callable[[CacheShape], int],
+    has_views: bool = False,
 ) -> CacheGrouping:
-    """Choose the grouping that takes least memory, and of equal ones that with fewest groups.
+    """Choose the grouping that takes least memory, and of equal ones that with fewest plans.
 
     Groups of unequal size leave room unused, which short sequences pay for, and one group for all
     keeps what windows no longer need, which long ones pay for. Both count alike.
     """
-    shapes = {
-        layer: CacheShape(
-            block_size=block_size, num_kv_heads=spec.num_kv_heads, head_dim=spec.head_dim
-        )
-        for layer, spec in enumerate(specs)
-        if spec
-    }
-    if not shapes:
+    owners = [specs.index(spec) if spec and spec.shared_as else n for n, spec in enumerate(specs)]
+    own = {layer: spec for layer, spec in enumerate(specs) if spec and owners[layer] == layer}
+    if not own:
         raise ModelError("no layer of this model keeps keys and values")
+    shapes = {layer: spec.shape(block_size) for layer, spec in own.items()}
     sizes = {shape: block_bytes(shape) for shape in dict.fromkeys(shapes.values())}
     by_window: dict[int, list[int]] = {}
     for layer in sorted(shapes, key=lambda layer: sizes[shapes[layer]]):
-        spec = specs[layer]
-        window = min((spec and spec.sliding_window) or max_model_len, max_model_len)
+        window = min(own[layer].sliding_window or max_model_len, max_model_len)
         by_window.setdefault(window, []).append(layer)
-
-    def grouping(groups: list[tuple[int, list[int]]]) -> CacheGrouping:
-        return _place(groups, shapes, len(specs), max_model_len)
 
     def memory(one: CacheGrouping) -> tuple[int, int]:
         block = sum(sizes[shape] for shape in one.caches)
         longest = block * sum(group.sliding_window or max_model_len for group in one.groups)
-        return block * len(one.groups) * longest, len(one.groups)
+        return block * len(one.groups) * longest, len(one.plans)
 
-    candidates = [grouping([(max(by_window), [*shapes])])]
-    for size in range(1, len(shapes)) if len(by_window) > 1 else ():
-        if len(groups := _cut(by_window, size)) <= max_groups:
-            candidates.append(grouping(groups))
-    return min(candidates, key=memory)
+    apart = {layer: _Room(shape, 1) for layer, shape in shapes.items()}
+    cuts = [([(max(by_window), [*shapes])], apart)]
+    for rooms in [apart, _shared_rooms(shapes, sizes)] if has_views else [apart]:
+        for size in range(1, len(shapes)) if len(by_window) > 1 else ():
+            if len(groups := _cut(by_window, size, rooms)) <= max_groups:
+                cuts.append((groups, rooms))
+    return min((_place(*cut, shapes, owners, max_model_len) for cut in cuts), key=memory)
 
 
-def _cut(by_window: Mapping[int, list[int]], size: int) -> list[tuple[int, list[int]]]:
-    """Deal each window's layers out to groups of at most `size`, the widest window first."""
+def _shared_rooms(
+    shapes: Mapping[int, CacheShape], sizes: Mapping[CacheShape, int]
+) -> dict[int, _Room]:
+    """Put each layer into a cache of the largest shape, if its blocks fill that one's evenly."""
+    largest, rooms = max(sizes, key=sizes.__getitem__), {}
+    for layer, shape in shapes.items():
+        parts, rest = divmod(sizes[largest], sizes[shape])
+        fits = not (rest or shape.latent_dim or largest.latent_dim)
+        rooms[layer] = _Room(largest, parts) if fits else _Room(shape, 1)
+    return rooms
+
+
+def _cut(
+    by_window: Mapping[int, list[int]], size: int, rooms: Mapping[int, _Room]
+) -> list[tuple[int, list[int]]]:
+    """Deal each window's layers out to groups of about `size` caches, the widest window first."""
     groups = []
     for window, layers in sorted(by_window.items(), reverse=True):
-        count = -(-len(layers) // size)
+        count = math.ceil(sum(Fraction(1, rooms[layer].parts) for layer in layers) / size)
         groups += [(window, layers[first::count]) for first in range(count)]
     return groups
 
 
 def _place(
     groups: list[tuple[int, list[int]]],
+    rooms: Mapping[int, _Room],
     shapes: Mapping[int, CacheShape],
-    num_layers: int,
+    owners: Sequence[int],
     max_model_len: int,
 ) -> CacheGrouping:
-    """Let the n-th layer with some shape in each group share a cache with those of the others."""
+    """Let the n-th cache of some shape that each group fills be the same one."""
     caches: dict[tuple[CacheShape, int], int] = {}
     plans: dict[PlanSpec, int] = {}
-    cache_of: dict[int, int] = {}
+    view_of: dict[int, _View] = {}
     plan_of: dict[int, int] = {}
     for group, (_, layers) in enumerate(groups):
-        placed = Counter[CacheShape]()
+        taken, placed = Counter[CacheShape](), Counter[CacheShape]()
+        filling: dict[CacheShape, int] = {}
         for layer in layers:
-            shape = shapes[layer]
-            cache_of[layer] = caches.setdefault((shape, placed[shape]), len(caches))
-            plan_of[layer] = plans.setdefault(PlanSpec(group, shape), len(plans))
+            shape, room = shapes[layer], rooms[layer]
+            if (part := placed[shape] % room.parts) == 0:
+                filling[shape] = caches.setdefault((room.shape, taken[room.shape]), len(caches))
+                taken[room.shape] += 1
             placed[shape] += 1
+            view_of[layer] = _View(filling[shape], shape, room.parts)
+            plan_of[layer] = plans.setdefault(PlanSpec(group, shape, room.parts, part), len(plans))
     return CacheGrouping(
         groups=tuple(
             CacheGroup(sliding_window=window if window < max_model_len else None)
@@ -121,6 +186,6 @@ def _place(
         ),
         caches=tuple(shape for shape, _ in caches),
         plans=tuple(plans),
-        cache_of_layer=tuple(map(cache_of.get, range(num_layers))),
-        plan_of_layer=tuple(map(plan_of.get, range(num_layers))),
+        view_of_layer=tuple(map(view_of.get, owners)),
+        plan_of_layer=tuple(map(plan_of.get, owners)),
     )

@@ -40,6 +40,8 @@ def _load(ops: Ops, source: AnyWeightSource) -> tuple[Weight, _Move]:
             return ops.load_router(source), ops.move_expert_weight
         case "experts":
             return ops.load_experts(source), ops.move_expert_weight
+        case "constant":
+            return source.read().astype("float32"), lambda values, to_host: values
         case "parameter":
             return ops.load_parameter(source), ops.move_parameter
     return ops.load_weight(source), ops.move_weight

@@ -39,7 +39,7 @@ from fd_backends.contract import (
     WeightUpdate,
 )
 from fd_backends.kernels import kernels_of, routing
-from fd_backends.kernels.implementations import is_default, lacks
+from fd_backends.kernels.implementations import is_default, lacks, views_caches
 from fd_backends.models import Device
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import (
@@ -127,6 +127,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
         self._kernels = kernels_of(ops)
         self._find_routes = functools.partial(routing.find_routes, ops)
         self._require_options = functools.partial(routing.require_options, ops)
+        self._views_caches = functools.partial(views_caches, ops)
         self.graph_replays = 0
         """How many steps have been replayed from a graph."""
         self._enforce_eager = options.enforce_eager
@@ -240,6 +241,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
             block_size=self._spec.block_size,
             max_model_len=max_model_len,
             block_bytes=self.ops.cache_block_bytes,
+            has_views=self._views_caches(),
         )
         grouping = group(max_groups=self._spec.max_cache_groups)
         if len(grouping.plans) == 1:
@@ -317,8 +319,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
         )
 
     def _new_caches(self, num_blocks: int) -> list[LayerCache]:
-        caches = [self.ops.allocate_cache(shape, num_blocks) for shape in self._grouping.caches]
-        return by_layer(caches, self._grouping.cache_of_layer)
+        return self._grouping.allocate(self.ops, num_blocks)
 
     @_exclusive
     def allocate_cache(self, num_blocks: int) -> None:
@@ -396,10 +397,10 @@ class OpsRunner(ModelRunner[_StepHandle]):
             raise ValueError(f"the step has {len(layouts)} layouts for {groups} cache groups")
         if self._info.state_bytes and not (batch.states and self._states):
             raise ValueError("a model with recurrent layers needs allocate_states, and step states")
-        wanted = self._grouping.plans
+        wanted = [(plan.layout(layouts), plan.shape) for plan in self._grouping.plans]
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
         staged = self._graphs and self._graphs.stage(
-            batch.token_ids, indices, [layouts[plan.group] for plan in wanted], batch.states
+            batch.token_ids, indices, [layout for layout, _ in wanted], batch.states
         )
         if self._graphs and staged:
             ids, sample_rows, *links = staged[0].tensors
@@ -412,7 +413,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
                 self._give_up_graphs(str(failure))
         if not (self._graphs and staged):
             arrays = [batch.token_ids, batch.layout.positions, *indices]
-            uploads = [self.ops.upload_step(arrays, layouts[at], shape) for at, shape in wanted]
+            uploads = [self.ops.upload_step(arrays, *one) for one in wanted]
             ids, positions, sample_rows, *links = uploads[0][0]
             plans = [plan for _, plan in uploads]
             states = batch.states and self.ops.plan_states(batch.layout.query_starts, batch.states)

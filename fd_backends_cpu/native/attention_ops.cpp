@@ -8,11 +8,18 @@ namespace {
 
 // Prefill tokens per task: enough to reuse a span of keys while it is in cache.
 constexpr int kTaskTokens = 32;
+// A latent key serves all heads, whose queries are as wide. More would not fit the L2 cache.
+constexpr int kLatentTaskTokens = 4;
 
 void write_slot(const Cache& cache, int slot, const float* keys) {
   const int block = slot / cache.block_size, offset = slot % cache.block_size, dim = cache.head_dim;
   const float* values = keys + cache.kv_heads * dim;
   for (int head = 0; head < cache.kv_heads; ++head) {
+    if (const int latent = cache.latent_dim) {
+      float* row = cache.latent_row(block, head, offset);
+      std::copy_n(keys + head * dim, dim, std::copy_n(values + head * latent, latent, row));
+      continue;
+    }
     float* column = cache.keys(block, head) + offset;
     for (int d = 0; d < dim; ++d) column[d * cache.key_stride] = keys[head * dim + d];
     std::copy_n(values + head * dim, dim, cache.values(block, head) + offset * cache.value_stride);
@@ -21,33 +28,44 @@ void write_slot(const Cache& cache, int slot, const float* keys) {
 
 }  // namespace
 
-Cache Device::cache_layout(int block_size, int kv_heads, int head_dim) const {
-  require(block_size > 0 && kv_heads > 0 && head_dim > 0, "a cache block cannot be empty");
-  return {nullptr,
-          block_size,
-          kv_heads,
-          head_dim,
-          int(round_up(block_size, kernels_.lanes)),
-          int(round_up(head_dim, 2 * kernels_.lanes))};
+Cache Device::cache_layout(const CacheShape& shape) const {
+  const auto [block_size, kv_heads, head_dim, latent_dim] = shape;
+  require(block_size > 0 && kv_heads > 0 && head_dim > 0 && latent_dim >= 0,
+          "a cache block cannot be empty");
+  Cache cache{nullptr, block_size, kv_heads, head_dim, latent_dim, 0, 0};
+  cache.value_stride = round_up(cache.value_dim(), 2 * kernels_.lanes);
+  const int keys = latent_dim ? std::max(latent_dim + head_dim, cache.value_stride) : block_size;
+  cache.key_stride = round_up(keys, kernels_.lanes);
+  return cache;
 }
 
-size_t Device::cache_block_bytes(int block_size, int kv_heads, int head_dim) const {
-  return sizeof(float) * kv_heads * cache_layout(block_size, kv_heads, head_dim).head_floats();
+size_t Device::cache_block_bytes(const CacheShape& shape) const {
+  return cache_layout(shape).block_bytes();
 }
 
-LayerCache Device::new_cache(int blocks, int block_size, int kv_heads, int head_dim) const {
+LayerCache Device::new_cache(const CacheShape& shape, int blocks) const {
   require(blocks > 0, "a cache needs at least one block");
-  Cache cache = cache_layout(block_size, kv_heads, head_dim);
-  Memory memory = map_pages(blocks * cache_block_bytes(block_size, kv_heads, head_dim));
-  cache.data = reinterpret_cast<float*>(memory.get());
+  Cache cache = cache_layout(shape);
+  Memory memory = map_pages(blocks * cache.block_bytes());
+  cache.data = reinterpret_cast<decltype(cache.data)>(memory.get());
   return {cache, blocks, memory};
+}
+
+LayerCache Device::view_cache(const LayerCache& whole, const CacheShape& shape, int blocks) const {
+  Cache cache = cache_layout(shape);
+  require(blocks > 0 && blocks * cache.block_bytes() == whole.blocks * whole.cache.block_bytes(),
+          "view_cache: the view must be as large as the cache");
+  cache.data = whole.cache.data;
+  return {cache, blocks, whole.memory};
 }
 
 std::shared_ptr<AttentionPlan> Device::plan_attention(Host<int32_t> slots,
                                                       Host<int32_t> query_starts,
                                                       Host<int32_t> seq_lens,
-                                                      Host<int32_t> block_tables, int block_size,
-                                                      int kv_heads) const {
+                                                      Host<int32_t> block_tables,
+                                                      const CacheShape& shape) const {
+  const int block_size = shape.block_size, kv_heads = shape.kv_heads;
+  const int tokens = shape.latent_dim ? kLatentTaskTokens : kTaskTokens;
   const int sequences = seq_lens.size();
   require(sequences > 0 && block_size > 0 && query_starts.size() == seq_lens.size() + 1 &&
               query_starts.front() == 0 && size_t(query_starts.back()) == slots.size(),
@@ -79,8 +97,8 @@ std::shared_ptr<AttentionPlan> Device::plan_attention(Host<int32_t> slots,
         continue;
       }
       // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
-      for (int t = (rows.size() - 1) / kTaskTokens * kTaskTokens; t >= 0; t -= kTaskTokens) {
-        const Range part{rows.begin + t, std::min(rows.end, rows.begin + t + kTaskTokens)};
+      for (int t = (rows.size() - 1) / tokens * tokens; t >= 0; t -= tokens) {
+        const Range part{rows.begin + t, std::min(rows.end, rows.begin + t + tokens)};
         plan->tasks.push_back({{part, first_position + t, table}, head, -1, 0});
       }
     }
@@ -94,8 +112,9 @@ Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
                          const Tensor* sinks) {
   const Cache& cache = layer.cache;
   const int width = qkv.columns, query_width = heads * cache.head_dim;
+  const int slot_width = cache.kv_heads * (cache.head_dim + cache.value_dim());
   require(heads > 0 && heads % cache.kv_heads == 0 && window.value_or(1) > 0 &&
-              width == query_width + 2 * cache.kv_heads * cache.head_dim,
+              width == query_width + slot_width + heads * cache.latent_dim,
           "attention: qkv, the heads and the cache do not match");
   require(size_t(qkv.rows) == plan->slots.size() && plan->block_size == cache.block_size &&
               plan->kv_heads == cache.kv_heads && plan->blocks_needed <= layer.blocks,
@@ -103,7 +122,7 @@ Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
   require(soft_cap.value_or(1) > 0, "attention: the soft cap must be positive");
   require(!sinks || (!sinks->is_int && sinks->rows == heads),
           "attention: the sinks must be one float32 for each head");
-  Tensor out = floats(qkv.rows, query_width);
+  Tensor out = floats(qkv.rows, heads * cache.value_dim());
   const Attention a{.qkv = qkv.floats(),
                     .out = out.floats(),
                     .cache = cache,
@@ -115,17 +134,18 @@ Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
   const size_t group_floats = a.group() * a.partial_floats();
   const Tensor partials = floats(plan->partials, group_floats);
 
-  for_each_row(qkv.rows, width - query_width, [=, alive = layer.memory](size_t row) {
+  for_each_row(qkv.rows, slot_width, [=, alive = layer.memory](size_t row) {
     if (plan->slots[row] >= 0)
       write_slot(a.cache, plan->slots[row], a.qkv + row * width + query_width);
   });
-  stream_.submit(plan->tasks.size(),
-                 [=, this, alive = layer.memory, partials = partials.floats()](int index) {
-                   const AttentionPlan::Task& task = plan->tasks[index];
-                   if (task.span < 0) return kernels_.attend(a, task.queries, task.kv_head);
-                   kernels_.attend_span(a, task.queries, task.kv_head, task.span,
-                                        partials + task.partial * group_floats);
-                 });
+  const auto attend = cache.latent_dim ? kernels_.attend_latent : kernels_.attend;
+  const auto attend_span = cache.latent_dim ? kernels_.attend_latent_span : kernels_.attend_span;
+  stream_.submit(plan->tasks.size(), [=, alive = layer.memory,
+                                      partials = partials.floats()](int index) {
+    const AttentionPlan::Task& task = plan->tasks[index];
+    if (task.span < 0) return attend(a, task.queries, task.kv_head);
+    attend_span(a, task.queries, task.kv_head, task.span, partials + task.partial * group_floats);
+  });
   stream_.submit(plan->merges.size(), [=, this, partials = partials.floats()](int index) {
     const AttentionPlan::Merge& merge = plan->merges[index];
     kernels_.merge_spans(a, merge.row, merge.kv_head, merge.spans,

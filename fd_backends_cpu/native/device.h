@@ -40,6 +40,11 @@ struct Routing {
   float least_sum, scale;
 };
 
+// The fields of fd_backends.contract.CacheShape. `latent_dim` is 0 unless the cache is latent.
+struct CacheShape {
+  int block_size, kv_heads, head_dim, latent_dim;
+};
+
 struct LayerCache {
   Cache cache;
   int blocks;
@@ -148,11 +153,12 @@ class Device {
   Tensor join_columns(const std::vector<const Tensor*>& parts);
 
   // attention_ops.cpp
-  size_t cache_block_bytes(int block_size, int kv_heads, int head_dim) const;
-  LayerCache new_cache(int blocks, int block_size, int kv_heads, int head_dim) const;
+  size_t cache_block_bytes(const CacheShape& shape) const;
+  LayerCache new_cache(const CacheShape& shape, int blocks) const;
+  LayerCache view_cache(const LayerCache& whole, const CacheShape& shape, int blocks) const;
   std::shared_ptr<AttentionPlan> plan_attention(Host<int32_t> slots, Host<int32_t> query_starts,
                                                 Host<int32_t> seq_lens, Host<int32_t> block_tables,
-                                                int block_size, int kv_heads) const;
+                                                const CacheShape& shape) const;
   Tensor attention(const Tensor& qkv, const LayerCache& cache, std::shared_ptr<AttentionPlan> plan,
                    int heads, float scale, std::optional<int> window, std::optional<float> soft_cap,
                    const Tensor* sinks);
@@ -214,7 +220,7 @@ class Device {
     kernel(m, x, out, rows, panels, key);
   }
 
-  Cache cache_layout(int block_size, int kv_heads, int head_dim) const;
+  Cache cache_layout(const CacheShape& shape) const;
 
   const Kernels& kernels_;
   Arena arena_;

@@ -91,16 +91,28 @@ struct Rope {
 
 // One layer's cache. Each (block, head) has its keys as [head_dim, key_stride], so that one vector
 // holds several tokens, followed by its values as [block_size, value_stride].
+//
+// A latent cache has rows [block_size, key_stride] instead, each with a token's value and then its
+// key. A row is at least value_stride long.
 struct Cache {
   float* data;
-  int block_size, kv_heads, head_dim, key_stride, value_stride;
+  int block_size, kv_heads, head_dim;
+  int latent_dim;  // 0 unless it is latent.
+  int key_stride, value_stride;
 
-  size_t key_floats() const { return size_t(head_dim) * key_stride; }
-  size_t head_floats() const { return key_floats() + size_t(block_size) * value_stride; }
+  int value_dim() const { return latent_dim ? latent_dim : head_dim; }
+  size_t key_floats() const { return size_t(latent_dim ? block_size : head_dim) * key_stride; }
+  size_t head_floats() const {
+    return key_floats() + (latent_dim ? 0 : size_t(block_size) * value_stride);
+  }
+  size_t block_bytes() const { return sizeof *data * kv_heads * head_floats(); }
   float* keys(int block, int head) const {
     return data + (size_t(block) * kv_heads + head) * head_floats();
   }
   float* values(int block, int head) const { return keys(block, head) + key_floats(); }
+  float* latent_row(int block, int head, int offset) const {
+    return keys(block, head) + offset * key_stride;
+  }
 };
 
 // Attention is summed over spans of this many positions, and the spans are merged in order. They
@@ -118,6 +130,10 @@ struct Attention {
   const float* sinks;  // One logit for each head, or null.
 
   int group() const { return heads / cache.kv_heads; }
+  int qkv_floats() const {
+    return heads * (cache.head_dim + cache.latent_dim) +
+           cache.kv_heads * (cache.head_dim + cache.value_dim());
+  }
   // A partial result is the weighted sum of values, the largest score and the sum of weights.
   int partial_floats() const { return cache.value_stride + 2; }
 };
@@ -221,6 +237,10 @@ struct Kernels {
   // One span of one token, into one partial per query head; and the merge of `spans` such results.
   void (*attend_span)(const Attention&, const Queries&, int kv_head, int span, float* partials);
   void (*merge_spans)(const Attention&, int row, int kv_head, int spans, const float* partials);
+  // The first two again, for a latent cache.
+  void (*attend_latent)(const Attention&, const Queries&, int kv_head);
+  void (*attend_latent_span)(const Attention&, const Queries&, int kv_head, int span,
+                             float* partials);
 
   void (*convolve)(const Convolution&, const StateRows&, Range columns);
   void (*prepare_delta_row)(const DeltaRule&, size_t row);

@@ -181,11 +181,12 @@ void bind_device(nb::module_& m) {
            "eps"_a = 0.f)
       .def("cache_block_bytes", &Device::cache_block_bytes)
       .def("new_cache", &Device::new_cache)
+      .def("view_cache", &Device::view_cache)
       .def("plan_attention",
            [](Device& d, Ints slots, Ints query_starts, Ints seq_lens, Ints block_tables,
-              int block_size, int kv_heads) {
+              const CacheShape& shape) {
              return Plan{d.plan_attention(view(slots), view(query_starts), view(seq_lens),
-                                          view(block_tables), block_size, kv_heads)};
+                                          view(block_tables), shape)};
            })
       .def(
           "attention",
@@ -251,6 +252,7 @@ NB_MODULE(_fd_backends_cpu, m) {
     new (self) Experts{std::make_shared<const std::vector<Weight>>(std::move(each))};
   });
   nb::class_<Routing>(m, "Routing").def(nb::init<bool, int, int, int, bool, float, float>());
+  nb::class_<CacheShape>(m, "CacheShape").def(nb::init<int, int, int, int>());
   nb::class_<LayerCache>(m, "LayerCache");
   nb::class_<States>(m, "States");
   nb::class_<PlannedStates>(m, "StatePlan");

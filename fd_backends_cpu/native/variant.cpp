@@ -44,6 +44,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
 #endif
 
 #include "kernels/attention.h"
+#include "kernels/latent_attention.h"
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
 #include "kernels/recurrent.h"
@@ -81,6 +82,8 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .attend = attend,
       .attend_span = attend_span,
       .merge_spans = merge_spans,
+      .attend_latent = attend_latent,
+      .attend_latent_span = attend_latent_span,
       .convolve = convolve,
       .prepare_delta_row = prepare_delta_row,
       .advance_delta_head = advance_delta_head,

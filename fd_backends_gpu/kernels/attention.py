@@ -1,8 +1,9 @@
 """Paged attention. `attention_plan.py` describes the jobs, and the parts that they leave.
 
-A layer's cache is [blocks, 2 * kv_heads, block_size, dim], with the key heads first. A softmax in
-progress is (top, mass, weighted): the highest score, in base 2, and the sums of 2^(score - top)
-and of that times the values.
+A layer's cache is [blocks, 2 * kv_heads, block_size, dim], with the key heads first. A latent one
+is [blocks, kv_heads, block_size, dim + latent], with each value behind its key. A softmax in
+progress is (top, mass, weighted): the highest score, in base 2, and the sums of 2^(score - top) and
+of that times the values.
 """
 
 import triton
@@ -10,6 +11,7 @@ import triton.language as tl
 
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row which has seen no key makes no NaN.
 _PARTS_AT_ONCE = tl.constexpr(8)
+_LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
@@ -39,8 +41,30 @@ def _merged(
 
 
 @triton.jit
-def _normalised(mass: tl.tensor, weighted: tl.tensor) -> tl.tensor:
+def _normalised(
+    top: tl.tensor, mass: tl.tensor, weighted: tl.tensor, sinks: tl.tensor, head: tl.tensor
+) -> tl.tensor:
+    """The sink joins here, once. Its exponent is bounded so that the mass stays finite."""
+    if sinks is not None:
+        above = tl.fma(tl.load(sinks + head), tl.full(top.shape, _LOG2_E, tl.float32), -top)
+        mass += tl.exp2(tl.minimum(above, 126.0))
     return weighted * tl.div_rn(tl.full(mass.shape, 1, tl.float32), mass)[:, None]
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """The hardware's own is good to only 11 bits, which a cap of 50 would magnify."""
+    small = tl.exp2(tl.abs(x) * (-2 * _LOG2_E))
+    far = (1 - small) / (1 + small)
+    square = x * x  # Near 0 that difference cancels, so the series takes over.
+    near = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * 62 / 2835)))
+    return tl.where(square < 0.0625, near, tl.where(x < 0, -far, far))
+
+
+@triton.jit
+def _cached(at: tl.tensor, inside: tl.tensor, like: tl.tensor) -> tl.tensor:
+    """Read keys or values, in the type of the queries. Every read of the cache goes through it."""
+    return tl.load(at, inside, 0.0).to(like.dtype)
 
 
 @triton.jit
@@ -49,39 +73,54 @@ def _take_in(
     mass: tl.tensor,
     weighted: tl.tensor,
     queries: tl.tensor,
+    latent_queries: tl.tensor,
     positions: tl.tensor,
     pages: tl.tensor,
     table: tl.tensor,
-    half_block: tl.tensor,
+    kv_heads: tl.tensor,
     scale: tl.tensor,
+    cap_scale: tl.tensor,
     window: tl.tensor,
     start: tl.tensor,
     end: tl.tensor,
     MASKED: tl.constexpr,
     DIM: tl.constexpr,
+    LATENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Add the keys from `start` to `end`. Unless `MASKED`, every row sees all of them."""
     columns = tl.arange(0, queries.shape[1])[None, :]
+    value_columns = tl.arange(0, weighted.shape[1])[None, :]
+    all_keys = kv_heads * (BLOCK_SIZE * (DIM + LATENT))
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
+        inside, inside_value = columns < DIM, value_columns < LATENT
         if MASKED:  # Later slots may hold NaN, which a weight of 0 would not remove.
             block = tl.load(table + key // BLOCK_SIZE, key < end, 0)
-            inside = (key < end)[:, None] & (columns < DIM)
+            inside, inside_value = (
+                (key < end)[:, None] & inside,
+                (key < end)[:, None] & inside_value,
+            )
         else:
             block = tl.load(table + key // BLOCK_SIZE)
-            inside = columns < DIM
-        slot = block.to(tl.int64) * (2 * half_block) + key % BLOCK_SIZE * DIM
-        at = pages + slot[:, None] + columns
-        scores = tl.dot(queries, tl.trans(tl.load(at, inside, 0.0)), input_precision="ieee")
+        slot = block.to(tl.int64) * (all_keys * (1 if LATENT else 2))
+        at = pages + (slot + key % BLOCK_SIZE * (DIM + LATENT))[:, None]
+        keys = _cached(at + columns, inside, queries)
+        scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
+        if LATENT:  # One read of the latents serves both products, for all the tile's heads.
+            values = _cached(at + DIM + value_columns, inside_value, queries)
+            scores = tl.dot(latent_queries, tl.trans(values), scores, input_precision="ieee")
+        if cap_scale is not None:
+            scores = _tanh(scores * cap_scale)
         if MASKED:
             distance = positions[:, None] - key[None, :]
             scores = tl.where((distance >= 0) & (distance < window), scores, float("-inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_top[:, None])
         fade = tl.exp2(top - new_top)
-        values = tl.load(at + half_block, inside, 0.0)
+        if not LATENT:
+            values = _cached(at + columns + all_keys, inside, queries)
         weighted = tl.dot(
             weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee"
         )
@@ -108,6 +147,8 @@ def _leave_part(
 @triton.jit(do_not_specialize=["heads", "kv_heads", "packed", "window"])
 def attend(
     queries: tl.tensor,
+    qkv: tl.tensor,
+    sinks: tl.tensor,
     cache: tl.tensor,
     tables: tl.tensor,
     jobs: tl.tensor,
@@ -117,13 +158,16 @@ def attend(
     kv_heads: tl.tensor,
     packed: tl.tensor,
     scale: tl.tensor,
+    cap_scale: tl.tensor,
     window: tl.tensor,
     SPLIT: tl.constexpr,
     PREFILL: tl.constexpr,
     DIM: tl.constexpr,
+    LATENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
 ) -> None:
     """Compute paged attention for a table of jobs.
@@ -132,6 +176,9 @@ def attend(
 
     With `SPLIT`, each run of that many positions gets a softmax of its own, and these are merged
     in order: here, or by `merge_parts`. A row then has the same bits in every kind of job.
+
+    With a soft cap, `cap_scale` multiplies a score before its tanh, and `scale` after it. With
+    `LATENT`, the latent queries are read from `qkv`. `WIDTH` holds a value, and `KEY_WIDTH` a key.
     """
     groups = heads // packed
     job = jobs + tl.program_id(0) // groups * 8
@@ -142,12 +189,16 @@ def attend(
         return
     first_head = tl.program_id(0) % groups * packed
     token, head = tl.arange(0, ROWS) // packed, first_head + tl.arange(0, ROWS) % packed
-    columns = tl.arange(0, WIDTH)[None, :]
-    at = ((first_row + token).to(tl.int64) * heads + head)[:, None] * DIM + columns
-    inside = (token < count)[:, None] & (columns < DIM)
-    tile = tl.load(queries + at, inside, 0.0)
-    pages = cache + first_head // (heads // kv_heads) * (BLOCK_SIZE * DIM)
-    half_block = kv_heads * (BLOCK_SIZE * DIM)
+    row, used = (first_row + token).to(tl.int64), (token < count)[:, None]
+    columns, key_columns = tl.arange(0, WIDTH)[None, :], tl.arange(0, KEY_WIDTH)[None, :]
+    place = (row * heads + head)[:, None]
+    tile = tl.load(queries + place * DIM + key_columns, used & (key_columns < DIM), 0.0)
+    latents = tile
+    if LATENT:
+        first_latent = row * (heads + kv_heads) * (DIM + LATENT) + heads * DIM
+        at = qkv + (first_latent + kv_heads * (DIM + LATENT) + head * LATENT)[:, None] + columns
+        latents = tl.load(at, used & (columns < LATENT), 0.0)
+    pages = cache + first_head // (heads // kv_heads) * (BLOCK_SIZE * (DIM + LATENT))
     positions = position + tl.minimum(token, count - 1)
     seen = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
 
@@ -156,9 +207,9 @@ def attend(
         for first in range(start, end, SPLIT):
             run_top, run_mass, run_weighted = _empty(ROWS, WIDTH)
             run_top, run_mass, run_weighted = _take_in(
-                run_top, run_mass, run_weighted, tile, positions, pages, table, half_block, scale,
-                window, tl.maximum(first, seen), tl.minimum(first + SPLIT, end), True, DIM,
-                BLOCK_SIZE, KEYS,
+                run_top, run_mass, run_weighted, tile, latents, positions, pages, table, kv_heads,
+                scale, cap_scale, window, tl.maximum(first, seen), tl.minimum(first + SPLIT, end),
+                True, DIM, LATENT, BLOCK_SIZE, KEYS,
             )  # fmt: skip
             if part >= 0:
                 index = (part + (first - start) // SPLIT) * heads + head
@@ -169,25 +220,28 @@ def attend(
         if PREFILL:
             plain = tl.where(end <= window, position // KEYS * KEYS, start)
             top, mass, weighted = _take_in(
-                top, mass, weighted, tile, positions, pages, table, half_block, scale, window,
-                start, plain, False, DIM, BLOCK_SIZE, KEYS,
+                top, mass, weighted, tile, latents, positions, pages, table, kv_heads, scale,
+                cap_scale, window, start, plain, False, DIM, LATENT, BLOCK_SIZE, KEYS,
             )  # fmt: skip
             start = plain
         top, mass, weighted = _take_in(
-            top, mass, weighted, tile, positions, pages, table, half_block, scale, window,
-            start, end, True, DIM, BLOCK_SIZE, KEYS,
+            top, mass, weighted, tile, latents, positions, pages, table, kv_heads, scale, cap_scale,
+            window, start, end, True, DIM, LATENT, BLOCK_SIZE, KEYS,
         )  # fmt: skip
         if not PREFILL:  # noqa: SIM102  The outer condition is settled by the compiler.
             if part >= 0:
                 _leave_part(parts, part * heads + head, token < count, top, mass, weighted)
     if part < 0:
-        tl.store(out + at, _normalised(mass, weighted), inside)
+        size: tl.constexpr = LATENT if LATENT else DIM
+        result = _normalised(top, mass, weighted, sinks, head)
+        tl.store(out + place * size + columns, result, used & (columns < size))
 
 
 @triton.jit(do_not_specialize=["heads"])
 def merge_parts(
     parts: tl.tensor,
     merges: tl.tensor,
+    sinks: tl.tensor,
     out: tl.tensor,
     heads: tl.tensor,
     DIM: tl.constexpr,
@@ -213,4 +267,4 @@ def merge_parts(
                 tl.load(at[:, None] + columns, there[:, None], 0.0),
             )
     at_out = (row.to(tl.int64) * heads + head)[:, None] * DIM + columns
-    tl.store(out + at_out, _normalised(mass, weighted), columns < DIM)
+    tl.store(out + at_out, _normalised(top, mass, weighted, sinks, head), columns < DIM)

@@ -109,21 +109,26 @@ def rope_and_write(
     ANGLES: tl.constexpr,
     INTERLEAVED: tl.constexpr,
     DIM: tl.constexpr,
+    LATENT: tl.constexpr,
+    LATENT_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
     """Norm and rotate a row's heads, and store its queries in `queries` and the rest in the cache.
 
-    The grid is (rows, groups of `HEADS` heads).
+    The grid is (rows, groups of `HEADS` heads). A latent value is no such head: it is stored with
+    its key, from a tile that is `LATENT_WIDTH` wide.
     """
     row = tl.program_id(0).to(tl.int64)
     slot = tl.full([1, 1], tl.load(slots + row), tl.int64)
     head = tl.program_id(1) * HEADS + tl.arange(0, HEADS)[:, None]
-    all_heads = heads + 2 * kv_heads
+    cached_heads = kv_heads * (1 if LATENT else 2)
+    all_heads = heads + cached_heads
     is_query, is_value = head < heads, head >= heads + kv_heads
     first, second = _pairs(ANGLES, INTERLEAVED, DIM, PAIRS)
-    source = qkv + (row * all_heads + head) * DIM
+    own_row = qkv + row * all_heads * (DIM + LATENT)
+    source = own_row + head * DIM
     a = tl.load(source + first, (head < all_heads) & (first < DIM), 0.0).to(tl.float32)
     b = tl.load(source + second, (head < all_heads) & (second < DIM), 0.0).to(tl.float32)
     if query_norm is not None:
@@ -140,7 +145,12 @@ def rope_and_write(
     tl.store(target + first, a, is_query & (first < DIM))
     tl.store(target + second, b, is_query & (second < DIM))
     cached = (head >= heads) & (head < all_heads) & (slot >= 0)
-    page = slot // BLOCK_SIZE * 2 * kv_heads + head - heads
-    target = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * DIM
+    page = slot // BLOCK_SIZE * cached_heads + head - heads
+    target = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * (DIM + LATENT)
     tl.store(target + first, a, cached & (first < DIM))
     tl.store(target + second, b, cached & (second < DIM))
+    if LATENT:
+        columns = tl.arange(0, LATENT_WIDTH)[None, :]
+        inside = cached & (columns < LATENT)
+        values = tl.load(own_row + all_heads * DIM + (head - heads) * LATENT + columns, inside)
+        tl.store(target + DIM + columns, values, inside)

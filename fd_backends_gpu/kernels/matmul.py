@@ -21,7 +21,8 @@ def matmul(
 ) -> None:
     """Compute `x @ weight.T + bias`. The weight's type may be wider than that of x.
 
-    One program makes one tile, and walks the whole sum in order.
+    One program makes one tile, and walks the whole sum in order. The grid's second axis counts
+    heads, each with its own columns of x and of the result, and its own matrix.
     """
     per_band = _BAND * tl.cdiv(outputs, COLUMNS)
     first_tile = tl.program_id(0) // per_band * _BAND
@@ -30,8 +31,10 @@ def matmul(
     row = (first_tile + place % height) * ROWS + tl.arange(0, ROWS)
     column = place // height * COLUMNS + tl.arange(0, COLUMNS)
     depth = tl.arange(0, DEPTH)
-    left = x + row[:, None].to(tl.int64) * inputs + depth[None, :]
-    right = weight + column[None, :].to(tl.int64) * inputs + depth[:, None]
+    head_row = row[:, None].to(tl.int64) * tl.num_programs(1) + tl.program_id(1)
+    left = x + head_row * inputs + depth[None, :]
+    right = weight + (tl.program_id(1) * outputs + column[None, :]).to(tl.int64) * inputs
+    right += depth[:, None]
     total = tl.zeros([ROWS, COLUMNS], tl.float32)
     for done in range(0, inputs, DEPTH):
         inside = depth < inputs - done
@@ -40,5 +43,5 @@ def matmul(
         total = tl.dot(a.to(b.dtype), b, total, input_precision="ieee")
     if bias is not None:
         total += tl.load(bias + column, column < outputs, 0.0).to(tl.float32)[None, :]
-    at = row[:, None].to(tl.int64) * outputs + column[None, :]
+    at = head_row * outputs + column[None, :]
     tl.store(out + at, total, (row[:, None] < rows) & (column[None, :] < outputs))

@@ -33,6 +33,7 @@ INTERPRETED = {
         "ops.select_experts[DeepSeek]", "ops.select_experts_at_extremes",
         "ops.quantized_linear[wint4]", "ops.quantized_linear[fp8]",
         "ops.quantized_experts[int8-zeros]", "ops.gated_rms_norm",
+        "ops.attention_options_combine", "ops.view_cache",
     ),
     "float16": (
         "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",
@@ -40,6 +41,7 @@ INTERPRETED = {
         "ops.apply_experts[bfloat16]", "ops.quantized_linear[int4-zeros]",
         "ops.quantized_embedding_and_logits[wint8]", "ops.quantized_experts[wint4]",
         "ops.causal_conv", "ops.gated_delta_rule",
+        "ops.option[soft_cap]", "ops.option[sinks]", "ops.option[latent_dim]",
     ),
 }  # fmt: skip
 

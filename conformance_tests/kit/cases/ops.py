@@ -109,7 +109,7 @@ def attend(
         num_heads=heads,
         num_kv_heads=kv_heads,
         head_dim=dim,
-        scale=(256 if sharp else 1.5) * dim**-0.5,
+        scale=(256 if sharp else 1.5) * (dim + opted.get("latent_dim", 0)) ** -0.5,
         sliding_window=window,
         **opted,
     )
@@ -118,7 +118,9 @@ def attend(
     )
     about = f"{judge.scenario}, blocks of {block_size}" if rotation else about
     about += "".join(f", with {name}" for name in opted)
-    shape = CacheShape(block_size=block_size, num_kv_heads=kv_heads, head_dim=dim)
+    shape = CacheShape(
+        block_size=block_size, num_kv_heads=kv_heads, head_dim=dim, latent_dim=options.latent_dim
+    )
     case = _AttentionCase(about, shape, options, rotation, _make_whole if sharp else edit)
 
     def passes(simpler: Script, blocks: int) -> bool:
@@ -162,7 +164,9 @@ class _AttentionCase(NamedTuple):
         Every slot first gets the value `unused`. With None, it holds whatever its memory held.
         """
         judge, shape, options = shadow.judge, self.shape, self.options
-        size, heads = shape.block_size, options.num_heads + 2 * options.num_kv_heads
+        size = shape.block_size
+        width = sum(options.qkv_widths)
+        heads = (1, width) if shape.latent_dim else (width // shape.head_dim, shape.head_dim)
         cache = shadow.allocate_cache(shape, num_blocks)
         slots = f"{num_blocks * size:,} slots"
         if unused is not None:
@@ -174,9 +178,7 @@ class _AttentionCase(NamedTuple):
             judge.scenario = f"{self.about}, {slots}; {describe(script[:number])}"
             layout = blocks.layout(parts)
             rows = len(layout.positions)
-            values = np.random.default_rng(number).standard_normal(
-                (rows, heads, shape.head_dim), np.float32
-            )
+            values = np.random.default_rng(number).standard_normal((rows, *heads), np.float32)
             self.edit(values)
             qkv = shadow.activations(values.reshape(rows, -1))
             plan = shadow.plan_attention(layout, shape)
@@ -193,7 +195,7 @@ class _AttentionCase(NamedTuple):
         tables = [[*range(num_blocks)[at : at + each]] for at in range(0, num_blocks, each)]
         parts = [Seq("filler", len(table) * size, blocks=table)[:] for table in tables]
         plan = shadow.ops.plan_attention(Blocks(size, num_blocks).layout(parts), shape)
-        width = (self.options.num_heads + 2 * shape.num_kv_heads) * shape.head_dim
+        width = sum(self.options.qkv_widths)
         [rows] = shadow.upload([np.zeros(num_blocks * size, np.int32)])
         filler = shadow.ops.take_rows(shadow.activations(np.full((1, width), value)), rows)
         shadow.ops.attention(filler, cache, plan, shadow.for_backend(self.options))

@@ -26,7 +26,7 @@ def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[
     """Each mistake in words, with the arguments for which the definition would make it."""
     for at, arg in enumerate(args):
         for field in opt_in_fields(arg):
-            if field.name in options_set_in(arg):
+            if field.name in options_set_in(arg) and field.name != "latent_dim":  # It sets shapes.
                 unset = replace(arg, **{field.name: field.default})
                 words = f"`{type(arg).__name__}.{field.name}` is ignored, though it is claimed."
                 yield words, (*args[:at], unset, *args[at + 1 :])

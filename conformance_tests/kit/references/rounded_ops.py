@@ -23,7 +23,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops import NumpyOps, PackedWeight
 from fd_backends.ops.numpy import quantized
-from fd_backends.ops.numpy.attention import softmax_terms
+from fd_backends.ops.numpy.attention import keys_and_values, softmax_terms, split_qkv
 from fd_backends.ops.numpy.experts import mix
 
 
@@ -131,10 +131,10 @@ class RoundedOps(NumpyOps):
         self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
     ) -> Tensor:
         """It writes nothing: the definition has just put the step's keys and values in place."""
-        kv_heads, dim, size = options.num_kv_heads, options.head_dim, cache.shape[1]
-        queries = qkv[:, : options.num_heads * dim].reshape(len(qkv), kv_heads, -1, dim)
+        kv_heads, dim, size = options.num_kv_heads, cache.shape[3], cache.shape[1]
+        queries = split_qkv(qkv, options)[0].reshape(len(qkv), kv_heads, -1, dim)
         queries = self._round(queries * np.float32(options.scale))
-        out = np.empty_like(queries)
+        out = np.empty((*queries.shape[:3], options.value_dim), np.float32)
         for table, (first, end) in zip(
             plan.block_tables, itertools.pairwise(plan.query_starts), strict=True
         ):
@@ -145,12 +145,11 @@ class RoundedOps(NumpyOps):
                 length = plan.positions[rows][-1] + 1
                 back = plan.positions[rows, None, None] - past[:length]
                 own = queries[rows, head]
-                scores = (own.reshape(-1, dim) @ context[:length, head].T).reshape(
-                    *own.shape[:2], -1
-                )
+                keys, values = keys_and_values(context[:length], head, options)
+                scores = (own.reshape(-1, dim) @ keys.T).reshape(*own.shape[:2], -1)
                 seen = (back >= 0) & (back < (options.sliding_window or length))
                 heads = np.arange(own.shape[1], dtype=np.int32) + head * own.shape[1]
                 weights, total = softmax_terms(self._round(scores), seen, options, heads)
-                mixed = self._round(weights).reshape(-1, length) @ context[:length, kv_heads + head]
-                out[rows, head] = mixed.reshape(own.shape) / total
+                mixed = self._round(weights).reshape(-1, length) @ values
+                out[rows, head] = mixed.reshape(*own.shape[:2], -1) / total
         return self._round(out.reshape(len(qkv), -1))

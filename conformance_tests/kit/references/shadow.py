@@ -25,9 +25,9 @@ from conformance_tests.kit.references.rounded_ops import (
 )
 from conformance_tests.kit.references.selection import check_selection
 from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
-from fd_backends.contract import Ops, WeightSource
+from fd_backends.contract import CacheShape, MissingOpsError, Ops, WeightSource
 from fd_backends.kernels import Limits, kernels_of
-from fd_backends.kernels.implementations import is_default
+from fd_backends.kernels.implementations import is_default, views_caches
 from fd_backends.kernels.op_table import OPS, tensors_in
 from fd_backends.kernels.precision import LowerPrecision, loosest
 from fd_backends.kernels.routing import require_options
@@ -88,6 +88,13 @@ class Shadow:
                 getattr(args[0], "name", ""),
             )
         return self._compared(name) if action == "compare" else getattr(self.ops, name)
+
+    def view_cache(self, cache: _Both, shape: CacheShape, num_blocks: int) -> _Both:
+        """A view must behave as a cache of its own, so that is what the definition gets."""
+        if not views_caches(self.ops):
+            raise MissingOpsError(f"{type(self.ops).__name__} has no view_cache for its caches")
+        view = self.ops.view_cache(cache.actual, shape, num_blocks)
+        return _Both(view, self._defined.allocate_cache(shape, num_blocks), "")
 
     def require_options(self, *options: str) -> None:
         """Prepare the ops for opt-in options, as loading a model does, or skip the check."""

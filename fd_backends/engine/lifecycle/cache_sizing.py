@@ -32,7 +32,7 @@ _PREFIX_SHARE: Final = 0.125  # Of a cache in host memory, for prefixes that not
 _CACHED_CONTEXTS: Final = 64  # Even if few sequences run at once, this many chats may take turns.
 _MIN_SPARE_STATES: Final = 4  # Even if a slot is larger than that share, two chats keep theirs.
 _MAX_SLOTS: Final = 2**31 - 1
-_MAX_CACHE_GROUPS: Final = 8  # Each costs the host a block table and an attention plan per step.
+_MAX_CACHE_GROUPS: Final = 10  # Each costs the host a block table and an attention plan per step.
 
 
 def max_cache_groups(limits: RunnerLimits, *, has_draft_model: bool) -> int:

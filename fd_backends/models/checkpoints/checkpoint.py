@@ -174,7 +174,7 @@ class Checkpoint:
     def _check_transforms(self) -> None:
         quantized = self._stored.matrices if isinstance(self._stored, QuantizedTensors) else ()
         for location in self._found.values():
-            if location.transform and location.name in quantized:
+            if location.transform and not location.dequantizes and location.name in quantized:
                 raise ModelError(
                     f"{location.name} is quantized, and this family transforms it while loading; "
                     "use the float checkpoint, with the option quantization"

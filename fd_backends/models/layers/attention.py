@@ -65,6 +65,16 @@ class Attention(Layer):
     """Whether the tensor `sinks` holds one more logit for each head's softmax."""
     output_gate: bool = False
     """Whether `q_proj` gives a gate after each query head, whose sigmoid multiplies its result."""
+    values_from_keys: bool = False
+    """Whether it has no `v_proj`, and its values are what `k_proj` gives before `key_norm`."""
+    shared_as: str | None = None
+    """A name under which several layers have one cache, which the first of them fills."""
+    reuses_kv: bool = False
+    """Whether it is a later one of those, and so has only queries of its own.
+
+    It hands the first one's keys and values to `Ops.attention` again, which writes the same bits to
+    the same slots. That costs little, and every backend's own kernel can run such a layer.
+    """
     module: str = "self_attn"
 
     def __post_init__(self) -> None:
@@ -75,6 +85,10 @@ class Attention(Layer):
             )
         if 2 * len(self.rotary.frequencies) > self.head_dim:
             raise ModelError(f"head_dim={self.head_dim} is too small or odd for its rotary pairs")
+        if self.reuses_kv and (not self.shared_as or self.head_norm_eps is not None):
+            raise ModelError("reuses_kv needs shared_as, and query_norm in place of head_norm_eps")
+        if self.fused_qkv and (self.reuses_kv or self.values_from_keys):
+            raise ModelError("fused_qkv goes with neither reuses_kv nor values_from_keys")
         if (window := self.sliding_window) is not None and window < 1:
             raise ModelError(
                 f"config.json sets sliding_window={window}, which must be positive or null"
@@ -113,6 +127,7 @@ class Attention(Layer):
             num_kv_heads=self._heads()[1].count_per_rank(ranks),
             head_dim=self.head_dim,
             sliding_window=self.sliding_window,
+            shared_as=self.shared_as,
         )
 
     def rotations(self) -> Iterable[Rotary]:
@@ -120,14 +135,25 @@ class Attention(Layer):
 
     def needed_ops(self) -> Iterable[str]:
         yield from Layer.needed_ops(self)
-        if self.query_norm or self.key_norm or self.value_norm:
+        if self._splits_qkv:
             yield from ("split_columns", "concat_columns")
         if self.output_gate:
-            yield from ("split_columns", "concat_columns", "activate", "multiply")
+            yield from ("activate", "multiply")
         if self.soft_cap is not None:
             yield "soft_cap"
         if self.sinks:
             yield from ("sinks", "load_parameter")
+
+    @property
+    def _splits_qkv(self) -> bool:
+        """Whether the projection's result is not yet a `qkv` row."""
+        norms = self.query_norm, self.key_norm, self.value_norm
+        return any((*norms, self.output_gate, self.values_from_keys, self.shared_as))
+
+    @property
+    def _own_kv(self) -> str:
+        """Which of `k_proj` and `v_proj` it has."""
+        return "" if self.reuses_kv else "k" if self.values_from_keys else "kv"
 
     def _heads(self) -> tuple[Section, Section]:
         return (
@@ -140,7 +166,7 @@ class Attention(Layer):
         modules = (
             {f"{at}.qkv_proj": [queries, keys, keys]}
             if self.fused_qkv
-            else {f"{at}.q_proj": [queries], f"{at}.k_proj": [keys], f"{at}.v_proj": [keys]}
+            else {f"{at}.q_proj": [queries]} | {f"{at}.{one}_proj": [keys] for one in self._own_kv}
         )
         gated = {f"{at}.q_proj": [queries, queries]} if self.output_gate else {}
         return (
@@ -161,21 +187,27 @@ class Attention(Layer):
             tensor = TensorSpec(name, shape, 0, (heads,), stored_at=(Location(name, shape),))
             yield WeightSpec("sinks", "parameter", (tensor,))
 
-    def _bind_qkv(self, device: Device) -> Callable[[Tensor], tuple[Tensor, Tensor | None]]:
+    def _bind_qkv(self, device: Device) -> Callable[[Tensor, Step], tuple[Tensor, Tensor | None]]:
         """The projection to queries, keys and values, each through any norm, and to any gate."""
         project = self._projections()[0].bind(device)
-        layers = self.query_norm, self.key_norm, self.value_norm
-        if not any(layers) and not self.output_gate:
-            return lambda x: (project(x), None)
-        ops, norms = device.ops, [layer.bind(device) if layer else None for layer in layers]
+        if not self._splits_qkv:
+            return lambda x, step: (project(x), None)
+        query_norm, key_norm, value_norm = (
+            layer.bind(device) if layer else lambda x: x
+            for layer in (self.query_norm, self.key_norm, self.value_norm)
+        )
         queries, keys = (one.count_per_rank(device.rank.size) * one.unit for one in self._heads())
-        widths = [queries, queries, keys, keys] if self.output_gate else [queries, keys, keys]
+        widths = [queries] * (2 if self.output_gate else 1) + [keys] * len(self._own_kv)
+        ops, name = device.ops, self.shared_as
 
-        def forward(x: Tensor) -> tuple[Tensor, Tensor | None]:
-            parts = [*ops.split_columns(project(x), widths)]
-            gate = parts.pop(1) if self.output_gate else None
-            normed = [norm(part) if norm else part for norm, part in zip(norms, parts, strict=True)]
-            return ops.concat_columns(normed), gate
+        def forward(x: Tensor, step: Step) -> tuple[Tensor, Tensor | None]:
+            x = project(x)
+            query, *rest = ops.split_columns(x, widths) if len(widths) > 1 else [x]
+            gate = rest.pop(0) if self.output_gate else None
+            kv = (key_norm(rest[0]), value_norm(rest[-1])) if rest else step.kept[str(name)]
+            if name:
+                step.kept[name] = kv
+            return ops.concat_columns([query_norm(query), *kv]), gate
 
         return forward
 
@@ -201,7 +233,7 @@ class Attention(Layer):
         ops, rotation = device.ops, device.angles_index(self.rotary)
 
         def forward(x: Tensor, cache: LayerCache, step: Step) -> Tensor:
-            (x, gate), angles = qkv(x), step.angles[rotation]
+            (x, gate), angles = qkv(x, step), step.angles[rotation]
             x = ops.rope_attention(x, angles, rope, cache, step.plan, options)
             return output(x if gate is None else ops.multiply(x, ops.activate(gate, _SIGMOID)))
 

@@ -6,15 +6,33 @@ import dataclasses
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from fd_backends.contract import LayerCache, ModelError, Ops, Rank, Tensor, Weight
+from fd_backends.contract import (
+    CacheShape,
+    LayerCache,
+    ModelError,
+    Ops,
+    Rank,
+    RouterOptions,
+    Tensor,
+    Weight,
+)
 from fd_backends.contract.opt_in import options_set_in
 from fd_backends.models.layers.rotary import Rotary
 from fd_backends.models.weights import WeightSpec
 
-if TYPE_CHECKING:
-    from fd_backends.models.layers.router import Router
+
+class RoutesTokens(Protocol):
+    """A `Router`, as far as the layers around it need to know it."""
+
+    @property
+    def num_experts(self) -> int:
+        """How many experts it chooses from."""
+
+    @property
+    def options(self) -> RouterOptions:
+        """How it chooses."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -84,6 +102,8 @@ class Step(NamedTuple):
     plan: Any
     """The result of `Ops.plan_attention` for this layer's cache, or of `Ops.plan_states` if it has
     recurrent states. None if it keeps neither."""
+    kept: Any = None
+    """A dict in which this forward pass's layers leave things for later ones, by any name."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -94,6 +114,15 @@ class CacheSpec:
     head_dim: int
     sliding_window: int | None = None
     """It reads only so many of the last positions, so that older blocks can be freed."""
+    latent_dim: int | None = None
+    """See `AttentionOptions.latent_dim`."""
+    shared_as: str | None = None
+    """Layers with equal specs that have such a name all get the same cache."""
+
+    def shape(self, block_size: int) -> CacheShape:
+        """Return the shape of its cache."""
+        sizes = {"num_kv_heads": self.num_kv_heads, "head_dim": self.head_dim}
+        return CacheShape(block_size=block_size, **sizes, latent_dim=self.latent_dim)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -153,7 +182,7 @@ class Layer(ABC):
         """Name its rotary embeddings. The one that reaches least far limits the context."""
         return [rotary for layer in self.sublayers() for rotary in layer.rotations()]
 
-    def routers(self) -> Iterable[Router]:
+    def routers(self) -> Iterable[RoutesTokens]:
         """Name the routers whose choice of experts it appends to `Device.routed`.
 
         By default that is its attribute `router`, if it has one.

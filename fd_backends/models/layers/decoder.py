@@ -11,11 +11,18 @@ import numpy as np
 
 from fd_backends.contract import ExpertLayers, LayerCache, ModelError, Tensor
 from fd_backends.models.layers.attention import Attention
-from fd_backends.models.layers.base import CacheSpec, Device, Layer, StateSpec, Step, weights_of
+from fd_backends.models.layers.base import (
+    CacheSpec,
+    Device,
+    Layer,
+    RoutesTokens,
+    StateSpec,
+    Step,
+    weights_of,
+)
 from fd_backends.models.layers.embedding import Embedding
 from fd_backends.models.layers.norm import RMSNorm
 from fd_backends.models.layers.rotary import Rotary
-from fd_backends.models.layers.router import Router
 from fd_backends.models.weights import WeightSpec
 
 DecoderForward = Callable[[Tensor, Tensor, Sequence[LayerCache], Sequence[Any]], Tensor]
@@ -104,6 +111,8 @@ class Decoder(Layer):
     """Each is a `DecoderLayer`, or any layer whose forward pass is called in the same way."""
     final_norm: RMSNorm
     layers_module: str = "model.layers"
+    layer_inputs: Layer | None = None
+    """A layer from the token ids and their embeddings to a dict, with which `Step.kept` starts."""
 
     def __post_init__(self) -> None:
         for index, layer in enumerate(self.layers):
@@ -143,7 +152,7 @@ class Decoder(Layer):
         return min(self.rotations(), key=lambda rotary: rotary.max_positions)
 
     @property
-    def _routers(self) -> list[Router | None]:
+    def _routers(self) -> list[RoutesTokens | None]:
         return [next(iter(layer.routers()), None) for layer in self.layers]
 
     @property
@@ -166,7 +175,7 @@ class Decoder(Layer):
         return [layer.state_spec(ranks) for layer in self.layers]
 
     def sublayers(self) -> Iterable[Layer]:
-        return self.embedding, *self.layers, self.final_norm
+        return [*filter(None, (self.embedding, self.layer_inputs, *self.layers, self.final_norm))]
 
     def needed_ops(self) -> Iterable[str]:
         return dict.fromkeys(super().needed_ops())
@@ -182,6 +191,7 @@ class Decoder(Layer):
     def _declare_weights(self) -> Iterable[WeightSpec]:
         embedding, *head = self.embedding.weights()
         yield embedding
+        yield from weights_of(self.layer_inputs)
         for index, layer in enumerate(self.layers):
             for weight in layer.weights():
                 yield weight.within(f"layers.{index}", f"{self.layers_module}.{index}")
@@ -195,6 +205,7 @@ class Decoder(Layer):
             self.final_norm.bind(device),
         )
         layers = [layer.bind(device.within(f"layers.{n}")) for n, layer in enumerate(self.layers)]
+        layer_inputs = self.layer_inputs and self.layer_inputs.bind(device)
         tables = ops.upload([np.array(one.frequencies, np.float32) for one in device.rotations])
         rotations = [
             (table, one.scale) for table, one in zip(tables, device.rotations, strict=True)
@@ -205,11 +216,11 @@ class Decoder(Layer):
         ) -> Tensor:
             """From int32 ids and positions [T] to the final hidden states [T, hidden]."""
             angles = [ops.rope_angles(positions, *rotation) for rotation in rotations]
-            step = Step(angles, plans[0])
             x, residual = embed(ids), None
+            step = Step(angles, plans[0], layer_inputs(ids, x) if layer_inputs else {})
             for layer, cache, plan in zip(layers, caches, plans, strict=True):
                 if plan is not step.plan:
-                    step = Step(angles, plan)
+                    step = Step(angles, plan, step.kept)
                 x, residual = layer(x, residual, cache, step)
             return final_norm(x, residual)[0]
 

@@ -69,10 +69,17 @@ class Embedding(Layer):
             yield "activate"
 
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
-        ops, table = device.ops, device.weight("embedding")
-        lookup = ops.quantized_embed if device.is_quantized("embedding") else ops.embed
         factor = self.embedding_multiplier
-        if self.rounds_multiplier:
+        return self.bind_table(device, "embedding", factor, rounded=self.rounds_multiplier)
+
+    @staticmethod
+    def bind_table(
+        device: Device, name: str, factor: float, *, rounded: bool
+    ) -> Callable[[Tensor], Tensor]:
+        """Return the function from ids to the scaled rows of a table whose columns ranks share."""
+        ops, table = device.ops, device.weight(name)
+        lookup = ops.quantized_embed if device.is_quantized(name) else ops.embed
+        if rounded:
             factor = float(np.float32(factor).astype(device.dtype))
         embed = device.scaled(lambda ids: lookup(ids, table), factor)
         return embed if device.rank.size == 1 else lambda ids: ops.all_gather(embed(ids))

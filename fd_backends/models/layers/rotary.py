@@ -22,6 +22,7 @@ _READ_BY_TYPE: Final[dict[str, set[str]]] = {
     "default": set(),
     "linear": {"factor"},
     "dynamic": {"factor"},
+    "proportional": {"factor"},
     "llama3": {"factor", "low_freq_factor", "high_freq_factor", _ORIGINAL},
     "yarn": {"factor", "attention_factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim",
     "truncate", _ORIGINAL},
@@ -123,6 +124,8 @@ def _read_rotary(config: Any, *, partial: bool) -> Rotary:
                 f"the RoPE option {key}={value!r} would be ignored by rope_type {kind!r}; "
                 "if it does not matter, set it to null in the rope_parameters of hf_overrides"
             )
+    # A proportional rotation spans the whole head, and gives the rest of its pairs no frequency.
+    partial = partial or kind == "proportional"
     if not partial and (fraction := parameters.get("partial_rotary_factor")) not in (None, 1):
         raise ModelError(f"partial_rotary_factor={fraction} would be ignored by this architecture")
 

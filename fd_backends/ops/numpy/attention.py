@@ -17,6 +17,29 @@ def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
             yield sequence, slice(start, min(start + 256, end))
 
 
+def split_qkv(qkv: Floats, options: AttentionOptions) -> tuple[Floats, Floats]:
+    """Return each row's query heads, and its keys and values in the layout of a slot.
+
+    In latent attention, each query head has its latent query behind it.
+    """
+    counts = options.num_heads, options.num_kv_heads, options.num_kv_heads, options.num_heads
+    columns = np.split(qkv, np.cumsum(options.qkv_widths)[:-1], axis=1)
+    queries, keys, values, *latent = (
+        part.reshape(len(qkv), count, -1) for part, count in zip(columns, counts, strict=False)
+    )
+    if latent:
+        return np.concatenate([queries, *latent], axis=2), np.concatenate([keys, values], axis=2)
+    return queries, np.concatenate([keys, values], axis=1)
+
+
+def keys_and_values(context: Floats, kv_head: int, options: AttentionOptions) -> list[Floats]:
+    """Return one head's keys and values from some slots. A latent value is a part of its key."""
+    keys = context[:, kv_head]
+    if options.latent_dim:
+        return [keys, keys[:, options.head_dim :]]
+    return [keys, context[:, options.num_kv_heads + kv_head]]
+
+
 def softmax_terms(
     scores: Floats, seen: Bools, options: AttentionOptions, heads: int | Ints
 ) -> tuple[Floats, Floats]:
@@ -36,17 +59,16 @@ def softmax_terms(
 def attend_densely(
     queries: Floats, cache: Floats, layout: BatchLayout, options: AttentionOptions
 ) -> Floats:
-    """Attend queries [T, heads, head_dim] over a cache that already holds the step's keys."""
+    """Attend the queries of `split_qkv` over a cache that already holds the step's keys."""
     block_size, group = cache.shape[1], options.num_heads // options.num_kv_heads
-    out = np.empty_like(queries)
+    out = np.empty((*queries.shape[:2], options.value_dim), queries.dtype)
     for sequence, rows in _runs_of_rows(layout):
         past = np.arange(length := layout.positions[rows][-1] + 1)
         context = cache[layout.block_tables[sequence, past // block_size], past % block_size]
         distance = layout.positions[rows, None] - past
         seen = (distance >= 0) & (distance < (options.sliding_window or length))
         for head in range(options.num_heads):
-            keys = context[:, head // group]
-            values = context[:, options.num_kv_heads + head // group]
+            keys, values = keys_and_values(context, head // group, options)
             scores = queries[rows, head] @ keys.T * np.float32(options.scale)
             weights, total = softmax_terms(scores, seen, options, head)
             out[rows, head] = weights @ values / total

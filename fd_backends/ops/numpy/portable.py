@@ -39,9 +39,10 @@ from fd_backends.contract import (
 )
 from fd_backends.contract.rounding import round_weights
 from fd_backends.kernels import WeightFacts
+from fd_backends.ops.cache_layout import slot_shape
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, recurrent, sampling
-from fd_backends.ops.numpy.attention import attend_densely
+from fd_backends.ops.numpy.attention import attend_densely, split_qkv
 from fd_backends.ops.packed_weights import PackedWeight, pack
 
 _FUNCTIONS: Final[dict[str, Callable[[Floats], Any]]] = {
@@ -94,13 +95,16 @@ class NumpyOps(Ops):
     def load_weight(self, source: WeightSource) -> _Weight:
         return _load(source)
 
+    @honours("latent_dim")
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        return 4 * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
+        return 4 * shape.block_size * shape.slot_values
 
+    @honours("latent_dim")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Floats:
-        return np.empty(
-            (num_blocks, shape.block_size, 2 * shape.num_kv_heads, shape.head_dim), np.float32
-        )
+        return np.empty((num_blocks, shape.block_size, *slot_shape(shape)), np.float32)
+
+    def view_cache(self, cache: Floats, shape: CacheShape, num_blocks: int) -> Floats:
+        return cache.reshape(num_blocks, shape.block_size, *slot_shape(shape))
 
     def free_memory(self) -> FreeMemory:
         return free_host_memory()
@@ -151,12 +155,11 @@ class NumpyOps(Ops):
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.reshape(qkv.shape)
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def attention(
         self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
     ) -> Tensor:
-        heads = qkv.reshape(len(qkv), -1, options.head_dim)
-        queries, keys_values = np.split(heads, [options.num_heads], axis=1)
+        queries, keys_values = split_qkv(qkv, options)
         written = plan.slot_mapping >= 0
         cache.reshape(-1, *cache.shape[2:])[plan.slot_mapping[written]] = keys_values[written]
 

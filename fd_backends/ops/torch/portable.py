@@ -39,12 +39,13 @@ from fd_backends.contract import (
     honours,
 )
 from fd_backends.kernels import WeightFacts
+from fd_backends.ops.cache_layout import slot_shape
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PackedWeight, pack
 from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 from fd_backends.ops.torch import experts, quantized, ranks, sampling
-from fd_backends.ops.torch.attention import attend_densely
+from fd_backends.ops.torch.attention import attend_densely, split_qkv
 from fd_backends.ops.torch.recurrent import TorchRecurrentOps
 from fd_backends.ops.torch.settings import lossy_matmul_setting, without_autocast
 
@@ -94,7 +95,7 @@ class TorchOps(Ops):
     """Implements every op in plain torch. Subclass it, and override the ops that take most time.
 
     A weight handle has `values` ([out, in] for a linear one) and `bias`. A layer's cache is
-    [slots, 2 * kv_heads, head_dim], with the key heads first.
+    [slots, 2 * kv_heads, head_dim], with the key heads first; `slot_shape` describes a latent one.
 
     A trainer may share the process: its torch settings are left as they are, and do not make the
     results less precise.
@@ -156,13 +157,19 @@ class TorchOps(Ops):
     def load_weight(self, source: WeightSource) -> _Weight:
         return _load(source, self.device, self.dtype)
 
+    @honours("latent_dim")
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        return self.dtype.itemsize * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim
+        return self.dtype.itemsize * shape.block_size * shape.slot_values
 
+    @honours("latent_dim")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
-        size = (num_blocks * shape.block_size, 2 * shape.num_kv_heads, shape.head_dim)
+        size = (num_blocks * shape.block_size, *slot_shape(shape))
         with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
             return torch.empty(size, dtype=self.dtype, device=self.device)
+
+    def view_cache(self, cache: LayerCache, shape: CacheShape, num_blocks: int) -> LayerCache:
+        with torch.inference_mode(False):
+            return cache.view(num_blocks * shape.block_size, *slot_shape(shape))
 
     def write_kv_slots(self, cache: LayerCache, slots: Tensor, keys_values: Tensor) -> None:
         """Store [N, 2 * kv_heads, head_dim], key heads first, in the int32 slots [N].
@@ -262,18 +269,18 @@ class TorchOps(Ops):
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.flatten(1)
 
+    @honours("latent_dim")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> GatherPlan:
         return plan_gathers(self, layout, shape, self.gather_bytes)
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def attention(
         self, qkv: Tensor, cache: LayerCache, plan: GatherPlan, options: AttentionOptions
     ) -> Tensor:
-        queries, keys_values = qkv.unflatten(1, (-1, options.head_dim)).tensor_split(
-            [options.num_heads], dim=1
-        )
+        with without_autocast(self.device):
+            queries, keys_values = split_qkv(qkv, options)
         self.write_kv_slots(cache, plan.written_slots, keys_values[plan.written_rows])
-        out, dtype = qkv.new_empty(queries.shape), self._product_dtype()
+        out, dtype = qkv.new_empty((*queries.shape[:2], options.value_dim)), self._product_dtype()
         for rows, positions, slots in plan.groups:
             context = self.read_kv_slots(cache, slots.flatten()).unflatten(0, slots.shape)
             with without_autocast(self.device):

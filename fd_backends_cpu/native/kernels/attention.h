@@ -160,7 +160,7 @@ inline void merge_partial(const Attention& a, float* total, const float* part) {
 // Queries are numbered token by token, and within a token by the heads that share `kv_head`.
 inline void write_output(const Attention& a, int first_row, int kv_head, int query,
                          const float* total) {
-  const int dim = a.cache.head_dim, head = kv_head * a.group() + query % a.group();
+  const int dim = a.cache.value_dim(), head = kv_head * a.group() + query % a.group();
   float* out = a.out + (size_t(first_row + query / a.group()) * a.heads + head) * dim;
   float sum = total[a.cache.value_stride + 1];
   // The sink joins once, after all spans. If its weight overflows, the output is rightly 0.
@@ -172,20 +172,23 @@ inline const float* gather_queries(const Attention& a, const Queries& q, int kv_
   const int dim = a.cache.head_dim, size = a.group() * dim;
   float* queries = scratch<struct ScaledQueries>(size_t(q.rows.size()) * size);
   for (int t = 0; t < q.rows.size(); ++t) {
-    const float* row = a.qkv + size_t(q.rows.begin + t) * (a.heads + 2 * a.cache.kv_heads) * dim;
+    const float* row = a.qkv + size_t(q.rows.begin + t) * a.qkv_floats();
     for (int i = 0; i < size; ++i) queries[t * size + i] = row[kv_head * size + i] * a.scale;
   }
   return queries;
+}
+
+// The positions of `span` that a query sees.
+inline Range seen_in(const Attention& a, const Queries& q, int query, int span) {
+  const int origin = span * kSpan, end = q.first_position + query / a.group() + 1;
+  return {std::max(origin, end - a.window), std::min(origin + kSpan, end)};
 }
 
 // One partial for each of the queries in `tile`, over the part of `span` that it sees.
 inline void attend_tile(const Attention& a, const Queries& q, const Context& c,
                         const float* queries, Range tile, int span, float* partials) {
   const int origin = span * kSpan, floats = a.partial_floats();
-  const auto seen_by = [&](int query) {
-    const int end = q.first_position + query / a.group() + 1;
-    return Range{std::max(origin, end - a.window), std::min(origin + kSpan, end)};
-  };
+  const auto seen_by = [&](int query) { return seen_in(a, q, query, span); };
   const Range all{seen_by(tile.begin).begin, seen_by(tile.end - 1).end};
   if (all.size() <= 0) {
     for (int r = 0; r < tile.size(); ++r) clear_partial(a, partials + r * floats);
@@ -219,18 +222,23 @@ inline void attend_queries(const Attention& a, const Queries& q, int kv_head, co
                 partials + first * a.partial_floats());
 }
 
-inline void attend(const Attention& a, const Queries& q, int kv_head) {
+// `each_span` is `attend_queries`, or its counterpart for queries in another layout.
+FD_INLINE void attend_all_spans(const Attention& a, const Queries& q, int kv_head,
+                                const float* queries, decltype(attend_queries) each_span) {
   const int count = q.rows.size() * a.group(), floats = a.partial_floats();
-  const float* queries = gather_queries(a, q, kv_head);
   float* totals = scratch<struct Partials>(2 * size_t(count) * floats);
   float* parts = totals + count * floats;
   for (int i = 0; i < count; ++i) clear_partial(a, totals + i * floats);
   const int first_span = std::max(0, q.first_position + 1 - a.window) / kSpan;
   for (int span = first_span; span * kSpan < q.first_position + q.rows.size(); ++span) {
-    attend_queries(a, q, kv_head, queries, span, parts);
+    each_span(a, q, kv_head, queries, span, parts);
     for (int i = 0; i < count; ++i) merge_partial(a, totals + i * floats, parts + i * floats);
   }
   for (int i = 0; i < count; ++i) write_output(a, q.rows.begin, kv_head, i, totals + i * floats);
+}
+
+inline void attend(const Attention& a, const Queries& q, int kv_head) {
+  attend_all_spans(a, q, kv_head, gather_queries(a, q, kv_head), attend_queries);
 }
 
 inline void attend_span(const Attention& a, const Queries& q, int kv_head, int span,

@@ -95,6 +95,43 @@ class SinkJoinsEachSpan(NumpyOps):
         return super().attention(qkv, cache, plan, options)
 
 
+@planted("ops.option[latent_dim]", "ops.attention_latent")
+class LatentQueriesIgnored(NumpyOps):
+    @honours("latent_dim")
+    def attention(self, qkv, cache, plan, options):
+        if options.latent_dim:
+            qkv = qkv.copy()
+            qkv[:, -options.qkv_widths[-1] :] = 0
+        return super().attention(qkv, cache, plan, options)
+
+
+@planted("ops.attention_latent")
+class LatentIsCachedTwice(NumpyOps):
+    @honours("latent_dim")
+    def cache_block_bytes(self, shape):
+        width = shape.head_dim + (shape.latent_dim or 0)
+        return super().cache_block_bytes(replace(shape, head_dim=width, latent_dim=None))
+
+
+@planted("ops.attention_options_combine")
+class LatentAttentionHasNoSinks(NumpyOps):
+    @honours("latent_dim", "sinks", "soft_cap")
+    def attention(self, qkv, cache, plan, options):
+        options = replace(options, sinks=None) if options.latent_dim else options
+        return super().attention(qkv, cache, plan, options)
+
+
+@planted("ops.view_cache")
+class ViewForgetsTheSpareBlock(NumpyOps):
+    """Its cache starts one block into its memory, as Paddle's does, and its views do not."""
+
+    def allocate_cache(self, shape, num_blocks):
+        return super().allocate_cache(shape, 1 + num_blocks)[1:]
+
+    def view_cache(self, cache, shape, num_blocks):
+        return super().view_cache(cache.base[:-1], shape, num_blocks)
+
+
 @planted("ops.attention_is_causal")
 class AttentionScaleAssumed(NumpyOps):
     def attention(self, qkv, cache, plan, options):

@@ -61,11 +61,17 @@ class Watch:
         parts = [Seq("NaN", size.block_size, blocks=[block])[:] for block in blocks]
         layout = Blocks(size.block_size, size.num_blocks).layout(parts)
         grouping = self.runner._grouping
-        for index, cache in dict(
-            zip(grouping.cache_of_layer, self.runner._caches, strict=True)
+        for view, cache in dict(
+            zip(grouping.view_of_layer, self.runner._caches, strict=True)
         ).items():
-            shape = grouping.caches[index]
-            heads, dim = shape.num_kv_heads, shape.head_dim
-            [qkv] = ops.upload([np.full((len(layout.positions), 3 * heads * dim), np.nan, "f")])
-            options = AttentionOptions(num_heads=heads, num_kv_heads=heads, head_dim=dim, scale=1)
+            if view is None or view.parts > 1:  # The whole cache covers what such a view sees.
+                continue
+            shape = view.shape
+            heads = {"num_heads": shape.num_kv_heads, "num_kv_heads": shape.num_kv_heads}
+            options = AttentionOptions(
+                **heads, head_dim=shape.head_dim, latent_dim=shape.latent_dim, scale=1
+            )
+            [qkv] = ops.upload(
+                [np.full((len(layout.positions), sum(options.qkv_widths)), np.nan, "f")]
+            )
             ops.attention(qkv, cache, ops.plan_attention(layout, shape), options)

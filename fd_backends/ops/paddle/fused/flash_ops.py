@@ -32,6 +32,7 @@ from fd_backends.ops.paddle.fused.graphs import PaddleGraphs
 from fd_backends.ops.paddle.fused.ops import FusedPaddleOps
 from fd_backends.ops.paddle.fused.weight_only.kernel import WeightOnlyKernel
 from fd_backends.ops.paddle.fused.weight_only.weights import KERNEL_NAMES, ChipWeights
+from fd_backends.ops.paddle.portable.attention import split_latent_qkv
 from fd_backends.ops.paddle.portable.expert_stacks import FloatStack, Stack
 from fd_backends.runner.decode_graphs import MAX_ROWS
 
@@ -114,22 +115,28 @@ class FlashPaddleOps(FusedPaddleOps):
     def _working_gather_bytes(self) -> int:
         return max(super()._working_gather_bytes(), self.flash_gather_bytes)
 
+    @honours("latent_dim")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> SplitCache:
         self._device.make_current()
         return self._split_attention.allocate(shape, num_blocks)
 
+    def view_cache(self, cache: SplitCache, shape: CacheShape, num_blocks: int) -> SplitCache:
+        return self._split_attention.view(cache, shape, num_blocks)
+
+    @honours("latent_dim")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         self._device.drop_outgrown_buffers(self._working_gather_bytes())
         # Whole prompts are a part of their own only if they have a kernel that chunks lack.
         join = kernels_of(self).uses(_CHUNKS) or not kernels_of(self).uses(_PROMPTS)
         return self._split_attention.plan(layout, shape, join_prefills=join)
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
-        heads = Heads(*self._split_heads(qkv, options))
+        split = split_latent_qkv if options.latent_dim else self._split_heads
+        heads = Heads(*split(qkv, options))
         return self._split_attention.attend(heads, cache, plan, options)
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def rope_attention(
         self,
         qkv: Tensor,
@@ -141,20 +148,21 @@ class FlashPaddleOps(FusedPaddleOps):
     ) -> Tensor:
         """Rotate and attend, without joining the rotated heads only to split them again."""
         kind = type(self)
-        if kind.rope is not FlashPaddleOps.rope or kind.attention is not FlashPaddleOps.attention:
+        is_ours = kind.rope is FlashPaddleOps.rope and kind.attention is FlashPaddleOps.attention
+        if options.latent_dim or not is_ours:
             return super().rope_attention(qkv, angles, rope, cache, plan, options)
         heads = Heads(*self._rotated_heads(qkv, angles, rope))
         return self._split_attention.attend(heads, cache, plan, options)
 
     # Attention's kernels, one for each kind of row. Each returns [rows, heads * head_dim].
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def _dense_prefill(
         self, queries: Tensor, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
         return self._split_attention.attend_densely(queries, cache, part, options)
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def _dense_decode(
         self, heads: Heads, cache: SplitCache, part: StepPart, options: AttentionOptions
     ) -> Tensor:
@@ -212,6 +220,7 @@ class FlashPaddleOps(FusedPaddleOps):
     # Graphs.
 
     @kernel("CUDAGraph", optional=True)
+    @honours("latent_dim")
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs | None:
         if self._loses_graphs():
             return None

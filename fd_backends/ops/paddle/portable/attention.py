@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from typing import Any, Final, NamedTuple, Protocol
 import paddle
 
 from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, Ints, Tensor
+from fd_backends.ops.cache_layout import slot_shape
 from fd_backends.ops.gather_plan import SizesBlocks, gather_groups, group_arrays, slots_per_gather
 
 _UNSEEN: Final = -1e30  # Finite: not every device's softmax is known to take -inf.
@@ -57,8 +59,32 @@ def groups_of(tensors: Sequence[Tensor]) -> list[Group]:
     return [Group(*tensors[at : at + 4]) for at in range(0, len(tensors), 4)]
 
 
+def last_values(cache: Tensor, shape: list[int]) -> Tensor:
+    """Return the end of a cache in another shape, without a copy.
+
+    A view with smaller blocks also has a smaller spare block, so it starts inside the cache's own.
+    Unlike indexing, `_slice` shares the memory on a device without strided kernels too.
+    """
+    rows = cache.reshape([-1, math.gcd(math.prod(cache.shape[1:]), math.prod(shape[1:]))])
+    count, width = rows.shape
+    return rows._slice(count - math.prod(shape) // width, count).reshape(shape)
+
+
+def split_latent_qkv(qkv: Tensor, options: AttentionOptions) -> list[Tensor]:
+    """Return the queries, keys and values of latent attention, each [T, heads, width].
+
+    Each query head has its latent query behind it.
+    """
+    counts = options.num_heads, options.num_kv_heads, options.num_kv_heads, options.num_heads
+    queries, keys, values, latent = (
+        part.reshape([qkv.shape[0], count, -1])
+        for part, count in zip(paddle.split(qkv, options.qkv_widths, axis=1), counts, strict=True)
+    )
+    return [paddle.concat([queries, latent], axis=2), keys, values]
+
+
 class JoinedAttention:
-    """Attention over a cache [slots, 2 * kv_heads, head_dim], which has the key heads first.
+    """Attention over a cache that holds keys and values in one tensor, [slots, *slot_shape].
 
     The cache starts with one spare block, which takes the rows that write nothing.
     """
@@ -69,7 +95,11 @@ class JoinedAttention:
     def allocate(self, shape: CacheShape, num_blocks: int) -> Tensor:
         """Make one layer's cache, on the current device."""
         slots = (1 + num_blocks) * shape.block_size
-        return paddle.empty([slots, 2 * shape.num_kv_heads, shape.head_dim], self._ops.dtype)
+        return paddle.empty([slots, *slot_shape(shape)], self._ops.dtype)
+
+    def view(self, cache: Tensor, shape: CacheShape, num_blocks: int) -> Tensor:
+        """Do the work of `Ops.view_cache`."""
+        return last_values(cache, [(1 + num_blocks) * shape.block_size, *slot_shape(shape)])
 
     def plan(self, layout: BatchLayout, shape: CacheShape) -> Plan:
         """Cut a step into groups that each fit one gather, and upload their index arrays."""
@@ -82,12 +112,17 @@ class JoinedAttention:
 
     def attend(self, qkv: Tensor, cache: Tensor, plan: Plan, options: AttentionOptions) -> Tensor:
         """Do the work of `Ops.attention`."""
-        heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
-        queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
+        if options.latent_dim:
+            queries, *keys_values = split_latent_qkv(qkv, options)
+            fresh, axis, sizes = paddle.concat(keys_values, axis=2), 2, [options.head_dim, -1]
+        else:
+            heads = qkv.reshape([qkv.shape[0], -1, options.head_dim])
+            queries, fresh = paddle.split(heads, [options.num_heads, -1], axis=1)
+            axis, sizes = 1, [options.num_kv_heads, -1]
         self._ops.write_slots(cache, plan.written_slots, fresh)
         attended, max_scores = [], self._ops.gather_bytes // 4
         for group in plan.groups:
-            keys, values = paddle.split(self._ops.gather(cache, group.slots), 2, axis=1)
+            keys, values = paddle.split(self._ops.gather(cache, group.slots), sizes, axis)
             own = self._ops.gather(queries, group.rows)
             attended.append(attend_densely(own, keys, values, group, options, max_scores))
         joined = attended[0] if len(attended) == 1 else paddle.concat(attended)
@@ -110,9 +145,11 @@ def attend_densely(
     keys and goes first, so that the others fit into its buffers.
     """
     (batch, count), length = group.positions.shape, group.columns.shape[0]
-    kv_heads, dim = options.num_kv_heads, options.head_dim
+    kv_heads, dim = options.num_kv_heads, queries.shape[2]
+    if options.latent_dim:
+        keys = paddle.concat([keys, values], axis=2)
     keys, values = (
-        part.reshape([batch, length, kv_heads, dim]).transpose([0, 2, 1, 3])
+        part.reshape([batch, length, kv_heads, -1]).transpose([0, 2, 1, 3])
         for part in (keys.astype("float32"), values)
     )
     queries = queries.astype("float32").reshape([batch, count, kv_heads, -1, dim])
@@ -128,7 +165,7 @@ def attend_densely(
         bias = (unseen.astype("float32") * _UNSEEN).reshape([batch, 1, 1, end - start, seen])
         scores = scores.reshape([*grouped.shape[:4], seen]) * options.scale
         weights = _softmax(scores, bias, options).astype(values.dtype).flatten(2, 3)
-        out = paddle.matmul(weights, values[:, :, :seen]).reshape(grouped.shape)
+        out = paddle.matmul(weights, values[:, :, :seen]).reshape([*grouped.shape[:4], -1])
         attended.append(out.transpose([0, 3, 1, 2, 4]).reshape([batch * (end - start), -1]))
     return attended[0] if len(attended) == 1 else paddle.concat(attended[::-1])
 

@@ -135,13 +135,18 @@ class PaddleOps(Ops):
         bias = None if source.bias is None else converted(source.bias)
         return _Weight(values.reshape(source.shape) if len(source.shape) == 3 else values, bias)
 
+    @honours("latent_dim")
     def cache_block_bytes(self, shape: CacheShape) -> int:
         size = paddle.finfo(self.dtype).bits // 8
-        return int(size * shape.block_size * 2 * shape.num_kv_heads * shape.head_dim)
+        return int(size * shape.block_size * shape.slot_values)
 
+    @honours("latent_dim")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Any:
         self._device.make_current()
         return self._joined_attention.allocate(shape, num_blocks)
+
+    def view_cache(self, cache: Any, shape: CacheShape, num_blocks: int) -> Any:
+        return self._joined_attention.view(cache, shape, num_blocks)
 
     def free_memory(self) -> FreeMemory:
         if self._device.is_host:
@@ -270,6 +275,7 @@ class PaddleOps(Ops):
         """The memory that attention's gathers take at once."""
         return _GATHER_COPIES * self.gather_bytes
 
+    @honours("latent_dim")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         self._device.drop_outgrown_buffers(self._working_gather_bytes())
         return self._joined_attention.plan(layout, shape)
@@ -281,7 +287,7 @@ class PaddleOps(Ops):
         """
         paddle.scatter_(cache, slots, rows)
 
-    @honours("soft_cap", "sinks")
+    @honours("soft_cap", "sinks", "latent_dim")
     def attention(self, qkv: Tensor, cache: Any, plan: Any, options: AttentionOptions) -> Tensor:
         return self._joined_attention.attend(qkv, cache, plan, options)
 

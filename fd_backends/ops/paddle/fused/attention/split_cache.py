@@ -20,7 +20,12 @@ from fd_backends.ops.paddle.fused.attention.step_parts import (
     kinds_of,
     layout_of,
 )
-from fd_backends.ops.paddle.portable.attention import CacheOps, attend_densely, groups_of
+from fd_backends.ops.paddle.portable.attention import (
+    CacheOps,
+    attend_densely,
+    groups_of,
+    last_values,
+)
 from fd_backends.ops.paddle.portable.expert_stacks import Gather
 
 
@@ -46,7 +51,7 @@ class SplitCache(NamedTuple):
 
     def paged(self) -> list[Tensor]:
         """Return the keys and the values as views of four dimensions, for a paged kernel."""
-        return [self.keys.reshape(self.paged_shape), self.values.reshape(self.paged_shape)]
+        return [x.reshape([*self.paged_shape[:3], x.shape[-1]]) for x in (self.keys, self.values)]
 
     def gather_rows(
         self, rows: Tensor, options: AttentionOptions, gather: Gather = paddle.index_select
@@ -54,7 +59,7 @@ class SplitCache(NamedTuple):
         """Return the keys and the values in some `cache_rows`, each [slots, kv_heads, head_dim]."""
         gathered = [gather(stored, rows) for stored in (self.keys, self.values)]
         if self.keys.ndim == 2:  # Heads first: a row holds one head of a slot.
-            return [x.reshape([-1, options.num_kv_heads, options.head_dim]) for x in gathered]
+            return [x.reshape([-1, options.num_kv_heads, x.shape[1]]) for x in gathered]
         return gathered
 
 
@@ -110,11 +115,23 @@ class SplitAttention:
 
     def allocate(self, shape: CacheShape, num_blocks: int) -> SplitCache:
         """Make one layer's cache, on the current device."""
-        blocks, dtype = 1 + num_blocks, self._ops.dtype
+        flat, paged = self._shapes(shape, num_blocks)
+        keys = paddle.empty(flat, self._ops.dtype)
+        values = paddle.empty([*flat[:-1], shape.latent_dim or shape.head_dim], self._ops.dtype)
+        return SplitCache(keys, values, paged)
+
+    def view(self, cache: SplitCache, shape: CacheShape, num_blocks: int) -> SplitCache:
+        """Do the work of `Ops.view_cache`."""
+        flat, paged = self._shapes(shape, num_blocks)
+        return SplitCache(last_values(cache.keys, flat), last_values(cache.values, flat), paged)
+
+    def _shapes(self, shape: CacheShape, num_blocks: int) -> tuple[list[int], list[int]]:
+        """The keys' flat shape and their paged one."""
+        blocks = 1 + num_blocks
         size, heads, dim = shape.block_size, shape.num_kv_heads, shape.head_dim
-        flat = [blocks * heads * size, dim] if self._heads_first else [blocks * size, heads, dim]
-        paged = [blocks, heads, size, dim] if self._heads_first else [blocks, size, heads, dim]
-        return SplitCache(paddle.empty(flat, dtype), paddle.empty(flat, dtype), paged)
+        if self._heads_first:
+            return [blocks * heads * size, dim], [blocks, heads, size, dim]
+        return [blocks * size, heads, dim], [blocks, size, heads, dim]
 
     def plan(self, layout: BatchLayout, shape: CacheShape, *, join_prefills: bool) -> SplitPlan:
         """Cut a step into a part for each kind of row. `join_prefills` is as in `kinds_of`."""
