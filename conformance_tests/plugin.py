@@ -12,7 +12,8 @@ import pytest
 
 from conformance_tests.inventory import Inventory
 from conformance_tests.kit.judge import Judge, Violation
-from conformance_tests.kit.models.checkpoints import Model, Models, load_real_model
+from conformance_tests.kit.models.checkpoints import Model, Models
+from conformance_tests.kit.models.given import GivenModel
 from conformance_tests.kit.references.shadow import Shadow
 from conformance_tests.kit.scripts.play_and_shrink import find_basic_fault
 from conformance_tests.kit.subject import Subject
@@ -64,7 +65,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     add("--device", type=int, default=0, help="which of its devices")
     add("--tensor-parallel-size", type=int, default=1, help="shard each model over this many")
     add("--block-size", type=int, help="by default, the backend's own")
-    add("--model", help="a real checkpoint to check as well")
+    add("--model", help="a checkpoint, or only its config, to check as well")
     add("--check", action="append", default=[], help="run only this check, or this tier")
     add("--quick", action="store_true", help="leave out the checks of size and the soak")
     add("--thorough", action="store_true", help="a 128k context, real layers and a long soak")
@@ -120,7 +121,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
             block_size = choose_block_size(backend, settings.block_size)
             device = found.devices[settings.device]
             device += f", {settings.ranks} ranks" * (settings.ranks > 1)
-            made_of = recorder.describe(name, backend, device, backends[name][1], block_size)
+            made_of = recorder.describe(
+                name, backend, device, backends[name][1], block_size, plugins.models
+            )
             config.stash[_DETAILS][name] = block_size, made_of
             if settings.ranks > 1:  # While one runner is open, the ranks' processes stay.
                 options = RunnerOptions(dtype=backends[name][1][0], device=settings.device)
@@ -170,7 +173,7 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
         return TIERS.index(tier), _FILE_ORDER.index(file if file in _FILE_ORDER else _OTHER_FILES)
 
     def why_left_out(item: pytest.Item) -> str | None:
-        if not settings.model and "real_model" in getattr(item, "fixturenames", ()):
+        if not settings.model and "given_model" in getattr(item, "fixturenames", ()):
             return "needs --model"
         if not settings.thorough and item.get_closest_marker("thorough"):
             return "needs --thorough"
@@ -238,10 +241,22 @@ def models(tmp_path_factory: pytest.TempPathFactory) -> Models:
 
 
 @pytest.fixture(scope="session")
-def real_model(pytestconfig: pytest.Config) -> Model:
-    """The published checkpoint that `--model` names."""
+def given_model(
+    pytestconfig: pytest.Config, tmp_path_factory: pytest.TempPathFactory
+) -> GivenModel:
+    """The model that `--model` names."""
+    families, root = pytestconfig.stash[_PLUGINS].models, tmp_path_factory.mktemp("given")
     with pytestconfig.stash[_RECORDER].unwatched():  # A slow download is not the backend's hang.
-        return load_real_model(pytestconfig.option.model)
+        return GivenModel(pytestconfig.option.model, families, root)
+
+
+@pytest.fixture(scope="session")
+def real_model(pytestconfig: pytest.Config, given_model: GivenModel) -> Model:
+    """Its published checkpoint."""
+    if not given_model.has_weights:
+        pytest.skip("--model has no weights, so only its shrunk config is checked")
+    with pytestconfig.stash[_RECORDER].unwatched():
+        return given_model.published
 
 
 @pytest.fixture

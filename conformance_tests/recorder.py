@@ -14,7 +14,7 @@ import math
 import os
 import time
 import traceback
-from collections.abc import Collection, Generator
+from collections.abc import Collection, Generator, Mapping
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -111,7 +111,13 @@ class Recorder:
         self._emit("backend", not_emulated=sorted(features))
 
     def describe(
-        self, name: str, backend: Backend, device: str, dtypes: list[str], block_size: int
+        self,
+        name: str,
+        backend: Backend,
+        device: str,
+        dtypes: list[str],
+        block_size: int,
+        models: Mapping[str, object],
     ) -> dict[str, Inventory]:
         """Record what is being checked, and return what the backend is made of in each dtype."""
         self._arm()
@@ -131,7 +137,9 @@ class Recorder:
         )
         try:
             found = {
-                dtype: inventory(backend, RunnerOptions(dtype=dtype, device=self._settings.device))
+                dtype: inventory(
+                    backend, RunnerOptions(dtype=dtype, device=self._settings.device, models=models)
+                )
                 for dtype in dtypes
             }
         except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 import shlex
 from dataclasses import dataclass
 from typing import Final
@@ -53,7 +54,7 @@ class Settings:
 
     def rerun(self, backend: str, dtype: str, check: str) -> str:
         """The command that runs one check again with these settings."""
-        model = self.model if check == "runner.real_model" else None
+        model = self.model if re.search(r"\.(real|given)_model", check) else None
         one = dataclasses.replace(
             self, dtypes=(dtype,), checks=(check,), model=model, quick=False, exitfirst=False
         )

@@ -163,7 +163,10 @@ class Subject:
     def runner(self) -> ModelRunner[Any]:
         """A new one, with no model."""
         options = RunnerOptions(
-            dtype=self.dtype, device=self.device, deterministic=self.deterministic
+            dtype=self.dtype,
+            device=self.device,
+            deterministic=self.deterministic,
+            models=self.plugins.models,
         )
         runner = create_runner(self.backend, options, self.ranks)
         self.cleanup.callback(runner.close)

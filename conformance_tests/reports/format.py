@@ -252,6 +252,8 @@ class Report:
             reasons.append("its checks or dtypes were named, so some may be missing")
         if refused := [check.name for check in self.checks if check.outcome == "unsupported"]:
             reasons.append(f"the server refused the requests of {', '.join(refused)}")
+        if unsure := [c.name for c in self.checks if (c.tier, c.outcome) == ("server", "skipped")]:
+            reasons.append(f"these could not be judged, as their notes say: {', '.join(unsure)}")
         return reasons
 
     def verdict(self) -> str:

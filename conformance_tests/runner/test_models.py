@@ -5,11 +5,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from conformance_tests.kit.models import crafted
+from conformance_tests.kit.models.given import with_given_model
 from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
 from conformance_tests.kit.scripts.script import Seq, prefill_then_decode
 from fd_backends import ModelError, SamplingParams
+from fd_backends.tokenizer.files import load_tokenizer
 
 PASSAGE = (
     "A lighthouse keeper trims the wick at dusk, winds the clockwork that turns the lens, and "
@@ -31,12 +33,16 @@ def test_family(subject, name):
             subject.llm(model)
 
 
-def test_real_model(subject, real_model):
+def test_real_model(subject, given_model, real_model):
     """The checkpoint given with --model gives transformers' logprobs."""
-    import transformers
-
-    tokens = transformers.AutoTokenizer.from_pretrained(real_model.folder).encode(PASSAGE)
-    a, b = Seq("A", len(tokens) - 1, tokens), Seq("B", 15, tokens[20:36])
+    with_given_model(subject, given_model)
+    size = real_model.config["vocab_size"]
+    if tokenizer := load_tokenizer(real_model.folder):
+        tokens = tokenizer.encode(PASSAGE)
+    else:
+        tokens = Seq("A", 70).tokens
+    tokens = [token % size for token in tokens[: real_model.config["max_position_embeddings"]]]
+    a, b = Seq("A", len(tokens) - 1, tokens), Seq("B", 15, tokens[-16:])
     play(subject, prefill_then_decode(a, b), real_model)
 
 

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import itertools
 import json
+import re
 from dataclasses import dataclass
 from typing import Any, Final, Literal
 
 import httpx
 
-MAX_REQUESTS: Final = 100
+MAX_REQUESTS: Final = 160
 _MAX_BYTES: Final = 64 << 20
 _REFUSALS: Final = (400, 404, 405, 422, 501)
 # Older versions of FastDeploy sample a temperature of 0 at 1. Its `top_p` goes no lower than this.
@@ -48,9 +49,12 @@ class Client:
     def __init__(self, url: str, api_key: str | None, timeout: float) -> None:
         self.model = ""
         self.max_model_len: int | None = None
+        self.gives_logprobs: bool | None = None
+        """None until a check has tried it."""
+        self._root = url.rstrip("/").removesuffix("/v1")
         self._sent = itertools.count(1)
         self._http = httpx.Client(
-            base_url=url.rstrip("/").removesuffix("/v1") + "/v1",
+            base_url=f"{self._root}/v1",
             headers={"authorization": f"Bearer {api_key}"} if api_key else {},
             timeout=timeout,
             # A server may close a connection just as the next request goes out on it.
@@ -70,6 +74,20 @@ class Client:
             raise UnreachableError(f"/v1/models lists no model: {error}") from error
         limit = cards[self.model].get("max_model_len")
         self.max_model_len = limit if isinstance(limit, int) else None
+
+    def counter(self, ending: str) -> float | None:
+        """The sum of the counters in `/metrics` whose names end so. None if there are none."""
+        try:
+            text = self._send("GET", f"{self._root}/metrics").decode(errors="replace")
+        except (FindingError, UnreachableError):
+            return None
+        values = re.findall(rf"^[\w:]*{ending}(?:{{.*}})? ([\d.e+]+)", text, re.MULTILINE)
+        return sum(map(float, values)) if values else None
+
+    def rise(self, ending: str, before: float | None) -> int | None:
+        """How far a `counter` has risen."""
+        now = self.counter(ending)
+        return None if now is None else round(now - (before or 0))
 
     def _send(self, method: str, route: str, body: Any = None) -> bytes:
         if next(self._sent) > MAX_REQUESTS:

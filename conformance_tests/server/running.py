@@ -17,13 +17,14 @@ import httpx
 from conformance_tests.kit.models.checkpoints import load_real_model
 from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.reports.format import STOPPED_AT_A_FAILURE, Check, Failure, Report
-from conformance_tests.server import guided, repeating, scoring
+from conformance_tests.server import guided, repeating, schedules, scoring
+from conformance_tests.server.checkpoints import served_checkpoint
 from conformance_tests.server.client import Client, FindingError, UnreachableError
 from conformance_tests.settings import Settings, selects
 from fd_backends.contract import ConfigError
 
 
-def _checks(reference: scoring.Reference) -> dict[str, partial[str]]:
+def _checks(reference: scoring.Reference, block_size: int | None) -> dict[str, partial[str]]:
     return {
         **{
             f"server.guided[{kind}]": partial(guided.check_guided, kind=kind)
@@ -36,12 +37,18 @@ def _checks(reference: scoring.Reference) -> dict[str, partial[str]]:
         "server.observers": partial(repeating.check_observers),
         "server.stream[chat]": partial(repeating.check_stream, route="chat"),
         "server.stream[completions]": partial(repeating.check_stream, route="completions"),
+        "server.lengths": partial(
+            schedules.check_lengths, reference=reference, block_size=block_size
+        ),
+        "server.prefix_hits": partial(schedules.check_prefix_hits, reference=reference),
+        "server.preemption": partial(schedules.check_preemption, reference=reference),
+        "server.repeat": partial(schedules.check_repeat, reference=reference),
     }
 
 
 def _load(reference: scoring.Reference, name: str) -> None:
     try:
-        reference.model = load_real_model(name)
+        reference.model = served_checkpoint(name) or load_real_model(name)
     except Exception as error:  # transformers refuses a model with many exception types.
         reference.absence = f"{name} does not load ({' '.join(str(error).split()):.160})"
 
@@ -66,9 +73,8 @@ def check_server(
     dtype, *others = settings.dtypes or ("bfloat16",)
     if others or dtype not in TOLERANCES:
         raise ConfigError(f"with --url, --dtype is one of {', '.join(TOLERANCES)}")
-    limit = TOLERANCES[dtype].real_logprob
-    reference = scoring.Reference(model=None, absence="there is no --model", limit=limit)
-    checks, start = _checks(reference), time.monotonic()
+    reference = scoring.Reference(model=None, absence="there is no --model", dtype=dtype)
+    checks, start = _checks(reference, settings.block_size), time.monotonic()
     for pattern in settings.checks:
         if not any(selects(pattern, name) for name in checks):
             raise ConfigError(f"there is no check named {pattern!r} for a server")
@@ -88,6 +94,7 @@ def check_server(
     )
     flags = [f"--url={report.backend}", f"--dtype={dtype}"]
     flags += [f"--model={settings.model}"] if settings.model else []
+    flags += [f"--block-size={settings.block_size}"] if settings.block_size else []
     with contextlib.closing(Client(url, api_key, settings.timeout)) as client:
         try:
             client.choose_model(settings.model)
@@ -99,7 +106,7 @@ def check_server(
                 rerun = shlex.join(["fd-backends", "conform", *flags, f"--check={check.name}"])
                 _run(check, partial(checks[check.name], client), rerun)
                 if reference.worst is not None:
-                    worst, check.limit, reference.worst = reference.worst, limit, None
+                    worst, check.limit, reference.worst = reference.worst, reference.limit, None
                     check.worst_error = float(f"{worst:.3g}") if worst < 1e300 else None
                 if settings.exitfirst and not check.ok and check is not report.checks[-1]:
                     report.cut_short, report.complete = STOPPED_AT_A_FAILURE, False

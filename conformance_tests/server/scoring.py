@@ -12,6 +12,7 @@ import numpy as np
 
 from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.references import oracle
+from conformance_tests.kit.tolerances import TOLERANCES
 from conformance_tests.server.client import Client, FindingError
 
 _TEXT: Final = (
@@ -29,8 +30,15 @@ class Reference:
     model: Model | None
     absence: str
     """Why there is no model."""
-    limit: float
+    dtype: str
+    """The type that the server computes in."""
     worst: float | None = None
+
+    @property
+    def limit(self) -> float:
+        """How far a logprob may be off, in nats."""
+        tolerance = TOLERANCES[self.dtype]
+        return tolerance.logprob if self.model and not self.model.real else tolerance.real_logprob
 
     def compare(self, ids: list[int], values: list[float]) -> str:
         """`values` are for each id but the first."""
@@ -39,6 +47,9 @@ class Reference:
         if max(ids) >= self.model.config["vocab_size"]:
             raise FindingError("wrong", "the ids", "those of --model", f"the id {max(ids)}")
         rows = list(range(0, len(values), -(-len(values) // 64)))
+        if self.model.has_experts and not self.model.real:
+            is_clear = self.model.routing(ids).clear_rows(self.dtype)
+            rows = [row for row in rows if is_clear[row]]
         logprobs = oracle.log_softmax(self.model.logits(ids, rows))
         expected = logprobs[range(len(rows)), [ids[row + 1] for row in rows]]
         errors = np.nan_to_num(np.abs(np.array(values)[rows] - expected), nan=np.inf)

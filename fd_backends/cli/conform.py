@@ -27,7 +27,9 @@ def conform(
     device: Annotated[int, Option(help="Which of its devices.")] = 0,
     tensor_parallel_size: Annotated[int, Option(min=1, help="Shard each model.")] = 1,
     block_size: Annotated[int | None, Option(min=1, max=512, help="By default, its own.")] = None,
-    model: Annotated[str | None, Option(help="A real checkpoint to check as well.")] = None,
+    model: Annotated[
+        str | None, Option(help="A checkpoint, or only its config.json, to check as well.")
+    ] = None,
     check: Annotated[list[str] | None, Option(help="Run only this check, or this tier.")] = None,
     quick: Annotated[
         bool, Option("--quick", help="Leave out the checks of size and the soak: a partial run.")
@@ -52,18 +54,21 @@ def conform(
         Path | None,
         Option(help="Write the file to send us here. A run on a chip writes one by default."),
     ] = None,
+    write_checkpoints: Annotated[
+        Path | None, Option(help="Only write tiny checkpoints into this folder, for --url.")
+    ] = None,
 ) -> None:
     """Check a backend against the contract, or a server from outside."""
     from conformance_tests.reports import junit as junit_xml
     from conformance_tests.reports import page, terminal
     from conformance_tests.supervisor import run_suite
 
-    if (backend is None) == (url is None):
-        raise ConfigError("give either --backend or --url")
+    if [backend, url, write_checkpoints].count(None) != 2:
+        raise ConfigError("give either --backend or --url, or only --write-checkpoints")
     if url is not None and (emulate or device or tensor_parallel_size > 1):
         raise ConfigError("--emulate, --device and --tensor-parallel-size are not for --url")
-    if url is not None and (block_size or time_limit or quick or thorough):
-        raise ConfigError("--block-size, --time-limit, --quick and --thorough are not for --url")
+    if url is not None and (time_limit or quick or thorough):
+        raise ConfigError("--time-limit, --quick and --thorough are not for --url")
     if quick and thorough:
         raise ConfigError("give either --quick or --thorough")
     if support_file and backend is None:
@@ -83,6 +88,11 @@ def conform(
         timeout=check_timeout,
         time_limit=time_limit,
     )
+
+    if write_checkpoints:
+        if settings != Settings() or report or junit or html:
+            raise ConfigError("--write-checkpoints takes no other option")
+        return _write_checkpoints(write_checkpoints)
 
     def save_json(result: Report) -> None:
         if report and (report.is_file() or not report.exists()):  # A pipe takes only the last.
@@ -117,6 +127,13 @@ def _write_support_file(path: Path | None, result: Report, settings: Settings) -
             harmless(f"Timing the ops, and writing {path}: please send us that file."), flush=True
         )
         support_file.write(path, result, settings)
+
+
+def _write_checkpoints(folder: Path) -> None:
+    from conformance_tests.server.checkpoints import serving_guide, write_for_servers
+
+    write_for_servers(folder)
+    print(harmless(serving_guide(folder)), end="")
 
 
 def report(

@@ -21,7 +21,7 @@ from tests.conftest import ROOT
 from tests.levels import CI
 
 EXAMPLE = ROOT / "examples" / "smollm3"
-FAMILY, CHECK, OWN_LAYER = re.findall(
+FAMILY, OWN_LAYER = re.findall(
     r"```python\n(.*?)```", (ROOT / "docs" / "adding-a-model.md").read_text(), re.DOTALL
 )
 SMOLLM3 = RECIPES["llama"].but(
@@ -95,9 +95,8 @@ def test_the_example_is_short_and_is_needed(smollm3, cli, make_llm, models):
 
 
 @CI
-def test_the_guides_family_passes_its_check_and_is_sharded(install, make_llm, models):
+def test_the_guides_family_matches_transformers_when_sharded(install, make_llm, models):
     install("my_models", FAMILY)
-    exec(CHECK, {})
     recipe = RECIPES["llama"].but(
         "seed", architectures=["SeedOssForCausalLM"], model_type="seed_oss", head_dim=16
     )

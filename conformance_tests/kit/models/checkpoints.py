@@ -21,6 +21,7 @@ from conformance_tests.kit.models.published_names import as_published
 from conformance_tests.kit.models.recipes import POISON, Recipe
 from conformance_tests.kit.models.tokenizer import write_tokenizer
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.support.multimodal import text_options
 
 if TYPE_CHECKING:
     from conformance_tests.kit.references.routing import Routing
@@ -98,6 +99,7 @@ def load_real_model(name: str) -> Model:
     files = ModelFiles(name, None)
     files.fetch_weights()
     model = Model(name, files.folder, real=True)
+    model.config = text_options(model.config)
     model.logits([0])  # Now, so that a model which transformers refuses is known at once.
     return model
 
@@ -127,7 +129,9 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     folder.mkdir(parents=True)
     (folder / "config.json").write_text(json.dumps(dict(recipe.config)))
     write_tokenizer(folder, recipe.tokenizer)
-    weights = {name: _weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()}
+    weights = {
+        name: seeded_weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()
+    }
     if recipe.config["model_type"].startswith("gemma"):  # Its norms add 1 to their weights.
         weights |= {name: one - 1 for name, one in weights.items() if name.endswith("norm.weight")}
     if "linear_num_key_heads" in recipe.config:  # So do these, apart from the delta nets' own.
@@ -168,9 +172,10 @@ def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
     return as_published(shapes, recipe.config["model_type"])
 
 
-def _weight(name: str, shape: tuple[int, ...]) -> Doubles:
-    """At the usual 0.02, attention would be flat and a wrong position or mask would barely show.
+def seeded_weight(name: str, shape: tuple[int, ...]) -> Doubles:
+    """Return the random values of the tensor with this name.
 
+    At the usual 0.02, attention would be flat and a wrong position or mask would barely show.
     Here activations stay near 1, and attention scores and logits spread over a few nats.
     """
     kind: Any = np.float32 if math.prod(shape) > 1 << 17 else np.float64  # For speed and memory.

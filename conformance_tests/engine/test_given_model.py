@@ -1,0 +1,21 @@
+"""The family of the model that `--model` names, under the engine's own scheduling."""
+
+import pytest
+
+from conformance_tests.engine import test_generation
+from conformance_tests.kit.models.given import with_given_model
+
+OPTIONS = {
+    "plain": {},
+    "chunked": {"max_num_batched_tokens": 7},
+    "preempted": {"num_blocks": 6, "enable_prefix_caching": False},
+}
+
+
+@pytest.mark.parametrize("how", OPTIONS)
+def test_given_model(subject, judge, given_model, how):
+    """The shrunk config of --model gives the reference's logprobs for whole requests."""
+    subject = with_given_model(subject, given_model)
+    if subject.model.has_experts and subject.precision[0] != "float32":
+        pytest.skip("in a 16-bit type, a near-tie may route a request's rows otherwise")
+    test_generation.test_logprobs(subject, judge, OPTIONS[how])
