@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
     BatchLayout,
@@ -22,6 +23,8 @@ from fd_backends.contract import (
     DeltaRuleOptions,
     Download,
     DrawSettings,
+    ExpertOptions,
+    Floats,
     FreeMemory,
     Ints,
     LayerCache,
@@ -56,6 +59,18 @@ class _Router(NamedTuple):
 def _native_shape(shape: CacheShape) -> Any:
     sizes = shape.block_size, shape.num_kv_heads, shape.head_dim
     return native.CacheShape(*sizes, shape.latent_dim or 0)
+
+
+def _gating(options: ExpertOptions) -> Any:
+    function, clamp = native.Function[options.gate_activation], options.clamped_swiglu
+    if clamp is None:
+        return native.Gating(function, False, 0, 0)
+    return native.Gating(function, True, clamp.limit, clamp.alpha)
+
+
+def _bias_of(source: WeightSource | QuantizedSource, matrix: int) -> Floats | None:
+    """The bias of a source's one matrix, or of one of its experts."""
+    return None if source.bias is None else source.bias.reshape(-1, source.shape[-2])[matrix]
 
 
 class CpuOps(Ops):
@@ -95,7 +110,8 @@ class CpuOps(Ops):
         stored, matrices, row = native.Format[source.format], [], 0
         for chunk in source.chunks():
             if row % outputs == 0:
-                matrices.append(self._device.new_weight(outputs, inputs, stored, source.bias))
+                bias = _bias_of(source, len(matrices))
+                matrices.append(self._device.new_weight(outputs, inputs, stored, bias))
             self._device.fill_weight(matrices[-1], row % outputs, chunk.view(np.uint8))
             row += len(chunk)
         return matrices
@@ -195,6 +211,7 @@ class CpuOps(Ops):
     def load_experts(self, source: WeightSource) -> Weight:
         return native.Experts(self._load_matrices(source))
 
+    @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
         self, x: Tensor, router: _Router, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
@@ -206,15 +223,26 @@ class CpuOps(Ops):
             options.renormalize,
             options.least_sum,
             options.scale,
+            options.bias_on_logits,
+            options.groups_by_best,
         )
         logits = self._device.linear(x, router.weight)
-        ids, weights = self._device.select_experts(logits, router.bias, routing)
+        ids, weights = self._device.select_experts(
+            logits, router.bias, options.expert_scales, routing
+        )
         return ids, weights
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self._device.apply_experts(x, ids, weights, gate_up, down)
+        return self._device.apply_experts(x, ids, weights, gate_up, down, _gating(options))
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         return self._device.add_weighted(x, y, weights)
@@ -273,6 +301,7 @@ class CpuOps(Ops):
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         return round_on_native_device(self._device, values, format)
 
+    @honours("mxfp4")
     def load_quantized(self, source: QuantizedSource) -> Weight:
         (outputs, inputs), format = source.shape[-2:], source.format
         groups = native.Groups(
@@ -289,9 +318,10 @@ class CpuOps(Ops):
             if row % outputs == 0:
                 places = source.places
                 own = None if places is None else places.reshape(-1, inputs)[len(matrices)]
+                bias = _bias_of(source, len(matrices))
                 matrices.append(
                     self._device.new_quantized_weight(
-                        outputs, inputs, native.Format[format.codes], groups, own, source.bias
+                        outputs, inputs, native.Format[format.codes], groups, own, bias
                     )
                 )
             scale_bytes = np.ascontiguousarray(scales).view(np.uint8)
@@ -301,19 +331,29 @@ class CpuOps(Ops):
             row += len(codes)
         return native.Experts(matrices) if source.role == "experts" else matrices[0]
 
+    @honours("mxfp4")
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._device.embed(ids, weight)
 
+    @honours("mxfp4")
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self._device.linear(x, weight)
 
+    @honours("mxfp4")
     def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self._device.linear(x, weight)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
     def apply_quantized_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self._device.apply_experts(x, ids, weights, gate_up, down)
+        return self._device.apply_experts(x, ids, weights, gate_up, down, _gating(options))
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         packed = native.LogitEdits()

@@ -16,13 +16,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    MXFP4,
     Activation,
     AttentionOptions,
     BackendUnavailableError,
     BatchLayout,
     CacheShape,
+    ClampedSwiglu,
     DeltaRuleOptions,
     DrawSettings,
+    ExpertOptions,
     LogitEdits,
     LogprobQuery,
     NormOptions,
@@ -82,6 +85,7 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
 
     results = _exercise_weights(ops, random)
     results |= _exercise_quantized(ops, random)
+    results |= _exercise_experts(ops, random)
     results["gated_silu"] = ops.gated_silu(noise(3, 74))
     results["add_weighted"] = ops.add_weighted(noise(3, 37), noise(3, 37), noise(3, 1))
     results["add_rms_norm"] = ops.add_rms_norm(noise(3, 37), noise(3, 37), noise(37), 1e-5)[0]
@@ -145,19 +149,24 @@ def _exercise_quantized(ops: CpuOps, random: np.random.Generator) -> dict[str, T
     results, values = {}, random.standard_normal((170, 70), np.float32)
     [ids] = ops.upload([np.arange(0, 170, 13, dtype=np.int32)])
     for codes, int8_activations in (
-        *itertools.product(("int4", "int8"), (False, True)),
+        *itertools.product(("int4", "int8", "mxfp4"), (False, True)),
         ("fp8", False),
     ):
         kind: Any = codes
         format = QuantizedFormat(
             codes=kind,
             group_size=32,
+            scale_format=MXFP4.scale_format if codes == "mxfp4" else "bfloat16",
             short_scales=codes == "int4",
             int8_activations=int8_activations,
         )
+        # Float codes borrow the codes of int4, which are all valid.
+        integers: Any = "int8" if codes == "int8" else "int4"
         rows = ops.round_weights(
-            values, dataclasses.replace(format, codes="int4" if codes == "fp8" else kind)
+            values, dataclasses.replace(format, codes=integers, scale_format="bfloat16")
         )
+        if codes == "mxfp4":
+            rows = rows._replace(scales=abs(rows.scales).astype(format.scale_format))
         source = QuantizedSource(
             name=codes,
             role="tied_embedding",
@@ -191,6 +200,32 @@ def _exercise_states(ops: CpuOps, noise: Callable[..., Tensor]) -> dict[str, Ten
             noise(2, 180), noise(2, 4), matrices, plan, rule
         )
     return results
+
+
+def _exercise_experts(ops: CpuOps, random: np.random.Generator) -> dict[str, Tensor]:
+    def one_expert(*shape: int) -> Any:
+        values = random.standard_normal(shape, np.float32) / 4
+        return ops.load_experts(
+            WeightSource(
+                name="",
+                role="experts",
+                shape=(1, *shape),
+                format="float32",
+                chunks=[values].__iter__,
+            )
+        )
+
+    x = random.standard_normal((3, 20), np.float32)
+    inputs = ops.upload([x, np.zeros((3, 1), np.int32), np.ones((3, 1), np.float32)])
+    (rows, ids, weights), gate_up, down = inputs, one_expert(74, 20), one_expert(20, 37)
+    kinds = {
+        "GELU experts": ExpertOptions(gate_activation="gelu_tanh"),
+        "clamped experts": ExpertOptions(clamped_swiglu=ClampedSwiglu(limit=1, alpha=1.7)),
+    }
+    return {
+        name: ops.apply_experts(rows, ids, weights, gate_up, down, options)
+        for name, options in kinds.items()
+    }
 
 
 def _exercise_sampling(

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from fd_backends.contract import RouterOptions, Weight
+from fd_backends.contract import PLAIN_EXPERTS, ExpertOptions, RouterOptions, Weight
 from fd_backends.ops import PackedWeight
 from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import experts, matmul
@@ -26,19 +26,20 @@ class Experts:
         self._quantized = quantized
         self._device = device
         self._tiles = tiles
-        self._products: set[tuple[int, int, int, int, bool]] = set()
+        self._products: set[tuple[int, int, bool, tuple[tuple[str, Any], ...]]] = set()
         """What has chosen a variant of the grouped product so far, apart from its tile."""
 
     def warm_up(self, dtype: torch.dtype) -> None:
         """Compile each product that the largest step has shown for the tiles of smaller steps."""
         x = torch.empty(1, dtype=dtype, device=self._device.place)
         ints = x.new_empty(1, dtype=torch.int32)
-        for outputs, inputs, count, top_k, gated in self._products:
+        for outputs, inputs, biased, constants in self._products:
+            count = dict(constants)["EXPERTS"]
             for tile in {self._tiles.experts(pairs, count) for pairs in (1, 1 << 30)}:
                 self._device.compile(
                     experts.grouped_matmul,
-                    *(x, x, ints, ints, x, 1, outputs, inputs),
-                    **_product_options(count, top_k, gated) | tile.options(),
+                    *(x, x, x if biased else None, ints, ints, x, 1, outputs, inputs),
+                    **dict(constants) | tile.options(),
                 )
 
     def select(self, x: Tensor, router: Weight, options: RouterOptions) -> tuple[Tensor, Tensor]:
@@ -53,14 +54,18 @@ class Experts:
         )
         ids = x.new_empty((rows, options.top_k), dtype=torch.int32)
         weights = logits.new_empty(ids.shape)
+        biases = (router.bias, None) if options.bias_on_logits else (None, router.bias)
+        scales = None if options.expert_scales is None else options.expert_scales.values
         self._device.launch(
             experts.select,
             (rows,),
-            *(logits, router.bias, ids, weights, float(options.least_sum), float(options.scale)),
+            *(logits, *biases, scales, ids, weights),
+            *(float(options.least_sum), float(options.scale)),
             EXPERTS=count,
             TOP_K=options.top_k,
             GROUPS=options.num_groups,
             TOP_GROUPS=options.top_groups,
+            BY_BEST=options.groups_by_best,
             SIGMOID=options.scoring == "sigmoid",
             RENORMALIZE=options.renormalize,
             BLOCK=next_power_of_2(count),
@@ -70,7 +75,13 @@ class Experts:
         return ids, weights
 
     def apply(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        expert_options: ExpertOptions,
     ) -> Tensor:
         """Do the work of `Ops.apply_experts`, or with packed weights that of its quantized twin."""
         (rows, top_k), hidden, is_packed = ids.shape, x.shape[1], isinstance(down, PackedWeight)
@@ -86,15 +97,16 @@ class Experts:
         max_tiles = min(pairs, (pairs + count * (tile.rows - 1)) // tile.rows)
 
         def product(x: Tensor, weight: Weight, outputs: int, *, gated: bool) -> Tensor:
-            out, options = x.new_empty((pairs, outputs)), _product_options(count, top_k, gated)
+            out = x.new_empty((pairs, outputs))
+            options = _product_options(count, top_k, expert_options if gated else None)
             if is_packed:
                 self._quantized.grouped((x, members, counts, out), weight, tile, max_tiles, options)
                 return out
-            self._products.add((outputs, x.shape[1], count, top_k, gated))
+            self._products.add((outputs, x.shape[1], weight.bias is not None, (*options.items(),)))
             launch(
                 experts.grouped_matmul,
                 (max_tiles * cdiv(outputs, tile.columns),),
-                *(x, weight.values, members, counts, out, rows, outputs, x.shape[1]),
+                *(x, weight.values, weight.bias, members, counts, out, rows, outputs, x.shape[1]),
                 **options | tile.options(),
             )
             return out
@@ -105,10 +117,16 @@ class Experts:
         return out
 
 
-def _product_options(count: int, top_k: int, gated: bool) -> dict[str, Any]:
+def _product_options(count: int, top_k: int, gating: ExpertOptions | None) -> dict[str, Any]:
+    """The constants of a grouped product. `gating` is for the one that ends in the activation."""
+    own = gating or PLAIN_EXPERTS
+    clamp = own.clamped_swiglu
     return {
         "EXPERTS": count,
         "EXPERT_BLOCK": next_power_of_2(count),
         "TOP_K": top_k,
-        "GATED": gated,
+        "GATED": gating is not None,
+        "ACTIVATION": "clamped_swiglu" if clamp else own.gate_activation,
+        "LIMIT": float(clamp.limit) if clamp else 0.0,
+        "ALPHA": float(clamp.alpha) if clamp else 0.0,
     }

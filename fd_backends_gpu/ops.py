@@ -11,12 +11,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     AttentionOptions,
     BatchLayout,
     CacheShape,
     DeltaRuleOptions,
     Download,
     DrawSettings,
+    ExpertOptions,
     Graphs,
     Ints,
     LogitEdits,
@@ -208,27 +210,44 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         return recurrent.gated_rms_norm(self._device, x, gate, weight.values, options)
 
+    @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
         self, x: Tensor, router: Weight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
         return self._experts.select(x, router, options)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self._experts.apply(x, ids, weights, gate_up, down)
+        return self._experts.apply(x, ids, weights, gate_up, down, options)
 
+    @honours("mxfp4")
     def quantized_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self._quantized.linear(x, weight, self.dtype)
 
+    @honours("mxfp4")
     def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
         self._vocab_sizes.add(len(weight.codes))
         return self._quantized.linear(x, weight, torch.float32)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
     def apply_quantized_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: PackedWeight, down: PackedWeight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: PackedWeight,
+        down: PackedWeight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self._experts.apply(x, ids, weights, gate_up, down)
+        return self._experts.apply(x, ids, weights, gate_up, down, options)
 
     @honours("latent_dim")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:

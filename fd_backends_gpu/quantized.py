@@ -56,7 +56,8 @@ class QuantizedProducts:
     ) -> None:
         """Launch one product of a layer's experts. `tensors` are x, members, counts and out."""
         x, members, counts, out = tensors
-        every = x, weight.codes, weight.scales, weight.zeros, weight.columns, members, counts, out
+        own = weight.codes, weight.scales, weight.zeros, weight.columns, weight.bias
+        every = x, *own, members, counts, out
         kernel = quantized.grouped_quantized_matmul
         self._launch(kernel, tiles, tile, every, members.shape[1], weight, options)
 
@@ -72,7 +73,7 @@ class QuantizedProducts:
     ) -> None:
         outputs, format = tensors[-1].shape[1], weight.format
         sizes = outputs, tensors[0].shape[1], weight.width, format.group_size
-        options = options | {"BITS": format.bits, "FP8": format.codes == "fp8"}
+        options = options | {"BITS": format.bits, "CODES": format.codes}
         kinds = (*(None if one is None else one.dtype for one in tensors), 1, *sizes)
         self._variants.add((kernel, kinds, tuple(options.items())))
         grid = (row_tiles * cdiv(outputs, tile.columns),)

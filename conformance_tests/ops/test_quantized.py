@@ -8,9 +8,10 @@ import pytest
 from conformance_tests.kit.cases.ops import noise
 from conformance_tests.kit.cases.outliers import massive_rows, rows_with_a_large_inner_value
 from conformance_tests.kit.scripts.script import ints
-from fd_backends.contract import Feature, QuantizedFormat
+from fd_backends.contract import MXFP4, Feature, QuantizedFormat
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.quantized_cases import random_quantized
+from fd_backends.kernels.routing import takes_mxfp4
 from fd_backends.ops import NumpyOps
 
 FORMATS = {
@@ -23,14 +24,19 @@ FORMATS = {
     ),
     "int8-zeros": QuantizedFormat(codes="int8", group_size=96, has_zeros=True),
     "fp8": QuantizedFormat(codes="fp8", group_size=128, scale_format="float32"),
+    "mxfp4": MXFP4,
+    "mxfp4-a8": replace(MXFP4, int8_activations=True),
 }
+_READING = ("quantized_embed", "quantized_linear", "quantized_logits", "apply_quantized_experts")
 
 
 @pytest.fixture(params=FORMATS)
-def format(request, subject):
+def format(request, subject, shadow):
     chosen = FORMATS[request.param]
     if chosen.int8_activations and not subject.declares(Feature.INT8_ACTIVATIONS):
         pytest.skip("int8_activations is not declared")
+    if chosen.codes == "mxfp4" and not takes_mxfp4(shadow.ops, _READING):
+        pytest.skip("mxfp4 is not honoured, so such weights get int8 codes")
     return chosen
 
 

@@ -31,6 +31,7 @@ from fd_backends.contract.ops import (
 )
 from fd_backends.contract.opt_in import honours
 from fd_backends.contract.quantization import (
+    MXFP4,
     QUANTIZATION_BLOCK,
     QuantizationMode,
     QuantizedFormat,
@@ -75,6 +76,7 @@ from fd_backends.support.checkpoint_files import weight_files
 
 __all__ = [
     "ALL_BANNED",
+    "MXFP4",
     "NOT_FINITE",
     "PLAIN_EXPERTS",
     "QUANTIZATION_BLOCK",

@@ -566,6 +566,7 @@ class Ops(ABC):
         """
         return None
 
+    @forwards_options
     def load_quantized(self, source: QuantizedSource) -> Weight:
         """Read a quantized weight and its bias, and keep them in any layout."""
         plain = source.dequantized()
@@ -575,14 +576,17 @@ class Ops(ABC):
         """Do what `move_weight` does, for a handle from `load_quantized`."""
         return self.move_weight(weight, to_host=to_host)
 
+    @forwards_options
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         """Do what `embed` does, with the dequantized weight."""
         return self.embed(ids, weight)
 
+    @forwards_options
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         """Do what `linear` does, with the dequantized weight, and x rounded if the format asks."""
         return self.linear(x, weight)
 
+    @forwards_options
     def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
         """Do what `quantized_linear` does, for the output head. The result is float32."""
         return self.logits(x, weight)

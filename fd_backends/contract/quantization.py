@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -21,6 +22,8 @@ QUANTIZATION_BLOCK: Final = 32
 """Every group is a multiple of this many columns, and activations are rounded in such blocks."""
 
 _FP8_VALUES: Final = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
+_FP4_SIZES: Final = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_FLOAT_VALUES: Final = {"fp8": _FP8_VALUES, "mxfp4": np.resize([_FP4_SIZES, -_FP4_SIZES], 256)}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -30,11 +33,14 @@ class QuantizedFormat:
     Consecutive columns form groups. Each row has a scale, and perhaps a zero point, for each group.
     """
 
-    codes: Literal["int4", "int8", "fp8"]
-    """Integer codes are unsigned. An "fp8" code is the bits of an E4M3 number, and never NaN."""
+    codes: Literal["int4", "int8", "fp8", "mxfp4"]
+    """Integer codes are unsigned. An "fp8" code is the bits of an E4M3 number, and never NaN.
+    An "mxfp4" code is those of an E2M1 number. That format is opt-in: an op gets it only if
+    `load_quantized` and the op are marked with `honours("mxfp4")`, and otherwise int8 codes."""
     group_size: int
-    scale_format: Literal["float32", "float16", "bfloat16"] = "bfloat16"
-    """The type that holds the scales exactly. A scale may be negative."""
+    scale_format: Literal["float32", "float16", "bfloat16", "float8_e8m0fnu"] = "bfloat16"
+    """The type that holds the scales exactly. A scale may be negative. The last type is MXFP4's: a
+    byte b stands for 2 ** (b - 127), and a backend may take the byte 0 for 0."""
     has_zeros: bool = False
     """Whether groups have zero points of their own. Otherwise all have `zero`."""
     short_scales: bool = False
@@ -45,19 +51,28 @@ class QuantizedFormat:
     magnitude, or 1e-30 if that is more, x becomes `rint(x * (127 / peak)) * (peak / 127)`. It is
     set only for a backend that declares `Feature.INT8_ACTIVATIONS`, and never with zero points."""
 
+    def __post_init__(self) -> None:
+        is_mxfp4 = self.codes == "mxfp4"
+        if is_mxfp4 != (self.scale_format == "float8_e8m0fnu") or (is_mxfp4 and self.has_zeros):
+            raise ValueError(f"only mxfp4 has float8_e8m0fnu scales, and no zero points: {self}")
+
     @property
     def bits(self) -> int:
         """The width of one code."""
-        return 4 if self.codes == "int4" else 8
+        return 4 if self.codes in ("int4", "mxfp4") else 8
 
     @property
     def zero(self) -> int:
-        """The usual zero point: 8, 128, or 0 for "fp8"."""
-        return 0 if self.codes == "fp8" else 1 << (self.bits - 1)
+        """The usual zero point: 8, 128, or 0 for float codes."""
+        return 0 if self.codes in _FLOAT_VALUES else 1 << (self.bits - 1)
 
     def code_values(self) -> Floats:
         """Return the number that each of the 256 values of a byte stands for, as a code."""
-        return _FP8_VALUES if self.codes == "fp8" else np.arange(256, dtype=np.float32)
+        return _FLOAT_VALUES.get(self.codes, np.arange(256, dtype=np.float32))
+
+
+MXFP4: Final = QuantizedFormat(codes="mxfp4", group_size=32, scale_format="float8_e8m0fnu")
+"""The format of gpt-oss's experts, at 4.25 bits a weight."""
 
 
 class QuantizedRows(NamedTuple):
@@ -73,7 +88,8 @@ class QuantizedRows(NamedTuple):
     def dequantize(self, format: QuantizedFormat) -> Floats:
         """Return the weight in each column."""
         codes = self.codes.reshape(*self.scales.shape, -1)
-        values = _FP8_VALUES[codes] if format.codes == "fp8" else codes.astype(np.float32)
+        table = _FLOAT_VALUES.get(format.codes)
+        values = codes.astype(np.float32) if table is None else table[codes]
         values -= format.zero if self.zeros is None else self.zeros[..., None]
         values *= self.scales.astype(np.float32)[..., None]
         return values.reshape(self.codes.shape)
@@ -118,6 +134,18 @@ class QuantizedSource:
         scale_bytes = 1 if format.short_scales else np.dtype(format.scale_format).itemsize
         row = self.width * format.bits // 8 + self.num_groups * (scale_bytes + format.has_zeros)
         return math.prod(self.shape[:-1]) * row
+
+    def mxfp4_as_int8(self) -> QuantizedSource:
+        """Return an MXFP4 weight with int8 codes. Doubled, its values are integers."""
+        format = dataclasses.replace(self.format, codes="int8", scale_format="bfloat16")
+        codes = (2 * self.format.code_values() + format.zero).astype(np.uint8)
+
+        def chunks() -> Iterator[QuantizedRows]:
+            for chunk in self.chunks():
+                halved = chunk.scales.astype(np.float32) / 2
+                yield QuantizedRows(codes[chunk.codes], halved.astype(format.scale_format))
+
+        return dataclasses.replace(self, format=format, chunks=chunks)
 
     def dequantized(self) -> WeightSource:
         """Return the same weight in float32, as `load_weight` or `load_experts` takes it."""

@@ -19,7 +19,7 @@ from fd_backends.support import checks
 from fd_backends.tool_calls.detection import check_parser_name
 
 CheckpointFormat = Literal[
-    "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8"
+    "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8", "mxfp4"
 ]  # fmt: skip
 """vLLM's names for quantized checkpoints. As `quantization`, one must describe the checkpoint."""
 

@@ -33,7 +33,7 @@ WEIGHT_LIMITS: Final = frozenset(
     )
 )
 """The fields of `Limits` that are compared with a handle's `WeightFacts`."""
-_CODES: Final = ("int4", "int8", "fp8")
+_CODES: Final = ("int4", "int8", "fp8", "mxfp4")
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -121,7 +121,7 @@ class Limits:
 
     # Quantized weights
     codes: Collection[str] | None = None
-    """Some of "int4", "int8" and "fp8"."""
+    """Some of "int4", "int8", "fp8" and "mxfp4". Without this limit, the last needs `honours`."""
     weight_group_sizes: Collection[int] | None = None
     """How many columns may share a scale. 0 stands for a whole row."""
     zero_points: bool = True

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    MXFP4,
     ClampedSwiglu,
     DrawSettings,
     ExpertOptions,
@@ -113,6 +114,8 @@ def _quantized_formats(width: int, limits: Limits) -> Iterator[QuantizedFormat]:
     codes: Any = "int4" if "int4" in (limits.codes or ["int4"]) else "int8"
     yield QuantizedFormat(codes=codes, group_size=size, scale_format="float16", has_zeros=True)
     yield QuantizedFormat(codes="fp8", group_size=size, scale_format="float32")
+    if "mxfp4" in (limits.codes or ()):
+        yield MXFP4
 
 
 def _quantized_weights(

@@ -30,9 +30,10 @@ def random_quantized(
     codes = random.integers(1 << format.bits, size=(rows, width), dtype=np.uint8)
     if format.codes == "fp8":
         codes[codes & 0x7F == 0x7F] = 0  # Those two stand for NaN.
-    spread = 100 if format.codes == "fp8" else format.zero
+    spread = {"fp8": 100, "mxfp4": 5}.get(format.codes, format.zero)
     sizes = 2 ** random.uniform(-3, 1, (rows, groups)) / (spread * math.sqrt(inputs))
-    scales = (sizes * random.choice([-1, 1], sizes.shape)).astype(format.scale_format)
+    signs = 1 if format.codes == "mxfp4" else random.choice([-1, 1], sizes.shape)
+    scales = (sizes * signs).astype(format.scale_format)
     if format.short_scales:
         scales = (scales.view(np.uint16) & np.uint16(0xFFF8)).view(scales.dtype)
     zeros = random.integers(1 << format.bits, size=scales.shape, dtype=np.uint8)

@@ -74,6 +74,29 @@ def require_options(ops: Ops, options: Collection[str]) -> None:
         table.self_test_options(names, route.options)
 
 
+def takes_mxfp4(ops: Ops, op_names: Iterable[str]) -> bool:
+    """Tell whether these ops, and `load_quantized`, can be given MXFP4 weights.
+
+    A kernel that states `Limits.codes` gets only those, so it needs no mark.
+    """
+
+    def claims(function: object) -> bool:
+        claimed = claimed_by(function)
+        return claimed is None or "mxfp4" in claimed
+
+    def takes(name: str) -> bool:
+        for found in filter(None, (vars(owner).get(name) for owner in (ops, *type(ops).__mro__))):
+            if not isinstance(found, Declaration):
+                return claims(found)
+            if not (found.limits.codes or claims(found) or claims(found.method)):
+                return False
+            if found.stated_fallback:
+                return claims(found.stated_fallback)
+        return False
+
+    return all(map(takes, ("load_quantized", *op_names)))
+
+
 def _inherit(ops: Ops, methods: dict[str, Any]) -> None:
     """Give this one object a class in which the methods are a base class's again.
 

@@ -26,7 +26,7 @@ class PackedWeight(NamedTuple):
     """Bytes, [out, width * bits / 8]. Of a block's 32 4-bit codes, the first 16 are the low halves
     of its bytes, and the others the high halves."""
     scales: Tensor
-    """[out, groups]"""
+    """[out, groups]. In torch, MXFP4's are bytes."""
     zeros: Tensor | None
     """Bytes, [out, groups]."""
     places: Tensor | None

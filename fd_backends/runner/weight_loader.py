@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Final
 
 from fd_backends.contract import ConfigError, ModelSpec, Ops, QuantizedSource, Rank
@@ -40,7 +40,13 @@ class WeightLoader:
     """Loads the weights of one model. It refuses those that cannot fit before it reads any."""
 
     def __init__(
-        self, ops: Ops, dtype: str, rank: Rank, config: ModelConfig, spec: ModelSpec
+        self,
+        ops: Ops,
+        dtype: str,
+        rank: Rank,
+        config: ModelConfig,
+        spec: ModelSpec,
+        takes_mxfp4: Callable[[Iterable[str]], bool],
     ) -> None:
         mode = None if spec.quantization == "convert" else spec.quantization
         if spec.quantization == "convert" and not config.quantized:
@@ -48,7 +54,7 @@ class WeightLoader:
                 "quantization='convert' is for a quantized checkpoint, and this one is not; round "
                 "it with 'wint8'"
             )
-        if mode and config.quantized:
+        if mode and config.quantized and not config.quantized.only_experts:
             raise ConfigError(
                 f"quantization={spec.quantization!r} is for float weights, and this checkpoint is "
                 f"quantized already ({config.quantized.method}); leave the option out"
@@ -61,6 +67,8 @@ class WeightLoader:
             spec,
         )
         self._rounding = Rounding(mode, ops, config.decoder) if mode else None
+        self._takes_mxfp4 = takes_mxfp4
+        self._widens_mxfp4 = False
         self.num_bytes = 0
         """The least memory that the weights last described will take."""
 
@@ -126,9 +134,24 @@ class WeightLoader:
                 else one
                 for one in sources
             ]
+        sources = [*map(self._in_known_format, sources)]
         self.num_bytes = weight_bytes(self._ops, self._dtype, sources)
         require_room(self._ops, self.num_bytes, self._rank.size, advice)
         return sources
+
+    def _in_known_format(self, source: AnyWeightSource) -> AnyWeightSource:
+        """Ops that were written before MXFP4 would misread it, so they get the same in int8."""
+        if not isinstance(source, QuantizedSource) or source.format.codes != "mxfp4":
+            return source
+        if self._takes_mxfp4(_quantized_ops(source)):
+            return source
+        if not self._widens_mxfp4:
+            self._widens_mxfp4 = True
+            self._warn(
+                f"{type(self._ops).__name__} does not honour mxfp4, so those weights get int8 "
+                "codes, with the same values and twice the memory"
+            )
+        return source.mxfp4_as_int8()
 
     def _warn(self, message: str) -> None:
         if self._rank.index == 0:

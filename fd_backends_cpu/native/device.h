@@ -38,6 +38,7 @@ struct Routing {
   int groups, top_groups, top_k;
   bool renormalize;
   float least_sum, scale;
+  bool bias_on_logits, groups_by_best;
 };
 
 // The fields of fd_backends.contract.CacheShape. `latent_dim` is 0 unless the cache is latent.
@@ -146,9 +147,9 @@ class Device {
 
   // expert_ops.cpp
   std::pair<Tensor, Tensor> select_experts(const Tensor& logits, const Tensor* bias,
-                                           const Routing& routing);
+                                           const Tensor* scales, const Routing& routing);
   Tensor apply_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                       const Experts& gate_up, const Experts& down);
+                       const Experts& gate_up, const Experts& down, const Gating& gating);
   Tensor add_weighted(const Tensor& x, const Tensor& y, const Tensor* weights);
   Tensor join_columns(const std::vector<const Tensor*>& parts);
 

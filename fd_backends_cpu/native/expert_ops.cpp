@@ -47,17 +47,21 @@ void rule_out_groups(const float* biased, int count, const Routing& routing, cha
   for (int g = 0; g < groups; ++g) {
     const float* own = biased + g * size;
     const float best = own[take_best(own, taken + g * size, size)];
-    sums[g] = best + own[take_best(own, taken + g * size, size)];
+    sums[g] = routing.groups_by_best ? best : best + own[take_best(own, taken + g * size, size)];
     kept[g] = 0;
   }
   for (int i = 0; i < routing.top_groups; ++i) take_best(sums, kept, groups);
   for (int e = 0; e < count; ++e) taken[e] = !kept[e / size];
 }
 
-void route_row(const float* logits, const float* bias, int count, const Routing& routing,
-               int32_t* ids, float* weights) {
+void route_row(const float* logits, const float* bias, const float* scales, int count,
+               const Routing& routing, int32_t* ids, float* weights) {
   float *scores = scratch<float, struct Scores>(2 * count), *biased = scores + count;
   char* taken = scratch<char, struct Taken>(count);
+  if (bias && routing.bias_on_logits) {
+    for (int e = 0; e < count; ++e) biased[e] = logits[e] + bias[e];
+    logits = biased, bias = nullptr;
+  }
   score_experts(logits, count, routing.sigmoid, scores);
   for (int e = 0; e < count; ++e) biased[e] = bias ? scores[e] + bias[e] : scores[e];
   std::fill_n(taken, count, 0);
@@ -66,6 +70,7 @@ void route_row(const float* logits, const float* bias, int count, const Routing&
   for (int k = 0; k < routing.top_k; ++k) total += scores[ids[k] = take_best(biased, taken, count)];
   const float divisor = routing.renormalize ? std::max(total, routing.least_sum) : 1;
   for (int k = 0; k < routing.top_k; ++k) weights[k] = scores[ids[k]] / divisor * routing.scale;
+  for (int k = 0; scales && k < routing.top_k; ++k) weights[k] *= scales[ids[k]];
 }
 
 // Some of one expert's pairs, few enough that their rows stay in the L2 cache.
@@ -103,10 +108,10 @@ struct Grouping {
 }  // namespace
 
 std::pair<Tensor, Tensor> Device::select_experts(const Tensor& logits, const Tensor* bias,
-                                                 const Routing& routing) {
+                                                 const Tensor* scales, const Routing& routing) {
   const int count = logits.columns, top_k = routing.top_k, groups = routing.groups;
-  require(!logits.is_int && (!bias || bias->rows == count),
-          "select_experts: the bias does not match the logits");
+  require(!logits.is_int && (!bias || bias->rows == count) && (!scales || scales->rows == count),
+          "select_experts: the bias or the scales do not match the logits");
   require(routing.top_groups >= 1 && routing.top_groups <= groups && count % groups == 0 &&
               (routing.top_groups == groups || count >= 2 * groups) && top_k >= 1 &&
               top_k <= count / groups * routing.top_groups,
@@ -114,15 +119,16 @@ std::pair<Tensor, Tensor> Device::select_experts(const Tensor& logits, const Ten
   Tensor ids = ints(logits.rows, top_k), weights = floats(logits.rows, top_k);
   for_each_row(logits.rows, count * top_k,
                [=, logits = logits.floats(), bias = bias ? bias->floats() : nullptr,
-                ids = ids.ints(), weights = weights.floats()](size_t row) {
-                 route_row(logits + row * count, bias, count, routing, ids + row * top_k,
+                scales = scales ? scales->floats() : nullptr, ids = ids.ints(),
+                weights = weights.floats()](size_t row) {
+                 route_row(logits + row * count, bias, scales, count, routing, ids + row * top_k,
                            weights + row * top_k);
                });
   return {std::move(ids), std::move(weights)};
 }
 
 Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
-                             const Experts& gate_up, const Experts& down) {
+                             const Experts& gate_up, const Experts& down, const Gating& gating) {
   const int hidden = x.columns, top_k = ids.columns, experts = down.each->size();
   require(experts > 0 && gate_up.each->size() == size_t(experts),
           "apply_experts: the two projections have different experts");
@@ -167,7 +173,7 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
     std::memcpy(row, x + size_t(grouping->pair_at[place] / top_k) * hidden, 4 * hidden);
   });
   product(down, results.floats(), [=, this, wide = wide.floats()](size_t place, float* row) {
-    kernels_.gated_silu(wide + 2 * place * inner, wide + (2 * place + 1) * inner, row, inner);
+    kernels_.gated(gating, wide + 2 * place * inner, wide + (2 * place + 1) * inner, row, inner);
   });
 
   for_each_row(x.rows, top_k * hidden / 2,

@@ -32,11 +32,16 @@ __attribute__((noinline)) T& per_thread() {
   return value;
 }
 
-enum class Format { kFloat32, kFloat16, kBfloat16, kInt4, kInt8, kFp8 };
+// kExponent is a float's exponent byte alone, which only MXFP4's scales are.
+enum class Format { kFloat32, kFloat16, kBfloat16, kExponent, kInt4, kInt8, kFp8, kMxfp4 };
 
 constexpr bool is_quantized(Format format) { return format >= Format::kInt4; }
-constexpr int format_bytes(Format format) { return format == Format::kFloat32 ? 4 : 2; }
-constexpr int code_bits(Format format) { return format == Format::kInt4 ? 4 : 8; }
+constexpr int format_bytes(Format format) {
+  return format == Format::kFloat32 ? 4 : format == Format::kExponent ? 1 : 2;
+}
+constexpr int code_bits(Format format) {
+  return format == Format::kInt4 || format == Format::kMxfp4 ? 4 : 8;
+}
 
 // A quantized product sums this many inputs before it applies a scale. A group is whole blocks.
 constexpr int kBlock = 32;
@@ -80,6 +85,13 @@ struct Matrix {
 struct Activation {
   enum class Function { kSilu, kGeluTanh, kRelu, kSigmoid, kTanh } function;
   float input_scale, output_scale;
+};
+
+// The activation between an expert's two products: see fd_backends.contract.ExpertOptions.
+struct Gating {
+  Activation::Function function;
+  bool is_clamped;  // Then it is fd_backends.contract.ClampedSwiglu.
+  float limit, alpha;
 };
 
 struct Rope {
@@ -225,6 +237,7 @@ struct Kernels {
   void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);
   void (*rms_norm)(const float* x, const float* weight, float eps, float* out, int size);
   void (*gated_silu)(const float* gate, const float* up, float* out, int size);
+  void (*gated)(const Gating&, const float* gate, const float* up, float* out, int size);
   void (*activate)(const Activation&, const float* x, float* out, int size);
   void (*multiply)(const float* a, const float* b, float* out, int size);
   // The weight may be null.

@@ -171,7 +171,8 @@ void bind_device(nb::module_& m) {
       .def("grouped_rms_norm", &Device::grouped_rms_norm, "x"_a, "weight"_a.none(), "group_size"_a,
            "eps"_a, "offset"_a)
       .def("linear_per_head", &Device::linear_per_head)
-      .def("select_experts", &Device::select_experts, "logits"_a, "bias"_a.none(), "routing"_a)
+      .def("select_experts", &Device::select_experts, "logits"_a, "bias"_a.none(),
+           "scales"_a.none(), "routing"_a)
       .def("apply_experts", &Device::apply_experts)
       .def("add_weighted", &Device::add_weighted, "x"_a, "y"_a, "weights"_a.none())
       .def("join_columns", &Device::join_columns)
@@ -237,7 +238,9 @@ NB_MODULE(_fd_backends_cpu, m) {
       .value("bfloat16", Format::kBfloat16)
       .value("int4", Format::kInt4)
       .value("int8", Format::kInt8)
-      .value("fp8", Format::kFp8);
+      .value("fp8", Format::kFp8)
+      .value("mxfp4", Format::kMxfp4)
+      .value("float8_e8m0fnu", Format::kExponent);
   nb::enum_<Activation::Function>(m, "Function")
       .value("silu", Activation::Function::kSilu)
       .value("gelu_tanh", Activation::Function::kGeluTanh)
@@ -251,8 +254,10 @@ NB_MODULE(_fd_backends_cpu, m) {
   nb::class_<Experts>(m, "Experts").def("__init__", [](Experts* self, std::vector<Weight> each) {
     new (self) Experts{std::make_shared<const std::vector<Weight>>(std::move(each))};
   });
-  nb::class_<Routing>(m, "Routing").def(nb::init<bool, int, int, int, bool, float, float>());
   nb::class_<CacheShape>(m, "CacheShape").def(nb::init<int, int, int, int>());
+  nb::class_<Routing>(m, "Routing")
+      .def(nb::init<bool, int, int, int, bool, float, float, bool, bool>());
+  nb::class_<Gating>(m, "Gating").def(nb::init<Activation::Function, bool, float, float>());
   nb::class_<LayerCache>(m, "LayerCache");
   nb::class_<States>(m, "States");
   nb::class_<PlannedStates>(m, "StatePlan");

@@ -14,6 +14,9 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
     require(place >= 0 && place < groups.width(), "a place lies outside the groups");
   require(!groups.int8_activations || (format != Format::kFp8 && !groups.has_zeros),
           "rounded activations need integer codes without zero points");
+  require((format == Format::kMxfp4) == (groups.scale_format == Format::kExponent) &&
+              !(format == Format::kMxfp4 && groups.has_zeros),
+          "MXFP4, and nothing else, has exponents as scales and no zero points");
   require(!groups.short_scales || groups.scale_format == Format::kBfloat16,
           "short scales must come as bfloat16");
 

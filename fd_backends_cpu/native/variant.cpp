@@ -75,6 +75,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .add_scaled = add_scaled,
       .rms_norm = rms_norm,
       .gated_silu = gated_silu,
+      .gated = gated,
       .activate = activate,
       .multiply = multiply,
       .offset_rms_norm = offset_rms_norm,

@@ -20,15 +20,18 @@ def _in_best_groups(
     EXPERTS: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    BY_BEST: tl.constexpr,
     BLOCK: tl.constexpr,
     GROUP_BLOCK: tl.constexpr,
 ) -> tl.tensor:
-    """Tell which experts lie in the groups whose two best experts have the largest sums."""
+    """Tell which experts lie in the groups whose best expert, or best two, score most."""
     expert, group = tl.arange(0, BLOCK)[None, :], tl.arange(0, GROUP_BLOCK)
     member = (expert // (EXPERTS // GROUPS) == group[:, None]) & (expert < EXPERTS)
     values = tl.where(member, biased[None, :], -float("inf"))
-    first = _best(values, member, expert, BLOCK)
-    sums = tl.max(values, 1) + tl.max(tl.where(expert == first, -float("inf"), values), 1)
+    sums = tl.max(values, 1)
+    if not BY_BEST:
+        first = _best(values, member, expert, BLOCK)
+        sums += tl.max(tl.where(expert == first, -float("inf"), values), 1)
     free = group < GROUPS
     for _ in range(TOP_GROUPS):
         free &= group != _best(sums, free, group, GROUP_BLOCK)
@@ -38,7 +41,9 @@ def _in_best_groups(
 @triton.jit
 def select(
     logits: tl.tensor,
+    logit_bias: tl.tensor,
     bias: tl.tensor,
+    expert_scales: tl.tensor,
     ids: tl.tensor,
     weights: tl.tensor,
     least_sum: tl.tensor,
@@ -47,6 +52,7 @@ def select(
     TOP_K: tl.constexpr,
     GROUPS: tl.constexpr,
     TOP_GROUPS: tl.constexpr,
+    BY_BEST: tl.constexpr,
     SIGMOID: tl.constexpr,
     RENORMALIZE: tl.constexpr,
     BLOCK: tl.constexpr,
@@ -56,6 +62,8 @@ def select(
     row, expert = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     free = expert < EXPERTS
     values = tl.load(logits + row * EXPERTS + expert, free, -float("inf"))
+    if logit_bias is not None:
+        values += tl.load(logit_bias + expert, free, 0.0)
     if SIGMOID:
         scores = 1 / (1 + tl.exp(-values))
     else:
@@ -66,7 +74,7 @@ def select(
         biased += tl.load(bias + expert, free, 0.0)
     biased = tl.where(biased == biased, biased, 0.0)  # A row of NaN must still get valid ids.
     if TOP_GROUPS < GROUPS:
-        free = _in_best_groups(biased, EXPERTS, GROUPS, TOP_GROUPS, BLOCK, GROUP_BLOCK)
+        free = _in_best_groups(biased, EXPERTS, GROUPS, TOP_GROUPS, BY_BEST, BLOCK, GROUP_BLOCK)
 
     place = tl.full([BLOCK], TOP_K, tl.int32)  # Each chosen expert's column in the results.
     for k in range(TOP_K):
@@ -74,8 +82,11 @@ def select(
     chosen = place < TOP_K
     if RENORMALIZE:
         scores /= tl.maximum(tl.sum(tl.where(chosen, scores, 0.0)), least_sum)
+    scores *= scale
+    if expert_scales is not None:
+        scores *= tl.load(expert_scales + expert, chosen, 0.0)
     tl.store(ids + row * TOP_K + place, expert, chosen)
-    tl.store(weights + row * TOP_K + place, scores * scale, chosen)
+    tl.store(weights + row * TOP_K + place, scores, chosen)
 
 
 @triton.jit(do_not_specialize=["pairs", "rows"])
@@ -119,10 +130,31 @@ def _pairs_of_tile(
     return expert, tl.load(members + expert * rows + place, is_pair, 0).to(tl.int64), is_pair
 
 
+@triton.jit
+def _gated(
+    gate: tl.tensor,
+    up: tl.tensor,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
+) -> tl.tensor:
+    """Apply an expert's activation. Each function is `gate * sigmoid(steepened)`."""
+    if ACTIVATION == "clamped_swiglu":  # Each comparison is false for NaN, which therefore stays.
+        gate = tl.where(gate > LIMIT, LIMIT, gate)
+        up = tl.where(up > LIMIT, LIMIT, tl.where(up < -LIMIT, -LIMIT, up)) + 1
+        steepened = ALPHA * gate
+    elif ACTIVATION == "gelu_tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u); 2 * sqrt(2 / pi).
+        steepened = 1.59576912 * (gate + 0.044715 * gate * gate * gate)
+    else:
+        steepened = gate
+    return gate / (1 + tl.exp(-steepened)) * up
+
+
 @triton.jit(do_not_specialize=["rows"])
 def grouped_matmul(
     x: tl.tensor,
     weight: tl.tensor,
+    bias: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -133,6 +165,9 @@ def grouped_matmul(
     EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -160,8 +195,13 @@ def grouped_matmul(
         if GATED:
             b = tl.load(right + outputs * inputs + done, is_weight, 0.0)
             up = tl.dot(a, b, up, input_precision="ieee")
+    if bias is not None:
+        own_bias, is_column = bias + first_column + column, column < outputs
+        total += tl.load(own_bias, is_column, 0.0).to(tl.float32)[None, :]
+        if GATED:
+            up += tl.load(own_bias + outputs, is_column, 0.0).to(tl.float32)[None, :]
     if GATED:
-        total = total / (1 + tl.exp(-total)) * up
+        total = _gated(total, up, ACTIVATION, LIMIT, ALPHA)
     at = pair[:, None] * outputs + column[None, :]
     tl.store(out + at, total, is_pair[:, None] & (column[None, :] < outputs))
 

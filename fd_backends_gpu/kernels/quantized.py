@@ -7,7 +7,7 @@ computed as its own transpose. `fd_backends.ops.packed_weights` describes the la
 import triton
 import triton.language as tl
 
-from fd_backends_gpu.kernels.experts import _pairs_of_tile
+from fd_backends_gpu.kernels.experts import _gated, _pairs_of_tile
 
 _BLOCK = tl.constexpr(32)
 # An integer in the low bits of this float is worth 2^23 more. That beats a conversion instruction.
@@ -15,11 +15,16 @@ _BITS_OF_2_TO_23 = tl.constexpr(0x4B000000)
 
 
 @triton.jit
-def _weights(codes: tl.tensor, zeros: tl.tensor, scales: tl.tensor, FP8: tl.constexpr) -> tl.tensor:
+def _weights(
+    codes: tl.tensor, zeros: tl.tensor, scales: tl.tensor, CODES: tl.constexpr
+) -> tl.tensor:
     """Dequantize int32 codes [outputs, blocks, n], with each block's zero point and scale."""
-    if FP8:  # The same exponent and mantissa in a float16, whose bias is larger by 8.
+    if CODES == "fp8":  # The same exponent and mantissa in a float16, whose bias is larger by 8.
         bits = ((codes & 0x7F) << 7 | (codes & 0x80) << 8).to(tl.uint16)
         values = bits.to(tl.float16, bitcast=True).to(tl.float32) * (scales * 256)[:, :, None]
+    elif CODES == "mxfp4":  # Likewise, with a bias that is larger by 14.
+        bits = ((codes & 7) << 9 | (codes & 8) << 12).to(tl.uint16)
+        values = bits.to(tl.float16, bitcast=True).to(tl.float32) * (scales * 16384)[:, :, None]
     else:
         shifted = (codes | _BITS_OF_2_TO_23).to(tl.float32, bitcast=True)
         values = (shifted - (zeros + 8388608.0)[:, :, None]) * scales[:, :, None]
@@ -51,7 +56,7 @@ def _product(
     width: tl.tensor,
     group_size: tl.tensor,
     BITS: tl.constexpr,
-    FP8: tl.constexpr,
+    CODES: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Multiply the weight's rows `output` by the rows of x that `rows` points to.
@@ -72,7 +77,11 @@ def _product(
         first = done * (8 // BITS) + block * _BLOCK
         group = first_group + (first // group_size)[None, :]
         is_group = is_output[:, None] & (first < width)[None, :]
-        scale = tl.load(scales + group, is_group, 0.0).to(tl.float32)
+        if CODES == "mxfp4":  # Its scales are a float's exponent alone.
+            exponent = tl.load(scales + group, is_group, 0).to(tl.int32)
+            scale = (exponent << 23).to(tl.float32, bitcast=True)
+        else:
+            scale = tl.load(scales + group, is_group, 0.0).to(tl.float32)
         if zeros is None:
             zero = tl.full(scale.shape, 1 << (BITS - 1), tl.float32)
         else:
@@ -80,7 +89,7 @@ def _product(
         at = done * (8 // BITS) + byte // BYTES * _BLOCK + byte % BYTES
         for half in tl.static_range(8 // BITS):
             x = _inputs(rows, is_row, columns, at + half * BYTES, inputs, width)
-            weights = _weights(packed >> (half * BITS) & ((1 << BITS) - 1), zero, scale, FP8)
+            weights = _weights(packed >> (half * BITS) & ((1 << BITS) - 1), zero, scale, CODES)
             total = tl.dot(weights.to(x.dtype), x, total, input_precision="ieee")
     return total
 
@@ -99,7 +108,7 @@ def quantized_matmul(
     width: tl.tensor,
     group_size: tl.tensor,
     BITS: tl.constexpr,
-    FP8: tl.constexpr,
+    CODES: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -111,7 +120,7 @@ def quantized_matmul(
     is_row, is_output = row < rows, output < outputs
     total = _product(
         x + row * inputs, is_row, codes, scales, zeros, None, output, is_output, inputs, width,
-        group_size, BITS, FP8, DEPTH,
+        group_size, BITS, CODES, DEPTH,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + output, is_output, 0.0)[:, None]
@@ -126,6 +135,7 @@ def grouped_quantized_matmul(
     scales: tl.tensor,
     zeros: tl.tensor,
     columns: tl.tensor,
+    bias: tl.tensor,
     members: tl.tensor,
     counts: tl.tensor,
     out: tl.tensor,
@@ -135,11 +145,14 @@ def grouped_quantized_matmul(
     width: tl.tensor,
     group_size: tl.tensor,
     BITS: tl.constexpr,
-    FP8: tl.constexpr,
+    CODES: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
     GATED: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    LIMIT: tl.constexpr,
+    ALPHA: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -156,13 +169,17 @@ def grouped_quantized_matmul(
         columns += expert * width
     total = _product(
         own_rows, is_pair, codes, scales, zeros, columns, output, is_output, inputs, width,
-        group_size, BITS, FP8, DEPTH,
+        group_size, BITS, CODES, DEPTH,
     )  # fmt: skip
+    if bias is not None:
+        total += tl.load(bias + output, is_output, 0.0)[:, None]
     if GATED:
         up = _product(
             own_rows, is_pair, codes, scales, zeros, columns, output + outputs, is_output, inputs,
-            width, group_size, BITS, FP8, DEPTH,
+            width, group_size, BITS, CODES, DEPTH,
         )  # fmt: skip
-        total = total / (1 + tl.exp(-total)) * up
+        if bias is not None:
+            up += tl.load(bias + output + outputs, is_output, 0.0)[:, None]
+        total = _gated(total, up, ACTIVATION, LIMIT, ALPHA)
     at = pair[None, :] * outputs + column[:, None]
     tl.store(out + at, total, is_pair[None, :] & is_output[:, None])

@@ -34,6 +34,7 @@ INTERPRETED = {
         "ops.quantized_linear[wint4]", "ops.quantized_linear[fp8]",
         "ops.quantized_experts[int8-zeros]", "ops.gated_rms_norm",
         "ops.attention_options_combine", "ops.view_cache",
+        "ops.quantized_linear[mxfp4]",
     ),
     "float16": (
         "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",
@@ -42,6 +43,8 @@ INTERPRETED = {
         "ops.quantized_embedding_and_logits[wint8]", "ops.quantized_experts[wint4]",
         "ops.causal_conv", "ops.gated_delta_rule",
         "ops.option[soft_cap]", "ops.option[sinks]", "ops.option[latent_dim]",
+        "runner.moe_family[gpt-oss]", "ops.option[groups_by_best]", "ops.option[expert_scales]",
+        "ops.option[gate_activation]",
     ),
 }  # fmt: skip
 

@@ -184,7 +184,7 @@ def seeded_weight(name: str, shape: tuple[int, ...]) -> Doubles:
         return noise / (2 * shape[-1] if "moe_statics" in name else 10)
     if name.endswith("A_log"):  # Heads then remember from a few tokens to several hundred.
         return np.linspace(-6, -1, shape[0]) + 0.2 * noise
-    if len(shape) == 1:
+    if len(shape) == 1 or name.endswith("bias"):
         return 0.3 * noise if name.endswith("bias") else 1 + 0.2 * noise
     gain = (
         2.0

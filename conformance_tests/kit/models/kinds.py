@@ -83,6 +83,8 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURREN
     "gptq-experts": Kind(_SPARSE, stored="gptq"),
     "fp8-experts": Kind(_SPARSE, stored="fp8"),
     "wint4-recurrent": Kind(("qwen3.5",), mode="wint4"),
+    "wint4-gpt-oss": Kind(("gpt-oss",), mode="wint4"),
+    "mxfp4": Kind(("gpt-oss",), stored="mxfp4"),
 }
 _QUICK: Final = ("llama3", "gemma3", "gptq", "glm4.5")
 

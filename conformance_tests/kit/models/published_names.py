@@ -21,6 +21,8 @@ _RENAMED: Final = {
 
 def as_published(shapes: Shapes, model_type: str) -> Shapes:
     """Turn the names and shapes of a model's `state_dict()` into those of its checkpoint."""
+    if model_type == "gpt_oss":
+        return shapes
     is_mixtral, published = model_type == "mixtral", {}
     gate, up, down = ("w1", "w3", "w2") if is_mixtral else ("gate_proj", "up_proj", "down_proj")
     for name, shape in shapes.items():

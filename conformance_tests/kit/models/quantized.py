@@ -28,6 +28,11 @@ def _is_product(name: str) -> bool:
     return name.endswith(tuple(f"{module}.weight" for module in modules))
 
 
+def _is_stack(name: str) -> bool:
+    """Whether a tensor holds one projection of all experts as [E, in, out], as gpt-oss's do."""
+    return name.endswith(("experts.gate_up_proj", "experts.down_proj"))
+
+
 def _weights(model: Model) -> Tensors:
     return {k: v for path in weight_files(model.folder) for k, v in load_file(path).items()}
 
@@ -57,13 +62,16 @@ def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Mo
     for name, weight in weights.items():
         is_table = name == "model.embed_tokens.weight"
         is_head = name == "lm_head.weight" or (is_table and tied)
-        if is_table or is_head or _is_product(name):
+        if is_table or is_head or _is_product(name) or _is_stack(name):
             is_narrow = "4" in mode and not is_head
             codes: Any = "int4" if is_narrow and not name.startswith(early) else "int8"
             inputs = weight.shape[1]
+            rows = weight.swapaxes(1, 2).reshape(-1, inputs) if _is_stack(name) else weight
             size = group_sizes[codes] or inputs + -inputs % 32
             format = QuantizedFormat(codes=codes, group_size=size, short_scales=is_narrow)
-            weights[name] = NumpyOps().round_weights(weight, format).dequantize(format)[:, :inputs]
+            weights[name] = NumpyOps().round_weights(rows, format).dequantize(format)[:, :inputs]
+            if _is_stack(name):
+                weights[name] = weights[name].reshape(len(weight), -1, inputs).swapaxes(1, 2).copy()
     twin = _twin(model, "-".join([mode, *map(str, group_sizes.values())]), model.folder, weights)
     twin.quantization = mode
     return twin
@@ -127,11 +135,32 @@ _WRITERS: Final[dict[str, tuple[Callable[..., tuple[Tensors, NDArray[Any]]], dic
 }
 
 
+def _mxfp4_experts(model: Model, seed: str) -> Model:
+    stored, dequantized = _weights(model), _weights(model)
+    sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    for name in filter(_is_stack, [*stored]):
+        count, inputs, outputs = stored.pop(name).shape
+        random = np.random.default_rng(zlib.crc32((seed + name).encode()))
+        codes = random.integers(16, size=(count, outputs, inputs // 32, 32), dtype=np.uint8)
+        powers = random.integers(-3, 0, codes.shape[:-1]) - round(math.log2(inputs) / 2)
+        stored[f"{name}_blocks"] = codes[..., 0::2] | codes[..., 1::2] << 4
+        stored[f"{name}_scales"] = (powers + 127).astype(np.uint8)
+        values = np.where(codes < 8, 1, -1) * sizes[codes % 8] * 2.0 ** powers[..., None]
+        dequantized[name] = values.reshape(count, outputs, inputs).swapaxes(1, 2).copy()
+    folder = _copy(model, "mxfp4", stored, quantization_config={"quant_method": "mxfp4"})
+    return _twin(model, "mxfp4", folder, dequantized)
+
+
 def quantized_checkpoint(model: Model, format: str) -> Model:
-    """The model with random codes in its layers' products, stored as "gptq", "int8" or "fp8"."""
+    """The model with random codes in its layers' products, stored as "gptq", "int8" or "fp8".
+
+    With "mxfp4", only gpt-oss's experts have codes.
+    """
+    seed = model.recipe.seed if model.recipe else ""
+    if format == "mxfp4":
+        return _mxfp4_experts(model, seed)
     write, config = _WRITERS[format]
     stored, dequantized = _weights(model), _weights(model)
-    seed = model.recipe.seed if model.recipe else ""
     for name in filter(_is_product, [*stored]):
         module = name.removesuffix(".weight")
         tensors, dequantized[name] = write(seed + module, *stored.pop(name).shape)

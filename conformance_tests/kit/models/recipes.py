@@ -294,6 +294,18 @@ MOE_RECIPES: Final = {
             attention_bias=True,
             use_qk_norm=True,
         ),
+        _recipe(
+            "gpt-oss",
+            "GptOss",
+            model_type="gpt_oss",
+            intermediate_size=96,  # Two ranks cut through one of MXFP4's three groups.
+            num_local_experts=6,
+            num_experts_per_tok=2,
+            head_dim=32,
+            sliding_window=10,
+            swiglu_limit=1.5,
+            rope_scaling={"rope_type": "yarn", "factor": 32.0, "truncate": False, **_ORIGINAL},
+        ),
     )
 }
 """The families with experts. Between them they use every option of the router."""

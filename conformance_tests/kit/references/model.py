@@ -57,6 +57,7 @@ def _attention(
     rounded: Callable[[Tensor], Tensor],
     scaling: float,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
     """transformers' eager attention, for the rows `attending`. Inputs are [1, heads, rows, dim]."""
@@ -65,10 +66,14 @@ def _attention(
     scores = rounded(queries @ rounded(key[0]).mT * scaling).view(heads, -1, length)
     back = attending[:, None] - torch.arange(length)
     scores.masked_fill_((back < 0) | (back >= (sliding_window or length)), -torch.inf)
-    weights = torch.exp(scores - scores.amax(2, keepdim=True))
+    top = scores.amax(2, keepdim=True)
+    weights = torch.exp(scores - top)
+    total = weights.sum(2, keepdim=True)
+    if s_aux is not None:  # The heads' sinks.
+        total = total + torch.exp(s_aux[:, None, None] - top)
     mixed = rounded(weights).view(key.shape[1], -1, length) @ value[0]
     out = query.new_zeros(1, length, heads, dim)
-    out[0, attending] = (mixed.view(heads, -1, dim) / weights.sum(2, keepdim=True)).transpose(0, 1)
+    out[0, attending] = (mixed.view(heads, -1, dim) / total).transpose(0, 1)
     return rounded(out), None
 
 

@@ -78,7 +78,10 @@ def find_changes(
         else:
             is_parameter = parameter != "weight" or settings.targets_parameter(f"{owner}.weight")
             key = f"{owner}.{parameter}" if is_parameter else owner
-            found[name] = _read_change(module, key, parts, settings, known[name])
+            own = settings
+            if _are_stored_by_input(owner, known):  # PEFT never transposed such factors.
+                own = dataclasses.replace(settings, transposes_experts=True)
+            found[name] = _read_change(module, key, parts, own, known[name])
     if missing:
         raise ModelError(f"the adapter changes weights that the model lacks: {some_names(missing)}")
     changes = {}
@@ -98,6 +101,12 @@ def _fused_shapes(shapes: Shapes) -> Shapes:
             count = max(place.expert + 1, fused.get(place.parameter, (0,))[0])
             fused[place.parameter] = count, shape[0] * (1 if place.half is None else 2), shape[1]
     return fused
+
+
+def _are_stored_by_input(module: str, shapes: Shapes) -> bool:
+    """Whether a module holds experts as [E, in, out], as gpt-oss does."""
+    gate_up, down = (shapes.get(f"{module}.{name}_proj", ()) for name in ("gate_up", "down"))
+    return len(gate_up) == len(down) == 3 and gate_up[1:] == (down[2], 2 * down[1])
 
 
 def _sides(parts: Arrays) -> list[int]:

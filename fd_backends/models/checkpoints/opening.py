@@ -89,7 +89,8 @@ def _dummy_checkpoint(config: ModelConfig) -> Checkpoint:
     shapes = {usual.name: usual.shape for usual, *_ in wanted.values()}
     stored: StoredTensors = DummyTensors(shapes, config.stored_dtype)
     if config.quantized:
-        products = (s for s in specs if s.role in ("linear", "experts") and not s.is_head)
+        roles = ("experts",) if config.quantized.only_experts else ("linear", "experts")
+        products = (spec for spec in specs if spec.role in roles and not spec.is_head)
         names = (tensor.locations[0].name for spec in products for tensor in spec.tensors)
         usual = config.quantized.usual
         stored = QuantizedTensors(stored, {n: dummy_matrix(n, shapes[n], usual) for n in names})

@@ -12,6 +12,7 @@ from fd_backends.models.families.gemma3 import Gemma3
 from fd_backends.models.families.glm import Glm
 from fd_backends.models.families.glm4 import Glm4
 from fd_backends.models.families.glm4_moe import Glm4Moe
+from fd_backends.models.families.gpt_oss import GptOss
 from fd_backends.models.families.granite import Granite
 from fd_backends.models.families.granite4 import Granite4
 from fd_backends.models.families.granite_moe import GraniteMoe
@@ -56,6 +57,7 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Qwen3_5MoeForCausalLM": Qwen35Moe(),
         "Qwen3_5ForConditionalGeneration": Qwen35(),
         "Qwen3_5MoeForConditionalGeneration": Qwen35Moe(),
+        "GptOssForCausalLM": GptOss(),
         "MixtralForCausalLM": Mixtral(),
         "GraniteMoeForCausalLM": GraniteMoe(),
     }

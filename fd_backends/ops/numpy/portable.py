@@ -275,22 +275,26 @@ class NumpyOps(Ops):
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         return round_weights(values, format)  # The definition, which the native kernel must match.
 
+    @honours("mxfp4")
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, np.asarray)
 
     def move_quantized_weight(self, weight: PackedWeight, *, to_host: bool) -> PackedWeight:
         return weight
 
+    @honours("mxfp4")
     def quantized_embed(self, ids: Ints, weight: PackedWeight) -> Tensor:
         return quantized.embed(ids, weight)
 
+    @honours("mxfp4")
     def quantized_linear(self, x: Floats, weight: PackedWeight) -> Tensor:
         return quantized.linear(x, weight)
 
+    @honours("mxfp4")
     def quantized_logits(self, x: Floats, weight: PackedWeight) -> Tensor:
         return self.quantized_linear(x, weight)
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
     def apply_quantized_experts(
         self,
         x: Floats,

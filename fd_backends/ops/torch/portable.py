@@ -402,24 +402,28 @@ class TorchOps(Ops):
         normed = TorchOps.grouped_rms_norm(self, x.float(), weight, options)
         return (normed * functional.silu(gate.float())).to(x.dtype)
 
+    @honours("mxfp4")
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, lambda array: quantized.to_device(array, self.device))
 
     def move_quantized_weight(self, weight: Any, *, to_host: bool) -> Any:
         return TorchOps.move_weight(self, weight, to_host=to_host)
 
+    @honours("mxfp4")
     def quantized_embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
         with without_autocast(self.device):
             return quantized.embed(ids, weight).to(self.dtype).contiguous()
 
+    @honours("mxfp4")
     def quantized_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         with without_autocast(self.device):
             return quantized.linear(x.to(self._product_dtype()), weight).to(self.dtype)
 
+    @honours("mxfp4")
     def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self.quantized_linear(x, weight).float()
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
     def apply_quantized_experts(
         self,
         x: Tensor,

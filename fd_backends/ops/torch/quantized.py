@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from fd_backends.contract import MXFP4
 from fd_backends.ops.packed_weights import (
     HALF_BLOCK,
     WIDENED_ON_DEVICE,
@@ -22,6 +23,8 @@ from fd_backends.ops.packed_weights import (
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     """Copy an array in its own type. torch knows no NumPy bfloat16, so it travels as bytes."""
     stored = torch.tensor(np.ascontiguousarray(array).view(np.uint8), device=device)
+    if array.dtype.name == MXFP4.scale_format:  # Few devices have kernels for that type.
+        return stored
     return stored.view(getattr(torch, array.dtype.name))
 
 
@@ -29,19 +32,28 @@ def _most_widened(x: Tensor) -> int:
     return WIDENED_ON_HOST if x.is_cpu else WIDENED_ON_DEVICE
 
 
+def _fp4_values(codes: Tensor) -> Tensor:
+    """Read each code's sign, exponent and mantissa as a float16's, whose bias is 14 more."""
+    bits = codes.short()
+    return ((bits & 7) << 9 | (bits & 8) << 12).view(torch.float16).float() * 2**14
+
+
 def dequantize(weight: PackedWeight, chosen: Tensor | slice) -> Tensor:
     """Return some rows, or some experts, in float32. All columns are there, padding included."""
     codes, format = weight.codes[chosen], weight.format
     if format.codes == "fp8":  # Not every device has torch's FP8 type. float16's bias is 8 more.
         values = ((codes.view(torch.int8).short() << 7) & ~0x4000).view(torch.float16).float() * 256
-    elif format.codes == "int4":
+    elif format.bits == 4:
         blocks = codes.unflatten(-1, (-1, HALF_BLOCK))
-        values = torch.cat([blocks & 15, blocks >> 4], dim=-1).flatten(-2).float()
+        codes = torch.cat([blocks & 15, blocks >> 4], dim=-1).flatten(-2)
+        values = _fp4_values(codes) if format.codes == "mxfp4" else codes.float()
     else:
         values = codes.float()
     zeros = format.zero if weight.zeros is None else weight.zeros[chosen][..., None]
     groups = values.unflatten(-1, (-1, format.group_size)) - zeros
-    wide: Tensor = groups * weight.scales[chosen].float()[..., None]
+    scales = weight.scales[chosen]
+    scales = (scales.int() << 23).view(torch.float32) if format.codes == "mxfp4" else scales.float()
+    wide: Tensor = groups * scales[..., None]
     return wide.flatten(-2)
 
 

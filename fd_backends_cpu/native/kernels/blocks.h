@@ -43,7 +43,7 @@ FD_INLINE void prepare_floats(const float* x, Block<P>& block) {
     sum += load(x + i);
   }
   const float total = combine_lanes(sum, [](Vec a, Vec b) { return a + b; })[0];
-  block.start = P::kFormat == Format::kFp8 ? 0 : -P::kZero * total;
+  block.start = P::kFormat == Format::kFp8 || P::kMxfp4 ? 0 : -P::kZero * total;
 }
 
 // Rounds a block as `fd_backends.contract.QuantizedFormat.int8_activations` says.
@@ -70,7 +70,8 @@ FD_INLINE void prepare_integers(const float* x, Block<P>& block) {
     for (int i = 0; i < kLanes; ++i) even += i % 4 < 2 ? sums[i] : 0;
     block.start = uint16_t(-P::kZero * even) | uint32_t(-P::kZero * (total - even)) << 16;
   }
-  block.scale = peak / 127 + (peak - peak);  // An infinite input must give NaN too.
+  block.scale = peak / 127 + (peak - peak);   // An infinite input must give NaN too.
+  if constexpr (P::kMxfp4) block.scale /= 2;  // Its integers are doubled.
 }
 
 // Writes one row's blocks, `stride` blocks apart.

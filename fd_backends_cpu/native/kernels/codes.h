@@ -6,6 +6,7 @@
 #pragma once
 
 #include "linear.h"
+#include "mxfp4.h"
 
 namespace fd::FD_VARIANT {
 
@@ -19,8 +20,9 @@ struct Path {
   static constexpr Format kFormat = F;
   static constexpr int kAtOnce = AtOnce, kBits = code_bits(F);
   static constexpr int kPerWord = 32 / kBits, kSteps = kPerWord / AtOnce;
-  static constexpr int kZero = 1 << (kBits - 1);  // The code of 0, where groups have no own.
-  static constexpr bool kRounds = AtOnce > 1;
+  static constexpr bool kRounds = AtOnce > 1, kMxfp4 = F == Format::kMxfp4;
+  // The code of 0, where groups have no own.
+  static constexpr int kZero = kMxfp4 ? kMxfp4Zero : 1 << (kBits - 1);
 #if defined(FD_DOT)
   static constexpr bool kShortSums = false;
 #else
@@ -53,6 +55,9 @@ FD_INLINE void with_path(const Matrix& m, Body&& body) {
 #endif
   const bool rounds = m.groups.int8_activations;
   if (m.format == Format::kFp8) return body.template operator()<Path<Format::kFp8, 1>>();
+  if (m.format == Format::kMxfp4)
+    return rounds ? body.template operator()<Path<Format::kMxfp4, kNibbles>>()
+                  : body.template operator()<Path<Format::kMxfp4, 1>>();
   if (m.format == Format::kInt4)
     return rounds ? body.template operator()<Path<Format::kInt4, kNibbles>>()
                   : body.template operator()<Path<Format::kInt4, 1>>();
@@ -67,7 +72,7 @@ constexpr int kWordBytes = 4 * kPanel;  // One word of each of a panel's outputs
 template <class P>
 constexpr float excess_of_step(int step) {
   if (P::kFormat == Format::kFp8) return 0x1p-8f;  // float16's exponent bias is larger by 8.
-  return step == P::kSteps - 1 ? 1 : 1 << step * P::kBits;
+  return P::kMxfp4 || step == P::kSteps - 1 ? 1 : 1 << step * P::kBits;
 }
 
 // The codes of one step, for one half of a panel. `mask` selects a float step's code.
@@ -89,7 +94,11 @@ FD_INLINE typename P::Sum codes_of_step(const char* word, int half, int step, Bi
   } else {
     const Bits codes = load<Bits>(word + half * sizeof(Bits));
     constexpr uint32_t kEach = ((1 << P::kBits) - 1) * (P::kAtOnce == 2 ? 0x10001u : 0x1010101u);
-    if constexpr (!P::kRounds)  // The last code holds the sign bit, so it must be shifted.
+    if constexpr (P::kMxfp4 && P::kRounds)
+      return mxfp4_integers<P::kAtOnce>(Ints(codes >> step * P::kBits & kEach));
+    else if constexpr (P::kMxfp4)
+      return mxfp4_floats(codes >> step * P::kBits);
+    else if constexpr (!P::kRounds)  // The last code holds the sign bit, so it must be shifted.
       return __builtin_convertvector(
           Ints(step == P::kSteps - 1 ? codes >> (32 - P::kBits) : codes & mask), Vec);
     else if (P::kAtOnce == 2 && step == P::kSteps - 1)
@@ -168,8 +177,14 @@ constexpr uint32_t kSignBit = 0x80000000, kExponentBits = 0x7f800000;
 
 // Loads some vectors of scales. Vector v begins at the scale `at(v)`, and at the output
 // `column(v)`.
-template <int Count, class At, class Column>
+template <class P, int Count, class At, class Column>
 FD_INLINE void load_scales(const Groups& groups, Vec* scales, At at, Column column) {
+  if constexpr (P::kMxfp4) {
+    FD_UNROLL
+    for (int v = 0; v < Count; ++v)
+      scales[v] = Vec(Bits(load_widened<uint8_t>(groups.scales + at(v))) << 23);
+    return;
+  }
   if (groups.short_scales) {
     FD_UNROLL
     for (int v = 0; v < Count; ++v) {
@@ -247,10 +262,11 @@ inline void unpack_codes(const Matrix& m, int output, float* out) {
       } else {
         const uint32_t bits = load<Bits>(word + half * sizeof(Bits))[lane];
         const int code = bits >> P::slot(i) * P::kBits & ((1 << P::kBits) - 1);
-        value = (P::kSigned ? code ^ 0x80 : code) - (groups.zeros ? groups.zeros[at] : P::kZero);
+        const int whole = P::kMxfp4 ? kMxfp4Integers[code % 16] : P::kSigned ? code ^ 0x80 : code;
+        value = (whole - (groups.zeros ? groups.zeros[at] : P::kZero)) * (P::kMxfp4 ? .5f : 1);
       }
       Vec scales;
-      load_scales<1>(
+      load_scales<P, 1>(
           groups, &scales, [&](int) { return at - lane; }, [&](int) { return output - lane; });
       out[input] = value * scales[lane];
     }

@@ -45,11 +45,12 @@ struct PanelCursor {
   FD_INLINE int column(int v) const { return (first + v / 2 * gap) * kPanel + v % 2 * kLanes; }
   FD_INLINE size_t scale_at(int v) const { return scale + v / 2 * scale_stride + v % 2 * kLanes; }
 
+  template <class P>
   FD_INLINE void load_group(const Groups& groups, Vec (&scales)[2 * Panels]) const {
     FD_UNROLL
     for (int v = 0; v < 2 * Panels; v += 2)
       __builtin_prefetch(groups.scales + scale_at(v) * groups.scale_bytes() + 4 * kCacheLine);
-    load_scales<2 * Panels>(
+    load_scales<P, 2 * Panels>(
         groups, scales, [&](int v) { return scale_at(v); }, [&](int v) { return column(v); });
   }
 
@@ -160,7 +161,7 @@ __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block<P>* x
   for (int i = 0; i < 2 * Panels * Rows; ++i) totals[i % Rows][i / Rows] = Vec{};
   for (int k = 0, end = groups.width(), left = 0; k < end; k += kBlock, x += Rows) {
     Vec scales[2 * Panels];
-    panels.load_group(groups, scales);
+    panels.template load_group<P>(groups, scales);
     if constexpr (P::kRounds) {
       add_integer_block<P, Rows, Panels>(totals, x, panels, scales);
     } else {
@@ -202,7 +203,7 @@ __attribute__((noinline)) void fill_slab(const Groups groups, PanelCursor<1>& cu
   for (int b = 0; b < blocks.size(); ++b, x += Rows) {
     Vec scales[2];
     panel.scale = cursor.scale + (blocks.begin + b) * kBlock / groups.size * kPanel;
-    panel.load_group(groups, scales);
+    panel.load_group<P>(groups, scales);
     FD_UNROLL
     for (int v = 0; v < 2; ++v) {
       slab.ratios[b][v] = change_units(slab.units[v], scales[v], groups.short_scales);

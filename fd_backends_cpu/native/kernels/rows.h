@@ -93,6 +93,21 @@ inline void gated_silu(const float* gate, const float* up, float* out, int size)
   }
 }
 
+inline void gated(const Gating& gating, const float* gate, const float* up, float* out, int size) {
+  if (!gating.is_clamped && gating.function == Activation::Function::kSilu)
+    return gated_silu(gate, up, out, size);
+  const Vec limit = splat(gating.limit);
+  for (int i = 0; i < size; i += kLanes) {
+    Vec g = load_up_to(gate + i, size - i), u = load_up_to(up + i, size - i);
+    if (gating.is_clamped) {  // Each comparison is false for NaN, which therefore stays.
+      g = g > limit ? limit : g, u = u > limit ? limit : u, u = u < -limit ? -limit : u;
+      store_up_to(out + i, (u + 1) * g * sigmoid(gating.alpha * g), size - i);
+    } else {
+      store_up_to(out + i, activated(gating.function, g) * u, size - i);
+    }
+  }
+}
+
 // Turns the pairs (a[i * Step], b[i * Step]).
 template <int Step>
 FD_INLINE void rotate(float* a, float* b, const float* cos, const float* sin, int count) {

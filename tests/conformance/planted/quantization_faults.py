@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fd_backends.contract import Feature
+from fd_backends.contract import Feature, honours
 from fd_backends.ops import NumpyOps
 from fd_backends.ops.numpy import quantized
 from fd_backends.runner import OpsRunner
@@ -25,6 +25,15 @@ class NibblesAreSwapped(NumpyOps):
 
         swapped = replace(source, chunks=chunks) if source.format.bits == 4 else source
         return super().load_quantized(swapped)
+
+
+@planted("ops.quantized_linear[mxfp4]", "ops.quantized_experts[mxfp4]")
+class Mxfp4IsReadAsInt4(NumpyOps):
+    @honours("mxfp4")
+    def load_quantized(self, source):
+        weight = super().load_quantized(source)
+        format = replace(source.format, codes="int4", scale_format="float32")
+        return weight._replace(format=format) if source.format.codes == "mxfp4" else weight
 
 
 @planted(ZEROS, GPTQ, whole_graph=[GPTQ])

@@ -70,10 +70,19 @@ class CheckpointFormat(ABC):
     """The format that the config announces, for dummy weights. A `group_size` of 0 is a row."""
     rounds_activations = False
     """Whether the checkpoint was made for an engine that also rounds activations."""
+    only_experts = False
+    """Whether all other weights are floats, which the option `quantization` may then round."""
 
     @abstractmethod
     def open(self, module: Module) -> QuantizedMatrix | None:
         """Check a module's tensors and return its weight, or None if that is not quantized."""
+
+    def open_stack(self, module: Module) -> Mapping[str, QuantizedMatrix]:
+        """Do the same for a module that holds all of a layer's experts.
+
+        Each matrix is named as its module would be, were the experts stored one by one.
+        """
+        return {}
 
 
 class Options:

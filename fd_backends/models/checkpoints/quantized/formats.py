@@ -24,11 +24,12 @@ from fd_backends.models.checkpoints.quantized.base import (
 from fd_backends.models.checkpoints.quantized.compressed_tensors import CompressedTensors
 from fd_backends.models.checkpoints.quantized.fp8 import BlockFp8
 from fd_backends.models.checkpoints.quantized.gptq import Gptq
+from fd_backends.models.checkpoints.quantized.mxfp4 import Mxfp4
 
 CONFIG_KEYS: Final = ("quantization_config", "compression_config")
 """The keys of `config.json` that describe a checkpoint's quantization. The second is older."""
 _READERS: Final[Mapping[str, Any]] = {
-    reader.method: reader for reader in (Gptq, Awq, CompressedTensors, BlockFp8, AutoRound)
+    reader.method: reader for reader in (Gptq, Awq, CompressedTensors, BlockFp8, AutoRound, Mxfp4)
 } | {"intel/auto-round": AutoRound}
 
 
@@ -89,6 +90,7 @@ def find_matrices(
             ):
                 module.skip("bias")
             matrices[f"{name}.weight"] = dataclasses.replace(matrix, tensors=tuple(module.used))
+        matrices |= {f"{own}.weight": one for own, one in format.open_stack(module).items()}
     if not matrices:
         raise ModelError(
             f"the model's quantization_config has quant_method={format.method!r}, but none of "
@@ -108,7 +110,7 @@ def dummy_matrix(name: str, shape: tuple[int, ...], usual: QuantizedFormat) -> Q
         if format.codes == "fp8":
             run = random.standard_normal(outputs + inputs).astype("float8_e4m3fn").view(np.uint8)
         else:
-            run = random.integers(1, 2 * format.zero, outputs + inputs, np.uint8)
+            run = random.integers(1, 1 << format.bits, outputs + inputs, np.uint8)
         spread = float(format.code_values()[run].std()) * math.sqrt(inputs)
         sizes = rows.stop - rows.start, -(-inputs // format.group_size)
         return QuantizedRows(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from typing import Any
 
 import numpy as np
@@ -51,9 +52,15 @@ class Rounding:
     def matrix(
         self, checkpoint: Checkpoint, spec: WeightSpec, tensor: TensorSpec
     ) -> QuantizedMatrix:
-        """One of a weight's tensors. Every rank rounds whole rows, and so gets the same codes."""
+        """One of a weight's tensors. Every rank rounds whole rows, and so gets the same codes.
+
+        One that is stored quantized keeps its codes, and takes only the mode's activations.
+        """
         outputs, inputs = tensor.shape
         format = self.format(spec)
+        if stored := checkpoint.matrix(tensor.module):
+            own = dataclasses.replace(stored.format, int8_activations=format.int8_activations)
+            return dataclasses.replace(stored, format=own)
 
         def read(rows: slice) -> QuantizedRows:
             part = range(rows.start, rows.stop), range(inputs)
