@@ -5,7 +5,16 @@ from __future__ import annotations
 import numpy as np
 import paddle
 
-from fd_backends.contract import AttentionOptions, Ints, RunnerOptions, Tensor, Weight
+from fd_backends.contract import (
+    PLAIN_EXPERTS,
+    AttentionOptions,
+    ExpertOptions,
+    Ints,
+    RunnerOptions,
+    Tensor,
+    Weight,
+    honours,
+)
 from fd_backends.kernels import Limits, LowerPrecision, kernel
 from fd_backends.ops import (
     FlashPaddleOps,
@@ -81,10 +90,17 @@ class CudaPaddleOps(FlashPaddleOps):
         )[0]
 
     @kernel("batched_gemm", Limits(dtypes=("bfloat16",)), optional=True)
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self.apply_grouped_experts(x, ids, weights, gate_up, down)
+        return self.apply_grouped_experts(x, ids, weights, gate_up, down, options)
 
     def device_memory(self) -> tuple[int, int]:
         free, total = paddle.cuda.mem_get_info(self.place.get_device_id())

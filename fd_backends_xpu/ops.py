@@ -12,7 +12,7 @@ from typing import Final
 import paddle
 from paddle.incubate.nn import functional as incubating
 
-from fd_backends.contract import Tensor, Weight
+from fd_backends.contract import PLAIN_EXPERTS, ExpertOptions, Tensor, Weight, honours
 from fd_backends.kernels import Limits, kernel, kernels_of
 from fd_backends.ops import FlashPaddleOps, ScaleConvention, WeightOnlyKernel, physical_index
 from fd_backends_xpu import VISIBLE_DEVICES
@@ -82,10 +82,17 @@ class XpuOps(FlashPaddleOps):
         return paddle.nn.functional.rms_norm(total, total.shape[1:], weight.values, eps)[0], total
 
     @kernel("batched_gemm", Limits(dtypes=("bfloat16", "float32")), optional=True)
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self.apply_grouped_experts(x, ids, weights, gate_up, down)
+        return self.apply_grouped_experts(x, ids, weights, gate_up, down, options)
 
     def device_memory(self) -> tuple[int, int]:
         """Return the card's free and total bytes.

@@ -1,12 +1,14 @@
 """The ops that only some models need. A backend that lacks one skips its checks."""
 
+import itertools
+
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
 import numpy as np
 import pytest
 
 from conformance_tests.kit.cases.ops import noise
 from conformance_tests.kit.scripts.script import ints
-from fd_backends.contract import RouterOptions
+from fd_backends.contract import ClampedSwiglu, ExpertOptions, RouterOptions
 
 GROUPED = {"scoring": "sigmoid", "num_groups": 8, "renormalize": True, "scale": 2.5}
 # Each option of a router, at odd sizes too: experts, hidden size, whether it has a bias, options.
@@ -80,6 +82,18 @@ def test_apply_experts(shadow, judge, stored):
             x = noise(rows, hidden)
             x[9:10] = np.nan
             apply(shadow, x, random_ids(rows, top_k, range(count)), projections)
+
+
+def test_experts_with_biases_and_a_clamp(shadow, judge):
+    """gpt-oss's experts are right at odd sizes, and without `down`'s bias, as on a second rank."""
+    shadow.require_options("clamped_swiglu", "expert_bias")
+    options = ExpertOptions(clamped_swiglu=ClampedSwiglu(limit=1.25, alpha=1.702), expert_bias=True)
+    gate_up = shadow.weight("experts", noise(5, 22, 37) / 6, noise(5, 22))
+    for rows, bias in itertools.product((1, 29), (noise(5, 37), None)):
+        judge.scenario = f"{rows} rows of 37, one of NaN; `down` has a bias: {bias is not None}"
+        down, x = shadow.weight("experts", noise(5, 37, 11) / 3, bias), noise(rows, 37)
+        x[9:10] = np.nan
+        apply(shadow, x, random_ids(rows, 2, range(5)), (gate_up, down, options))
 
 
 def test_uneven_experts(shadow, judge):

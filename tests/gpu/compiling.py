@@ -25,6 +25,9 @@ from conformance_tests.ops import test_model_ops
 from conformance_tests.ops.test_quantized import FORMATS
 from conformance_tests.runner import test_schedules
 from fd_backends.contract import AttentionOptions, CacheShape, ModelSpec, RunnerOptions
+from fd_backends.kernels import Limits
+from fd_backends.kernels.case_inputs import CaseInputs
+from fd_backends.kernels.op_table import OPS, OPS_BY_OPTION
 from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.runner import OpsRunner
 from fd_backends_gpu.device import TritonDevice
@@ -105,7 +108,17 @@ def build_model(capability, dtype):
         shapes = (2, 128, 64), (2, 64, 64)
         sources = (random_quantized("experts", one, format, scattered=scattered) for one in shapes)
         ops.apply_quantized_experts(x, ids, weights, *map(ops.load_quantized, sources))
+    build_expert_options(ops)
     return device.built.values()
+
+
+def build_expert_options(ops):
+    """Every option of a router, gpt-oss's experts in floats and in MXFP4, and GELU experts."""
+    make = CaseInputs.within(ops, Limits(codes=("mxfp4",)), OPS_BY_OPTION)
+    for op, cases in OPS.items():
+        if op.endswith("_experts") and cases.cases:
+            own = [option for option in make.options if op in OPS_BY_OPTION[option]]
+            cases.run_cases(dataclasses.replace(make, options=own))
 
 
 def parameters(check):

@@ -9,6 +9,7 @@ import pytest
 from paddle.base.core import _get_phi_kernel_name
 
 from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.models.quantized import quantized_checkpoint
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
 from fd_backends import BackendUnavailableError, kernels
 from fd_backends.ops import PaddleOps
@@ -27,6 +28,7 @@ NEWER = {
 VIEWS = {("view_dtype", "int32")}  # It launches nothing, and every device with strides has it.
 FAMILIES = (
     "qwen3", "glm", "qwen2", "glm4", "gemma3", "glm4.5", "qwen2-moe", "granite-moe", "qwen3.5",
+    "gpt-oss",
 )  # fmt: skip
 QUANTIZED = [
     ("llama", "wint4"),
@@ -69,6 +71,8 @@ def launches(llm_on, models, kernels_of):
                 model = Model(name, CHECKPOINTS / name) if mode is None else models[RECIPES[name]]
                 llm = llm_on(make_ops(), model, quantization=mode, max_model_len=16)
                 llm.generate([[1, 2, 3], [4] * 9], work.params())
+            mxfp4 = quantized_checkpoint(models[MOE_RECIPES["gpt-oss"]], "mxfp4")
+            llm_on(make_ops(), mxfp4).generate([[1, 2, 3], [4] * 9], work.params())
 
         return kernels_of(run)
 

@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from conformance_tests.kit.cases.ops import noise
 from conformance_tests.kit.models.recipes import Recipe
 from fd_backends.contract import (
+    MXFP4,
     PLAIN_EXPERTS,
     ClampedSwiglu,
     ExpertOptions,
@@ -72,12 +73,12 @@ MIXTURES: Final = {
     ),
     "GLM-4.5-Air": Mixture("glm4.5", 128, 4096, 1408, _sigmoid(8), has_bias=True),
     "gpt-oss-20b": Mixture(
-        "qwen3-moe",
+        "gpt-oss",
         *(32, 2880, 2880),
         _softmax(4, bias_on_logits=True),
         has_bias=True,
         options=ExpertOptions(clamped_swiglu=ClampedSwiglu(limit=7, alpha=1.702), expert_bias=True),
-        format=_INT4,
+        format=MXFP4,
     ),
     "granite-3.1-1b": Mixture("granite-moe", 32, 1024, 512, _softmax(8)),
     "Kimi-K2.5": Mixture(

@@ -10,6 +10,7 @@ from fd_backends.ops.numpy import experts
 from tests.conformance.planted.registry import planted
 
 ERNIE, GLM = "runner.moe_family[ernie4.5-moe]", "runner.moe_family[glm4.5]"
+GPT_OSS = "runner.moe_family[gpt-oss]"
 QWEN2, QWEN3 = "runner.moe_family[qwen2-moe]", "runner.moe_family[qwen3-moe]"
 
 
@@ -85,7 +86,7 @@ class GeluExpertsUseSilu(NumpyOps):
         return super().apply_experts(x, ids, weights, gate_up, down)
 
 
-@planted("ops.option[clamped_swiglu]")
+@planted("ops.option[clamped_swiglu]", "ops.experts_with_biases_and_a_clamp", GPT_OSS)
 class GateClampedFromBelowToo(NumpyOps):
     def _gated(self, gate_up, options):
         if clamp := options.clamped_swiglu:

@@ -9,9 +9,11 @@ from functools import cached_property
 from typing import Any, Final
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    ExpertOptions,
     Graphs,
     QuantizedFormat,
     QuantizedSource,
@@ -261,6 +263,7 @@ class FlashPaddleOps(FusedPaddleOps):
     def _keeps_layouts_private(self) -> bool:
         return self.weight_only is not None
 
+    @honours("mxfp4")
     def load_quantized(self, source: QuantizedSource) -> Weight:
         self._device.make_current()
         return self._chip_weights.load(source)
@@ -269,12 +272,14 @@ class FlashPaddleOps(FusedPaddleOps):
         self._device.make_current()
         return self._chip_weights.nearest_format(source)
 
+    @honours("mxfp4")
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._chip_weights.embed(ids, weight)
 
     def _quantized_stack(self, weight: Weight) -> Stack:
         return self._chip_weights.stack(weight)
 
+    @honours("mxfp4")
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         kernels = {"int4": self._int4_linear, "int8": self._int8_linear}
         return kernels.get(weight.format.codes, self._packed_linear)(x, weight)
@@ -305,7 +310,13 @@ class FlashPaddleOps(FusedPaddleOps):
     # Experts.
 
     def apply_grouped_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         """Do the work of `apply_experts` with `batched_gemm`, for a subclass whose chip has it.
 
@@ -314,5 +325,6 @@ class FlashPaddleOps(FusedPaddleOps):
         """
         if x.shape[0] <= MAX_ROWS and not self.routes_on_host:
             return NotImplemented
-        stacks = (FloatStack(one, self.gather, self.calls.batched_gemm) for one in (gate_up, down))
-        return self._through_experts(x, ids, weights, *stacks)
+        gemm = self.calls.batched_gemm
+        stacks = FloatStack(gate_up, self.gather, gemm), FloatStack(down, self.gather, gemm)
+        return self._through_experts(x, ids, weights, *stacks, options)

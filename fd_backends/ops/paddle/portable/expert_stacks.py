@@ -24,7 +24,7 @@ class Stack(ABC):
 
     count: int
     bias: Tensor | None = None
-    """[E * out]"""
+    """[E, out]"""
     copy_cost: float = 3
     """How many times as many bytes an expert's product moves if `take` first copies it."""
     joins: Literal["outputs", "inputs"] | None = None

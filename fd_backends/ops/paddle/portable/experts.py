@@ -23,13 +23,27 @@ from typing import Protocol
 import numpy as np
 import paddle
 
-from fd_backends.contract import Tensor
+from fd_backends.contract import ExpertOptions, Tensor
 from fd_backends.ops.paddle.portable.constants import Constants, Upload
 from fd_backends.ops.paddle.portable.expert_stacks import Gather, Stack, leading
 from fd_backends.runner.decode_graphs import MAX_ROWS
 
 Activation = Callable[[Tensor], Tensor]
 """[rows, 2I] -> [rows, I]"""
+
+
+def expert_activation(options: ExpertOptions, gated_silu: Activation) -> Activation:
+    """The function between an expert's two products."""
+    clamp, functional = options.clamped_swiglu, paddle.nn.functional
+
+    def other(gate_up: Tensor) -> Tensor:
+        gate, up = paddle.split(gate_up.astype("float32"), 2, axis=1)
+        if clamp is None:
+            return (functional.gelu(gate, approximate=True) * up).astype(gate_up.dtype)
+        gate, up = gate.clip(max=clamp.limit), up.clip(-clamp.limit, clamp.limit)
+        return ((up + 1) * gate * functional.sigmoid(gate * clamp.alpha)).astype(gate_up.dtype)
+
+    return gated_silu if clamp is None and options.gate_activation == "silu" else other
 
 
 def _weighted_sum(results: Tensor, weights: Tensor) -> Tensor:

@@ -12,6 +12,7 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
     BatchLayout,
@@ -19,6 +20,7 @@ from fd_backends.contract import (
     DeltaRuleOptions,
     Download,
     DrawSettings,
+    ExpertOptions,
     FreeMemory,
     Ints,
     LogitEdits,
@@ -43,7 +45,7 @@ from fd_backends.ops.paddle.portable import ranks, routing
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
 from fd_backends.ops.paddle.portable.device import PaddleDevice
 from fd_backends.ops.paddle.portable.expert_stacks import FloatStack, Stack
-from fd_backends.ops.paddle.portable.experts import Experts
+from fd_backends.ops.paddle.portable.experts import Experts, expert_activation
 from fd_backends.ops.paddle.portable.quantized import PackedProducts, PackedStack
 from fd_backends.ops.paddle.portable.recurrent import PaddleRecurrentOps, StaticStatePlans
 from fd_backends.ops.paddle.portable.sampling import Sampler
@@ -303,27 +305,42 @@ class PaddleOps(Ops):
     def move_expert_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         return PaddleOps.move_weight(self, weight, to_host=to_host)  # A subclass's may not know it.
 
+    @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
         self, x: Tensor, router: Weight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
         logits = paddle.matmul(x.astype("float32"), router.values, transpose_y=True)
         return routing.select(logits, router.bias, options)
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias")
     def apply_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         stacks = FloatStack(gate_up, self.gather), FloatStack(down, self.gather)
-        return self._through_experts(x, ids, weights, *stacks)
+        return self._through_experts(x, ids, weights, *stacks, options)
 
     @cached_property
     def _experts(self) -> Experts:
         return Experts(self.gather, self.upload, may_wait=self.routes_on_host)
 
     def _through_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Stack, down: Stack
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Stack,
+        down: Stack,
+        options: ExpertOptions,
     ) -> Tensor:
         """Every format of experts comes through here, which chooses their activation."""
-        return self._experts.apply(x, ids, weights, gate_up, down, self.gated_silu)
+        activation = expert_activation(options, self.gated_silu)
+        return self._experts.apply(x, ids, weights, gate_up, down, activation)
 
     def add_weighted(self, x: Tensor, y: Tensor, weights: Tensor | None) -> Tensor:
         return x + (y if weights is None else (y.astype("float32") * weights).astype(x.dtype))
@@ -407,6 +424,7 @@ class PaddleOps(Ops):
     def _quantized_stack(self, weight: Weight) -> Stack:
         return PackedStack(weight, self._packed)
 
+    @honours("mxfp4")
     def load_quantized(self, source: QuantizedSource) -> Weight:
         self._device.make_current()
         return self._packed.load(source)
@@ -414,19 +432,30 @@ class PaddleOps(Ops):
     def move_quantized_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         return PaddleOps.move_weight(self, weight, to_host=to_host)
 
+    @honours("mxfp4")
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._packed.embed(ids, weight)
 
+    @honours("mxfp4")
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self._packed.linear(x, weight)
 
+    @honours("mxfp4")
     def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self.quantized_linear(x, weight).astype("float32")
 
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
     def apply_quantized_experts(
-        self, x: Tensor, ids: Tensor, weights: Tensor, gate_up: Weight, down: Weight
+        self,
+        x: Tensor,
+        ids: Tensor,
+        weights: Tensor,
+        gate_up: Weight,
+        down: Weight,
+        options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        return self._through_experts(x, ids, weights, *map(self._quantized_stack, (gate_up, down)))
+        stacks = self._quantized_stack(gate_up), self._quantized_stack(down)
+        return self._through_experts(x, ids, weights, *stacks, options)
 
     def edit_logits(self, logits: Tensor, edits: LogitEdits) -> Tensor:
         return self._sampler.edit_logits(logits, edits)

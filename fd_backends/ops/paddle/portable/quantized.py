@@ -13,7 +13,7 @@ import numpy as np
 import paddle
 from numpy.typing import NDArray
 
-from fd_backends.contract import QUANTIZATION_BLOCK, QuantizedSource, Tensor
+from fd_backends.contract import MXFP4, QUANTIZATION_BLOCK, QuantizedSource, Tensor
 from fd_backends.ops.packed_weights import (
     HALF_BLOCK,
     WIDENED_ON_DEVICE,
@@ -72,9 +72,11 @@ class PackedProducts:
             own = TransposedWeight(*own._replace(codes=_transposed(own.codes, own.format.bits)))
         is_narrow = self.dtype in ("bfloat16", "float16")
         kind = source.format.scale_format if is_narrow else "float32"
+        if kind == MXFP4.scale_format:  # Paddle lacks that type, and XPU3 cannot gather bytes.
+            kind = "bfloat16"
         arrays = {
             "codes": reader.words(own.codes),
-            "scales": own.scales.astype(kind),
+            "scales": own.scales.astype(np.float32).astype(kind),
             "zeros": None if own.zeros is None else own.zeros.astype(kind),
             "places": own.places,
             "columns": own.columns,

@@ -22,15 +22,23 @@ def _argsort(x: Tensor) -> Tensor:
 def select(logits: Tensor, bias: Tensor | None, options: RouterOptions) -> tuple[Tensor, Tensor]:
     """Choose each row's experts from the router's float32 logits, and weigh them."""
     functional = paddle.nn.functional
+    if bias is not None and options.bias_on_logits:
+        logits, bias = logits + bias, None
     scores = (functional.sigmoid if options.scoring == "sigmoid" else functional.softmax)(logits)
     biased = scores if bias is None else scores + bias
     if options.top_groups < options.num_groups:
         groups = biased.reshape([0, options.num_groups, -1])
-        place = _argsort(_argsort(-paddle.topk(groups, 2)[0].sum(2)))
+        counted = 1 if options.groups_by_best else 2
+        place = _argsort(_argsort(-paddle.topk(groups, counted)[0].sum(2)))
         kept = (place < options.top_groups).unsqueeze(2).expand(groups.shape)
         biased = paddle.where(kept, groups, paddle.full_like(groups, float("-inf"))).flatten(1)
     ids = _argsort(-biased)[:, : options.top_k].astype("int32")
     weights = paddle.index_sample(scores, ids)
     if options.renormalize:
         weights = weights / weights.sum(1, keepdim=True).clip(min=options.least_sum)
-    return ids, weights if options.scale == 1 else weights * options.scale
+    if options.scale != 1:
+        weights = weights * options.scale
+    if options.expert_scales is not None:
+        scales = paddle.index_select(options.expert_scales.values, ids.flatten())
+        weights = weights * scales.reshape(ids.shape)
+    return ids, weights
