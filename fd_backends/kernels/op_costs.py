@@ -145,6 +145,9 @@ def attention(call: FinishedCall) -> tuple[Work, str]:
     moved = options.num_heads * rows * (query + value)
     moved += options.num_kv_heads * (rows + cached) * (dim + value)
     work = Work(moved * call.value_bytes, 2 * pairs * options.num_heads * (query + value))
+    work += Work(
+        cold_bytes=(cached - rows) * options.num_kv_heads * (dim + value) * call.value_bytes
+    )
     return work, f"{options.num_heads}/{options.num_kv_heads} heads of {query}"
 
 

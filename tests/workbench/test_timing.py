@@ -72,6 +72,19 @@ def test_the_slow_op_is_named_and_the_others_get_their_true_figures(clock, devic
     assert profile.advice().startswith("Most to gain: gated_silu.")
 
 
+def test_attention_finds_the_keys_of_earlier_steps_in_memory(clock, device, profile_of):
+    class ReadsItsCache(device):
+        def attention(self, qkv, cache, plan, options):
+            clock.queue(clock.read(cache))
+            self.cache_bytes.add(cache.nbytes)
+            return NumpyOps.attention(self, qkv, cache, plan, options)
+
+    ReadsItsCache.cache_bytes = set()
+    decode, _ = profile_of(ReadsItsCache).steps
+    seconds = max(ReadsItsCache.cache_bytes) / simulated.BANDWIDTH
+    assert rows(decode)["attention"].seconds_per_call == pytest.approx(seconds)
+
+
 def test_a_machine_that_slows_down_favours_neither_side(clock, device, profile_of):
     clock.growth_per_op = 1.0005
     for timing in profile_of(device, rounds=4).steps[0].ops:
