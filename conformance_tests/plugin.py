@@ -221,7 +221,10 @@ def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
     A check that needs ops which the backend lacks is skipped, with their names.
     """
     try:
-        return (yield)
+        result = yield
+        if subject := item.funcargs.get("subject"):
+            for runner in subject.runners if subject.ranks == 1 else ():  # Ranks may be closed.
+                subject.watch_graphs(runner)
     except MissingOpsError as error:
         pytest.skip(str(error))
     except Violation as violation:
@@ -232,6 +235,7 @@ def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
             if basic := known[key]:
                 violation.hint, violation.op = basic.hint, violation.op or basic.op
         raise
+    return result
 
 
 @pytest.fixture(scope="session")

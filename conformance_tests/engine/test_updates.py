@@ -1,3 +1,5 @@
+import dataclasses
+
 import msgspec
 import numpy as np
 import pytest
@@ -82,4 +84,15 @@ def test_updates_and_sleep(subject, kind):
     """
     if not subject.declares(Feature.WEIGHT_UPDATE):
         pytest.skip("weight_update is not declared")
-    check_updates_and_sleep(subject, kind)
+    check_updates_and_sleep(subject, kind.other_model(subject), kind.model(subject))
+
+
+@pytest.mark.size
+@pytest.mark.usefixtures("other")
+def test_updates_and_sleep_at_size(subject):
+    """Weights of tens of megabytes survive them too, and an update may change the stored type."""
+    recipe = subject.recipe.one_layer("wide-mlp", intermediate_size=70_016)
+    first = dataclasses.replace(recipe.reseeded(), stored="float32")
+    for one in (first, recipe):
+        subject.cleanup.callback(subject.models.discard, one)
+    check_updates_and_sleep(subject, subject.model_of(first), subject.model_of(recipe))

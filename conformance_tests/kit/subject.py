@@ -7,12 +7,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, Final
 
 import numpy as np
 import pytest
 
 from conformance_tests.kit.cases.sizes import THOROUGH, USUAL, Sizes
+from conformance_tests.kit.graph_state import graph_state
 from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models.checkpoints import Model, Models
 from conformance_tests.kit.models.quantized import rounded_model
@@ -28,13 +29,18 @@ from conformance_tests.kit.references.shadow import Shadow
 from conformance_tests.kit.tolerances import ROUNDED_LOGPROB, TOLERANCES, Tolerance
 from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, RunnerOptions
-from fd_backends.distributed.sharded import create_runner
+from fd_backends.distributed.sharded import ShardedRunner, create_runner
 from fd_backends.kernels import KernelUsage, Limits, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.limits import nearest
 from fd_backends.kernels.precision import loosest
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
+
+_GRAPHS_GIVEN_UP: Final = (
+    "The runner compares a graph's first replay with the same step run eagerly. Whatever differs "
+    "between the steps of one key must lie in the staged tensors."
+)
 
 
 def is_run_anyway(kernel: KernelUsage) -> bool:
@@ -68,6 +74,8 @@ class Subject:
     deterministic: bool = False
     runners: list[ModelRunner[Any]] = field(default_factory=list)
     """All that this check has made, for counting their kernels' calls."""
+    has_replayed: bool | None = None
+    """Whether a step of this check came from a graph. Only the shared runner tells."""
     judge: Judge = field(default_factory=Judge)
     cleanup: ExitStack = field(default_factory=ExitStack)
 
@@ -89,6 +97,13 @@ class Subject:
         if model.quantization in ("w8a8", "w4a8"):
             return max(ROUNDED_LOGPROB, self.tolerance.logprob)
         return self.tolerance.real_logprob if model.real else self.tolerance.logprob
+
+    def routing_type(self, model: Model) -> str:
+        """The type whose rounding decides which of a model's rows are too near a tie to compare.
+
+        Activations in 8 bits are as precise as bfloat16.
+        """
+        return "bfloat16" if model.quantization in ("w8a8", "w4a8") else self.precision[0]
 
     @property
     def block_span(self) -> int:
@@ -214,11 +229,25 @@ class Subject:
         if ops and (cause := ops.replaced.get("make_graphs")):
             pytest.skip(f"graphs were given up at start-up: {cause}")
 
+    def watch_graphs(self, runner: ModelRunner[Any]) -> None:
+        """Fail the check if an open runner has given its graphs up, and note whether it replays.
+
+        The shared runner drops a graph that it finds wrong, so the results would hide the fault.
+        """
+        if isinstance(runner, ShardedRunner) and self.declares(Feature.GRAPHS):
+            state = runner.on_each_rank(graph_state)[0]
+        else:
+            state = graph_state(runner)
+        if state:
+            replays, failure = state
+            self.has_replayed = self.has_replayed or replays > 0
+            if failure:
+                self.judge.fail("the graphs", "them to stay in use", failure, _GRAPHS_GIVEN_UP)
+
     def require_replays(self) -> None:
-        """Skip a check of graphs that has seen none replayed. Only the shared runner can tell."""
-        counts = [one.graph_replays for one in self.runners if isinstance(one, OpsRunner)]
-        if counts and not any(counts):
-            pytest.skip("the graphs declined every step")
+        """Skip a check of graphs in which the runner has replayed none."""
+        if self.has_replayed is False:
+            pytest.skip("the runner replayed no step of this model")
 
     def works(self) -> bool:
         """Whether a new runner can still put something on the device."""

@@ -16,6 +16,7 @@ CHECKS_OF_FEATURE: Final = {
     "graphs": (
         "engine.declared_option[graphs]",
         "engine.graphs",
+        "runner.graphs",
         "runner.graphs_by_batch_size",
         "runner.graphs_by_context_length",
     ),

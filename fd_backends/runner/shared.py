@@ -131,6 +131,8 @@ class OpsRunner(ModelRunner[_StepHandle]):
         self._views_caches = functools.partial(views_caches, ops)
         self.graph_replays = 0
         """How many steps have been replayed from a graph."""
+        self.graph_failure = ""
+        """Why the loaded model's graphs were given up, if they were."""
         self._enforce_eager = options.enforce_eager
         self._rank = options.rank
         self._dtype = options.dtype
@@ -370,6 +372,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
         if self._rank.index == 0:
             logger.warning("decode steps run without graphs from now on: %s", cause)
         self._kernels.note_replaced("make_graphs", cause)
+        self.graph_failure = cause
         graphs.close()
 
     def _run_model(

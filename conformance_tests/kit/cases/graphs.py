@@ -27,8 +27,12 @@ _TEXTS: Final = 7
 _DRAFTS: Final = ((2,), (3, 1), (3, 2), (1, 3, 3, 2), (3,) * 11)
 """The rows of each sequence, in steps that verify drafts."""
 _SMALL_BATCHES: Final = (1, 5)
-_LARGE_BATCH: Final = 37
-_LONGEST_IN_A_LARGE_BATCH: Final = 8192
+"""The rows of the steps in which every edge is tried."""
+_IN_LARGE_BATCHES: Final = (129, 257, 513, 1025)
+"""Each larger graph gets one of these contexts."""
+_CROWD: Final = 32
+_CROWDED_CONTEXTS: Final = (512, 2048, 8192)
+"""Some graphs are chosen by the sum of the contexts, so a crowd decodes at each of these."""
 
 
 def _recipe(subject: Subject) -> Recipe:
@@ -44,13 +48,13 @@ def sweep_model(subject: Subject) -> Model:
     return subject.model_of(subject.aimed(_recipe(subject)))
 
 
-def batch_size_script(subject: Subject) -> Script:
+def batch_size_script(subject: Subject, most_rows: int = MAX_ROWS + 1) -> Script:
     """Decode steps that fill each graph's batch, and then pad it as far as it can be padded.
 
     Padding rows then lie where real rows just were. If they write a stale slot, or slot 0, the last
     step shows it, which reads every sequence's keys again without a graph.
     """
-    count = subject.max_sequences(MAX_ROWS + 1)
+    count = subject.max_sequences(most_rows)
     count = min(
         count, subject.capped("max_cache_slots", 1 << 30) // max(48, 2 * subject.block_size)
     )
@@ -76,6 +80,18 @@ def batch_size_script(subject: Subject) -> Script:
         if sum(rows) <= count:
             script.append([advance(next(ring), own, own) for own in rows])
     return [*script, [advance(seq, 2, 1) for seq in seqs]]
+
+
+def growing_context_script(subject: Subject, longest: int) -> Script:
+    """One sequence, which decodes across each power of two from 128 to `longest`."""
+    room = subject.capped("max_cache_slots", 4 * longest) // 2
+    length = subject.capped("max_model_len", min(longest + 2, room))
+    edges = [2**power for power in range(7, (length - 2).bit_length())]
+    seq, script = Seq("A", max(edges, default=0) + 2), []
+    for start, edge in itertools.pairwise([-2, *edges]):
+        script.append([seq[start + 2 : edge - 1].only()])
+        script += [[seq[at]] for at in range(edge - 1, edge + 2)]
+    return script
 
 
 def changes(key: Callable[[int], Hashable], low: int, high: int) -> Iterator[int]:
@@ -118,7 +134,7 @@ class ContextSweep:
         if not self._model.has_experts:
             return True
         routing = self._model.routing([*self._needles, probe])
-        return bool(routing.clear_rows(self._subject.precision[0])[-1])
+        return bool(routing.clear_rows(self._subject.routing_type(self._model))[-1])
 
     def _key(self, graphs: Graphs, rows: int, most_rows: int, length: int) -> Hashable:
         """Stage a step of one long sequence and some short ones, as the shared runner pads it."""
@@ -134,26 +150,26 @@ class ContextSweep:
         staged = graphs.stage([np.zeros(padded, np.int32)], layout)
         return staged and staged.key
 
-    def _steps(self) -> list[tuple[int, int]]:
+    def _steps(self, most_rows: int) -> list[tuple[int, int]]:
         """The rows and the longest context of each step, in a random order."""
-        subject, longest, shortest = self._subject, self._longest, self._shortest
-        most_rows, ops = subject.max_sequences(_LARGE_BATCH), subject.own_ops()
-        blocks = -(-longest // subject.block_size)
+        longest, shortest, ops = self._longest, self._shortest, self._subject.own_ops()
+        blocks = -(-longest // self._shape.block_size)
         graphs = ops and ops.make_graphs(self._shape, most_rows, blocks)
         powers = [2**power for power in range(4, longest.bit_length())]
-        edges = {(most_rows, edge) for edge in powers if edge <= _LONGEST_IN_A_LARGE_BATCH}
         grid = [shortest, *(edge for edge in powers if edge > shortest), longest]
+        larger = [rows - 1 for rows in buckets(most_rows) if rows > 8]
+        steps = {*zip(larger, itertools.cycle(_IN_LARGE_BATCHES))}
         for rows in {min(rows, most_rows) for rows in _SMALL_BATCHES}:
-            found = {*powers, *(3 * edge // 2 for edge in powers), *range(128, 2048, 128)}
+            edges = {shortest - 1, *powers, *(3 * edge // 2 for edge in powers), longest}
+            edges.update(range(128, 2048, 128))
             for low, high in itertools.pairwise(grid) if graphs else ():
-                found.update(changes(partial(self._key, graphs, rows, most_rows), low, high))
-            edges |= {(rows, edge) for edge in (shortest - 1, *found, longest)}
+                edges.update(changes(partial(self._key, graphs, rows, most_rows), low, high))
+            steps |= {(rows, edge + side) for edge in edges for side in (0, 1)}
         if graphs:
             graphs.close()
-        sides = {(rows, edge + side) for rows, edge in edges for side in (0, 1)}
-        steps = sorted(step for step in sides if shortest <= step[1] <= longest)
-        np.random.default_rng(0).shuffle(steps)
-        return steps
+        chosen = sorted(step for step in steps if shortest <= step[1] <= longest)
+        np.random.default_rng(0).shuffle(chosen)
+        return chosen
 
     def _seq(self, number: int, length: int) -> Seq:
         """The needles lie at the context's start, middle or end, in turn."""
@@ -175,32 +191,51 @@ class ContextSweep:
         return [seq[:].only() for seq in seqs]
 
     def run(self) -> None:
-        """Play every step. Then, without a graph, read back the key that each long row wrote."""
-        subject, steps = self._subject, self._steps()
-        most_rows = max(rows for rows, _ in steps)
+        """Play all steps. A backend whose cache is limited takes them in several rounds."""
+        slots = self._subject.capped("max_cache_slots", 1 << 30)
+        blocks = slots // self._shape.block_size - self._needle_blocks.stop
+        most_rows = self._subject.max_sequences(min(MAX_ROWS, blocks // 2))
+        steps, at_once = self._steps(most_rows), blocks - most_rows
+        for first in range(0, len(steps), at_once):
+            self._play(steps[first : first + at_once], most_rows)
+
+    def _script(self, steps: Sequence[tuple[int, int]], most_rows: int) -> Script:
+        """The steps; reading back, without a graph, the keys that they wrote; and then crowds."""
         short = [self._seq(number, self._shortest) for number in range(most_rows)]
         long = [self._seq(number, length) for number, (_, length) in enumerate(steps, most_rows)]
-        script: list[list[Part]] = []
+
+        def decoding(seqs: Sequence[Seq]) -> list[Part]:
+            return [seq[seq.length - 1].only(draws=1) for seq in seqs]
+
+        script = []
         for number, ((rows, _), seq) in enumerate(zip(steps, long, strict=True)):
             seqs = [short[(number + row) % most_rows] for row in range(rows - 1)]
             seqs.insert(number % rows, seq)
-            script.append([one[one.length - 1].only(draws=1) for one in seqs])
+            script.append(decoding(seqs))
         script += [[replace(seq, shared=seq.length)[-2:].only(draws=1)] for seq in long]
-        num_blocks = self._needle_blocks.stop + len(short) + len(long)
-        rows = subject.capped("max_num_batched_tokens", 512)
+        for length in (edge + side for edge in _CROWDED_CONTEXTS for side in (0, 1)):
+            if self._shortest <= length <= self._longest:
+                crowd = range(min(_CROWD, most_rows))
+                script.append(decoding([self._seq(number, length) for number in crowd]))
+        return script
+
+    def _play(self, steps: Sequence[tuple[int, int]], most_rows: int) -> None:
+        subject, script = self._subject, self._script(steps, most_rows)
+        num_blocks = self._needle_blocks.stop + most_rows + len(steps)
+        rows = subject.capped("max_num_batched_tokens", 2048)
         filling = cut_to_fit([self._filling(num_blocks)], rows, most_rows)
         driver = Driver(subject, self._model, [*filling, *script], num_blocks=num_blocks)
         for parts in filling:
             driver.step(driver.batch(parts), None)
-        for step in script:
-            longest = max(step, key=lambda part: part.end)
+        for parts in script:
+            longest = max(parts, key=lambda part: part.end)
             subject.judge.scenario = f"model {self._model.name}; " + (
                 f"reading the key back that a decode step wrote at position {longest.end - 1:,}"
                 if longest.seq.shared
-                else f"a decode step of {len(step)} rows, with a context of {longest.end:,}"
+                else f"a decode step of {len(parts)} rows, with a context of {longest.end:,}"
             )
-            batch = driver.batch(step)
-            self._check(step, driver.step(batch, driver.greedy_plan(batch)))
+            batch = driver.batch(parts)
+            self._check(parts, driver.step(batch, driver.greedy_plan(batch)))
 
     def _check(self, parts: Sequence[Part], result: StepResult) -> None:
         judge, model, limit = self._subject.judge, self._model, self._subject.limit(self._model)

@@ -55,7 +55,7 @@ class Driver:
         runner: ModelRunner[Any] | None = None,
     ) -> None:
         """The runner is told bounds that just fit `script`. Beyond its limits, the check skips."""
-        self._judge = subject.judge
+        self._judge, self._watch_graphs = subject.judge, subject.watch_graphs
         block_size = block_size or subject.block_size
         if num_blocks is None:
             usual = -(-1024 // block_size) + 2 if model.real else subject.num_blocks
@@ -148,6 +148,7 @@ class Driver:
     def collect(self, handle: Any, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
         """Collect a step, and check that its result is well formed and its inputs unchanged."""
         judge, result = self._judge, self.runner.collect(handle)
+        self._watch_graphs(self.runner)
         for path, array, before, hint in self._watched:
             if array.tobytes() != before:
                 then = np.frombuffer(before, array.dtype)

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 
 from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.models.checkpoints import Model
-from conformance_tests.kit.models.kinds import Kind
 from conformance_tests.kit.references import oracle
 from conformance_tests.kit.scripts.script import Seq
 from conformance_tests.kit.subject import Subject
@@ -47,17 +46,18 @@ def start(subject: Subject, model: Model, **options: Any) -> LLM:
     return subject.llm(model, quantization=model.quantization, max_num_seqs=rows, **options)
 
 
-def replies(llm: LLM, judge: Judge) -> list[Reply]:
+def replies(subject: Subject, llm: LLM) -> list[Reply]:
     """Prefill three prompts, which pass each recipe's window, and decode them in a padded batch."""
     prompts = [Seq(name, length).tokens for name, length in (("A", 21), ("B", 13), ("C", 2))]
     try:
         results = llm.generate(prompts, SamplingParams(**_ASKED, return_routed_experts=True))
     except InvalidRequestError:  # The model has no experts, or the runner does not report them.
         results = llm.generate(prompts, SamplingParams(**_ASKED))
+    subject.watch_graphs(llm.engine.runner)
     found = []
     for prompt, result in zip(prompts, results, strict=True):
         [output] = result.outputs
-        judge.equal("a reply's error", output.error, None)
+        subject.judge.equal("a reply's error", output.error, None)
         tokens = prompt + output.token_ids
         entries: list[Any] = [*(result.prompt_logprobs or [])[1:], *(output.logprobs or [])]
         logprobs = [entry[id_].logprob for id_, entry in zip(tokens[1:], entries, strict=True)]
@@ -75,8 +75,7 @@ def check_replies(subject: Subject, model: Model, found: list[Reply]) -> None:
         rows = np.arange(len(logprobs))
         if model.has_experts:
             routing = model.routing(tokens[:-1])
-            rounds = model.quantization in ("w8a8", "w4a8")  # That is as precise as bfloat16.
-            rows = rows[routing.clear_rows("bfloat16" if rounds else subject.precision[0])]
+            rows = rows[routing.clear_rows(subject.routing_type(model))]
             if routed is not None:
                 chosen = np.sort(routed)[:, np.isfinite(routing.margins[0])]
                 about = f"the routed_experts of request {number}, sorted"
@@ -90,17 +89,17 @@ def check_new_engine(subject: Subject, model: Model, **options: Any) -> list[Rep
     """Return a new engine's replies, once they have been compared with the reference."""
     subject.judge.scenario = f"a new engine for the model {model.name}"
     with start(subject, model, **options) as llm:
-        found = replies(llm, subject.judge)
+        found = replies(subject, llm)
     check_replies(subject, model, found)
     return found
 
 
-def check_updates_and_sleep(subject: Subject, kind: Kind) -> None:
-    """After each update and each sleep, one engine must give a new engine's bits."""
-    judge, first, second = subject.judge, kind.other_model(subject), kind.model(subject)
+def check_updates_and_sleep(subject: Subject, first: Model, second: Model) -> None:
+    """An engine changes between two models of one config. It must always give a new one's bits."""
+    judge = subject.judge
     judge.scenario = f"a new engine for the model {first.name}"
     llm, done = start(subject, first), [f"model {first.name}"]
-    with_first = replies(llm, judge)
+    with_first = replies(subject, llm)
 
     def begin(stage: str) -> None:
         done.append(stage)
@@ -108,9 +107,9 @@ def check_updates_and_sleep(subject: Subject, kind: Kind) -> None:
 
     def expect(wanted: list[Reply], hint: str) -> None:
         try:
-            _check_same(judge, replies(llm, judge), wanted)
+            _check_same(judge, replies(subject, llm), wanted)
         except Violation as violation:
-            violation.hint = hint
+            violation.hint = violation.hint or hint
             raise
 
     begin("sleep at level 1, and wake up")
@@ -131,8 +130,9 @@ def check_updates_and_sleep(subject: Subject, kind: Kind) -> None:
     begin("sleep at level 2, wake the weights, update, and wake the cache")
     llm.sleep(2)
     llm.wake_up(["weights"])
-    arrays = {} if kind.stored else dict(TensorFiles(FolderVersion(first.folder)))
-    llm.update_weights(arrays or first.folder)  # Quantized weights come only from a folder.
+    needs_folder = "quantization_config" in first.config  # Arrays can only hold float weights.
+    arrays = {} if needs_folder else dict(TensorFiles(FolderVersion(first.folder)))
+    llm.update_weights(arrays or first.folder)
     for array in arrays.values():
         array.fill(0)  # They are the trainer's, and the runner may keep no reference to them.
     llm.wake_up(["kv_cache"])

@@ -79,7 +79,9 @@ class Played:
         """Those of the positions that no near-tie in a router can reach."""
         if not self._model.has_experts:
             return positions
-        is_clear = self._model.routing(seq.tokens).clear_rows(self._subject.precision[0])
+        is_clear = self._model.routing(seq.tokens).clear_rows(
+            self._subject.routing_type(self._model)
+        )
         return [at for at in positions if is_clear[at]]
 
     def _check_routing(self, parts: Sequence[Part], routed: NDArray[Any]) -> None:

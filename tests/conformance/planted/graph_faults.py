@@ -70,7 +70,15 @@ def in_graphs(*checks):
     return planted(*checks, features=[Feature.GRAPHS, Feature.WEIGHT_UPDATE])
 
 
-correct(GraphOps, BY_BATCH, BY_CONTEXT, "engine.graphs[gptq-experts]", features=[Feature.GRAPHS])
+correct(
+    GraphOps,
+    BY_BATCH,
+    BY_CONTEXT,
+    "engine.graphs[gptq-experts]",
+    "runner.graphs[olmo3]",
+    "runner.graphs[w8a8-experts]",
+    features=[Feature.GRAPHS, Feature.INT8_ACTIVATIONS],
+)
 
 
 @in_graphs(BY_BATCH)
@@ -148,3 +156,27 @@ class RoutedExpertsAreStaleInLargeGraphs(StaleRouting):
 class GraphsDropAQuantizedBias(GraphOps):
     def quantized_linear(self, x, weight):
         return super().quantized_linear(x, weight._replace(bias=None) if self.replaying else weight)
+
+
+@in_graphs("runner.graphs[mistral]")
+class LongGraphsIgnoreTheWindow(GraphOps):
+    def attention(self, qkv, cache, plan, options):
+        if self.replaying and self.replaying[1] > 512:
+            options = dataclasses.replace(options, sliding_window=None)
+        return super().attention(qkv, cache, plan, options)
+
+
+@in_graphs("runner.graphs[gptq]")
+class LargerGraphsIgnoreThePermutation(GraphOps):
+    def quantized_linear(self, x, weight):
+        if self.replaying and self.replaying[0] > 16 and weight.places is not None:
+            weight = weight._replace(places=np.sort(weight.places))
+        return super().quantized_linear(x, weight)
+
+
+@in_graphs(BY_CONTEXT)
+class GraphsWorkspaceHoldsTooFewKeys(GraphOps):
+    def attention(self, qkv, cache, plan, options):
+        out = super().attention(qkv, cache, plan, options)
+        out[plan.seq_lens.cumsum() > 1 << 17 if self.replaying else []] = 0
+        return out

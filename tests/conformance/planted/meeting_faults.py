@@ -122,3 +122,11 @@ class RopeTableIsDiscardedWithTheWeights(NumpyOps):
 
     def rope_angles(self, positions, frequencies, scale):
         return super().rope_angles(positions, frequencies * (not self.is_lost), scale)
+
+
+@planted("engine.updates_and_sleep_at_size", features=UPDATES)
+class OnlyTheFirst16MibOfAWeightComeBack(NumpyOps):
+    def move_weight(self, weight, *, to_host):
+        values = weight.values.copy()
+        values.reshape(-1)[(16 << 20) // values.itemsize :] = 0
+        return weight._replace(values=values)

@@ -9,6 +9,7 @@ import numpy as np
 
 from fd_backends.contract import Feature
 from fd_backends.ops import NumpyOps
+from tests.conformance.planted.graph_faults import GraphOps
 from tests.conformance.planted.registry import correct, planted
 
 REDUCE, GATHER = "ranks.all_reduce", "ranks.all_gather"
@@ -45,6 +46,19 @@ class RankOps(NumpyOps):
 
 
 correct(RankOps, REDUCE, GATHER, "ranks.own_columns", "ranks.model[gptq]", features=FEATURES)
+
+
+class GraphsOnRanks(GraphOps, RankOps):
+    pass
+
+
+correct(GraphsOnRanks, "ranks.graphs", "ranks.sampling", features=[*FEATURES, Feature.GRAPHS])
+
+
+@planted("ranks.graphs", features=[*FEATURES, Feature.GRAPHS])
+class AllReduceInALargeGraphIsSkipped(GraphsOnRanks):
+    def all_reduce(self, x):
+        return x if self.replaying and self.replaying[0] > 128 else super().all_reduce(x)
 
 
 class OneDevice(RankOps):
