@@ -13,6 +13,7 @@ from fd_backends.models.layers.experts import MixtureOfExperts
 from fd_backends.models.layers.latent_attention import LatentAttention
 from fd_backends.models.layers.linear import Linear
 from fd_backends.models.layers.mlp import GatedMLP
+from fd_backends.models.layers.mlp_beside_experts import MLPBesideExperts
 from fd_backends.models.layers.norm import GroupedRMSNorm, RMSNorm, ShardedRMSNorm
 from fd_backends.models.layers.per_layer_embedding import PerLayerEmbedding, PerLayerInput
 from fd_backends.models.layers.rotary import Rotary
@@ -33,6 +34,7 @@ __all__ = [
     "Layer",
     "Linear",
     "Location",
+    "MLPBesideExperts",
     "MixtureOfExperts",
     "ModelFamily",
     "PerLayerEmbedding",

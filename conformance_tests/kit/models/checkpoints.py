@@ -132,7 +132,9 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     weights = {
         name: seeded_weight(recipe.seed + name, shape) for name, shape in _shapes(recipe).items()
     }
-    if recipe.config["model_type"].startswith("gemma"):  # Its norms add 1 to their weights.
+    if recipe.config["model_type"] == "gemma4_text":  # Its scores have no scale but these norms.
+        weights |= {name: one / 5 for name, one in weights.items() if ".q_norm." in name}
+    if recipe.config["model_type"] == "gemma3_text":  # Its norms add 1 to their weights.
         weights |= {name: one - 1 for name, one in weights.items() if name.endswith("norm.weight")}
     if "linear_num_key_heads" in recipe.config:  # So do these, apart from the delta nets' own.
         norms = [name for name in weights if name.endswith("norm.weight")]
@@ -167,8 +169,9 @@ def _shapes(recipe: Recipe) -> dict[str, tuple[int, ...]]:
     model_class = getattr(transformers, recipe.architecture)
     with torch.device("meta"):
         model = model_class(model_class.config_class.from_dict(copy.deepcopy(dict(recipe.config))))
-    biases = [(name, one) for name, one in model.named_buffers() if name.endswith(_CORRECTION)]
-    shapes = {name: tuple(one.shape) for name, one in (*model.named_parameters(), *biases)}
+    stored = _CORRECTION, "layer_scalar"
+    buffers = [(name, one) for name, one in model.named_buffers() if name.endswith(stored)]
+    shapes = {name: tuple(one.shape) for name, one in (*model.named_parameters(), *buffers)}
     return as_published(shapes, recipe.config["model_type"])
 
 

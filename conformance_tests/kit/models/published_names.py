@@ -29,7 +29,7 @@ def as_published(shapes: Shapes, model_type: str) -> Shapes:
         for old, new in _RENAMED.get(model_type, {}).items():
             name = name.replace(old, new)
         module, _, last = name.rpartition(".")
-        if not module.endswith(".experts"):
+        if not module.endswith(".experts") or model_type == "gemma4_text":
             published[name] = shape
             continue
         (count, rows, columns), parts = shape, (gate, up) if last == "gate_up_proj" else (down,)

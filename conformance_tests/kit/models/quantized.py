@@ -24,7 +24,8 @@ _GROUP: Final = 32
 
 
 def _is_product(name: str) -> bool:
-    modules = "_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz"
+    modules = "_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "kv_a_proj_with_mqa"
+    modules += "per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"
     return name.endswith(tuple(f"{module}.weight" for module in modules))
 
 
@@ -62,16 +63,18 @@ def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Mo
     for name, weight in weights.items():
         is_table = name == "model.embed_tokens.weight"
         is_head = name == "lm_head.weight" or (is_table and tied)
-        if is_table or is_head or _is_product(name) or _is_stack(name):
+        is_rounded = _is_product(name) or _is_stack(name) or "embed_tokens_per_layer" in name
+        if is_table or is_head or (is_rounded and "kv_b_proj" not in name):
             is_narrow = "4" in mode and not is_head
             codes: Any = "int4" if is_narrow and not name.startswith(early) else "int8"
-            inputs = weight.shape[1]
-            rows = weight.swapaxes(1, 2).reshape(-1, inputs) if _is_stack(name) else weight
+            by_input = _is_stack(name) and model.config["model_type"] == "gpt_oss"
+            rows = weight.swapaxes(1, 2) if by_input else weight
+            inputs = rows.shape[-1]
             size = group_sizes[codes] or inputs + -inputs % 32
             format = QuantizedFormat(codes=codes, group_size=size, short_scales=is_narrow)
-            weights[name] = NumpyOps().round_weights(rows, format).dequantize(format)[:, :inputs]
-            if _is_stack(name):
-                weights[name] = weights[name].reshape(len(weight), -1, inputs).swapaxes(1, 2).copy()
+            rounded = NumpyOps().round_weights(rows.reshape(-1, inputs), format)
+            rows = rounded.dequantize(format)[:, :inputs].reshape(rows.shape)
+            weights[name] = rows.swapaxes(1, 2).copy() if by_input else rows
     twin = _twin(model, "-".join([mode, *map(str, group_sizes.values())]), model.folder, weights)
     twin.quantization = mode
     return twin

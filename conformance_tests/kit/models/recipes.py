@@ -93,6 +93,8 @@ class Recipe:
         """
         sparse = {"first_k_dense_replace": 0, "moe_layer_start_index": 0, "mlp_only_layers": []}
         changes = {key: value for key, value in sparse.items() if key in self.config}
+        if "global_head_dim" in self.config:  # Gemma 4 always ends with a full layer.
+            changes["layer_types"] = ["full_attention"]
         return self.one_layer("sparse", **changes)
 
     def with_plain_rope(self, theta: float, positions: int) -> Recipe:
@@ -133,6 +135,21 @@ _MULTIPLIERS: Final[dict[str, Any]] = {
 }  # fmt: skip
 _MIXED_WINDOWS: Final[dict[str, Any]] = {
     "sliding_window": 10, "layer_types": ["sliding_attention", "full_attention"],
+}  # fmt: skip
+_GEMMA4: Final[dict[str, Any]] = {
+    "model_type": "gemma4_text", "sliding_window": 10, "head_dim": 32, "global_head_dim": 64,
+    "final_logit_softcapping": 5.0, "tie_word_embeddings": True, "hidden_size": 72,
+    "rope_parameters": {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {
+            "rope_type": "proportional", "rope_theta": 900.0, "partial_rotary_factor": 0.25,
+        },
+    },
+}  # fmt: skip
+_LATENT: Final[dict[str, Any]] = {
+    "num_key_value_heads": 4, "kv_lora_rank": 40, "qk_nope_head_dim": 24, "qk_rope_head_dim": 16,
+    "v_head_dim": 32, "first_k_dense_replace": 1, "n_routed_experts": 12, "num_experts_per_tok": 3,
+    "n_group": 4, "topk_group": 2, "routed_scaling_factor": 2.5,
 }  # fmt: skip
 RECIPES: Final = {
     recipe.name: recipe
@@ -222,6 +239,18 @@ RECIPES: Final = {
                 "full_attention": {"rope_type": "linear", "rope_theta": 900.0, "factor": 4.0},
             },
         ),
+        _recipe(
+            "gemma4",
+            "Gemma4",
+            **_GEMMA4,
+            num_hidden_layers=5,
+            layer_types=["sliding_attention", "sliding_attention", "full_attention"]
+            + _MIXED_WINDOWS["layer_types"],
+            num_kv_shared_layers=2,
+            use_double_wide_mlp=True,
+            hidden_size_per_layer_input=24,
+            vocab_size_per_layer_input=VOCAB_SIZE,
+        ),
     )
 }
 _EXPERTS: Final[dict[str, Any]] = {"num_hidden_layers": 3, "moe_intermediate_size": 24}
@@ -305,6 +334,36 @@ MOE_RECIPES: Final = {
             sliding_window=10,
             swiglu_limit=1.5,
             rope_scaling={"rope_type": "yarn", "factor": 32.0, "truncate": False, **_ORIGINAL},
+        ),
+        _recipe(
+            "deepseek-v2",
+            "DeepseekV2",
+            model_type="deepseek_v2",
+            **_EXPERTS | _LATENT,
+            q_lora_rank=None,
+            topk_method="group_limited_greedy",
+            rope_scaling={"type": "yarn", "factor": 32, "mscale": 0.9, "mscale_all_dim": 0.7}
+            | _ORIGINAL,
+        ),
+        _recipe(
+            "deepseek-v3",
+            "DeepseekV3",
+            model_type="deepseek_v3",
+            **_EXPERTS | _LATENT,
+            q_lora_rank=48,
+            attention_bias=True,
+        ),
+        _recipe(
+            "gemma4-moe",
+            "Gemma4",
+            **_GEMMA4 | _EXPERTS,
+            layer_types=["sliding_attention", *_MIXED_WINDOWS["layer_types"]],
+            attention_k_eq_v=True,
+            num_global_key_value_heads=1,
+            hidden_size_per_layer_input=0,
+            enable_moe_block=True,
+            num_experts=8,
+            top_k_experts=3,
         ),
     )
 }

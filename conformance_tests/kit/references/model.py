@@ -72,7 +72,7 @@ def _attention(
     if s_aux is not None:  # The heads' sinks.
         total = total + torch.exp(s_aux[:, None, None] - top)
     mixed = rounded(weights).view(key.shape[1], -1, length) @ value[0]
-    out = query.new_zeros(1, length, heads, dim)
+    out = query.new_zeros(1, length, heads, dim := value.shape[3])
     out[0, attending] = (mixed.view(heads, -1, dim) / total).transpose(0, 1)
     return rounded(out), None
 

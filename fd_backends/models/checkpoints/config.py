@@ -57,9 +57,11 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
         config = config_class.from_dict(
             copy.deepcopy(with_one_rope_format({**family.option_defaults, **raw}))
         )
-        if getattr(config, "head_dim", None) is None:
-            config.head_dim = config.hidden_size // config.num_attention_heads
-        _check_sizes(config)
+        varies = getattr(config, "is_heterogeneous", False)  # Then only its layers have sizes.
+        for one in config.per_layer_config if varies else [config]:
+            if getattr(one, "head_dim", None) is None:
+                config.head_dim = config.hidden_size // config.num_attention_heads
+            _check_sizes(one)
     except ModelError:
         raise
     except Exception as error:  # transformers checks values with many exception types.

@@ -6,9 +6,11 @@ from collections.abc import Mapping
 
 from fd_backends.contract import hookimpl
 from fd_backends.models import ModelFamily
+from fd_backends.models.families.deepseek import DeepseekV2, DeepseekV3
 from fd_backends.models.families.ernie4_5 import Ernie45
 from fd_backends.models.families.ernie4_5_moe import Ernie45Moe
 from fd_backends.models.families.gemma3 import Gemma3
+from fd_backends.models.families.gemma4 import Gemma4
 from fd_backends.models.families.glm import Glm
 from fd_backends.models.families.glm4 import Glm4
 from fd_backends.models.families.glm4_moe import Glm4Moe
@@ -58,6 +60,12 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Qwen3_5ForConditionalGeneration": Qwen35(),
         "Qwen3_5MoeForConditionalGeneration": Qwen35Moe(),
         "GptOssForCausalLM": GptOss(),
+        "DeepseekV2ForCausalLM": DeepseekV2(),
+        "DeepseekV3ForCausalLM": DeepseekV3(),
+        "KimiK25ForConditionalGeneration": DeepseekV3(),
+        "Kimi_K25ForConditionalGeneration": DeepseekV3(),  # As transformers saves it.
+        "Gemma4ForCausalLM": Gemma4(),
+        "Gemma4ForConditionalGeneration": Gemma4(),
         "MixtralForCausalLM": Mixtral(),
         "GraniteMoeForCausalLM": GraniteMoe(),
     }

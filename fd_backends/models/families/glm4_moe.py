@@ -31,7 +31,11 @@ class Glm4Moe(ModelFamily):
             head_norm_eps=config.rms_norm_eps if config.use_qk_norm else None,
         )
         is_dense = index < config.first_k_dense_replace
-        mlp = GatedMLP.from_config(config) if is_dense else _experts(config)
+        mlp = (
+            GatedMLP.from_config(config)
+            if is_dense
+            else with_shared_experts(config, sigmoid_router(config))
+        )
         return DecoderLayer.from_config(config, attention, mlp)
 
     def skipped_prefixes(self, config: Any) -> tuple[str, ...]:
@@ -39,9 +43,10 @@ class Glm4Moe(ModelFamily):
         return tuple(f"model.layers.{first + extra}." for extra in range(count or 0))
 
 
-def _experts(config: Any) -> MixtureOfExperts:
+def sigmoid_router(config: Any) -> Router:
+    """The router of a config in DeepSeek-V3's terms, as GLM-4.5's is."""
     count = config.n_routed_experts
-    router = Router(
+    return Router(
         hidden_size=config.hidden_size,
         num_experts=count,
         options=RouterOptions(
@@ -54,6 +59,10 @@ def _experts(config: Any) -> MixtureOfExperts:
         ),
         correction_bias=(Location("mlp.gate.e_score_correction_bias", (count,)),),
     )
+
+
+def with_shared_experts(config: Any, router: Router) -> MixtureOfExperts:
+    """The experts of such a config. All its shared experts are one wider MLP."""
     shared = GatedMLP.from_config(
         config,
         module="mlp.shared_experts",

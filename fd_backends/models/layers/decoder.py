@@ -39,6 +39,8 @@ class DecoderLayer(Layer):
     mlp_norm: RMSNorm
     mlp: Layer
     """Any layer whose forward pass takes and returns hidden states."""
+    mlp_reads_residual: bool = False
+    """Whether `mlp` also takes the residual stream, from before `mlp_norm`."""
     attention_output_norm: RMSNorm | None = None
     mlp_output_norm: RMSNorm | None = None
     residual_multiplier: float = 1.0
@@ -94,7 +96,7 @@ class DecoderLayer(Layer):
             if after_attention:
                 x, _ = after_attention(x, None)
             x, residual = mlp_norm(x, residual)
-            x = mlp(x)
+            x = mlp(x, residual) if self.mlp_reads_residual else mlp(x)
             if after_mlp:
                 x, _ = after_mlp(x, None)
             return x, residual

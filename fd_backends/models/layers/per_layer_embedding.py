@@ -21,7 +21,7 @@ def _whole_linear(name: str, module: str, outputs: int, inputs: int) -> Linear:
     return Linear(WeightSpec(name, "linear", (tensor,), quantizable=True))
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class PerLayerEmbedding(Layer):
     """Makes every layer's slice, as `Decoder.layer_inputs`: a table's row plus a projection."""
 
@@ -62,7 +62,7 @@ class PerLayerEmbedding(Layer):
         return forward
 
 
-@dataclass(frozen=True, kw_only=True, slots=True)
+@dataclass(frozen=True, slots=True)
 class PerLayerInput(Layer):
     """A layer's slice, gated by the residual stream. Its forward pass takes that and the step."""
 

@@ -34,7 +34,11 @@ class Rounding:
 
     def __init__(self, mode: QuantizationMode, ops: Ops, decoder: Decoder) -> None:
         self._mode, self._ops = mode, ops
-        self._sensitive = {f"layers.{index}.qkv" for index in range(len(decoder.layers) // 6)}
+        self._sensitive = {
+            f"layers.{index}.{name}"
+            for index in range(len(decoder.layers) // 6)
+            for name in ("qkv", "query_latent", "query", "latent")
+        }
 
     def format(self, spec: WeightSpec) -> QuantizedFormat:
         """The format that a weight is rounded to."""
