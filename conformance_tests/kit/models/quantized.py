@@ -30,7 +30,7 @@ def _is_product(name: str) -> bool:
 
 
 def _is_stack(name: str) -> bool:
-    """Whether a tensor holds one projection of all experts as [E, in, out], as gpt-oss's do."""
+    """Whether it holds one projection of all experts: [E, out, in], or in gpt-oss [E, in, out]."""
     return name.endswith(("experts.gate_up_proj", "experts.down_proj"))
 
 
