@@ -23,7 +23,7 @@ def _steps(ops: Ops, make: CaseInputs) -> Iterator[tuple[int, Any]]:
     """
     rows = min(make.rows, _MAX_LENGTH) + 2
     sequences: list[tuple[int, int, dict[int, int]]]
-    for sequences in (
+    steps: tuple[list[tuple[int, int, dict[int, int]]], ...] = (
         # A prompt with a snapshot in its middle, and one that is shorter than a convolution.
         [(rows, -1, {rows // 2: 3, rows - 1: 0}), (1, -1, {0: 5})],
         # Drafts with a state each, a row that writes nothing, and two readers of the snapshot.
@@ -31,7 +31,8 @@ def _steps(ops: Ops, make: CaseInputs) -> Iterator[tuple[int, Any]]:
         # Decoding in place, with a padding row, and a new sequence in a slot that held a state.
         [(1, 1, {0: 1}), (1, -1, {}), (1, 5, {0: 5}), (1, 6, {}), (1, -1, {0: 3})],
         [(1, slot, {}) for slot in range(_SLOTS)],
-    ):
+    )
+    for sequences in steps:
         lengths, read, writes = zip(*sequences, strict=True)
         write = [
             own.get(row, -1) for n, own in zip(lengths, writes, strict=True) for row in range(n)

@@ -1,11 +1,11 @@
-"""The portable gated delta rule works in chunks. Inputs on which that form is easily unstable."""
+"""The recurrent ops: inputs on which a chunked form is easily unstable, and declared kernels."""
 
 import numpy as np
 import pytest
 
 from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import DeltaRuleOptions, StateSlots
-from fd_backends.kernels import Limits
+from fd_backends.kernels import Limits, kernel, kernels_of
 from fd_backends.kernels.case_inputs import CaseInputs
 from fd_backends.ops import NumpyOps, TorchOps
 
@@ -33,3 +33,20 @@ def test_chunks_stay_near_the_definition(case):
     np.testing.assert_allclose(
         delta_rule(TorchOps("cpu", "float32"), qkv, gates), expected, atol=1e-5
     )
+
+
+@pytest.mark.parametrize("op", ["causal_conv", "gated_delta_rule"])
+@pytest.mark.parametrize("keeps_states", [True, False])
+def test_a_declared_kernel_passes_its_self_test_only_if_it_keeps_its_states(op, keeps_states):
+    def method(self, *args):
+        if not keeps_states:
+            args = *args[:2], args[2].copy(), *args[3:]
+        return getattr(NumpyOps, op)(self, *args)
+
+    class Zeroed(NumpyOps):
+        def allocate_states(self, shape, num_slots):
+            return np.zeros((num_slots, *shape), np.float32)
+
+    method.__name__ = op
+    [usage] = kernels_of(type("Vendor", (Zeroed,), {op: kernel("own")(method)})()).usage()
+    assert usage.in_use == keeps_states, usage.given_up
