@@ -107,7 +107,8 @@ class CpuOps(Ops):
     def _load_matrices(self, source: WeightSource) -> list[Weight]:
         """Load a source's one matrix, or that of each expert or head."""
         *_, outputs, inputs = source.shape
-        stored, matrices, row = native.Format[source.format], [], 0
+        matrices: list[Weight] = []
+        stored, row = native.Format[source.format], 0
         for chunk in source.chunks():
             if row % outputs == 0:
                 bias = _bias_of(source, len(matrices))

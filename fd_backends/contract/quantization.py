@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, Final, Literal, NamedTuple, TypeAlias
 
@@ -23,7 +23,10 @@ QUANTIZATION_BLOCK: Final = 32
 
 _FP8_VALUES: Final = np.arange(256, dtype=np.uint8).view(ml_dtypes.float8_e4m3fn).astype(np.float32)
 _FP4_SIZES: Final = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_FLOAT_VALUES: Final = {"fp8": _FP8_VALUES, "mxfp4": np.resize([_FP4_SIZES, -_FP4_SIZES], 256)}
+_FLOAT_VALUES: Final[Mapping[str, Floats]] = {
+    "fp8": _FP8_VALUES,
+    "mxfp4": np.resize([_FP4_SIZES, -_FP4_SIZES], 256),
+}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

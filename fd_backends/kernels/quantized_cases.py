@@ -36,7 +36,7 @@ def random_quantized(
     scales = (sizes * signs).astype(format.scale_format)
     if format.short_scales:
         scales = (scales.view(np.uint16) & np.uint16(0xFFF8)).view(scales.dtype)
-    zeros = random.integers(1 << format.bits, size=scales.shape, dtype=np.uint8)
+    zeros = random.integers(1 << format.bits, size=(rows, groups), dtype=np.uint8)
     orders = [random.permutation(width)[:inputs] for _ in range(rows // outputs * scattered)]
     cuts = [0, outputs // 3, outputs] if outputs > 2 else [0, outputs]
     pieces = [
