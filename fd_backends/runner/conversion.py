@@ -14,8 +14,8 @@ from fd_backends.models.checkpoints.sources import AnyWeightSource
 def converted(ops: Ops, sources: Sequence[AnyWeightSource]) -> list[AnyWeightSource]:
     """Give each weight the format that the ops name for it. Rows are rounded as they are read."""
     return [
-        _rounded_again(ops, one, format)
-        if isinstance(one, QuantizedSource) and (format := ops.nearest_format(one))
+        _rounded_again(ops, one, nearest)
+        if isinstance(one, QuantizedSource) and (nearest := ops.nearest_format(one))
         else one
         for one in sources
     ]

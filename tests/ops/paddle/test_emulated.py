@@ -243,8 +243,8 @@ from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 from fd_backends.kernels import kernels_of
 with LLM(sys.argv[1], backend=sys.argv[2], emulate=True, quantization="wint8", num_blocks=4,
          max_model_len=64, max_num_seqs=1, max_num_batched_tokens=64) as llm:
-    guided = GuidedDecodingParams(json=sys.argv[3], disable_any_whitespace=True)
-    params = SamplingParams(max_tokens=16, temperature=0, guided_decoding=guided)
+    guided = GuidedDecodingParams(json=sys.argv[3])
+    params = SamplingParams(max_tokens=30, temperature=0, guided_decoding=guided)
     [result] = llm.generate("The capital of France, as JSON: ", params)
     runner = llm.engine.runner
     [usage] = [one for one in kernels_of(runner.ops).usage_so_far() if one.name.endswith("int8")]

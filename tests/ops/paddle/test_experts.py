@@ -6,6 +6,7 @@ import numpy as np
 import paddle
 import pytest
 
+from conformance_tests.kit.models.quantized import rounded_model
 from conformance_tests.kit.models.recipes import MOE_RECIPES
 from fd_backends import SamplingParams
 from fd_backends.contract import QuantizedFormat, RunnerOptions
@@ -16,7 +17,7 @@ from fd_backends.ops import FlashPaddleOps, NumpyOps, PaddleOps
 from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from tests.ops.paddle import work
 from tests.ops.paddle.pretended_chips import emulated
-from tests.ops.paddle.stand_ins import Chip
+from tests.ops.paddle.stand_ins import HALF, Chip
 
 GREEDY = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, return_routed_experts=True)
 
@@ -37,6 +38,20 @@ def test_decoding_stays_in_its_graph_and_reports_its_routing(
     ):
         assert got.token_ids == wanted.token_ids
         np.testing.assert_array_equal(got.routed_experts, wanted.routed_experts)
+
+
+@pytest.mark.parametrize("lengths", [(9,), (9, 5, 12, 3, 7)], ids=["copies", "all experts"])
+def test_experts_on_the_chips_quantized_kernel_stay_in_the_graph(
+    monkeypatch, llm_on, models, lengths
+):
+    chip, kernel = Chip(monkeypatch), CudaPaddleOps.weight_only
+    monkeypatch.setattr(CudaPaddleOps, "weight_only", dataclasses.replace(kernel, dtypes=(HALF,)))
+    ops = CudaPaddleOps("cpu", RunnerOptions(dtype=HALF))
+    plain = models[MOE_RECIPES["qwen3-moe"].with_one_sparse_layer().but("of-12", num_experts=12)]
+    model = rounded_model(plain, "wint4", ops.quantization_group_sizes)
+    llm = llm_on(ops, model, quantization="wint4", max_num_seqs=len(lengths))
+    assert work.error_of(llm, model, lengths) < 2e-4 and llm.engine.runner.graph_replays == 3
+    assert [call.name for call in chip.graphs[-1].calls].count("weight_only_linear") == 4
 
 
 @pytest.mark.parametrize("sequences", [1, 8])

@@ -66,3 +66,15 @@ def test_top_p_takes_half_the_operators_and_sorts_only_rows_that_need_it(
     operators = [name for name in launched if name.rstrip("_") not in {*VIEWS, "empty"}]
     assert 20 < len(operators) <= OPERATORS_BEFORE_CUT_OFFS / 2
     assert sum(sorted_rows) == flat_rows
+
+
+def test_the_step_whose_memory_is_measured_sorts_every_row(kernels_of):
+    ops, asked = PaddleOps("cpu", "float32"), settings(2, 300, top_p=0.5)
+    [x] = ops.upload([np.array([30 * np.arange(300), [np.nan] * 300], np.float32)])
+    ops._device.is_host, ops._device.peak_memory = False, lambda run: len(run())
+
+    def step():
+        return ops.draw(x, asked, False)[0]
+
+    assert "argsort" in dict(kernels_of(lambda: ops.peak_memory(step)))
+    assert "argsort" not in dict(kernels_of(step))

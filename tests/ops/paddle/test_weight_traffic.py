@@ -172,3 +172,8 @@ def test_llama_8b_in_a_format_without_a_kernel(second_layer, backend, format):
     assert 4 < count(1, "")[1] <= 10
     # In groups of 32, the results of 64 rows would be larger than the weights, which are scaled.
     assert 4 < count(64, "")[1] <= (11 if format is INT4 else 10)
+
+
+def test_a_dense_layer_on_xpu_with_only_the_norm_that_its_kernel_list_has(second_layer):
+    ratio, _, operators, _ = second_layer("xpu", LLAMA_8B)(64, "")
+    assert ratio == 1 and operators <= 16

@@ -62,7 +62,7 @@ class CodeReaders:
         return self._chosen[key]
 
     def _choose(self, format: QuantizedFormat, int32_words: bool) -> CodeReader:
-        causes = []
+        causes: list[str] = []
         for reader in self._candidates(format, int32_words):
             if not (cause := self._failure_of(reader, format)):
                 logger.debug("%s reads %s codes; unusable: %s", reader.name, format.codes, causes)

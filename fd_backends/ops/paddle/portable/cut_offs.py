@@ -49,10 +49,13 @@ def in_chunks(x: Tensor) -> Tensor:
     return x.reshape([x.shape[0], -1, CHUNK])
 
 
-def find_cut_offs(rows: Rows, settings: DrawSettings, upload: Upload) -> tuple[CutOffs, Floats]:
+def find_cut_offs(
+    rows: Rows, settings: DrawSettings, upload: Upload, *, sorts_all: bool
+) -> tuple[CutOffs, Floats]:
     """Return each row's cut-off and its highest logit. It waits for the device.
 
-    A greedy row keeps one token, and one without these filters keeps all.
+    A greedy row keeps one token, and one without these filters keeps all. `sorts_all` takes the
+    way that needs the most memory.
     """
     width, is_greedy = rows.logits.shape[1], settings.temperatures == 0
     top_k = np.where((settings.top_k > 0) & (settings.top_k < width), settings.top_k, width)
@@ -74,7 +77,7 @@ def find_cut_offs(rows: Rows, settings: DrawSettings, upload: Upload) -> tuple[C
     has_no_more = values[:, -1] == -np.inf
     knows_total = (top_k <= MAX_TOP_K) | (top_k == width)
     is_found = has_no_more | (knows_total & (logits > values[:, -1]))
-    if len(far := np.flatnonzero(is_cut & ~is_found).astype(np.int32)):
+    if len(far := np.flatnonzero((is_cut & ~is_found) | sorts_all).astype(np.int32)):
         logits[far], last_ids[far] = _by_sorting(
             rows.logits, far, tops[far], top_k[far], top_p[far], upload
         )
@@ -120,7 +123,7 @@ def _chunk_reader(
 
 def _running_mass(values: Floats, tops: Floats) -> Masses:
     with np.errstate(invalid="ignore", over="ignore"):  # In rows that cannot be sampled.
-        return np.exp(values - tops[:, None]).cumsum(1, dtype=np.float64)
+        return np.asarray(np.exp(values - tops[:, None]).cumsum(1, dtype=np.float64))
 
 
 def _first_reaching(mass: Masses, targets: Masses) -> Ints:

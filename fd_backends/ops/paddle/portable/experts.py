@@ -83,7 +83,7 @@ class _Schedule(Protocol):
         """[rows, I] -> [T, hidden], as the weighted sum over each row's experts."""
 
 
-class _CopyPerPair:
+class _CopyPerPair(_Schedule):
     """Multiplies each pair by a copy of its expert."""
 
     def __init__(self, step: _Step) -> None:
@@ -101,7 +101,7 @@ class _CopyPerPair:
         return _weighted_sum(results.flatten(0, 1), self._step.weights)
 
 
-class _AllRows:
+class _AllRows(_Schedule):
     """Runs every expert on every row, and picks the chosen results afterwards."""
 
     def __init__(self, step: _Step) -> None:
@@ -120,7 +120,7 @@ class _AllRows:
         return _weighted_sum(step.gather(results, places.flatten()), step.weights)
 
 
-class _Joined:
+class _Joined(_Schedule):
     """Runs all experts, or a copy for each pair, on every row, as one matrix for each projection.
 
     The second product also sums over the experts. So the inner values take the routing weights, and
@@ -158,7 +158,7 @@ class _Joined:
         return stack.joined(paddle.scatter_(spread, self._places, inner))
 
 
-class _Sorted:
+class _Sorted(_Schedule):
     """Reads the routing on the host, and gives each expert just its own rows."""
 
     def __init__(self, step: _Step) -> None:

@@ -167,7 +167,7 @@ class PaddleOps(Ops):
     def peak_memory(self, run: Callable[[], object]) -> int | None:
         if self._device.is_host:
             return None
-        with self._experts.noting_decode_steps() as decode_steps:
+        with self._experts.noting_decode_steps() as decode_steps, self._sampler.sorting_every_row():
             largest = self._device.peak_memory(run)
         # A decode step's experts take their memory twice: in the graphs' pool, and outside it.
         decoding = 2 * max(map(self._device.peak_memory, decode_steps), default=0)

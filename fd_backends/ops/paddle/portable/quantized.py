@@ -213,7 +213,7 @@ def _transposed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
     blocks = codes.reshape(*codes.shape[:-1], -1, QUANTIZATION_BLOCK // 2)
     even, odd = blocks[..., 0::2, :, :], blocks[..., 1::2, :, :]
     halves = np.concatenate([even & 15 | odd << 4, even >> 4 | odd & 240], axis=-1)
-    return halves.reshape(*halves.shape[:-2], -1).swapaxes(-1, -2)
+    return np.asarray(halves.reshape(*halves.shape[:-2], -1).swapaxes(-1, -2), np.uint8)
 
 
 def _part(weight: PackedWeight, select: Callable[[Tensor], Tensor]) -> PackedWeight:

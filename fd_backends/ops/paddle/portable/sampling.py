@@ -9,8 +9,9 @@ million, and a mask is unpacked by looking its bytes up, with no bit shift.
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Final
 
 import numpy as np
@@ -100,6 +101,16 @@ class Sampler:
     def __init__(self, upload: Upload) -> None:
         self._upload = upload
         self._constants = Constants(upload)
+        self._sorts_all = False
+
+    @contextlib.contextmanager
+    def sorting_every_row(self) -> Iterator[None]:
+        """Have `top_k` and `top_p` take their most memory, whatever the logits, to measure it."""
+        self._sorts_all = True
+        try:
+            yield
+        finally:
+            self._sorts_all = False
 
     def _constant(self, key: object, make: Callable[[], NDArray[Any]]) -> Tensor:
         return self._constants.get(key, lambda: make().astype(np.float32))
@@ -173,7 +184,7 @@ class Sampler:
         has_top_k = (settings.top_k > 0) & (settings.top_k < settings.vocab_limit)
         cut_offs = None
         if ((has_top_k | (settings.top_p < 1)) & ~is_greedy).any():
-            cut_offs, tops = find_cut_offs(rows, settings, self._upload)
+            cut_offs, tops = find_cut_offs(rows, settings, self._upload, sorts_all=self._sorts_all)
             floors = np.maximum(tops + np.float32(_MIN_GAP), np.float32(_LOWEST))
             is_lower = cut_offs.logits < floors
             last_ids = np.where(is_lower, np.inf, cut_offs.last_ids)
