@@ -8,7 +8,7 @@ from __future__ import annotations
 import contextlib
 import random
 from concurrent.futures import ThreadPoolExecutor
-from typing import Final
+from typing import Any, Final
 
 from conformance_tests.server.checkpoints import CACHE_SLOTS, CHUNK, MAX_MODEL_LEN, WORD_IDS
 from conformance_tests.server.client import Client, FindingError
@@ -92,7 +92,7 @@ def check_repeat(client: Client, reference: Reference) -> str:
     asked = _prompt("repeated", 11)  # Shorter than a block, so no prefix hit spares it.
     penalties = {"frequency_penalty": 2, "presence_penalty": 2, "repetition_penalty": 2}
     said = replies.check(asked, 40, "of a request, the first time").ids
-    others = {
+    others: dict[str, tuple[list[int], dict[str, Any]]] = {
         "a longer one": (_prompt("longer", 2 * CHUNK + 3), {}),
         "a shorter one": (_prompt("shorter", 1), {}),
         "one with penalties": (asked + said, penalties),

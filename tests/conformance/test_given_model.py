@@ -104,7 +104,7 @@ def test_a_wrong_or_missing_family_fails(tmp_path, install, plugin, subject):
     assert f"--model={model}" in check.failure.rerun
 
 
-@CI
+@FULL_SUITES
 def test_a_plugins_checkpoint_needs_no_tokenizer(tmp_path, install):
     install("smol", PLUGIN)
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 4, "vocab_size": 50}

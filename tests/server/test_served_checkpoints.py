@@ -129,11 +129,13 @@ def slot_keeps(*fields):
     ("name", "fault", "where"),
     [
         ("lengths", new_block_is_not_written, "after a prompt of 15 tokens"),
-        ("lengths", chunks_last_row_is_not_written, "after a prompt of 128 tokens"),
-        ("prefix_hits", hit_starts_at_the_prompts_first_token, "a cached prompt, repeated"),
-        ("prefix_hits", hash_leaves_out_earlier_blocks, "after other tokens"),
+        pytest.param("lengths", chunks_last_row_is_not_written, "of 128 tokens", marks=CI),
+        pytest.param("prefix_hits", hit_starts_at_the_prompts_first_token, "repeated", marks=CI),
+        pytest.param("prefix_hits", hash_leaves_out_earlier_blocks, "after other", marks=CI),
         pytest.param("preemption", resumed_request_loses_its_output, "outgrew", marks=CI),
-        pytest.param("preemption", resumed_request_is_one_token_behind, "outgrew", marks=CI),
+        pytest.param(
+            "preemption", resumed_request_is_one_token_behind, "outgrew", marks=FULL_FAULTS
+        ),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -146,6 +148,7 @@ def test_a_fault_is_caught_within_the_limit_of_16_bits(
     assert found.outcome == "wrong" and where in found.failure.subject, found
 
 
+@CI
 @pytest.mark.parametrize("field", ["frequency_penalty", "stop"])
 def test_settings_that_stay_in_a_slot_are_caught(serve, start, root, field):
     [found] = check(serve(start(), wrap=slot_keeps(field)), root, "server.repeat").checks
@@ -176,13 +179,18 @@ def hiding(*words):
     return tampering(on_reply=lambda data: pattern.sub(b"x", data))
 
 
+@CI
 @pytest.mark.parametrize(
     ("name", "options", "hidden", "said"),
     [
         ("prefix_hits", {}, "cached_tokens", "could not tell whether a prefix hit happened"),
         ("prefix_hits", {"enable_prefix_caching": False}, "@", "a prefix hit never happened"),
-        pytest.param("preemption", {}, "preempt", "could not tell whether a preemption", marks=CI),
-        pytest.param("preemption", {"num_blocks": 200}, "@", "preemption never happened", marks=CI),
+        pytest.param(
+            "preemption", {}, "preempt", "could not tell whether a preemption", marks=FULL_FAULTS
+        ),
+        pytest.param(
+            "preemption", {"num_blocks": 200}, "@", "preemption never happened", marks=FULL_FAULTS
+        ),
     ],
 )
 def test_a_case_that_may_not_have_occurred_is_not_passed(

@@ -8,6 +8,7 @@ from typer.testing import CliRunner
 
 from fd_backends import LLM, GuidedDecodingParams, InvalidRequestError, SamplingParams
 from fd_backends.cli.app import app
+from tests.levels import CI
 from tests.server.conftest import chunks_of, running
 from tests.tool_calls.families import make_tokenizer
 from tests.tool_calls.test_loops import ASK, NAMED, PROPERTIES, Script, write_model
@@ -53,7 +54,12 @@ class Model:
         return *texts, [*calls.values()], choices[-1]["finish_reason"]
 
 
-@pytest.fixture(scope="module", params=FAMILIES)
+def at_their_levels(names):
+    """The two with marks of their own run at every level."""
+    return [pytest.param(one, marks=() if one in ("gemma4", "harmony") else CI) for one in names]
+
+
+@pytest.fixture(scope="module", params=at_their_levels(FAMILIES))
 def model(request, tmp_path_factory, plugins):
     family, folder = FAMILIES[request.param], tmp_path_factory.mktemp("thinking")
     tokenizer = make_tokenizer("byte_level", family.special, family.special[0])
@@ -111,7 +117,7 @@ def test_calls_and_thinking_are_replayed_in_full(model):
     assert result.prompt_token_ids == model.tokenizer.encode(result.prompt)
 
 
-@pytest.mark.parametrize("model", [name for name in FAMILIES if name != "qwen3.5"], indirect=True)
+@pytest.mark.parametrize("model", at_their_levels([*FAMILIES][1:]), indirect=True)
 def test_an_outputs_text_is_replayed_without_its_thinking(model):
     prompts = [
         model.chat(
@@ -162,6 +168,24 @@ def test_a_random_model_is_led_through_harmonys_headers(model, options):
     if not options:
         matches = [form.fullmatch(one.text) for one in outputs]
         assert all(matches) and {bool(match[1]) for match in matches} == {True, False}
+
+
+@only_harmony
+@pytest.mark.parametrize("thinks", [None, False])
+def test_drafts_change_no_token_of_a_harmony_reply(model, plugins, tmp_path, thinks):
+    write_model(tmp_path, model.tokenizer)
+    params = SamplingParams(
+        n=6,
+        seed=0,
+        max_tokens=60,
+        enable_thinking=thinks,
+        logit_bias=dict.fromkeys(model.tokenizer.encode("<|end|>"), 4),
+        guided_decoding=None if thinks is False else GuidedDecodingParams(regex="a{5}"),
+    )
+    drafts = {"model": str(tmp_path), "num_speculative_tokens": 3}
+    with LLM(tmp_path, backend="cpu", plugins=plugins, speculative_config=drafts) as drafting:
+        [plain], [drafted] = (llm.chat(ASK, params) for llm in (model.llm, drafting))
+    assert drafted.num_accepted_tokens and drafted.outputs == plain.outputs
 
 
 @only_harmony

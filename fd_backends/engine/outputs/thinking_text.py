@@ -38,7 +38,7 @@ class ThinkingText:
         return "".join(earlier) + rest.removesuffix(self.held)
 
     def _without_headers(self, text: str, last: bool) -> str:
-        words, at = [], 0
+        words, at = list[str](), 0
         while True:
             if self._is_in_header:
                 if (end := text.find(_HEADER_END, at)) < 0:
