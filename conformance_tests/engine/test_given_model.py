@@ -15,7 +15,4 @@ OPTIONS = {
 @pytest.mark.parametrize("how", OPTIONS)
 def test_given_model(subject, judge, given_model, how):
     """The shrunk config of --model gives the reference's logprobs for whole requests."""
-    subject = with_given_model(subject, given_model)
-    if subject.model.has_experts and subject.precision[0] != "float32":
-        pytest.skip("in a 16-bit type, a near-tie may route a request's rows otherwise")
-    test_generation.test_logprobs(subject, judge, OPTIONS[how])
+    test_generation.test_logprobs(with_given_model(subject, given_model), judge, OPTIONS[how])

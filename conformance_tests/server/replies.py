@@ -14,6 +14,7 @@ from conformance_tests.server.client import Client, FindingError
 from conformance_tests.server.scoring import Reference
 
 _TOP: Final = 5
+_TIE: Final = 1e-3
 
 
 @dataclass(frozen=True, slots=True)
@@ -74,10 +75,12 @@ class Replies:
             if expected[reply.ids[at]] < expected.max() - 2 * reference.limit:
                 raise FindingError("wrong", place, str(expected.argmax()), str(reply.ids[at]))
             if reply.top_logprobs:
-                self._judge_logprobs(reply.top_logprobs[at], expected, place)
+                self._judge_logprobs(reply.top_logprobs[at], reply.ids[at], expected, place)
 
-    def _judge_logprobs(self, top: dict[str, float], expected: Doubles, place: str) -> None:
-        reference = self._reference
+    def _judge_logprobs(
+        self, top: dict[str, float], drawn: int, expected: Doubles, place: str
+    ) -> None:
+        reference, leaders, best = self._reference, [], max(top.values())
         for word, actual in top.items():
             # Servers show a word's space as it is, as Ġ, or not at all.
             if (id_ := self._tokenizer.token_to_id(f"Ġ{word.lstrip(' Ġ')}")) is None:
@@ -89,6 +92,11 @@ class Replies:
                 raise FindingError(
                     "wrong", f"the logprob of {word!r} as {place}", wanted, f"{actual}"
                 )
+            leaders += [id_] if actual >= best - _TIE else []
+        # Whatever the type, a greedy draw follows the server's own logprobs, unless it is edited.
+        if drawn not in leaders:
+            wanted = f"{leaders[0]}, which leads the server's own logprobs"
+            raise FindingError("wrong", place, wanted, str(drawn))
 
     def check(self, prompt: list[int], count: int, about: str) -> Reply:
         """Ask for a reply, and judge it."""

@@ -57,10 +57,19 @@ def written(folder, config):
     ids=["wrapped experts", "windows", "tiny already"],
 )
 def test_a_shrunk_config_keeps_each_kind_of_layer(tmp_path, plugins, make_llm, config, kept):
-    model = GivenModel(written(tmp_path, config), plugins.models, tmp_path).tiny
+    model = GivenModel(written(tmp_path, config), plugins.models, tmp_path).tiny()
     assert {key: model.config[key] for key in kept} == kept
     assert model.config["vocab_size"] == VOCAB_SIZE
     assert_matches_transformers(make_llm(model.folder, max_num_batched_tokens=32), model)
+
+
+def test_in_16_bits_no_row_is_lost_to_a_near_tie(tmp_path, plugins):
+    given = GivenModel(written(tmp_path, WRAPPED_EXPERTS), plugins.models, tmp_path)
+    clear = [
+        given.tiny(dtype).routing(range(60)).clear_rows("bfloat16").all()
+        for dtype in ("float32", "bfloat16")
+    ]
+    assert clear == [False, True]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +78,7 @@ def test_a_shrunk_config_keeps_each_kind_of_layer(tmp_path, plugins, make_llm, c
 )
 def test_a_config_without_a_reference_is_refused(tmp_path, plugins, config, said):
     with pytest.raises(ModelError, match=said):
-        assert GivenModel(written(tmp_path, config), plugins.models, tmp_path).tiny
+        assert GivenModel(written(tmp_path, config), plugins.models, tmp_path).tiny()
 
 
 def outcomes(backend, model, *checks):
@@ -88,6 +97,12 @@ def test_a_plugins_family_passes_from_its_config_alone(tmp_path, install, backen
     assert "has no weights" in found.pop("runner.real_model").note
     assert all(check.ok for check in found.values()), found
     assert sum(check.outcome == "passed" for check in found.values()) >= 14
+
+
+@FULL_SUITES
+def test_a_family_with_experts_and_state_passes_every_schedule(tmp_path):
+    found = outcomes("cpu", written(tmp_path, WRAPPED_EXPERTS), "runner.given_model")
+    assert {check.outcome for check in found.values()} == {"passed"}, found
 
 
 @FULL_SUITES

@@ -182,7 +182,7 @@ def test_drafts_change_no_token_of_a_harmony_reply(model, plugins, tmp_path, thi
         logit_bias=dict.fromkeys(model.tokenizer.encode("<|end|>"), 4),
         guided_decoding=None if thinks is False else GuidedDecodingParams(regex="a{5}"),
     )
-    drafts = {"model": str(tmp_path), "num_speculative_tokens": 3}
+    drafts = {"model": str(tmp_path), "num_speculative_tokens": 3, "adaptive": False}
     with LLM(tmp_path, backend="cpu", plugins=plugins, speculative_config=drafts) as drafting:
         [plain], [drafted] = (llm.chat(ASK, params) for llm in (model.llm, drafting))
     assert drafted.num_accepted_tokens and drafted.outputs == plain.outputs

@@ -18,7 +18,7 @@ import pytest
 
 from conformance_tests.kit.models.checkpoints import Model, load_real_model, seeded_weight
 from conformance_tests.kit.models.recipes import POISON
-from conformance_tests.kit.models.shrinking import shrunk
+from conformance_tests.kit.models.shrinking import shrunk, with_every_expert_chosen
 from conformance_tests.kit.models.tokenizer import write_tokenizer
 from conformance_tests.kit.subject import Subject
 from fd_backends.contract import ModelError
@@ -31,6 +31,7 @@ class GivenModel:
 
     def __init__(self, name: str, families: Mapping[str, Any], root: Path) -> None:
         self._name, self._root = name, root
+        self._written: dict[str, Model] = {}
         if (path := Path(name).expanduser()).is_file():
             raw = ModelFiles(path.parent, None).read(path.name) or {}
             self.has_weights = False
@@ -49,16 +50,16 @@ class GivenModel:
         """The checkpoint as it is. It is downloaded if need be."""
         return load_real_model(self._name)
 
-    @cached_property
-    def tiny(self) -> Model:
-        """Its config, shrunk, with seeded weights."""
-        return self._write("shrunk", self._tiny_config)
-
-    @cached_property
-    def poisoned(self) -> Model:
-        """The same, with one token whose embedding is NaN."""
-        config = self._tiny_config | {"tie_word_embeddings": False}
-        return self._write("shrunk-poisoned", config, poisoned=True)
+    def tiny(self, dtype: str = "float32", *, poisoned: bool = False) -> Model:
+        """Its config, shrunk for this type, with seeded weights. One embedding may be NaN."""
+        config, kind = self._tiny_config, "shrunk"
+        if dtype != "float32" and (changed := with_every_expert_chosen(config)) != config:
+            config, kind = changed, f"{kind}, with every expert chosen"
+        if poisoned:
+            config, kind = config | {"tie_word_embeddings": False}, f"{kind}, poisoned"
+        if kind not in self._written:
+            self._written[kind] = self._write(kind, config, poisoned=poisoned)
+        return self._written[kind]
 
     @cached_property
     def _tiny_config(self) -> dict[str, Any]:
@@ -81,7 +82,7 @@ class GivenModel:
                 f"{' '.join(repr(error).split())}"
             ) from error
 
-    def _write(self, kind: str, config: Mapping[str, Any], *, poisoned: bool = False) -> Model:
+    def _write(self, kind: str, config: Mapping[str, Any], *, poisoned: bool) -> Model:
         import torch
         import transformers
 
@@ -132,12 +133,12 @@ class SubjectOfGivenModel(Subject):
     @property
     def model(self) -> Model:
         """The shrunk model."""
-        return self.given.tiny
+        return self.given.tiny(self.precision[0])
 
     @property
     def poisoned_model(self) -> Model:
         """The shrunk model, with one token whose embedding is NaN."""
-        return self.given.poisoned
+        return self.given.tiny(self.precision[0], poisoned=True)
 
 
 def with_given_model(subject: Subject, given: GivenModel) -> Subject:

@@ -16,13 +16,15 @@ _POSITIONS: Final = 2048
 _HIDDEN_SIZE: Final = 192  # Each number of heads that is left divides it.
 _MAX_TINY_HIDDEN_SIZE: Final = 256
 _MAX_TINY_LAYERS: Final = 8
+_EXPERTS: Final = r"num_(local_)?experts|n_routed_experts|moe_num_experts"
+_CHOSEN_EXPERTS: Final = r"num_experts_per_tok(en)?|experts_per_token|top_k_experts|moe_k"
 _CAPS: Final = (
     (r"intermediate_size(_mlp)?|(\w+_)?ffn_(hidden_size|dim)", 160),
     (r"shared\w*_intermediate_size|q_lora_rank", 96),
     (r"\w+_intermediate_size|kv_lora_rank", 64),
     (r"hidden_size_per_layer_input", 32),
-    (r"num_(local_)?experts|n_routed_experts|moe_num_experts", 16),
-    (r"num_experts_per_tok(en)?|experts_per_token|top_k_experts|moe_k|n_group", 4),
+    (_EXPERTS, 16),
+    (f"{_CHOSEN_EXPERTS}|n_group", 4),
     (r"topk_group", 2),
     # A window must be shorter than the checks' sequences, and no multiple of a block.
     (r"sliding_window|attention_chunk_size", 13),
@@ -53,6 +55,21 @@ def shrunk(config: Mapping[str, Any], defaults: Mapping[str, Any]) -> dict[str, 
         **{key: None for key in known if re.fullmatch("(pad|bos|eos)_token_id", key)},
         "max_position_embeddings": max(known.get("max_position_embeddings", 0), _POSITIONS),
         "torch_dtype": "bfloat16",
+    }
+
+
+def with_every_expert_chosen(config: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a tiny config whose routers weigh four experts, and leave none out.
+
+    In a 16-bit type, rounding changes some choice in nearly every sequence, which then cannot be
+    compared with the reference.
+    """
+    counts = {f"{_EXPERTS}|{_CHOSEN_EXPERTS}": 4, "n_group|topk_group": 1}
+    return dict(config) | {
+        key: count
+        for pattern, count in counts.items()
+        for key, value in config.items()
+        if value and re.fullmatch(pattern, key)
     }
 
 

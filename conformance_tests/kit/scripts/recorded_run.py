@@ -79,10 +79,18 @@ class Played:
         """Those of the positions that no near-tie in a router can reach."""
         if not self._model.has_experts:
             return positions
+        reads_others_keys = (
+            seq.shares and seq.tokens[: seq.shared] != seq.shares.tokens[: seq.shared]
+        )
+        if self._is_poisoned(seq) or reads_others_keys:  # The reference cannot say where it goes.
+            return []
         is_clear = self._model.routing(seq.tokens).clear_rows(
             self._subject.routing_type(self._model)
         )
         return [at for at in positions if is_clear[at]]
+
+    def _is_poisoned(self, seq: Seq) -> bool:
+        return bool(seq.tokens[0] == POISON == self._model.config["vocab_size"] - 1)
 
     def _check_routing(self, parts: Sequence[Part], routed: NDArray[Any]) -> None:
         judge, first = self._subject.judge, 0
@@ -124,7 +132,7 @@ class Played:
         judge, limit = self._subject.judge, self._subject.limit(self._model)
         sampled, rows = _sampled(parts), []
         for row, (seq, position) in enumerate(sampled):
-            if seq.tokens[0] == POISON == self._model.config["vocab_size"] - 1:
+            if self._is_poisoned(seq):
                 about = (
                     f"the greedy draw of {seq.name} at position {position}, whose logits are NaN"
                 )
