@@ -139,6 +139,8 @@ def write_checkpoint(recipe: Recipe, folder: Path) -> None:
     if "linear_num_key_heads" in recipe.config:  # So do these, apart from the delta nets' own.
         norms = [name for name in weights if name.endswith("norm.weight")]
         weights |= {name: weights[name] - 1 for name in norms if "linear_attn" not in name}
+    if recipe.config["model_type"] == "olmo2":  # Its norms would undo the projections' gain.
+        weights |= {n: 1.3 * weights[n] for n in weights if ".q_norm" in n or ".k_norm" in n}
     if recipe.craft:
         recipe.craft(weights, recipe.config)
     weights = {name: weight.astype(recipe.stored) for name, weight in weights.items()}
