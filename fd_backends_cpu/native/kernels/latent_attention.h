@@ -11,13 +11,15 @@ namespace fd::FD_VARIANT {
 
 // The queries that go through a span together: two vectors of them.
 constexpr int kBundle = 2 * kLanes;
+// The rows that are scored together. Each one's address takes a register too.
+constexpr int kScoreRows = std::min(8, kTileRows);
 // The queries whose weighted sums of values stay in registers together. It divides kLanes.
 constexpr int kMixRows = kLanes == 16 ? 8 : 4;
 
 // The rows of some positions, as floats. Nothing else in this file looks inside the cache.
 struct LatentRows {
   // The last row is repeated, so that a whole tile of rows and the one after it can be read.
-  const float* at[kSpan + 2 * kTileRows];
+  const float* at[kSpan + 2 * kScoreRows];
   int count;
 
   LatentRows(const Cache& cache, const int32_t* block_table, int kv_head, Range positions)
@@ -27,53 +29,71 @@ struct LatentRows {
       at[p] = cache.latent_row(block_table[block], kv_head, offset);
       if (++offset == cache.block_size) offset = 0, ++block;
     }
-    std::fill_n(at + count, 2 * kTileRows, at[count - 1]);
+    std::fill_n(at + count, 2 * kScoreRows, at[count - 1]);
   }
 };
 
-// Returns the scaled queries as [bundles, row width, kBundle]. Lanes past the last query hold 0.
+// Returns the scaled queries as [bundles, row width, kBundle].
 inline const float* bundle_queries(const Attention& a, const Queries& q, int kv_head) {
   const Cache& cache = a.cache;
   const int dim = cache.head_dim, latent = cache.latent_dim, width = dim + latent;
   const int count = q.rows.size() * a.group();
   const size_t latents_at = size_t(a.heads) * dim + cache.kv_heads * width;
   float* bundles = scratch<struct ScaledQueries>(round_up(count, kBundle) * width);
-  if (count % kBundle) std::fill_n(bundles + count / kBundle * kBundle * width, kBundle * width, 0);
-  for (int query = 0; query < count; ++query) {
-    const float* row = a.qkv + size_t(q.rows.begin + query / a.group()) * a.qkv_floats();
-    const int head = kv_head * a.group() + query % a.group();
-    float* to = bundles + query / kBundle * kBundle * width + query % kBundle;
-    for (int d = 0; d < latent; ++d, to += kBundle)
-      *to = row[latents_at + head * latent + d] * a.scale;
-    for (int d = 0; d < dim; ++d, to += kBundle) *to = row[head * dim + d] * a.scale;
+  for (int first = 0; first < count; first += kLanes) {
+    // The lanes past the last query repeat it.
+    const float *latents[kLanes], *rotated[kLanes];
+    for (int lane = 0; lane < kLanes; ++lane) {
+      const int query = std::min(first + lane, count - 1);
+      const float* row = a.qkv + size_t(q.rows.begin + query / a.group()) * a.qkv_floats();
+      const int head = kv_head * a.group() + query % a.group();
+      latents[lane] = row + latents_at + head * latent;
+      rotated[lane] = row + head * dim;
+    }
+    float* to = bundles + size_t(first / kBundle) * kBundle * width + first % kBundle;
+    for (int d = 0; d < width; ++d) {
+      Vec column{};
+      FD_UNROLL
+      for (int lane = 0; lane < kLanes; ++lane)
+        column[lane] = d < latent ? latents[lane][d] : rotated[lane][d - latent];
+      store(to + d * kBundle, column * a.scale);
+    }
   }
   return bundles;
 }
 
 // Fills scores[position * kBundle + query], up to a whole tile of positions.
+//
+// Here and in `mix_rows`, `add_product` would make GCC 12 keep the sums in memory, at half the
+// speed.
 template <int Vectors>
 void score_rows(const LatentRows& rows, const float* bundle, int width, float* scores) {
   constexpr int kLineFloats = kCacheLine / sizeof(float);
-  for (int first = 0; first < rows.count; first += kTileRows) {
+  for (int first = 0; first < rows.count; first += kScoreRows) {
     const float* const* tile = rows.at + first;
-    Vec sums[kTileRows][Vectors] = {};
+    Vec sums[kScoreRows][Vectors];
+    FD_UNROLL
+    for (int r = 0; r < kScoreRows; ++r) {
+      FD_UNROLL
+      for (int v = 0; v < Vectors; ++v) sums[r][v] = Vec{};
+    }
     for (int line = 0; line < width; line += kLineFloats) {
       FD_UNROLL
-      for (int r = 0; r < kTileRows; ++r) __builtin_prefetch(tile[kTileRows + r] + line, 0, 2);
+      for (int r = 0; r < kScoreRows; ++r) __builtin_prefetch(tile[kScoreRows + r] + line, 0, 2);
       for (size_t d = line, end = std::min(width, line + kLineFloats); d < end; ++d) {
         Vec queries[Vectors];
         FD_UNROLL
         for (int v = 0; v < Vectors; ++v) queries[v] = load(bundle + d * kBundle + v * kLanes);
         FD_UNROLL
-        for (int r = 0; r < kTileRows; ++r) {
+        for (int r = 0; r < kScoreRows; ++r) {
           const Vec key = splat(tile[r][d]);
           FD_UNROLL
-          for (int v = 0; v < Vectors; ++v) add_product(sums[r][v], key, queries[v]);
+          for (int v = 0; v < Vectors; ++v) sums[r][v] = mul_add(key, queries[v], sums[r][v]);
         }
       }
     }
     FD_UNROLL
-    for (int r = 0; r < kTileRows; ++r) {
+    for (int r = 0; r < kScoreRows; ++r) {
       FD_UNROLL
       for (int v = 0; v < Vectors; ++v)
         store(scores + (first + r) * kBundle + v * kLanes, sums[r][v]);
@@ -106,14 +126,16 @@ inline void weigh_rows(float* scores, int count, Ints begins, Ints ends, float c
 inline void mix_rows(const LatentRows& rows, const float* weights, int wanted, const Attention& a,
                      float* partials) {
   for (int d = 0; d < a.cache.value_stride; d += 2 * kLanes) {
-    Vec sums[kMixRows][2] = {};
+    Vec sums[kMixRows][2];
+    FD_UNROLL
+    for (int r = 0; r < kMixRows; ++r) sums[r][0] = sums[r][1] = Vec{};
     for (int p = 0; p < rows.count; ++p) {
       const Vec first = load(rows.at[p] + d), second = load(rows.at[p] + d + kLanes);
       FD_UNROLL
       for (int r = 0; r < kMixRows; ++r) {
         const Vec weight = splat(weights[p * kBundle + r]);
-        add_product(sums[r][0], weight, first);
-        add_product(sums[r][1], weight, second);
+        sums[r][0] = mul_add(weight, first, sums[r][0]);
+        sums[r][1] = mul_add(weight, second, sums[r][1]);
       }
     }
     FD_UNROLL
@@ -136,7 +158,7 @@ inline void attend_bundle(const Attention& a, const Queries& q, int kv_head, con
     return;
   }
   const LatentRows rows(a.cache, q.block_table, kv_head, all);
-  float* scores = scratch<struct LatentScores>((kSpan + kTileRows) * kBundle);
+  float* scores = scratch<struct LatentScores>((kSpan + kScoreRows) * kBundle);
   const auto score = queries.size() > kLanes ? score_rows<2> : score_rows<1>;
   score(rows, bundles + size_t(queries.begin) * width, width, scores);
   for (int first = 0; first < queries.size(); first += kLanes) {
