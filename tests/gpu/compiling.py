@@ -1,7 +1,8 @@
 """Compiles kernels for real chips without a GPU, and prints what was built as lines of JSON.
 
-`python -m tests.gpu.compiling model|suite CAPABILITY DTYPE...` builds either every kernel that a
-model's steps launch, or attention at each head and block size of the conformance suite.
+`python -m tests.gpu.compiling model|suite|wide CAPABILITY DTYPE...` builds every kernel that a
+model's steps launch, attention at each head and block size of the conformance suite, or attention
+with the widest heads.
 
 It runs as a program of its own: the interpreter leaves Triton's modules patched.
 """
@@ -149,9 +150,32 @@ def build_suite(capability, dtype):
     return device.built.values()
 
 
+def build_wide_heads(capability, dtype):
+    """Gemma 4's two sizes of head, DeepSeek's latent of 576, and gpt-oss's sinks with a cap."""
+    triton.runtime.driver.set_active(device := Compiler(capability))
+    for deterministic in (False, True):
+        ops = TritonOps(device, dtype, deterministic=deterministic)
+        sinks = CaseInputs.within(ops, Limits()).weight("parameter", 16)
+        for dim, opted in (
+            (256, {}),
+            (512, {}),
+            (64, {"latent_dim": 512}),
+            (64, {"sinks": sinks, "soft_cap": 30.0}),
+        ):
+            sizes = {"num_kv_heads": 1, "head_dim": dim}
+            options = AttentionOptions(num_heads=16, **sizes, scale=1.0, **opted)
+            shape = CacheShape(block_size=16, **sizes, latent_dim=options.latent_dim)
+            plan = ops.plan_attention(Blocks(16, 4).layout([Seq("A", 1)[0]]), shape)
+            qkv = torch.zeros(1, sum(options.qkv_widths), dtype=ops.dtype)
+            ops.attention(qkv, ops.allocate_cache(shape, 4), plan, options)
+        ops.warm_up()
+    return device.built.values()
+
+
 def main(what, capability, *dtypes):
+    builders = {"model": build_model, "suite": build_suite, "wide": build_wide_heads}
     for dtype in dtypes:
-        for built in {"model": build_model, "suite": build_suite}[what](int(capability), dtype):
+        for built in builders[what](int(capability), dtype):
             cubin, shared = built.asm["cubin"], built.metadata.shared
             print(json.dumps([dtype, built.name, cubin[:4].hex(), shared]), flush=True)
             if shared > SHARED_BYTES[int(capability)]:

@@ -84,10 +84,22 @@ def test_every_kernel_compiles_in_every_dtype(capability, plugins):
 
 
 @FULL_GPU
+@pytest.mark.parametrize("dtype", ["bfloat16", "float32"])
+def test_heads_of_256_512_and_576_fit_the_shared_memory_of_sm_90(dtype):
+    command = [sys.executable, "-m", "tests.gpu.compiling", "wide", "90", dtype]
+    run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert run.returncode == 0, run.stderr[-3000:]
+    built = [json.loads(line) for line in run.stdout.splitlines()]
+    shared = [size for _, name, _, size in built if name == "attend"]
+    assert len(shared) == 4 * 3  # Prefill, decode, and the one variant for `deterministic`.
+    assert max(shared) <= SHARED_BYTES[90]
+
+
+@FULL_GPU
 def test_no_kernel_is_compiled_after_warm_up():
     command = [sys.executable, "-m", "tests.gpu.variants"]
     run = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
     assert run.returncode == 0, run.stderr[-3000:]
     usual, deterministic, *_ = cases = json.loads(run.stdout)
-    assert [case["late"] for case in cases] == [[]] * 5
+    assert [case["late"] for case in cases] == [[]] * 8
     assert 0 < usual["warm"] < deterministic["warm"]

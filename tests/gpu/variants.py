@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import triton
 
+from conformance_tests.kit.models.recipes import MOE_RECIPES
 from conformance_tests.kit.scripts import plans
 from conformance_tests.kit.scripts.script import Blocks, Seq
 from fd_backends.contract import (
@@ -85,4 +86,5 @@ if __name__ == "__main__":
     triton.runtime.driver.set_active(lister := Lister())
     cases = [(CONFIG, False), (CONFIG, True), (MOE_CONFIG, False), (MOE_CONFIG, False, "wint4")]
     cases.append((RECURRENT_CONFIG, False))
+    cases += [(MOE_RECIPES[name].config, True) for name in ("deepseek-v3", "gemma4-moe", "gpt-oss")]
     print(json.dumps([late_variants(lister, *case) for case in cases]))

@@ -28,7 +28,7 @@ NEWER = {
 VIEWS = {("view_dtype", "int32")}  # It launches nothing, and every device with strides has it.
 FAMILIES = (
     "qwen3", "glm", "qwen2", "glm4", "gemma3", "glm4.5", "qwen2-moe", "granite-moe", "qwen3.5",
-    "gpt-oss",
+    "gpt-oss", "deepseek-v2", "gemma4", "gemma4-moe",
 )  # fmt: skip
 QUANTIZED = [
     ("llama", "wint4"),

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.scripts import plans
 from conformance_tests.kit.scripts.script import Blocks, Seq
 from fd_backends.contract import ModelSpec, RunnerOptions, SamplingPlan, StepBatch
@@ -50,9 +50,9 @@ def start(monkeypatch, tmp_path):
         runner = OpsRunner(make_ops(backend, options), options)
         for name in ("as_flash", "as_block_attention"):
             monkeypatch.setattr(attention, name, lambda queries, *_: queries)
-        config = RECIPES[recipe].with_heads(32, KV_HEADS, DIM).config | {
-            "num_hidden_layers": layers
-        }
+        if isinstance(recipe, str):
+            recipe = RECIPES[recipe].with_heads(32, KV_HEADS, DIM)
+        config = recipe.config | {"num_hidden_layers": layers}
         spec = ModelSpec(folder=tmp_path, config=config, load_format="dummy", block_size=block_size)
         runner.load_model(spec)
         runner.allocate_cache(num_blocks)
@@ -118,3 +118,32 @@ def test_a_layer_makes_one_call_for_all_prefills_and_one_for_all_decoding_rows(s
         decode.get(backend, "flash_attn_unpadded"),
         "flash_attn_unpadded",
     ]
+
+
+@pytest.mark.parametrize("backend", ["gpu-paddle", pytest.param("xpu", marks=FULL_PADDLE)])
+@pytest.mark.parametrize(
+    ("recipe", "layers"),
+    [(MOE_RECIPES["deepseek-v3"], 1), (RECIPES["gemma4"], 5)],
+    ids=["deepseek-v3", "gemma4"],
+)
+@CI
+def test_latent_and_shared_caches_decode_with_as_many_operators_for_any_batch(
+    start, backend, recipe, layers
+):
+    runner, chip = start(backend, recipe, 64, layers, 8)
+    counts = []
+    for rows in (8, 8, 32):  # The first step also does what is done only once.
+        seqs = [Seq(f"S{number}", 100, blocks=[0, 1]) for number in range(rows)]
+        layout = Blocks(64, 2).layout([seq[99] for seq in seqs])
+        others = (layout,) * (len(runner._info.cache_groups) - 1)
+        ids, last = np.zeros_like(layout.positions), layout.query_starts[:-1]
+        batch = StepBatch(token_ids=ids, layout=layout, other_layouts=others, sample_rows=last)
+        if backend == "xpu":
+            with recording() as calls:
+                runner.forward(batch)
+        else:
+            runner.forward(batch)
+            calls = chip.graphs[-1].calls
+        counts.append(len(calls))
+    assert counts[1] == counts[2] > 20
+    assert runner.graph_replays == (0 if backend == "xpu" else 3)
