@@ -24,7 +24,13 @@ _GROUP: Final = 32
 
 
 def _is_product(name: str) -> bool:
-    modules = "_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "kv_a_proj_with_mqa"
+    modules: tuple[str, ...] = (
+        "_proj",
+        "in_proj_qkv",
+        "in_proj_z",
+        "in_proj_qkvz",
+        "kv_a_proj_with_mqa",
+    )
     modules += "per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"
     return name.endswith(tuple(f"{module}.weight" for module in modules))
 

@@ -32,6 +32,10 @@ from fd_backends.models.weights import Location, Section, TensorSpec, WeightSpec
 _SIGMOID: Final = Activation(function="sigmoid")
 
 
+def _unchanged(x: Tensor) -> Tensor:
+    return x
+
+
 @dataclass(frozen=True, kw_only=True, slots=True)
 class Attention(Layer):
     """Self-attention with its projections. Each rank holds its share of the heads.
@@ -193,7 +197,7 @@ class Attention(Layer):
         if not self._splits_qkv:
             return lambda x, step: (project(x), None)
         query_norm, key_norm, value_norm = (
-            layer.bind(device) if layer else lambda x: x
+            layer.bind(device) if layer else _unchanged
             for layer in (self.query_norm, self.key_norm, self.value_norm)
         )
         queries, keys = (one.count_per_rank(device.rank.size) * one.unit for one in self._heads())

@@ -146,7 +146,7 @@ class Layer(ABC):
 
     def sublayers(self) -> Iterable[Layer]:
         """The layers that it is built from. By default, those of its fields that are layers."""
-        fields = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
+        fields: Sequence[Any] = dataclasses.fields(self) if dataclasses.is_dataclass(self) else ()
         values = (getattr(self, field.name) for field in fields)
         return [value for value in values if isinstance(value, Layer)]
 

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from fd_backends.contract import ExpertLayers, LayerCache, ModelError, Tensor
-from fd_backends.models.layers.attention import Attention
 from fd_backends.models.layers.base import (
     CacheSpec,
     Device,
@@ -50,7 +49,7 @@ class DecoderLayer(Layer):
     def from_config(
         cls,
         config: Any,
-        attention: Attention,
+        attention: Layer,
         mlp: Layer,
         *,
         output_norms: tuple[str, str] | None = None,

@@ -96,7 +96,7 @@ class LatentAttention(Layer):
         norm = RMSNorm("query_norm", f"{at}.q_a_layernorm", rank, _INNER_NORM_EPS)
         return self._narrowing("query_latent", "q_a_proj", rank), norm, last
 
-    def _latent_layers(self) -> tuple[Linear, RMSNorm]:
+    def _latent_layers(self) -> tuple[Layer, Layer]:
         at, rank = self.module, self.kv_lora_rank
         return (
             self._narrowing("latent", "kv_a_proj_with_mqa", rank + self.qk_rope_head_dim),

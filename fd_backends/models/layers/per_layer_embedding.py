@@ -72,7 +72,7 @@ class PerLayerInput(Layer):
     rms_norm_eps: float
     activation: Activation
 
-    def sublayers(self) -> tuple[Linear, Linear, RMSNorm]:
+    def sublayers(self) -> Iterable[Layer]:
         hidden = self.hidden_size
         return (
             _whole_linear("slice_gate", "per_layer_input_gate", self.width, hidden),
