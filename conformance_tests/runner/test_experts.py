@@ -44,7 +44,7 @@ def test_published_router(subject, name):
     """A layer is right with a published model's router, and logits and biases like trained ones."""
     mixture = MIXTURES[name]
     gain = 3 if subject.precision[0] == "float32" else 1  # It magnifies rounding errors too.
-    recipe = with_router_of(mixture, name, subject.sparse_family(mixture.recipe), gain)
+    recipe = with_router_of(mixture, name, subject.sparse_family(*mixture.recipes), gain)
     a, b = Seq("A", 50), Seq("B", 6)
     play_briefly(subject, recipe, [[a[:48], b[:4]], [a[48], b[4]], [a[49]]])
 

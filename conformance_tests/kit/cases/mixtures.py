@@ -25,14 +25,15 @@ from fd_backends.contract import (
 _INT4: Final = QuantizedFormat(codes="int4", group_size=32)
 _GPTQ: Final = QuantizedFormat(codes="int4", group_size=128, scale_format="float16", has_zeros=True)
 _FP8: Final = QuantizedFormat(codes="fp8", group_size=128, scale_format="float32")
+_DEEPSEEK: Final = ("deepseek-v3", "glm4.5")
 _ROUTER: Final = re.compile(r"\.(gate|router)\.")
 
 
 class Mixture(NamedTuple):
     """A layer with experts, as a published model's `config.json` has it."""
 
-    recipe: str
-    """The suite's family that has such a router."""
+    recipes: tuple[str, ...]
+    """The suite's families that have such a router, the model's own first."""
     experts: int
     hidden: int
     inner: int
@@ -53,41 +54,43 @@ def _sigmoid(top_k: int, **options: Any) -> RouterOptions:
 
 
 MIXTURES: Final = {
-    "DeepSeek-V2-Lite": Mixture("qwen2-moe", 64, 2048, 1408, RouterOptions(top_k=6)),
+    "DeepSeek-V2-Lite": Mixture(
+        ("deepseek-v2", "qwen2-moe"), 64, 2048, 1408, RouterOptions(top_k=6)
+    ),
     "DeepSeek-V3": Mixture(
-        "glm4.5",
+        _DEEPSEEK,
         *(256, 7168, 2048),
         _sigmoid(8, num_groups=8, top_groups=4, scale=2.5),
         has_bias=True,
         format=_FP8,
     ),
     "ERNIE-4.5-21B": Mixture(
-        "ernie4.5-moe", 64, 2560, 1536, _softmax(6, least_sum=1e-12), has_bias=True
+        ("ernie4.5-moe",), 64, 2560, 1536, _softmax(6, least_sum=1e-12), has_bias=True
     ),
     "gemma-4-26B": Mixture(
-        "qwen3-moe",
+        ("gemma4-moe",),
         *(128, 2816, 704),
         _softmax(8),
         has_expert_scales=True,
         options=ExpertOptions(gate_activation="gelu_tanh"),
     ),
-    "GLM-4.5-Air": Mixture("glm4.5", 128, 4096, 1408, _sigmoid(8), has_bias=True),
+    "GLM-4.5-Air": Mixture(("glm4.5",), 128, 4096, 1408, _sigmoid(8), has_bias=True),
     "gpt-oss-20b": Mixture(
-        "gpt-oss",
+        ("gpt-oss",),
         *(32, 2880, 2880),
         _softmax(4, bias_on_logits=True),
         has_bias=True,
         options=ExpertOptions(clamped_swiglu=ClampedSwiglu(limit=7, alpha=1.702), expert_bias=True),
         format=MXFP4,
     ),
-    "granite-3.1-1b": Mixture("granite-moe", 32, 1024, 512, _softmax(8)),
+    "granite-3.1-1b": Mixture(("granite-moe",), 32, 1024, 512, _softmax(8)),
     "Kimi-K2.5": Mixture(
-        "glm4.5", 384, 7168, 2048, _sigmoid(8, scale=2.827), has_bias=True, format=_INT4
+        _DEEPSEEK, 384, 7168, 2048, _sigmoid(8, scale=2.827), has_bias=True, format=_INT4
     ),
-    "Mixtral-8x7B": Mixture("mixtral", 8, 4096, 14336, _softmax(2)),
-    "Qwen3-30B": Mixture("qwen3-moe", 128, 2048, 768, _softmax(8), format=_FP8),
-    "Qwen3-Coder-Next": Mixture("qwen2-moe", 512, 2048, 512, _softmax(10)),
-    "Qwen3.5-35B": Mixture("qwen2-moe", 256, 2048, 512, _softmax(8)),
+    "Mixtral-8x7B": Mixture(("mixtral",), 8, 4096, 14336, _softmax(2)),
+    "Qwen3-30B": Mixture(("qwen3-moe",), 128, 2048, 768, _softmax(8), format=_FP8),
+    "Qwen3-Coder-Next": Mixture(("qwen2-moe",), 512, 2048, 512, _softmax(10)),
+    "Qwen3.5-35B": Mixture(("qwen2-moe",), 256, 2048, 512, _softmax(8)),
 }
 
 
@@ -143,6 +146,7 @@ def with_router_of(mixture: Mixture, name: str, recipe: Recipe, gain: float) -> 
         "n_group": router.num_groups,
         "topk_group": router.top_groups,
         "routed_scaling_factor": router.scale,
+        "topk_method": "greedy",  # Only DeepSeek-V2's recipe has it.
         "moe_intermediate_size": 8,
     }
     own = {key: value for key, value in facts.items() if key in recipe.config}
