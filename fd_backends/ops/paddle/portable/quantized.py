@@ -171,7 +171,7 @@ class PackedProducts:
         if weight.zeros is None:
             return out
         offsets = (_wide(weight.zeros) - format.zero) * _wide(weight.scales)
-        return out - paddle.matmul(group_sums(x, size), offsets.astype(x.dtype), transpose_y=True)
+        return out - times_group_sums(x, size, offsets, transposed=True)
 
 
 class PackedStack(Stack):
@@ -201,9 +201,16 @@ def placed(x: Tensor, width: int, columns: Tensor | None, gather: Gather) -> Ten
     return x if columns is None else gather(x, columns, 1)
 
 
-def group_sums(x: Tensor, size: int) -> Tensor:
-    """Sum each group of consecutive columns."""
-    return x.reshape([*x.shape[:-1], -1, size]).sum(-1)
+def times_group_sums(x: Tensor, size: int, offsets: Tensor, *, transposed: bool = False) -> Tensor:
+    """Sum each group of consecutive columns, and multiply by the zero points' offsets.
+
+    A group of outliers can sum to more than float16 holds, so that type does it in float32.
+    """
+    own = _wide(x) if x.dtype == paddle.float16 else x
+    sums = own.reshape([*x.shape[:-1], -1, size]).sum(-1)
+    offsets = offsets if offsets.dtype == own.dtype else offsets.astype(own.dtype)
+    out = paddle.matmul(sums, offsets, transpose_y=transposed)
+    return out if own is x else out.astype(x.dtype)
 
 
 def _transposed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:

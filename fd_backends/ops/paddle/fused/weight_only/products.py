@@ -12,7 +12,7 @@ from fd_backends.ops.paddle.fused.weight_only import layout
 from fd_backends.ops.paddle.fused.weight_only.kernel import Mode, WeightOnlyKernel
 from fd_backends.ops.paddle.fused.weight_only.layout import KernelWeight, padded
 from fd_backends.ops.paddle.portable.expert_stacks import Stack, leading
-from fd_backends.ops.paddle.portable.quantized import PackedProducts, group_sums, placed
+from fd_backends.ops.paddle.portable.quantized import PackedProducts, placed, times_group_sums
 
 
 class WeightOnlyProducts:
@@ -52,8 +52,7 @@ class WeightOnlyProducts:
         if weight.signs is not None:
             out = out * weight.signs
         if weight.offsets is not None:
-            sums = group_sums(x, x.shape[1] // weight.offsets.shape[0])
-            out = out + paddle.matmul(sums, weight.offsets)
+            out = out + times_group_sums(x, x.shape[1] // weight.offsets.shape[0], weight.offsets)
         return out
 
 
