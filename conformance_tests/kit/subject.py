@@ -297,6 +297,8 @@ class Subject:
     def family(self, name: str) -> Recipe:
         """A family's recipe, with heads of a size that lies within the backend's stated limits."""
         recipe = (RECIPES | MOE_RECIPES | RECURRENT_RECIPES)[name]
+        if "kv_lora_rank" in recipe.config:  # Latent heads have no one size that could change.
+            return recipe
         heads, kv_heads, dim = recipe.heads
         taken = nearest(dim, self.backend.capabilities.limits.head_dims)
         return recipe if taken == dim else recipe.with_heads(heads, kv_heads, taken)
@@ -306,7 +308,8 @@ class Subject:
 
         In a 16-bit type many rows are near a tie, so the model then has one layer.
         """
-        for recipe in map(self.family, names):
+        dims, recipes = self.backend.capabilities.limits.head_dims, map(self.family, names)
+        for recipe in sorted(recipes, key=lambda one: bool(dims and one.heads[2] not in dims)):
             if recipe.architecture in self.architectures:
                 return recipe if self.precision[0] == "float32" else recipe.with_one_sparse_layer()
         lacking = ", ".join(MOE_RECIPES[name].architecture for name in names)
