@@ -154,7 +154,7 @@ class ContextSweep:
         """The rows and the longest context of each step, in a random order."""
         longest, shortest, ops = self._longest, self._shortest, self._subject.own_ops()
         blocks = -(-longest // self._shape.block_size)
-        graphs = ops and ops.make_graphs(self._shape, most_rows, blocks)
+        graphs = ops.make_graphs(self._shape, most_rows, blocks) if ops else None
         powers = [2**power for power in range(4, longest.bit_length())]
         grid = [shortest, *(edge for edge in powers if edge > shortest), longest]
         larger = [rows - 1 for rows in buckets(most_rows) if rows > 8]
@@ -162,8 +162,9 @@ class ContextSweep:
         for rows in {min(rows, most_rows) for rows in _SMALL_BATCHES}:
             edges = {shortest - 1, *powers, *(3 * edge // 2 for edge in powers), longest}
             edges.update(range(128, 2048, 128))
-            for low, high in itertools.pairwise(grid) if graphs else ():
-                edges.update(changes(partial(self._key, graphs, rows, most_rows), low, high))
+            if graphs:
+                key = partial(self._key, graphs, rows, most_rows)
+                edges.update(*(changes(key, *ends) for ends in itertools.pairwise(grid)))
             steps |= {(rows, edge + side) for edge in edges for side in (0, 1)}
         if graphs:
             graphs.close()

@@ -138,11 +138,12 @@ def load(
     def in_dtype(array: NDArray[Any] | None) -> Tensor | None:
         return None if array is None else products.in_dtype(array)
 
-    is_wide = offsets is not None and products.dtype == "float16"  # See `times_group_sums`.
+    # `times_group_sums` takes the offsets in float32 where float16 could overflow.
+    load_offsets = products.to_device if products.dtype == "float16" else products.in_dtype
     return KernelWeight(
         codes=products.to_device(stored.reshape(-1, width * count if along_inputs else width)),
         scales=products.to_device(steps) if kernel.float32_scales else products.in_dtype(steps),
-        offsets=products.to_device(offsets) if is_wide else in_dtype(offsets),
+        offsets=None if offsets is None else load_offsets(offsets),
         signs=in_dtype(signs),
         columns=None if columns is None else products.to_device(columns),
         bias=in_dtype(source.bias),
