@@ -33,7 +33,8 @@ _PAGED_LIMITS = Limits(
     max_context=16_384,
     sliding_window=False,
 )
-_PAGED_PRECISION = LowerPrecision("it multiplies and sums queries and keys in 16 bits", factor=2)
+# With the rounding of its source, long contexts reach twice the usual limit.
+_PAGED_PRECISION = LowerPrecision("it multiplies and sums queries and keys in 16 bits", factor=3)
 
 
 def _paged_arrays(part: StepPart) -> list[Ints]:

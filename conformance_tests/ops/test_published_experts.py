@@ -1,5 +1,6 @@
 """Routers and experts in the configurations of published models."""
 
+import dataclasses
 from dataclasses import replace
 
 import numpy as np
@@ -71,7 +72,7 @@ def test_published_router_at_extremes(shadow, judge, mixture):
     judge.equal("the ids", shadow.host(ids), experts.select(logits, bias, mixture.router)[0])
 
 
-def float_experts(shadow, mixture, shape):
+def float_experts(shadow, mixture, shape, is_down=False):
     """Every dtype holds these weights exactly, and they are quick to make."""
     codes = np.random.default_rng(shape).integers(-127, 128, shape, np.int8)
     table = (np.arange(256).astype(np.int8) / 2 ** round(6 + np.log2(shape[2]) / 2)).astype(
@@ -82,8 +83,9 @@ def float_experts(shadow, mixture, shape):
     return shadow.weight("experts", values, bias), lambda: values
 
 
-def quantized_experts(shadow, mixture, shape):
+def quantized_experts(shadow, mixture, shape, is_down=False):
     source = random_quantized("experts", shape, mixture.format, biased=mixture.options.expert_bias)
+    source = dataclasses.replace(source, is_down=is_down)
     if mixture.format.codes == "mxfp4" and not takes_mxfp4(shadow.ops, ["apply_quantized_experts"]):
         source = source.mxfp4_as_int8()  # As the runner would load it.
     return shadow.load_quantized(source), source.dequantized().read
@@ -101,7 +103,7 @@ def check_experts(subject, shadow, mixture, op, make, values_in_all):
         cases.append((fitting, hidden, inner, (1, 18)))
     for number, (count, hidden, inner, row_counts) in enumerate(cases):
         gate_up, read = make(shadow, mixture, (count, 2 * inner, hidden))
-        down, _ = make(shadow, mixture, (count, hidden, inner))
+        down, _ = make(shadow, mixture, (count, hidden, inner), is_down=True)
         for rows in row_counts:
             chosen = min(top_k, count)
             about = f"{rows} rows of {hidden}, each to {chosen} of {count} experts of {inner}"

@@ -170,8 +170,10 @@ class PackedProducts:
                 out = paddle.matmul(x, (values * scales).flatten(-3, -2))
         if weight.zeros is None:
             return out
-        offsets = (_wide(weight.zeros) - format.zero) * _wide(weight.scales)
-        return out - times_group_sums(x, size, offsets, transposed=True)
+        # With the scales as they were rounded above, so that the two products cancel.
+        steps = _wide(weight.scales.astype(x.dtype))
+        offsets = -(weight.zeros.astype(steps.dtype) - format.zero) * steps
+        return with_offsets(out, x, _swapped(offsets, -2))
 
 
 class PackedStack(Stack):
@@ -201,16 +203,16 @@ def placed(x: Tensor, width: int, columns: Tensor | None, gather: Gather) -> Ten
     return x if columns is None else gather(x, columns, 1)
 
 
-def times_group_sums(x: Tensor, size: int, offsets: Tensor, *, transposed: bool = False) -> Tensor:
-    """Sum each group of consecutive columns, and multiply by the zero points' offsets.
-
-    A group of outliers can sum to more than float16 holds, so that type does it in float32.
-    """
-    own = _wide(x) if x.dtype == paddle.float16 else x
-    sums = own.reshape([*x.shape[:-1], -1, size]).sum(-1)
-    offsets = offsets if offsets.dtype == own.dtype else offsets.astype(own.dtype)
-    out = paddle.matmul(sums, offsets, transpose_y=transposed)
-    return out if own is x else out.astype(x.dtype)
+def with_offsets(out: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
+    """Correct x's product for offsets [groups, out] to each weight of a group, in their type."""
+    is_wider = offsets.dtype != x.dtype
+    groups = (x.astype(offsets.dtype) if is_wider else x).reshape(
+        [*x.shape[:-1], offsets.shape[-2], -1]
+    )
+    correction = paddle.matmul(groups.sum(-1), offsets)
+    return (
+        (out.astype(offsets.dtype) + correction).astype(x.dtype) if is_wider else out + correction
+    )
 
 
 def _transposed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
@@ -241,7 +243,7 @@ def _joined(parts: list[Tensor], axis: int) -> Tensor:
 
 
 def _wide(x: Tensor) -> Tensor:
-    return x if x.dtype == paddle.float32 else x.astype("float32")
+    return x.astype("float32") if x.element_size() < 4 else x
 
 
 def _swapped(x: Tensor, axis: int) -> Tensor:

@@ -35,7 +35,7 @@ class KernelWeight(NamedTuple):
     scales: Tensor
     """[groups, out], or [out] where a group is a whole row."""
     offsets: Tensor | None
-    """[groups, out]: what the zero points add to each weight of a group."""
+    """[groups, out]: what the zero points add to each weight of a group. It may be float32."""
     signs: Tensor | None
     """[out]: the scales' signs, for a kernel that takes none."""
     columns: Tensor | None
@@ -129,6 +129,8 @@ def load(
     stored = np.concatenate(arranged, axis=1 if along_inputs else 0).view(np.int8)
     steps, offsets, signs = by_group(by_expert(scales).astype(np.float32)), None, None
     if format.has_zeros:
+        if not kernel.float32_scales:  # The offsets must cancel what the kernel really adds.
+            steps = steps.astype(products.dtype).astype(np.float32)
         offsets = by_group(format.zero - by_expert(zeros).astype(np.float32)) * steps
     if not mode.scales.signed and (steps < 0).any():
         signs, steps = np.where(steps[0] < 0, -1, 1), np.abs(steps)
@@ -138,8 +140,10 @@ def load(
     def in_dtype(array: NDArray[Any] | None) -> Tensor | None:
         return None if array is None else products.in_dtype(array)
 
-    # `times_group_sums` takes the offsets in float32 where float16 could overflow.
-    load_offsets = products.to_device if products.dtype == "float16" else products.in_dtype
+    # A group of outliers can sum to more than float16 holds. In experts, the errors of three
+    # products compound, which is too much for bfloat16 too.
+    narrow = ("float16", "bfloat16") if source.role == "experts" else ("float16",)
+    load_offsets = products.to_device if products.dtype in narrow else products.in_dtype
     return KernelWeight(
         codes=products.to_device(stored.reshape(-1, width * count if along_inputs else width)),
         scales=products.to_device(steps) if kernel.float32_scales else products.in_dtype(steps),

@@ -12,7 +12,7 @@ from fd_backends.ops.paddle.fused.weight_only import layout
 from fd_backends.ops.paddle.fused.weight_only.kernel import Mode, WeightOnlyKernel
 from fd_backends.ops.paddle.fused.weight_only.layout import KernelWeight, padded
 from fd_backends.ops.paddle.portable.expert_stacks import Stack, leading
-from fd_backends.ops.paddle.portable.quantized import PackedProducts, placed, times_group_sums
+from fd_backends.ops.paddle.portable.quantized import PackedProducts, placed, with_offsets
 
 
 class WeightOnlyProducts:
@@ -51,9 +51,7 @@ class WeightOnlyProducts:
         )
         if weight.signs is not None:
             out = out * weight.signs
-        if weight.offsets is not None:
-            out = out + times_group_sums(x, x.shape[1] // weight.offsets.shape[0], weight.offsets)
-        return out
+        return out if weight.offsets is None else with_offsets(out, x, weight.offsets)
 
 
 def _unpadded(out: Tensor, weight: KernelWeight) -> Tensor:
