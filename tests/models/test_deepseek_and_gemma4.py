@@ -130,6 +130,29 @@ def test_gemma_4_loads_from_its_multimodal_checkpoint(make_llm, models, tmp_path
     assert_matches_transformers(make_llm(folder), model)
 
 
+@pytest.mark.skipif(not hasattr(transformers, "Gemma4UnifiedTextConfig"), reason="too old for it")
+def test_gemma_4s_unified_model_loads(make_llm, models, tmp_path):
+    """The 12B has a class of its own in transformers, and other towers."""
+    options = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+    plain = models[ALL["gemma4"].but("12b", hidden_size_per_layer_input=0, **options)]
+    text = plain.config | {"model_type": "gemma4_unified_text", "enable_moe_block": False}
+    reference = Model("unified", rewritten(plain, tmp_path / "text", text, lambda same: same))
+    towers = [
+        "model.vision_embedder.pos_embedding",
+        "model.embed_audio.embedding_projection.weight",
+    ]
+
+    def as_published(weights):
+        renamed = {k.replace("model.", "model.language_model.", 1): v for k, v in weights.items()}
+        return renamed | dict.fromkeys(towers, ONES)
+
+    config = {"architectures": ["Gemma4UnifiedForConditionalGeneration"], "text_config": text}
+    folder = rewritten(plain, tmp_path / "whole", config, as_published)
+    assert_matches_transformers(make_llm(folder), reference)
+    with pytest.raises(ModelError, match="enable_moe_block"):
+        make_llm(folder, hf_overrides={"enable_moe_block": True})
+
+
 @pytest.mark.parametrize("name", ["deepseek-v2", "deepseek-v3", "gemma4-moe"])
 def test_a_checkpoint_that_transformers_saved_loads(make_llm, models, tmp_path, name):
     """Its config has derived keys, such as `per_layer_config` and `qk_head_dim`."""

@@ -10,7 +10,7 @@ from fd_backends.models.families.deepseek import DeepseekV2, DeepseekV3
 from fd_backends.models.families.ernie4_5 import Ernie45
 from fd_backends.models.families.ernie4_5_moe import Ernie45Moe
 from fd_backends.models.families.gemma3 import Gemma3
-from fd_backends.models.families.gemma4 import Gemma4
+from fd_backends.models.families.gemma4 import Gemma4, Gemma4Unified
 from fd_backends.models.families.glm import Glm
 from fd_backends.models.families.glm4 import Glm4
 from fd_backends.models.families.glm4_moe import Glm4Moe
@@ -66,6 +66,8 @@ def fd_backends_get_models() -> Mapping[str, ModelFamily]:
         "Kimi_K25ForConditionalGeneration": DeepseekV3(),  # As transformers saves it.
         "Gemma4ForCausalLM": Gemma4(),
         "Gemma4ForConditionalGeneration": Gemma4(),
+        "Gemma4UnifiedForCausalLM": Gemma4Unified(),
+        "Gemma4UnifiedForConditionalGeneration": Gemma4Unified(),
         "MixtralForCausalLM": Mixtral(),
         "GraniteMoeForCausalLM": GraniteMoe(),
     }

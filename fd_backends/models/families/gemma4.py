@@ -6,6 +6,7 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, Final
 
 from fd_backends.contract import Activation, ExpertOptions, ModelError, RouterOptions, Tensor
@@ -65,9 +66,13 @@ class Gemma4(ModelFamily):
     """Gemma 3 with plain norms, wider heads in its full layers, and more that the config names."""
 
     config_class = "Gemma4TextConfig"
-    towers = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
+    towers: tuple[str, ...] = ("vision_tower", "audio_tower", "embed_vision", "embed_audio")
     # The config class folds the first two into the third.
-    unused_options = ("global_head_dim", "num_global_key_value_heads", "per_layer_config")
+    unused_options: tuple[str, ...] = (
+        "global_head_dim",
+        "num_global_key_value_heads",
+        "per_layer_config",
+    )
 
     def layer(self, config: Any, index: int) -> Layer:
         config, eps = _config_of_layer(config, index), config.rms_norm_eps
@@ -115,6 +120,17 @@ class Gemma4(ModelFamily):
         """Checkpoints may hold weights for the keys and values that a layer takes from another."""
         layers = _reusing_layers(config)
         return tuple(f"model.layers.{n}.self_attn.{kv}_" for n in layers for kv in "kv")
+
+
+class Gemma4Unified(Gemma4):
+    """The 12B, whose config has no keys for experts or per-layer embeddings."""
+
+    config_class = "Gemma4UnifiedTextConfig"
+    towers = ("vision_embedder", "embed_vision", "embed_audio")
+    unused_options = (*Gemma4.unused_options, "vocab_size_per_layer_input")
+    option_defaults = MappingProxyType(
+        {"enable_moe_block": False, "hidden_size_per_layer_input": 0}
+    )
 
 
 def _config_of_layer(config: Any, index: int) -> Any:
