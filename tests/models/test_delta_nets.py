@@ -53,6 +53,7 @@ def test_a_checkpoint_in_the_published_layout_loads(make_llm, models, tmp_path):
     text = {key: value for key, value in model.config.items() if key not in absent} | {
         "attn_output_gate": True, "full_attention_interval": 4, "mamba_ssm_dtype": "float32",
         "mlp_only_layers": [], "mtp_num_hidden_layers": 1, "mtp_use_dedicated_embeddings": False,
+        "output_gate_type": "swish",
     }  # fmt: skip
     wrapper = {
         "architectures": ["Qwen3_5MoeForConditionalGeneration"], "model_type": "qwen3_5_moe",
@@ -88,6 +89,7 @@ def test_a_slot_of_the_27b_model_takes_its_matrices_and_three_inputs():
     ("changes", "words"),
     [
         ({"attn_output_gate": False}, "attn_output_gate=false"),
+        ({"output_gate_type": "sigmoid"}, "output_gate_type='sigmoid'"),
         ({"linear_num_value_heads": 3}, "linear_num_value_heads=3 is no multiple"),
         ({"linear_conv_kernel_dim": 1}, "linear_conv_kernel_dim=1, which must be 2 or more"),
         ({"linear_key_head_dim": 0}, "linear_key_head_dim=0"),

@@ -73,6 +73,8 @@ class Qwen3Next(ModelFamily):
     def decoder(self, config: Any) -> Decoder:
         if getattr(config, "attn_output_gate", None) is False:
             raise ModelError("config.json sets attn_output_gate=false, which is not supported")
+        if (gate := getattr(config, "output_gate_type", None)) not in (None, "swish", "silu"):
+            raise ModelError(f"config.json sets output_gate_type={gate!r}; only swish is supported")
         layers = (self.layer(config, index) for index in range(config.num_hidden_layers))
         return Decoder.from_config(config, layers, norm_offset=1.0)
 
