@@ -45,6 +45,9 @@ def _with_flat_overrides(config: Mapping[str, Any], overrides: Mapping[str, Any]
                 overrides[other] = value if given in config else overrides.pop(given)
     if overrides.keys() & {"use_sliding_window", "max_window_layers"}:
         overrides.setdefault("layer_types", None)  # transformers saves what it derived from them.
+    count, kinds = overrides.get("num_hidden_layers"), config.get("layer_types")
+    if type(count) is int and isinstance(kinds, list):
+        overrides.setdefault("layer_types", kinds[:count])  # A model cut short keeps its pattern.
     rope = {key: overrides.pop(key) for key in _ROPE_BLOCKS + _MODELS_OWN if key in overrides}
     merged = _merged(config, overrides)
     return _with_rope(merged, rope) if rope else merged

@@ -55,6 +55,11 @@ def test_an_override_wins_over_the_options_other_name(make_llm, models, edited, 
         ({"dtype": "float32"}, {"torch_dtype": "float16"}, {"dtype": "float16"}),
         ({"compression_config": {"format": "x"}}, {"quantization_config": None}, {}),
         ({"layer_types": ["full_attention"]}, {"max_window_layers": 0}, {"max_window_layers": 0}),
+        (
+            {"layer_types": ["a", "b", "a"]},
+            {"num_hidden_layers": 2},
+            {"num_hidden_layers": 2, "layer_types": ["a", "b"]},
+        ),
     ],
 )
 def test_nested_older_and_derived_keys_follow_an_override(config, overrides, expected):
