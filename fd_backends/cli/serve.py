@@ -55,7 +55,7 @@ def serve(
         Option("--guided-decoding-disable-any-whitespace", help="At most one space in a row."),
     ] = False,
     reasoning_parser: Annotated[
-        str | None, Option(help="Any name. Thinking is split off by the model's </think> token.")
+        str | None, Option(help="Any name. Thinking is split off by the model's own marks.")
     ] = None,
     weights_dir: Annotated[
         Path | None,

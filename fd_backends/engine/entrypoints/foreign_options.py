@@ -48,6 +48,7 @@ def _lacking(kind: type, reason: str, *usual: Any) -> ForeignOption:
 _ALWAYS_ON: Final = ForeignOption(bool, "it is always on", (True,), flag_default=True)
 _ONE_ADAPTER: Final = "one adapter can be merged into the weights, with lora_adapter"
 _TEXT_ONLY: Final = "the models that run here take only text"
+_FLOAT32_STATE: Final = "recurrent state is always float32"
 _GENERATES: Final = "this engine only generates and scores text"
 _IN_REQUESTS: Final = "give these values in each request"
 _IN_OVERRIDES: Final = "give it in hf_overrides"
@@ -60,6 +61,7 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "enable_sleep_mode": _ALWAYS_ON,
     "enable_return_routed_experts": _ALWAYS_ON,
     "enable_tokenizer_info_endpoint": _ALWAYS_ON,
+    "language_model_only": ForeignOption(bool, _TEXT_ONLY, (True,)),
     # These mean nothing here.
     "trust_remote_code": ForeignOption(
         bool, "a model's own code is never run", (False,), flag_default=False
@@ -88,13 +90,17 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     ),
     "max_logprobs": _unneeded(int, "only the server limits the top tokens"),
     "served_model_name": _unneeded(str, "only the server names its model"),
-    "reasoning_parser": _unneeded(str, "thinking ends at </think>, or at reasoning_end"),
+    "reasoning_parser": _unneeded(str, "thinking ends at the model's mark, or reasoning_end"),
     "max_loras": _unneeded(int, _ONE_ADAPTER),
     "max_cpu_loras": _unneeded(int, _ONE_ADAPTER),
     "max_lora_rank": _unneeded(int, _ONE_ADAPTER),
     "limit_mm_per_prompt": _unneeded(str, _TEXT_ONLY),
     "mm_processor_kwargs": _unneeded(str, _TEXT_ONLY),
     "mm_processor_cache_gb": _unneeded(float, _TEXT_ONLY),
+    "mm_processor_cache_type": _unneeded(str, _TEXT_ONLY),
+    "mm_encoder_tp_mode": _unneeded(str, _TEXT_ONLY),
+    "skip_mm_profiling": _unneeded(bool, _TEXT_ONLY),
+    "mamba_cache_mode": _unneeded(str, "recurrent state follows enable_prefix_caching"),
     "disable_mm_preprocessor_cache": _unneeded(bool, _TEXT_ONLY),
     "allowed_local_media_path": _unneeded(str, _TEXT_ONLY),
     "attention_backend": _unneeded(str, "each backend has its own kernels"),
@@ -123,6 +129,8 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     "pipeline_parallel_size": _lacking(int, "shard the model with tensor_parallel_size", 1),
     "kv_cache_dtype": _lacking(str, "the cache has the type that the backend computes in", "auto"),
     "calculate_kv_scales": _lacking(bool, "the cache is never quantized", False),
+    "mamba_cache_dtype": _lacking(str, _FLOAT32_STATE, "auto", "float32"),
+    "mamba_ssm_cache_dtype": _lacking(str, _FLOAT32_STATE, "auto", "float32"),
     "disable_sliding_window": _lacking(bool, "remove the window with hf_overrides", False),
     "enable_lora": _lacking(bool, _ONE_ADAPTER, False),
     "enable_prompt_embeds": _lacking(bool, "a prompt is text or token ids", False),

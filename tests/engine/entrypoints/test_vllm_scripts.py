@@ -57,6 +57,8 @@ def test_the_usual_keywords_change_no_result(make_llm, model, llm, caplog):
         gpu_memory_utilization=0.9,
         num_gpu_blocks_override=40,
         task="generate",
+        language_model_only=True,
+        mamba_ssm_cache_dtype="float32",
     )
     assert not caplog.records and silent.engine.stats().num_blocks == 40
     warned = make_llm(trust_remote_code=True, swap_space=4, hf_token="secret", dtype="float")
@@ -74,6 +76,7 @@ def test_the_usual_keywords_change_no_result(make_llm, model, llm, caplog):
     ("keyword", "value", "cause"),
     [
         ("kv_cache_dtype", "fp8", "kv_cache_dtype='fp8' is not supported"),
+        ("mamba_ssm_cache_dtype", "float16", "always float32"),
         ("enable_lora", True, "lora_adapter"),
         ("distributed_executor_backend", "external_launcher", "device=LOCAL_RANK"),
         ("task", "embed", "only generates"),
