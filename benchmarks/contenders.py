@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import ctypes
 import multiprocessing
 import random
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -45,11 +47,13 @@ class Ours:
     """Runs the workloads on this project's `cpu` backend."""
 
     def __init__(
-        self, folder: Path, quantization: Any = None, num_blocks: int | None = None
+        self, folder: Path, quantization: Any = None, num_blocks: int | None = None, **options: Any
     ) -> None:
         from fd_backends import LLM
 
-        self._llm = LLM(folder, backend="cpu", quantization=quantization, num_blocks=num_blocks)
+        self._llm = LLM(
+            folder, backend="cpu", quantization=quantization, num_blocks=num_blocks, **options
+        )
 
     def weight_bytes(self) -> int:
         """Return the memory that the weights take."""
@@ -110,7 +114,7 @@ class LlamaCpp:
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(self._model))
         self._flash_attention, self._threads = flash_attention, threads
         self._batch = api.llama_batch_init(512, 0, 1)
-        self._prefilled: dict[Work, tuple[Any, list[int]]] = {}
+        self._prefilled: dict[Work, tuple[Any, list[int], Callable[[], object]]] = {}
 
     def weight_bytes(self) -> int:
         """Return the memory that the weights take."""
@@ -152,17 +156,27 @@ class LlamaCpp:
             0
         ]
 
+    def _rewinder(self, context: Any, length: int) -> Callable[[], object]:
+        """Return what takes a context back to the present, when its sequences have this length."""
+        api = self._api
+        if not api.llama_model_is_hybrid(self._model):
+            return partial(api.llama_memory_seq_rm, api.llama_get_memory(context), -1, length, -1)
+        saved = (ctypes.c_uint8 * api.llama_state_get_size(context))()  # A state cannot be cut.
+        size = api.llama_state_get_data(context, saved, len(saved))
+        return partial(api.llama_state_set_data, context, saved, size)
+
     def rate(self, work: Work) -> float:
         """Run a workload, and return its tokens per second."""
         if work in self._prefilled:
-            context, tokens = self._prefilled[work]
-            self._api.llama_memory_seq_rm(self._api.llama_get_memory(context), -1, work.prompt, -1)
+            context, tokens, rewind = self._prefilled[work]
+            if not rewind():
+                raise RuntimeError("llama.cpp could not go back to the end of the prompts")
         else:
             context = self._context(work.sequences, work.prompt + work.new_tokens)
             start, prompts = time.perf_counter(), _prompts(work, self._vocab_size)
             tokens = [self._prefill(context, prompt, s) for s, prompt in enumerate(prompts)]
-        if work.reuses_prompts:
-            self._prefilled[work] = context, tokens
+            if work.reuses_prompts:
+                self._prefilled[work] = context, tokens, self._rewinder(context, work.prompt)
         count = work.prompt
         if work.new_tokens:
             start, count = time.perf_counter(), work.sequences * work.new_tokens

@@ -46,10 +46,12 @@ def _start(folder: Path, path: Path, peer: str, stack: contextlib.ExitStack) -> 
     return [stack.enter_context(contextlib.closing(one)) for one in contenders]
 
 
-def _best_medians(work: Work, contenders: list[Contender], rounds: int) -> dict[str, float]:
-    """Each engine's median in its best setting. They take turns, and the first round warms up."""
-    rates = [[contender.rate(work) for contender in contenders] for _ in range(1 + rounds)]
-    medians = [statistics.median(own) for own in zip(*rates[1:], strict=True)]
+def best_medians(
+    work: Work, contenders: list[Contender], rounds: int, *, warms_up: bool = True
+) -> dict[str, float]:
+    """Each engine's median in its best setting. They take turns, after a round to warm up."""
+    rates = [[contender.rate(work) for contender in contenders] for _ in range(warms_up + rounds)]
+    medians = [statistics.median(own) for own in zip(*rates[-rounds:], strict=True)]
     peers = [contender.peer for contender in contenders]
     best = {peer: round(rate, 2) for rate, peer in sorted(zip(medians, peers, strict=True))}
     print(f"{work.name}: {best}", flush=True)
@@ -63,7 +65,7 @@ def _measure(
     engines = {contender.peer: contender for contender in reversed(contenders)}
     rates, found = {}, {}
     for work in WORKLOADS:
-        rates[work.name] = _best_medians(work, contenders, rounds)
+        rates[work.name] = best_medians(work, contenders, rounds)
         if work is WORKLOADS[0]:
             peaks = {name: round(one.peak_bytes() / 1e6) for name, one in engines.items()}
     if not reference:
