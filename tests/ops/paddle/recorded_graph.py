@@ -38,6 +38,8 @@ FORBIDDEN = (
     (paddle, ("to_tensor",)),
     (paddle.Tensor, ("numpy", "item", "tolist", "copy_", "get_tensor")),
 )
+# `block_multi_head_attention_kernel.cu` reads these on the host, so a replay keeps the old values.
+READ_AT_LAUNCH = ("max_enc_len_this_time", "max_dec_len_this_time")
 
 
 class Call(NamedTuple):
@@ -95,14 +97,19 @@ class RecordedGraph:
         """`escapes` tells which calls run at once on another stream, and are not recorded."""
         self._escapes = escapes
         self.replays, self.is_reset, self.calls = 0, False, []
-        self._capture = contextlib.ExitStack()
+        self._capture, self.is_capturing = contextlib.ExitStack(), False
 
     def capture_begin(self):
         self.calls = self._capture.enter_context(recording(FORBIDDEN))
+        self.is_capturing = True
 
     def capture_end(self):
         self._capture.close()
+        self.is_capturing = False
         self.calls = [call for call in self.calls if not self._escapes(call)]
+        for call in self.calls:
+            for name in call.options.keys() & READ_AT_LAUNCH:
+                call.options[name] = call.options[name].clone()
         for call in self.calls:  # Capturing runs nothing, so its results hold no values yet.
             for tensor in self._new_tensors(call, call.result):
                 if tensor.is_floating_point() and tensor.is_contiguous():

@@ -83,6 +83,7 @@ class Chip:
 
     def __init__(self, monkeypatch, **quirks):
         self.launched, self.graphs, self.emulated = [], [], EmulatedCalls(**quirks)
+        self._tuned_products = set()
         self.int4_misses_the_stream = False
         """True follows MetaX's source, whose int4 product a capture does not record."""
         for owner, name, kernel in (
@@ -147,7 +148,7 @@ class Chip:
 
     def fused_rms_norm(self, a):
         """As Paddle's `phi/kernels/gpu/rms_norm_kernel.cu`, which first rounds the sum."""
-        assert a.begin_norm_axis >= 1 and a.quant_scale < 0
+        assert a.x.ndim > 1 and a.begin_norm_axis in (-1, a.x.ndim - 1) and a.quant_scale < 0
         assert a.bias is None and a.norm_bias is None
         assert a.norm_weight.shape == [np.prod(a.x.shape[a.begin_norm_axis :])]
         assert a.norm_weight.dtype == a.x.dtype and isinstance(a.epsilon, float)
@@ -160,14 +161,14 @@ class Chip:
         return out, UNSET if a.residual is None else like(a.x, total)
 
     def fused_rms_norm_ext(self, a):
-        """From the wheel's Python function alone, since XPU's kernel was not found."""
-        assert a.scale.shape == a.x.shape[1:] and a.scale.dtype == a.x.dtype
+        """As `phi/kernels/xpu/fused_rms_norm_ext_kernel.cc`, which norms the last axis alone."""
+        assert a.scale.shape == a.x.shape[-1:] and a.scale.dtype == a.x.dtype
         root = np.sqrt(np.mean(host(a.x) ** 2, -1, keepdims=True) + a.epsilon)
         return like(a.x, host(a.x) / root * host(a.scale)), UNSET
 
     def rms_norm(self, a):
         """As `phi/kernels/gpu/rms_norm_cuda_kernel.h`. XPU's calls a closed library."""
-        assert list(a.normalized_shape) == a.input.shape[1:]
+        assert list(a.normalized_shape) == a.input.shape[-1:]
         return self.fused_rms_norm_ext(SimpleNamespace(x=a.input, scale=a.weight, epsilon=a.eps))
 
     def swiglu(self, a):
@@ -194,9 +195,11 @@ class Chip:
         return self.emulated.flash_attn_unpadded(*first, causal=a.causal, training=a.training)
 
     def block_multihead_attention(self, a):
-        assert a.qkv.dtype != paddle.float32 and a.rope_emb is None and a.qkv_bias is None
+        """Masks, rotation, biases and quantization change the result, and are not emulated."""
+        assert a.qkv.dtype != paddle.float32 and a.out_scale <= 0 and a.compute_dtype == "default"
         named = ("max_enc_len_this_time", "max_dec_len_this_time", "max_seq_len", "block_size")
         first = [*vars(a).values()][:11]
+        assert {n for n, x in [*vars(a).items()][11:] if paddle.is_tensor(x)} <= set(named)
         return self.emulated.block_multihead_attention(*first, **{n: vars(a)[n] for n in named})
 
     def batched_gemm(self, a):
@@ -205,8 +208,21 @@ class Chip:
 
     def weight_only_linear(self, a):
         assert a.x.dtype != paddle.float32 and a.bias is None
+        if self.emulated.weight_only.layout == "cutlass":
+            self._tune_product(a)
         named = ("weight_scale", "weight_dtype", "arch", "group_size")
         return self.emulated.weight_only_linear(a.x, a.weight, **{n: vars(a)[n] for n in named})
+
+    def _tune_product(self, a):
+        """As `run_gemm` in Paddle's `fpA_intB_gemm_template.cu`, and `gemm_config_manager.h`.
+
+        A weight's shape is timed once for each power of two of rows, which waits for the stream.
+        """
+        rows = min(1 << (a.x.shape[0] - 1).bit_length(), 8192)
+        product = (rows, *a.weight.shape, a.x.dtype, a.weight_dtype)
+        if product not in self._tuned_products:
+            assert not any(x.is_capturing for x in self.graphs), "tuning cannot be captured"
+            self._tuned_products.add(product)
 
     def run_custom_op(self, name, query, *args):
         assert name == "flash_attn_kvcache" and query.dtype != paddle.float32

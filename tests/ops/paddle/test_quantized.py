@@ -100,6 +100,7 @@ def test_the_chips_kernel_takes_every_product_that_it_can(
     usage = [one for one in kernels_of(ops).usage() if one.op == "quantized_linear"]
     assert {one.name[-4:] for one in usage if one.calls} == kernels
     assert not any(one.fallbacks for one in usage) and "stay packed" not in caplog.text
+    assert bool(llm.engine.runner.graph_replays) == (backend != "xpu")
 
 
 def test_a_weight_that_the_kernel_cannot_take_stays_packed_with_one_warning(llm_on, caplog):

@@ -28,6 +28,12 @@ def _integers(tensor: Tensor, name: str) -> NDArray[Any]:
     return to_host(tensor)
 
 
+def _require_flash_heads(heads: int, kv_heads: int, dim: int) -> None:
+    """Check FlashAttention 2's limits on heads. No wrapper in Paddle pads a head for it."""
+    require(dim % 8 == 0 and dim <= 256, "a head is a multiple of 8, up to 256")
+    require(heads % kv_heads == 0, "heads are grouped evenly")
+
+
 def _blocks(cache: NDArray[Any], table: NDArray[Any], length: int, block_size: int) -> NDArray[Any]:
     """The blocks that hold a sequence."""
     used = table[: -(-length // block_size)]
@@ -79,8 +85,8 @@ class EmulatedCalls(ChipCalls):
         )
         require(query.dtype == key.dtype == value.dtype, "q, k and v have one type")
         require(key.shape == value.shape and key.shape[2] == dim, "k and v have q's head size")
-        require(dim % 8 == 0 and dim <= 256, "a head is a multiple of 8, up to 256")
-        require(heads % kv_heads == 0 and not training, "heads are grouped evenly, in inference")
+        _require_flash_heads(heads, kv_heads, dim)
+        require(not training, "only inference is emulated")
         require(starts[0] == key_starts[0] == 0, "the cumulative lengths start at 0")
         require(starts[-1] == query.shape[0] and key_starts[-1] <= key.shape[0], "rows exist")
         require(type(max_seqlen_q) is type(max_seqlen_k) is int, "the maximum lengths are ints")
@@ -103,12 +109,25 @@ class EmulatedCalls(ChipCalls):
         return like(query, np.concatenate(out)), None
 
     def flash_attn_kvcache(self, *args: Any) -> Any:
-        """Follow the custom op of this name in PaddleCustomDevice's `backends/metax_gpu`."""
+        """Follow the custom op in `flash_attn_kernel.cu` of PaddleCustomDevice's `metax_gpu`.
+
+        It hands each tensor's address to a closed library, and `flash_attn_utils.h` fixes the
+        scale. That library is taken to have FlashAttention 2's limits, with blocks of 64.
+        """
         query, key_cache, value_cache, key, value, lengths, cos, sin, batch, tables = args[:10]
         _causal, _interleaved, splits, dropout, return_softmax = args[10:]
         (rows, count, heads, dim), (_, block_size, kv_heads, _) = query.shape, key_cache.shape
         require(all(x is None for x in (key, value, cos, sin, batch)), "only reading is emulated")
-        require(count == 1 and heads % kv_heads == 0, "q is [B, 1, heads, dim]")
+        require(count == 1, "q is [B, 1, heads, dim]")
+        _require_flash_heads(heads, kv_heads, dim)
+        require(
+            all(x.place._equals(query.place) for x in (key_cache, value_cache, lengths, tables)),
+            "all are on q's device",
+        )
+        require(
+            [type(x) for x in args[10:]] == [bool, bool, int, float, bool],
+            "the attributes have their declared types",
+        )
         require(key_cache.shape == value_cache.shape, "the two caches have one shape")
         require(
             (block_size, key_cache.shape[3]) == (64, dim), "a cache is [blocks, 64, heads, dim]"
@@ -205,7 +224,7 @@ class EmulatedCalls(ChipCalls):
         rows, matrices = to_host(lhs).astype(np.float32), to_host(rhs)
         require(isinstance(batch_sizes, list), "the groups' sizes are a list on the host")
         require(len(batch_sizes) == len(matrices), "each matrix has a group")
-        require(sum(batch_sizes) == len(rows), "the groups hold all rows")
+        require(min(batch_sizes) >= 0 and sum(batch_sizes) == len(rows), "groups hold all rows")
         groups = np.split(rows, np.cumsum(batch_sizes[:-1], dtype=int))
         pairs = zip(groups, matrices.swapaxes(1, 2) if trans_rhs else matrices, strict=True)
         return like(lhs, np.concatenate([own @ matrix.astype(np.float32) for own, matrix in pairs]))

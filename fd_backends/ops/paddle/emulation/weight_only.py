@@ -31,7 +31,7 @@ def _sides(call: Call) -> tuple[int, int]:
     require(call.weight_dtype in ("int8", "int4"), "codes are int8 or int4")
     require(call.weight.dtype == paddle.int8, "codes are stored as int8")
     require(call.group_size in (-1, 64, 128), "a group is a row, or 64 or 128 inputs")
-    require(call.x.shape[-1] == inputs, "x has the weight's inputs")
+    require(call.x.shape[1:] == [inputs], "x is a matrix with the weight's inputs")
     require(stored_rows * 8 == outputs * int(call.weight_dtype[-1]), "each output has its scales")
     require(stored_rows % 16 == inputs % 16 == 0, "the codes' sides are multiples of 16")
     groups = [] if call.group_size == -1 else [-(-inputs // call.group_size)]
@@ -44,16 +44,23 @@ def _nibbles(stored: NDArray[np.uint8]) -> NDArray[np.uint8]:
 
 
 def _product_of_rounded_weights(call: Call, codes: NDArray[np.int8]) -> Tensor:
-    """Round each code times its scale to x's type, sum in float32, and round the result."""
+    """Round each code times its scale to x's type, sum in float32, and round the result.
+
+    So does CUTLASS in Paddle's `mma_tensorop_dequantizer.h`. Its last group may be short, since
+    `dp_mma_multistage_finegrained.h` takes the next scale after each `group_size` inputs.
+    """
     require(call.scale.dtype == call.x.dtype, "the scales are read in x's type")
     outputs, inputs = codes.shape
     require(outputs * inputs < 2**31, "the number of weights fits int32")
     x, scales = to_host(call.x).astype(np.float32), to_host(call.scale).astype(np.float32)
     scales, step = scales.reshape(-1, outputs).T, max(1, _WEIGHTS_AT_ONCE // inputs)
+    if call.group_size > 0 and inputs % call.group_size:
+        codes = np.pad(codes, ((0, 0), (0, -inputs % call.group_size)))
     parts: list[Floats] = []
     for rows in (slice(first, first + step) for first in range(0, outputs, step)):
         weights = codes[rows].reshape(*scales[rows].shape, -1) * scales[rows, :, None]
-        parts.append(x @ rounded(weights, type_of(call.x)).reshape(-1, inputs).T)
+        weights = rounded(weights, type_of(call.x)).reshape(len(weights), -1)
+        parts.append(x @ weights[:, :inputs].T)
     return like(call.x, np.concatenate(parts, axis=1))
 
 
@@ -62,6 +69,8 @@ def on_nvidia(call: Call) -> Tensor:
 
     The layout is the one that `WeightLayoutDetails`, `WeightOnlyConverter` and
     `WeightPostProcessor` undo in `phi/kernels/funcs/weight_only_gemv.cu`.
+    `arch` only chooses between that kernel and CUTLASS. CUTLASS reads the layout of the card that
+    it runs on, which is taken to be SM 80 or later.
     """
     outputs, inputs = _sides(call)
     require(call.arch in (None, 70, 75, 80, 86, 89, 90, 100), "a known architecture")
@@ -103,8 +112,8 @@ def on_xpu(call: Call) -> Tensor:
     """Follow Paddle's `phi/kernels/xpu/weight_only_linear_kernel.cc`.
 
     It multiplies the codes in float32, and scales each output afterwards. The closed library is
-    taken to read a scale as the row's largest weight, as `weight_only_linear_kernel_xpu.cc` in
-    `phi/kernels/fusion/xpu` has it. No source shows a negative one, so that is refused.
+    taken to read a scale as the row's largest weight, which is what FastDeploy's
+    `quant2d_per_channel.cpp` makes for it. No source shows a negative one, so that is refused.
     """
     outputs, inputs = _sides(call)
     require(call.weight_dtype == "int8", "it throws for int4")
