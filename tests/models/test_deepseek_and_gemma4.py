@@ -17,6 +17,7 @@ from fd_backends.contract import MissingOpsError, ModelSpec, Ops, RunnerOptions
 from fd_backends.models.checkpoints.config import read_config
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.runner import OpsRunner
+from tests.engine.lora import test_lora
 from tests.kernels.paged_vendor import Paged
 from tests.kernels.test_routing import HeadsFirst
 from tests.levels import CI
@@ -192,6 +193,17 @@ def test_an_adapter_is_merged_into_every_product(make_llm, models, tmp_path, nam
     settings = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "target_modules": targets}
     (folder / "adapter_config.json").write_text(json.dumps(settings))
     assert_matches_transformers(make_llm(model.folder, lora_adapter=str(folder)), reference)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_need_not_cover_the_stored_keys_of_a_shared_cache(make_llm, models, tmp_path):
+    """transformers builds no such module, so PEFT adapts none."""
+    model, unused = models[ALL["gemma4"]], {"model.layers.3.self_attn.k_proj.weight": ONES}
+    folder = rewritten(model, tmp_path / "base", model.config, lambda weights: weights | unused)
+    adapted = test_lora.trained(model, target_modules=["q_proj", "k_proj"])
+    adapted.save_pretrained(tmp_path / "adapter")
+    llm = make_llm(folder, lora_adapter=tmp_path / "adapter")
+    assert test_lora.scores(llm) == test_lora.unmerged(adapted)
 
 
 @pytest.mark.parametrize(

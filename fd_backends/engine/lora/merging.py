@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Iterator
 from typing import Any, Final
 
@@ -16,14 +15,20 @@ from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.lora.base import BaseCheckpoint, float_tensors
 from fd_backends.engine.lora.changes import find_changes
 from fd_backends.engine.lora.merged_already import holds_changes, sample_of
-from fd_backends.engine.lora.names import EMBEDDING, HEAD, common_name, layer_of, place_of
+from fd_backends.engine.lora.names import (
+    EMBEDDING,
+    HEAD,
+    common_name,
+    is_in_model,
+    layer_of,
+    place_of,
+)
 from fd_backends.support.checkpoint_files import some_names
 from fd_backends.support.host_tensors import Arrays
 from fd_backends.support.multimodal import text_options
 from fd_backends.support.tensor_files import TensorFiles
 
 _ENDS: Final[tuple[str, ...]] = (EMBEDDING, HEAD)
-_OUTSIDE_LAYERS: Final = (*_ENDS, "model.norm.weight")
 
 
 class MergedModel:
@@ -202,14 +207,12 @@ class MergedModel:
     def _check_complete(self) -> None:
         """A piece that was lost on its way must not pass for a module that was never adapted."""
         settings, missing = self._settings, []
-        num_layers = self._options.get("num_hidden_layers") or math.inf  # More may be stored.
         adapts_experts = any(
             place_of(f"{one}.weight").expert == 0 for one in self._adapter._modules
         )
         for name in self._shapes:
             (module, _, kind), layer, place = name.rpartition("."), layer_of(name), place_of(name)
-            is_in_model = name in _OUTSIDE_LAYERS if layer is None else layer < num_layers
-            if not is_in_model or name in self._changes:
+            if not is_in_model(name, self._options) or name in self._changes:
                 continue
             if settings.adapts_parameter(place.parameter, layer):
                 missing.append(place.parameter)

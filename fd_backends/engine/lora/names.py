@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import re
+from collections.abc import Mapping
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -49,6 +51,19 @@ def place_of(name: str) -> Place:
         return Place(name)
     half = _HALVES.get(found[3])
     return Place(f"{found[1]}.{'down' if half is None else 'gate_up'}_proj", int(found[2]), half)
+
+
+def is_in_model(name: str, options: Mapping[str, Any]) -> bool:
+    """Whether the model in memory has a stored tensor. `options` are its config's.
+
+    It lacks further layers, and the keys and values of a layer that reads another's cache.
+    """
+    if (layer := layer_of(name)) is None:
+        return name in (EMBEDDING, HEAD, "model.norm.weight")
+    count = options.get("num_hidden_layers") or math.inf
+    if re.search(r"\.self_attn\.[kv]_", name):
+        count -= options.get("num_kv_shared_layers") or 0
+    return layer < count
 
 
 def layer_of(name: str) -> int | None:
