@@ -9,6 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
+from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.quantized import quantized_checkpoint
 from conformance_tests.kit.models.recipes import MOE_RECIPES
 from fd_backends import ModelError, SamplingParams
@@ -136,6 +137,23 @@ def test_an_adapter_on_square_experts_is_not_transposed(make_llm, models, tmp_pa
     adapted.save_pretrained(tmp_path)
     llm = make_llm(model.folder, lora_adapter=tmp_path)
     assert test_lora.scores(llm) == test_lora.unmerged(adapted)
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning:peft")
+def test_an_adapter_changes_the_float_weights_beside_mxfp4_experts(make_llm, mxfp4, tmp_path):
+    """gpt-oss is published only so, and a trainer dequantizes it while loading."""
+    floats = Model("dequantized", mxfp4._reference_folder)
+    first, second = (test_lora.trained(floats, seed, target_modules=["v_proj"]) for seed in (0, 1))
+    first.save_pretrained(tmp_path)
+    llm = make_llm(mxfp4.folder, lora_adapter=tmp_path)
+    assert test_lora.scores(llm) == test_lora.unmerged(first)
+    second.save_pretrained(tmp_path)
+    llm.update_weights(tmp_path)
+    assert test_lora.scores(llm) == test_lora.unmerged(second)
+    on_experts = test_lora.trained(floats, target_modules=[], target_parameters=["down_proj"])
+    on_experts.save_pretrained(tmp_path)
+    with pytest.raises(ModelError, match="experts, which are stored in MXFP4"):
+        llm.update_weights(tmp_path)
 
 
 def test_a_limit_that_is_not_positive_is_refused(make_llm, models):

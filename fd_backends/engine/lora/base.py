@@ -59,7 +59,8 @@ def float_tensors(loaded: FolderVersion) -> TensorFiles:
     files = TensorFiles(now)
     files.stored = text_tensors(files.stored)
     for name, tensor in files.stored.items():
-        if tensor.dtype not in ("F32", "F16", "BF16"):
+        is_mxfp4 = name.endswith(("_proj_blocks", "_proj_scales"))  # These pass through unchanged.
+        if tensor.dtype not in ("F32", "F16", "BF16") and not is_mxfp4:
             raise ModelError(
                 f"an adapter needs a base of float weights, and {name} is stored as "
                 f"{tensor.dtype}; load the float checkpoint, with the option quantization"

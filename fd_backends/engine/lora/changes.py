@@ -67,6 +67,11 @@ def find_changes(
     for module, parts in modules.items():
         owner = module.replace(".base_layer", "")  # PEFT wraps a module once for each parameter.
         parameter = "weight"
+        if f"{owner}.down_proj_blocks" in known:
+            raise ModelError(
+                f"the adapter changes {owner}, which are stored in MXFP4; give it a base that was "
+                "saved with float experts"
+            )
         if owner.endswith(".experts"):
             parameter = _parameter_of_experts(owner, parts, known)
         if (name := common_name(f"{owner}.{parameter}")) not in known:
