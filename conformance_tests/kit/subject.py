@@ -23,13 +23,13 @@ from conformance_tests.kit.models.recipes import (
     RECURRENT_RECIPES,
     WIDE_VOCAB_SIZE,
     Recipe,
-    head_dim_of,
 )
 from conformance_tests.kit.references.shadow import Shadow
 from conformance_tests.kit.tolerances import ROUNDED_LOGPROB, TOLERANCES, Tolerance
 from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, RunnerOptions
 from fd_backends.distributed.sharded import ShardedRunner, create_runner
+from fd_backends.engine.lifecycle.runner_limits import head_sizes
 from fd_backends.kernels import KernelUsage, Limits, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.limits import nearest
@@ -148,9 +148,10 @@ class Subject:
         for name, size in (sizes | {"max_vocab_size": config["vocab_size"]}).items():
             if size > (limit := self.capped(name, size)):
                 pytest.skip(f"it needs {size:,}, and the backend states {name}={limit}")
-        dims, dim = self.backend.capabilities.limits.head_dims, head_dim_of(config)
-        if dims and dim not in dims:
-            pytest.skip(f"it needs {dim}, and the backend states head_dims={dims}")
+        dims = self.backend.capabilities.limits.head_dims
+        for dim in head_sizes(config):
+            if dims and dim not in dims:
+                pytest.skip(f"it needs {dim}, and the backend states head_dims={dims}")
 
     @property
     def aim(self) -> Limits:

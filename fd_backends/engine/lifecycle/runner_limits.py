@@ -39,16 +39,31 @@ def check_model(config: Mapping[str, Any], backend: Backend) -> None:
 
     A size that is missing or malformed is left for the runner to judge.
     """
-    limits = backend.capabilities.limits
-    sizes = {name: value for name, value in config.items() if type(value) is int and value > 0}
+    limits, sizes = backend.capabilities.limits, _sizes(config)
     if limits.max_vocab_size and sizes.get("vocab_size", 0) > limits.max_vocab_size:
         raise ModelError(
             f"the model has vocab_size={sizes['vocab_size']}; {_stated(backend, 'max_vocab_size')}"
         )
-    heads = sizes.get("num_attention_heads")
-    head_dim = sizes.get("head_dim") or (heads and sizes.get("hidden_size", 0) // heads)
-    if limits.head_dims and head_dim and head_dim not in limits.head_dims:
-        raise ModelError(f"the model has head_dim={head_dim}; {_stated(backend, 'head_dims')}")
+    for size in head_sizes(config):
+        if limits.head_dims and size not in limits.head_dims:
+            raise ModelError(f"the model has head_dim={size}; {_stated(backend, 'head_dims')}")
+
+
+def _sizes(config: Mapping[str, Any]) -> dict[str, int]:
+    return {name: value for name, value in config.items() if type(value) is int and value > 0}
+
+
+def head_sizes(config: Mapping[str, Any]) -> list[int]:
+    """Every size that a config gives to a query head, in any of its layers."""
+    sizes, by_layer = _sizes(config), config.get("per_layer_config")
+    if "kv_lora_rank" in sizes:
+        usual = sizes.get("qk_nope_head_dim", 0) + sizes.get("qk_rope_head_dim", 0)
+    else:
+        heads = sizes.get("num_attention_heads")
+        usual = sizes.get("head_dim") or (sizes.get("hidden_size", 0) // heads if heads else 0)
+    layers = by_layer.values() if isinstance(by_layer, Mapping) else ()
+    own = (_sizes(one).get("head_dim") for one in layers if isinstance(one, Mapping))
+    return [*filter(None, (usual, sizes.get("global_head_dim"), *own))]
 
 
 def context_to_ask_for(

@@ -72,6 +72,19 @@ def test_a_model_beyond_a_limit_is_refused(limited):
 
 
 @pytest.mark.parametrize(
+    ("overrides", "size"),
+    [
+        ({"global_head_dim": 512}, 512),
+        ({"per_layer_config": {"1": {"head_dim": 512}}}, 512),
+        ({"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64}, 192),
+    ],
+)
+def test_the_heads_of_every_kind_of_layer_count(limited, overrides, size):
+    with pytest.raises(ModelError, match=f"head_dim={size}; "):
+        limited(hf_overrides=overrides)
+
+
+@pytest.mark.parametrize(
     "limit", [{"max_model_len": 0}, {"max_num_seqs": "8"}, {"head_dims": 64}, {"head_dims": ()}]
 )
 def test_a_malformed_limit_names_itself(limit):
