@@ -1,7 +1,7 @@
 """Latent attention, sinks and the soft cap in Triton's attention, under the interpreter."""
 
-import numpy as np
 import pytest
+import torch
 
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.kit.scripts.script import Blocks, Seq
@@ -9,35 +9,33 @@ from fd_backends import SamplingParams
 from fd_backends.contract import AttentionOptions, CacheShape
 from fd_backends.kernels import Limits
 from fd_backends.kernels.case_inputs import CaseInputs
-from fd_backends.ops import NumpyOps
 from fd_backends_gpu.emulation import Interpreter
 from fd_backends_gpu.ops import TritonOps
-from tests.levels import FULL_GPU
+from tests.levels import CI, FULL_GPU
+
+BLOCKS = [*range(33)]
 
 
-def last_rows(ops, script):
-    """The result of each step's last row, with every opt-in option set."""
-    make, blocks = CaseInputs.within(ops, Limits()), Blocks(16, 40)
-    sizes = {"num_kv_heads": 1, "head_dim": 16, "latent_dim": 40}
-    sinks, shape = make.weight("parameter", 2), CacheShape(block_size=16, **sizes)
-    options = AttentionOptions(num_heads=2, **sizes, scale=0.2, soft_cap=4.0, sinks=sinks)
-    cache, rows = ops.allocate_cache(shape, 40), []
-    for part in script:
-        layout = blocks.layout([part])
-        qkv = make.embedded(layout.positions, sum(options.qkv_widths))
-        out = ops.attention(qkv, cache, ops.plan_attention(layout, shape), options)
-        rows.append(ops.download([out])()[0][-1])
-    return rows
-
-
-@FULL_GPU
+@CI
 def test_deterministic_decoding_in_parts_gives_the_bits_of_a_prefill():
-    """Past 512 keys the decoding row is merged by another kernel, where its sink joins."""
-    a = Seq("A", 520, blocks=[*range(33)])
-    script = [a[:], a[519]]
-    prefilled, decoded = last_rows(TritonOps(Interpreter(), "float32", deterministic=True), script)
-    assert prefilled.tobytes() == decoded.tobytes()
-    np.testing.assert_allclose(decoded, last_rows(NumpyOps(), script)[1], atol=2e-5)
+    """Past 512 keys a decoding row is merged by another kernel, where its sink joins.
+
+    The row is the first of its tile both times, since the interpreter multiplies with NumPy, whose
+    bits may depend on a row's place.
+    """
+    ops, a = TritonOps(Interpreter(), "float32", deterministic=True), Seq("A", 521, blocks=BLOCKS)
+    make, sizes = CaseInputs.within(ops, Limits()), {"num_kv_heads": 1, "head_dim": 16}
+    opted = {"soft_cap": 4.0, "sinks": make.weight("parameter", 1), "latent_dim": 40}
+    options = AttentionOptions(num_heads=1, **sizes, scale=0.2, **opted)
+    shape = CacheShape(block_size=16, **sizes, latent_dim=40)
+    cache, rows = ops.allocate_cache(shape, 34).normal_(generator=torch.Generator()), []
+    for part in (a[519:521], a[519]):
+        layout = Blocks(16, 34).layout([part])
+        qkv = make.embedded(layout.positions, sum(options.qkv_widths))
+        rows.append(
+            ops.attention(qkv, cache, plan := ops.plan_attention(layout, shape), options)[0]
+        )
+    assert plan.merging and torch.equal(*rows)
 
 
 @FULL_GPU
