@@ -106,7 +106,7 @@ def test_the_strict_version_1_ops_pass_the_suite(v1_ops, quick):
     assert_passed(report)
     assert report.implementations["float32"]["runner"].endswith(".OpsRunner")
     assert {"select_experts", "apply_experts", "scale_activations"} <= {*report.absent_ops()}
-    assert "without add_weighted, allocate_states, apply_experts" in to_markdown([report])
+    assert "without activate, add_weighted, allocate_states" in to_markdown([report])
     [skipped] = [check for check in report.checks if check.name == "runner.moe_family[mixtral]"]
     assert skipped.outcome == "skipped" and "StrictOps lacks: load_router" in skipped.note
 
