@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import Any, Final
 
 import llguidance
@@ -24,6 +25,10 @@ from fd_backends.guided.schema.patterns import to_rust
 
 # Where a grammar forces some text, llguidance would allow only one way to tokenize it.
 _HEADER: Final = '%llguidance {"no_forcing": true}\n'
+_SPACE: Final = r"[\x20\x0A\x0D\x09]"
+BOUNDS_WHITESPACE: Final = tuple(map(int, version("llguidance").split(".")[:2])) >= (1, 9)
+"""vLLM pins an older llguidance, which repeats a `whitespace_pattern` without end. There, JSON has
+whitespace only around its commas and colons, so that `max_whitespace` still holds."""
 
 
 class _Tokens:
@@ -183,5 +188,9 @@ def _error(matcher: llguidance.LLMatcher) -> GrammarError:
 
 
 def _json(schema: Any, max_whitespace: int) -> str:
-    options = {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{max_whitespace}}}"}
+    options: dict[str, Any] = {"whitespace_pattern": f"{_SPACE}{{1,{max_whitespace}}}"}
+    if not BOUNDS_WHITESPACE:
+        run = f"{_SPACE}{{0,{max_whitespace}}}"
+        separators = {"item_separator": f"{run},{run}", "key_separator": f"{run}:{run}"}
+        options = {"whitespace_flexible": False, **separators}
     return "%json " + json.dumps({**schema, "x-guidance": options}, ensure_ascii=False)
