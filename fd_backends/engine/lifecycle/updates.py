@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import numbers
 import tempfile
 from collections.abc import Iterator
@@ -19,7 +18,7 @@ from fd_backends.engine.lora.merging import MergedModel
 from fd_backends.engine.options import EngineOptions
 from fd_backends.support import checks
 from fd_backends.support.checkpoint_files import write_checkpoint
-from fd_backends.support.host_tensors import Tensors, host_arrays
+from fd_backends.support.host_tensors import Arrays, Tensors, given_twice, host_arrays
 from fd_backends.support.multimodal import text_options
 from fd_backends.support.tensor_files import TensorFiles
 
@@ -62,18 +61,21 @@ def open_update(
     """
     if isinstance(weights, str | Path) and holds_adapter(Path(weights).expanduser()):
         weights = LoraAdapter.from_folder(weights)
+    arrays = None
     if isinstance(weights, str | Path):
         update, base = _from_folder(Path(weights), options, base)
     elif isinstance(weights, LoraAdapter):
         update, base = _from_adapter(weights, options, base, vocab_size)
     else:
-        update = WeightUpdate(weights=host_arrays(weights))
-        base = dataclasses.replace(base, is_current=False)
+        arrays = _without_base_layer(host_arrays(weights))
+        update = WeightUpdate(weights=arrays)
     tensors, config = update.weights, update.config
     assert not isinstance(tensors, Path)
     if any(".lora_A." in name for name in tensors):
         raise ModelError("these tensors hold an adapter; give them as LoraAdapter(tensors, config)")
     require_finite(tensors, options.dtype)
+    if arrays is not None:
+        base = base.after_tensors(arrays)
     if options.tensor_parallel_size == 1:
         yield update, base
         return
@@ -83,8 +85,22 @@ def open_update(
             tensors.copy_to(Path(folder))
         else:
             write_checkpoint(tensors.items(), Path(folder))
-        del tensors, update  # They may be copies, which the ranks' loading should not sit beside.
+        del (
+            tensors,
+            update,
+            arrays,
+        )  # They may be copies, which the ranks' loading should not sit beside.
         yield WeightUpdate(weights=Path(folder), config=config), base
+
+
+def _without_base_layer(tensors: Arrays) -> Arrays:
+    """verl sends a base under the names that it has once PEFT has wrapped its layers."""
+    renamed: Arrays = {}
+    for given, tensor in tensors.items():
+        if (name := given.replace(".base_layer.", ".")) in renamed:
+            raise given_twice(name)
+        renamed[name] = tensor
+    return renamed
 
 
 def _from_folder(
@@ -109,4 +125,4 @@ def _from_adapter(
             f"{vocab_size}; start a new engine with it as lora_adapter"
         )
     update = WeightUpdate(weights=dict(merged.tensors()), config=merged.config)
-    return update, dataclasses.replace(base, is_current=not merged.brings_its_base)
+    return update, base.after_adapter(brings_its_base=merged.brings_its_base)

@@ -46,9 +46,9 @@ class MergedModel:
         """Whether the adapter holds the frozen weights too, as a whole `state_dict` does."""
         if not (self.brings_its_base or base.is_current):
             raise ModelError(
-                "an adapter is merged into the checkpoint that the weights came from, and these "
-                "came from no folder; update the base from one, or send the PEFT model's whole "
-                "state_dict"
+                "an adapter is merged into a base, and these weights came from no folder and were "
+                "not kept, as only the first of consecutive updates from tensors is; update the "
+                "base from a folder, or send the PEFT model's whole state_dict"
             )
         self._files = None if self.brings_its_base else base.tensors()
         stored = self._files.stored if self._files else {}
@@ -182,9 +182,9 @@ class MergedModel:
 
     def _came_with_base(self, base: BaseCheckpoint) -> bool:
         """Whether the base is the folder before it, plus the adapter. That shows small ones too."""
-        if base.earlier and not self.brings_its_base:
+        if base.previous and not self.brings_its_base:
             with contextlib.suppress(ModelError):  # The files are gone, or are quantized.
-                return bool(self._differs_by_changes(float_tensors(base.earlier[0])))
+                return bool(self._differs_by_changes(float_tensors(base.previous)))
         return False
 
     def _differs_by_changes(self, files: TensorFiles) -> bool | None:

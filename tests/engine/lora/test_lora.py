@@ -126,9 +126,29 @@ def test_the_base_is_the_last_folder_as_it_was_loaded(llm, models, edited, tmp_p
     with pytest.raises(ModelError, match="have changed since"):
         llm.update_weights(adapter)
     assert scores(llm) == expected(adapted)
-    llm.update_weights(load_file(folder / "model.safetensors"))
+    for _ in range(2):
+        llm.update_weights(load_file(folder / "model.safetensors"))
     with pytest.raises(ModelError, match="came from no folder"):
         llm.update_weights(adapter)
+
+
+def test_a_base_as_tensors_is_followed_by_adapters_alone(make_llm, models, tmp_path, monkeypatch):
+    """As verl sends them: to dummy weights, and under the names of PEFT's wrapped layers."""
+    other, llm = models[RECIPES["llama"].reseeded()], make_llm(load_format="dummy")
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    for _ in range(2):
+        base = load_file(other.folder / "model.safetensors")
+        llm.update_weights({n.replace("_proj.", "_proj.base_layer."): t for n, t in base.items()})
+        for tensor in base.values():
+            tensor.zero_()
+        for seed in 1, 2:
+            adapted = trained(other, seed)
+            tensors = peft.get_peft_model_state_dict(adapted)
+            llm.update_weights(LoraAdapter(tensors, adapted.peft_config["default"]))
+            assert scores(llm) == expected(adapted)
+        assert len([*tmp_path.glob("fd-backends-base-*")]) == 1
+    llm.update_weights(other.folder)
+    assert not [*tmp_path.glob("fd-backends-base-*")]
 
 
 def test_rounding_follows_the_merge(make_llm, model, tmp_path):
