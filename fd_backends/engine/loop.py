@@ -9,7 +9,7 @@ import os
 import queue
 import threading
 from collections import defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from functools import partial
@@ -112,6 +112,11 @@ class EngineLoop:
         if outputs.reader and threading.current_thread() is not self._thread:
             with contextlib.suppress(queue.Empty):
                 done.get(timeout=_ABORT_SECONDS)
+
+    def abort_by_id(self, request_ids: Collection[str]) -> None:
+        """Abort these requests before the next step. Their readers get what they have so far."""
+        for request_id in request_ids:
+            self._submit(partial(self._engine.abort, request_id), lambda error: None)
 
     def call(self, control: Control[_T]) -> _T:
         """Run a control command, such as a pause, and return its result.

@@ -293,3 +293,39 @@ def test_control_commands_take_turns_while_the_first_waits_for_steps(run):
         return reason, len(joined([first, *[one async for one in stream]]).outputs[0].token_ids)
 
     assert run(use) == ("sleep discarded the weights; call update_weights", 1500)
+
+
+def test_a_call_is_aborted_by_its_request_id(run):
+    long = SamplingParams(max_tokens=100, ignore_eos=True, seed=0)
+
+    async def use(llm):
+        other = asyncio.create_task(llm.generate([[5, 6]], long))
+        await llm.pause()
+        held = asyncio.create_task(llm.generate([[5], [6]], long, request_id="0"))
+        await asyncio.sleep(0)  # It has begun, and is still being prepared.
+        with pytest.raises(InvalidRequestError, match="still running"):
+            await llm.generate([[5]], long, request_id="0")
+        await llm.abort(["0", "unknown"])
+        assert [(one.request_id, one.outputs[0].finish_reason) for one in await held] == [
+            ("0-0", "abort"),
+            ("0-1", "abort"),
+        ]
+        await llm.resume()
+        tokens = []
+        many = SamplingParams(n=200, max_tokens=100, ignore_eos=True, seed=0)
+        async for delta in llm.stream([[5, 6]], many, request_id="0"):
+            tokens += [token for one in delta.outputs if not one.index for token in one.token_ids]
+            await llm.abort(delta.request_id)
+        assert delta.outputs[-1].finish_reason == "abort"
+        [whole] = (await other)[0].outputs
+        assert whole.finish_reason == "length"
+        assert tokens and tokens == whole.token_ids[: len(tokens)]
+
+    run(use)
+
+
+def test_one_of_a_streams_requests_is_aborted_by_its_id(llm):
+    stream = llm.stream([[5], [6]], SamplingParams(max_tokens=50, ignore_eos=True))
+    llm.abort((first := next(stream)).request_id)
+    ends = {one.request_id: one.outputs[0].finish_reason for one in stream}
+    assert (ends.pop(first.request_id), *ends.values()) == ("abort", "length")

@@ -37,6 +37,12 @@ def each_prompt(prompts: Any) -> list[Prompt]:
     return [items] if items and isinstance(items[0], numbers.Number) else items
 
 
+def each_request_id(request_ids: Any) -> list[str]:
+    """A list of request ids, from one or from any iterable of them."""
+    ids = [request_ids] if isinstance(request_ids, str) else request_ids
+    return [checks.text("request_id", one) for one in checks.items("request_id", ids, 1 << 20)]
+
+
 def prepare_prompts(
     engine: Engine,
     prompts: Sequence[Prompt],

@@ -14,6 +14,7 @@ from collections.abc import (
     Mapping,
     Sequence,
 )
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any, TypeVar
@@ -24,6 +25,7 @@ from fd_backends.engine.engine import Engine
 from fd_backends.engine.entrypoints.arguments import (
     Params,
     each_prompt,
+    each_request_id,
     prepare_prompts,
     start_engine,
 )
@@ -38,12 +40,21 @@ from fd_backends.engine.outputs.logprobs import build_prompt_logprobs
 from fd_backends.engine.outputs.queues import AsyncOutputQueue
 from fd_backends.engine.outputs.results import RequestOutput
 from fd_backends.engine.request import Request
-from fd_backends.errors import EngineError
+from fd_backends.errors import EngineError, InvalidRequestError
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
+from fd_backends.support import checks
 
 _T = TypeVar("_T")
 _Prepare = Callable[..., list[Request]]
+
+
+@dataclass(slots=True)
+class _Call:
+    """What `abort` needs of a call. It has no queue until its requests have been prepared."""
+
+    outputs: AsyncOutputQueue | None = None
+    is_aborted: bool = False
 
 
 class AsyncLLM:
@@ -51,6 +62,9 @@ class AsyncLLM:
 
     Making one blocks while the model loads; nothing else blocks the event loop. Cancelling a call,
     or closing a stream, aborts its requests. While the engine is paused or asleep, calls wait.
+
+    A call's `request_id` names it for `abort`. Its outputs carry that id, followed by "-0", "-1"
+    and so on if it has several prompts.
     """
 
     engine: Engine
@@ -62,6 +76,7 @@ class AsyncLLM:
 
     def _start(self, engine: Engine, **listeners: Any) -> None:
         self.engine = engine
+        self._named_calls: dict[str, _Call] = {}
         idle_seconds = engine.controls.sleep_state.idle_seconds
         self._loop = EngineLoop(engine, idle_seconds=idle_seconds, **listeners)
         self._stop_loop = weakref.finalize(self, self._loop.stop)
@@ -71,24 +86,32 @@ class AsyncLLM:
         prompts: Prompt | Iterable[Prompt],
         sampling_params: Params = None,
         *,
+        request_id: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
     ) -> list[RequestOutput]:
         """Return one output per prompt, in order. `tokenization_kwargs` are as on `LLM`."""
         prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), sampling_params)
-        return await self._gather(partial(prepare, tokenization_kwargs=tokenization_kwargs))
+        return await self._gather(
+            partial(prepare, tokenization_kwargs=tokenization_kwargs), request_id
+        )
 
     def stream(
-        self, prompts: Prompt | Iterable[Prompt], sampling_params: Params = None
+        self,
+        prompts: Prompt | Iterable[Prompt],
+        sampling_params: Params = None,
+        *,
+        request_id: str | None = None,
     ) -> AsyncGenerator[RequestOutput, None]:
         """Yield each request's deltas as they come. A slow reader gets fewer and longer ones."""
         prepare = partial(prepare_prompts, self.engine, each_prompt(prompts), sampling_params)
-        return self._run(prepare, stream=True)
+        return self._run(prepare, request_id, stream=True)
 
     async def chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
         *,
+        request_id: str | None = None,
         tokenization_kwargs: Mapping[str, Any] | None = None,
         **options: Unpack[ChatOptions],
     ) -> list[RequestOutput]:
@@ -98,18 +121,29 @@ class AsyncLLM:
         """
         own = own_options("chat", options)
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
-        return await self._gather(partial(prepare, tokenization_kwargs=tokenization_kwargs))
+        return await self._gather(
+            partial(prepare, tokenization_kwargs=tokenization_kwargs), request_id
+        )
 
     def stream_chat(
         self,
         messages: Conversation | Sequence[Conversation],
         sampling_params: Params = None,
+        *,
+        request_id: str | None = None,
         **options: Unpack[ChatOptions],
     ) -> AsyncGenerator[RequestOutput, None]:
         """Answer conversations as `chat` does, and yield their deltas as `stream` does."""
         own = own_options("stream_chat", options)
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
-        return self._run(prepare, stream=True)
+        return self._run(prepare, request_id, stream=True)
+
+    async def abort(self, request_id: str | Iterable[str]) -> None:
+        """End the calls with these ids, which return what they have. Others' ids do nothing."""
+        for call in filter(None, map(self._named_calls.get, each_request_id(request_id))):
+            call.is_aborted = True
+            if call.outputs:
+                self._loop.abort(call.outputs)
 
     @property
     def weight_version(self) -> str:
@@ -208,15 +242,36 @@ class AsyncLLM:
         """Run a command that was made from `Engine.controls`, and return its result."""
         return await self._loop.call_async(control)
 
-    async def _gather(self, prepare: _Prepare) -> list[RequestOutput]:
-        async with contextlib.aclosing(self._run(prepare, stream=False)) as results:
+    async def _gather(self, prepare: _Prepare, name: str | None) -> list[RequestOutput]:
+        async with contextlib.aclosing(self._run(prepare, name, stream=False)) as results:
             return [result async for result in results]
 
-    async def _run(self, prepare: _Prepare, *, stream: bool) -> AsyncGenerator[RequestOutput, None]:
-        outputs = AsyncOutputQueue(await asyncio.to_thread(prepare, stream=stream), stream=stream)
-        with self.submit(outputs):
-            while not outputs.exhausted:
-                for _, output in sorted((await outputs.take()).items()):
-                    if output.prompt_logprobs:
-                        await asyncio.to_thread(build_prompt_logprobs, output)
-                    yield output
+    async def _run(
+        self, prepare: _Prepare, name: str | None, *, stream: bool
+    ) -> AsyncGenerator[RequestOutput, None]:
+        with self._named(name) as call:
+            requests = await asyncio.to_thread(prepare, stream=stream)
+            outputs = call.outputs = AsyncOutputQueue(requests, stream=stream)
+            with self.submit(outputs):
+                if call.is_aborted:
+                    self._loop.abort(outputs)
+                while not outputs.exhausted:
+                    for number, output in sorted((await outputs.take()).items()):
+                        if output.prompt_logprobs:
+                            await asyncio.to_thread(build_prompt_logprobs, output)
+                        if name:
+                            output.request_id = name if len(requests) == 1 else f"{name}-{number}"
+                        yield output
+
+    @contextlib.contextmanager
+    def _named(self, name: str | None) -> Iterator[_Call]:
+        """Let `abort` find a call during a block. The engine keeps its own ids, so none clash."""
+        if name is None:
+            yield _Call()
+            return
+        if checks.text("request_id", name) in self._named_calls:
+            raise InvalidRequestError("request_id", f"{name!r} names a call that is still running")
+        try:
+            yield self._named_calls.setdefault(name, _Call())
+        finally:
+            del self._named_calls[name]

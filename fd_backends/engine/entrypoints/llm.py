@@ -14,6 +14,7 @@ from typing_extensions import Self, Unpack
 from fd_backends.engine.entrypoints.arguments import (
     Params,
     each_prompt,
+    each_request_id,
     prepare_prompts,
     start_engine,
 )
@@ -109,6 +110,10 @@ class LLM:
         own = own_options("stream_chat", options)
         prepare = partial(prepare_chats, self.engine, messages, sampling_params, own)
         return self._run(run_uninterrupted(partial(prepare, stream=True)), stream=True)
+
+    def abort(self, request_id: str | Iterable[str]) -> None:
+        """End requests by the ids in their streamed outputs. One that has ended is left alone."""
+        self._loop.abort_by_id(each_request_id(request_id))
 
     @property
     def weight_version(self) -> str:
