@@ -108,6 +108,8 @@ class SamplingParams:
     observers: Sequence[HookSpec] | None = ()
     return_routed_experts: bool = False
     """Report the experts that each token was sent to, in `CompletionOutput.routed_experts`."""
+    return_sampling_mask: bool = False
+    """Report the tokens that each draw chose among, in `CompletionOutput.sampling_mask`."""
 
     def __post_init__(self) -> None:
         for name in _CHECKS:
@@ -246,6 +248,7 @@ _CHECKS: Final[Mapping[str, Callable[[str, Any], object]]] = {
     "logprobs_mode": partial(checks.one_of, choices=get_args(LogprobsMode)),
     "entropy": checks.boolean,
     "return_routed_experts": checks.boolean,
+    "return_sampling_mask": checks.boolean,
     "guided_decoding": _guided,
     "structured_outputs": _guided,
     "allowed_token_ids": _allowed_ids,

@@ -62,6 +62,8 @@ class Settings:
     observers: tuple[Observer, ...]
     allowed_mask: Ints | None = None
     """The mask of `allowed_token_ids`."""
+    max_survivors: int = 0
+    """With `return_sampling_mask`, the most tokens that its filters can leave. Otherwise 0."""
     channels: Channels | None = None
     """Set if the reply is in harmony, and its answer follows a header that no grammar covers."""
     text_markers: frozenset[int] = frozenset()

@@ -49,7 +49,7 @@ class Generating(Task):
         "output", "outputs", "token_ids", "finish_reason", "logprobs", "prompt_logprobs", "entropy",
         "prompt_entropy", "tool_calls", "observations", "routed_experts", "output_answer",
         "stop_reason", "cumulative_logprob", "error_code", "input_token_ids", "rendered_prompt",
-        "warnings", "weight_version",
+        "warnings", "weight_version", "sampling_mask",
     )  # fmt: skip
     telling_keys = ("output", "outputs")
 
@@ -166,6 +166,7 @@ def _sample(output: CompletionOutput) -> dict[str, Any]:
             "tool_calls": output.tool_calls or None,
             "observations": output.observations or None,
             "routed_experts": None if experts is None else experts.tolist(),
+            "sampling_mask": output.sampling_mask and output.sampling_mask.token_ids,
             "error": output.error,
             "error_code": output.error_code,
         }

@@ -31,7 +31,8 @@ from fd_backends.engine.speculation.speculator import Speculator
 from fd_backends.guided.masks.filling import MaskFiller
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.sampling.grammar_masks import apply_stop_rules
-from fd_backends.sampling.plan import build_plan
+from fd_backends.sampling.plan import Rows, build_plan
+from fd_backends.sampling.survivors import asking_for_survivors, survivors
 from fd_backends.tokenizer.token_table import TokenTable
 
 _FAILED_DRAWS: Final = {
@@ -46,6 +47,12 @@ _FAILED_DRAWS: Final = {
 }
 
 
+def failed_draw(drawn: int) -> SampleError:
+    """The error for a value that a runner has drawn in place of a token."""
+    unknown = SampleError("invalid_token_drawn", f"the backend drew {drawn}, which is no token")
+    return _FAILED_DRAWS.get(drawn, unknown)
+
+
 @dataclass(slots=True)
 class _StepInFlight:
     """A step that the runner has started, and whose results have not been collected."""
@@ -58,6 +65,8 @@ class _StepInFlight:
     slots: Ints
     handle: Any = None
     plan: SamplingPlan | None = None
+    masked_rows: Rows = ()
+    """The state of each sampled row, if any of them asks for its sampling mask."""
     guided_rows: list[int] | None = None
     """The sampled rows whose grammar masks are being made. None until that has begun."""
     drafts: dict[int, Draft] = field(default_factory=dict)
@@ -168,7 +177,9 @@ class Executor:
             masks = _with_masks_of_drafts(masks, step.drafts)
         read_logits = partial(self._runner.read_logits, step.handle)
         step.plan, failures = build_plan(states, self._table.size, read_logits, masks)
-        self._runner.sample(step.handle, step.plan)
+        if (plan := asking_for_survivors(step.plan, states)) is not step.plan:
+            step.masked_rows = states
+        self._runner.sample(step.handle, plan)
         for row, cause in failures.items():
             if sequence := step.sampled[row]:
                 self._scheduler.finish(sequence, "error", SampleError("hook_failed", cause))
@@ -199,9 +210,10 @@ class Executor:
         tokens = result.token_ids
         output.token_ids = tokens.tolist()
         for row in np.flatnonzero((tokens < 0) | (tokens >= self._table.size)).tolist():
-            problem = f"the backend drew {tokens[row]}, which is no token"
-            unknown = SampleError("invalid_token_drawn", problem)
-            output.failed_rows[row] = _FAILED_DRAWS.get(output.token_ids[row], unknown)
+            output.failed_rows[row] = failed_draw(output.token_ids[row])
+        for row, state in enumerate(step.masked_rows):
+            if state and state.settings.max_survivors and result.processed_scores:
+                output.survivors[row] = survivors(result.processed_scores, row, state)
         for query, answer in (
             (step.plan.raw_query, result.raw_scores),
             (step.plan.processed_query, result.processed_scores),

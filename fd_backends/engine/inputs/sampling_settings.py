@@ -99,12 +99,13 @@ class SettingsBuilder:
         markers = self._markers_of(call_format)
         phase, channels = self._start(prompt, params.enable_thinking, call_format)
         may_think = channels or phase is not Phase.ANSWERING
+        kept = value["top_k"] if 0 < value["top_k"] < table.size else 0
         return Settings(
             vocab_size=self._vocab_size,
             seed=self._seeds.getrandbits(64) if params.seed is None else params.seed,
             temperature=value["temperature"],
             min_p=value["min_p"],
-            top_k=value["top_k"] if 0 < value["top_k"] < table.size else 0,
+            top_k=kept,
             top_p=value["top_p"],
             penalties=None if penalties == (1, 0, 0) else penalties,
             penalized_prompt_ids=np.unique(_array(prompt if penalties[0] != 1 else ())),
@@ -127,6 +128,9 @@ class SettingsBuilder:
             ),
             observers=observers,
             allowed_mask=self._allowed_mask(tuple(params.allowed_token_ids or ())),
+            max_survivors=self._max_survivors(
+                params, kept if value["temperature"] else 1, max_tokens
+            ),
             text_markers=markers | self._ids_in_thinking_marks if may_think else markers,
             masked_markers=frozenset(self.marker_ids.values()) - markers,
         )
@@ -145,6 +149,18 @@ class SettingsBuilder:
                 f"and the limit is {_MAX_LOGPROBS:,} in all",
             )
         return top_k
+
+    def _max_survivors(self, params: SamplingParams, top_k: int, max_tokens: int) -> int:
+        if not params.return_sampling_mask:
+            return 0
+        count, positions = top_k or self._table.size, max_tokens * params.n
+        if count * positions > _MAX_LOGPROBS:
+            raise InvalidRequestError(
+                "return_sampling_mask",
+                f"may hold {count:,} ids at each of {positions:,} tokens, and the limit is "
+                f"{_MAX_LOGPROBS:,} in all; lower top_k",
+            )
+        return count
 
     @cached_property
     def marker_ids(self) -> dict[str, int]:

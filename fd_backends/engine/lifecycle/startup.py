@@ -15,6 +15,7 @@ from fd_backends.contract import (
     Backend,
     Feature,
     ModelError,
+    ModelInfo,
     ModelRunner,
     ModelSpec,
     Probe,
@@ -65,6 +66,7 @@ class Started:
     """With every automatic choice filled in."""
     backend: Backend
     device: str
+    info: ModelInfo
     vocab_size: int
     cache: CacheManager
     speculator: Speculator | None
@@ -178,6 +180,7 @@ def start(
         options=options,
         backend=backend,
         device=device,
+        info=info,
         vocab_size=info.vocab_size,
         cache=cache,
         speculator=speculator,

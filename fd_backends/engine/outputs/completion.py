@@ -9,7 +9,12 @@ from numpy.typing import NDArray
 from fd_backends.engine.outputs.detokenizer import Detokenizer
 from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.engine.outputs.reply_parser import ReplyParser
-from fd_backends.engine.outputs.results import CompletionOutput, FinishReason, SampleError
+from fd_backends.engine.outputs.results import (
+    CompletionOutput,
+    FinishReason,
+    SampleError,
+    SamplingMask,
+)
 from fd_backends.sampling import SamplingParams
 from fd_backends.sampling.thinking import Thought
 from fd_backends.tokenizer.first_space import FirstSpace
@@ -49,6 +54,7 @@ class CompletionBuilder:
             logprobs=None if params.logprobs is None else [],
             cumulative_logprob=None if params.logprobs is None else 0.0,
             entropy=[] if params.entropy else None,
+            sampling_mask=SamplingMask() if params.return_sampling_mask else None,
         )
         self._text: list[str] = []
         self._thinking_parts = 0
@@ -82,6 +88,7 @@ class CompletionBuilder:
             logprobs=None if delta.logprobs is None else [],
             cumulative_logprob=delta.cumulative_logprob,
             entropy=None if delta.entropy is None else [],
+            sampling_mask=delta.sampling_mask and SamplingMask(),
         )
         return delta
 
@@ -113,6 +120,11 @@ class CompletionBuilder:
         text, stop_string = self._detokenizer.push(piece, may_stop)
         self._text.append(text)
         return stop_string
+
+    def add_survivors(self, ids: list[int]) -> None:
+        """Add the next token's entry in the sampling mask."""
+        assert self._delta.sampling_mask
+        self._delta.sampling_mask.token_ids.append(ids)
 
     def _add_thought(self, piece: bytes, thought: Thought, may_stop: bool) -> str | None:
         """Count all text so far as thinking. The token that ends it may also start the answer."""

@@ -44,6 +44,13 @@ class Logprob(Struct, frozen=True, gc=False):
     """Exact even where the token is part of a character, and `decoded_token` shows U+FFFD."""
 
 
+class SamplingMask(Struct, gc=False):
+    """The tokens that each of a sample's draws chose among, in vLLM's form."""
+
+    token_ids: list[list[int]] = []
+    """For each token, the rising ids that survived bans, `min_p`, `top_k` and `top_p`."""
+
+
 class CompletionOutput(Struct, kw_only=True, gc=False):
     """One sample of a request: all of it, or in a stream the part that is new."""
 
@@ -72,6 +79,8 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
     """The kind of `error`, for a program to act on."""
     tool_calls: list[dict[str, Any]] = []
     """Once a chat with `tools` has finished: the calls in `answer`, in OpenAI's format."""
+    sampling_mask: SamplingMask | None = None
+    """Set with `return_sampling_mask`."""
     routed_experts: NDArray[Any] | None = None
     """If asked for, and once the sample has finished: the ids of each token's experts.
 
@@ -99,6 +108,8 @@ class CompletionOutput(Struct, kw_only=True, gc=False):
             self.logprobs += later.logprobs or ()
         if self.entropy is not None:
             self.entropy += later.entropy or ()
+        if self.sampling_mask and later.sampling_mask:
+            self.sampling_mask.token_ids += later.sampling_mask.token_ids
         self.cumulative_logprob = later.cumulative_logprob
         self.finish_reason, self.stop_reason = later.finish_reason, later.stop_reason
         self.error, self.error_code = later.error, later.error_code

@@ -51,6 +51,8 @@ class StepOutput:
     token_ids: list[int] = field(default_factory=list)
     logprobs: dict[int, TokenLogprobs] = field(default_factory=dict)
     """By sampled row, for the rows that asked."""
+    survivors: dict[int, list[int]] = field(default_factory=dict)
+    """By sampled row, for the rows that asked for their sampling mask."""
     failed_rows: dict[int, SampleError] = field(default_factory=dict)
     prompt_scores: list[tuple[Sequence, int, HostScores | SampleError]] = field(
         default_factory=list

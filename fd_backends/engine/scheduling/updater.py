@@ -42,6 +42,8 @@ class SequenceUpdater:
             if owner is None or owner.status == "finished" or owner in restarted:
                 continue
             owner.num_pending -= 1
+            if row in output.survivors:
+                owner.completion.add_survivors(output.survivors[row])
             owner.append_token(token, logprobs.get(row))
             if owner.status == "finished":  # type: ignore[comparison-overlap]
                 self._scheduler.retire(owner)
@@ -94,6 +96,8 @@ class SequenceUpdater:
             if sequence.routes and output.routed_experts is not None:
                 ids = output.routed_experts[verification.first_row + number, None]
                 sequence.routes.extend(chunk.end - 1, ids)
+            if row in output.survivors:
+                sequence.completion.add_survivors(output.survivors[row])
             sequence.append_token(token := output.token_ids[row], output.logprobs.get(row))
             if sequence.status == "finished" or chunk.drafts[number : number + 1] != (token,):
                 return
