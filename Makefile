@@ -28,7 +28,7 @@ test-ci: $(VENV)/.dev
 	$(PYTEST) -m "ci and not full"
 
 TEST_PARTS := $(addprefix test-full-,suites paddle gpu faults models ray)
-SCRIPT_PARTS := $(addprefix test-full-,sanitizers floors triton-floor offline-kit)
+SCRIPT_PARTS := $(addprefix test-full-,sanitizers floors triton-floor offline-kit vllm)
 .PHONY: $(TEST_PARTS) $(SCRIPT_PARTS)
 test-full: $(TEST_PARTS) $(SCRIPT_PARTS)
 

@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 from conformance_tests.kit.models.checkpoints import Model, Models
 from conformance_tests.kit.models.recipes import RECIPES
-from conformance_tests.kit.models.tokenizer import TOKENIZERS
+from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE, TOKENIZERS
 from fd_backends import LLM, ModelError
 from fd_backends.cli import main
 from fd_backends.contract import weight_files
@@ -66,6 +66,12 @@ def either_model(request, models):
     """The tiny model with each kind of tokenizer. A module's `model` fixture may return it."""
     llama = RECIPES["llama"]
     return models[llama if request.param == "byte-level" else llama.with_sentencepiece()]
+
+
+@pytest.fixture(scope="session")
+def unpadded_model(models):
+    """The tiny model without ids past its tokenizer's, which transformers draws and we never do."""
+    return models[RECIPES["llama"].but("unpadded", vocab_size=TOKENIZER_SIZE)]
 
 
 def downloaded(name):

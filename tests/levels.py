@@ -12,6 +12,7 @@ FULL_GPU = pytest.mark.full(part="gpu")
 FULL_FAULTS = pytest.mark.full(part="faults")
 FULL_MODELS = pytest.mark.full(part="models")
 FULL_RAY = pytest.mark.full(part="ray")
+FULL_VLLM = pytest.mark.full(part="vllm")
 
 TIMEOUTS = {"full": 3600, "ci": 600}
 """In seconds. pyproject.toml has the timeout of all other tests."""

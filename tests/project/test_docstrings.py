@@ -63,7 +63,7 @@ def undocumented(modules):
                 continue
             if isinstance(node, FUNCTIONS) and (
                 node.name.startswith("_")
-                or "overload" in map(last_name, node.decorator_list)
+                or {"overload", "override"} & {*map(last_name, node.decorator_list)}
                 or (owner and is_documented(node.name, owner, classes))
             ):
                 continue
