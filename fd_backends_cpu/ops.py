@@ -58,7 +58,9 @@ class _Router(NamedTuple):
 
 def _native_shape(shape: CacheShape) -> Any:
     sizes = shape.block_size, shape.num_kv_heads, shape.head_dim
-    return native.CacheShape(*sizes, shape.latent_dim or 0)
+    return native.CacheShape(
+        *sizes, shape.latent_dim or 0, native.Format[shape.kv_cache_dtype or "float32"]
+    )
 
 
 def _gating(options: ExpertOptions) -> Any:
@@ -117,11 +119,11 @@ class CpuOps(Ops):
             row += len(chunk)
         return matrices
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def cache_block_bytes(self, shape: CacheShape) -> int:
         return int(self._device.cache_block_bytes(_native_shape(shape)))
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> LayerCache:
         return self._device.new_cache(_native_shape(shape), num_blocks)
 
@@ -177,7 +179,7 @@ class CpuOps(Ops):
             *norm,
         )
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         return self._device.plan_attention(
             layout.slot_mapping,
@@ -187,7 +189,7 @@ class CpuOps(Ops):
             _native_shape(shape),
         )
 
-    @honours("soft_cap", "sinks", "latent_dim")
+    @honours("soft_cap", "sinks", "latent_dim", "kv_cache_dtype")
     def attention(
         self, qkv: Tensor, cache: LayerCache, plan: Any, options: AttentionOptions
     ) -> Tensor:

@@ -8,7 +8,7 @@ import itertools
 import logging
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import _fd_backends_cpu as native
 import ml_dtypes  # noqa: F401  Teaches NumPy the name "bfloat16".
@@ -26,6 +26,7 @@ from fd_backends.contract import (
     DeltaRuleOptions,
     DrawSettings,
     ExpertOptions,
+    KvCacheDtype,
     LogitEdits,
     LogprobQuery,
     NormOptions,
@@ -116,6 +117,7 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
             ops.plan_attention(layout, latent_shape),
             dataclasses.replace(varied, latent_dim=37),
         )
+    results |= _exercise_narrow_caches(ops, noise)
     results |= _exercise_sampling(ops, noise(2, 700), random)
     results["multiply"] = ops.multiply(noise(3, 37), noise(3, 37))
     for function in native.Function:
@@ -124,6 +126,25 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
     results["grouped_rms_norm"] = ops.grouped_rms_norm(noise(3, 74), noise(37), norm)
     results |= _exercise_states(ops, noise)
     return dict(zip(results, ops.download(list(results.values()))(), strict=True))
+
+
+def _exercise_narrow_caches(ops: CpuOps, noise: Callable[..., Tensor]) -> dict[str, Tensor]:
+    results, positions = {}, np.arange(19, dtype=np.int32)
+    layout = BatchLayout(
+        positions=positions,
+        slot_mapping=positions,
+        query_starts=np.array([0, 19], np.int32),
+        seq_lens=np.array([19], np.int32),
+        block_tables=positions[None, :2],
+    )
+    for dtype, latent_dim in itertools.product(get_args(KvCacheDtype), (None, 37)):
+        sizes: dict[str, Any] = {"latent_dim": latent_dim, "kv_cache_dtype": dtype}
+        shape = CacheShape(block_size=12, num_kv_heads=1, head_dim=20, **sizes)
+        options = AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=20, scale=0.2, **sizes)
+        qkv, plan = noise(19, sum(options.qkv_widths)), ops.plan_attention(layout, shape)
+        name = f"{'latent ' * bool(latent_dim)}attention over {dtype}"
+        results[name] = ops.attention(qkv, ops.allocate_cache(shape, 2), plan, options)
+    return results
 
 
 def _exercise_weights(ops: CpuOps, random: np.random.Generator) -> dict[str, Tensor]:

@@ -18,9 +18,11 @@ from fd_backends.contract import (
     CacheShape,
     Graphs,
     Ints,
+    KvCacheDtype,
     StagedStep,
+    UnsupportedError,
 )
-from fd_backends.ops import slot_shape
+from fd_backends.ops import slot_shape, stored_slot_shape
 from fd_backends_gpu.attention_plan import may_split, plan_jobs, spare_jobs
 from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.kernels import attention as kernels
@@ -64,8 +66,19 @@ class _Launch(NamedTuple):
 
 def cache_size(shape: CacheShape, num_blocks: int) -> tuple[int, ...]:
     """Return the shape of one layer's cache, as the kernels read it."""
-    heads, width = slot_shape(shape)
+    heads, width = stored_slot_shape(shape)
+    if shape.kv_cache_dtype == "int8" and shape.block_size * width % 4:
+        raise UnsupportedError(
+            f"kv_cache_dtype='int8' with heads of {slot_shape(shape)[1]} needs a block_size that "
+            f"is a multiple of 4, not {shape.block_size}, so that the scales are aligned"
+        )
     return num_blocks, heads, shape.block_size, width
+
+
+def cache_type(asked: KvCacheDtype | None, dtype: torch.dtype) -> torch.dtype:
+    """Return the type of a cache's tensor, where the activations have `dtype`."""
+    own: torch.dtype = getattr(torch, asked) if asked else dtype
+    return own
 
 
 class Attention:
@@ -74,8 +87,8 @@ class Attention:
     def __init__(self, device: TritonDevice, tiles: Tiles) -> None:
         self.device = device
         self.tiles = tiles
-        self._layers: set[tuple[AttentionOptions, int]] = set()
-        """Each kind of layer that has run, with its block size. It holds no weight."""
+        self._layers: set[tuple[AttentionOptions, torch.Size]] = set()
+        """Each kind of layer that has run, with the shape of a page. It holds no weight."""
 
     def upload(
         self,
@@ -110,7 +123,7 @@ class Attention:
         """
         sinks = None if options.sinks is None else options.sinks.values
         kind = options if sinks is None else dataclasses.replace(options, sinks=True)
-        self._layers.add((kind, cache.shape[2]))
+        self._layers.add((kind, cache.shape[2:]))
         out = queries.new_empty((len(queries), options.num_heads * options.value_dim))
         inputs = _Inputs(queries, qkv if options.latent_dim else None, sinks, cache)
         for kernel, grid, arguments, constants in self._launches(inputs, plan, options, out):
@@ -121,10 +134,11 @@ class Attention:
         """Compile prefill, decode and the merge for each kind of layer that has run."""
         [ints] = self.device.upload([np.zeros((1, 8), np.int32)])
         plan = Plan(ints, ints, ints, ints, ints, parts=1, merging=True)
-        for options, block_size in self._layers:
-            x = ints.new_empty((1, 1, block_size), dtype=dtype)
+        for options, page in self._layers:
+            x = ints.new_empty(1, dtype=dtype)
+            cache = x.new_empty((1, 1, *page), dtype=cache_type(options.kv_cache_dtype, dtype))
             sinks = x.new_empty(1, dtype=torch.float32) if options.sinks else None
-            inputs = _Inputs(x, x if options.latent_dim else None, sinks, x)
+            inputs = _Inputs(x, x if options.latent_dim else None, sinks, cache)
             for kernel, _, arguments, constants in self._launches(inputs, plan, options, x):
                 self.device.compile(kernel, *arguments, **constants)
 
@@ -153,6 +167,7 @@ class Attention:
                     "DIM": dim,
                     "LATENT": latent,
                     "BLOCK_SIZE": inputs.cache.shape[2],
+                    "PAGE": math.prod(inputs.cache.shape[2:]),
                     "ROWS": tile.rows,
                     "KEYS": tile.keys,
                     "KEY_WIDTH": padded(dim),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, Final, NamedTuple
 
@@ -34,7 +35,7 @@ from fd_backends.contract import (
 )
 from fd_backends.ops import PackedWeight, TorchOps
 from fd_backends_gpu import recurrent, sampler
-from fd_backends_gpu.attention import Attention, Plan, StaticSteps, cache_size
+from fd_backends_gpu.attention import Attention, Plan, StaticSteps, cache_size, cache_type
 from fd_backends_gpu.device import TritonDevice
 from fd_backends_gpu.experts import Experts
 from fd_backends_gpu.kernels import layers, matmul
@@ -108,10 +109,17 @@ class TritonOps(TorchOps):
         """torch's barrier covers Triton's kernels too, which run on its streams."""
         super().wait_for_device(results)
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
+    def cache_block_bytes(self, shape: CacheShape) -> int:
+        return cache_type(shape.kv_cache_dtype, self.dtype).itemsize * math.prod(
+            cache_size(shape, 1)
+        )
+
+    @honours("latent_dim", "kv_cache_dtype")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Tensor:
+        dtype = cache_type(shape.kv_cache_dtype, self.dtype)
         with torch.inference_mode(False):  # Steps outside that mode must be able to write it.
-            return torch.empty(cache_size(shape, num_blocks), dtype=self.dtype, device=self.device)
+            return torch.empty(cache_size(shape, num_blocks), dtype=dtype, device=self.device)
 
     def view_cache(self, cache: Tensor, shape: CacheShape, num_blocks: int) -> Tensor:
         with torch.inference_mode(False):
@@ -249,26 +257,26 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         return self._experts.apply(x, ids, weights, gate_up, down, options)
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def plan_attention(self, layout: BatchLayout, shape: CacheShape) -> Any:
         return self._attention.upload([], layout, shape)[1]
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def upload_step(
         self, arrays: Sequence[Ints], layout: BatchLayout, shape: CacheShape
     ) -> tuple[list[Tensor], Plan]:
         _, plan, tensors = self._attention.upload(arrays, layout, shape)
         return tensors, plan
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def make_graphs(self, shape: CacheShape, max_rows: int, max_blocks: int) -> Graphs:
         return StaticSteps(self._attention, shape, max_rows, max_blocks)
 
-    @honours("soft_cap", "sinks", "latent_dim")
+    @honours("soft_cap", "sinks", "latent_dim", "kv_cache_dtype")
     def attention(self, qkv: Tensor, cache: Tensor, plan: Any, options: AttentionOptions) -> Tensor:
         return self.rope_attention(qkv, None, None, cache, plan, options)
 
-    @honours("soft_cap", "sinks", "latent_dim")
+    @honours("soft_cap", "sinks", "latent_dim", "kv_cache_dtype")
     def rope_attention(
         self,
         qkv: Tensor,
@@ -292,6 +300,8 @@ class TritonOps(TorchOps):
             LATENT=latent,
             LATENT_WIDTH=triton.next_power_of_2(latent or 1),
             BLOCK_SIZE=cache.shape[2],
+            PAGE=math.prod(cache.shape[2:]),
+            NARROW=options.kv_cache_dtype is not None,
             HEADS=_HEADS_AT_ONCE,
             PAIRS=triton.next_power_of_2(-(-dim // 2)),
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import ExitStack
@@ -25,7 +26,7 @@ from conformance_tests.kit.models.recipes import (
     Recipe,
 )
 from conformance_tests.kit.references.shadow import Shadow
-from conformance_tests.kit.tolerances import ROUNDED_LOGPROB, TOLERANCES, Tolerance
+from conformance_tests.kit.tolerances import AS_PRECISE_AS, ROUNDED_LOGPROB, TOLERANCES, Tolerance
 from fd_backends import LLM
 from fd_backends.contract import Backend, Feature, ModelRunner, ModelSpec, Ops, RunnerOptions
 from fd_backends.distributed.sharded import ShardedRunner, create_runner
@@ -34,6 +35,7 @@ from fd_backends.kernels import KernelUsage, Limits, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.limits import nearest
 from fd_backends.kernels.precision import loosest
+from fd_backends.kernels.routing import find_routes
 from fd_backends.plugins import Plugins
 from fd_backends.runner import OpsRunner
 
@@ -96,6 +98,10 @@ class Subject:
         """How far a model's logprobs may be from the reference's, in nats."""
         if model.quantization in ("w8a8", "w4a8"):
             return max(ROUNDED_LOGPROB, self.tolerance.logprob)
+        if model.kv_cache_dtype:
+            return max(
+                TOLERANCES[AS_PRECISE_AS[model.kv_cache_dtype]].logprob, self.tolerance.logprob
+            )
         return self.tolerance.real_logprob if model.real else self.tolerance.logprob
 
     def routing_type(self, model: Model) -> str:
@@ -103,6 +109,8 @@ class Subject:
 
         Activations in 8 bits are as precise as bfloat16.
         """
+        if model.kv_cache_dtype and self.precision[0] != "bfloat16":
+            return AS_PRECISE_AS[model.kv_cache_dtype]
         return "bfloat16" if model.quantization in ("w8a8", "w4a8") else self.precision[0]
 
     @property
@@ -344,6 +352,16 @@ class Subject:
         self.require_quantization(mode)
         sizes = (self.own_ops() or Ops).quantization_group_sizes
         return rounded_model(self.model_of(recipe), mode, sizes)
+
+    def with_cache(self, model: Model, dtype: str) -> Model:
+        """The model, to be run with a narrow cache. The check skips if the backend has none."""
+        if not self.runner().narrows_cache:
+            pytest.skip("the runner does not set `narrows_cache`")
+        if ops := self.own_ops():
+            find_routes(ops, ["kv_cache_dtype"])
+        narrow = copy.copy(model)
+        narrow.name, narrow.kv_cache_dtype = f"{model.name}, with a cache in {dtype}", dtype
+        return narrow
 
     @property
     def poisoned_model(self) -> Model:

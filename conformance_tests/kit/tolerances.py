@@ -48,3 +48,7 @@ ROUNDED_OP: Final = 1 / 127
 ROUNDED_LOGPROB: Final = 0.5
 """In nats, against a reference with float activations. 8 bits are as precise as bfloat16, whose
 limit this is. The ops tier checks the rounding itself, exactly."""
+
+AS_PRECISE_AS: Final = {"float16": "float16", "bfloat16": "bfloat16", "int8": "bfloat16"}
+"""By the type of a narrow cache, the dtype whose limits hold beside a reference with an exact one,
+and where RoPE's last bit can send a key to another code. `attention` itself gets no such room."""

@@ -18,7 +18,7 @@ from fd_backends.contract.native_rounding import round_quickly
 from fd_backends.contract.opt_in import OPT_IN, forwards_options
 from fd_backends.contract.quantization import QuantizedFormat, QuantizedRows, QuantizedSource
 from fd_backends.contract.recurrent import DeltaRuleOptions, States, StateSlots, StateStager
-from fd_backends.contract.runner import FreeMemory
+from fd_backends.contract.runner import FreeMemory, KvCacheDtype
 from fd_backends.contract.sampling import DrawSettings, LogitEdits, LogprobQuery, Scores
 from fd_backends.contract.step import BatchLayout
 from fd_backends.contract.weights import WeightSource
@@ -41,6 +41,8 @@ class CacheShape:
     head_dim: int
     latent_dim: int | None = field(default=None, metadata=OPT_IN)
     """The width of a value head in latent attention: see `AttentionOptions.latent_dim`."""
+    kv_cache_dtype: KvCacheDtype | None = field(default=None, metadata=OPT_IN)
+    """The type in which it keeps them: see `AttentionOptions.kv_cache_dtype`."""
 
     @property
     def slot_values(self) -> int:
@@ -74,6 +76,15 @@ class AttentionOptions:
     Value heads and the result's heads are this wide, and a `qkv` row ends with a latent query of
     this width for each query head. The product to be scaled is `query . key + latent query .
     value`. The cache's `CacheShape` has the same `latent_dim`. Opt-in: see `honours`."""
+    kv_cache_dtype: KvCacheDtype | None = field(default=None, metadata=OPT_IN)
+    """Keys and values are rounded to this type, to nearest with ties to even, before any row reads
+    them: those of the same step too. Queries are not. The cache's `CacheShape` has the same type.
+
+    In int8, each head's key and each head's value has a float32 scale, `max(peak, 1e-30) / 127`,
+    where the peak is its largest magnitude. A number x becomes `round(x / scale) * scale`.
+
+    What is out of range becomes NaN, and in int8 its whole key or value does. An infinite key could
+    drop out of a softmax unnoticed. Opt-in: see `honours`."""
 
     @property
     def value_dim(self) -> int:

@@ -18,6 +18,8 @@ from fd_backends.contract.weights import WeightUpdate
 from fd_backends.errors import MissingOpsError
 
 _Handle = TypeVar("_Handle")
+KvCacheDtype = Literal["float16", "bfloat16", "int8"]
+"""The narrow types in which a cache may keep keys and values."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,6 +48,9 @@ class ModelSpec:
     """How to round the weights, here and in every update. Set only if `ModelRunner.quantizes`."""
     max_cache_groups: int = 1
     """The most block tables that the engine keeps for a sequence. See `ModelInfo.cache_groups`."""
+    kv_cache_dtype: Literal[KvCacheDtype, "auto"] | None = None
+    """The cache's type, or None for the type that the runner computes in. With "auto", the runner
+    may narrow it where activations are rounded. Set only if `ModelRunner.narrows_cache`."""
 
     @property
     def max_sampled_rows(self) -> int:
@@ -88,6 +93,8 @@ class ModelInfo:
     is one block table, which keeps every position."""
     state_bytes: int = 0
     """For a model with recurrent layers, the memory that one slot of `StateSlots` takes."""
+    kv_cache_dtype: KvCacheDtype | None = None
+    """The cache's type, unless it is the one that the runner computes in."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -125,6 +132,8 @@ class ModelRunner(ABC, Generic[_Handle]):
     If False, they are never written again."""
     quantizes: bool = False
     """Whether `load_model` honours `ModelSpec.quantization`. The engine refuses it otherwise."""
+    narrows_cache: bool = False
+    """Whether `load_model` honours `ModelSpec.kv_cache_dtype`, or else refuses it by name."""
 
     @property
     @abstractmethod

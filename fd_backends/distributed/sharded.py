@@ -90,6 +90,11 @@ class ShardedRunner(ModelRunner[int]):
         """Whether the ranks' runners round weights."""
         return bool(self._all("quantizes")[0])
 
+    @property
+    def narrows_cache(self) -> bool:  # type: ignore[override]
+        """Whether the ranks' runners take `ModelSpec.kv_cache_dtype`."""
+        return bool(self._all("narrows_cache")[0])
+
     def check_before_download(self, spec: ModelSpec) -> None:
         self._all("check_before_download", dataclasses.replace(spec, on_progress=None))
 

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import Any, Final, Literal
 
-from fd_backends.contract import ConfigError, InvalidRequestError, QuantizationMode
+from fd_backends.contract import ConfigError, InvalidRequestError, KvCacheDtype, QuantizationMode
 from fd_backends.engine.lora.adapter import LoraAdapter
 from fd_backends.engine.speculation.config import read_speculative_config
 from fd_backends.sampling import LogprobsMode
@@ -78,6 +78,9 @@ class EngineOptions:
     kv_cache_memory_bytes: int | None = _option(
         None, "The size of the cache on each device, in place of a share.", high=2**60
     )
+    kv_cache_dtype: Literal["auto", "float32", KvCacheDtype] = _option(
+        "auto", "The cache's type; auto is dtype, or a narrower one where activations are rounded."
+    )
     enable_prefix_caching: bool = _option(True, "Reuse the cache and scores of shared prefixes.")
     async_scheduling: bool | None = _option(
         None, "Schedule a step while the last one runs; by default, where the backend can."
@@ -142,7 +145,9 @@ def _size(text: str) -> int | str:
 def _usual_spelling(name: str, value: Any) -> Any:
     if isinstance(value, os.PathLike):
         return os.fspath(value)
-    if name == "dtype" and (isinstance(value, str) or type(value).__module__ == "torch"):
+    if name in ("dtype", "kv_cache_dtype") and (
+        isinstance(value, str) or type(value).__module__ == "torch"
+    ):
         dtype = str(value).removeprefix("torch.")
         return _DTYPE_ALIASES.get(dtype, dtype)
     if name in SIZE_OPTIONS and isinstance(value, str):

@@ -10,7 +10,15 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import AttentionOptions, BatchLayout, CacheShape, Ops, RopeOptions, Tensor
+from fd_backends.contract import (
+    AttentionOptions,
+    BatchLayout,
+    CacheShape,
+    KvCacheDtype,
+    Ops,
+    RopeOptions,
+    Tensor,
+)
 from fd_backends.kernels.case_inputs import CaseInputs, ints
 from fd_backends.kernels.limits import Limits, nearest
 
@@ -70,6 +78,7 @@ def _opt_in_values(make: CaseInputs, heads: int) -> dict[str, Any]:
         "soft_cap": lambda: 1.5,
         "sinks": lambda: make.weight("parameter", heads),
         "latent_dim": lambda: _LATENT_DIM,
+        "kv_cache_dtype": lambda: "int8",
     }
     return {name: value() for name, value in values.items() if name in make.options}
 
@@ -85,7 +94,8 @@ def attention(ops: Ops, make: CaseInputs, *, rotated: bool = False) -> Iterator[
             (range(end - 1, end),),
         ]
         (sizes, _), opted = _sizes(shape, heads), _opt_in_values(make, heads)
-        shape = dataclasses.replace(shape, latent_dim=opted.get("latent_dim"))
+        dtype = opted.get("kv_cache_dtype")
+        shape = dataclasses.replace(shape, latent_dim=opted.get("latent_dim"), kv_cache_dtype=dtype)
         width = sum(AttentionOptions(**sizes, scale=1, **opted).qkv_widths)
         blocks_each, table = -(-end // shape.block_size), make.weight("embedding", 47, width)
         for window in (None, 4) if make.limits.sliding_window and number == 0 else (None,):
@@ -98,17 +108,21 @@ def attention(ops: Ops, make: CaseInputs, *, rotated: bool = False) -> Iterator[
                 qkv = ops.embed(ops.upload([layout.slot_mapping * 5 % 47])[0], table)
                 plan = ops.plan_attention(layout, shape)
                 if rotated:
-                    angles = _angles(ops, layout.positions, shape.head_dim)
+                    # A rotation's last bit could send a key to another code, so then none turns.
+                    turned = np.zeros_like(layout.positions) if dtype else layout.positions
+                    angles = _angles(ops, turned, shape.head_dim)
                     rope = RopeOptions(**sizes, interleaved=bool(window))
                     yield ops.rope_attention(qkv, angles, rope, cache, plan, options)
                 else:
                     yield ops.attention(qkv, cache, plan, options)
 
 
-def view_cache(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
+def view_cache(
+    ops: Ops, make: CaseInputs, dtype: KvCacheDtype | None = None, head_dim: int = 32
+) -> Iterator[Tensor]:
     """A cache and its view take turns at the blocks, and each must find its own keys again."""
-    wide = CacheShape(block_size=16, num_kv_heads=4, head_dim=32)
-    narrow = CacheShape(block_size=16, num_kv_heads=1, head_dim=64)
+    wide = CacheShape(block_size=16, num_kv_heads=4, head_dim=head_dim, kv_cache_dtype=dtype)
+    narrow = dataclasses.replace(wide, num_kv_heads=1, head_dim=2 * head_dim)
     ratio, rest = divmod(ops.cache_block_bytes(wide), ops.cache_block_bytes(narrow))
     if rest:
         return
@@ -125,7 +139,11 @@ def view_cache(ops: Ops, make: CaseInputs) -> Iterator[Tensor]:
             block_tables=table[None],
         )
         options = AttentionOptions(
-            num_heads=4, num_kv_heads=shape.num_kv_heads, head_dim=shape.head_dim, scale=0.1
+            num_heads=4,
+            num_kv_heads=shape.num_kv_heads,
+            head_dim=shape.head_dim,
+            scale=0.1,
+            kv_cache_dtype=dtype,
         )
         qkv = make.embedded(positions, sum(options.qkv_widths))
         yield ops.attention(qkv, own, ops.plan_attention(layout, shape), options)

@@ -142,11 +142,15 @@ def attention(call: FinishedCall) -> tuple[Work, str]:
     pairs = int(np.minimum(layout.positions.astype(np.int64) + 1, window).sum())
     cached = int(np.minimum(layout.seq_lens, window - 1 + np.diff(layout.query_starts)).sum())
     query, value = dim + (options.latent_dim or 0), options.value_dim
-    moved = options.num_heads * rows * (query + value)
-    moved += options.num_kv_heads * (rows + cached) * (dim + value)
-    work = Work(moved * call.value_bytes, 2 * pairs * options.num_heads * (query + value))
-    work += Work(
-        cold_bytes=(cached - rows) * options.num_kv_heads * (dim + value) * call.value_bytes
+    slot_bytes = options.num_kv_heads * (dim + value) * call.value_bytes
+    if options.kv_cache_dtype:  # In int8, the key and the value each have a scale.
+        in_int8 = options.kv_cache_dtype == "int8"
+        slot_bytes = options.num_kv_heads * (dim + value + 8 if in_int8 else 2 * (dim + value))
+    moved = options.num_heads * rows * (query + value) * call.value_bytes
+    work = Work(
+        moved + (rows + cached) * slot_bytes,
+        2 * pairs * options.num_heads * (query + value),
+        cold_bytes=(cached - rows) * slot_bytes,
     )
     return work, f"{options.num_heads}/{options.num_kv_heads} heads of {query}"
 

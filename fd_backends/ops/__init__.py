@@ -10,7 +10,7 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from fd_backends.ops.cache_layout import slot_shape
+from fd_backends.ops.cache_layout import slot_shape, stored_slot_shape
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PackedWeight
 from fd_backends.ops.paddle.backend import PaddleBackend
@@ -44,6 +44,7 @@ __all__ = [
     "paddle_host_tensor",
     "physical_index",
     "slot_shape",
+    "stored_slot_shape",
     "usable_cpus",
 ]
 

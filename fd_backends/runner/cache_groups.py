@@ -21,7 +21,15 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from fd_backends.contract import BatchLayout, CacheGroup, CacheShape, LayerCache, ModelError, Ops
+from fd_backends.contract import (
+    BatchLayout,
+    CacheGroup,
+    CacheShape,
+    KvCacheDtype,
+    LayerCache,
+    ModelError,
+    Ops,
+)
 from fd_backends.models import CacheSpec
 
 _T = TypeVar("_T")
@@ -102,6 +110,7 @@ def group_layers(
     max_groups: int,
     block_bytes: Callable[[CacheShape], int],
     has_views: bool = False,
+    dtype: KvCacheDtype | None = None,
 ) -> CacheGrouping:
     """Choose the grouping that takes least memory, and of equal ones that with fewest plans.
 
@@ -112,7 +121,7 @@ def group_layers(
     own = {layer: spec for layer, spec in enumerate(specs) if spec and owners[layer] == layer}
     if not own:
         raise ModelError("no layer of this model keeps keys and values")
-    shapes = {layer: spec.shape(block_size) for layer, spec in own.items()}
+    shapes = {layer: spec.shape(block_size, dtype) for layer, spec in own.items()}
     sizes = {shape: block_bytes(shape) for shape in dict.fromkeys(shapes.values())}
     by_window: dict[int, list[int]] = {}
     for layer in sorted(shapes, key=lambda layer: sizes[shapes[layer]]):

@@ -22,6 +22,8 @@ class LoadedWeights:
     """For each handle, the op that knows its layout."""
     quantized: frozenset[str] = frozenset()
     """The names of those that are for the quantized ops."""
+    rounded_bits: int | None = None
+    """The least width of those whose activations are rounded to 8 bits, if there are any."""
 
     def moved(self, *, to_host: bool) -> LoadedWeights:
         """Move them to the host or back."""
@@ -64,5 +66,6 @@ def load_weights(
         handles.clear()  # The traceback would keep them on the device, in the cache's room.
         traceback.clear_frames(error.__traceback__)
         raise
-    quantized = frozenset(one.name for one in sources if isinstance(one, QuantizedSource))
-    return LoadedWeights(handles, movers, quantized)
+    formats = {one.name: one.format for one in sources if isinstance(one, QuantizedSource)}
+    bits = min((one.bits for one in formats.values() if one.int8_activations), default=None)
+    return LoadedWeights(handles, movers, frozenset(formats), bits)

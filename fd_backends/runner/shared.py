@@ -19,6 +19,7 @@ from fd_backends.contract import (
     FreeMemory,
     Graphs,
     Ints,
+    KvCacheDtype,
     LayerCache,
     LogitEdits,
     LogprobQuery,
@@ -52,6 +53,7 @@ from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.models.layers.decoder import DecoderForward
 from fd_backends.runner.cache_groups import CacheGrouping, PlanSpec, by_layer, group_layers
+from fd_backends.runner.cache_type import automatic_cache_type
 from fd_backends.runner.decode_graphs import MAX_ROWS, DecodeGraphs, GraphFailure, ModelOutput
 from fd_backends.runner.graph_check import GraphCheck
 from fd_backends.runner.largest_step import largest_step
@@ -111,11 +113,13 @@ class OpsRunner(ModelRunner[_StepHandle]):
     """
 
     quantizes = True
+    narrows_cache = True
 
     _model: _BoundModel
     _config: ModelConfig
     _loader: WeightLoader
     _grouping: CacheGrouping
+    _cache_dtype: KvCacheDtype | None
     _spec: ModelSpec
     _info: ModelInfo
     _working_bytes: int
@@ -167,15 +171,25 @@ class OpsRunner(ModelRunner[_StepHandle]):
             config = read_config(spec.config, self._families)
         except (ModelError, KeyError):
             return  # The config is for `load_model` to judge, which a subclass may override.
-        self._check_runnable(config)
+        self._check_runnable(config, spec)
         self._new_loader(config, spec).check_room()
 
-    def _check_runnable(self, config: ModelConfig) -> None:
+    def _check_runnable(self, config: ModelConfig, spec: ModelSpec) -> None:
         decoder = config.decoder
         if config.family.overflows_float16 and self._dtype == "float16":
             raise ConfigError(
                 f"the activations of {type(config.family).__name__} models overflow "
                 "dtype='float16'; use bfloat16 or float32"
+            )
+        if config.family.overflows_float16 and spec.kv_cache_dtype == "float16":
+            raise ConfigError(
+                f"the activations of {type(config.family).__name__} models overflow "
+                "kv_cache_dtype='float16'; use bfloat16 or int8"
+            )
+        if spec.kv_cache_dtype not in (None, "auto") and not self._narrow_route():
+            raise MissingOpsError(
+                f"kv_cache_dtype={spec.kv_cache_dtype!r}: {type(self.ops).__name__} does not "
+                f"honour it, and keeps its cache in {self._dtype}; leave the option out"
             )
         if missing := [op for op in decoder.needed_ops() if lacks(self.ops, op)]:
             raise MissingOpsError(
@@ -184,6 +198,13 @@ class OpsRunner(ModelRunner[_StepHandle]):
             )
         self._find_routes(routing.options_among(decoder.needed_ops()))
         check_divisible(decoder, self._rank.size)
+
+    def _narrow_route(self) -> routing.Route | None:
+        """Who would run attention over a narrow cache, if anyone can."""
+        try:
+            return self._find_routes(["kv_cache_dtype"])[0]
+        except MissingOpsError:
+            return None
 
     def _report_replaced_family(self, architecture: str) -> None:
         used, own = type(self._families[architecture]), fd_backends_get_models().get(architecture)
@@ -206,19 +227,24 @@ class OpsRunner(ModelRunner[_StepHandle]):
                 f"max_model_len={spec.max_model_len} exceeds the model's {rotary.max_positions} "
                 f"positions ({rotary.limit_reason})"
             )
-        self._check_runnable(config)
+        self._check_runnable(config, spec)
         self._require_options(routing.options_among(decoder.needed_ops()))
         self._report_replaced_family(spec.config["architectures"][0])
         self._spec, self._config = spec, config
         max_model_len = spec.max_model_len or rotary.max_positions
-        self._grouping = self._group_layers(max_model_len)
+        asked = spec.kv_cache_dtype
+        self._plan_caches(None if asked == "auto" else asked, max_model_len)
         self._loader = self._new_loader(config, spec)
-        self._install(self._loader.load_first())
+        weights = self._loader.load_first()
+        if asked == "auto" and (chosen := self._automatic_cache_type(weights)):
+            self._plan_caches(chosen, max_model_len)
+        self._install(weights)
         self._info = ModelInfo(
             vocab_size=decoder.embedding.vocab_size,
             max_model_len=max_model_len,
             block_bytes=sum(map(self.ops.cache_block_bytes, self._grouping.caches)),
             cache_groups=self._grouping.groups,
+            kv_cache_dtype=self._cache_dtype,
             state_bytes=slot_bytes(decoder.state_specs(self._rank.size)),
             experts=decoder.expert_layers if self._sees_routing() else None,
         )
@@ -236,6 +262,23 @@ class OpsRunner(ModelRunner[_StepHandle]):
         )
         return self._info
 
+    def _automatic_cache_type(self, weights: LoadedWeights) -> KvCacheDtype | None:
+        """A narrow cache is never chosen at the cost of the backend's own attention."""
+        chosen = automatic_cache_type(
+            weights.rounded_bits,
+            self._config.decoder.cache_specs(self._rank.size),
+            dtype=self._dtype,
+            overflows_float16=self._config.family.overflows_float16,
+        )
+        route = self._narrow_route() if chosen else None
+        return chosen if route and not (route.passed_over or route.inherited) else None
+
+    def _plan_caches(self, dtype: KvCacheDtype | None, max_model_len: int) -> None:
+        if dtype:
+            self._require_options(["kv_cache_dtype"])
+        self._cache_dtype = dtype
+        self._grouping = self._group_layers(max_model_len)
+
     def _group_layers(self, max_model_len: int) -> CacheGrouping:
         """Group the layers by what they keep, unless that would cost the backend its graphs."""
         group = functools.partial(
@@ -245,6 +288,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
             max_model_len=max_model_len,
             block_bytes=self.ops.cache_block_bytes,
             has_views=self._views_caches(),
+            dtype=self._cache_dtype,
         )
         grouping = group(max_groups=self._spec.max_cache_groups)
         if len(grouping.plans) == 1:
@@ -294,6 +338,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
             quantized=weights.quantized,
             dtype=self._dtype,
             on_options=self._require_options,
+            kv_cache_dtype=self._cache_dtype,
         )
         self._model = _BoundModel(
             decoder.bind(device), decoder.embedding.bind_head(device), device.routed

@@ -11,31 +11,26 @@ constexpr int kTaskTokens = 32;
 // A latent key serves all heads, whose queries are as wide. More would not fit the L2 cache.
 constexpr int kLatentTaskTokens = 4;
 
-void write_slot(const Cache& cache, int slot, const float* keys) {
-  const int block = slot / cache.block_size, offset = slot % cache.block_size, dim = cache.head_dim;
-  const float* values = keys + cache.kv_heads * dim;
-  for (int head = 0; head < cache.kv_heads; ++head) {
-    if (const int latent = cache.latent_dim) {
-      float* row = cache.latent_row(block, head, offset);
-      std::copy_n(keys + head * dim, dim, std::copy_n(values + head * latent, latent, row));
-      continue;
-    }
-    float* column = cache.keys(block, head) + offset;
-    for (int d = 0; d < dim; ++d) column[d * cache.key_stride] = keys[head * dim + d];
-    std::copy_n(values + head * dim, dim, cache.values(block, head) + offset * cache.value_stride);
-  }
-}
-
 }  // namespace
 
 Cache Device::cache_layout(const CacheShape& shape) const {
-  const auto [block_size, kv_heads, head_dim, latent_dim] = shape;
+  const auto [block_size, kv_heads, head_dim, latent_dim, format] = shape;
   require(block_size > 0 && kv_heads > 0 && head_dim > 0 && latent_dim >= 0,
           "a cache block cannot be empty");
-  Cache cache{nullptr, block_size, kv_heads, head_dim, latent_dim, 0, 0};
+  require(format <= Format::kBfloat16 || format == Format::kInt8, "a cache cannot have this type");
+  Cache cache{nullptr, format, block_size, kv_heads, head_dim, latent_dim};
   cache.value_stride = round_up(cache.value_dim(), 2 * kernels_.lanes);
   const int keys = latent_dim ? std::max(latent_dim + head_dim, cache.value_stride) : block_size;
   cache.key_stride = round_up(keys, kernels_.lanes);
+  const size_t item = cache_item_bytes(format);
+  cache.values_at = latent_dim ? 0 : item * head_dim * cache.key_stride;
+  cache.scales_at =
+      cache.values_at + item * block_size * (latent_dim ? cache.key_stride : cache.value_stride);
+  if (format == Format::kInt8) cache.scale_stride = round_up(block_size, kernels_.lanes);
+  // The padding is that of `vector_bytes` in fd_backends/ops/cache_layout.py, which gives the
+  // reason.
+  cache.head_bytes =
+      cache.scales_at + 2 * sizeof(float) * cache.scale_stride * ceil_div(head_dim, 256);
   return cache;
 }
 
@@ -134,9 +129,9 @@ Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
   const size_t group_floats = a.group() * a.partial_floats();
   const Tensor partials = floats(plan->partials, group_floats);
 
-  for_each_row(qkv.rows, slot_width, [=, alive = layer.memory](size_t row) {
+  for_each_row(qkv.rows, slot_width, [=, this, alive = layer.memory](size_t row) {
     if (plan->slots[row] >= 0)
-      write_slot(a.cache, plan->slots[row], a.qkv + row * width + query_width);
+      kernels_.write_slot(a.cache, plan->slots[row], a.qkv + row * width + query_width);
   });
   const auto attend = cache.latent_dim ? kernels_.attend_latent : kernels_.attend;
   const auto attend_span = cache.latent_dim ? kernels_.attend_latent_span : kernels_.attend_span;

@@ -44,6 +44,7 @@ struct Routing {
 // The fields of fd_backends.contract.CacheShape. `latent_dim` is 0 unless the cache is latent.
 struct CacheShape {
   int block_size, kv_heads, head_dim, latent_dim;
+  Format format;
 };
 
 struct LayerCache {

@@ -101,29 +101,36 @@ struct Rope {
   float eps;
 };
 
+constexpr int cache_item_bytes(Format format) {
+  return format == Format::kInt8 ? 1 : format_bytes(format);
+}
+
 // One layer's cache. Each (block, head) has its keys as [head_dim, key_stride], so that one vector
 // holds several tokens, followed by its values as [block_size, value_stride].
 //
 // A latent cache has rows [block_size, key_stride] instead, each with a token's value and then its
 // key. A row is at least value_stride long.
+//
+// In int8, the floats [2, scale_stride] follow: each key's scale, and then each value's.
 struct Cache {
-  float* data;
+  char* data;
+  Format format;
   int block_size, kv_heads, head_dim;
   int latent_dim;  // 0 unless it is latent.
-  int key_stride, value_stride;
+  int key_stride = 0, value_stride = 0, scale_stride = 0;
+  size_t values_at = 0, scales_at = 0, head_bytes = 0;  // In bytes, within one (block, head).
 
   int value_dim() const { return latent_dim ? latent_dim : head_dim; }
-  size_t key_floats() const { return size_t(latent_dim ? block_size : head_dim) * key_stride; }
-  size_t head_floats() const {
-    return key_floats() + (latent_dim ? 0 : size_t(block_size) * value_stride);
+  size_t block_bytes() const { return kv_heads * head_bytes; }
+  char* keys(int block, int head) const {
+    return data + (size_t(block) * kv_heads + head) * head_bytes;
   }
-  size_t block_bytes() const { return sizeof *data * kv_heads * head_floats(); }
-  float* keys(int block, int head) const {
-    return data + (size_t(block) * kv_heads + head) * head_floats();
+  char* values(int block, int head) const { return keys(block, head) + values_at; }
+  float* scales(int block, int head) const {
+    return reinterpret_cast<float*>(keys(block, head) + scales_at);
   }
-  float* values(int block, int head) const { return keys(block, head) + key_floats(); }
-  float* latent_row(int block, int head, int offset) const {
-    return keys(block, head) + offset * key_stride;
+  char* latent_row(int block, int head, int offset) const {
+    return keys(block, head) + offset * key_stride * cache_item_bytes(format);
   }
 };
 
@@ -245,6 +252,7 @@ struct Kernels {
                           int size);
   void (*rope)(const Rope&, const float* qkv, const float* angles, float* out);
 
+  void (*write_slot)(const Cache&, int slot, const float* keys_and_values);
   // All spans of some queries, for one key head.
   void (*attend)(const Attention&, const Queries&, int kv_head);
   // One span of one token, into one partial per query head; and the merge of `spans` such results.

@@ -254,7 +254,7 @@ NB_MODULE(_fd_backends_cpu, m) {
   nb::class_<Experts>(m, "Experts").def("__init__", [](Experts* self, std::vector<Weight> each) {
     new (self) Experts{std::make_shared<const std::vector<Weight>>(std::move(each))};
   });
-  nb::class_<CacheShape>(m, "CacheShape").def(nb::init<int, int, int, int>());
+  nb::class_<CacheShape>(m, "CacheShape").def(nb::init<int, int, int, int, Format>());
   nb::class_<Routing>(m, "Routing")
       .def(nb::init<bool, int, int, int, bool, float, float, bool, bool>());
   nb::class_<Gating>(m, "Gating").def(nb::init<Activation::Function, bool, float, float>());

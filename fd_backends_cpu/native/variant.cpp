@@ -80,6 +80,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .multiply = multiply,
       .offset_rms_norm = offset_rms_norm,
       .rope = rope,
+      .write_slot = write_slot,
       .attend = attend,
       .attend_span = attend_span,
       .merge_spans = merge_spans,

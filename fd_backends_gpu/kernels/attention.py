@@ -1,13 +1,17 @@
 """Paged attention. `attention_plan.py` describes the jobs, and the parts that they leave.
 
 A layer's cache is [blocks, 2 * kv_heads, block_size, dim], with the key heads first. A latent one
-is [blocks, kv_heads, block_size, dim + latent], with each value behind its key. A softmax in
-progress is (top, mass, weighted): the highest score, in base 2, and the sums of 2^(score - top) and
-of that times the values.
+is [blocks, kv_heads, block_size, dim + latent], with each value behind its key. `PAGE` counts
+the items in the last two dimensions, which in int8 hold scales too: see `cache_types.py`.
+
+A softmax in progress is (top, mass, weighted): the highest score, in base 2, and the sums of
+2^(score - top) and of that times the values.
 """
 
 import triton
 import triton.language as tl
+
+from fd_backends_gpu.kernels.cache_types import scale_at
 
 _NO_SCORE = tl.constexpr(-1e30)  # Finite, so that a row which has seen no key makes no NaN.
 _PARTS_AT_ONCE = tl.constexpr(8)
@@ -62,9 +66,25 @@ def _tanh(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _cached(at: tl.tensor, inside: tl.tensor, like: tl.tensor) -> tl.tensor:
+def _cached(
+    page: tl.tensor,
+    place: tl.tensor,
+    inside: tl.tensor,
+    scale_index: tl.tensor,
+    written: tl.tensor,
+    like: tl.tensor,
+    BLOCK_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> tl.tensor:
     """Read keys or values, in the type of the queries. Every read of the cache goes through it."""
-    return tl.load(at, inside, 0.0).to(like.dtype)
+    if page.dtype.element_ty == tl.int8:
+        scale = tl.load(scale_at(page, scale_index, BLOCK_SIZE, WIDTH), written, 0.0)
+        numbers = tl.load(page + place, inside, 0).to(tl.float32) * scale
+    else:
+        numbers = tl.load(page + place, inside, 0.0)
+        if numbers.dtype != like.dtype:
+            numbers = numbers.to(tl.float32)
+    return numbers.to(like.dtype)
 
 
 @triton.jit
@@ -87,12 +107,14 @@ def _take_in(
     DIM: tl.constexpr,
     LATENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
     KEYS: tl.constexpr,
 ) -> tuple[tl.tensor, ...]:
     """Add the keys from `start` to `end`. Unless `MASKED`, every row sees all of them."""
     columns = tl.arange(0, queries.shape[1])[None, :]
     value_columns = tl.arange(0, weighted.shape[1])[None, :]
-    all_keys = kv_heads * (BLOCK_SIZE * (DIM + LATENT))
+    all_keys = kv_heads * PAGE
+    width: tl.constexpr = DIM + LATENT
     for first in range(start, end, KEYS):
         key = first + tl.arange(0, KEYS)
         inside, inside_value = columns < DIM, value_columns < LATENT
@@ -104,12 +126,16 @@ def _take_in(
             )
         else:
             block = tl.load(table + key // BLOCK_SIZE)
-        slot = block.to(tl.int64) * (all_keys * (1 if LATENT else 2))
-        at = pages + (slot + key % BLOCK_SIZE * (DIM + LATENT))[:, None]
-        keys = _cached(at + columns, inside, queries)
+        page = pages + (block.to(tl.int64) * (all_keys * (1 if LATENT else 2)))[:, None]
+        offset, written = (key % BLOCK_SIZE)[:, None], (key < end)[:, None]
+        place = offset * width + columns
+        keys = _cached(page, place, inside, offset, written, queries, BLOCK_SIZE, width)
         scores = tl.dot(queries, tl.trans(keys), input_precision="ieee")
         if LATENT:  # One read of the latents serves both products, for all the tile's heads.
-            values = _cached(at + DIM + value_columns, inside_value, queries)
+            values = _cached(
+                page, offset * width + DIM + value_columns, inside_value, BLOCK_SIZE + offset,
+                written, queries, BLOCK_SIZE, width,
+            )  # fmt: skip
             scores = tl.dot(latent_queries, tl.trans(values), scores, input_precision="ieee")
         if cap_scale is not None:
             scores = _tanh(scores * cap_scale)
@@ -120,7 +146,9 @@ def _take_in(
         weights = tl.exp2(scores * scale - new_top[:, None])
         fade = tl.exp2(top - new_top)
         if not LATENT:
-            values = _cached(at + columns + all_keys, inside, queries)
+            values = _cached(
+                page + all_keys, place, inside, offset, written, queries, BLOCK_SIZE, width
+            )
         weighted = tl.dot(
             weights.to(values.dtype), values, weighted * fade[:, None], input_precision="ieee"
         )
@@ -165,6 +193,7 @@ def attend(
     DIM: tl.constexpr,
     LATENT: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
     ROWS: tl.constexpr,
     KEYS: tl.constexpr,
     KEY_WIDTH: tl.constexpr,
@@ -198,7 +227,7 @@ def attend(
         first_latent = row * (heads + kv_heads) * (DIM + LATENT) + heads * DIM
         at = qkv + (first_latent + kv_heads * (DIM + LATENT) + head * LATENT)[:, None] + columns
         latents = tl.load(at, used & (columns < LATENT), 0.0)
-    pages = cache + first_head // (heads // kv_heads) * (BLOCK_SIZE * (DIM + LATENT))
+    pages = cache + first_head // (heads // kv_heads) * PAGE
     positions = position + tl.minimum(token, count - 1)
     seen = tl.maximum(position + 1 - window, 0) // KEYS * KEYS
 
@@ -209,7 +238,7 @@ def attend(
             run_top, run_mass, run_weighted = _take_in(
                 run_top, run_mass, run_weighted, tile, latents, positions, pages, table, kv_heads,
                 scale, cap_scale, window, tl.maximum(first, seen), tl.minimum(first + SPLIT, end),
-                True, DIM, LATENT, BLOCK_SIZE, KEYS,
+                True, DIM, LATENT, BLOCK_SIZE, PAGE, KEYS,
             )  # fmt: skip
             if part >= 0:
                 index = (part + (first - start) // SPLIT) * heads + head
@@ -221,12 +250,12 @@ def attend(
             plain = tl.where(end <= window, position // KEYS * KEYS, start)
             top, mass, weighted = _take_in(
                 top, mass, weighted, tile, latents, positions, pages, table, kv_heads, scale,
-                cap_scale, window, start, plain, False, DIM, LATENT, BLOCK_SIZE, KEYS,
+                cap_scale, window, start, plain, False, DIM, LATENT, BLOCK_SIZE, PAGE, KEYS,
             )  # fmt: skip
             start = plain
         top, mass, weighted = _take_in(
             top, mass, weighted, tile, latents, positions, pages, table, kv_heads, scale, cap_scale,
-            window, start, end, True, DIM, LATENT, BLOCK_SIZE, KEYS,
+            window, start, end, True, DIM, LATENT, BLOCK_SIZE, PAGE, KEYS,
         )  # fmt: skip
         if not PREFILL:  # noqa: SIM102  The outer condition is settled by the compiler.
             if part >= 0:

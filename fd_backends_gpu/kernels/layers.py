@@ -3,6 +3,14 @@
 import triton
 import triton.language as tl
 
+from fd_backends_gpu.kernels.cache_types import (
+    code_scale,
+    magnitude_bits,
+    scale_at,
+    store_codes,
+    store_floats,
+)
+
 
 @triton.jit
 def add_rms_norm(
@@ -112,6 +120,8 @@ def rope_and_write(
     LATENT: tl.constexpr,
     LATENT_WIDTH: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
+    PAGE: tl.constexpr,
+    NARROW: tl.constexpr,
     HEADS: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
@@ -145,12 +155,25 @@ def rope_and_write(
     tl.store(target + first, a, is_query & (first < DIM))
     tl.store(target + second, b, is_query & (second < DIM))
     cached = (head >= heads) & (head < all_heads) & (slot >= 0)
-    page = slot // BLOCK_SIZE * cached_heads + head - heads
-    target = cache + (page * BLOCK_SIZE + slot % BLOCK_SIZE) * (DIM + LATENT)
-    tl.store(target + first, a, cached & (first < DIM))
-    tl.store(target + second, b, cached & (second < DIM))
+    page = cache + (slot // BLOCK_SIZE * cached_heads + head - heads) * PAGE
+    offset = slot % BLOCK_SIZE
+    target = page + offset * (DIM + LATENT)
+    if cache.dtype.element_ty == tl.int8:
+        scale = code_scale(tl.maximum(magnitude_bits(a), magnitude_bits(b)))
+        tl.store(scale_at(page, offset, BLOCK_SIZE, DIM + LATENT), scale, cached)
+        store_codes(target + first, a, scale, cached & (first < DIM))
+        store_codes(target + second, b, scale, cached & (second < DIM))
+    else:
+        store_floats(target + first, a, cached & (first < DIM), NARROW)
+        store_floats(target + second, b, cached & (second < DIM), NARROW)
     if LATENT:
         columns = tl.arange(0, LATENT_WIDTH)[None, :]
         inside = cached & (columns < LATENT)
-        values = tl.load(own_row + all_heads * DIM + (head - heads) * LATENT + columns, inside)
-        tl.store(target + DIM + columns, values, inside)
+        source = own_row + all_heads * DIM + (head - heads) * LATENT + columns
+        values = tl.load(source, inside, 0.0).to(tl.float32)
+        if cache.dtype.element_ty == tl.int8:
+            scale = code_scale(magnitude_bits(values))
+            tl.store(scale_at(page, BLOCK_SIZE + offset, BLOCK_SIZE, DIM + LATENT), scale, cached)
+            store_codes(target + DIM + columns, values, scale, inside)
+        else:
+            store_floats(target + DIM + columns, values, inside, NARROW)

@@ -115,6 +115,10 @@ MODELS = [
     pytest.param(("gemma4-moe", "wint4"), marks=FULL_SUITES),
     pytest.param(("glm4.5", "w4a8"), marks=CI),
     pytest.param(("qwen2", "wint4"), marks=CI),
+    pytest.param(("llama", None, "int8"), marks=FULL_SUITES),
+    pytest.param(("gemma4", None, "bfloat16"), marks=FULL_SUITES),
+    pytest.param(("gpt-oss", None, "int8"), marks=FULL_SUITES),
+    pytest.param(("deepseek-v3", None, "int8"), marks=FULL_SUITES),
     pytest.param(("deepseek-v3", None), marks=FULL_SUITES),
     pytest.param(("gemma4", None), marks=FULL_SUITES),
     pytest.param(("glm4.5", None), marks=FULL_SUITES),
@@ -145,7 +149,8 @@ def drafters(case, folder, models):
 
 @pytest.fixture(scope="module")
 def start(case, folder, plugins):
-    return functools.partial(LLM, folder, backend="cpu", plugins=plugins, quantization=case[1])
+    options = dict(zip(("quantization", "kv_cache_dtype"), case[1:], strict=False))
+    return functools.partial(LLM, folder, backend="cpu", plugins=plugins, **options)
 
 
 def params_of(request, llm):

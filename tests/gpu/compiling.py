@@ -151,7 +151,7 @@ def build_suite(capability, dtype):
 
 
 def build_wide_heads(capability, dtype):
-    """Gemma 4's two sizes of head, DeepSeek's latent of 576, and gpt-oss's sinks with a cap."""
+    """Gemma 4's two sizes of head, DeepSeek's latent, sinks with a cap, and narrow caches."""
     triton.runtime.driver.set_active(device := Compiler(capability))
     for deterministic in (False, True):
         ops = TritonOps(device, dtype, deterministic=deterministic)
@@ -161,10 +161,17 @@ def build_wide_heads(capability, dtype):
             (512, {}),
             (64, {"latent_dim": 512}),
             (64, {"sinks": sinks, "soft_cap": 30.0}),
+            *((128, {"kv_cache_dtype": narrow}) for narrow in ("float16", "bfloat16", "int8")),
+            (64, {"latent_dim": 512, "kv_cache_dtype": "int8"}),
         ):
             sizes = {"num_kv_heads": 1, "head_dim": dim}
             options = AttentionOptions(num_heads=16, **sizes, scale=1.0, **opted)
-            shape = CacheShape(block_size=16, **sizes, latent_dim=options.latent_dim)
+            shape = CacheShape(
+                block_size=16,
+                **sizes,
+                latent_dim=options.latent_dim,
+                kv_cache_dtype=options.kv_cache_dtype,
+            )
             plan = ops.plan_attention(Blocks(16, 4).layout([Seq("A", 1)[0]]), shape)
             qkv = torch.zeros(1, sum(options.qkv_widths), dtype=ops.dtype)
             ops.attention(qkv, ops.allocate_cache(shape, 4), plan, options)

@@ -43,6 +43,7 @@ INTERPRETED = {
         "ops.quantized_embedding_and_logits[wint8]", "ops.quantized_experts[wint4]",
         "ops.causal_conv", "ops.gated_delta_rule",
         "ops.option[soft_cap]", "ops.option[sinks]", "ops.option[latent_dim]",
+        "ops.option[kv_cache_dtype]", "ops.narrow_cache_out_of_range", "engine.graphs[int8-cache]",
         "runner.moe_family[gpt-oss]", "ops.option[groups_by_best]", "ops.option[expert_scales]",
         "ops.option[gate_activation]",
     ),

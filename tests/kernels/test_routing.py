@@ -61,7 +61,7 @@ def test_the_definition_honours_each_option_and_its_cases_set_it(option):
     ops, [op, *_] = NumpyOps(), OPS_BY_OPTION[option]
     check(ops, option)
     assert type(ops) is NumpyOps and not ops.replaced
-    if option == "latent_dim":  # It sets the inputs' shapes, so no op could run without it.
+    if option in ("latent_dim", "kv_cache_dtype"):  # No op could read the cache without them.
         return
 
     @honours(option)

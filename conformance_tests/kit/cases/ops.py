@@ -119,7 +119,11 @@ def attend(
     about = f"{judge.scenario}, blocks of {block_size}" if rotation else about
     about += "".join(f", with {name}" for name in opted)
     shape = CacheShape(
-        block_size=block_size, num_kv_heads=kv_heads, head_dim=dim, latent_dim=options.latent_dim
+        block_size=block_size,
+        num_kv_heads=kv_heads,
+        head_dim=dim,
+        latent_dim=options.latent_dim,
+        kv_cache_dtype=options.kv_cache_dtype,
     )
     case = _AttentionCase(about, shape, options, rotation, _make_whole if sharp else edit)
 

@@ -9,6 +9,7 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
+from fd_backends.contract import CacheShape
 from fd_backends.contract.opt_in import opt_in_fields, options_set_in
 
 ASSUMED_SIZE: Final = "Look for a size that the kernel assumes."
@@ -20,13 +21,15 @@ WRITTEN_INPUT: Final = (
     "The op writes to its input, or its result lies in a buffer that it has returned before. Its "
     "caller may still need that tensor, so give each call a new one."
 )
+_CACHE_FIELDS: Final = [field.name for field in opt_in_fields(CacheShape)]
+"""No op could run without these options, since the cache is laid out for them."""
 
 
 def usual_mistakes(op: str, args: tuple[Any, ...]) -> Iterator[tuple[str, tuple[Any, ...]]]:
     """Each mistake in words, with the arguments for which the definition would make it."""
     for at, arg in enumerate(args):
         for field in opt_in_fields(arg):
-            if field.name in options_set_in(arg) and field.name != "latent_dim":  # It sets shapes.
+            if field.name in options_set_in(arg) and field.name not in _CACHE_FIELDS:
                 unset = replace(arg, **{field.name: field.default})
                 words = f"`{type(arg).__name__}.{field.name}` is ignored, though it is claimed."
                 yield words, (*args[:at], unset, *args[at + 1 :])

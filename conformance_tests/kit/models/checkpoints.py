@@ -46,6 +46,8 @@ class Model:
         self._reference_folder = reference_folder or folder
         self.quantization: Any = None
         """The mode in which a runner is to round the weights."""
+        self.kv_cache_dtype: Any = None
+        """The narrow type in which a runner is to keep its cache."""
         self.name = name
         self.folder = folder
         self.real = real

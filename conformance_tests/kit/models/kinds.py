@@ -2,7 +2,7 @@
 
 Each kind goes through updates and every level of sleep, is replayed from graphs, and is sharded.
 Every family's recipe is a kind, which brings its weights, caches and ops to those checks. Only a
-way to quantize needs an entry of its own.
+way to quantize, or a narrow cache, needs an entry of its own.
 """
 
 from __future__ import annotations
@@ -29,6 +29,8 @@ class Kind:
     """The value of the option `quantization`."""
     stored: str | None = None
     """Or a format that `quantized_checkpoint` writes."""
+    cache: str | None = None
+    """Or the value of the option `kv_cache_dtype`."""
 
     def model(self, subject: Subject) -> Model:
         """The checkpoint with its reference. The check skips if the backend cannot run it."""
@@ -49,12 +51,14 @@ class Kind:
         if subject.dtype == "float16" and family and family.overflows_float16:
             pytest.skip("this family's published models overflow float16")
         if name in MOE_RECIPES and (
-            subject.precision[0] != "float32" or self.mode in ("w8a8", "w4a8")
+            subject.precision[0] != "float32" or self.cache or self.mode in ("w8a8", "w4a8")
         ):
             return recipe.with_one_sparse_layer()  # Many rows are then near a tie.
         return recipe
 
     def _quantized(self, subject: Subject, recipe: Recipe) -> Model:
+        if self.cache:
+            return subject.with_cache(subject.model_of(recipe), self.cache)
         if self.mode:
             return subject.rounded(recipe, self.mode)
         if self.stored:
@@ -88,6 +92,11 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURREN
     "wint4-recurrent": Kind(("qwen3.5",), mode="wint4"),
     "wint4-gpt-oss": Kind(("gpt-oss",), mode="wint4"),
     "mxfp4": Kind(("gpt-oss",), stored="mxfp4"),
+    "float16-cache": Kind(_TIED, cache="float16"),
+    "int8-cache": Kind(_TIED, cache="int8"),
+    "bfloat16-cache-gemma4": Kind(("gemma4",), cache="bfloat16"),
+    "int8-cache-gpt-oss": Kind(("gpt-oss",), cache="int8"),
+    "int8-cache-deepseek-v3": Kind(("deepseek-v3",), cache="int8"),
 }
 _QUICK: Final = ("llama3", "gemma3", "gptq", "glm4.5")
 

@@ -22,8 +22,10 @@ from fd_backends.contract import (
     Weight,
 )
 from fd_backends.ops import NumpyOps, PackedWeight
+from fd_backends.ops.cache_layout import vector_widths
 from fd_backends.ops.numpy import quantized
 from fd_backends.ops.numpy.attention import keys_and_values, softmax_terms, split_qkv
+from fd_backends.ops.numpy.cache_types import widened
 from fd_backends.ops.numpy.experts import mix
 
 
@@ -131,7 +133,7 @@ class RoundedOps(NumpyOps):
         self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
     ) -> Tensor:
         """It writes nothing: the definition has just put the step's keys and values in place."""
-        kv_heads, dim, size = options.num_kv_heads, cache.shape[3], cache.shape[1]
+        kv_heads, dim, size = options.num_kv_heads, sum(vector_widths(options)), cache.shape[1]
         queries = split_qkv(qkv, options)[0].reshape(len(qkv), kv_heads, -1, dim)
         queries = self._round(queries * np.float32(options.scale))
         out = np.empty((*queries.shape[:3], options.value_dim), np.float32)
@@ -139,7 +141,7 @@ class RoundedOps(NumpyOps):
             plan.block_tables, itertools.pairwise(plan.query_starts), strict=True
         ):
             past = np.arange(plan.positions[end - 1] + 1)
-            context = self._round(cache[table[past // size], past % size])
+            context = self._round(widened(cache[table[past // size], past % size], options))
             for start, head in itertools.product(range(first, end, 256), range(kv_heads)):
                 rows = slice(start, min(start + 256, end))
                 length = plan.positions[rows][-1] + 1

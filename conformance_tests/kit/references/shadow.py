@@ -24,7 +24,7 @@ from conformance_tests.kit.references.rounded_ops import (
     relative_error,
 )
 from conformance_tests.kit.references.selection import check_selection
-from conformance_tests.kit.tolerances import OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
+from conformance_tests.kit.tolerances import AS_PRECISE_AS, OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
 from fd_backends.contract import CacheShape, MissingOpsError, Ops, WeightSource
 from fd_backends.kernels import Limits, kernels_of
 from fd_backends.kernels.implementations import is_default, views_caches
@@ -212,6 +212,8 @@ class Shadow:
             raise
         dtype, factor = loosest(self.dtype, self._stated)
         rounds = dtype != "float32" and OPS[op].precision == "dtype"
+        if op == "rope_attention" and args[-1].kv_cache_dtype:
+            return
         if not rounds or values[0].size < _FEWEST_AVERAGED:
             return
         least = error_of_one_rounding(dtype)
@@ -243,6 +245,8 @@ class Shadow:
             limit = factor * TOLERANCES[dtype].op
             if op == "apply_quantized_experts" and args[4].format.int8_activations:
                 limit = max(limit, ROUNDED_OP)
+            if op == "rope_attention" and (narrow := args[-1].kv_cache_dtype):
+                limit = max(limit, TOLERANCES[AS_PRECISE_AS[narrow]].op)
             axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None
             sizes, finite = np.abs(expected), np.isfinite(expected)
             scale = sizes.max(axis, initial=1e-30, where=finite, keepdims=True)

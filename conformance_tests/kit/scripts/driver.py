@@ -79,6 +79,7 @@ class Driver:
                 config=model.config,
                 block_size=block_size,
                 quantization=model.quantization,
+                kv_cache_dtype=model.kv_cache_dtype,
                 **bounds,
             )
         )

@@ -43,6 +43,7 @@ class Reply(NamedTuple):
 def start(subject: Subject, model: Model, **options: Any) -> LLM:
     """An engine for a kind's model. Its batch is small, so that warming up again costs little."""
     rows = subject.capped("max_num_seqs", 4)
+    options |= {"kv_cache_dtype": model.kv_cache_dtype or subject.dtype}
     return subject.llm(model, quantization=model.quantization, max_num_seqs=rows, **options)
 
 

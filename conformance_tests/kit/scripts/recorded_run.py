@@ -42,6 +42,7 @@ class Played:
         self._options = options
         # Only such a model has weights that 16 bits hold, so that all its errors are the backend's.
         exact_weights = model.recipe is not None and model.recipe.stored == "bfloat16"
+        exact_weights = exact_weights and not model.kv_cache_dtype
         self._measures_precision = subject.precision[0] != "float32" and exact_weights and not asked
         self._errors: list[NDArray[Any]] = []
         """[rows, top tokens, 2]: the backend's errors, and a correct implementation's."""

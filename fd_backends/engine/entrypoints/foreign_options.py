@@ -127,10 +127,11 @@ FOREIGN_OPTIONS: Final[Mapping[str, ForeignOption]] = {
     ),
     "scheduler_name": _lacking(str, "each engine has a scheduler of its own", "local"),
     "pipeline_parallel_size": _lacking(int, "shard the model with tensor_parallel_size", 1),
-    "kv_cache_dtype": _lacking(str, "the cache has the type that the backend computes in", "auto"),
-    "calculate_kv_scales": _lacking(bool, "the cache is never quantized", False),
     "mamba_cache_dtype": _lacking(str, _FLOAT32_STATE, "auto", "float32"),
     "mamba_ssm_cache_dtype": _lacking(str, _FLOAT32_STATE, "auto", "float32"),
+    "calculate_kv_scales": _lacking(
+        bool, "an int8 cache has a scale for each token and head", False
+    ),
     "disable_sliding_window": _lacking(bool, "remove the window with hf_overrides", False),
     "enable_lora": _lacking(bool, _ONE_ADAPTER, False),
     "enable_prompt_embeds": _lacking(bool, "a prompt is text or token ids", False),

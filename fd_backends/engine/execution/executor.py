@@ -42,7 +42,8 @@ _FAILED_DRAWS: Final = {
         "all",
     ),
     NOT_FINITE: SampleError(
-        "logits_not_finite", "the logits hold NaN or infinity; the model may overflow in this dtype"
+        "logits_not_finite",
+        "the logits hold NaN or infinity; the model may overflow in this dtype or kv_cache_dtype",
     ),
 }
 

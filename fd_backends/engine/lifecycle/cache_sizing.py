@@ -103,6 +103,8 @@ def describe_cache(size: CacheSize, infos: list[ModelInfo]) -> str:
     tokens = size.num_blocks // len(size.windows) * size.block_size
     num_bytes = size.num_blocks * sum(info.block_bytes for info in infos)
     text = f"a cache of {tokens:,} tokens ({decimal(num_bytes)})"
+    if dtype := infos[0].kv_cache_dtype:
+        text += f" in {dtype}"
     if size.num_states:
         state_bytes = size.num_states * sum(info.state_bytes for info in infos)
         text = f"{size.num_states:,} slots of recurrent state ({decimal(state_bytes)}) and {text}"

@@ -9,11 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, Literal, cast, get_args
 
 from fd_backends.contract import (
     Backend,
     Feature,
+    KvCacheDtype,
     ModelError,
     ModelInfo,
     ModelRunner,
@@ -129,6 +130,7 @@ def start(
             _check_model(draft.config, draft.quantization, draft_runner, backend)
         groups = 1 if one_table else max_cache_groups(limits, has_draft_model=draft is not None)
         spec = _spec(files.folder, whole_config, options, sampled_rows, groups, on_progress)
+        spec = dataclasses.replace(spec, kv_cache_dtype=_cache_dtype(options, runner, backend))
         info, base = load_weights(files, runner, spec, options)
         info = runner_limits.with_context_limit(info, backend)
         models = [(runner, info)]
@@ -156,7 +158,10 @@ def start(
             experts=info.experts,
         )
         allocate_cache(cache, runner, draft.runner if draft else None)
-        options = dataclasses.replace(options, max_model_len=info.max_model_len)
+        cache_dtype: Any = info.kv_cache_dtype or options.dtype
+        options = dataclasses.replace(
+            options, max_model_len=info.max_model_len, kv_cache_dtype=cache_dtype
+        )
         options = with_cache_size(options, size, asked_seqs=asked_seqs)
         speculator = None
         if speculation:
@@ -224,6 +229,25 @@ def _spec(
         on_progress=on_progress,
         quantization=cast(Any, options.quantization),
     )
+
+
+def _cache_dtype(
+    options: EngineOptions, runner: ModelRunner[Any], backend: Backend
+) -> Literal[KvCacheDtype, "auto"] | None:
+    """Return `ModelSpec.kv_cache_dtype`. Any runner can keep the type that it computes in."""
+    asked = options.kv_cache_dtype
+    if asked == options.dtype or (asked == "auto" and not runner.narrows_cache):
+        return None
+    if asked == "float32":
+        raise UnsupportedError(
+            f"kv_cache_dtype='float32' is wider than dtype={options.dtype!r}; leave the option out"
+        )
+    if not runner.narrows_cache:
+        raise UnsupportedError(
+            f"kv_cache_dtype={asked!r}: the backend {backend.name!r} has a runner of its own, "
+            f"which keeps its cache in {options.dtype}; leave the option out"
+        )
+    return asked
 
 
 def _check_dtype(dtype: str, backend: Backend, plugins: Plugins) -> None:

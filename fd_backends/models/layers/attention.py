@@ -132,6 +132,7 @@ class Attention(Layer):
             head_dim=self.head_dim,
             sliding_window=self.sliding_window,
             shared_as=self.shared_as,
+            uneven_keys=bool(self.qkv_bias or self.key_norm or self.head_norm_eps is not None),
         )
 
     def rotations(self) -> Iterable[Rotary]:
@@ -232,6 +233,7 @@ class Attention(Layer):
             sliding_window=self.sliding_window,
             soft_cap=self.soft_cap,
             sinks=device.weight("sinks") if self.sinks else None,
+            kv_cache_dtype=device.kv_cache_dtype,
         )
         device.require_options(rope, options)
         ops, rotation = device.ops, device.angles_index(self.rotary)

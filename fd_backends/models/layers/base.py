@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Protocol
 
 from fd_backends.contract import (
     CacheShape,
+    KvCacheDtype,
     LayerCache,
     ModelError,
     Ops,
@@ -53,6 +54,8 @@ class Device:
     """The type of the activations."""
     on_options: Callable[[Collection[str]], None] = lambda names: None
     """How the runner learns of the opt-in options that the layers set."""
+    kv_cache_dtype: KvCacheDtype | None = None
+    """The type of the caches, which a layer passes on in its `AttentionOptions`."""
 
     def require_options(self, *options: object) -> None:
         """Make the ops fit for these options, such as `AttentionOptions`, or refuse the model.
@@ -118,11 +121,19 @@ class CacheSpec:
     """See `AttentionOptions.latent_dim`."""
     shared_as: str | None = None
     """Layers with equal specs that have such a name all get the same cache."""
+    uneven_keys: bool = dataclasses.field(default=False, compare=False)
+    """Whether a bias or a norm's weight can make a few of a key's numbers dwarf the rest, which
+    one int8 scale would then lose. `kv_cache_dtype="auto"` keeps such keys in 16 bits."""
 
-    def shape(self, block_size: int) -> CacheShape:
+    def shape(self, block_size: int, dtype: KvCacheDtype | None = None) -> CacheShape:
         """Return the shape of its cache."""
-        sizes = {"num_kv_heads": self.num_kv_heads, "head_dim": self.head_dim}
-        return CacheShape(block_size=block_size, **sizes, latent_dim=self.latent_dim)
+        return CacheShape(
+            block_size=block_size,
+            num_kv_heads=self.num_kv_heads,
+            head_dim=self.head_dim,
+            latent_dim=self.latent_dim,
+            kv_cache_dtype=dtype,
+        )
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

@@ -147,7 +147,12 @@ class LatentAttention(Layer):
         heads, dim = self.num_heads // device.rank.size, self.qk_rope_head_dim
         sizes: dict[str, Any] = {"num_heads": heads, "num_kv_heads": 1, "head_dim": dim}
         rope = RopeOptions(**sizes, interleaved=self.interleaved_rope)
-        options = AttentionOptions(**sizes, scale=self.scale, latent_dim=self.kv_lora_rank)
+        options = AttentionOptions(
+            **sizes,
+            scale=self.scale,
+            latent_dim=self.kv_lora_rank,
+            kv_cache_dtype=device.kv_cache_dtype,
+        )
         device.require_options(rope, options)
         ops, rotation = device.ops, device.angles_index(self.rotary)
         query_widths = [heads * self.qk_nope_head_dim, heads * dim]

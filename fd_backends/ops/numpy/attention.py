@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from fd_backends.contract import AttentionOptions, BatchLayout, Bools, Floats, Ints
+from fd_backends.ops.numpy.cache_types import widened
 
 
 def _runs_of_rows(layout: BatchLayout) -> Iterator[tuple[int, slice]]:
@@ -64,7 +65,8 @@ def attend_densely(
     out = np.empty((*queries.shape[:2], options.value_dim), queries.dtype)
     for sequence, rows in _runs_of_rows(layout):
         past = np.arange(length := layout.positions[rows][-1] + 1)
-        context = cache[layout.block_tables[sequence, past // block_size], past % block_size]
+        stored = cache[layout.block_tables[sequence, past // block_size], past % block_size]
+        context = widened(stored, options)
         distance = layout.positions[rows, None] - past
         seen = (distance >= 0) & (distance < (options.sliding_window or length))
         for head in range(options.num_heads):

@@ -39,10 +39,11 @@ from fd_backends.contract import (
 )
 from fd_backends.contract.rounding import round_weights
 from fd_backends.kernels import WeightFacts
-from fd_backends.ops.cache_layout import slot_shape
+from fd_backends.ops.cache_layout import stored_slot_shape
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, recurrent, sampling
 from fd_backends.ops.numpy.attention import attend_densely, split_qkv
+from fd_backends.ops.numpy.cache_types import narrowed
 from fd_backends.ops.packed_weights import PackedWeight, pack
 
 _FUNCTIONS: Final[dict[str, Callable[[Floats], Any]]] = {
@@ -95,16 +96,18 @@ class NumpyOps(Ops):
     def load_weight(self, source: WeightSource) -> _Weight:
         return _load(source)
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def cache_block_bytes(self, shape: CacheShape) -> int:
-        return 4 * shape.block_size * shape.slot_values
+        item_bytes = np.dtype(shape.kv_cache_dtype or "float32").itemsize
+        return item_bytes * shape.block_size * math.prod(stored_slot_shape(shape))
 
-    @honours("latent_dim")
+    @honours("latent_dim", "kv_cache_dtype")
     def allocate_cache(self, shape: CacheShape, num_blocks: int) -> Floats:
-        return np.empty((num_blocks, shape.block_size, *slot_shape(shape)), np.float32)
+        size = num_blocks, shape.block_size, *stored_slot_shape(shape)
+        return np.empty(size, shape.kv_cache_dtype or "float32")
 
     def view_cache(self, cache: Floats, shape: CacheShape, num_blocks: int) -> Floats:
-        return cache.reshape(num_blocks, shape.block_size, *slot_shape(shape))
+        return cache.reshape(num_blocks, shape.block_size, *stored_slot_shape(shape))
 
     def free_memory(self) -> FreeMemory:
         return free_host_memory()
@@ -155,13 +158,14 @@ class NumpyOps(Ops):
         a[:], b[:] = a * cos - b * sin, b * cos + a * sin
         return heads.reshape(qkv.shape)
 
-    @honours("soft_cap", "sinks", "latent_dim")
+    @honours("soft_cap", "sinks", "latent_dim", "kv_cache_dtype")
     def attention(
         self, qkv: Floats, cache: Floats, plan: BatchLayout, options: AttentionOptions
     ) -> Tensor:
         queries, keys_values = split_qkv(qkv, options)
         written = plan.slot_mapping >= 0
-        cache.reshape(-1, *cache.shape[2:])[plan.slot_mapping[written]] = keys_values[written]
+        slots = cache.reshape(-1, *cache.shape[2:])
+        slots[plan.slot_mapping[written]] = narrowed(keys_values[written], options)
 
         return attend_densely(queries, cache, plan, options).reshape(len(qkv), -1)
 

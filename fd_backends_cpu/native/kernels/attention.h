@@ -3,6 +3,7 @@
 // an output one chain over a span's positions, so neither depends on the rest of the tile.
 #pragma once
 
+#include "cache_types.h"
 #include "rows.h"
 #include "vec.h"
 
@@ -16,53 +17,60 @@ struct Context {
   const Cache& cache;
   const int32_t* block_table;
   int kv_head;
-  bool cold;  // Whether this is the first tile to read the span, which is then not in cache yet.
+  int length;  // The positions that these queries' last one has behind it, and its own.
+  bool cold;   // Whether this is the first tile to read the span, which is then not in cache yet.
 
-  const float* keys(int block) const { return cache.keys(block_table[block], kv_head); }
-  const float* values(int block) const { return cache.values(block_table[block], kv_head); }
+  const char* keys(int block) const { return cache.keys(block_table[block], kv_head); }
+  const char* values(int block) const { return cache.values(block_table[block], kv_head); }
+  const float* scales(int block) const { return cache.scales(block_table[block], kv_head); }
 };
 
 // A vector's worth of consecutive keys in one block.
 struct Strip {
-  const float* keys;
+  const char* keys;
+  const float* scales;  // Only in int8.
   int position;
 };
 
 inline int list_strips(const Context& c, Range positions, Strip* strips) {
-  const int block_size = c.cache.block_size;
+  const int block_size = c.cache.block_size, item = cache_item_bytes(c.cache.format);
   int count = 0;
   for (int block = positions.begin / block_size; block * block_size < positions.end; ++block)
     for (int offset = 0; offset < block_size; offset += kLanes) {
       const int position = block * block_size + offset;
       if (position < positions.end && position + kLanes > positions.begin)
-        strips[count++] = {c.keys(block) + offset, position};
+        strips[count++] = {c.keys(block) + offset * item,
+                           c.cache.scale_stride ? c.scales(block) + offset : nullptr, position};
     }
   return count;
 }
 
 // Fills scores[r * kScoreStride + position - origin]. Lanes past a block's end give junk, which the
-// next strip overwrites or the softmax masks.
-template <int Rows, bool Cold>
+// next strip overwrites or the softmax masks. In int8, the row after the last gets the scales of
+// the values.
+template <Format F, int Rows, bool Cold>
 void multiply_keys(const Context& c, const float* queries, Range positions, int origin,
                    float* scores) {
+  constexpr int kItem = cache_item_bytes(F);
   Strip strips[kSpan + kLanes];
   const int count = list_strips(c, positions, strips);
-  const size_t dim = c.cache.head_dim, stride = c.cache.key_stride,
-               to_values = c.cache.key_floats();
+  const size_t dim = c.cache.head_dim, stride = c.cache.key_stride * kItem,
+               to_values = c.cache.values_at;
   for (int s = 0; s < count; s += 2) {
     const Strip a = strips[s], b = strips[std::min(s + 1, count - 1)];
-    const float* later = strips[std::min(s + 2, count - 1)].keys;
+    const char* later = strips[std::min(s + 2, count - 1)].keys;
     Vec sums[Rows][2];
     FD_UNROLL
     for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
     for (size_t d = 0; d < dim; ++d) {
-      if constexpr (Cold) {
+      if (Cold && d % (4 / kItem) == 0) {  // Once for each cache line, in blocks of 16.
         __builtin_prefetch(later + d * stride, 0, 2);
         __builtin_prefetch(a.keys + to_values + d * stride, 0, 2);
         if constexpr (sizeof(Vec) == kCacheLine)
           __builtin_prefetch(b.keys + to_values + d * stride, 0, 2);
       }
-      const Vec first = load(a.keys + d * stride), second = load(b.keys + d * stride);
+      const Vec first = load_cached<F>(a.keys + d * stride);
+      const Vec second = load_cached<F>(b.keys + d * stride);
       FD_UNROLL
       for (int r = 0; r < Rows; ++r) {
         const Vec q = splat(queries[r * dim + d]);
@@ -70,11 +78,16 @@ void multiply_keys(const Context& c, const float* queries, Range positions, int 
         add_product(sums[r][1], q, second);
       }
     }
+    const auto finish = [&](const Strip& strip, int r, Vec sum) {
+      if constexpr (F == Format::kInt8) sum *= load(strip.scales);
+      store(scores + r * kScoreStride + (strip.position - origin), sum);
+    };
     FD_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      store(scores + r * kScoreStride + (a.position - origin), sums[r][0]);
-      store(scores + r * kScoreStride + (b.position - origin), sums[r][1]);
-    }
+    for (int r = 0; r < Rows; ++r) finish(a, r, sums[r][0]), finish(b, r, sums[r][1]);
+    if constexpr (F == Format::kInt8)
+      for (const Strip& strip : {a, b})
+        store(scores + Rows * kScoreStride + (strip.position - origin),
+              load(strip.scales + c.cache.scale_stride));
   }
 }
 
@@ -110,9 +123,18 @@ inline void weigh(float* scores, Range all, Range seen, float* max_and_sum) {
   max_and_sum[1] = sum_lanes(sum);
 }
 
-template <int Rows>
+// The keys of the block that lies a span after this one, if they will be read and are not in cache.
+// Fetching them while this block's values are summed keeps the memory busy in both halves of a
+// span.
+inline const char* keys_to_fetch(const Context& c, int block) {
+  const int later = block + ceil_div(kSpan, c.cache.block_size);
+  return c.keys(c.cold && later * c.cache.block_size < c.length ? later : block);
+}
+
+template <Format F, int Rows>
 void multiply_values(const Context& c, const float* weights, Range positions, int origin,
                      float* partials, int partial_floats) {
+  constexpr int kItem = cache_item_bytes(F), kVector = kLanes * kItem;
   const int block_size = c.cache.block_size, stride = c.cache.value_stride;
   for (int d = 0; d < stride; d += 2 * kLanes) {
     Vec sums[Rows][2];
@@ -120,10 +142,17 @@ void multiply_values(const Context& c, const float* weights, Range positions, in
     for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
     const float* weight = weights + (positions.begin - origin);
     for (int p = positions.begin, block = p / block_size; p < positions.end; ++block) {
-      const float* value = c.values(block) + (p - block * block_size) * stride + d;
+      const char* value = c.values(block) + ((p - block * block_size) * stride + d) * kItem;
       const int end = std::min(positions.end, (block + 1) * block_size);
-      for (; p < end; ++p, ++weight, value += stride) {
-        const Vec first = load(value), second = load(value + kLanes);
+      const char* ahead = keys_to_fetch(c, block) + d * block_size * kItem;
+      if (F == Format::kInt8 && d == 0) {
+        const char* scales = ahead + c.cache.scales_at;
+        __builtin_prefetch(scales, 0, 2);
+        __builtin_prefetch(scales + c.cache.scale_stride * sizeof(float), 0, 2);
+      }
+      for (; p < end; ++p, ++weight, value += stride * kItem, ahead += 2 * kVector) {
+        if constexpr (F != Format::kFloat32) __builtin_prefetch(ahead, 0, 2);
+        const Vec first = load_cached<F>(value), second = load_cached<F>(value + kVector);
         FD_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const Vec w = splat(weight[r * kScoreStride]);
@@ -137,6 +166,14 @@ void multiply_values(const Context& c, const float* weights, Range positions, in
       store(partials + r * partial_floats + d, sums[r][0]);
       store(partials + r * partial_floats + d + kLanes, sums[r][1]);
     }
+  }
+}
+
+// Multiplies the weights of `positions` by the scales of their values, whose codes are then summed.
+inline void scale_weights(float* weights, const float* scales, Range positions) {
+  for (int i = positions.begin; i < positions.end; i += kLanes) {
+    const int count = positions.end - i;
+    store_up_to(weights + i, load_up_to(weights + i, count) * load_up_to(scales + i, count), count);
   }
 }
 
@@ -185,8 +222,9 @@ inline Range seen_in(const Attention& a, const Queries& q, int query, int span) 
 }
 
 // One partial for each of the queries in `tile`, over the part of `span` that it sees.
-inline void attend_tile(const Attention& a, const Queries& q, const Context& c,
-                        const float* queries, Range tile, int span, float* partials) {
+template <Format F>
+void attend_tile(const Attention& a, const Queries& q, const Context& c, const float* queries,
+                 Range tile, int span, float* partials) {
   const int origin = span * kSpan, floats = a.partial_floats();
   const auto seen_by = [&](int query) { return seen_in(a, q, query, span); };
   const Range all{seen_by(tile.begin).begin, seen_by(tile.end - 1).end};
@@ -194,32 +232,35 @@ inline void attend_tile(const Attention& a, const Queries& q, const Context& c,
     for (int r = 0; r < tile.size(); ++r) clear_partial(a, partials + r * floats);
     return;
   }
-  alignas(Vec) float memory[kTileRows * kScoreStride];
+  alignas(Vec) float memory[(kTileRows + 1) * kScoreStride];
   float* scores = memory + kLanes;
   queries += tile.begin * a.cache.head_dim;
   with_rows(tile.size(), [&]<int Rows>() {
-    if (c.cold)
-      multiply_keys<Rows, true>(c, queries, all, origin, scores);
-    else
-      multiply_keys<Rows, false>(c, queries, all, origin, scores);
-    for (int r = 0; r < Rows; ++r) {
-      const Range seen = seen_by(tile.begin + r);
-      if (a.soft_cap > 0)
-        cap_scores(scores + r * kScoreStride, {seen.begin - origin, seen.end - origin}, a.soft_cap);
-      weigh(scores + r * kScoreStride, {all.begin - origin, all.end - origin},
-            {seen.begin - origin, seen.end - origin}, partials + r * floats + a.cache.value_stride);
-    }
-    multiply_values<Rows>(c, scores, all, origin, partials, floats);
+    (c.cold ? multiply_keys<F, Rows, true> : multiply_keys<F, Rows, false>)(c, queries, all, origin,
+                                                                            scores);
+  });
+  const auto in_span = [&](Range r) { return Range{r.begin - origin, r.end - origin}; };
+  for (int r = 0; r < tile.size(); ++r) {
+    float* row = scores + r * kScoreStride;
+    const Range seen = in_span(seen_by(tile.begin + r));
+    if (a.soft_cap > 0) cap_scores(row, seen, a.soft_cap);
+    weigh(row, in_span(all), seen, partials + r * floats + a.cache.value_stride);
+    if constexpr (F == Format::kInt8) scale_weights(row, scores + tile.size() * kScoreStride, seen);
+  }
+  with_rows(tile.size(), [&]<int Rows>() {
+    multiply_values<F, Rows>(c, scores, all, origin, partials, floats);
   });
 }
 
 inline void attend_queries(const Attention& a, const Queries& q, int kv_head, const float* queries,
                            int span, float* partials) {
-  const int count = q.rows.size() * a.group();
-  for (int first = 0; first < count; first += kTileRows)
-    attend_tile(a, q, {a.cache, q.block_table, kv_head, first == 0}, queries,
-                {first, std::min(count, first + kTileRows)}, span,
-                partials + first * a.partial_floats());
+  const int count = q.rows.size() * a.group(), length = q.first_position + q.rows.size();
+  with_cache_format(a.cache.format, [&]<Format F>() {
+    for (int first = 0; first < count; first += kTileRows)
+      attend_tile<F>(a, q, {a.cache, q.block_table, kv_head, length, first == 0}, queries,
+                     {first, std::min(count, first + kTileRows)}, span,
+                     partials + first * a.partial_floats());
+  });
 }
 
 // `each_span` is `attend_queries`, or its counterpart for queries in another layout.

@@ -17,6 +17,7 @@ constexpr int kScoreRows = std::min(8, kTileRows);
 constexpr int kMixRows = kLanes == 16 ? 8 : 4;
 
 // The rows of some positions, as floats. Nothing else in this file looks inside the cache.
+// Narrow rows are converted as they are fetched, once for a whole bundle of queries.
 struct LatentRows {
   // The last row is repeated, so that a whole tile of rows and the one after it can be read.
   const float* at[kSpan + 2 * kScoreRows];
@@ -25,8 +26,16 @@ struct LatentRows {
   LatentRows(const Cache& cache, const int32_t* block_table, int kv_head, Range positions)
       : count(positions.size()) {
     int block = positions.begin / cache.block_size, offset = positions.begin % cache.block_size;
+    const bool is_narrow = cache.format != Format::kFloat32;
+    float* wide = is_narrow ? scratch<struct WideRows>(size_t(count) * cache.key_stride) : nullptr;
     for (int p = 0; p < count; ++p) {
-      at[p] = cache.latent_row(block_table[block], kv_head, offset);
+      if (is_narrow) {
+        widen_latent_row(cache, block_table[block], kv_head, offset, wide);
+        at[p] = wide;
+        wide += cache.key_stride;
+      } else {
+        at[p] = reinterpret_cast<float*>(cache.latent_row(block_table[block], kv_head, offset));
+      }
       if (++offset == cache.block_size) offset = 0, ++block;
     }
     std::fill_n(at + count, 2 * kScoreRows, at[count - 1]);

@@ -5,6 +5,7 @@ This is an entry module, and a pytest plugin that keeps, for each of them, the c
 
 from fd_backends.contract import hookimpl
 from tests.conformance.planted import (  # noqa: F401
+    cache_type_faults,
     expert_faults,
     general_faults,
     graph_faults,

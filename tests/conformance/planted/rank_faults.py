@@ -45,7 +45,15 @@ class RankOps(NumpyOps):
         return np.split(x, 2, axis=1)[self.rank.index].copy()
 
 
-correct(RankOps, REDUCE, GATHER, "ranks.own_columns", "ranks.model[gptq]", features=FEATURES)
+correct(
+    RankOps,
+    REDUCE,
+    GATHER,
+    "ranks.own_columns",
+    "ranks.model[gptq]",
+    "ranks.model[int8-cache]",
+    features=FEATURES,
+)
 
 
 class GraphsOnRanks(GraphOps, RankOps):

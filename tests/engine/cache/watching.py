@@ -69,7 +69,11 @@ class Watch:
             shape = view.shape
             heads = {"num_heads": shape.num_kv_heads, "num_kv_heads": shape.num_kv_heads}
             options = AttentionOptions(
-                **heads, head_dim=shape.head_dim, latent_dim=shape.latent_dim, scale=1
+                **heads,
+                head_dim=shape.head_dim,
+                latent_dim=shape.latent_dim,
+                kv_cache_dtype=shape.kv_cache_dtype,
+                scale=1,
             )
             [qkv] = ops.upload(
                 [np.full((len(layout.positions), sum(options.qkv_widths)), np.nan, "f")]

@@ -75,7 +75,7 @@ def test_the_usual_keywords_change_no_result(make_llm, model, llm, caplog):
 @pytest.mark.parametrize(
     ("keyword", "value", "cause"),
     [
-        ("kv_cache_dtype", "fp8", "kv_cache_dtype='fp8' is not supported"),
+        ("kv_cache_dtype", "fp8", "kv_cache_dtype: must be one of"),
         ("mamba_ssm_cache_dtype", "float16", "always float32"),
         ("enable_lora", True, "lora_adapter"),
         ("distributed_executor_backend", "external_launcher", "device=LOCAL_RANK"),
@@ -103,8 +103,8 @@ def test_serve_has_a_flag_for_each_keyword():
 
 
 def test_a_flag_is_judged_as_its_keyword_is(cli, model):
-    status, _, err = cli("serve", model.folder, "--kv-cache-dtype", "fp8")
-    assert status == 1 and "--kv-cache-dtype='fp8' is not supported" in err
+    status, _, err = cli("serve", model.folder, "--mamba-cache-dtype", "fp8")
+    assert status == 1 and "--mamba-cache-dtype='fp8' is not supported" in err
 
 
 def test_another_tokenizer_and_template_may_be_named(make_llm, models, tmp_path):
