@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 import paddle
@@ -13,6 +14,7 @@ from tests.ops.paddle.stand_ins import Chip
 
 LARGE = 1 << 17
 PRODUCTS = ("matmul", "weight_only_linear", "batched_gemm")
+SELECTING = ("gather", "index_select", "__getitem__")
 
 
 def size(value):
@@ -50,9 +52,10 @@ def skip_arithmetic(monkeypatch):
     hollow(paddle.Tensor, "astype", lambda x, _: x.shape, lambda _, dtype: dtype)
     hollow(paddle.Tensor, "transpose", lambda x, order: [x.shape[axis] for axis in order])
     hollow(paddle.Tensor, "sum", lambda x, axis: np.delete(x.shape, axis).tolist())
+    hollow(paddle, "stack", lambda xs: [len(xs), *xs[0].shape], lambda xs: xs[0].dtype)
     for name in ("gather", "index_select"):
         hollow(paddle, name, _gathered_shape)
-    for name in ("__mul__", "__sub__", "__add__"):
+    for name in ("__mul__", "__sub__", "__rsub__", "__add__"):
         hollow(paddle.Tensor, name, _broadcast_shape)
     for name, outputs in (
         ("swiglu", lambda a: a.x.shape[1] // 2),
@@ -143,7 +146,7 @@ def weight_bytes_moved(calls, handles):
         )
         if call.name == "batched_gemm":
             total += size(own) * np.mean(np.array(call.args[2]) > 0)
-        elif call.name in ("gather", "index_select", "__getitem__") and id(given[0]) in derived:
+        elif call.name in SELECTING and id(given[0]) in derived:
             total += 2 * size(call.result)
         elif call.name in ("gather", "index_select") and call.args[2:] == (1,):
             total, is_weight = total + size(own), False  # It puts the inputs in their columns.
@@ -152,3 +155,33 @@ def weight_bytes_moved(calls, handles):
         if is_weight:
             derived |= {id(x) for x in tensors_in(call.result)}
     return total
+
+
+class Product(NamedTuple):
+    """One call of an op that multiplies by weights, with the operators that it launched."""
+
+    args: tuple
+    result: object
+    calls: list
+
+
+def all_bytes_moved(product):
+    """All that a product's operators read and write, less one pass over its input and its result.
+
+    So partial results and corrections count too. Only a table of codes' values, which stays in the
+    cache, is left out.
+    """
+    known, total = {id(x) for x in tensors_in(product.args)}, 0
+    for call in product.calls:
+        given = tensors_in([*call.args, *call.options.values()])
+        if call.name in SELECTING:
+            is_table = id(given[0]) not in known
+            total += size(given[1:]) + size(call.result) * (1 if is_table else 2)
+            assert not is_table or given[0].shape[0] <= 1 << 16
+        elif call.name not in VIEWS:
+            total += size(given) + size(call.result)
+        for x in given[call.name in SELECTING :]:  # Small ones may be constants or uploads.
+            assert id(x) in known or size(x) < LARGE, f"{call.name} reads an uncounted result"
+        known |= {id(x) for x in tensors_in(call.result)}
+    assert id(product.result) in known, "an uncounted operator gave the result"
+    return total - size([product.args[0], product.result])

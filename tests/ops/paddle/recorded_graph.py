@@ -20,7 +20,7 @@ OPERATORS = (
     (paddle.Tensor, ("__getitem__", "__setitem__")),
     (paddle, ("argsort", "topk", "cumsum", "index_sample", "where", "full_like", "ones")),
     (paddle.Tensor, ("expand", "sum", "clip", "max", "__neg__", "__eq__")),
-    (paddle.Tensor, ("__truediv__", "__floordiv__", "__mod__")),
+    (paddle.Tensor, ("__rsub__", "__truediv__", "__floordiv__", "__mod__")),
     (paddle, ("zeros", "gather", "unbind", "tanh")),
     (calls.incubating, ("batched_gemm", "fused_rms_norm_ext")),
     (paddle.nn.functional, ("rms_norm",)),

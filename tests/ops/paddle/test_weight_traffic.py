@@ -5,6 +5,7 @@
 
 import dataclasses
 import math
+from typing import NamedTuple
 
 import numpy as np
 import pytest
@@ -39,6 +40,15 @@ LLAMA_8B = TWO_LAYERS | {
 AWQ = QuantizedFormat(codes="int4", group_size=128, scale_format="float16", has_zeros=True)
 
 
+class Counts(NamedTuple):
+    ratio: float
+    """The bytes of the weights and of their copies, over those that the step needs."""
+    bytes_a_weight: float
+    """All that the quantized products move, with their partial results."""
+    operators: int
+    experts: int
+
+
 @pytest.fixture
 def second_layer(monkeypatch, tmp_path):
     """Loads a model in bfloat16, and returns a function that counts a step of so many rows."""
@@ -61,7 +71,19 @@ def second_layer(monkeypatch, tmp_path):
             used.update(chosen.ravel())
             return ids, shares
 
+        calls, products = [], []
+
+        def noted(op):
+            def call(*args):
+                first, result = len(calls), op(*args)
+                products.append(hollow.Product(args, result, calls[first:]))
+                return result
+
+            return call
+
         ops.select_experts = evenly
+        for name in ("quantized_linear", "apply_quantized_experts"):
+            setattr(ops, name, noted(getattr(ops, name)))
         runner.load_model(
             ModelSpec(
                 folder=tmp_path,
@@ -77,10 +99,12 @@ def second_layer(monkeypatch, tmp_path):
         hollow.skip_arithmetic(monkeypatch)
 
         def count(rows, part):
-            """For the weights named so: bytes over those needed, and a weight. Then counts."""
+            """The bytes are those of the weights whose names start with `part`."""
+            nonlocal calls
             layout = Blocks(64, 1).layout([Seq(f"S{n}", 9, blocks=[0])[8] for n in range(rows)])
             ids = np.zeros(rows, np.int32)
             used.clear()
+            products.clear()
             with recording() as calls:
                 runner.forward(StepBatch(token_ids=ids, layout=layout, sample_rows=ids[:0]))
             norms = [at for at, call in enumerate(calls) if "rms_norm" in call.name]
@@ -93,12 +117,14 @@ def second_layer(monkeypatch, tmp_path):
             values = share * sum(math.prod(one.shape) for one in sources)
             stored = share * sum(one.num_bytes for one in sources) if mode else 2 * values
             moved = hollow.weight_bytes_moved(layer, [*handles])
+            own = [one for one in products if any(a is b for a in one.args for b in handles)]
+            in_all = sum(map(hollow.all_bytes_moved, own))
             operators = len([call for call in layer if call.name not in VIEWS])
             print(
-                f"{rows} rows: {moved / stored:.2f}x, {moved / values:.2f} bytes a weight, "
+                f"{rows} rows: {moved / stored:.2f}x, {in_all / values:.2f} bytes a weight, "
                 f"{operators} operators, {len(used)} experts"
             )
-            return moved / stored, moved / values, operators, len(used)
+            return Counts(moved / stored, in_all / values, operators, len(used))
 
         return count
 
@@ -135,7 +161,7 @@ def stored_as(format, *, desc_act=False):
     def restate(source):
         inputs = source.shape[-1]
         places = np.arange(inputs, dtype=np.int32)[::-1].copy() if desc_act else None
-        groups = inputs // format.group_size
+        groups = -(-inputs // format.group_size)
         return dataclasses.replace(source, format=format, num_groups=groups, places=places)
 
     return restate
@@ -155,23 +181,51 @@ FP8 = QuantizedFormat(codes="fp8", group_size=128, scale_format="float32")
 INT4 = QuantizedFormat(codes="int4", group_size=32)
 
 
+INT8 = dataclasses.replace(AWQ, codes="int8")
+TARGET = 10
+
+
+def check_bytes_a_weight(count, part, missed):
+    """`missed` has the bytes at each number of rows that misses the target, as the docs do.
+
+    Stock operators cannot meet it there. Reading 4-bit codes through a table moves 4.5 bytes, and
+    FP8 7. The product moves 2, and the scales 4 or, on each group's results, 8 * rows / group_size.
+    """
+    found = {rows: count(rows, part).bytes_a_weight for rows in (1, 8, 32, 64)}
+    assert min(found.values()) > 6
+    assert {rows: round(one, 1) for rows, one in found.items() if one > TARGET} == missed
+
+
 @pytest.mark.parametrize(
-    ("backend", "format"),
+    ("backend", "format", "missed"),
     [
-        ("xpu", AWQ),
-        ("gpu-paddle", FP8),
-        rare("xpu", FP8),
-        rare("xpu", INT4),
-        rare("xpu", dataclasses.replace(AWQ, codes="int8")),
-        rare("gpu-paddle", INT4),
+        ("xpu", AWQ, {64: 11.8}),
+        ("gpu-paddle", FP8, {}),
+        rare("xpu", FP8, {32: 11.3, 64: 13.5}),
+        rare("xpu", INT4, {32: 11.1, 64: 11.2}),
+        rare("xpu", INT8, {}),
+        rare("gpu-paddle", INT4, {32: 11.1, 64: 11.2}),
     ],
-    ids=lambda value: getattr(value, "codes", value),
+    ids=lambda value: getattr(value, "codes", None),
 )
-def test_llama_8b_in_a_format_without_a_kernel(second_layer, backend, format):
-    count = second_layer(backend, LLAMA_8B, "wint4", stored_as(format))
-    assert 4 < count(1, "")[1] <= 10
-    # In groups of 32, the results of 64 rows would be larger than the weights, which are scaled.
-    assert 4 < count(64, "")[1] <= (11 if format is INT4 else 10)
+def test_llama_8b_in_a_format_without_a_kernel(second_layer, backend, format, missed):
+    check_bytes_a_weight(second_layer(backend, LLAMA_8B, "wint4", stored_as(format)), "", missed)
+
+
+@FULL_PADDLE
+@pytest.mark.parametrize(
+    ("backend", "format", "missed"),
+    [
+        ("xpu", INT4, {}),
+        ("xpu", FP8, {}),
+        ("gpu-paddle", INT4, {8: 11.6, 32: 11.6, 64: 11.2}),
+        ("gpu-paddle", FP8, {1: 11.1, 8: 15.7}),
+    ],
+    ids=lambda value: getattr(value, "codes", None),
+)
+def test_experts_in_a_format_without_a_kernel(second_layer, backend, format, missed):
+    count = second_layer(backend, ERNIE_21B, "wint4", stored_as(format))
+    check_bytes_a_weight(count, "experts_", missed)
 
 
 def test_a_dense_layer_on_xpu_with_only_the_norm_that_its_kernel_list_has(second_layer):

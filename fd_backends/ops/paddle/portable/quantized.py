@@ -115,19 +115,20 @@ class PackedProducts:
             if len(runs) == 1:
                 out = self._product(x, weight)
             else:
-                parts = [self._over_groups(x, weight, run).astype("float32") for run in runs]
-                out = sum(parts[1:], parts[0]).astype(x.dtype)
+                parts = [self._over_groups(x, weight, run) for run in runs]
+                out = _with_zero_points(paddle.stack(parts).sum(0), x, weight)
         else:
             runs = [*slices(outputs, weight.width, self._max_widened)]
             out = _joined([self._product(x, _run_of(weight, run)) for run in runs], axis=1)
         return out if weight.bias is None else out + weight.bias
 
     def _over_groups(self, x: Tensor, weight: PackedWeight, run: slice) -> Tensor:
+        """The product with a run of the inputs, without its zero points."""
         first, end = (weight.format.group_size * bound for bound in (run.start, run.stop))
         own = weight._replace(
             codes=leading(weight.codes, first, end),
             scales=weight.scales[:, run],
-            zeros=None if weight.zeros is None else weight.zeros[:, run],
+            zeros=None,
         )
         return self._product(x[:, first:end], own)
 
@@ -168,12 +169,7 @@ class PackedProducts:
                 out = (paddle.matmul(by_group, values) * scales).sum(-3)
             else:
                 out = paddle.matmul(x, (values * scales).flatten(-3, -2))
-        if weight.zeros is None:
-            return out
-        # With the scales as they were rounded above, so that the two products cancel.
-        steps = _wide(weight.scales.astype(x.dtype))
-        offsets = -(weight.zeros.astype(steps.dtype) - format.zero) * steps
-        return with_offsets(out, x, _swapped(offsets, -2))
+        return _with_zero_points(out, x, weight)
 
 
 class PackedStack(Stack):
@@ -213,6 +209,15 @@ def with_offsets(out: Tensor, x: Tensor, offsets: Tensor) -> Tensor:
     return (
         (out.astype(offsets.dtype) + correction).astype(x.dtype) if is_wider else out + correction
     )
+
+
+def _with_zero_points(out: Tensor, x: Tensor, weight: PackedWeight) -> Tensor:
+    if weight.zeros is None:
+        return out
+    # With the scales rounded as for the codes' product, so that the two products cancel.
+    steps = _wide(weight.scales.astype(x.dtype))
+    offsets = (weight.format.zero - weight.zeros.astype(steps.dtype)) * steps
+    return with_offsets(out, x, _swapped(offsets, -2))
 
 
 def _transposed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
