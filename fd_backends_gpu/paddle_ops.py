@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 import paddle
 
@@ -15,7 +17,7 @@ from fd_backends.contract import (
     Weight,
     honours,
 )
-from fd_backends.kernels import Limits, LowerPrecision, kernel
+from fd_backends.kernels import Limits, LowerPrecision, kernel, kernels_of
 from fd_backends.ops import (
     FlashPaddleOps,
     Heads,
@@ -35,6 +37,7 @@ _PAGED_LIMITS = Limits(
 )
 # With the rounding of its source, long contexts reach twice the usual limit.
 _PAGED_PRECISION = LowerPrecision("it multiplies and sums queries and keys in 16 bits", factor=3)
+_WORKSPACE_BYTES = 100 << 20  # Each call of `weight_only_linear` allocates that for CUTLASS.
 
 
 def _paged_arrays(part: StepPart) -> list[Ints]:
@@ -59,8 +62,9 @@ class CudaPaddleOps(FlashPaddleOps):
 
     heads_first = True
     prefers_gather = True
-    # The kernel reads `arch` only to choose its path, and refuses cards past sm_100. With 70 it
-    # always runs CUTLASS for the real card. Its path for up to three rows sums in 16 bits.
+    # The kernel reads `arch` only to choose its path. With 70 it always runs CUTLASS for the real
+    # card, and never its path for up to three rows, which sums in 16 bits. On a card for which the
+    # build lacks that product, it raises in each mode's trial, and the weights stay packed.
     weight_only = WeightOnlyKernel(group_sizes=(0, 128, 64), layout="cutlass", archs=(70, None))
 
     def __init__(self, device: str, options: RunnerOptions, *, emulated: bool = False) -> None:
@@ -102,6 +106,18 @@ class CudaPaddleOps(FlashPaddleOps):
         options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         return self.apply_grouped_experts(x, ids, weights, gate_up, down, options)
+
+    def peak_memory(self, run: Callable[[], object]) -> int | None:
+        """The step shows one workspace of the quantized kernel. The graphs' pool holds another."""
+        table = kernels_of(self)
+
+        def products() -> int:
+            return sum(one.calls for one in table.usage_so_far() if one.op == "quantized_linear")
+
+        before, peak = products(), super().peak_memory(run)
+        if peak is not None and products() > before and table.may_use("CUDAGraph"):
+            return peak + _WORKSPACE_BYTES
+        return peak
 
     def device_memory(self) -> tuple[int, int]:
         free, total = paddle.cuda.mem_get_info(self.place.get_device_id())

@@ -28,6 +28,7 @@ from fd_backends.ops.paddle.emulation import weight_only as stand_ins
 from fd_backends.ops.paddle.fused.weight_only.layout import KernelWeight
 from fd_backends.ops.paddle.portable import quantized
 from fd_backends.ops.paddle.portable.code_readers import CodeReader
+from fd_backends_gpu.paddle_ops import CudaPaddleOps
 from fd_backends_metax.ops import MetaxOps
 from tests.models.checkpoints.quantized.test_checkpoints import CHECKPOINTS, NAMES, error_of
 from tests.ops.paddle import work
@@ -196,6 +197,33 @@ def test_metax_gives_its_modes_up_one_by_one(monkeypatch, llm_on, models):
     assert work.error_of(llm_on(ops, model, quantization="wint8"), model) < 2e-4
     [usage] = [one for one in kernels_of(ops).usage_so_far() if one.name.endswith("int8")]
     assert usage.calls > 0 == usage.fallbacks
+
+
+def test_a_card_that_cutlass_refuses_keeps_its_weights_packed(monkeypatch, llm_on, models):
+    def refuse(call):
+        raise RuntimeError("Arch unsupported for CUTLASS mixed type GEMM")
+
+    monkeypatch.setattr(stand_ins, "on_nvidia", refuse)
+    ops = emulated("gpu-paddle")
+    model = rounded_model(models[MOE_RECIPES["qwen3-moe"]], "wint4", ops.quantization_group_sizes)
+    assert work.error_of(llm_on(ops, model, quantization="wint4"), model) < 2e-4
+    assert ops.replaced["quantized_linear"].count("Arch unsupported") == 6
+
+
+@pytest.mark.parametrize(("codes", "eager"), [("int8", False), ("int8", True), ("fp8", False)])
+def test_the_graphs_own_workspace_for_cutlass_is_budgeted(monkeypatch, codes, eager):
+    Chip(monkeypatch)
+    kernel = dataclasses.replace(CudaPaddleOps.weight_only, dtypes=(HALF,))
+    monkeypatch.setattr(CudaPaddleOps, "weight_only", kernel)
+    ops = make_ops("gpu-paddle", RunnerOptions(dtype=HALF, enforce_eager=eager))
+    source = random_quantized("linear", (64, 64), QuantizedFormat(codes=codes, group_size=64))
+    weight, x = ops.load_quantized(source), paddle.ones([2, 64], ops.dtype)
+    ops.quantized_linear(x, weight)  # The self-tests run.
+    ops._device.is_host = False
+    ops._device.peak_memory = lambda run: len(run())
+    workspace = 100 << 20 if codes == "int8" and not eager else 0
+    without = ops.peak_memory(lambda: x)
+    assert ops.peak_memory(lambda: ops.quantized_linear(x, weight)) == without + workspace
 
 
 @pytest.mark.parametrize("on_its_stream", [True, False])
