@@ -96,3 +96,14 @@ def test_updates_and_sleep_at_size(subject):
     for one in (first, recipe):
         subject.cleanup.callback(subject.models.discard, one)
     check_updates_and_sleep(subject, subject.model_of(first), subject.model_of(recipe))
+
+
+@pytest.mark.size
+@pytest.mark.usefixtures("other")
+def test_updates_and_sleep_in_a_long_context(subject):
+    """So do the tables, buffers and graphs that only a long context uses."""
+    length, recipe = subject.capped("max_model_len", 1100), subject.recipe.one_layer("one")
+    first, second = map(subject.model_of, (recipe.reseeded(), recipe))
+    rows = subject.capped("max_num_batched_tokens", 512)
+    options = {"max_model_len": length, "max_num_batched_tokens": rows}
+    check_updates_and_sleep(subject, first, second, length - 4, **options)

@@ -16,6 +16,7 @@ CHECKS_OF_FEATURE: Final = {
     "graphs": (
         "engine.declared_option[graphs]",
         "engine.graphs",
+        "ranks.graphs",
         "runner.graphs",
         "runner.graphs_by_batch_size",
         "runner.graphs_by_context_length",
@@ -23,6 +24,7 @@ CHECKS_OF_FEATURE: Final = {
     "int8_activations": (
         "ops.quantized_linear[w8a8]",
         "ops.quantized_linear[w4a8]",
+        "runner.activations_are_rounded",
         "runner.rounded_weights[w8a8]",
         "runner.rounded_weights[w4a8]",
     ),
@@ -33,6 +35,8 @@ CHECKS_OF_FEATURE: Final = {
         "engine.weight_update",
         "engine.sleep_and_wake_up",
         "engine.updates_and_sleep",
+        "engine.updates_and_sleep_at_size",
+        "engine.updates_and_sleep_in_a_long_context",
     ),
 }
 """As `--check` names them. Stored reports are read by these names too, so keep the old ones."""

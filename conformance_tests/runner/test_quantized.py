@@ -1,5 +1,6 @@
 """Quantized models, against transformers on their dequantized weights."""
 
+import numpy as np
 import pytest
 
 from conformance_tests.kit.models import crafted
@@ -20,6 +21,22 @@ def test_rounded_weights(subject, mode):
     tied = mode in ("wint8", "w4a8")
     recipe = subject.recipe.but(f"tied-{tied}", tie_word_embeddings=tied)
     play(subject, script(), subject.rounded(recipe, mode))
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_activations_are_rounded(subject, judge, bits):
+    """With `int8_activations`, some product of a prefill or a decode step really rounds its input.
+
+    The tolerance of those modes would let a backend pass that ignores them.
+    """
+    recipe, a = subject.recipe.aligned(), Seq("A", 70)
+    rounded, plain = (
+        play(subject, [[a[:69]], [a[69]]], subject.rounded(recipe, mode)).rows(a)
+        for mode in (f"w{bits}a8", f"wint{bits}")
+    )
+    judge.scenario = f"a prefill and a decode step in w{bits}a8, and the same in wint{bits}"
+    differ = any(not np.array_equal(rounded[key], plain[key]) for key in plain)
+    judge.require(differ, "the results", "other bits with rounded activations", "the same bits")
 
 
 @pytest.mark.parametrize("mode", ["wint8", "wint4"])

@@ -16,6 +16,7 @@ import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
+from conformance_tests.kit.cases.sizes import HIDDEN_SIZES
 from conformance_tests.kit.judge import Judge, Violation
 from fd_backends.contract import ModelRunner, Ops, Rank, Tensor, WeightSource
 from fd_backends.kernels import KernelUsage, kernels_of
@@ -67,6 +68,9 @@ class Outcome(NamedTuple):
 def cases(op: str, dtype: str, largest_bytes: int) -> Iterator[Case]:
     """From small messages to large ones, and at last small ones again."""
     yield from (Case(op, rows, width, dtype, calls=3) for rows, width in _HIDDEN)
+    for hidden in HIDDEN_SIZES:  # Custom collectives have a path for each published width.
+        share = hidden if op == "all_reduce" else hidden // 2
+        yield from (Case(op, rows, share, dtype) for rows in (1, 33))
     yield Case(op, 5, 72, dtype, calls=6, ranks_are_late=True)
     yield Case(op, 300, 1024, dtype, calls=4, ranks_are_late=True)
     yield Case(op, 2, 64, dtype, calls=520)  # Counters and rings of flags wrap around.

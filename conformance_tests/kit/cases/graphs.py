@@ -30,6 +30,9 @@ _SMALL_BATCHES: Final = (1, 5)
 """The rows of the steps in which every edge is tried."""
 _IN_LARGE_BATCHES: Final = (129, 257, 513, 1025)
 """Each larger graph gets one of these contexts."""
+_LARGE_BATCHES: Final = (70, MAX_ROWS)
+_LONGEST_IN_LARGE_BATCHES: Final = 8192
+"""Both are tried at this context, and the first at each shorter one where the key changes."""
 _CROWD: Final = 32
 _CROWDED_CONTEXTS: Final = (512, 2048, 8192)
 """Some graphs are chosen by the sum of the contexts, so a crowd decodes at each of these."""
@@ -159,12 +162,16 @@ class ContextSweep:
         grid = [shortest, *(edge for edge in powers if edge > shortest), longest]
         larger = [rows - 1 for rows in buckets(most_rows) if rows > 8]
         steps = {*zip(larger, itertools.cycle(_IN_LARGE_BATCHES))}
-        for rows in {min(rows, most_rows) for rows in _SMALL_BATCHES}:
-            edges = {shortest - 1, *powers, *(3 * edge // 2 for edge in powers), longest}
-            edges.update(range(128, 2048, 128))
-            if graphs:
+        round_ones = {shortest - 1, *powers, *(3 * edge // 2 for edge in powers)}
+        round_ones.update(range(128, 2048, 128))
+        for wanted in (*_SMALL_BATCHES, *_LARGE_BATCHES):
+            rows, is_small = min(wanted, most_rows), wanted in _SMALL_BATCHES
+            last = longest if is_small else min(longest, _LONGEST_IN_LARGE_BATCHES)
+            edges = {last, *(round_ones if is_small else ())}
+            if graphs and wanted < MAX_ROWS:
                 key = partial(self._key, graphs, rows, most_rows)
-                edges.update(*(changes(key, *ends) for ends in itertools.pairwise(grid)))
+                spans = (ends for ends in itertools.pairwise(grid) if ends[1] <= last)
+                edges.update(*(changes(key, *ends) for ends in spans))
             steps |= {(rows, edge + side) for edge in edges for side in (0, 1)}
         if graphs:
             graphs.close()

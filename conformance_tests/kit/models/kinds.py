@@ -25,6 +25,8 @@ class Kind:
 
     families: tuple[str, ...]
     """Names of recipes. The first that the backend runs is used."""
+    aligned: bool = False
+    """Whether its products have the sides that most quantized kernels need."""
     mode: str | None = None
     """The value of the option `quantization`."""
     stored: str | None = None
@@ -47,6 +49,7 @@ class Kind:
             lacking = dict.fromkeys(recipe.architecture for recipe in recipes.values())
             pytest.skip(f"the backend's architectures lack {', '.join(lacking)}")
         recipe = recipes[name := runnable[0]]
+        recipe = recipe.aligned() if self.aligned else recipe
         family = fd_backends_get_models().get(recipe.architecture)
         if subject.dtype == "float16" and family and family.overflows_float16:
             pytest.skip("this family's published models overflow float16")
@@ -81,6 +84,11 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURREN
     "gptq": Kind(_TIED, stored="gptq"),
     "int8": Kind(_TIED, stored="int8"),
     "fp8": Kind(_TIED, stored="fp8"),
+    "aligned-wint8": Kind(_TIED, aligned=True, mode="wint8"),
+    "aligned-gptq": Kind(_TIED, aligned=True, stored="gptq-128"),
+    "aligned-fp8": Kind(_TIED, aligned=True, stored="fp8-128"),
+    "aligned-gptq-experts": Kind(_SPARSE, aligned=True, stored="gptq-128"),
+    "aligned-fp8-experts": Kind(_SPARSE, aligned=True, stored="fp8-128"),
     "fp8-qwen3-next": Kind(("qwen3-next",), stored="fp8"),
     "wint4-experts": Kind(_SPARSE, mode="wint4"),
     "w8a8-experts": Kind(_SPARSE, mode="w8a8"),

@@ -7,6 +7,7 @@ import math
 import shutil
 import zlib
 from collections.abc import Callable, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Final
 
@@ -50,7 +51,9 @@ def _copy(model: Model, name: str, weights: Tensors, **config: Any) -> Path:
         model.folder, folder, ignore=shutil.ignore_patterns("model*"), dirs_exist_ok=True
     )
     (folder / "config.json").write_text(json.dumps(model.config | config))
-    save_file(weights, folder / "model.safetensors", {"format": "pt"})
+    # safetensors writes an array's memory as it lies, whatever its order.
+    in_order = {key: np.asarray(weight, order="C") for key, weight in weights.items()}
+    save_file(in_order, folder / "model.safetensors", {"format": "pt"})
     return folder
 
 
@@ -94,11 +97,14 @@ def _packed(fields: NDArray[Any]) -> NDArray[np.int32]:
     return np.asarray(words.sum(axis=2, dtype=np.uint32)).view(np.int32)
 
 
-def _gptq(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray[Any]]:
-    """Asymmetric, with `desc_act`. Modules that share their input share its order."""
+def _gptq(
+    module: str, outputs: int, inputs: int, size: int = _GROUP, desc_act: bool = True
+) -> tuple[Tensors, NDArray[Any]]:
+    """Asymmetric. With `desc_act`, modules that share their input share its order."""
     random = np.random.default_rng(zlib.crc32(module.encode()))
     sharing = module.rpartition(".")[0] + str(module.endswith(("o_proj", "down_proj")))
-    groups = np.random.default_rng(zlib.crc32(sharing.encode())).permutation(inputs) // _GROUP
+    order = np.random.default_rng(zlib.crc32(sharing.encode())).permutation(inputs)
+    groups = (order if desc_act else np.arange(inputs)) // size
     codes = random.integers(16, size=(outputs, inputs))
     zeros = random.integers(6, 10, (outputs, groups.max() + 1))
     scales = (random.uniform(0.1, 0.35, zeros.shape) / math.sqrt(inputs)).astype(np.float16)
@@ -118,12 +124,14 @@ def _int8_rows(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray
     return {"weight": codes, "weight_scale": scales}, codes * scales
 
 
-def _fp8_blocks(module: str, outputs: int, inputs: int) -> tuple[Tensors, NDArray[Any]]:
+def _fp8_blocks(
+    module: str, outputs: int, inputs: int, size: int = _GROUP
+) -> tuple[Tensors, NDArray[Any]]:
     random = np.random.default_rng(zlib.crc32(module.encode()))
     codes = (64 * random.standard_normal((outputs, inputs))).astype(ml_dtypes.float8_e4m3fn)
-    blocks = -(-outputs // _GROUP), -(-inputs // _GROUP)
+    blocks = -(-outputs // size), -(-inputs // size)
     scales = (random.uniform(0.008, 0.024, blocks) / math.sqrt(inputs)).astype(np.float32)
-    each = np.kron(scales, np.ones((_GROUP, _GROUP)))[:outputs, :inputs]
+    each = np.kron(scales, np.ones((size, size)))[:outputs, :inputs]
     return {"weight": codes, "weight_scale_inv": scales}, codes.astype(np.float64) * each
 
 
@@ -131,6 +139,14 @@ _WRITERS: Final[dict[str, tuple[Callable[..., tuple[Tensors, NDArray[Any]]], dic
     "gptq": (
         _gptq,
         {"quant_method": "gptq", "bits": 4, "group_size": _GROUP, "sym": False, "desc_act": True},
+    ),
+    "gptq-128": (
+        partial(_gptq, size=128, desc_act=False),
+        {"quant_method": "gptq", "bits": 4, "group_size": 128, "sym": False, "desc_act": False},
+    ),
+    "fp8-128": (
+        partial(_fp8_blocks, size=128),
+        {"quant_method": "fp8", "weight_block_size": [128, 128]},
     ),
     "fp8": (_fp8_blocks, {"quant_method": "fp8", "weight_block_size": [_GROUP, _GROUP]}),
     "int8": (
@@ -161,7 +177,7 @@ def _mxfp4_experts(model: Model, seed: str) -> Model:
 
 
 def quantized_checkpoint(model: Model, format: str) -> Model:
-    """The model with random codes in its layers' products, stored as "gptq", "int8" or "fp8".
+    """The model with random codes in its layers' products, stored in a format of `_WRITERS`.
 
     With "mxfp4", only gpt-oss's experts have codes.
     """

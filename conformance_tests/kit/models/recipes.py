@@ -77,6 +77,18 @@ class Recipe:
             hidden_size=hidden + -hidden % math.lcm(heads, 8),
         )
 
+    def aligned(self) -> Recipe:
+        """This model with products whose sides are multiples of 128, on each of two ranks too.
+
+        Most quantized kernels take no others. The heads keep their size if that divides 128. A
+        model with experts keeps one layer, to stay small.
+        """
+        dim = self.heads[2] if 128 % self.heads[2] == 0 else 64
+        widths = [key for key in self.config if key.endswith("intermediate_size")]
+        heads = self.with_heads(256 // dim, 128 // dim + (dim == 128), dim, hidden=256)
+        model = heads.but("aligned", **dict.fromkeys(widths, 256))
+        return model.with_one_sparse_layer() if len(widths) > 1 else model
+
     def but(self, name: str, **changes: Any) -> Recipe:
         """This model under a longer name, with some keys of its config changed."""
         return replace(self, name=f"{self.name}-{name}", config={**self.config, **changes})

@@ -19,6 +19,7 @@ from fd_backends.support.tensor_files import TensorFiles
 _ASKED: Final[dict[str, Any]] = {
     "max_tokens": 3, "seed": 1, "ignore_eos": True, "logprobs": 0, "prompt_logprobs": 0,
 }  # fmt: skip
+_LONGEST: Final = 21
 _LOST_IN_SLEEP: Final = (
     "Part of a weight does not survive `move_weight` or its like for experts, parameters or "
     "quantized weights: look at biases, zero points and permutations, and at a repacking that is "
@@ -47,9 +48,9 @@ def start(subject: Subject, model: Model, **options: Any) -> LLM:
     return subject.llm(model, quantization=model.quantization, max_num_seqs=rows, **options)
 
 
-def replies(subject: Subject, llm: LLM) -> list[Reply]:
+def replies(subject: Subject, llm: LLM, longest: int = _LONGEST) -> list[Reply]:
     """Prefill three prompts, which pass each recipe's window, and decode them in a padded batch."""
-    prompts = [Seq(name, length).tokens for name, length in (("A", 21), ("B", 13), ("C", 2))]
+    prompts = [Seq(name, length).tokens for name, length in (("A", longest), ("B", 13), ("C", 2))]
     try:
         results = llm.generate(prompts, SamplingParams(**_ASKED, return_routed_experts=True))
     except InvalidRequestError:  # The model has no experts, or the runner does not report them.
@@ -86,21 +87,25 @@ def check_replies(subject: Subject, model: Model, found: list[Reply]) -> None:
         judge.close(about, logprobs[rows], expected, subject.limit(model))
 
 
-def check_new_engine(subject: Subject, model: Model, **options: Any) -> list[Reply]:
+def check_new_engine(
+    subject: Subject, model: Model, longest: int = _LONGEST, **options: Any
+) -> list[Reply]:
     """Return a new engine's replies, once they have been compared with the reference."""
     subject.judge.scenario = f"a new engine for the model {model.name}"
     with start(subject, model, **options) as llm:
-        found = replies(subject, llm)
+        found = replies(subject, llm, longest)
     check_replies(subject, model, found)
     return found
 
 
-def check_updates_and_sleep(subject: Subject, first: Model, second: Model) -> None:
+def check_updates_and_sleep(
+    subject: Subject, first: Model, second: Model, longest: int = _LONGEST, **options: Any
+) -> None:
     """An engine changes between two models of one config. It must always give a new one's bits."""
     judge = subject.judge
     judge.scenario = f"a new engine for the model {first.name}"
-    llm, done = start(subject, first), [f"model {first.name}"]
-    with_first = replies(subject, llm)
+    llm, done = start(subject, first, **options), [f"model {first.name}"]
+    with_first = replies(subject, llm, longest)
 
     def begin(stage: str) -> None:
         done.append(stage)
@@ -108,17 +113,18 @@ def check_updates_and_sleep(subject: Subject, first: Model, second: Model) -> No
 
     def expect(wanted: list[Reply], hint: str) -> None:
         try:
-            _check_same(judge, replies(subject, llm), wanted)
+            _check_same(judge, replies(subject, llm, longest), wanted)
         except Violation as violation:
             violation.hint = violation.hint or hint
             raise
 
-    begin("sleep at level 1, and wake up")
-    llm.sleep(1)
-    llm.wake_up()
-    expect(with_first, _LOST_IN_SLEEP)
+    for again in ("", " again"):  # The first sleep may leave something that the second trusts.
+        begin(f"sleep at level 1{again}, and wake up")
+        llm.sleep(1)
+        llm.wake_up()
+        expect(with_first, _LOST_IN_SLEEP)
 
-    with_second = check_new_engine(subject, second)
+    with_second = check_new_engine(subject, second, longest, **options)
     begin("update from a folder")
     llm.update_weights(second.folder)
     expect(with_second, _OUTLIVES_AN_UPDATE)

@@ -180,3 +180,14 @@ class GraphsWorkspaceHoldsTooFewKeys(GraphOps):
         out = super().attention(qkv, cache, plan, options)
         out[plan.seq_lens.cumsum() > 1 << 17 if self.replaying else []] = 0
         return out
+
+
+@in_graphs(BY_CONTEXT)
+class SplitsOfALargeBatchOutgrowTheirWorkspace(GraphOps):
+    """It has room for each row's parts of the graph's longest context, whatever the rows hold."""
+
+    def attention(self, qkv, cache, plan, options):
+        out = super().attention(qkv, cache, plan, options)
+        if self.replaying and self.replaying[0] > 64 and self.replaying[1] > 2048:
+            out[-len(out) // 2 :] = 0
+        return out

@@ -130,3 +130,47 @@ class OnlyTheFirst16MibOfAWeightComeBack(NumpyOps):
         values = weight.values.copy()
         values.reshape(-1)[(16 << 20) // values.itemsize :] = 0
         return weight._replace(values=values)
+
+
+def suits_a_kernel(source):
+    sides_fit = not any(side % 128 for side in source.shape[-2:])
+    return sides_fit and source.places is None and source.format.group_size == 128
+
+
+@in_kind("aligned-gptq", "aligned-gptq-experts")
+class KernelsZeroPointsOutliveAnUpdate(KeptByName):
+    def load_quantized(self, source):
+        weight = super().load_quantized(source)
+        if not (source.name and suits_a_kernel(source)):
+            return weight
+        return weight._replace(zeros=self.kept.setdefault(source.name, weight.zeros))
+
+
+@in_kind("aligned-fp8", "aligned-fp8-experts")
+class KernelsBlockScalesOutliveAnUpdate(KeptByName):
+    def load_quantized(self, source):
+        weight = super().load_quantized(source)
+        if not (source.name and suits_a_kernel(source) and source.format.codes == "fp8"):
+            return weight
+        return weight._replace(scales=self.kept.setdefault(source.name, weight.scales))
+
+
+@in_kind("llama3")
+class SecondSleepTrustsAFreedCopy(NumpyOps):
+    """Waking frees a weight's copy on the host, and leaves it marked as having one."""
+
+    class Woken(np.ndarray):
+        pass
+
+    def move_weight(self, weight, *, to_host):
+        if not to_host:
+            return weight._replace(values=weight.values.view(self.Woken))
+        is_marked = isinstance(weight.values, self.Woken)
+        return weight._replace(values=np.asarray(weight.values) * (not is_marked))
+
+
+@planted("engine.updates_and_sleep_in_a_long_context", features=UPDATES)
+class GrownRopeTableIsRebuiltAtItsFirstSize(RopeTableIsDiscardedWithTheWeights):
+    def rope_angles(self, positions, frequencies, scale):
+        positions = positions % 512 if self.is_lost else positions
+        return NumpyOps.rope_angles(self, positions, frequencies, scale)

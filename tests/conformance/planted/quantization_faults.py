@@ -156,3 +156,23 @@ class BlockSumsOverflowFloat16(NumpyOps):
 class QuantizedExpertsKeepInnerValuesInFloat16(NumpyOps):
     def gated_silu(self, gate_up):
         return super().gated_silu(gate_up).clip(-65_504, 65_504)
+
+
+@planted("ops.quantized_linear_by_rows[awq]")
+class TileForLargeBatchesOverflowsFloat16(CodesAreSummedInFloat16BeforeTheirScale):
+    def quantized_linear(self, x, weight):
+        return super().quantized_linear(x, weight) if len(x) > 256 else quantized.linear(x, weight)
+
+
+@planted("ops.quantized_linear_by_rows[fp8]")
+class OneTileSizeAddsTheBiasTwice(NumpyOps):
+    def quantized_linear(self, x, weight):
+        is_doubled = 256 < len(x) <= 512 and weight.bias is not None
+        return quantized.linear(x, weight) + (weight.bias if is_doubled else 0)
+
+
+@planted(features=ROUNDING, whole_graph=["runner.activations_are_rounded[8]"])
+class RoundedActivationsAreOnlyDeclared(NumpyOps):
+    def load_quantized(self, source):
+        plain = replace(source.format, int8_activations=False)
+        return super().load_quantized(replace(source, format=plain))

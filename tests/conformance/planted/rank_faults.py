@@ -168,3 +168,21 @@ class SecondRankKeepsItsOldRouter(RankOps):
     def load_router(self, source):
         router = super().load_router(source)
         return vars(self).setdefault(source.name, router) if self.rank.index else router
+
+
+@on_ranks(REDUCE)
+class AllReduceForOneHiddenSizeSkipsItsLastRow(RankOps):
+    def all_reduce(self, x):
+        own, total = x[-1].copy(), super().all_reduce(x)
+        if x.shape[1] == 4096 and len(x) > 1:
+            total[-1] = own
+        return total
+
+
+@on_ranks("ranks.model[aligned-gptq]")
+class SecondRanksKernelLacksItsZeroPoints(RankOps):
+    def load_quantized(self, source):
+        weight, rank = super().load_quantized(source), getattr(self, "rank", None)
+        if rank and rank.index and source.format.group_size == 128 and weight.zeros is not None:
+            return weight._replace(zeros=np.full_like(weight.zeros, source.format.zero))
+        return weight
