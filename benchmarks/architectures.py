@@ -58,7 +58,7 @@ def main(
     with tempfile.TemporaryDirectory() as scratch, contextlib.ExitStack() as stack:
         (folder := Path(scratch)).joinpath("config.json").write_text(json.dumps(config))
         write_random_gguf(config, path := folder / "Q4_0.gguf")
-        dummy = partial(Ours, load_format="dummy", skip_tokenizer_init=True, max_num_seqs=16)
+        dummy = partial(Ours, load_format="dummy", max_num_seqs=16)
         contenders = [Contender("w4a8", "", dummy, folder, "w4a8", _CACHE_BLOCKS)]
         contenders += (
             Contender("Q4_0", "flash" * flash, LlamaCpp, path, flash, usable_cpus())
