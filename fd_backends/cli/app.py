@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
+import gc
 import io
 import os
 import sys
@@ -98,6 +100,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8", errors="backslashreplace")
     collect_garbage_rarely()
+    atexit.register(gc.freeze)  # Collecting torch's modules at the end would take about a second.
     start_logging()
     escape_python_messages()
     # These libraries' warnings would bury the one line that says what is wrong.

@@ -17,15 +17,15 @@ from fd_backends.engine.request import Request
 from fd_backends.plugins import Plugins
 from fd_backends.sampling import SamplingParams
 from fd_backends.support import checks
-from fd_backends.support.progress import progress_bar
+from fd_backends.support.progress import loading_progress
 
 Params = SamplingParams | Sequence[SamplingParams] | None
 
 
 def start_engine(model: str | Path, plugins: Plugins | None, keywords: dict[str, Any]) -> Engine:
-    """Load a model with options that were given as keywords, showing progress on a terminal."""
+    """Load a model with options that were given as keywords, and show its progress."""
     options = read_options(keywords)
-    with progress_bar("Loading weights") as update:
+    with loading_progress("Loading weights") as update:
         return Engine(model, options, plugins=plugins, on_progress=update)
 
 

@@ -94,7 +94,6 @@ class DraftModel:
             config=self._whole_config,
             max_model_len=None if is_shorter else main.max_model_len,
             quantization=self.quantization,
-            on_progress=None,
         )
         self.info = runner_limits.with_context_limit(
             self._files.load_into(self.runner, spec), backend

@@ -11,6 +11,7 @@ from typing import Any
 import transformers
 
 from fd_backends.contract import ConfigError, ModelError
+from fd_backends.models.checkpoints.config_imports import import_validators
 from fd_backends.models.checkpoints.quantized.base import CheckpointFormat
 from fd_backends.models.checkpoints.quantized.formats import CONFIG_KEYS, read_format
 from fd_backends.models.checkpoints.unread_options import refuse_unread_options
@@ -79,6 +80,7 @@ def _with_one_name_each(raw: Mapping[str, Any], aliases: Mapping[str, str]) -> d
 def _config_class(family: ModelFamily, architecture: str) -> Any:
     if not isinstance(name := family.config_class, str):
         return name
+    import_validators()
     if not hasattr(transformers, name):
         raise ModelError(
             f"{architecture} needs {name}, which transformers {transformers.__version__} lacks"
