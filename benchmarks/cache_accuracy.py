@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import inspect
+import tempfile
 import textwrap
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -17,8 +18,10 @@ from huggingface_hub import snapshot_download
 from tokenizers import Tokenizer
 
 from benchmarks.accuracy import mean_divergence
+from benchmarks.contenders import LlamaCpp
 from fd_backends import LLM
 from fd_backends.contract import BatchLayout, Floats, LogitEdits, StepBatch
+from fd_backends.ops import usable_cpus
 
 MODELS: Final = (
     "HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -69,9 +72,20 @@ def logits(folder: Path, tokens: list[int], quantization: Any, cache: Any) -> Fl
         return runner.read_logits(runner.forward(batch), LogitEdits(), rows[: len(sampled)])
 
 
+def q8_0_logits(folder: Path, tokens: list[int]) -> Floats:
+    """Return llama.cpp's logits at the same positions, with Q8_0 weights and its float16 cache."""
+    from benchmarks.gguf_file import quantize_gguf, write_gguf
+
+    with tempfile.TemporaryDirectory() as scratch:
+        write_gguf(folder, original := Path(scratch, "F16.gguf"), "f16")
+        quantize_gguf(original, path := original.with_stem("Q8_0"), "Q8_0")
+        return LlamaCpp(path, False, usable_cpus()).sampled_logits(tokens, _EVERY)
+
+
 def main(
     models: Annotated[list[str] | None, typer.Argument(help="Hub names or folders.")] = None,
     length: Annotated[int, typer.Option(min=16, help="The tokens in the text.")] = 2048,
+    q8_0: Annotated[bool, typer.Option(help="Add llama.cpp's Q8_0. It needs a Llama.")] = False,
 ) -> None:
     """Print the divergence from the 16-bit model with a float32 cache, in nats."""
     for model in models or MODELS:
@@ -81,6 +95,8 @@ def main(
         )
         tokens = long_text(folder, length)
         reference = logits(folder, tokens, None, "float32")
+        if q8_0:
+            print(f"{model}, Q8_0: {mean_divergence(reference, q8_0_logits(folder, tokens)):.5f}")
         for mode, caches in _CASES.items():
             found = (
                 mean_divergence(reference, logits(folder, tokens, mode, one)) for one in caches

@@ -129,6 +129,17 @@ class LlamaCpp:
         self._api.llama_free(context)
         return logits
 
+    def sampled_logits(self, tokens: list[int], every: int) -> Floats:
+        """Return the logits after every so many tokens of a long text, from the first on."""
+        context, parts = self._context(1, len(tokens)), []
+        rows = [(token, at, 0, at % every == 0) for at, token in enumerate(tokens)]
+        for first in range(0, len(rows), 512):
+            self._decode(context, batch := rows[first : first + 512])
+            shape = sum(wanted for *_, wanted in batch), self._vocab_size
+            parts.append(np.ctypeslib.as_array(self._api.llama_get_logits(context), shape).copy())
+        self._api.llama_free(context)
+        return np.concatenate(parts)
+
     def _context(self, sequences: int, length: int) -> Any:
         params = self._api.llama_context_default_params()
         params.n_seq_max, params.n_ctx = sequences, sequences * (length + 1)
