@@ -26,8 +26,8 @@ class _Hosted:
         """
         if method == "architectures":
             return list(self._runner.architectures)
-        if method == "quantizes":
-            return self._runner.quantizes
+        if method in ("quantizes", "narrows_cache"):
+            return getattr(self._runner, method)
         if method == "on_each_rank":
             return args[0](self._runner, *args[1:])
         if step is None:
