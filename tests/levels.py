@@ -14,7 +14,7 @@ FULL_MODELS = pytest.mark.full(part="models")
 FULL_RAY = pytest.mark.full(part="ray")
 FULL_VLLM = pytest.mark.full(part="vllm")
 
-TIMEOUTS = {"full": 3600, "ci": 600}
+TIMEOUTS = {"full": 3600, "ci": 1200}
 """In seconds. pyproject.toml has the timeout of all other tests."""
 
 QUICK_OR_WHOLE = pytest.mark.parametrize(

@@ -48,6 +48,8 @@ class _LogAxis:
 
 
 class _Box(NamedTuple):
+    """The room that a label takes in the plot."""
+
     left: float
     top: float
     right: float

@@ -94,7 +94,7 @@ def test_the_command_line_leaves_the_block_size_to_the_backend(install, model):
     [
         op
         for op, entry in OPS.items()
-        if entry.cases and not entry.collective and op != "round_weights"
+        if entry.limits and not entry.collective and op != "round_weights"
     ],
 )
 @pytest.mark.parametrize("wrong", [False, True])

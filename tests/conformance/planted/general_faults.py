@@ -37,7 +37,7 @@ class ActivationsScalesIgnored(NumpyOps):
         return super().activate(x, replace(activation, input_scale=1.0, output_scale=1.0))
 
 
-@planted("ops.multiply", GEMMA)
+@planted("ops.multiply")
 class ProductOverwritesItsInput(NumpyOps):
     def multiply(self, x, y):
         x *= y
