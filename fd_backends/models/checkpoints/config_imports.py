@@ -21,8 +21,9 @@ class _ActivationsOnDemand(Mapping[str, Any]):
     """transformers' own `ACT2FN`, which is imported when it is first looked at."""
 
     @property
-    def _table(self) -> Any:
-        return importlib.import_module(_ACTIVATIONS).ACT2FN
+    def _table(self) -> Mapping[str, Any]:
+        table: Mapping[str, Any] = importlib.import_module(_ACTIVATIONS).ACT2FN
+        return table
 
     def __getitem__(self, name: str) -> Any:
         return self._table[name]
