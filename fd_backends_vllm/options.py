@@ -39,7 +39,6 @@ _ACCEPTED: Final[dict[str, tuple[Any, ...]]] = {
     "load_config.model_loader_extra_config": _UNSET,
     "lora_config": _UNSET,
     "model_config.checkpoint_prepare_on_startup": _UNSET,
-    "model_config.disable_sliding_window": _UNSET,
     "model_config.enable_prompt_embeds": _UNSET,
     "model_config.enable_trace_replay": _UNSET,
     "model_config.hf_config_path": _UNSET,

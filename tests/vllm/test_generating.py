@@ -82,7 +82,7 @@ def test_requests_that_arrive_together_share_a_prefix_once_it_is_written(
     assert counts["prefix_cache_hits"] == 2 * ((len(ids[0]) - 1) // 8 * 8)
 
 
-QUICK_KINDS = ("deepseek-v3", "gptq", "w4a8")
+QUICK_KINDS = ("deepseek-v3", "gptq", "qwen2-moe", "w4a8")
 
 
 @pytest.mark.parametrize(
@@ -123,7 +123,8 @@ def test_vllms_own_parameters(llm, make_vllm):
 
 
 def test_structured_outputs_hold_with_drafts(make_vllm):
-    llm = make_vllm(speculative_config=dict(NGRAM))
+    compact = {"backend": "xgrammar", "disable_any_whitespace": True}
+    llm = make_vllm(speculative_config=dict(NGRAM), structured_outputs_config=compact)
     schema = {"type": "array", "items": {"enum": [1, 2]}, "minItems": 6, "maxItems": 6}
     kinds = [{"regex": "[ab]{20}"}, {"json": schema}, None, {"regex": "a{1,9}"}]
     eager_to_stop = {"logit_bias": dict.fromkeys(EOS_IDS, 50), "seed": 1, "max_tokens": 100}
