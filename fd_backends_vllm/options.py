@@ -69,12 +69,13 @@ _ACCEPTED: Final[dict[str, tuple[Any, ...]]] = {
 }
 """The settings that a worker would have to act on, each with the values that this one can."""
 _ADVICE: Final = {
+    "cache_dtype": 'choose one of our types with additional_config={"kv_cache_dtype": "int8"}',
     "lora_config": 'merge one adapter with additional_config={"lora_adapter": FOLDER}',
     "tensor_parallel_size": 'the runner shards with additional_config={"tensor_parallel_size": N}',
 }
 _OWN_OPTIONS: Final = (
-    "deterministic", "device", "emulate", "lora_adapter", "num_state_slots", "num_threads",
-    "quantization", "tensor_parallel_size",
+    "deterministic", "device", "emulate", "kv_cache_dtype", "lora_adapter", "num_state_slots",
+    "num_threads", "quantization", "tensor_parallel_size",
 )  # fmt: skip
 """The `EngineOptions` that vLLM's `additional_config` may hold."""
 
