@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    GGUF_TYPES,
     PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
@@ -47,6 +48,8 @@ from fd_backends.contract import (
     round_on_native_device,
 )
 from fd_backends.ops import free_host_memory
+
+_OPT_IN_FORMATS = ("mxfp4", *GGUF_TYPES, "int8_with_zeros")
 
 
 class _Router(NamedTuple):
@@ -81,6 +84,8 @@ class CpuOps(Ops):
     Weights keep their stored precision, and all arithmetic is float32, apart from the integer
     products of rounded activations. The native ops take quantized weights as they take others.
     """
+
+    prefers_int8_activations = True
 
     def __init__(self, variant: str, num_threads: int) -> None:
         self._device = native.Device(variant, num_threads)
@@ -304,7 +309,7 @@ class CpuOps(Ops):
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         return round_on_native_device(self._device, values, format)
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def load_quantized(self, source: QuantizedSource) -> Weight:
         (outputs, inputs), format = source.shape[-2:], source.format
         groups = native.Groups(
@@ -327,26 +332,29 @@ class CpuOps(Ops):
                         outputs, inputs, native.Format[format.codes], groups, own, bias
                     )
                 )
-            scale_bytes = np.ascontiguousarray(scales).view(np.uint8)
-            self._device.fill_quantized_weight(
-                matrices[-1], row % outputs, codes, scale_bytes, zeros
-            )
+            if format.is_gguf:
+                self._device.fill_gguf_weight(matrices[-1], row % outputs, codes)
+            else:
+                scale_bytes = np.ascontiguousarray(scales).view(np.uint8)
+                self._device.fill_quantized_weight(
+                    matrices[-1], row % outputs, codes, scale_bytes, zeros
+                )
             row += len(codes)
         return native.Experts(matrices) if source.role == "experts" else matrices[0]
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._device.embed(ids, weight)
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self._device.linear(x, weight)
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self._device.linear(x, weight)
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", *_OPT_IN_FORMATS)
     def apply_quantized_experts(
         self,
         x: Tensor,

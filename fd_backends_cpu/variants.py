@@ -16,6 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    GGUF_TYPES,
     MXFP4,
     Activation,
     AttentionOptions,
@@ -31,6 +32,7 @@ from fd_backends.contract import (
     LogprobQuery,
     NormOptions,
     QuantizedFormat,
+    QuantizedRows,
     QuantizedSource,
     RopeOptions,
     StateSlots,
@@ -86,6 +88,7 @@ def _exercise(variant: str) -> dict[str, NDArray[Any]]:
 
     results = _exercise_weights(ops, random)
     results |= _exercise_quantized(ops, random)
+    results |= _exercise_gguf(ops, random)
     results |= _exercise_experts(ops, random)
     results["gated_silu"] = ops.gated_silu(noise(3, 74))
     results["add_weighted"] = ops.add_weighted(noise(3, 37), noise(3, 37), noise(3, 1))
@@ -204,6 +207,27 @@ def _exercise_quantized(ops: CpuOps, random: np.random.Generator) -> dict[str, T
         for count in (1, 2, 4, 23):
             [x] = ops.upload([random.standard_normal((count, 70), np.float32)])
             results[f"{name} linear of {count} rows"] = ops.linear(x, weight)
+    return results
+
+
+def _exercise_gguf(ops: CpuOps, random: np.random.Generator) -> dict[str, Tensor]:
+    results, [ids] = {}, ops.upload([np.arange(0, 70, 13, dtype=np.int32)])
+    inputs = ops.upload([random.standard_normal((rows, 256), np.float32) for rows in (1, 2, 11)])
+    for (codes, kind), rounds in itertools.product(GGUF_TYPES.items(), (False, True)):
+        stored = random.integers(256, size=(70, 256 // kind.size * kind.num_bytes), dtype=np.uint8)
+        kind.scales(stored)[:] = 1 / (kind.size << kind.bits)
+        source = QuantizedSource(
+            name=codes,
+            role="tied_embedding",
+            shape=(70, 256),
+            format=dataclasses.replace(QuantizedFormat.of_gguf(codes), int8_activations=rounds),
+            num_groups=256 // kind.size,
+            chunks=[QuantizedRows.of_gguf(stored, codes)].__iter__,
+        )
+        weight, name = ops.load_quantized(source), f"{codes}{' with int8 activations' * rounds}"
+        results[f"{name} embed"] = ops.embed(ids, weight)
+        for number, x in enumerate(inputs):
+            results[f"{name} linear {number}"] = ops.linear(x, weight)
     return results
 
 

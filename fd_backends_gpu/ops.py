@@ -33,7 +33,7 @@ from fd_backends.contract import (
     Weight,
     honours,
 )
-from fd_backends.ops import PackedWeight, TorchOps
+from fd_backends.ops import PACKED_CODES, PackedWeight, TorchOps
 from fd_backends_gpu import recurrent, sampler
 from fd_backends_gpu.attention import Attention, Plan, StaticSteps, cache_size, cache_type
 from fd_backends_gpu.device import TritonDevice
@@ -236,16 +236,16 @@ class TritonOps(TorchOps):
     ) -> Tensor:
         return self._experts.apply(x, ids, weights, gate_up, down, options)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self._quantized.linear(x, weight, self.dtype)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
         self._vocab_sizes.add(len(weight.codes))
         return self._quantized.linear(x, weight, torch.float32)
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", *PACKED_CODES)
     def apply_quantized_experts(
         self,
         x: Tensor,

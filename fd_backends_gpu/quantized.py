@@ -15,6 +15,12 @@ from fd_backends_gpu.kernels import quantized
 from fd_backends_gpu.tiles import MatmulTile, Tiles
 
 
+def _planes(weight: PackedWeight) -> tuple[Tensor | None, ...]:
+    """The tensors that a kernel dequantizes from."""
+    of_gguf = weight.high_bits, weight.sub_scales, weight.minimums, weight.sub_minimums
+    return weight.codes, weight.scales, weight.zeros, *of_gguf
+
+
 class QuantizedProducts:
     """Launches the kernels, and remembers their variants so that it can compile every tile."""
 
@@ -42,7 +48,7 @@ class QuantizedProducts:
             x = functional.pad(x, (0, 1)).index_select(1, weight.columns)
         rows, outputs, tile = len(x), len(weight.codes), self._tiles.quantized(len(x))
         out, programs = x.new_empty((rows, outputs), dtype=dtype), cdiv(rows, tile.rows)
-        tensors = x, weight.codes, weight.scales, weight.zeros, weight.bias, out
+        tensors = x, *_planes(weight), weight.bias, out
         self._launch(quantized.quantized_matmul, programs, tile, tensors, rows, weight, {})
         return out
 
@@ -56,7 +62,7 @@ class QuantizedProducts:
     ) -> None:
         """Launch one product of a layer's experts. `tensors` are x, members, counts and out."""
         x, members, counts, out = tensors
-        own = weight.codes, weight.scales, weight.zeros, weight.columns, weight.bias
+        own = *_planes(weight), weight.columns, weight.bias
         every = x, *own, members, counts, out
         kernel = quantized.grouped_quantized_matmul
         self._launch(kernel, tiles, tile, every, members.shape[1], weight, options)
@@ -73,7 +79,7 @@ class QuantizedProducts:
     ) -> None:
         outputs, format = tensors[-1].shape[1], weight.format
         sizes = outputs, tensors[0].shape[1], weight.width, format.group_size
-        options = options | {"BITS": format.bits, "CODES": format.codes}
+        options = options | {"BITS": format.bits, "CODES": format.codes, "ZERO": format.zero}
         kinds = (*(None if one is None else one.dtype for one in tensors), 1, *sizes)
         self._variants.add((kernel, kinds, tuple(options.items())))
         grid = (row_tiles * cdiv(outputs, tile.columns),)

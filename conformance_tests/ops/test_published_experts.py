@@ -13,7 +13,7 @@ from conformance_tests.kit.scripts.script import ints
 from fd_backends.contract import PLAIN_EXPERTS
 from fd_backends.contract.opt_in import options_set_in
 from fd_backends.kernels.quantized_cases import random_quantized
-from fd_backends.kernels.routing import takes_mxfp4
+from fd_backends.kernels.routing import takes_format
 from fd_backends.ops.numpy import experts
 
 each_mixture = pytest.mark.parametrize("mixture", MIXTURES.values(), ids=MIXTURES)
@@ -86,7 +86,9 @@ def float_experts(shadow, mixture, shape, is_down=False):
 def quantized_experts(shadow, mixture, shape, is_down=False):
     source = random_quantized("experts", shape, mixture.format, biased=mixture.options.expert_bias)
     source = dataclasses.replace(source, is_down=is_down)
-    if mixture.format.codes == "mxfp4" and not takes_mxfp4(shadow.ops, ["apply_quantized_experts"]):
+    if mixture.format.codes == "mxfp4" and not takes_format(
+        shadow.ops, "mxfp4", ["apply_quantized_experts"]
+    ):
         source = source.mxfp4_as_int8()  # As the runner would load it.
     return shadow.load_quantized(source), source.dequantized().read
 

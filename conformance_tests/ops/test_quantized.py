@@ -8,10 +8,10 @@ import pytest
 from conformance_tests.kit.cases.ops import noise
 from conformance_tests.kit.cases.outliers import massive_rows, rows_with_a_large_inner_value
 from conformance_tests.kit.scripts.script import ints
-from fd_backends.contract import MXFP4, Feature, QuantizedFormat
+from fd_backends.contract import GGUF_TYPES, MXFP4, Feature, QuantizedFormat
 from fd_backends.kernels.implementations import is_default
 from fd_backends.kernels.quantized_cases import random_quantized
-from fd_backends.kernels.routing import takes_mxfp4
+from fd_backends.kernels.routing import takes_format
 from fd_backends.ops import NumpyOps
 
 FORMATS = {
@@ -26,17 +26,38 @@ FORMATS = {
     "fp8": QuantizedFormat(codes="fp8", group_size=128, scale_format="float32"),
     "mxfp4": MXFP4,
     "mxfp4-a8": replace(MXFP4, int8_activations=True),
+    "int4-zeros-a8": QuantizedFormat(
+        codes="int4", group_size=128, scale_format="float16", has_zeros=True, int8_activations=True
+    ),
+} | {
+    codes + "-a8" * rounds: replace(QuantizedFormat.of_gguf(codes), int8_activations=rounds)
+    for codes in GGUF_TYPES
+    for rounds in (False, True)
 }
+# Between them, these two have every part of a GGUF type. `--quick` leaves the others out.
+_QUICK_GGUF = ("q4_k", "q6_k")
 _READING = ("quantized_embed", "quantized_linear", "quantized_logits", "apply_quantized_experts")
 
 
-@pytest.fixture(params=FORMATS)
+@pytest.fixture(
+    params=[
+        pytest.param(
+            name, marks=[pytest.mark.size] * (one.is_gguf and one.codes not in _QUICK_GGUF)
+        )
+        for name, one in FORMATS.items()
+    ]
+)
 def format(request, subject, shadow):
     chosen = FORMATS[request.param]
     if chosen.int8_activations and not subject.declares(Feature.INT8_ACTIVATIONS):
         pytest.skip("int8_activations is not declared")
-    if chosen.codes == "mxfp4" and not takes_mxfp4(shadow.ops, _READING):
+    if chosen.codes == "mxfp4" and not takes_format(shadow.ops, "mxfp4", _READING):
         pytest.skip("mxfp4 is not honoured, so such weights get int8 codes")
+    if chosen.is_gguf and not takes_format(shadow.ops, chosen.codes, _READING):
+        pytest.skip(f"{chosen.codes} is not honoured, so such weights get other codes or floats")
+    needs_mark = chosen.has_zeros and chosen.int8_activations
+    if needs_mark and not takes_format(shadow.ops, "int8_with_zeros", _READING):
+        pytest.skip("int8_with_zeros is not honoured")
     return chosen
 
 
@@ -109,6 +130,19 @@ def test_quantized_embedding_and_logits(shadow, judge, format):
         shadow.quantized_logits(shadow.activations(noise(3, shape[1])), weight)
 
 
+@pytest.mark.parametrize("codes", GGUF_TYPES)
+def test_gguf_values(subject, shadow, judge, codes):
+    """A weight in a GGUF type has exactly the values that the `gguf` package gives it."""
+    if not takes_format(shadow.ops, codes, _READING):
+        pytest.skip(f"{codes} is not honoured, so such weights get other codes or floats")
+    source = random_quantized("embedding", (70, 768), QuantizedFormat.of_gguf(codes))
+    [ids] = shadow.ops.upload([ints(range(70))])
+    rows = shadow.ops.quantized_embed(ids, shadow.ops.load_quantized(source))
+    judge.scenario = f"every row of [70, 768] in {codes}"
+    expected = source.dequantized().read().astype(subject.dtype).astype(np.float32)
+    judge.equal("the rows", shadow.ops.download([rows])()[0].astype(np.float32), expected)
+
+
 def test_quantized_experts(shadow, judge, format):
     """Each expert has its own codes and scales, and may order its inputs in its own way."""
     for count, hidden, inner, scattered in ((7, 136, 40, False), (3, 64, 32, True)):
@@ -129,6 +163,15 @@ def test_quantized_experts(shadow, judge, format):
             shadow.apply_quantized_experts(x, *routing, gate_up, down)
 
 
+def _times(factor, rows, format):
+    if not format.is_gguf:
+        scales = rows.scales.astype(np.float32) * factor
+        return rows._replace(scales=scales.astype(rows.scales.dtype))
+    rows = rows.of_gguf(rows.codes.copy(), format.codes)
+    GGUF_TYPES[format.codes].scales(rows.codes)[:] *= factor
+    return rows
+
+
 def test_quantized_outliers(subject, shadow, judge, format):
     """Outliers overflow no product: neither times a bare code, nor in a block's sum."""
     peak = subject.outlier_peak
@@ -141,10 +184,7 @@ def test_quantized_outliers(subject, shadow, judge, format):
             shadow.quantized_linear(tensor := shadow.activations(x), weight)
             shadow.quantized_logits(tensor, head)
 
-    larger = [
-        chunk._replace(scales=(chunk.scales.astype(np.float32) * 4096).astype(chunk.scales.dtype))
-        for chunk in source.chunks()
-    ]
+    larger = [_times(4096, chunk, format) for chunk in source.chunks()]
     weight = shadow.load_quantized(replace(source, chunks=larger.__iter__))
     for rows in (1, 70):
         judge.scenario = f"{rows} rows times weights of up to 1,000, {format}"

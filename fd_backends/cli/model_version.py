@@ -13,6 +13,7 @@ from typing import Final
 from fd_backends.cli.engine_flags import Load
 from fd_backends.contract import ModelError, weight_files
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.support.checkpoint_files import is_gguf
 from fd_backends.support.folder_version import FileVersion
 
 # What may be read beside the weights. A trainer's state and a job's own files are left out.
@@ -53,7 +54,7 @@ class ModelVersion:
         """Returns a hub name and its commit, or a folder's real path and None."""
         files = ModelFiles(name, revision)
         if files.commit:
-            self._commits[option] = files.commit
+            self._commits[option] = files.commit + f" {files.folder.name}" * files.is_gguf
             return name, files.commit
         self._folders[option] = files.folder
         return str(files.folder), None
@@ -94,7 +95,7 @@ class ModelVersion:
 
 def _files(option: str, folder: Path) -> list[Path]:
     paths = {path for pattern in _PATTERNS for path in folder.glob(pattern)}
-    if option == "model":
+    if option == "model" or is_gguf(folder):
         with contextlib.suppress(ModelError):  # Dummy weights need no file.
             paths.update(weight_files(folder))
     return sorted(filter(os.path.isfile, paths))

@@ -11,6 +11,7 @@ from fd_backends.contract.backend import (
     RunnerOptions,
     hookimpl,
 )
+from fd_backends.contract.gguf_types import GGUF_TYPES
 from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.native_rounding import round_on_native_device
 from fd_backends.contract.ops import (
@@ -77,6 +78,7 @@ from fd_backends.support.checkpoint_files import weight_files
 
 __all__ = [
     "ALL_BANNED",
+    "GGUF_TYPES",
     "MXFP4",
     "NOT_FINITE",
     "PLAIN_EXPERTS",

@@ -241,6 +241,9 @@ class Ops(ABC):
     quantization_group_sizes: Mapping[str, int] = MappingProxyType({"int4": 32, "int8": 32})
     """The groups in which the option `quantization` rounds weights: multiples of 32, or 0 for whole
     rows. Smaller groups are more accurate, so change them only if a kernel needs that."""
+    prefers_int8_activations: bool = False
+    """True if weights that were made for rounded activations, as a GGUF file's are, should get them
+    without the option `quantization`. The backend must declare `Feature.INT8_ACTIVATIONS`."""
 
     # Memory
 

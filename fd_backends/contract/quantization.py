@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Floats, Ints
+from fd_backends.contract.gguf_types import GGUF_TYPES, GgufCodes, dequantize_gguf, last_codes
 from fd_backends.contract.weights import WeightSource
 
 QuantizationMode: TypeAlias = Literal["wint8", "wint4", "w8a8", "w4a8"]
@@ -36,10 +37,13 @@ class QuantizedFormat:
     Consecutive columns form groups. Each row has a scale, and perhaps a zero point, for each group.
     """
 
-    codes: Literal["int4", "int8", "fp8", "mxfp4"]
+    codes: Literal["int4", "int8", "fp8", "mxfp4", GgufCodes]
     """Integer codes are unsigned. An "fp8" code is the bits of an E4M3 number, and never NaN.
     An "mxfp4" code is those of an E2M1 number. That format is opt-in: an op gets it only if
-    `load_quantized` and the op are marked with `honours("mxfp4")`, and otherwise int8 codes."""
+    `load_quantized` and the op are marked with `honours("mxfp4")`, and otherwise int8 codes.
+
+    GGUF's types, such as "q4_k", are opt-in in the same way, each under its name. They come as the
+    file's own bytes, and have the formula, groups and float16 scales that GGUF gives them."""
     group_size: int
     scale_format: Literal["float32", "float16", "bfloat16", "float8_e8m0fnu"] = "bfloat16"
     """The type that holds the scales exactly. A scale may be negative. The last type is MXFP4's: a
@@ -52,21 +56,45 @@ class QuantizedFormat:
     int8_activations: bool = False
     """Whether a product first rounds x, in blocks of 32 columns. With `peak` as a block's largest
     magnitude, or 1e-30 if that is more, x becomes `rint(x * (127 / peak)) * (peak / 127)`. It is
-    set only for a backend that declares `Feature.INT8_ACTIVATIONS`, and never with zero points."""
+    set only for a backend that declares `Feature.INT8_ACTIVATIONS`. It comes with zero points only
+    for int4 codes, and only to ops that are marked with `honours("int8_with_zeros")`."""
 
     def __post_init__(self) -> None:
         is_mxfp4 = self.codes == "mxfp4"
         if is_mxfp4 != (self.scale_format == "float8_e8m0fnu") or (is_mxfp4 and self.has_zeros):
             raise ValueError(f"only mxfp4 has float8_e8m0fnu scales, and no zero points: {self}")
+        if (kind := GGUF_TYPES.get(self.codes)) and (
+            (self.group_size, self.scale_format) != (kind.size, "float16") or self.has_zeros
+        ):
+            raise ValueError(f"make the format of a GGUF type with `of_gguf`: {self}")
+
+    @classmethod
+    def of_gguf(cls, codes: Any) -> QuantizedFormat:
+        """Return the format of one of `GGUF_TYPES`."""
+        return cls(codes=codes, group_size=GGUF_TYPES[codes].size, scale_format="float16")
+
+    @property
+    def is_gguf(self) -> bool:
+        """Whether its codes are one of `GGUF_TYPES`."""
+        return self.codes in GGUF_TYPES
+
+    @property
+    def allows_int8_activations(self) -> bool:
+        """Whether `int8_activations` may be set."""
+        return self.codes != "fp8" and not (self.has_zeros and self.bits == 8)
 
     @property
     def bits(self) -> int:
         """The width of one code."""
+        if self.is_gguf:
+            return GGUF_TYPES[self.codes].bits
         return 4 if self.codes in ("int4", "mxfp4") else 8
 
     @property
     def zero(self) -> int:
         """The usual zero point: 8, 128, or 0 for float codes."""
+        if self.is_gguf:
+            return GGUF_TYPES[self.codes].zero
         return 0 if self.codes in _FLOAT_VALUES else 1 << (self.bits - 1)
 
     def code_values(self) -> Floats:
@@ -82,14 +110,21 @@ class QuantizedRows(NamedTuple):
     """Some rows of a quantized matrix, on the host."""
 
     codes: NDArray[np.uint8]
-    """[rows, groups * group_size], one code to a byte."""
+    """[rows, groups * group_size], one code to a byte. For a GGUF type, the rows' stored bytes."""
     scales: NDArray[Any]
-    """[rows, groups], in the `scale_format`."""
+    """[rows, groups], in the `scale_format`. For a GGUF type, a view of those within `codes`."""
     zeros: NDArray[np.uint8] | None = None
     """[rows, groups], if the format has zero points."""
 
+    @classmethod
+    def of_gguf(cls, stored: NDArray[np.uint8], codes: str) -> QuantizedRows:
+        """Wrap some rows' bytes, which must be contiguous."""
+        return cls(stored, GGUF_TYPES[codes].scales(stored)[..., 0])
+
     def dequantize(self, format: QuantizedFormat) -> Floats:
         """Return the weight in each column."""
+        if format.is_gguf:
+            return dequantize_gguf(self.codes, format.codes)
         codes = self.codes.reshape(*self.scales.shape, -1)
         table = _FLOAT_VALUES.get(format.codes)
         values = codes.astype(np.float32) if table is None else table[codes]
@@ -134,6 +169,8 @@ class QuantizedSource:
     def num_bytes(self) -> int:
         """The least memory that its codes, scales and zero points can take."""
         format = self.format
+        if format.is_gguf:
+            return math.prod(self.shape[:-1]) * self.num_groups * GGUF_TYPES[format.codes].num_bytes
         scale_bytes = 1 if format.short_scales else np.dtype(format.scale_format).itemsize
         row = self.width * format.bits // 8 + self.num_groups * (scale_bytes + format.has_zeros)
         return math.prod(self.shape[:-1]) * row
@@ -148,6 +185,22 @@ class QuantizedSource:
                 halved = chunk.scales.astype(np.float32) / 2
                 yield QuantizedRows(codes[chunk.codes], halved.astype(format.scale_format))
 
+        return dataclasses.replace(self, format=format, chunks=chunks)
+
+    def without_opt_in(self) -> QuantizedSource | WeightSource:
+        """Return the same values with int4 or int8 codes if those hold them, or in float32."""
+        if self.format.codes == "mxfp4":
+            return self.mxfp4_as_int8()
+        if self.format.codes not in ("q4_0", "q8_0"):
+            return self.dequantized() if self.format.is_gguf else self
+        kind = GGUF_TYPES[self.format.codes]
+
+        def chunks() -> Iterator[QuantizedRows]:
+            for stored, scales, _ in self.chunks():
+                codes = last_codes(kind.groups(stored), kind.bits).reshape(len(stored), -1)
+                yield QuantizedRows(codes, np.ascontiguousarray(scales))
+
+        format = dataclasses.replace(self.format, codes="int4" if kind.bits == 4 else "int8")
         return dataclasses.replace(self, format=format, chunks=chunks)
 
     def dequantized(self) -> WeightSource:

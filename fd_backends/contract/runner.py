@@ -27,7 +27,8 @@ class ModelSpec:
     """The model to load, and the bounds that every later step keeps to."""
 
     folder: Path
-    """A local folder with `model.safetensors`, or its shards and their index."""
+    """A local folder with `model.safetensors`, or its shards and their index. For a runner that
+    `quantizes`, it may be a GGUF file instead, whose metadata is then in `config`."""
     config: Mapping[str, Any]
     """`config.json` with the user's overrides. Use it in place of the file."""
     load_format: Literal["safetensors", "dummy"] = "safetensors"

@@ -60,7 +60,8 @@ class WeightUpdate:
     """New values for all of a loaded model's weights."""
 
     weights: Path | Mapping[str, NDArray[Any]]
-    """A folder of safetensors, or arrays under a checkpoint's names. Keep no reference to them.
+    """A folder of safetensors, a GGUF file, or arrays under a checkpoint's names. Keep no
+    reference to them.
 
     The folder is the engine's own copy. The arrays may be read from the user's files as they are
     asked for, which raises `ModelError` if a file has changed since the engine checked it."""

@@ -19,7 +19,7 @@ from fd_backends.support import checks
 from fd_backends.tool_calls.detection import check_parser_name
 
 CheckpointFormat = Literal[
-    "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8", "mxfp4"
+    "gptq", "gptq_marlin", "awq", "awq_marlin", "compressed-tensors", "fp8", "mxfp4", "gguf"
 ]  # fmt: skip
 """vLLM's names for quantized checkpoints. As `quantization`, one must describe the checkpoint."""
 
@@ -47,8 +47,9 @@ class EngineOptions:
     revision: str | None = _option(None, "The hub branch, tag or commit.")
     tokenizer: str | None = _option(None, "A hub name or a folder; by default, the model's.")
     tokenizer_revision: str | None = _option(None, "The tokenizer's hub branch, tag or commit.")
-    load_format: Literal["auto", "safetensors", "dummy"] = _option(
-        "safetensors", "dummy makes random weights from the config; auto is safetensors."
+    load_format: Literal["auto", "safetensors", "gguf", "dummy"] = _option(
+        "safetensors",
+        "dummy makes random weights from the config; the others load the model's files.",
     )
     lora_adapter: str | LoraAdapter | None = _option(  # noqa: RUF009
         None, "The folder of a PEFT LoRA adapter, which is merged into the weights."

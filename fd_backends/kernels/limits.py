@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Final
 
 from fd_backends.contract import (
+    GGUF_TYPES,
     QUANTIZATION_BLOCK,
     AttentionOptions,
     BatchLayout,
@@ -33,7 +34,7 @@ WEIGHT_LIMITS: Final = frozenset(
     )
 )
 """The fields of `Limits` that are compared with a handle's `WeightFacts`."""
-_CODES: Final = ("int4", "int8", "fp8", "mxfp4")
+_CODES: Final = ("int4", "int8", "fp8", "mxfp4", *GGUF_TYPES)
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -121,7 +122,7 @@ class Limits:
 
     # Quantized weights
     codes: Collection[str] | None = None
-    """Some of "int4", "int8", "fp8" and "mxfp4". Without this limit, the last needs `honours`."""
+    """Some of `QuantizedFormat.codes`. Without this limit, the opt-in ones need `honours`."""
     weight_group_sizes: Collection[int] | None = None
     """How many columns may share a scale. 0 stands for a whole row."""
     zero_points: bool = True

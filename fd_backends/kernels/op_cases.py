@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    GGUF_TYPES,
     MXFP4,
     ClampedSwiglu,
     DrawSettings,
@@ -116,6 +117,7 @@ def _quantized_formats(width: int, limits: Limits) -> Iterator[QuantizedFormat]:
     yield QuantizedFormat(codes="fp8", group_size=size, scale_format="float32")
     if "mxfp4" in (limits.codes or ()):
         yield MXFP4
+    yield from map(QuantizedFormat.of_gguf, sorted(GGUF_TYPES.keys() & {*(limits.codes or ())}))
 
 
 def _quantized_weights(

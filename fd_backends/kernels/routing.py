@@ -74,15 +74,15 @@ def require_options(ops: Ops, options: Collection[str]) -> None:
         table.self_test_options(names, route.options)
 
 
-def takes_mxfp4(ops: Ops, op_names: Iterable[str]) -> bool:
-    """Tell whether these ops, and `load_quantized`, can be given MXFP4 weights.
+def takes_format(ops: Ops, option: str, op_names: Iterable[str]) -> bool:
+    """Tell whether these ops, and `load_quantized`, can be given an opt-in format, such as "mxfp4".
 
     A kernel that states `Limits.codes` gets only those, so it needs no mark.
     """
 
     def claims(function: object) -> bool:
         claimed = claimed_by(function)
-        return claimed is None or "mxfp4" in claimed
+        return claimed is None or option in claimed
 
     def takes(name: str) -> bool:
         for found in filter(None, (vars(owner).get(name) for owner in (ops, *type(ops).__mro__))):

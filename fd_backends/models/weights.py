@@ -17,6 +17,11 @@ Role = Literal[
 """As in `WeightSource.role`."""
 
 
+def piece_name(name: str, number: int) -> str:
+    """The name of one piece of a weight whose tensors a file stores in different types."""
+    return f"{name}+{number}" if number else name
+
+
 @dataclass(frozen=True, slots=True)
 class Section:
     """A stretch of a tensor's axis that is shared out among the ranks by itself.

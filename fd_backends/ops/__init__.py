@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from fd_backends.ops.cache_layout import slot_shape, stored_slot_shape
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.packed_weights import PackedWeight
+from fd_backends.ops.packed_weights import PACKED_CODES, PackedWeight
 from fd_backends.ops.paddle.backend import PaddleBackend
 from fd_backends.support.host import physical_index, usable_cpus
 
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from fd_backends.ops.torch.portable import TorchOps
 
 __all__ = [
+    "PACKED_CODES",
     "FlashPaddleOps",
     "FusedPaddleOps",
     "Heads",

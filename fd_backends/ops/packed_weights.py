@@ -9,9 +9,21 @@ from typing import Any, Final, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import QUANTIZATION_BLOCK, Ints, QuantizedFormat, QuantizedSource, Tensor
+from fd_backends.contract import (
+    QUANTIZATION_BLOCK,
+    Ints,
+    QuantizedFormat,
+    QuantizedRows,
+    QuantizedSource,
+    Tensor,
+)
 from fd_backends.kernels import WeightFacts
+from fd_backends.ops.gguf_planes import split_into_planes
 
+PACKED_CODES: Final = ("mxfp4", "q4_1", "q5_0", "q5_1", "q4_k", "q5_k", "q6_k")
+"""The opt-in codes that the portable ops honour. Q4_0 and Q8_0 lose nothing as int4 and int8."""
+GGUF_PLANES: Final = ("high_bits", "sub_scales", "minimums", "sub_minimums")
+"""The fields of `PackedWeight` that only GGUF's types have."""
 HALF_BLOCK: Final = QUANTIZATION_BLOCK // 2
 WIDENED_ON_HOST: Final = 1 << 20
 WIDENED_ON_DEVICE: Final = 32 << 20
@@ -24,7 +36,7 @@ class PackedWeight(NamedTuple):
 
     codes: Tensor
     """Bytes, [out, width * bits / 8]. Of a block's 32 4-bit codes, the first 16 are the low halves
-    of its bytes, and the others the high halves."""
+    of its bytes, and the others the high halves. Codes of 5 or 6 bits have their low four here."""
     scales: Tensor
     """[out, groups]. In torch, MXFP4's are bytes."""
     zeros: Tensor | None
@@ -37,6 +49,14 @@ class PackedWeight(NamedTuple):
     bias: Tensor | None
     format: QuantizedFormat
     inputs: int
+    high_bits: Tensor | None = None
+    """Bytes, [out, width * (bits - 4) / 8]: the rest of each code, in order from the lowest bit."""
+    sub_scales: Tensor | None = None
+    """int8 [out, width / 32], or for Q6_K [out, width / 16]. They multiply their group's scale."""
+    minimums: Tensor | None = None
+    """[out, groups]. They are subtracted from the scaled codes."""
+    sub_minimums: Tensor | None = None
+    """int8 [out, width / 32]. They multiply their group's minimum."""
 
     @property
     def width(self) -> int:
@@ -62,21 +82,17 @@ def slices(count: int, weights_each: int, max_weights: int) -> Iterator[slice]:
 
 def pack(source: QuantizedSource, convert: Callable[[NDArray[Any]], Tensor]) -> PackedWeight:
     """Read a weight, and have `convert` put each of its arrays on the device."""
-    format, rows = source.format, math.prod(source.shape[:-1])
-    codes = np.empty((rows, source.width * format.bits // 8), np.uint8)
-    scales = np.empty((rows, source.num_groups), format.scale_format)
-    zeros, row = np.empty(scales.shape, np.uint8), 0
+    format, rows, row = source.format, math.prod(source.shape[:-1]), 0
+    arrays: dict[str, NDArray[Any]] = {}
     for chunk in source.chunks():
         own = slice(row, row := row + len(chunk.codes))
-        codes[own] = _two_to_a_byte(chunk.codes) if format.bits == 4 else chunk.codes
-        scales[own] = chunk.scales
-        if chunk.zeros is not None:
-            zeros[own] = chunk.zeros
-    shape = *source.shape[:-1], -1
+        for name, plane in _planes(chunk, format).items():
+            if name not in arrays:
+                arrays[name] = np.empty((rows, plane.shape[1]), plane.dtype)
+            arrays[name][own] = plane
+    tensors = {name: convert(one.reshape(*source.shape[:-1], -1)) for name, one in arrays.items()}
     return PackedWeight(
-        codes=convert(codes.reshape(shape)),
-        scales=convert(scales.reshape(shape)),
-        zeros=convert(zeros.reshape(shape)) if format.has_zeros else None,
+        **{"zeros": None} | tensors,
         places=None if source.places is None else convert(source.places),
         columns=None
         if source.places is None
@@ -85,6 +101,19 @@ def pack(source: QuantizedSource, convert: Callable[[NDArray[Any]], Tensor]) -> 
         format=format,
         inputs=source.shape[-1],
     )
+
+
+def _planes(rows: QuantizedRows, format: QuantizedFormat) -> dict[str, NDArray[Any]]:
+    """What some rows add to each of a `PackedWeight`'s fields."""
+    if format.is_gguf:
+        planes = split_into_planes(rows.codes, format.codes)
+    else:
+        planes = {
+            "codes": rows.codes,
+            "scales": rows.scales.astype(format.scale_format, copy=False),
+        }
+        planes |= {} if rows.zeros is None else {"zeros": rows.zeros}
+    return planes | ({} if format.bits == 8 else {"codes": _two_to_a_byte(planes["codes"])})
 
 
 def input_of_columns(places: Ints, width: int) -> Ints:

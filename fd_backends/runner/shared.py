@@ -130,7 +130,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
         # The suite and the workbench put wrappers in `self.ops`. Routing needs the ops themselves.
         self._kernels = kernels_of(ops)
         self._find_routes = functools.partial(routing.find_routes, ops)
-        self._takes_mxfp4 = functools.partial(routing.takes_mxfp4, ops)
+        self._takes_format = functools.partial(routing.takes_format, ops)
         self._require_options = functools.partial(routing.require_options, ops)
         self._views_caches = functools.partial(views_caches, ops)
         self.graph_replays = 0
@@ -215,7 +215,7 @@ class OpsRunner(ModelRunner[_StepHandle]):
             )
 
     def _new_loader(self, config: ModelConfig, spec: ModelSpec) -> WeightLoader:
-        return WeightLoader(self.ops, self._dtype, self._rank, config, spec, self._takes_mxfp4)
+        return WeightLoader(self.ops, self._dtype, self._rank, config, spec, self._takes_format)
 
     @_exclusive
     def load_model(self, spec: ModelSpec) -> ModelInfo:

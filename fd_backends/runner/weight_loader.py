@@ -7,14 +7,25 @@ import logging
 from collections.abc import Callable, Iterable
 from typing import Final
 
-from fd_backends.contract import ConfigError, ModelSpec, Ops, QuantizedSource, Rank
+from fd_backends.contract import (
+    ConfigError,
+    ModelSpec,
+    Ops,
+    QuantizedSource,
+    Rank,
+    UnsupportedError,
+)
 from fd_backends.kernels import WeightFacts, kernels_of
 from fd_backends.kernels.implementations import is_default
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.config import ModelConfig
 from fd_backends.models.checkpoints.opening import open_checkpoint
-from fd_backends.models.checkpoints.quantized.modes import Rounding
-from fd_backends.models.checkpoints.sources import AnyWeightSource, describe_weights
+from fd_backends.models.checkpoints.quantized.modes import Rounding, check_mode
+from fd_backends.models.checkpoints.sources import (
+    AnyWeightSource,
+    describe_weights,
+    keep_experts_alike,
+)
 from fd_backends.runner.conversion import converted, cost_in_words
 from fd_backends.runner.loaded_weights import LoadedWeights, load_weights
 from fd_backends.runner.weight_memory import require_room, weight_bytes
@@ -46,7 +57,7 @@ class WeightLoader:
         rank: Rank,
         config: ModelConfig,
         spec: ModelSpec,
-        takes_mxfp4: Callable[[Iterable[str]], bool],
+        takes_format: Callable[[str, Iterable[str]], bool],
     ) -> None:
         mode = None if spec.quantization == "convert" else spec.quantization
         if spec.quantization == "convert" and not config.quantized:
@@ -54,11 +65,8 @@ class WeightLoader:
                 "quantization='convert' is for a quantized checkpoint, and this one is not; round "
                 "it with 'wint8'"
             )
-        if mode and config.quantized and not config.quantized.only_experts:
-            raise ConfigError(
-                f"quantization={spec.quantization!r} is for float weights, and this checkpoint is "
-                f"quantized already ({config.quantized.method}); leave the option out"
-            )
+        if mode:
+            check_mode(mode, config.quantized)
         self._ops, self._dtype, self._rank, self._config, self._spec = (
             ops,
             dtype,
@@ -66,9 +74,17 @@ class WeightLoader:
             config,
             spec,
         )
-        self._rounding = Rounding(mode, ops, config.decoder) if mode else None
-        self._takes_mxfp4 = takes_mxfp4
-        self._widens_mxfp4 = False
+        is_quantized = config.quantized and not config.quantized.only_experts
+        self._rounding = None
+        if mode and not (is_quantized and mode.startswith("wint")):  # That only keeps x in float.
+            self._rounding = Rounding(mode, ops, config.decoder)
+        self._takes_format = takes_format
+        self._widened: set[str] = set()
+        self._rounds_by_default = (
+            bool(config.quantized and config.quantized.int8_activations)
+            and ops.prefers_int8_activations
+            and not mode
+        )
         self.num_bytes = 0
         """The least memory that the weights last described will take."""
 
@@ -81,7 +97,8 @@ class WeightLoader:
         """Load the model's own weights, and say once what is done otherwise than they suggest."""
         spec, config = self._spec, self._config
         checkpoint = open_checkpoint(config, None if spec.load_format == "dummy" else spec.folder)
-        if config.quantized and config.quantized.rounds_activations:
+        is_settled = self._rounds_by_default or spec.quantization not in (None, "convert")
+        if config.quantized and config.quantized.rounds_activations and not is_settled:
             self._warn(
                 f"this {config.quantized.method} checkpoint also asks for rounded activations; "
                 f"they stay in {self._dtype}, which is more exact"
@@ -121,7 +138,11 @@ class WeightLoader:
     def _describe(
         self, checkpoint: Checkpoint, advice: str, *, reports: bool = True
     ) -> list[AnyWeightSource]:
-        sources = describe_weights(checkpoint.decoder, checkpoint, self._rank, self._rounding)
+        mixes_types = bool(self._config.quantized and self._config.quantized.mixes_types)
+        in_pieces = mixes_types and not is_default(self._ops, "concat_columns")
+        sources = describe_weights(
+            checkpoint.decoder, checkpoint, self._rank, self._rounding, in_pieces=in_pieces
+        )
         if self._spec.quantization == "convert":
             stored, sources = sources, converted(self._ops, sources)
             if reports and not self.num_bytes:  # Once, and not at each update.
@@ -134,24 +155,52 @@ class WeightLoader:
                 else one
                 for one in sources
             ]
-        sources = [*map(self._in_known_format, sources)]
+        known = {one.name: self._with_activations(self._in_known_format(one)) for one in sources}
+        keep_experts_alike(known)
+        sources = [*known.values()]
         self.num_bytes = weight_bytes(self._ops, self._dtype, sources)
         require_room(self._ops, self.num_bytes, self._rank.size, advice)
         return sources
 
-    def _in_known_format(self, source: AnyWeightSource) -> AnyWeightSource:
-        """Ops that were written before MXFP4 would misread it, so they get the same in int8."""
-        if not isinstance(source, QuantizedSource) or source.format.codes != "mxfp4":
+    def _with_activations(self, source: AnyWeightSource) -> AnyWeightSource:
+        """Round a weight's activations by default where the checkpoint and the ops both ask."""
+        if not isinstance(source, QuantizedSource):
             return source
-        if self._takes_mxfp4(_quantized_ops(source)):
-            return source
-        if not self._widens_mxfp4:
-            self._widens_mxfp4 = True
-            self._warn(
-                f"{type(self._ops).__name__} does not honour mxfp4, so those weights get int8 "
-                "codes, with the same values and twice the memory"
+        if self._rounds_by_default and self._can_round(source):
+            format = dataclasses.replace(source.format, int8_activations=True)
+            return dataclasses.replace(source, format=format)
+        if source.format.int8_activations and not self._can_round(source):
+            raise UnsupportedError(
+                f"quantization={self._spec.quantization!r}: {source.name} has zero points, and "
+                f"{type(self._ops).__name__} does not honour int8_with_zeros"
             )
-        return source.mxfp4_as_int8()
+        return source
+
+    def _can_round(self, source: QuantizedSource) -> bool:
+        return source.format.allows_int8_activations and (
+            not source.format.has_zeros
+            or self._takes_format("int8_with_zeros", _quantized_ops(source))
+        )
+
+    def _in_known_format(self, source: AnyWeightSource) -> AnyWeightSource:
+        """Ops that were written before some codes would misread them, and so get older ones."""
+        if not isinstance(source, QuantizedSource) or (older := source.without_opt_in()) is source:
+            return source
+        codes = source.format.codes
+        if self._takes_format(codes, _quantized_ops(source)):
+            return source
+        is_float = not isinstance(older, QuantizedSource)
+        if (is_float or codes == "mxfp4") and codes not in self._widened:
+            self._widened.add(codes)
+            self._warn(
+                f"{type(self._ops).__name__} does not honour {codes}, so those weights "
+                + (
+                    "are dequantized, and take at least the memory of a 16-bit model's"
+                    if is_float
+                    else "get int8 codes, with the same values and twice the memory"
+                )
+            )
+        return older
 
     def _warn(self, message: str) -> None:
         if self._rank.index == 0:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 import re
 from collections.abc import Iterable
@@ -21,7 +22,9 @@ DESCRIBING_FILES: Final = (
     "config.json", "quantize_config.json", SINGLE_FILE, INDEX_FILE, *ADAPTER_FILES,
 )  # fmt: skip
 """The files that decide a folder's weights, beside the shards that the index names."""
+GGUF_MAGIC: Final = b"GGUF"
 
+_GGUF_PART: Final = re.compile(r"(.+)-\d{5}-of-(?!00000)(\d{5})\.gguf")
 _SHARD_BYTES: Final = 256 << 20
 _LEFTOVER: Final = re.compile(
     r"(^|\.)(rotary_(pos_)?emb\.(\w*inv_freq\w*|_?(cos|sin)_cached)"
@@ -52,15 +55,38 @@ def some_names(names: Iterable[str]) -> str:
     return ", ".join(names[:5]) + (f" and {len(names) - 5} more" if len(names) > 5 else "")
 
 
+def is_gguf(path: Path) -> bool:
+    """Whether a path names a GGUF file. One stands in for a model's whole folder."""
+    if path.suffix.lower() == ".gguf":
+        return not path.is_dir()
+    with contextlib.suppress(OSError):  # Ollama's files have no suffix.
+        if path.is_file():
+            with path.open("rb") as file:
+                return file.read(4) == GGUF_MAGIC
+    return False
+
+
+def real_path(path: Path) -> Path:
+    """Follow a model's links. The hub's cache links to nameless files, so a GGUF keeps its name."""
+    real = path.resolve()
+    keeps_name = is_gguf(path) and real.suffix.lower() != ".gguf"
+    return path.parent.resolve() / path.name if keeps_name else real
+
+
 def weight_files(folder: Path) -> list[Path]:
-    """Return a checkpoint's safetensors file, or the shards that its index names."""
+    """Return a checkpoint's safetensors file, the shards in its index, or a GGUF's parts."""
+    if is_gguf(folder):
+        if not (found := _GGUF_PART.fullmatch(folder.name)):
+            return [folder]
+        numbers = range(1, int(found[2]) + 1)
+        return [folder.with_name(f"{found[1]}-{n:05}-of-{found[2]}.gguf") for n in numbers]
     if (single := folder / SINGLE_FILE).exists():
         return [single]
     index = folder / INDEX_FILE
     if not index.exists():
         raise ModelError(
             f"{folder} has neither {single.name} nor {index.name}; "
-            "weights are read from safetensors only"
+            "weights are read from safetensors, or from a GGUF file that is named by itself"
         )
     try:
         return [

@@ -18,6 +18,7 @@ from fd_backends.support.checkpoint_files import (
     DESCRIBING_FILES,
     INDEX_FILE,
     SINGLE_FILE,
+    real_path,
     weight_files,
 )
 
@@ -69,7 +70,7 @@ class FolderVersion:
     """
 
     def __init__(self, folder: Path) -> None:
-        self.folder = folder.resolve()
+        self.folder = real_path(folder)
         self._files = {
             path: FileVersion.of(path) for path in map(self.folder.joinpath, DESCRIBING_FILES)
         }

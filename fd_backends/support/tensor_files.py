@@ -107,7 +107,7 @@ class TensorFiles(Mapping[str, NDArray[Any]]):
         row_bytes = math.prod(shape[1:]) * out.itemsize
         offset += at[0].start * row_bytes if at else 0
         if out.shape[1:] == shape[1:]:
-            self._fill(path, offset, out)
+            read_into(out, self._version, path, offset)
         elif len(shape) > 2:
             for number, matrix in enumerate(out):
                 self._read_part(path, offset + number * row_bytes, shape[1:], at[1:], matrix)
@@ -115,34 +115,15 @@ class TensorFiles(Mapping[str, NDArray[Any]]):
             step = max(1, _PIECE_BYTES // row_bytes)
             for first in range(0, len(out), step):
                 rows = np.empty((min(step, len(out) - first), shape[1]), out.dtype)
-                self._fill(path, offset + first * row_bytes, rows)
+                read_into(rows, self._version, path, offset + first * row_bytes)
                 out[first : first + step] = rows[:, at[1].start : at[1].stop]
 
-    def _fill(self, path: Path, offset: int, out: NDArray[Any]) -> None:
-        rest = out.reshape(-1).view(np.uint8).data
-        try:
-            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
-            try:
-                while rest and (count := os.preadv(descriptor, [rest], offset)):
-                    rest, offset = rest[count:], offset + count
-                found = FileVersion.of(descriptor)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            if FileVersion.of(path) != self._version[path]:
-                raise changed_error(path) from error
-            raise ModelError(f"cannot read {path}: {error}") from error
-        if found != self._version[path]:
-            raise changed_error(path)
-        if rest:
-            raise ModelError(f"cannot read {path}: it is incomplete")
-
     def _read_header(self, path: Path) -> dict[str, StoredTensor]:
-        self._fill(path, 0, length := np.empty(1, "<u8"))
+        read_into(length := np.empty(1, "<u8"), self._version, path, 0)
         try:
             if length[0] > _MAX_HEADER_BYTES:
                 raise ValueError("its header is too large")
-            self._fill(path, 8, header := np.empty(length[0], np.uint8))
+            read_into(header := np.empty(length[0], np.uint8), self._version, path, 8)
             tensors, end = _parse_header(path, header.tobytes())
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             raise ModelError(f"cannot read {path} as safetensors: {error!r:.200}") from error
@@ -151,6 +132,27 @@ class TensorFiles(Mapping[str, NDArray[Any]]):
                 f"cannot read {path}: it has {version.size:,} bytes, and its header says {end:,}"
             )
         return tensors
+
+
+def read_into(out: NDArray[Any], version: FolderVersion, path: Path, offset: int) -> None:
+    """Fill an array from a file, which must still be that version."""
+    rest = out.reshape(-1).view(np.uint8).data
+    try:
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)  # A named pipe would block.
+        try:
+            while rest and (count := os.preadv(descriptor, [rest], offset)):
+                rest, offset = rest[count:], offset + count
+            found = FileVersion.of(descriptor)
+        finally:
+            os.close(descriptor)
+    except OSError as error:
+        if FileVersion.of(path) != version[path]:
+            raise changed_error(path) from error
+        raise ModelError(f"cannot read {path}: {error}") from error
+    if found != version[path]:
+        raise changed_error(path)
+    if rest:
+        raise ModelError(f"cannot read {path}: it is incomplete")
 
 
 def _parse_header(path: Path, header: bytes) -> tuple[dict[str, StoredTensor], int]:

@@ -7,13 +7,19 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ModelError
+from fd_backends.support.checkpoint_files import is_gguf
+from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.gguf.file import GgufFile
+from fd_backends.tokenizer.gguf_vocabulary import load_gguf_tokenizer
 from fd_backends.tokenizer.kimi import RANKS_FILE, load_kimi_tokenizer
 
 _FILES: Final = ("tokenizer.json", "tokenizer.model", "vocab.json", RANKS_FILE)
 
 
 def load_tokenizer(folder: Path) -> Any:
-    """Load the transformers tokenizer in a model's folder. Returns None if there is none."""
+    """Load the transformers tokenizer in a model's folder or GGUF file, or return None."""
+    if is_gguf(folder):
+        return _load_from_gguf(GgufFile(FolderVersion(folder)))
     if not (names := [name for name in _FILES if (folder / name).exists()]):
         return None
     import transformers
@@ -39,6 +45,14 @@ def load_tokenizer(folder: Path) -> Any:
     if template.exists() and isinstance(tokenizer.chat_template, str):
         tokenizer.chat_template = template.read_text(encoding="utf-8-sig")
     return tokenizer
+
+
+def _load_from_gguf(file: GgufFile) -> Any:
+    try:
+        return load_gguf_tokenizer(file)
+    except Exception as error:  # tokenizers raises plain exceptions.
+        cause = f"it lacks tokenizer.ggml.{error.args[0]}" if type(error) is KeyError else error
+        raise ModelError(f"cannot read the tokenizer in {file.name}: {cause}") from error
 
 
 def sentencepiece_model(folder: Path) -> Any:

@@ -35,7 +35,7 @@ def load_kimi_tokenizer(folder: Path) -> Any:
             "add a tokenizer.json, or name another tokenizer with --tokenizer"
         )
     vocabulary = _read_ranks(folder / RANKS_FILE)
-    model = tokenizers.models.BPE(vocabulary, _merges(vocabulary), ignore_merges=True)
+    model = tokenizers.models.BPE(vocabulary, merges_by_rank(vocabulary), ignore_merges=True)
     tokenizer = tokenizers.Tokenizer(model)
     tokenizer.pre_tokenizer = pre_tokenizers.Sequence(
         [
@@ -78,8 +78,8 @@ def _read_ranks(path: Path) -> dict[str, int]:
     }
 
 
-def _merges(ranks: dict[str, int]) -> list[tuple[str, str]]:
-    """tiktoken joins the two neighbours whose joined bytes have the lowest rank."""
+def merges_by_rank(ranks: dict[str, int]) -> list[tuple[str, str]]:
+    """Return the merges of a BPE that joins the two neighbours whose joined token ranks first."""
     return [
         (token[:cut], token[cut:])
         for token in sorted(ranks, key=ranks.__getitem__)

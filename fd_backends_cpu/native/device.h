@@ -143,6 +143,7 @@ class Device {
                               Host<int32_t> places, Host<float> bias);
   void fill_quantized_weight(const Weight& weight, int first_output, Host<uint8_t> codes,
                              Host<char> scales, Host<uint8_t> zeros);
+  void fill_gguf_weight(const Weight& weight, int first_output, Host<uint8_t> stored);
   void round_weights(const Rounding& rounding, Host<char> values, Format format, int inputs,
                      std::span<uint8_t> codes, std::span<uint16_t> scales);
 
@@ -218,7 +219,9 @@ class Device {
 
   void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                 uint64_t key) const {
-    const auto kernel = is_quantized(m.format) ? kernels_.quantized_linear : kernels_.linear;
+    const auto kernel = is_gguf(m.format)        ? kernels_.gguf_linear
+                        : is_quantized(m.format) ? kernels_.quantized_linear
+                                                 : kernels_.linear;
     kernel(m, x, out, rows, panels, key);
   }
 

@@ -33,7 +33,13 @@ __attribute__((noinline)) T& per_thread() {
 }
 
 // kExponent is a float's exponent byte alone, which only MXFP4's scales are.
-enum class Format { kFloat32, kFloat16, kBfloat16, kExponent, kInt4, kInt8, kFp8, kMxfp4 };
+// The last eight are GGUF's. No matrix has kQ4_0 or kQ8_0, which are kept as kInt4 and kInt8.
+// clang-format off
+enum class Format {
+  kFloat32, kFloat16, kBfloat16, kExponent, kInt4, kInt8, kFp8, kMxfp4,
+  kQ4_0, kQ8_0, kQ4_1, kQ5_0, kQ5_1, kQ4_K, kQ5_K, kQ6_K
+};
+// clang-format on
 
 constexpr bool is_quantized(Format format) { return format >= Format::kInt4; }
 constexpr int format_bytes(Format format) {
@@ -41,6 +47,19 @@ constexpr int format_bytes(Format format) {
 }
 constexpr int code_bits(Format format) {
   return format == Format::kInt4 || format == Format::kMxfp4 ? 4 : 8;
+}
+
+// One group of a GGUF type: its inputs, their codes' width, and its bytes in the file and here.
+struct GgufType {
+  int size, bits, stored_bytes, kept_bytes;
+};
+
+constexpr bool is_gguf(Format format) { return format >= Format::kQ4_0; }
+constexpr GgufType gguf_type(Format format) {
+  constexpr GgufType kTypes[] = {{32, 4, 18, 18},    {32, 8, 34, 34},   {32, 4, 20, 20},
+                                 {32, 5, 22, 22},    {32, 5, 24, 24},   {256, 4, 144, 148},
+                                 {256, 5, 176, 180}, {256, 6, 210, 210}};
+  return kTypes[int(format) - int(Format::kQ4_0)];
 }
 
 // A quantized product sums this many inputs before it applies a scale. A group is whole blocks.
@@ -236,6 +255,10 @@ struct Kernels {
                     uint16_t* scales);
   void (*pack_codes)(const Matrix&, int output, const uint8_t* codes, const char* scales,
                      const uint8_t* zeros);
+  void (*pack_gguf)(const Matrix&, int output, const uint8_t* stored);
+  void (*unpack_gguf)(const Matrix&, int output, float* out);
+  void (*gguf_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
+                      uint64_t key);
   void (*unpack_codes)(const Matrix&, int output, float* out);
   void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
                            uint64_t key);

@@ -34,7 +34,10 @@ void Device::fill_weight(const Weight& weight, int first_output, Host<char> rows
 Tensor Device::embed(const Tensor& ids, const Weight& weight) {
   require(ids.is_int, "embed: ids must be int32");
   const int width = weight.matrix.inputs;
-  const auto unpack = is_quantized(weight.matrix.format) ? kernels_.unpack_codes : kernels_.unpack;
+  const Format format = weight.matrix.format;
+  const auto unpack = is_gguf(format)        ? kernels_.unpack_gguf
+                      : is_quantized(format) ? kernels_.unpack_codes
+                                             : kernels_.unpack;
   Tensor out = floats(ids.rows, width);
   for_each_row(ids.rows, width, [=, ids = ids.ints(), to = out.floats()](size_t row) {
     unpack(weight.matrix, std::clamp(ids[row], 0, weight.matrix.outputs - 1), to + row * width);

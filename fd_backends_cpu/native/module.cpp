@@ -145,6 +145,10 @@ void bind_device(nb::module_& m) {
                                     view(zeros));
           },
           "weight"_a, "first_output"_a, "codes"_a, "scales"_a, "zeros"_a.none())
+      .def("fill_gguf_weight",
+           [](Device& d, const Weight& weight, int first_output, Bytes stored) {
+             d.fill_gguf_weight(weight, first_output, view(stored));
+           })
       .def("round_weights",
            [](Device& d, const Rounding& rounding, Bytes values, Format format, int inputs,
               Output<uint8_t> codes, Output<uint16_t> scales) {
@@ -240,6 +244,14 @@ NB_MODULE(_fd_backends_cpu, m) {
       .value("int8", Format::kInt8)
       .value("fp8", Format::kFp8)
       .value("mxfp4", Format::kMxfp4)
+      .value("q4_0", Format::kQ4_0)
+      .value("q8_0", Format::kQ8_0)
+      .value("q4_1", Format::kQ4_1)
+      .value("q5_0", Format::kQ5_0)
+      .value("q5_1", Format::kQ5_1)
+      .value("q4_k", Format::kQ4_K)
+      .value("q5_k", Format::kQ5_K)
+      .value("q6_k", Format::kQ6_K)
       .value("float8_e8m0fnu", Format::kExponent);
   nb::enum_<Activation::Function>(m, "Function")
       .value("silu", Activation::Function::kSilu)

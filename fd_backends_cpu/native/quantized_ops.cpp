@@ -12,8 +12,14 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
   require(places.empty() || places.size() == size_t(inputs), "each input needs one place");
   for (int32_t place : places)
     require(place >= 0 && place < groups.width(), "a place lies outside the groups");
-  require(!groups.int8_activations || (format != Format::kFp8 && !groups.has_zeros),
-          "rounded activations need integer codes without zero points");
+  require(!groups.int8_activations ||
+              (format != Format::kFp8 && (!groups.has_zeros || format == Format::kInt4)),
+          "rounded activations need integer codes, and 4-bit ones if they have zero points");
+  require(!is_gguf(format) || (groups.size == gguf_type(format).size && !groups.has_zeros &&
+                               groups.scale_format == Format::kFloat16),
+          "a GGUF type has groups of its own size, float16 scales and no zero points");
+  if (format == Format::kQ4_0) format = Format::kInt4;
+  if (format == Format::kQ8_0) format = Format::kInt8;
   require((format == Format::kMxfp4) == (groups.scale_format == Format::kExponent) &&
               !(format == Format::kMxfp4 && groups.has_zeros),
           "MXFP4, and nothing else, has exponents as scales and no zero points");
@@ -21,13 +27,14 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
           "short scales must come as bfloat16");
 
   const size_t panel = 2 * kernels_.lanes, padded = round_up(outputs, panel);
-  const size_t row_bytes = size_t(groups.width()) * code_bits(format) / 8;
+  const size_t row_bytes = is_gguf(format) ? size_t(groups.count) * gguf_type(format).kept_bytes
+                                           : size_t(groups.width()) * code_bits(format) / 8;
   size_t size = 0;
   const auto reserve = [&](size_t bytes) {
     return std::exchange(size, size + round_up(bytes, 64));
   };
   reserve(padded * row_bytes);
-  const size_t scales = reserve(padded * groups.count * groups.scale_bytes());
+  const size_t scales = reserve(is_gguf(format) ? 0 : padded * groups.count * groups.scale_bytes());
   const size_t zeros = reserve(groups.has_zeros ? padded * groups.count : 0);
   const size_t floors = reserve(groups.short_scales ? 4 * padded : 0);
   const size_t placed = reserve(places.size_bytes()),
@@ -48,7 +55,7 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
 void Device::fill_quantized_weight(const Weight& weight, int first_output, Host<uint8_t> codes,
                                    Host<char> scales, Host<uint8_t> zeros) {
   const Matrix& m = weight.matrix;
-  require(is_quantized(m.format), "this weight is not quantized");
+  require(is_quantized(m.format) && !is_gguf(m.format), "this weight has no plain codes");
   const size_t width = m.groups.width(), groups = m.groups.count, rows = codes.size() / width;
   const size_t scale_bytes = groups * format_bytes(m.groups.scale_format);
   require(codes.size() % width == 0 && first_output >= 0 &&
@@ -58,6 +65,25 @@ void Device::fill_quantized_weight(const Weight& weight, int first_output, Host<
   for_each_row(rows, width, [&](size_t row) {
     kernels_.pack_codes(m, first_output + row, &codes[row * width], &scales[row * scale_bytes],
                         zeros.empty() ? nullptr : &zeros[row * groups]);
+  });
+  stream_.wait(stream_.mark());
+}
+
+void Device::fill_gguf_weight(const Weight& weight, int first_output, Host<uint8_t> stored) {
+  const Matrix& m = weight.matrix;
+  const Format type = m.format == Format::kInt4   ? Format::kQ4_0
+                      : m.format == Format::kInt8 ? Format::kQ8_0
+                                                  : m.format;
+  require(is_gguf(type) && m.groups.size == gguf_type(type).size && !m.groups.has_zeros &&
+              m.groups.scale_format == Format::kFloat16,
+          "this weight has no GGUF type");
+  const size_t row_bytes = size_t(m.groups.count) * gguf_type(type).stored_bytes;
+  const size_t rows = stored.size() / row_bytes;
+  require(stored.size() % row_bytes == 0 && first_output >= 0 &&
+              first_output + rows <= size_t(m.outputs),
+          "these rows do not fit the weight");
+  for_each_row(rows, m.groups.width(), [&](size_t row) {
+    kernels_.pack_gguf(m, first_output + row, &stored[row * row_bytes]);
   });
   stream_.wait(stream_.mark());
 }

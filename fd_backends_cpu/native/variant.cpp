@@ -44,6 +44,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
 #endif
 
 #include "kernels/attention.h"
+#include "kernels/gguf_linear.h"
 #include "kernels/latent_attention.h"
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
@@ -69,6 +70,9 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .linear = linear,
       .round_row = round_row,
       .pack_codes = pack_codes,
+      .pack_gguf = pack_gguf,
+      .unpack_gguf = unpack_gguf,
+      .gguf_linear = gguf_linear,
       .unpack_codes = unpack_codes,
       .quantized_linear = quantized_linear,
       .add = add,

@@ -28,7 +28,17 @@ def _weights(
     else:
         shifted = (codes | _BITS_OF_2_TO_23).to(tl.float32, bitcast=True)
         values = (shifted - (zeros + 8388608.0)[:, :, None]) * scales[:, :, None]
-    return tl.reshape(values, [codes.shape[0], codes.shape[1] * codes.shape[2]])
+    return values
+
+
+@triton.jit
+def _high_bits(
+    high_bits: tl.tensor, first: tl.tensor, is_group: tl.tensor, COUNT: tl.constexpr
+) -> tl.tensor:
+    """Load the high bits of the 16 codes from each of `first` on, as [outputs, blocks, 16]."""
+    bit = tl.arange(0, _BLOCK // 2)[None, None, :] * COUNT
+    own = high_bits + (first // 8 * COUNT)[:, :, None] + bit // 8
+    return tl.load(own, is_group[:, :, None], 0).to(tl.int32) >> bit % 8 & ((1 << COUNT) - 1)
 
 
 @triton.jit
@@ -49,6 +59,10 @@ def _product(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    high_bits: tl.tensor,
+    sub_scales: tl.tensor,
+    minimums: tl.tensor,
+    sub_minimums: tl.tensor,
     columns: tl.tensor,
     output: tl.tensor,
     is_output: tl.tensor,
@@ -57,13 +71,15 @@ def _product(
     group_size: tl.tensor,
     BITS: tl.constexpr,
     CODES: tl.constexpr,
+    ZERO: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> tl.tensor:
     """Multiply the weight's rows `output` by the rows of x that `rows` points to.
 
     Each round takes DEPTH bytes of codes from each of the weight's rows.
     """
-    BYTES: tl.constexpr = _BLOCK * BITS // 8  # Those of one block.
+    LOW: tl.constexpr = 8 if BITS == 8 else 4  # The bits of a code that are in `codes`.
+    BYTES: tl.constexpr = _BLOCK * LOW // 8  # Those of one block.
     row_bytes = width // _BLOCK * BYTES  # Written so, Triton sees that rows are aligned.
     byte, block = tl.arange(0, DEPTH), tl.arange(0, DEPTH // BYTES)
     own_codes = codes + output[:, None] * row_bytes + byte[None, :]
@@ -74,7 +90,7 @@ def _product(
             own_codes + done, is_output[:, None] & (byte < row_bytes - done)[None, :], 0
         )
         packed = tl.reshape(packed, [output.shape[0], DEPTH // BYTES, BYTES]).to(tl.int32)
-        first = done * (8 // BITS) + block * _BLOCK
+        first = done * (8 // LOW) + block * _BLOCK
         group = first_group + (first // group_size)[None, :]
         is_group = is_output[:, None] & (first < width)[None, :]
         if CODES == "mxfp4":  # Its scales are a float's exponent alone.
@@ -83,13 +99,28 @@ def _product(
         else:
             scale = tl.load(scales + group, is_group, 0.0).to(tl.float32)
         if zeros is None:
-            zero = tl.full(scale.shape, 1 << (BITS - 1), tl.float32)
+            zero = tl.full(scale.shape, ZERO, tl.float32)
         else:
             zero = tl.load(zeros + group, is_group, 0).to(tl.float32)
-        at = done * (8 // BITS) + byte // BYTES * _BLOCK + byte % BYTES
-        for half in tl.static_range(8 // BITS):
+        column = output[:, None] * width + first[None, :]  # Of each block, in the whole weight.
+        if minimums is not None:
+            minimum = tl.load(minimums + group, is_group, 0.0).to(tl.float32)
+            if sub_minimums is not None:
+                minimum *= tl.load(sub_minimums + column // _BLOCK, is_group, 0).to(tl.float32)
+        at = done * (8 // LOW) + byte // BYTES * _BLOCK + byte % BYTES
+        for half in tl.static_range(8 // LOW):
             x = _inputs(rows, is_row, columns, at + half * BYTES, inputs, width)
-            weights = _weights(packed >> (half * BITS) & ((1 << BITS) - 1), zero, scale, CODES)
+            own = packed >> (half * LOW) & ((1 << LOW) - 1)
+            own_scale = scale
+            if high_bits is not None:
+                own |= _high_bits(high_bits, column + half * BYTES, is_group, BITS - LOW) << LOW
+            if sub_scales is not None:  # Q6_K has one for each half.
+                which = column // BYTES + half if BITS == 6 else column // _BLOCK
+                own_scale *= tl.load(sub_scales + which, is_group, 0).to(tl.float32)
+            weights = _weights(own, zero, own_scale, CODES)
+            if minimums is not None:
+                weights -= minimum[:, :, None]
+            weights = tl.reshape(weights, [output.shape[0], DEPTH])
             total = tl.dot(weights.to(x.dtype), x, total, input_precision="ieee")
     return total
 
@@ -100,6 +131,10 @@ def quantized_matmul(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    high_bits: tl.tensor,
+    sub_scales: tl.tensor,
+    minimums: tl.tensor,
+    sub_minimums: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     rows: tl.tensor,
@@ -109,6 +144,7 @@ def quantized_matmul(
     group_size: tl.tensor,
     BITS: tl.constexpr,
     CODES: tl.constexpr,
+    ZERO: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
@@ -119,8 +155,8 @@ def quantized_matmul(
     output = (tl.program_id(0) // tiles * COLUMNS + tl.arange(0, COLUMNS)).to(tl.int64)
     is_row, is_output = row < rows, output < outputs
     total = _product(
-        x + row * inputs, is_row, codes, scales, zeros, None, output, is_output, inputs, width,
-        group_size, BITS, CODES, DEPTH,
+        x + row * inputs, is_row, codes, scales, zeros, high_bits, sub_scales, minimums,
+        sub_minimums, None, output, is_output, inputs, width, group_size, BITS, CODES, ZERO, DEPTH,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + output, is_output, 0.0)[:, None]
@@ -134,6 +170,10 @@ def grouped_quantized_matmul(
     codes: tl.tensor,
     scales: tl.tensor,
     zeros: tl.tensor,
+    high_bits: tl.tensor,
+    sub_scales: tl.tensor,
+    minimums: tl.tensor,
+    sub_minimums: tl.tensor,
     columns: tl.tensor,
     bias: tl.tensor,
     members: tl.tensor,
@@ -146,6 +186,7 @@ def grouped_quantized_matmul(
     group_size: tl.tensor,
     BITS: tl.constexpr,
     CODES: tl.constexpr,
+    ZERO: tl.constexpr,
     EXPERTS: tl.constexpr,
     EXPERT_BLOCK: tl.constexpr,
     TOP_K: tl.constexpr,
@@ -168,15 +209,16 @@ def grouped_quantized_matmul(
     if columns is not None:
         columns += expert * width
     total = _product(
-        own_rows, is_pair, codes, scales, zeros, columns, output, is_output, inputs, width,
-        group_size, BITS, CODES, DEPTH,
+        own_rows, is_pair, codes, scales, zeros, high_bits, sub_scales, minimums, sub_minimums,
+        columns, output, is_output, inputs, width, group_size, BITS, CODES, ZERO, DEPTH,
     )  # fmt: skip
     if bias is not None:
         total += tl.load(bias + output, is_output, 0.0)[:, None]
     if GATED:
         up = _product(
-            own_rows, is_pair, codes, scales, zeros, columns, output + outputs, is_output, inputs,
-            width, group_size, BITS, CODES, DEPTH,
+            own_rows, is_pair, codes, scales, zeros, high_bits, sub_scales, minimums, sub_minimums,
+            columns, output + outputs, is_output, inputs,
+            width, group_size, BITS, CODES, ZERO, DEPTH,
         )  # fmt: skip
         if bias is not None:
             up += tl.load(bias + output + outputs, is_output, 0.0)[:, None]

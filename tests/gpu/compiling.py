@@ -100,13 +100,13 @@ def build_model(capability, dtype):
     OpsRunner(ops, options).load_model(dataclasses.replace(spec, config=MOE_CONFIG))
     ops.warm_up()
     ops, small = TritonOps(device, dtype), MOE_CONFIG | {"moe_intermediate_size": 64}
-    # In turn: 4 and 8 bits with a bias; FP8; zero points with scattered inputs.
+    # In turn: 4 and 8 bits with a bias; FP8; zero points with scattered inputs; GGUF's planes.
     OpsRunner(ops, options).load_model(
         dataclasses.replace(spec, config=small, quantization="wint4")
     )
     x, [ids, weights] = torch.zeros(1, 64, dtype=ops.dtype), ops.upload(ROUTING)
-    for format, scattered in (FORMATS["fp8"], False), (FORMATS["int4-zeros"], True):
-        shapes = (2, 128, 64), (2, 64, 64)
+    for name in ("fp8", "int4-zeros", "q5_k", "q6_k"):
+        format, scattered, shapes = FORMATS[name], name == "int4-zeros", ((2, 128, 64), (2, 64, 64))
         sources = (random_quantized("experts", one, format, scattered=scattered) for one in shapes)
         ops.apply_quantized_experts(x, ids, weights, *map(ops.load_quantized, sources))
     build_expert_options(ops)

@@ -34,7 +34,7 @@ INTERPRETED = {
         "ops.quantized_linear[wint4]", "ops.quantized_linear[fp8]",
         "ops.quantized_experts[int8-zeros]", "ops.gated_rms_norm",
         "ops.attention_options_combine", "ops.view_cache",
-        "ops.quantized_linear[mxfp4]",
+        "ops.quantized_linear[mxfp4]", "ops.quantized_linear[q6_k]", "ops.quantized_experts[q5_k]",
     ),
     "float16": (
         "ops.attention_heads[9-3-64]", "ops.attention_window", "ops.rope_attention",

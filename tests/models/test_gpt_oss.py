@@ -16,7 +16,7 @@ from fd_backends import ModelError, SamplingParams
 from fd_backends.contract import MXFP4, ModelSpec, RunnerOptions, honours
 from fd_backends.kernels import Limits, kernel
 from fd_backends.kernels.quantized_cases import random_quantized
-from fd_backends.kernels.routing import takes_mxfp4
+from fd_backends.kernels.routing import takes_format
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 from tests.engine.lora import test_lora
@@ -97,7 +97,7 @@ def test_an_unmarked_kernel_keeps_mxfp4_away_unless_it_states_its_codes(codes, t
         def quantized_linear(self, x, weight):
             return NotImplemented
 
-    assert takes_mxfp4(Declared(), ["quantized_linear"]) == takes
+    assert takes_format(Declared(), "mxfp4", ["quantized_linear"]) == takes
 
 
 @pytest.mark.parametrize("load_format", ["safetensors", "dummy"])

@@ -13,6 +13,7 @@ from typing import Final
 import pytest
 
 from conformance_tests.kit.models.checkpoints import Model
+from conformance_tests.kit.models.gguf_files import gguf_twin, with_whole_groups
 from conformance_tests.kit.models.quantized import quantized_checkpoint
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES, Recipe
 from conformance_tests.kit.subject import Subject
@@ -30,7 +31,8 @@ class Kind:
     mode: str | None = None
     """The value of the option `quantization`."""
     stored: str | None = None
-    """Or a format that `quantized_checkpoint` writes."""
+    """Or a format that `quantized_checkpoint` writes, or "gguf", for which a mode only chooses
+    the activations."""
     cache: str | None = None
     """Or the value of the option `kv_cache_dtype`."""
 
@@ -62,6 +64,11 @@ class Kind:
     def _quantized(self, subject: Subject, recipe: Recipe) -> Model:
         if self.cache:
             return subject.with_cache(subject.model_of(recipe), self.cache)
+        if self.stored == "gguf":
+            subject.require_quantization(str(self.mode))
+            twin = gguf_twin(subject.model_of(with_whole_groups(recipe)))
+            twin.quantization = self.mode
+            return twin
         if self.mode:
             return subject.rounded(recipe, self.mode)
         if self.stored:
@@ -105,6 +112,8 @@ KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURREN
     "bfloat16-cache-gemma4": Kind(("gemma4",), cache="bfloat16"),
     "int8-cache-gpt-oss": Kind(("gpt-oss",), cache="int8"),
     "int8-cache-deepseek-v3": Kind(("deepseek-v3",), cache="int8"),
+    "gguf": Kind(("llama3", "qwen2"), mode="wint8", stored="gguf"),
+    "gguf-experts": Kind(("glm4.5", "qwen2-moe"), mode="wint8", stored="gguf"),
 }
 _QUICK: Final = ("llama3", "gemma3", "gptq", "glm4.5")
 

@@ -41,7 +41,8 @@ def _is_stack(name: str) -> bool:
     return name.endswith(("experts.gate_up_proj", "experts.down_proj"))
 
 
-def _weights(model: Model) -> Tensors:
+def stored_weights(model: Model) -> Tensors:
+    """All of a checkpoint's tensors, by name."""
     return {k: v for path in weight_files(model.folder) for k, v in load_file(path).items()}
 
 
@@ -57,7 +58,8 @@ def _copy(model: Model, name: str, weights: Tensors, **config: Any) -> Path:
     return folder
 
 
-def _twin(model: Model, name: str, folder: Path, dequantized: Tensors) -> Model:
+def dequantized_twin(model: Model, name: str, folder: Path, dequantized: Tensors) -> Model:
+    """The model in `folder`, whose reference has these weights."""
     wide = {key: weight.astype(np.float32) for key, weight in dequantized.items()}
     return Model(
         f"{model.name}-{name}", folder, reference_folder=_copy(model, f"{name}-reference", wide)
@@ -66,7 +68,7 @@ def _twin(model: Model, name: str, folder: Path, dequantized: Tensors) -> Model:
 
 def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Model:
     """The model as the option `quantization` should leave it, by docs/models.md."""
-    weights, tied = _weights(model), model.config["tie_word_embeddings"]
+    weights, tied = stored_weights(model), model.config["tie_word_embeddings"]
     layers = range(model.config["num_hidden_layers"] // 6)
     early = tuple(f"model.layers.{index}.self_attn.{part}" for index in layers for part in "qkv")
     for name, weight in weights.items():
@@ -84,7 +86,9 @@ def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Mo
             rounded = NumpyOps().round_weights(rows.reshape(-1, inputs), format)
             rows = rounded.dequantize(format)[:, :inputs].reshape(rows.shape)
             weights[name] = rows.swapaxes(1, 2).copy() if by_input else rows
-    twin = _twin(model, "-".join([mode, *map(str, group_sizes.values())]), model.folder, weights)
+    twin = dequantized_twin(
+        model, "-".join([mode, *map(str, group_sizes.values())]), model.folder, weights
+    )
     twin.quantization = mode
     return twin
 
@@ -161,7 +165,7 @@ _WRITERS: Final[dict[str, tuple[Callable[..., tuple[Tensors, NDArray[Any]]], dic
 
 
 def _mxfp4_experts(model: Model, seed: str) -> Model:
-    stored, dequantized = _weights(model), _weights(model)
+    stored, dequantized = stored_weights(model), stored_weights(model)
     sizes = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6])
     for name in filter(_is_stack, [*stored]):
         count, inputs, outputs = stored.pop(name).shape
@@ -173,7 +177,7 @@ def _mxfp4_experts(model: Model, seed: str) -> Model:
         values = np.where(codes < 8, 1, -1) * sizes[codes % 8] * 2.0 ** powers[..., None]
         dequantized[name] = values.reshape(count, outputs, inputs).swapaxes(1, 2).copy()
     folder = _copy(model, "mxfp4", stored, quantization_config={"quant_method": "mxfp4"})
-    return _twin(model, "mxfp4", folder, dequantized)
+    return dequantized_twin(model, "mxfp4", folder, dequantized)
 
 
 def quantized_checkpoint(model: Model, format: str) -> Model:
@@ -185,11 +189,11 @@ def quantized_checkpoint(model: Model, format: str) -> Model:
     if format == "mxfp4":
         return _mxfp4_experts(model, seed)
     write, config = _WRITERS[format]
-    stored, dequantized = _weights(model), _weights(model)
+    stored, dequantized = stored_weights(model), stored_weights(model)
     for name in filter(_is_product, [*stored]):
         module = name.removesuffix(".weight")
         tensors, dequantized[name] = write(seed + module, *stored.pop(name).shape)
         stored |= {f"{module}.{key}": np.ascontiguousarray(one) for key, one in tensors.items()}
-    return _twin(
+    return dequantized_twin(
         model, format, _copy(model, format, stored, quantization_config=config), dequantized
     )

@@ -9,7 +9,8 @@ from typing import Any, Final
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import ModelError
+from fd_backends.contract import GGUF_TYPES, MXFP4, ModelError
+from fd_backends.support.gguf.file import MXFP4_BYTES, GgufFile
 from fd_backends.support.tensor_files import TensorFiles
 
 _CHUNK_VALUES: Final = 1 << 20
@@ -19,12 +20,17 @@ _Chunks = Iterator[tuple[str, NDArray[Any]]]
 """Runs of whole rows, each with the name of its tensor."""
 
 
-def require_finite(weights: Mapping[str, NDArray[Any]], dtype: str) -> None:
+def require_finite(weights: Mapping[str, NDArray[Any]] | GgufFile, dtype: str) -> None:
     """Raise `ModelError` for the first tensor with a value that is not finite in `dtype`.
 
     It looks at a few megabytes at a time. Names, shapes and types are for the runner to check.
     """
-    chunks = _file_chunks(weights) if isinstance(weights, TensorFiles) else _array_chunks(weights)
+    if isinstance(weights, GgufFile):
+        chunks = _gguf_chunks(weights)
+    elif isinstance(weights, TensorFiles):
+        chunks = _file_chunks(weights)
+    else:
+        chunks = _array_chunks(weights)
     for name, chunk in chunks:
         with np.errstate(over="ignore", invalid="ignore"):
             largest = np.abs(chunk.astype(np.float32, copy=False)).max(initial=0)  # Or NaN.
@@ -53,3 +59,17 @@ def _file_chunks(files: TensorFiles) -> _Chunks:
         if tensor.dtype in _FLOAT_FORMATS:
             for rows in _row_slices(tensor.shape or [1]):
                 yield name, files.read(name, (rows,) if tensor.shape else ())
+
+
+def _gguf_chunks(file: GgufFile) -> _Chunks:
+    """Of a quantized tensor, these are its scales. RoPE's factors are no weights."""
+    for name, tensor in file.tensors.items():
+        for rows in (
+            () if name.startswith("rope_") else _row_slices([tensor.rows, tensor.shape[-1]])
+        ):
+            chunk = file.read(name, range(rows.start, rows.stop))
+            if kind := GGUF_TYPES.get(tensor.type.lower()):
+                chunk = kind.scales(chunk)
+            elif tensor.type == "MXFP4":
+                chunk = chunk[:, ::MXFP4_BYTES].view(MXFP4.scale_format)
+            yield name, chunk

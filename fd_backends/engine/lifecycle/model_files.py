@@ -7,7 +7,8 @@ import glob
 import json
 import logging
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Final
 
@@ -17,17 +18,24 @@ from fd_backends.contract import (
     ModelInfo,
     ModelRunner,
     ModelSpec,
+    UnsupportedError,
     weight_files,
 )
 from fd_backends.engine.lifecycle.config_overrides import with_overrides
+from fd_backends.engine.lifecycle.gguf_on_hub import cached_snapshot, choose_gguf, split_hub_name
 from fd_backends.engine.lora.adapter import holds_adapter
 from fd_backends.support.checkpoint_files import (
     ADAPTER_CONFIG_FILE,
     ADAPTER_FILES,
     INDEX_FILE,
     SINGLE_FILE,
+    is_gguf,
+    real_path,
 )
 from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.gguf.config import read_gguf_config
+from fd_backends.support.gguf.file import GgufFile
+from fd_backends.support.gguf.generation import read_gguf_generation
 from fd_backends.support.multimodal import text_options
 
 logger = logging.getLogger(__name__)
@@ -51,16 +59,27 @@ class _NotFetchedError(ModelError):
 
 
 class ModelFiles:
-    """Finds a model's files, and downloads them if it is on the hub."""
+    """Finds a model's files, and downloads them if it is on the hub.
+
+    A GGUF file stands in for a folder. It has the config within it, and so is downloaded at once.
+    """
 
     def __init__(self, model: str | Path, revision: str | None) -> None:
         if not isinstance(model, str | Path):
             raise ModelError(f"the model must be a hub name or a folder, not {model!r:.60}")
         self._name, self._revision = str(model), revision
+        self._described_by, tag = "config.json", None
         path = Path(model).expanduser()
-        self._local = bool(self._name) and path.is_dir()
+        self._local = bool(self._name) and (path.is_dir() or (path.exists() and is_gguf(path)))
         if self._local and revision is not None:
-            raise ConfigError(f"revision={revision!r} is for hub models, and {model} is a folder")
+            kind = "folder" if path.is_dir() else "file"
+            raise ConfigError(f"revision={revision!r} is for hub models, and {model} is a {kind}")
+        if not self._local:
+            self._name, tag = split_hub_name(self._name)
+            if is_gguf(path) and not tag:
+                raise ModelError(
+                    f"there is no file {model}; for the hub's, write owner/repo:Q4_K_M"
+                )
         if not self._local and (
             isinstance(model, Path)
             or path.is_absolute()
@@ -68,15 +87,26 @@ class ModelFiles:
             or self._name.startswith(".")
         ):
             raise ModelError(
-                f"{model} is not a folder; name the folder that holds config.json, or a hub model"
+                f"{model} is not a folder; name the folder that holds config.json, a GGUF file "
+                "or a hub model"
             )
-        self.folder = path.resolve() if self._local else self._fetch_small_files()
-        self._version = FolderVersion(self.folder) if self._local else None
-
-    @property
-    def commit(self) -> str | None:
+        self.commit: str | None = None
         """The hub's commit that the files are from, or None for a folder."""
-        return None if self._local else self.folder.name
+        if self._local:
+            self.folder = real_path(path)
+        elif tag:
+            root, self._described_by = self._fetch_gguf(tag)
+            self.folder, self.commit = root / self._described_by, root.name
+        else:
+            self.folder = self._fetch_small_files()
+            self.commit = self.folder.name
+        self.is_gguf = is_gguf(self.folder)
+        self._version = FolderVersion(self.folder) if self._local or self.is_gguf else None
+
+    @cached_property
+    def gguf(self) -> GgufFile:
+        """The model's GGUF file, if `is_gguf`."""
+        return GgufFile(self.version)
 
     @property
     def version(self) -> FolderVersion:
@@ -89,7 +119,8 @@ class ModelFiles:
 
         if self.commit in (None, self._revision) or constants.HF_HUB_OFFLINE:
             return
-        name = "config.json" if (self.folder / "config.json").exists() else ADAPTER_CONFIG_FILE
+        is_model = self.is_gguf or (self.folder / "config.json").exists()
+        name = self._described_by if is_model else ADAPTER_CONFIG_FILE
         try:
             found = get_hf_file_metadata(hf_hub_url(self._name, name, revision=self._revision))
         except Exception as error:  # Its HTTP client's errors share no base with its own.
@@ -104,7 +135,10 @@ class ModelFiles:
         """`config.json`, with the user's overrides. An override of None removes its key."""
         if (config := self.read("config.json")) is None:
             hint = "; give an adapter as lora_adapter, beside its base model"
-            raise ModelError(f"{self._name} has no config.json{hint * holds_adapter(self.folder)}")
+            hint *= holds_adapter(self.folder)
+            if "gguf" in self._name.lower() or any(self.folder.glob("*.gguf")):
+                hint += "; name one GGUF file, by its path or as owner/repo:Q4_K_M"
+            raise ModelError(f"{self._name} has no config.json{hint}")
         if not text_options(config).get("quantization_config") and (
             apart := self.read("quantize_config.json")
         ):
@@ -115,6 +149,10 @@ class ModelFiles:
 
     def read(self, name: str) -> dict[str, Any] | None:
         """A JSON file's object, or None if the model has no such file."""
+        if self.is_gguf and name == "config.json":
+            return read_gguf_config(self.gguf)
+        if self.is_gguf and name == "generation_config.json":
+            return read_gguf_generation(self.gguf.metadata)
         if not (path := self.folder / name).exists():
             return None
         try:
@@ -128,10 +166,14 @@ class ModelFiles:
     @property
     def lacks_weights(self) -> bool:
         """Whether it is a hub model whose weights have yet to be downloaded."""
-        return not self._local and bool(self._missing_weights())
+        return not (self._local or self.is_gguf) and bool(self._missing_weights())
 
     def load_into(self, runner: ModelRunner[Any], spec: ModelSpec) -> ModelInfo:
         """Have a runner load the model. Its weights are downloaded first, if they can fit."""
+        if self.is_gguf and not runner.quantizes:
+            raise UnsupportedError(
+                f"{self._name} is a GGUF file, which this backend's own runner does not read"
+            )
         if spec.load_format == "dummy":
             return runner.load_model(spec)
         self.fetch_for(runner, spec)
@@ -148,7 +190,7 @@ class ModelFiles:
 
     def fetch_weights(self) -> None:
         """Download the weights that would be read from a folder: the single file, or the shards."""
-        if self._local or (self.folder / SINGLE_FILE).exists():
+        if self._local or self.is_gguf or (self.folder / SINGLE_FILE).exists():
             return
         self._revision = self.folder.name  # The commit, in case the branch has moved since.
         if (self.folder / INDEX_FILE).exists():
@@ -161,6 +203,8 @@ class ModelFiles:
 
     def fetch_adapter(self) -> None:
         """Download an adapter's tensors."""
+        if self.is_gguf:
+            raise ModelError(f"{self._name} is a GGUF file, and an adapter must be PEFT's")
         if not (self._local or all((self.folder / name).exists() for name in ADAPTER_FILES)):
             self._revision = self.folder.name
             self._download(ADAPTER_FILES, quiet=False)
@@ -193,6 +237,28 @@ class ModelFiles:
             )
             return Path(config).parent
 
+    def _fetch_gguf(self, tag: str) -> tuple[Path, str]:
+        """Returns the commit's folder and the first part's name. Offline, the cache is searched."""
+        from huggingface_hub import HfApi
+
+        try:
+            with self._hub_errors():
+                info = HfApi().model_info(self._name, revision=self._revision)
+            parts = choose_gguf(self._name, tag, (one.rfilename for one in info.siblings or ()))
+            return self._download([*map(glob.escape, parts)], quiet=False), parts[0]
+        except _NotFetchedError as error:
+            if not (root := cached_snapshot(self._name, self._revision)):
+                raise
+            cached = [path.relative_to(root).as_posix() for path in root.rglob("*.gguf")]
+            cause = _first_line(error.__cause__ or error)
+            [first, *_] = choose_gguf(
+                f"the hub is out of reach, and the cached {self._name}", tag, cached
+            )
+            logger.warning(
+                "using the cached %s, because the hub cannot be asked (%s)", first, cause
+            )
+            return root, first
+
     def _fetch_by_name(self, failure: BaseException | None) -> Path | None:
         """Some mirrors serve a model's files, and do not list them. Returns None for any other."""
         from huggingface_hub import errors, hf_hub_download
@@ -213,14 +279,14 @@ class ModelFiles:
         return folder
 
     def _download(self, patterns: Sequence[str], *, quiet: bool) -> Path:
-        from huggingface_hub import errors, snapshot_download
+        from huggingface_hub import snapshot_download
         from huggingface_hub.utils.tqdm import tqdm
 
         class Silent(tqdm):
             def __init__(self, *args: Any, **kwargs: Any) -> None:
                 super().__init__(*args, **kwargs | {"disable": True})  # type: ignore[no-untyped-call]
 
-        try:
+        with self._hub_errors():
             return Path(
                 snapshot_download(
                     self._name,
@@ -229,6 +295,13 @@ class ModelFiles:
                     tqdm_class=Silent if quiet else None,
                 )
             )
+
+    @contextlib.contextmanager
+    def _hub_errors(self) -> Iterator[None]:
+        from huggingface_hub import errors
+
+        try:
+            yield
         except errors.GatedRepoError as error:
             raise _NotFetchedError(
                 f"{self._name} is gated; accept its terms on the hub, then run `hf auth login`"

@@ -96,6 +96,8 @@ def start(
     assert options.max_num_batched_tokens
     max_rows, limits = options.max_num_batched_tokens, backend.capabilities.limits
     files = ModelFiles(model, options.revision)
+    if options.load_format == "gguf" and not files.is_gguf:
+        raise ModelError(f"load_format='gguf', but {model} is no GGUF file")
     whole_config = files.config(options.hf_overrides)
     config = text_options(whole_config)
     options = _without_checkpoint_format(options, config)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import numbers
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -17,13 +18,13 @@ from fd_backends.engine.lora.base import BaseCheckpoint
 from fd_backends.engine.lora.merging import MergedModel
 from fd_backends.engine.options import EngineOptions
 from fd_backends.support import checks
-from fd_backends.support.checkpoint_files import write_checkpoint
+from fd_backends.support.checkpoint_files import is_gguf, write_checkpoint
 from fd_backends.support.host_tensors import Arrays, Tensors, given_twice, host_arrays
 from fd_backends.support.multimodal import text_options
 from fd_backends.support.tensor_files import TensorFiles
 
 Weights: TypeAlias = str | Path | Tensors | LoraAdapter
-"""A checkpoint's or an adapter's folder or hub name, named tensors, or a `LoraAdapter`."""
+"""A checkpoint's or an adapter's path or hub name, named tensors, or a `LoraAdapter`."""
 
 
 def checked_version(version: Any) -> str | None:
@@ -61,6 +62,11 @@ def open_update(
     """
     if isinstance(weights, str | Path) and holds_adapter(Path(weights).expanduser()):
         weights = LoraAdapter.from_folder(weights)
+    if isinstance(weights, str | Path) and is_gguf(Path(weights).expanduser()):
+        files = ModelFiles(weights, None)
+        with _from_gguf(files, options) as update:
+            yield update, base.followed_by(files.version, update.config)
+        return
     arrays = None
     if isinstance(weights, str | Path):
         update, base = _from_folder(Path(weights), options, base)
@@ -113,6 +119,21 @@ def _from_folder(
     base = last.followed_by(files.version, config)
     warn_of_unused_adapter(files.folder)
     return WeightUpdate(weights=TensorFiles(files.version), config=config), base
+
+
+@contextlib.contextmanager
+def _from_gguf(files: ModelFiles, options: EngineOptions) -> Iterator[WeightUpdate]:
+    """A runner gets a copy, so that the weights which it reads are those that were checked."""
+    config, file = files.config(options.hf_overrides), files.gguf
+    files.version.require_unchanged()
+    require_finite(file, options.dtype)
+    with tempfile.TemporaryDirectory(prefix="fd-backends-update-") as folder:
+        try:
+            copies = [shutil.copyfile(path, Path(folder, path.name)) for path in file.paths]
+        except OSError as error:
+            raise ModelError(f"cannot copy the weights to {folder}: {error}; set TMPDIR") from error
+        files.version.require_unchanged()
+        yield WeightUpdate(weights=copies[0], config=config)
 
 
 def _from_adapter(

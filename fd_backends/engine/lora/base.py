@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, Final
 
 from fd_backends.contract import ModelError
-from fd_backends.support.checkpoint_files import write_checkpoint
+from fd_backends.support.checkpoint_files import is_gguf, write_checkpoint
 from fd_backends.support.folder_version import FolderVersion
 from fd_backends.support.host_tensors import Arrays
 from fd_backends.support.multimodal import text_tensors
@@ -104,6 +104,11 @@ class BaseCheckpoint:
 
 def float_tensors(loaded: FolderVersion) -> TensorFiles:
     """Open a folder that was loaded before, if it still has those weights and they are floats."""
+    if is_gguf(loaded.folder):
+        raise ModelError(
+            f"an adapter cannot be merged into the GGUF file {loaded.folder.name}; load the "
+            "safetensors checkpoint, with the option quantization"
+        )
     if not (now := FolderVersion(loaded.folder)).has_weights_of(loaded):
         raise ModelError(
             f"an adapter is merged into the safetensors in {loaded.folder}, which are "

@@ -1,4 +1,4 @@
-"""Opening a model's checkpoint: a folder, a trainer's arrays, or dummy weights."""
+"""Opening a model's checkpoint: a folder, a GGUF file, a trainer's arrays, or dummy weights."""
 
 from __future__ import annotations
 
@@ -17,13 +17,16 @@ from fd_backends.models.checkpoints.formats import (
     SafetensorsFiles,
     StoredTensors,
 )
+from fd_backends.models.checkpoints.gguf.tensors import GgufTensors
 from fd_backends.models.checkpoints.quantized.formats import (
     QuantizedTensors,
     dummy_matrix,
     find_matrices,
 )
 from fd_backends.models.weights import WeightSpec
+from fd_backends.support.checkpoint_files import is_gguf
 from fd_backends.support.folder_version import FolderVersion
+from fd_backends.support.gguf.file import GgufFile
 from fd_backends.support.multimodal import PLAIN_PREFIX, text_name, text_prefix, with_prefix
 from fd_backends.support.tensor_files import TensorFiles
 
@@ -31,9 +34,11 @@ from fd_backends.support.tensor_files import TensorFiles
 def open_checkpoint(
     config: ModelConfig, weights: Path | Mapping[str, NDArray[Any]] | None
 ) -> Checkpoint:
-    """Open a folder or arrays, and check every name, shape and type. None gives dummy weights."""
+    """Open files or arrays, and check every name, shape and type. None gives dummy weights."""
     if weights is None:
         return _dummy_checkpoint(config)
+    if isinstance(weights, Path) and is_gguf(weights):
+        return _gguf_checkpoint(config, GgufFile(FolderVersion(weights)))
     if isinstance(weights, Path):
         weights = TensorFiles(FolderVersion(weights))
     stored: StoredTensors
@@ -50,6 +55,14 @@ def open_checkpoint(
         _, head = dataclasses.replace(embedding, tied_head=False).weights()
         copies[f"{embedding.module}.weight"], *_ = _locate(config, [head], stored).values()
     return Checkpoint(config.decoder, stored, wanted, copies, skipped)
+
+
+def _gguf_checkpoint(config: ModelConfig, file: GgufFile) -> Checkpoint:
+    """The file offers each tensor at the first of the places where a checkpoint may keep it."""
+    wanted = {name: places[:1] for name, places in wanted_by(config.decoder.weights()).items()}
+    tensors = GgufTensors(file, {at.name: at.shape for (at,) in wanted.values()})
+    tensors.require_nothing_left(len(config.decoder.layers), config.skipped_prefixes)
+    return Checkpoint(config.decoder, QuantizedTensors(tensors, tensors.matrices), wanted, {})
 
 
 def _locate(config: ModelConfig, weights: Iterable[WeightSpec], stored: StoredTensors) -> Wanted:

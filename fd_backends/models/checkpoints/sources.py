@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import logging
 from collections.abc import Iterator
 from typing import Any, TypeAlias
@@ -10,13 +11,21 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import ModelError, QuantizedRows, QuantizedSource, Rank, WeightSource
+from fd_backends.contract import (
+    GGUF_TYPES,
+    ModelError,
+    QuantizedFormat,
+    QuantizedRows,
+    QuantizedSource,
+    Rank,
+    WeightSource,
+)
 from fd_backends.models.checkpoints.checkpoint import Checkpoint, Part, row_slices
 from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
 from fd_backends.models.checkpoints.quantized.columns import plan_columns
 from fd_backends.models.checkpoints.quantized.modes import Rounding
 from fd_backends.models.layers.decoder import Decoder
-from fd_backends.models.weights import WeightSpec
+from fd_backends.models.weights import TensorSpec, WeightSpec, piece_name
 
 logger = logging.getLogger(__name__)
 
@@ -24,12 +33,21 @@ AnyWeightSource: TypeAlias = WeightSource | QuantizedSource
 
 
 def describe_weights(
-    decoder: Decoder, checkpoint: Checkpoint, rank: Rank, rounding: Rounding | None = None
+    decoder: Decoder,
+    checkpoint: Checkpoint,
+    rank: Rank,
+    rounding: Rounding | None = None,
+    *,
+    in_pieces: bool = False,
 ) -> list[AnyWeightSource]:
-    """Describe one rank's part of every weight. Only biases and column orders are read yet."""
+    """Describe one rank's part of every weight. Only biases and column orders are read yet.
+
+    With `in_pieces`, a product whose modules differ in type becomes one weight for each type.
+    """
     sources: dict[str, AnyWeightSource] = {}
     mixed = []
-    for spec in decoder.weights():
+    specs = decoder.weights()
+    for spec in (p for one in specs for p in _pieces(one, checkpoint)) if in_pieces else specs:
         sources[spec.name] = plain = _plain_source(spec, checkpoint, rank)
         if not spec.quantizable:
             continue
@@ -46,7 +64,7 @@ def describe_weights(
             sources[spec.name] = dataclasses.replace(quantized, is_down=is_down)
         elif any(matrix for matrix, _ in parts):
             mixed.append(spec.name)
-    mixed += _keep_experts_alike(sources)
+    mixed += keep_experts_alike(sources)
     if mixed and rank.index == 0:
         logger.warning(
             "%d weights, such as %s, are dequantized and take more memory: each joins modules that "
@@ -57,7 +75,19 @@ def describe_weights(
     return [*sources.values()]
 
 
-def _keep_experts_alike(sources: dict[str, AnyWeightSource]) -> list[str]:
+def _pieces(spec: WeightSpec, checkpoint: Checkpoint) -> Iterator[WeightSpec]:
+    def format_of(tensor: TensorSpec) -> QuantizedFormat | None:
+        matrix = checkpoint.matrix(tensor.module)
+        return matrix.format if matrix else None
+
+    if spec.role != "linear" or not spec.quantizable:
+        yield spec
+        return
+    for number, (_, tensors) in enumerate(itertools.groupby(spec.tensors, format_of)):
+        yield dataclasses.replace(spec, name=piece_name(spec.name, number), tensors=(*tensors,))
+
+
+def keep_experts_alike(sources: dict[str, AnyWeightSource]) -> list[str]:
     """One op takes both of a layer's projections. Dequantize one if the other is plain."""
     experts = {name: one for name, one in sources.items() if one.role == "experts"}
     plain = {n.rpartition(".")[0] for n, one in experts.items() if isinstance(one, WeightSource)}
@@ -111,6 +141,9 @@ def _quantized_source(
 ) -> QuantizedSource | None:
     """Join the parts of some quantized matrices, or return None if they do not go together."""
     parts = [(matrix, part) for matrix, part in candidates if matrix]
+    if any(matrix.format.is_gguf for matrix, _ in parts):
+        is_alike = len(parts) == len(candidates) and len({one.format for one, _ in parts}) == 1
+        return _gguf_source(plain, parts) if is_alike else None
     formats = {dataclasses.replace(matrix.format, group_size=0) for matrix, _ in parts}
     if len(parts) < len(candidates) or len(formats) > 1:
         return None
@@ -140,6 +173,37 @@ def _quantized_source(
         num_groups=len(plans[0].groups),
         chunks=chunks,
         places=places if places is None or role == "experts" else places[0],
+        bias=plain.bias,
+        shard=plain.shard,
+    )
+
+
+def _gguf_source(plain: WeightSource, parts: list[tuple[QuantizedMatrix, Part]]) -> QuantizedSource:
+    """GGUF's groups cannot be cut, so a rank takes each that holds any of its inputs."""
+    first, (_, inputs) = parts[0]
+    format, kind = first.format, GGUF_TYPES[first.format.codes]
+    columns = (np.arange(first.shape[1]) if first.columns is None else first.columns)[inputs]
+    groups, own_groups = np.unique(columns // kind.size, return_inverse=True)
+    places = (own_groups * kind.size + columns % kind.size).astype(np.int32)
+
+    def chunks() -> Iterator[QuantizedRows]:
+        for matrix, part in parts:
+            for chunk in map(matrix.read, row_slices(part[0], matrix.shape[1])):
+                if len(groups) < chunk.scales.shape[1]:
+                    stored = kind.groups(chunk.codes).take(groups.astype(np.intp), axis=1)
+                    chunk = QuantizedRows.of_gguf(stored.reshape(len(stored), -1), format.codes)
+                yield chunk
+
+    role: Any = plain.role
+    is_in_order = (places == np.arange(len(places))).all()
+    return QuantizedSource(
+        name=plain.name,
+        role=role,
+        shape=plain.shape,
+        format=format,
+        num_groups=len(groups),
+        chunks=chunks,
+        places=None if is_in_order else np.tile(places, (*plain.shape[:-2], 1)),
         bias=plain.bias,
         shard=plain.shard,
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from fd_backends.contract import Tensor
 from fd_backends.models.layers.base import Device, Layer
-from fd_backends.models.weights import Section, TensorSpec, WeightSpec
+from fd_backends.models.weights import Section, TensorSpec, WeightSpec, piece_name
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,11 +55,22 @@ class Linear(Layer):
 
     def bind_unsummed(self, device: Device) -> Callable[[Tensor], Tensor]:
         """Return this rank's part of the product, for a caller that sums over the ranks itself."""
-        ops, weight = device.ops, device.weight(self.weight.name)
-        if device.is_quantized(self.weight.name):
-            return lambda x: ops.quantized_linear(x, weight)
-        return lambda x: ops.linear(x, weight)
+        names = (piece_name(self.weight.name, n) for n in range(len(self.weight.tensors)))
+        pieces = [
+            _product(device, name) for name in names if device.prefix + name in device.weights
+        ]
+        if len(pieces) == 1:
+            return pieces[0]
+        ops = device.ops
+        return lambda x: ops.concat_columns([piece(x) for piece in pieces])
 
     def bind(self, device: Device) -> Callable[[Tensor], Tensor]:
         own = self.bind_unsummed(device)
         return device.summed(own) if self.weight.is_summed else own
+
+
+def _product(device: Device, name: str) -> Callable[[Tensor], Tensor]:
+    ops, weight = device.ops, device.weight(name)
+    if device.is_quantized(name):
+        return lambda x: ops.quantized_linear(x, weight)
+    return lambda x: ops.linear(x, weight)

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import (
+    GGUF_TYPES,
     PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
@@ -53,6 +54,8 @@ _FUNCTIONS: Final[dict[str, Callable[[Floats], Any]]] = {
     "sigmoid": lambda x: 1 / (1 + np.exp(-x)),
     "tanh": np.tanh,
 }
+
+_OPT_IN_FORMATS = ("mxfp4", *GGUF_TYPES, "int8_with_zeros")
 
 
 class _Weight(NamedTuple):
@@ -279,26 +282,26 @@ class NumpyOps(Ops):
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         return round_weights(values, format)  # The definition, which the native kernel must match.
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, np.asarray)
 
     def move_quantized_weight(self, weight: PackedWeight, *, to_host: bool) -> PackedWeight:
         return weight
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def quantized_embed(self, ids: Ints, weight: PackedWeight) -> Tensor:
         return quantized.embed(ids, weight)
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def quantized_linear(self, x: Floats, weight: PackedWeight) -> Tensor:
         return quantized.linear(x, weight)
 
-    @honours("mxfp4")
+    @honours(*_OPT_IN_FORMATS)
     def quantized_logits(self, x: Floats, weight: PackedWeight) -> Tensor:
         return self.quantized_linear(x, weight)
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", *_OPT_IN_FORMATS)
     def apply_quantized_experts(
         self,
         x: Floats,

@@ -7,12 +7,18 @@ from typing import Any
 import numpy as np
 
 from fd_backends.contract import QUANTIZATION_BLOCK, Floats, Ints, QuantizedRows
-from fd_backends.ops.packed_weights import HALF_BLOCK, WIDENED_ON_HOST, PackedWeight, slices
+from fd_backends.ops.packed_weights import (
+    GGUF_PLANES,
+    HALF_BLOCK,
+    WIDENED_ON_HOST,
+    PackedWeight,
+    slices,
+)
 
 
 def one_expert(weight: PackedWeight, number: int) -> PackedWeight:
     """Select one expert's matrix."""
-    fields = ("codes", "scales", "zeros", "places", "columns", "bias")
+    fields = ("codes", "scales", "zeros", "places", "columns", "bias", *GGUF_PLANES)
     own = {name: array[number] for name in fields if (array := getattr(weight, name)) is not None}
     return weight._replace(**own)
 
@@ -24,11 +30,32 @@ def _columns(weight: PackedWeight) -> Any:
 def _dequantize(weight: PackedWeight, rows: slice | Ints) -> Floats:
     """The weights in all columns of some rows, padding included."""
     codes = weight.codes[rows]
-    if weight.format.bits == 4:
+    if weight.format.bits < 8:
         blocks = codes.reshape(len(codes), -1, HALF_BLOCK)
         codes = np.concatenate([blocks & 15, blocks >> 4], axis=2).reshape(len(codes), -1)
+    if weight.format.is_gguf:
+        return _dequantize_gguf(weight, rows, codes)
     zeros = None if weight.zeros is None else weight.zeros[rows]
     return QuantizedRows(codes, weight.scales[rows], zeros).dequantize(weight.format)
+
+
+def _dequantize_gguf(weight: PackedWeight, rows: slice | Ints, low_bits: Any) -> Floats:
+    def times(numbers: Any, factors: Any) -> Any:
+        """Each group's number times each of its factors, as one column."""
+        column = numbers[rows].astype(np.float32).reshape(-1, 1)
+        if factors is None:
+            return column
+        return (column * factors[rows].reshape(len(column), -1)).reshape(-1, 1)
+
+    codes, bits = low_bits, weight.format.bits - 4
+    if weight.high_bits is not None:
+        fields = [weight.high_bits[rows] >> at & (1 << bits) - 1 for at in range(0, 8, bits)]
+        codes = codes | np.stack(fields, axis=-1).reshape(codes.shape) << 4
+    scales = times(weight.scales, weight.sub_scales)
+    values = (codes.reshape(len(scales), -1).astype(np.float32) - weight.format.zero) * scales
+    if weight.minimums is not None:
+        values -= times(weight.minimums, weight.sub_minimums)
+    return np.asarray(values).reshape(codes.shape)
 
 
 def embed(ids: Ints, weight: PackedWeight) -> Floats:

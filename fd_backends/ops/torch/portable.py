@@ -42,7 +42,7 @@ from fd_backends.kernels import WeightFacts
 from fd_backends.ops.cache_layout import slot_shape
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
-from fd_backends.ops.packed_weights import PackedWeight, pack
+from fd_backends.ops.packed_weights import PACKED_CODES, PackedWeight, pack
 from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 from fd_backends.ops.torch import experts, quantized, ranks, sampling
 from fd_backends.ops.torch.attention import attend_densely, split_qkv
@@ -402,28 +402,28 @@ class TorchOps(Ops):
         normed = TorchOps.grouped_rms_norm(self, x.float(), weight, options)
         return (normed * functional.silu(gate.float())).to(x.dtype)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def load_quantized(self, source: QuantizedSource) -> PackedWeight:
         return pack(source, lambda array: quantized.to_device(array, self.device))
 
     def move_quantized_weight(self, weight: Any, *, to_host: bool) -> Any:
         return TorchOps.move_weight(self, weight, to_host=to_host)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
         with without_autocast(self.device):
             return quantized.embed(ids, weight).to(self.dtype).contiguous()
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         with without_autocast(self.device):
             return quantized.linear(x.to(self._product_dtype()), weight).to(self.dtype)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_logits(self, x: Tensor, weight: PackedWeight) -> Tensor:
         return self.quantized_linear(x, weight).float()
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", *PACKED_CODES)
     def apply_quantized_experts(
         self,
         x: Tensor,

@@ -43,18 +43,41 @@ def dequantize(weight: PackedWeight, chosen: Tensor | slice) -> Tensor:
     codes, format = weight.codes[chosen], weight.format
     if format.codes == "fp8":  # Not every device has torch's FP8 type. float16's bias is 8 more.
         values = ((codes.view(torch.int8).short() << 7) & ~0x4000).view(torch.float16).float() * 256
-    elif format.bits == 4:
+    elif format.bits < 8:
         blocks = codes.unflatten(-1, (-1, HALF_BLOCK))
         codes = torch.cat([blocks & 15, blocks >> 4], dim=-1).flatten(-2)
         values = _fp4_values(codes) if format.codes == "mxfp4" else codes.float()
     else:
         values = codes.float()
+    if format.is_gguf:
+        return _scale_gguf(values, weight, chosen)
     zeros = format.zero if weight.zeros is None else weight.zeros[chosen][..., None]
     groups = values.unflatten(-1, (-1, format.group_size)) - zeros
     scales = weight.scales[chosen]
     scales = (scales.int() << 23).view(torch.float32) if format.codes == "mxfp4" else scales.float()
     wide: Tensor = groups * scales[..., None]
     return wide.flatten(-2)
+
+
+def _scale_gguf(low_bits: Tensor, weight: PackedWeight, chosen: Tensor | slice) -> Tensor:
+    """Compute the formula of `fd_backends.ops.gguf_planes`."""
+
+    def times(numbers: Tensor, factors: Tensor | None) -> Tensor:
+        column = numbers[chosen].float().reshape(-1, 1)
+        if factors is None:
+            return column
+        return (column * factors[chosen].reshape(len(column), -1)).reshape(-1, 1)
+
+    codes, bits = low_bits - weight.format.zero, weight.format.bits - 4
+    if weight.high_bits is not None:
+        high = weight.high_bits[chosen]
+        fields = [high >> at & (1 << bits) - 1 for at in range(0, 8, bits)]
+        codes += torch.stack(fields, dim=-1).flatten(-2) * 16
+    scales = times(weight.scales, weight.sub_scales)
+    values = codes.reshape(len(scales), -1) * scales
+    if weight.minimums is not None:
+        values -= times(weight.minimums, weight.sub_minimums)
+    return values.reshape(codes.shape)
 
 
 def embed(ids: Tensor, weight: PackedWeight) -> Tensor:

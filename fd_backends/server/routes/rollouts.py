@@ -26,7 +26,7 @@ from fd_backends.server.protocol.rollouts import (
 )
 from fd_backends.server.routes.generation import Service
 from fd_backends.support import checks
-from fd_backends.support.checkpoint_files import DESCRIBING_FILES
+from fd_backends.support.checkpoint_files import DESCRIBING_FILES, is_gguf, real_path
 
 
 def _confined(root: Path, name: str) -> Path:
@@ -38,10 +38,14 @@ def _confined(root: Path, name: str) -> Path:
         return real
 
     try:
+        if inside(root / name).is_file() and is_gguf(root / name):
+            for path in weight_files(file := real_path(root / name)):
+                inside(path)
+            return file
         if not (folder := inside(root / name)).is_dir():
             raise InvalidRequestError("path", f"{name!r:.80} is no folder under --weights-dir")
-        for file in DESCRIBING_FILES:
-            inside(folder / file)
+        for described in DESCRIBING_FILES:
+            inside(folder / described)
         for path in () if holds_adapter(folder) else weight_files(folder):
             inside(path)
     except (OSError, RuntimeError, ValueError) as error:

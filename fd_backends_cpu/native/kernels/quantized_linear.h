@@ -108,15 +108,23 @@ void multiply_codes(const Matrix& m, const float* x, float* out, int rows, Range
   reuse_codes<P>(m, blocks, out, rows, tiles, panels);
 }
 
+struct PreparedKey;
+
+// Whether this thread still holds the blocks of the rows that have this key. It forgets the key
+// until `note_prepared`, in case preparing them throws.
+inline bool has_prepared(uint64_t key) {
+  return std::exchange(per_thread<uint64_t, PreparedKey>(), kNoKey) == key && key != kNoKey;
+}
+inline void note_prepared(uint64_t key) { per_thread<uint64_t, PreparedKey>() = key; }
+
 inline void quantized_linear(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                              uint64_t key) {
-  auto& prepared_key = per_thread<uint64_t, struct PreparedKey>();
-  const bool is_prepared = std::exchange(prepared_key, kNoKey) == key && key != kNoKey;
+  const bool is_prepared = has_prepared(key);
   with_path(m, [&]<class P>() {
     multiply_codes<P>(m, x + size_t(rows.begin) * m.inputs, out + size_t(rows.begin) * m.outputs,
                       rows.size(), panels, is_prepared);
   });
-  prepared_key = key;
+  note_prepared(key);
 }
 
 }  // namespace fd::FD_VARIANT

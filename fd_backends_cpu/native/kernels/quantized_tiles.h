@@ -151,6 +151,22 @@ FD_INLINE void add_integer_block(Vec (&totals)[Rows][2 * Panels], const Block<P>
   }
 }
 
+// Makes up for a block's own zero points, as `add_float_block` does. Only 4-bit codes have them.
+template <class P, int Rows, int Panels>
+FD_INLINE void add_zero_points(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
+                               const Groups& groups, const PanelCursor<Panels>& panels,
+                               const Vec (&scales)[2 * Panels]) {
+  FD_UNROLL
+  for (int v = 0; v < 2 * Panels; ++v) {
+    const Vec factors = zero_factors<P>(groups, panels.scale_at(v)) * scales[v];
+    FD_UNROLL
+    for (int r = 0; r < Rows; ++r) {
+      const int start = P::kShortSums ? int16_t(x[r].start) + (x[r].start >> 16) : x[r].start;
+      totals[r][v] = mul_add(factors, splat(start * x[r].scale), totals[r][v]);
+    }
+  }
+}
+
 template <class P, int Rows, int Panels>
 __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block<P>* x, float* out,
                                               int panel, int gap, Prefetch ahead) {
@@ -164,6 +180,9 @@ __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block<P>* x
     panels.template load_group<P>(groups, scales);
     if constexpr (P::kRounds) {
       add_integer_block<P, Rows, Panels>(totals, x, panels, scales);
+      if constexpr (P::kFormat == Format::kInt4)
+        if (groups.zeros) [[unlikely]]
+          add_zero_points<P, Rows, Panels>(totals, x, groups, panels, scales);
     } else {
       keep_in_memory(units);
       FD_UNROLL

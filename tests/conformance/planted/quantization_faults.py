@@ -36,6 +36,14 @@ class Mxfp4IsReadAsInt4(NumpyOps):
         return weight._replace(format=format) if source.format.codes == "mxfp4" else weight
 
 
+@planted("ops.gguf_values[q4_k]", "ops.quantized_linear[q4_k]")
+class MinimumsAreAdded(NumpyOps):
+    @honours("q4_k")
+    def load_quantized(self, source):
+        weight = super().load_quantized(source)
+        return weight if weight.minimums is None else weight._replace(minimums=-weight.minimums)
+
+
 @planted(ZEROS, GPTQ, whole_graph=[GPTQ])
 class ZeroPointIsOffByOne(NumpyOps):
     def load_quantized(self, source):

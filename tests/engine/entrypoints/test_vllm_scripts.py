@@ -80,7 +80,7 @@ def test_the_usual_keywords_change_no_result(make_llm, model, llm, caplog):
         ("enable_lora", True, "lora_adapter"),
         ("distributed_executor_backend", "external_launcher", "device=LOCAL_RANK"),
         ("task", "embed", "only generates"),
-        ("load_format", "gguf", "must be one of"),
+        ("load_format", "bitsandbytes", "must be one of"),
         ("quantization", "awq", "this one is not quantized; round it with wint8"),
         ("quantization", "bitsandbytes", "must be one of"),
         ("dtype", "half", r"computes in float32; backend='torch-cpu' has it"),

@@ -45,7 +45,8 @@ class AutoRound(CheckpointFormat):
         known = [name for name, layout in _LAYOUTS.items() if (layout == "fp8") == is_float]
         if packing not in known:
             raise options.refusal("packing_format", packing, ", ".join(map(repr, known)))
-        self.rounds_activations = options.take("act_bits", default=16) not in (16, 32)
+        activation_bits = options.take("act_bits", default=16)
+        self.rounds_activations = activation_bits not in (16, 32)
         per_module = _module_options(options)
         self._reader = (
             _fp8_reader(options)
@@ -54,6 +55,7 @@ class AutoRound(CheckpointFormat):
         )
         options.finish(*AUTO_ROUND_NOTES, *ACTIVATION_OPTIONS)
         self.usual = self._reader.usual
+        self.int8_activations = activation_bits == 8 and self.usual.allows_int8_activations
 
     def open(self, module: Module) -> QuantizedMatrix | None:
         return self._reader.open(module)

@@ -44,6 +44,9 @@ class QuantizedMatrix:
     """Reads some rows. They have one code for each input."""
     scattered_groups: Ints | None = None
     """The group of each input, if that is not its number divided by the group size."""
+    columns: Ints | None = None
+    """For a GGUF type, whose rows are read as they are stored: the column of each input, if that is
+    not its number."""
     tensors: tuple[str, ...] = ()
     """The stored tensors that it is made of."""
 
@@ -55,6 +58,9 @@ class QuantizedMatrix:
 
     def dequantize(self, rows: slice) -> Floats:
         """Return some rows of the weight that it stands for."""
+        if self.format.is_gguf:
+            values = self.read(rows).dequantize(self.format)
+            return values if self.columns is None else values[:, self.columns]
         (codes, scales, zeros), groups = self.read(rows), self.groups()
         if not np.isfinite(scales).all():
             raise ModelError(f"the scales beside {self.tensors[0]} hold NaN or infinity")
@@ -70,6 +76,10 @@ class CheckpointFormat(ABC):
     """The format that the config announces, for dummy weights. A `group_size` of 0 is a row."""
     rounds_activations = False
     """Whether the checkpoint was made for an engine that also rounds activations."""
+    int8_activations = False
+    """Whether those have 8 bits, and the weights' codes allow a product of integers."""
+    mixes_types = False
+    """Whether modules that share their input may be stored in different types."""
     only_experts = False
     """Whether all other weights are floats, which the option `quantization` may then round."""
 

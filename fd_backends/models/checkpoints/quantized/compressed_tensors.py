@@ -35,6 +35,7 @@ class _Scheme:
     """How many rows share their scales. 0 stands for all of them."""
     scattered: bool
     rounds_activations: bool
+    int8_activations: bool
 
 
 def _read_scheme(values: object, place: str) -> _Scheme:
@@ -46,7 +47,8 @@ def _read_scheme(values: object, place: str) -> _Scheme:
     if not (isinstance(targets, list) and all(isinstance(target, str) for target in targets)):
         raise group.refusal("targets", targets, "a list of names and patterns")
     group.choose("format", among=_LAYOUTS, default=_LAYOUTS[0])
-    rounds_activations = bool(group.take("input_activations"))
+    activations = group.take("input_activations")
+    has_8_bits = isinstance(activations, dict) and activations.get("num_bits", 8) == 8
     group.finish()
 
     is_float = weights.choose("type", among=("int", "float"), default="int") == "float"
@@ -76,7 +78,8 @@ def _read_scheme(values: object, place: str) -> _Scheme:
         format=format,
         height=height,
         scattered=order in (True, "group", "dynamic"),
-        rounds_activations=rounds_activations,
+        rounds_activations=bool(activations),
+        int8_activations=bool(activations) and has_8_bits and format.allows_int8_activations,
     )
 
 
@@ -109,6 +112,7 @@ class CompressedTensors(CheckpointFormat):
         )
         self.usual = self._schemes[0].format
         self.rounds_activations = any(scheme.rounds_activations for scheme in self._schemes)
+        self.int8_activations = all(scheme.int8_activations for scheme in self._schemes)
 
     def _scheme_of(self, name: str) -> _Scheme:
         """A target that is a module's name comes first, then a pattern, and then a class."""

@@ -23,13 +23,15 @@ from fd_backends.models.checkpoints.quantized.base import (
 )
 from fd_backends.models.checkpoints.quantized.compressed_tensors import CompressedTensors
 from fd_backends.models.checkpoints.quantized.fp8 import BlockFp8
+from fd_backends.models.checkpoints.quantized.gguf import Gguf
 from fd_backends.models.checkpoints.quantized.gptq import Gptq
 from fd_backends.models.checkpoints.quantized.mxfp4 import Mxfp4
 
 CONFIG_KEYS: Final = ("quantization_config", "compression_config")
 """The keys of `config.json` that describe a checkpoint's quantization. The second is older."""
 _READERS: Final[Mapping[str, Any]] = {
-    reader.method: reader for reader in (Gptq, Awq, CompressedTensors, BlockFp8, AutoRound, Mxfp4)
+    reader.method: reader
+    for reader in (Gptq, Awq, CompressedTensors, BlockFp8, AutoRound, Mxfp4, Gguf)
 } | {"intel/auto-round": AutoRound}
 
 

@@ -9,15 +9,32 @@ import numpy as np
 
 from fd_backends.contract import (
     QUANTIZATION_BLOCK,
+    ConfigError,
     Ops,
     QuantizationMode,
     QuantizedFormat,
     QuantizedRows,
 )
 from fd_backends.models.checkpoints.checkpoint import Checkpoint
-from fd_backends.models.checkpoints.quantized.base import QuantizedMatrix
+from fd_backends.models.checkpoints.quantized.base import CheckpointFormat, QuantizedMatrix
 from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import TensorSpec, WeightSpec
+
+
+def check_mode(mode: QuantizationMode, stored: CheckpointFormat | None) -> None:
+    """Refuse a mode for a quantized checkpoint, unless it chooses other activations for it."""
+    if not stored or stored.only_experts or stored.mixes_types:
+        return
+    bits, rounds = stored.usual.bits, mode.endswith("a8")
+    modes = [f"w{bits}a8"] * stored.usual.allows_int8_activations
+    modes += [f"wint{bits}"] * stored.int8_activations
+    if mode not in modes:
+        advice = f"leave the option out, or use {' or '.join(modes)}" if modes else "leave it out"
+        raise ConfigError(
+            f"quantization={mode!r} does not suit this checkpoint, which is quantized already "
+            f"({stored.method}, with {stored.usual.codes} codes"
+            f"{' and zero points' * (rounds and stored.usual.has_zeros)}); {advice}"
+        )
 
 
 class Rounding:
@@ -63,7 +80,8 @@ class Rounding:
         outputs, inputs = tensor.shape
         format = self.format(spec)
         if stored := checkpoint.matrix(tensor.module):
-            own = dataclasses.replace(stored.format, int8_activations=format.int8_activations)
+            rounds = format.int8_activations and stored.format.allows_int8_activations
+            own = dataclasses.replace(stored.format, int8_activations=rounds)
             return dataclasses.replace(stored, format=own)
 
         def read(rows: slice) -> QuantizedRows:

@@ -24,6 +24,7 @@ from fd_backends.contract import (
 )
 from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
 from fd_backends.ops.gather_plan import slots_per_gather
+from fd_backends.ops.packed_weights import PACKED_CODES
 from fd_backends.ops.paddle.emulation.calls import EmulatedCalls
 from fd_backends.ops.paddle.fused.attention.flash import FLASH_LIMITS, FlashAttention, with_scale
 from fd_backends.ops.paddle.fused.attention.split_cache import Heads, SplitAttention, SplitCache
@@ -263,7 +264,7 @@ class FlashPaddleOps(FusedPaddleOps):
     def _keeps_layouts_private(self) -> bool:
         return self.weight_only is not None
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def load_quantized(self, source: QuantizedSource) -> Weight:
         self._device.make_current()
         return self._chip_weights.load(source)
@@ -272,14 +273,14 @@ class FlashPaddleOps(FusedPaddleOps):
         self._device.make_current()
         return self._chip_weights.nearest_format(source)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._chip_weights.embed(ids, weight)
 
     def _quantized_stack(self, weight: Weight) -> Stack:
         return self._chip_weights.stack(weight)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         kernels = {"int4": self._int4_linear, "int8": self._int8_linear}
         return kernels.get(weight.format.codes, self._packed_linear)(x, weight)

@@ -41,6 +41,7 @@ from fd_backends.contract import (
 )
 from fd_backends.kernels import WeightFacts
 from fd_backends.ops.host_memory import free_host_memory
+from fd_backends.ops.packed_weights import PACKED_CODES
 from fd_backends.ops.paddle.portable import ranks, routing
 from fd_backends.ops.paddle.portable.attention import JoinedAttention
 from fd_backends.ops.paddle.portable.device import PaddleDevice
@@ -424,7 +425,7 @@ class PaddleOps(Ops):
     def _quantized_stack(self, weight: Weight) -> Stack:
         return PackedStack(weight, self._packed)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def load_quantized(self, source: QuantizedSource) -> Weight:
         self._device.make_current()
         return self._packed.load(source)
@@ -432,19 +433,19 @@ class PaddleOps(Ops):
     def move_quantized_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         return PaddleOps.move_weight(self, weight, to_host=to_host)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_embed(self, ids: Tensor, weight: Weight) -> Tensor:
         return self._packed.embed(ids, weight)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_linear(self, x: Tensor, weight: Weight) -> Tensor:
         return self._packed.linear(x, weight)
 
-    @honours("mxfp4")
+    @honours(*PACKED_CODES)
     def quantized_logits(self, x: Tensor, weight: Weight) -> Tensor:
         return self.quantized_linear(x, weight).astype("float32")
 
-    @honours("gate_activation", "clamped_swiglu", "expert_bias", "mxfp4")
+    @honours("gate_activation", "clamped_swiglu", "expert_bias", *PACKED_CODES)
     def apply_quantized_experts(
         self,
         x: Tensor,

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import MXFP4, QUANTIZATION_BLOCK, QuantizedSource, Tensor
 from fd_backends.ops.packed_weights import (
+    GGUF_PLANES,
     HALF_BLOCK,
     WIDENED_ON_DEVICE,
     WIDENED_ON_HOST,
@@ -24,6 +25,7 @@ from fd_backends.ops.packed_weights import (
 )
 from fd_backends.ops.paddle.portable.code_readers import CodeReader, CodeReaders
 from fd_backends.ops.paddle.portable.expert_stacks import Gather, Stack, leading
+from fd_backends.ops.paddle.portable.gguf_weights import GgufReader, signed_bytes
 
 
 class TransposedWeight(PackedWeight):
@@ -51,6 +53,7 @@ class PackedProducts:
         on_host = isinstance(place, paddle.CPUPlace)
         self._max_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
         self._readers = CodeReaders(place, dtype, gather, casts_fp8=casts_fp8)
+        self._gguf = GgufReader(place, gather)
 
     def to_device(self, array: NDArray[Any]) -> Tensor:
         """Copy an array in its own type. Paddle takes uint16 for bfloat16."""
@@ -67,6 +70,8 @@ class PackedProducts:
     def load(self, source: QuantizedSource) -> PackedWeight:
         """Zero points take the type of the scales, which is float32 on Paddle's CPU."""
         own = pack(source, np.asarray)
+        if own.format.is_gguf:
+            return self._load_gguf(own)
         reader, is_product = self._reader(own), source.role in ("linear", "experts")
         if self._own_layout and reader.by_table and is_product and not source.shape[-2] % 4:
             own = TransposedWeight(*own._replace(codes=_transposed(own.codes, own.format.bits)))
@@ -84,19 +89,37 @@ class PackedProducts:
         tensors = {name: self.to_device(one) for name, one in arrays.items() if one is not None}
         return own._replace(**tensors, bias=None if own.bias is None else self.in_dtype(own.bias))
 
+    def _load_gguf(self, own: PackedWeight) -> PackedWeight:
+        self._gguf.prepare(own.format)
+        tensors = {}
+        for name in ("codes", "scales", "places", "columns", *GGUF_PLANES):
+            if (array := getattr(own, name)) is None:
+                continue
+            if array.dtype == np.uint8:
+                array = signed_bytes(array)
+            elif array.dtype == np.float16 and self.dtype == "float32":
+                array = array.astype(np.float32)
+            tensors[name] = self.to_device(array)
+        return own._replace(**tensors, bias=None if own.bias is None else self.in_dtype(own.bias))
+
     def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
         """Do the work of `Ops.quantized_embed`. The few rows are dequantized in float32."""
-        own, format, reader = self.taken(weight, ids), weight.format, self._reader(weight)
+        own = self.taken(weight, ids)
+        rows = self._gguf.dequantize(own) if own.format.is_gguf else self._dequantize(own)
+        rows = rows.astype(self.dtype)
+        if weight.places is not None:
+            return self.gather(rows, weight.places, 1)
+        return rows if weight.width == weight.inputs else rows[:, : weight.inputs]
+
+    def _dequantize(self, own: PackedWeight) -> Tensor:
+        format, reader = own.format, self._reader(own)
         values = reader.read(own.codes).astype("float32")
         if format.bits == 4:
             values = values.reshape([-1, HALF_BLOCK, 2]).transpose([0, 2, 1])
         groups = values.reshape([*own.scales.shape, -1]) * reader.unit
         if own.zeros is not None:
             groups = groups - (own.zeros.astype("float32") - format.zero).unsqueeze(2)
-        rows = (groups * own.scales.astype("float32").unsqueeze(2)).flatten(1).astype(self.dtype)
-        if weight.places is not None:
-            return self.gather(rows, weight.places, 1)
-        return rows if weight.width == weight.inputs else rows[:, : weight.inputs]
+        return (groups * own.scales.astype("float32").unsqueeze(2)).flatten(1)
 
     def taken(self, weight: PackedWeight, ids: Tensor) -> PackedWeight:
         """Copy some rows of a matrix, or some experts of a stack."""
@@ -150,6 +173,8 @@ class PackedProducts:
 
     def _product(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """[..., T, width] -> [..., T, out], where the leading axis is that of a stack's experts."""
+        if weight.format.is_gguf:
+            return paddle.matmul(x, self._gguf.dequantize(weight).astype(x.dtype), transpose_y=True)
         format, reader = weight.format, self._reader(weight)
         (*stack, outputs, groups), rows, size = weight.scales.shape, x.shape[-2], format.group_size
         values, scales = reader.read(weight.codes), weight.scales
@@ -232,7 +257,7 @@ def _transposed(codes: NDArray[np.uint8], bits: int) -> NDArray[np.uint8]:
 
 def _part(weight: PackedWeight, select: Callable[[Tensor], Tensor]) -> PackedWeight:
     """Select along the leading axis: a matrix's rows, or a stack's experts."""
-    names = ["codes", "scales", "zeros", *["columns"] * (weight.scales.ndim == 3)]
+    names = ["codes", "scales", "zeros", *GGUF_PLANES, *["columns"] * (weight.scales.ndim == 3)]
     own = {name: select(one) for name in names if (one := getattr(weight, name)) is not None}
     return weight._replace(**own)
 

@@ -54,7 +54,8 @@ def changed(tmp_path):
 def test_it_matches_transformers_on_the_weights_that_its_package_dequantized(
     make_llm, name, backend
 ):
-    assert error_of(make_llm(CHECKPOINTS / name, backend=backend), name) < 5e-5
+    floats = "wint8" if name == "ct-w8a8" else None  # `cpu` would round its activations.
+    assert error_of(make_llm(CHECKPOINTS / name, backend=backend, quantization=floats), name) < 5e-5
 
 
 @CI
@@ -90,7 +91,7 @@ def test_a_released_plugin_runs_them_dequantized_and_warns_once(install, make_ll
 
 @pytest.mark.parametrize(("name", "count"), [("ct-w8a8", 1), ("fp8-block", 1), ("ct-int4", 0)])
 def test_activations_that_stay_in_float_are_logged_once(make_llm, caplog, name, count):
-    llm = make_llm(CHECKPOINTS / name)
+    llm = make_llm(CHECKPOINTS / name, backend="numpy")
     llm.update_weights(CHECKPOINTS / name)
     assert caplog.text.count("also asks for rounded activations") == count
 
@@ -197,7 +198,7 @@ def test_an_update_must_be_in_the_same_format(make_llm):
 
 
 def test_a_quantized_checkpoint_is_not_rounded_again(make_llm):
-    with pytest.raises(ConfigError, match=r"quantized already \(awq\); leave the option out"):
+    with pytest.raises(ConfigError, match=r"quantized already \(awq, .*\); leave the option out"):
         make_llm(CHECKPOINTS / "awq", quantization="wint8")
 
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.numpy import load_file
 
-from conformance_tests.kit.models.quantized import rounded_model
+from conformance_tests.kit.models.quantized import quantized_checkpoint, rounded_model
 from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.ops.test_quantized import FORMATS
 from fd_backends import ConfigError, ModelError, SamplingParams, UnsupportedError
@@ -17,6 +17,7 @@ from fd_backends.models.checkpoints.quantized.columns import plan_columns
 from fd_backends.ops import NumpyOps
 from fd_backends_cpu.ops import CpuOps
 from tests.levels import FULL_SUITES
+from tests.models.checkpoints.test_checkpoints import scores
 from tests.ops.paddle.work import error_of
 
 
@@ -150,3 +151,31 @@ def test_the_flag_reaches_the_engine(cli, model):
         for flags in ([], ["--quantization", "wint4"], ["--quantization=wint4"])
     ]
     assert outputs[0] != outputs[1] == outputs[2] and outputs[1][0] == 0
+
+
+def test_checkpoint_that_declares_8_bit_activations_gets_them_on_cpu(model, make_llm, caplog):
+    folder = quantized_checkpoint(model, "int8").folder
+    group = {"input_activations": {"num_bits": 8, "dynamic": True}}
+    declaring = {"quantization_config": {"config_groups": {"all": group}}}
+    rounded = np.array(scores(make_llm(folder, hf_overrides=declaring)))
+    assert "asks for rounded activations" not in caplog.text
+    assert 1e-3 < abs(rounded - scores(make_llm(folder))).mean() < 0.1
+    asked, floats = (
+        scores(make_llm(folder, hf_overrides=declaring, quantization=mode))
+        for mode in ("w8a8", "wint8")
+    )
+    assert asked == scores(make_llm(folder, quantization="w8a8"))
+    assert floats == scores(make_llm(folder))
+
+
+def test_gptq_with_zero_points_takes_w4a8_and_no_other_mode(model, make_llm):
+    folder = quantized_checkpoint(model, "gptq").folder
+    native, defined = (
+        np.array(
+            scores(make_llm(folder, backend=name, quantization="w4a8", kv_cache_dtype="float32"))
+        )
+        for name in ("cpu", "numpy")
+    )
+    assert abs(native - defined).mean() < 0.02 < abs(native - scores(make_llm(folder))).mean()
+    with pytest.raises(ConfigError, match=r"quantized already \(gptq, .* or use w4a8"):
+        make_llm(folder, quantization="w8a8")
