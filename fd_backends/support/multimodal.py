@@ -57,9 +57,14 @@ def with_prefix(name: str, prefix: str) -> str:
     return _HEAD_PREFIXES.get(prefix, "") + name if name.startswith(_HEAD) else name
 
 
-def text_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
-    """The text model's tensors, by their `text_name`. A plain model's are all of them."""
+def without_towers(tensors: Mapping[str, T]) -> dict[str, T]:
+    """The text model's tensors. A plain model's are all of them."""
     if (prefix := text_prefix(tensors)) == PLAIN_PREFIX:
         return dict(tensors)
     own = prefix, with_prefix(_HEAD, prefix), _HEAD
-    return {text_name(name): one for name, one in tensors.items() if name.startswith(own)}
+    return {name: one for name, one in tensors.items() if name.startswith(own)}
+
+
+def text_tensors(tensors: Mapping[str, T]) -> dict[str, T]:
+    """The text model's tensors, by their `text_name`."""
+    return {text_name(name): one for name, one in without_towers(tensors).items()}

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract import GGUF_TYPES, MXFP4, ModelError
 from fd_backends.support.gguf.file import MXFP4_BYTES, GgufFile
+from fd_backends.support.multimodal import without_towers
 from fd_backends.support.tensor_files import TensorFiles
 
 _CHUNK_VALUES: Final = 1 << 20
@@ -49,13 +50,13 @@ def _row_slices(shape: Sequence[int]) -> Iterator[slice]:
 
 
 def _array_chunks(arrays: Mapping[str, NDArray[Any]]) -> _Chunks:
-    for name, given in arrays.items():
+    for name, given in without_towers(arrays).items():
         array = np.atleast_1d(given)
         yield from ((name, array[rows]) for rows in _row_slices(array.shape))
 
 
 def _file_chunks(files: TensorFiles) -> _Chunks:
-    for name, tensor in files.stored.items():
+    for name, tensor in without_towers(files.stored).items():
         if tensor.dtype in _FLOAT_FORMATS:
             for rows in _row_slices(tensor.shape or [1]):
                 yield name, files.read(name, (rows,) if tensor.shape else ())

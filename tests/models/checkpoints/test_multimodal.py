@@ -60,7 +60,8 @@ def test_a_trainers_state_dict_and_a_folder_update_it(make_llm, models, tmp_path
     llm = make_llm(saved(old, tmp_path / "old"))
     llm.update_weights(saved(new, tmp_path / "new"))
     assert_matches_transformers(llm, new)
-    llm.update_weights(with_vision(old).state_dict())
+    unbounded = {"model.vision_tower.input_max": torch.tensor(torch.inf)}  # As Gemma 4's may be.
+    llm.update_weights(with_vision(old).state_dict() | unbounded)
     assert_matches_transformers(llm, old)
     with pytest.raises(ModelError, match=r"no place for the weights model\.audio_tower\.weight"):
         llm.update_weights(
