@@ -215,6 +215,15 @@ def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
 
 
 @pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup() -> Generator[None, Any, Any]:
+    """A check is also skipped if one of its fixtures needs ops which the backend lacks."""
+    try:
+        return (yield)
+    except MissingOpsError as error:
+        pytest.skip(str(error))
+
+
+@pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: Any) -> Generator[None, Any, Any]:
     """A fault that even the simplest scripts show is the best hint for any wrong result.
 

@@ -179,5 +179,5 @@ def _softmax(scores: Tensor, bias: Tensor, options: AttentionOptions) -> Tensor:
     sinks = options.sinks.values.reshape([1, *scores.shape[1:3], 1, 1])
     with_sinks = paddle.concat([scores + bias, sinks.expand([*scores.shape[:4], 1])], axis=4)
     # Paddle's softmax gives no weight below exp(-64), and a large sink leaves less.
-    terms = paddle.exp(with_sinks - with_sinks.max(4, keepdim=True))
+    terms = (with_sinks - with_sinks.max(4, keepdim=True)).exp()
     return terms[..., :-1] / terms.sum(4, keepdim=True)
