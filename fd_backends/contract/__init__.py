@@ -14,22 +14,20 @@ from fd_backends.contract.backend import (
 from fd_backends.contract.gguf_types import GGUF_TYPES
 from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.native_rounding import round_on_native_device
-from fd_backends.contract.ops import (
+from fd_backends.contract.op_options import (
     PLAIN_EXPERTS,
     Activation,
     AttentionOptions,
     CacheShape,
     ClampedSwiglu,
-    Download,
     ExpertOptions,
     HeadNorm,
-    LayerCache,
     NormOptions,
-    Ops,
     RopeOptions,
     RouterOptions,
     Weight,
 )
+from fd_backends.contract.ops import Download, LayerCache, Ops
 from fd_backends.contract.opt_in import honours
 from fd_backends.contract.quantization import (
     MXFP4,
