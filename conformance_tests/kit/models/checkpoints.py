@@ -62,13 +62,18 @@ class Model:
         import transformers
 
         transformers.logging.disable_progress_bar()
-        return transformers.AutoModelForCausalLM.from_pretrained(
+        model = transformers.AutoModelForCausalLM.from_pretrained(
             self._reference_folder,
             dtype="float64",
             use_safetensors=True,
             trust_remote_code=False,
             experts_implementation="eager",  # The grouped product has no float64.
         )
+        # Before it read this key, transformers clamped gpt-oss's experts at 7 whatever it said.
+        if self.config["model_type"] == "gpt_oss" and "swiglu_limit" in self.config:
+            for layer in model.model.layers:
+                layer.mlp.experts.limit = self.config["swiglu_limit"]
+        return model
 
     def logits(
         self, tokens: Sequence[int], rows: Sequence[int] = (), rounded_to: str | None = None
