@@ -61,7 +61,7 @@ bench: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.peers --model ibm-granite/granite-3.1-1b-a400m-instruct \
 		--no-transformers --no-long-context --new-tokens 32 --output reports/speed/cpu-moe.json
 	$(BIN)/python -m benchmarks.architectures Qwen3.5-2B
-	$(BIN)/python -m benchmarks.architectures DeepSeek-V2-Lite --layers 12
+	$(BIN)/python -m benchmarks.architectures DeepSeek-V2-Lite --layers 6
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.speculation --output reports/speed/cpu-speculation.json
 	$(BIN)/python -m benchmarks.memory

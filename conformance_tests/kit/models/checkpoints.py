@@ -70,9 +70,9 @@ class Model:
             experts_implementation="eager",  # The grouped product has no float64.
         )
         # Before it read this key, transformers clamped gpt-oss's experts at 7 whatever it said.
-        if self.config["model_type"] == "gpt_oss" and "swiglu_limit" in self.config:
+        if model.config.model_type == "gpt_oss" and (limit := self.config.get("swiglu_limit")):
             for layer in model.model.layers:
-                layer.mlp.experts.limit = self.config["swiglu_limit"]
+                layer.mlp.experts.limit = limit
         return model
 
     def logits(
