@@ -162,7 +162,7 @@ def test_wrong_results_come_first_in_the_simplest_check_and_are_explained_once(i
     assert failed[:2] == ["ops.gated_silu", "runner.one_sequence"]
     assert (report.checks[-1].name, report.checks[-1].outcome) == (checks[0], "passed")
     [cause] = causes(report.checks)
-    assert cause.title == "The op `gated_silu` is wrong" and len(cause.checks) == len(failed) == 13
+    assert cause.title == "The op `gated_silu` is wrong" and len(cause.checks) == len(failed) == 16
 
 
 @FULL_FAULTS
