@@ -20,21 +20,13 @@ SCHEDULES = {
         test_schedules.test_every_batch_size,
     )
 }
-SAME_BITS = {
-    check.__name__.removeprefix("test_"): check
-    for check in (
-        test_same_bits.test_warm_up_changes_nothing,
-        test_same_bits.test_batch_invariance,
-        test_same_bits.test_overlap,
-    )
-}
 
 
-@pytest.mark.parametrize("check", [*SCHEDULES, *SAME_BITS])
+@pytest.mark.parametrize("check", [*SCHEDULES, *test_same_bits.FOR_ANY_MODEL])
 def test_given_model(subject, judge, given_model, check):
     """The config of --model, shrunk and with seeded weights, passes the checks of schedules."""
     subject = with_given_model(subject, given_model)
     if check in SCHEDULES:
         SCHEDULES[check](subject)
     else:
-        SAME_BITS[check](subject, judge)
+        test_same_bits.FOR_ANY_MODEL[check](subject, judge)

@@ -212,3 +212,14 @@ def test_overlap(subject, judge):
             driver.runner.read_logits(handle, LogitEdits(), ints([0]))
             driver.runner.sample(handle, flight[2])
     assert_same(judge, [*actual, driver.collect(*flight)], expected)
+
+
+FOR_ANY_MODEL = {
+    check.__name__.removeprefix("test_"): check
+    for check in (
+        test_warm_up_changes_nothing,
+        test_batch_invariance,
+        test_overlap,
+    )
+}
+"""The checks that other files repeat on a model of their own, by name."""

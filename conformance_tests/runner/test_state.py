@@ -23,14 +23,6 @@ SCHEDULES = {
         test_schedules.test_shared_prefix,
     )
 }
-SAME_BITS = {
-    check.__name__.removeprefix("test_"): check
-    for check in (
-        test_same_bits.test_warm_up_changes_nothing,
-        test_same_bits.test_batch_invariance,
-        test_same_bits.test_overlap,
-    )
-}
 
 
 @pytest.mark.parametrize("name", RECURRENT_RECIPES)
@@ -118,7 +110,7 @@ def test_schedule_with_state(subject, check):
     SCHEDULES[check](with_state(subject))
 
 
-@pytest.mark.parametrize("check", SAME_BITS)
+@pytest.mark.parametrize("check", test_same_bits.FOR_ANY_MODEL)
 def test_same_bits_with_state(subject, judge, check):
     """Warm-up, and where they are declared the batch and overlap, change no bit of a state."""
-    SAME_BITS[check](with_state(subject), judge)
+    test_same_bits.FOR_ANY_MODEL[check](with_state(subject), judge)
