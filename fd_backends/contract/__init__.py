@@ -11,6 +11,7 @@ from fd_backends.contract.backend import (
     RunnerOptions,
     hookimpl,
 )
+from fd_backends.contract.buckets import Buckets, PureFunction
 from fd_backends.contract.gguf_types import GGUF_TYPES
 from fd_backends.contract.graphs import Graphs, StagedStep
 from fd_backends.contract.native_rounding import round_on_native_device
@@ -87,6 +88,7 @@ __all__ = [
     "BackendUnavailableError",
     "BatchLayout",
     "Bools",
+    "Buckets",
     "CacheGroup",
     "CacheShape",
     "Capabilities",
@@ -120,6 +122,7 @@ __all__ = [
     "Ops",
     "Penalties",
     "Probe",
+    "PureFunction",
     "QuantizationMode",
     "QuantizedFormat",
     "QuantizedRows",

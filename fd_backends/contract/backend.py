@@ -12,6 +12,7 @@ from typing import Any, Final
 
 import pluggy
 
+from fd_backends.contract.buckets import Buckets
 from fd_backends.contract.runner import ModelRunner
 from fd_backends.errors import UnsupportedError
 
@@ -54,7 +55,8 @@ class RunnerLimits:
     """What a backend's own `ModelRunner` cannot go beyond. The defaults set no limit.
 
     The engine keeps within them, and the conformance suite checks the runner within them. A backend
-    on `Ops` needs none: it gives each kernel limits, and the portable op does the rest.
+    on `Ops` needs none: it gives each kernel limits, and the portable op does the rest. `Buckets`
+    imply some.
     """
 
     max_model_len: int | None = None
@@ -67,6 +69,8 @@ class RunnerLimits:
     """The most tokens that the cache may hold: its blocks times their size."""
     max_vocab_size: int | None = None
     head_dims: Collection[int] | None = None
+    max_logprobs: int | None = None
+    """The most top tokens that a `LogprobQuery` lists."""
 
     def __post_init__(self) -> None:
         for name, value in self.stated().items():
@@ -95,6 +99,19 @@ class Capabilities:
     """The types that it computes in, the default first: "float32", "bfloat16", "float16"."""
     features: frozenset[str] = frozenset()
     limits: RunnerLimits = RunnerLimits()
+    buckets: Buckets | None = None
+    """For a device with static shapes. They lower `limits`, and the scheduler tries to fill them.
+    Give `StaticRunner` the same ones."""
+
+    def __post_init__(self) -> None:
+        if self.buckets is None:
+            return
+        if Feature.GRAPHS in self.features:
+            raise ValueError("a backend with buckets compiles every step; leave Feature.GRAPHS out")
+        stated = self.limits.stated()
+        for name, largest in self.buckets.limits().items():
+            stated[name] = min(largest, stated.get(name, largest))
+        object.__setattr__(self, "limits", RunnerLimits(**stated))
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)

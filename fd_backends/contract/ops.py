@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Ints, Tensor
 from fd_backends.contract.backend import Rank
+from fd_backends.contract.buckets import PureFunction
 from fd_backends.contract.graphs import Graphs
 from fd_backends.contract.native_rounding import round_quickly
 from fd_backends.contract.op_options import (
@@ -491,6 +492,23 @@ class Ops(ABC):
         The steps' block tables are at most [max_rows, max_blocks].
         """
         return None
+
+    def compile(self, function: PureFunction) -> PureFunction:
+        """Return a compiled `function(weights, caches, inputs)`, for a backend with `Buckets`.
+
+        `StaticRunner` passes the model, its head and the ops on rows through it, once each, and
+        calls each result with every bucket. The function only calls ops, and which ones depends
+        on nothing but the shapes of its arguments. Their values change, those of weights too.
+
+        `weights` maps names to handles, `caches` lists each `LayerCache` and `States` once, and
+        `inputs` holds tensors and plans. It returns the caches, and a tuple of tensors. The runner
+        keeps only the caches that come back, so those that go in may be donated. If arrays cannot
+        be written in place, make each cache a list of one array, which the op replaces.
+
+        Plans and sampling stay outside. They get padded host arrays, and may compile for each of
+        their shapes, each kind of edit, `keep_processed` and `LogprobQuery.width`.
+        """
+        return function
 
     # Collectives, for `Feature.TENSOR_PARALLEL`. Every rank gets the same bits.
 

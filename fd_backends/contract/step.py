@@ -26,6 +26,9 @@ class BatchLayout:
     its sequence up to its own position, as they are after that sequence's writes in this step. No
     other sequence writes them in the same step. Slots past its sequence's end, and other blocks,
     may hold anything, NaN included.
+
+    With `Buckets`, the ops get a padded layout. Its padding rows form sequences that write nothing
+    and read block 0, and its last sequences have no rows and a length of 0.
     """
 
     positions: Ints

@@ -247,6 +247,7 @@ OPS: Final[Mapping[str, OpEntry]] = {
     "upload_step": OpEntry(limits=(), cost=op_costs.upload_step, inputs=0, shadow="pass"),
     "rope_attention": _attention(attention_cases.rope_attention),
     "make_graphs": OpEntry(limits=("dtypes",), cost=None, shadow="pass"),
+    "compile": _PLUMBING,
     # Collectives
     "join_ranks": _PLUMBING,
     "all_reduce": _collective("all_reduce"),

@@ -11,7 +11,7 @@ from typing import Any, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from fd_backends.contract import BatchLayout, Ops, Tensor, Weight
+from fd_backends.contract import BatchLayout, Ops, PureFunction, Tensor, Weight
 from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.kernels.op_costs import FinishedCall, Source, Work
 from fd_backends.kernels.op_table import OPS, tensors_in
@@ -71,6 +71,10 @@ class RecordingOps:
 
     def make_graphs(self, *args: Any) -> None:
         """Give the runner no graphs, since they would hide the calls."""
+
+    def compile(self, function: PureFunction) -> PureFunction:
+        """Leave the function as it is, since a compiled one would hide the calls too."""
+        return function
 
     def _load(self, source: Source) -> Weight:
         """Load a weight, and remember its source so that calls can be labelled with it."""
