@@ -86,7 +86,7 @@ class StatePlan:
         self.query_starts, self.slots = query_starts, slots
         self._upload = upload
         self._windows: dict[int, list[Tensor]] = {}
-        decodes = len(slots.read) == len(slots.write)
+        decodes = bool((np.diff(query_starts) == 1).all())
         # In a decode step all rows write, so that a graph can serve any such step of its size.
         self._writing = np.flatnonzero(decodes | (slots.write >= 0))
         self.read, self.written = upload(
@@ -104,7 +104,9 @@ class StatePlan:
         write, by_bound = self.slots.write, dict[int, list[tuple[int, list[range]]]]()
         bounds = itertools.pairwise(self.query_starts.tolist())
         for read, (first, end) in zip(self.slots.read, bounds, strict=True):
-            longest = max(map(len, chunks := _chunks(first, end, write)))
+            if not (chunks := _chunks(first, end, write)):  # Padding has empty sequences.
+                continue
+            longest = max(map(len, chunks))
             bound = next(bound for bound in _CHUNK_BOUNDS if longest <= bound)
             by_bound.setdefault(bound, []).append((read, chunks))
         padded = [self._add_group(sequences) for sequences in by_bound.values()]

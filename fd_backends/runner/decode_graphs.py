@@ -19,6 +19,7 @@ from fd_backends.contract import (
     Tensor,
 )
 from fd_backends.runner.graph_check import GraphCheck
+from fd_backends.runner.padding import padded
 from fd_backends.runner.states import StagedStates
 
 # A larger step keeps the device busy for longer than its launches take.
@@ -50,20 +51,14 @@ def buckets(max_rows: int) -> list[int]:
     return [size for size in sizes if size < max_rows] + [max_rows]
 
 
-def _padded(array: Ints, rows: int, value: int) -> Ints:
-    out = np.full((rows, *array.shape[1:]), value, np.int32)
-    out[: len(array)] = array
-    return out
-
-
 def _padded_layout(layout: BatchLayout, rows: int) -> BatchLayout:
     """A padding row writes nothing and reads slot 0. Rows don't mix, so that may hold anything."""
     return BatchLayout(
-        positions=_padded(layout.positions, rows, 0),
-        slot_mapping=_padded(layout.slot_mapping, rows, -1),
+        positions=padded(layout.positions, rows, 0),
+        slot_mapping=padded(layout.slot_mapping, rows, -1),
         query_starts=np.arange(rows + 1, dtype=np.int32),
-        seq_lens=_padded(layout.seq_lens, rows, 1),
-        block_tables=_padded(layout.block_tables, rows, 0),
+        seq_lens=padded(layout.seq_lens, rows, 1),
+        block_tables=padded(layout.block_tables, rows, 0),
     )
 
 
@@ -125,7 +120,7 @@ class DecodeGraphs:
         rows = self._buckets[bisect.bisect_left(self._buckets, len(ids))]
         if self.states and not self.states.stage(first.query_starts, slots, rows):
             return None
-        arrays, staged = [_padded(ids, rows, 0), *others], []
+        arrays, staged = [padded(ids, rows, 0), *others], []
         for graphs, layout in zip(self._graphs, layouts, strict=True):
             if (step := graphs.stage(arrays, _padded_layout(layout, rows))) is None:
                 return None

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Final
-
 import numpy as np
 
 from fd_backends.contract import (
@@ -21,11 +19,9 @@ from fd_backends.contract import (
     TokenMasks,
 )
 
-_TOP_K: Final = 20
-
 
 def largest_step(
-    spec: ModelSpec, info: ModelInfo, scored_rows: int
+    spec: ModelSpec, info: ModelInfo, scored_rows: int, top_k: int
 ) -> tuple[StepBatch, SamplingPlan]:
     """Build the step that needs the most memory, so that the runner can measure that need.
 
@@ -40,7 +36,7 @@ def largest_step(
     starts = np.concatenate([[0], np.cumsum(lengths)]).astype(np.int32)
     scored = min(scored_rows, int(lengths[0]))
     span = ScoreSpan(
-        first_row=0, targets=np.zeros(scored, np.int32), query=_query(scored, info.vocab_size)
+        first_row=0, targets=np.zeros(scored, np.int32), query=full_query(scored, top_k)
     )
     layout = BatchLayout(
         positions=np.arange(starts[-1], dtype=np.int32) - np.repeat(starts[:-1], lengths),
@@ -58,20 +54,22 @@ def largest_step(
         score_spans=(span,),
         states=states if info.state_bytes else None,
     )
-    return batch, _plan(count, info.vocab_size)
+    return batch, full_plan(count, info.vocab_size, top_k)
 
 
-def _query(rows: int, vocab_size: int) -> LogprobQuery:
+def full_query(rows: int, top_k: int) -> LogprobQuery:
+    """Build a query that asks for everything about each row."""
     return LogprobQuery(
         temperatures=np.ones(rows, np.float32),
         normalize=np.ones(rows, bool),
-        top_k=np.full(rows, min(_TOP_K, vocab_size), np.int32),
+        top_k=np.full(rows, top_k, np.int32),
         entropy=True,
     )
 
 
-def _plan(rows: int, vocab_size: int) -> SamplingPlan:
-    half, query = np.full(rows, 0.5, np.float32), _query(rows, vocab_size)
+def full_plan(rows: int, vocab_size: int, top_k: int) -> SamplingPlan:
+    """Build a plan with every filter, a bias, masks and both queries."""
+    half, query = np.full(rows, 0.5, np.float32), full_query(rows, top_k)
     return SamplingPlan(
         draw=DrawSettings(
             vocab_limit=vocab_size,

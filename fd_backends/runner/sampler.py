@@ -27,6 +27,7 @@ from fd_backends.runner.span_scores import SpanScores
 class StepHandle:
     """A step's logits until they are sampled, and its results on their way to the host."""
 
+    num_sampled: int = 0
     logits: Tensor | None = None
     drawn: Download | None = None
     raw_scores: Download | None = None
@@ -40,6 +41,8 @@ class Sampler:
 
     def __init__(self, ops: Ops, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
+        self.usual_top_k = min(20, vocab_size)
+        """How many top logprobs the largest step is measured with."""
         on_host = ops.free_memory().shared_with_host
         self._waiting_bytes = 0 if on_host else ops.logits_slice_bytes // 4
 
@@ -55,7 +58,7 @@ class Sampler:
         scores = SpanScores(len(all_rows), span.query.width, self._waiting_bytes)
         for start in range(0, len(all_rows), size):
             part = slice(start, start + size)
-            rows, targets = self._upload_rows([all_rows[part], span.targets[part]])
+            rows, targets = self.upload_rows([all_rows[part], span.targets[part]])
             query = LogprobQuery(
                 temperatures=span.query.temperatures[part],
                 normalize=span.query.normalize[part],
@@ -65,7 +68,8 @@ class Sampler:
             scores.add(part, self._ask(logits_of(rows), targets, query))
         return scores
 
-    def _upload_rows(self, arrays: list[Ints]) -> list[Tensor]:
+    def upload_rows(self, arrays: list[Ints]) -> list[Tensor]:
+        """Upload vectors that have an entry for each row of some logits."""
         return self._ops.upload(arrays)
 
     def _ask(self, logits: Tensor, ids: Tensor, query: LogprobQuery) -> Download:

@@ -10,6 +10,8 @@ from collections.abc import Callable, Collection, Sequence
 from typing import Any, Final, NamedTuple, TypeVar, cast
 
 from fd_backends.contract import (
+    BatchLayout,
+    CacheShape,
     ConfigError,
     Floats,
     FreeMemory,
@@ -68,7 +70,7 @@ class _BoundModel(NamedTuple):
     """Where `forward` leaves the expert ids that it has chosen."""
 
 
-def _exclusive(method: _Method) -> _Method:
+def exclusive(method: _Method) -> _Method:
     """Mark a method of the runner that uses the device, so that it runs in `exclusive_use`."""
 
     def run(self: OpsRunner, *args: Any, **options: Any) -> Any:
@@ -142,7 +144,7 @@ class OpsRunner(ModelRunner[StepHandle]):
         """The least memory that the loaded model's weights take on this rank."""
         return self._loader.num_bytes
 
-    @_exclusive
+    @exclusive
     def check_before_download(self, spec: ModelSpec) -> None:
         try:
             config = read_config(spec.config, self._support.families)
@@ -154,7 +156,7 @@ class OpsRunner(ModelRunner[StepHandle]):
     def _new_loader(self, config: ModelConfig, spec: ModelSpec) -> WeightLoader:
         return WeightLoader(self.ops, self._dtype, self._rank, config, spec, self._takes_format)
 
-    @_exclusive
+    @exclusive
     def load_model(self, spec: ModelSpec) -> ModelInfo:
         config = read_config(spec.config, self._support.families)
         decoder = config.decoder
@@ -187,7 +189,7 @@ class OpsRunner(ModelRunner[StepHandle]):
             if self._graph_setup(max_model_len).sees_routing
             else None,
         )
-        self._sampler = Sampler(self.ops, self._info.vocab_size)
+        self._sampler = self._new_sampler()
         try:
             measured = self.ops.peak_memory(self._run_largest_step)
         except MemoryError as error:
@@ -196,9 +198,18 @@ class OpsRunner(ModelRunner[StepHandle]):
                 "lower max_num_batched_tokens or max_num_seqs"
             ) from error
         self._working_bytes = (
-            working_bytes(self.ops, decoder, spec) if measured is None else measured
+            working_bytes(self.ops, decoder, self._largest_bounds())
+            if measured is None
+            else measured
         )
         return self._info
+
+    def _new_sampler(self) -> Sampler:
+        return Sampler(self.ops, self._info.vocab_size)
+
+    def _largest_bounds(self) -> ModelSpec:
+        """The bounds of a step as the ops see it."""
+        return self._spec
 
     def _plan_caches(self, dtype: KvCacheDtype | None, max_model_len: int) -> None:
         if dtype:
@@ -229,7 +240,13 @@ class OpsRunner(ModelRunner[StepHandle]):
         # A self-test that waited for the first call would count as that step's memory.
         unused = {"apply_experts"} if weights.quantized else set()
         self._kernels.self_test_ops({*decoder.needed_ops()} - unused)
-        device = Device(
+        device = self._device(weights)
+        self._model = _BoundModel(
+            decoder.bind(device), decoder.embedding.bind_head(device), device.routed
+        )
+
+    def _device(self, weights: LoadedWeights) -> Device:
+        return Device(
             self.ops,
             self._rank,
             weights.handles,
@@ -238,15 +255,14 @@ class OpsRunner(ModelRunner[StepHandle]):
             on_options=self._require_options,
             kv_cache_dtype=self._cache_dtype,
         )
-        self._model = _BoundModel(
-            decoder.bind(device), decoder.embedding.bind_head(device), device.routed
-        )
 
     def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return self._model.head(self.ops.take_rows(hidden, rows))
 
     def _run_largest_step(self) -> None:
-        batch, plan = largest_step(self._spec, self._info, 2 * self._sampler.slice_rows)
+        batch, plan = largest_step(
+            self._spec, self._info, 2 * self._sampler.slice_rows, self._sampler.usual_top_k
+        )
         self._caches = self._new_caches(1)
         if self._info.state_bytes:
             self.allocate_states(1)
@@ -255,7 +271,7 @@ class OpsRunner(ModelRunner[StepHandle]):
         self.collect(step)
         self._caches, self._states, self._last_drawn = [], {}, None
 
-    @_exclusive
+    @exclusive
     def free_memory(self) -> FreeMemory:
         free = self.ops.free_memory()
         return dataclasses.replace(
@@ -267,7 +283,7 @@ class OpsRunner(ModelRunner[StepHandle]):
     def _new_caches(self, num_blocks: int) -> list[LayerCache]:
         return self._grouping.allocate(self.ops, num_blocks)
 
-    @_exclusive
+    @exclusive
     def allocate_cache(self, num_blocks: int) -> None:
         self._caches = self._new_caches(num_blocks)
         self._graphs = self._graph_setup(self._info.max_model_len).decode_graphs(
@@ -276,16 +292,16 @@ class OpsRunner(ModelRunner[StepHandle]):
             has_states=self._info.state_bytes > 0,
         )
 
-    @_exclusive
+    @exclusive
     def allocate_states(self, num_slots: int) -> None:
         specs = self._config.decoder.state_specs(self._rank.size)
         self._states = allocate_states(self.ops, specs, num_slots)
 
-    @_exclusive
+    @exclusive
     def allocate_host(self, rows: int, columns: int) -> Ints:
         return self.ops.allocate_host(rows, columns)
 
-    @_exclusive
+    @exclusive
     def warm_up(self) -> None:
         self.ops.warm_up()
         if self._graphs:
@@ -323,14 +339,18 @@ class OpsRunner(ModelRunner[StepHandle]):
     def _carry(self, ids: Tensor, links: list[Tensor]) -> Tensor:
         return self.ops.carry_tokens(ids, links[0], self._last_drawn, links[1]) if links else ids
 
-    @_exclusive
-    def forward(self, batch: StepBatch) -> StepHandle:
-        layouts, carried = (batch.layout, *batch.other_layouts), batch.carried
+    def _layouts_by_plan(self, batch: StepBatch) -> list[tuple[BatchLayout, CacheShape]]:
+        """Check that a step fits the model, and return what each attention plan is made from."""
+        layouts = (batch.layout, *batch.other_layouts)
         if len(layouts) != (groups := len(self._grouping.groups)):
             raise ValueError(f"the step has {len(layouts)} layouts for {groups} cache groups")
         if self._info.state_bytes and not (batch.states and self._states):
             raise ValueError("a model with recurrent layers needs allocate_states, and step states")
-        wanted = [(plan.layout(layouts), plan.shape) for plan in self._grouping.plans]
+        return [(plan.layout(layouts), plan.shape) for plan in self._grouping.plans]
+
+    @exclusive
+    def forward(self, batch: StepBatch) -> StepHandle:
+        wanted, carried = self._layouts_by_plan(batch), batch.carried
         indices = [batch.sample_rows, *((carried.rows, carried.sources) if carried else ())]
         staged = self._graphs and self._graphs.stage(
             batch.token_ids, indices, [layout for layout, _ in wanted], batch.states
@@ -351,32 +371,38 @@ class OpsRunner(ModelRunner[StepHandle]):
             plans = [plan for _, plan in uploads]
             states = batch.states and self.ops.plan_states(batch.layout.query_starts, batch.states)
             hidden, routed = self._run_model(self._carry(ids, links), positions, plans, states)
-        # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
-        # on the size of its matrix, and one request's scoring must not move another's results.
-        return StepHandle(
-            routed=self._download_routed(routed, len(batch.token_ids))
-            if self._info.experts
-            else None,
-            logits=self._logits(hidden, sample_rows) if len(batch.sample_rows) else None,
-            spans=[
-                self._sampler.score(functools.partial(self._logits, hidden), span)
-                for span in batch.score_spans
-            ],
+        return self._start_results(
+            batch,
+            hidden,
+            sample_rows,
+            self.ops.join_columns(routed) if self._info.experts else None,
         )
 
-    def _download_routed(self, routed: list[Tensor], rows: int) -> Callable[[], Ints]:
-        download = self.ops.download([self.ops.join_columns(routed)])
-        return lambda: download()[0][:rows]  # A graph's step has padding rows.
+    def _start_results(
+        self, batch: StepBatch, hidden: Tensor, sample_rows: Tensor, routed: Tensor | None
+    ) -> StepHandle:
+        """Apply the head to the sampled rows and the spans, and start fetching the expert ids."""
+        step, rows = StepHandle(num_sampled=len(batch.sample_rows)), len(batch.token_ids)
+        if routed is not None:
+            download = self.ops.download([routed])
+            step.routed = lambda: download()[0][:rows]  # The step may have padding rows.
+        # Each span and the sampled rows get calls of their own: on most devices a row's bits depend
+        # on the size of its matrix, and one request's scoring must not move another's results.
+        if step.num_sampled:
+            step.logits = self._logits(hidden, sample_rows)
+        for span in batch.score_spans:
+            step.spans.append(self._sampler.score(functools.partial(self._logits, hidden), span))
+        return step
 
-    @_exclusive
+    @exclusive
     def read_logits(self, step: StepHandle, edits: LogitEdits, rows: Ints) -> Floats:
         return self._sampler.read_logits(step, edits, rows)
 
-    @_exclusive
+    @exclusive
     def sample(self, step: StepHandle, plan: SamplingPlan) -> None:
         self._last_drawn = self._sampler.sample(step, plan)
 
-    @_exclusive
+    @exclusive
     def collect(self, step: StepHandle) -> StepResult:
         return self._sampler.collect(step)
 
@@ -389,7 +415,7 @@ class OpsRunner(ModelRunner[StepHandle]):
     def check_weights(self, update: WeightUpdate) -> None:
         self._open(update)
 
-    @_exclusive
+    @exclusive
     def update_weights(self, update: WeightUpdate) -> None:
         try:
             advice = _UPDATE_ADVICE if self._weights.handles else "free some memory"
@@ -397,24 +423,24 @@ class OpsRunner(ModelRunner[StepHandle]):
         finally:
             self.ops.release_memory()
 
-    @_exclusive
+    @exclusive
     def release_cache(self) -> None:
         if self._graphs:
             self._graphs.close()
         self._graphs, self._caches, self._states, self._last_drawn = None, [], {}, None
         self.ops.release_memory()
 
-    @_exclusive
+    @exclusive
     def offload_weights(self, *, discard: bool) -> None:
         self._weights = LoadedWeights() if discard else self._weights.moved(to_host=True)
         vars(self).pop("_model", None)
         self.ops.release_memory()
 
-    @_exclusive
+    @exclusive
     def restore_weights(self) -> None:
         self._install(self._weights.moved(to_host=False))
 
-    @_exclusive
+    @exclusive
     def close(self) -> None:
         self.release_cache()
         self.offload_weights(discard=True)

@@ -11,6 +11,7 @@ import numpy as np
 
 from fd_backends.contract import Ints, Ops, States, StateSlots, StateStager
 from fd_backends.models import StateSpec
+from fd_backends.runner.padding import padded
 
 
 def slot_bytes(specs: Sequence[StateSpec | None]) -> int:
@@ -27,10 +28,6 @@ def allocate_states(
         for layer, spec in enumerate(specs)
         if spec
     }
-
-
-def _extended(array: Ints, size: int) -> Ints:
-    return np.concatenate([array, np.full(size - len(array), -1, np.int32)])
 
 
 class StagedStates:
@@ -52,7 +49,7 @@ class StagedStates:
         added = np.arange(1, rows + 2 - len(query_starts), dtype=np.int32)
         self._staged = (
             np.concatenate([query_starts, np.minimum(query_starts[-1] + added, rows)]),
-            StateSlots(read=_extended(slots.read, rows), write=_extended(slots.write, rows)),
+            StateSlots(read=padded(slots.read, rows, -1), write=padded(slots.write, rows, -1)),
         )
         self.plan = self._stager(*self._staged)
         return self.plan is not None
