@@ -143,6 +143,12 @@ def _keep_within_limits(config: Any, backend: Backend) -> None:
         if limit and (getattr(owner, name) or 0) > limit:
             logger.warning("%s is lowered to %d, the limit of %r", name, limit, backend.name)
             setattr(owner, name, limit)
+    model = config.model_config
+    if limits.max_logprobs and not 0 <= model.max_logprobs <= limits.max_logprobs:
+        logger.warning(
+            "max_logprobs is lowered to %d, the limit of %r", limits.max_logprobs, backend.name
+        )
+        model.max_logprobs = limits.max_logprobs
 
 
 def engine_options(config: Any) -> EngineOptions:

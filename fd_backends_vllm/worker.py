@@ -52,7 +52,11 @@ class BackendWorker(WorkerBase):
         self._started = started = start(name, engine_options(self.vllm_config), plugins, None)
         inputs, size = started.inputs, started.cache.size
         self._builder = SettingsBuilder(
-            started.options, inputs.tokenizer, inputs.defaults, plugins.sampling_hooks
+            started.options,
+            inputs.tokenizer,
+            inputs.defaults,
+            plugins.sampling_hooks,
+            inputs.max_logprobs,
         )
         self._stepper = Stepper(started)
         self.model_runner = WeightReloader(name, started)

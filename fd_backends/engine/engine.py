@@ -43,6 +43,10 @@ class EngineStats:
     """The drafts that speculative decoding has verified since the engine started."""
     num_accepted_tokens: int = 0
     """How many of those were the tokens that the model drew."""
+    num_step_rows: int = 0
+    """The rows of all steps since the engine started, with any that fill up a backend's bucket."""
+    num_padding_rows: int = 0
+    """How many of those only filled up a bucket."""
 
 
 class Engine:
@@ -68,7 +72,9 @@ class Engine:
         self.tokenizer = started.inputs.tokenizer
         """Encodes, decodes and renders chats as the engine does."""
         self._inputs = started.inputs
-        self._scheduler = Scheduler(self.options, started.cache)
+        self._scheduler = Scheduler(
+            self.options, started.cache, started.backend.capabilities.buckets
+        )
         self._executor = Executor(
             self.runner, self._scheduler, self.options, self.tokenizer.table, started.speculator
         )
@@ -152,6 +158,8 @@ class Engine:
             num_preemptions=scheduler.num_preemptions,
             num_drafted_tokens=scheduler.num_drafted_tokens,
             num_accepted_tokens=scheduler.num_accepted_tokens,
+            num_step_rows=scheduler.buckets.num_rows,
+            num_padding_rows=scheduler.buckets.num_padding_rows,
         )
 
     # Requests

@@ -148,6 +148,7 @@ class Executor:
         assert self._options.block_size
         states = self._scheduler.cache.place_states(chunks)
         batch = build_batch(chunks, scored, self._options.block_size, states)
+        self._scheduler.buckets.count(len(batch.token_ids))
         step = _StepInFlight(
             chunks,
             [chunk.sequence for chunk in chunks if chunk.samples],

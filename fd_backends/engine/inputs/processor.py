@@ -45,9 +45,13 @@ class InputProcessor:
     cache_slots: int
     """The most slots of the KV cache that one sequence may take."""
     experts: ExpertLayers | None = None
+    max_logprobs: int | None = None
+    """The backend's `RunnerLimits.max_logprobs`."""
 
     def __post_init__(self) -> None:
-        self._settings = SettingsBuilder(self.options, self.tokenizer, self.defaults, self.hooks)
+        self._settings = SettingsBuilder(
+            self.options, self.tokenizer, self.defaults, self.hooks, self.max_logprobs
+        )
         self.thinking = self._settings.thinking
         self._numbers = itertools.count()
 

@@ -42,7 +42,9 @@ class SettingsBuilder:
         tokenizer: Tokenizer,
         defaults: Defaults,
         hooks: abc.Mapping[str, abc.Callable[..., object]],
+        max_logprobs: int | None,
     ) -> None:
+        """`max_logprobs` is the most top tokens that the backend lists, if it has a limit."""
         self.thinking = find_thinking_marks(tokenizer, options)
         self._channels = find_channels(tokenizer, self.thinking)
         self._own_format = own = format_in_vocabulary(tokenizer)
@@ -54,6 +56,7 @@ class SettingsBuilder:
             self._eos_ids.discard(self._channels.end)
         self._table, self._defaults, self._hooks = tokenizer.table, defaults, hooks
         self._vocab_size = len(tokenizer.table.pieces)
+        self._max_listed = max_logprobs or self._vocab_size
         # The prompts of one call tend to share their bad words, and tokenizing them is slow.
         self._bad_words = lru_cache(8)(partial(spell_bad_words, tokenizer))
         self._allowed_mask = lru_cache(8)(partial(_allowed_mask, tokenizer.table))
@@ -142,6 +145,12 @@ class SettingsBuilder:
                 field, f"is {asked}, but the model has {self._vocab_size} tokens; -1 asks for all"
             )
         top_k = self._vocab_size if asked == -1 else asked
+        if top_k > self._max_listed:
+            raise InvalidRequestError(
+                field,
+                f"asks for {top_k:,} top tokens, and the backend states the limit "
+                f"max_logprobs={self._max_listed}",
+            )
         if top_k * positions > _MAX_LOGPROBS:
             raise InvalidRequestError(
                 field,
@@ -154,6 +163,12 @@ class SettingsBuilder:
         if not params.return_sampling_mask:
             return 0
         count, positions = top_k or self._table.size, max_tokens * params.n
+        if count > self._max_listed:
+            raise InvalidRequestError(
+                "return_sampling_mask",
+                f"may hold {count:,} ids, and the backend states the limit "
+                f"max_logprobs={self._max_listed}; lower top_k to that",
+            )
         if count * positions > _MAX_LOGPROBS:
             raise InvalidRequestError(
                 "return_sampling_mask",

@@ -158,6 +158,7 @@ def start(
             max_model_len=info.max_model_len,
             cache_slots=size.max_positions(info.max_model_len),
             experts=info.experts,
+            max_logprobs=limits.max_logprobs,
         )
         allocate_cache(cache, runner, draft.runner if draft else None)
         cache_dtype: Any = info.kv_cache_dtype or options.dtype
@@ -304,6 +305,10 @@ def _fit_to_backend(options: EngineOptions, backend: Backend, found: Probe) -> E
         raise UnsupportedError(
             f"quantization={options.quantization!r}: the backend {backend.name!r} does not declare "
             f"{Feature.INT8_ACTIVATIONS}; 'wint{options.quantization[1]}' keeps float activations"
+        )
+    if options.enforce_eager and backend.capabilities.buckets:
+        logger.warning(
+            "enforce_eager has no effect: the backend %r has only compiled steps", backend.name
         )
     limits = backend.capabilities.limits
     options = dataclasses.replace(

@@ -7,11 +7,13 @@ import queue
 from collections.abc import Hashable
 from typing import Literal
 
+from fd_backends.contract import Buckets
 from fd_backends.engine.cache.allocation import Allocation
 from fd_backends.engine.cache.manager import CacheManager
 from fd_backends.engine.cache.prefix_cache import PrefixHit
 from fd_backends.engine.options import EngineOptions
 from fd_backends.engine.outputs.results import FinishReason, SampleError
+from fd_backends.engine.scheduling.buckets import RowBuckets
 from fd_backends.engine.scheduling.fair_share import FairShare, WaitingQueue
 from fd_backends.engine.scheduling.sequence import Sequence
 from fd_backends.engine.scheduling.step import Chunk
@@ -25,7 +27,9 @@ class Scheduler:
     work behind it. A step's work depends on `max_num_seqs`, and not on the length of the queue.
     """
 
-    def __init__(self, options: EngineOptions, cache: CacheManager) -> None:
+    def __init__(
+        self, options: EngineOptions, cache: CacheManager, buckets: Buckets | None
+    ) -> None:
         assert options.max_num_seqs and options.max_num_batched_tokens
         self.cache = cache
         self.num_preemptions = 0
@@ -36,6 +40,7 @@ class Scheduler:
         """The finished sequences whose answers are being validated."""
         self._validated: queue.SimpleQueue[Sequence] = queue.SimpleQueue()
         self._max_rows = options.max_num_batched_tokens
+        self.buckets = RowBuckets(buckets.tokens if buckets else (), self._max_rows)
         self._fair_share = FairShare(options.max_num_seqs, self._max_rows, cache)
         self.waiting = WaitingQueue()
         self.running: dict[Sequence, None] = {}
@@ -88,6 +93,8 @@ class Scheduler:
             chunks = [chunk for chunk in chunks if chunk.sequence.status == "running"]
         elif entering and budget:
             self._admit(entering, chunks, budget, only_short)
+        if self.buckets.sizes:
+            self.buckets.fit(chunks)
         for row, sequence in enumerate([chunk.sequence for chunk in chunks if chunk.samples]):
             sequence.num_pending += 1
             sequence.pending_row = row
