@@ -6,6 +6,7 @@ PIP_OPTIONS := --quiet --disable-pip-version-check --no-compile --constraint con
 INSTALL := $(BIN)/pip install $(PIP_OPTIONS)
 unexport PYTHONDONTWRITEBYTECODE
 DOCS_VENV ?= .venv-docs
+EXPORT_VENV ?= .venv-export
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
@@ -52,18 +53,22 @@ docs: $(DOCS_VENV)/.installed
 wheel-check:
 	PYTHON=$(PYTHON) .ci/check-wheel
 
-# llama-cpp-python compiles for this machine, which takes minutes.
-bench: $(VENV)/.installed
+BENCH_MODELS := SmolLM2-1.7B SmolLM2-135M granite-3.1-1b-a400m Qwen3.5-2B DeepSeek-V2-Lite
+
+# The first run also compiles llama.cpp for this machine, converts the models, and tries settings.
+bench: export OPTIMUM_CLI := $(EXPORT_VENV)/bin/optimum-cli
+bench: $(VENV)/.installed $(EXPORT_VENV)/.installed
 	$(INSTALL) --editable '.[bench]'
-	$(BIN)/python -m benchmarks.peers --output reports/speed/cpu.json
-	$(BIN)/python -m benchmarks.quantized --output reports/speed/cpu-quantized.json
+	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
+	for model in $(BENCH_MODELS); do \
+		$(BIN)/python -m benchmarks.peers $$model --output reports/speed/$$model.json || exit; \
+	done
+	$(BIN)/python -m benchmarks.accuracy --output reports/speed/accuracy.json
+	$(BIN)/python -m benchmarks.speculation --output reports/speed/speculation.json
 	$(MAKE) chart
-	$(BIN)/python -m benchmarks.peers --model ibm-granite/granite-3.1-1b-a400m-instruct \
-		--no-transformers --no-long-context --new-tokens 32 --output reports/speed/cpu-moe.json
-	$(BIN)/python -m benchmarks.architectures Qwen3.5-2B
-	$(BIN)/python -m benchmarks.architectures DeepSeek-V2-Lite --layers 6
+	$(BIN)/python -m benchmarks.cache_accuracy
+	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.features
-	$(BIN)/python -m benchmarks.speculation --output reports/speed/cpu-speculation.json
 	$(BIN)/python -m benchmarks.memory
 	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.host
@@ -127,6 +132,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) $(VE
 $(DOCS_VENV)/.installed: constraints.txt
 	$(PYTHON) -m venv $(DOCS_VENV)
 	$(DOCS_VENV)/bin/pip install $(PIP_OPTIONS) mkdocs mkdocs-material mkdocstrings-python ruff
+	touch $@
+
+# OpenVINO's exporter needs an older transformers. No text model uses torchvision, which fails to
+# import beside torch's CPU build.
+$(EXPORT_VENV)/.installed:
+	$(MAKE) VENV=$(EXPORT_VENV) $(EXPORT_VENV)/.torch
+	$(EXPORT_VENV)/bin/pip install --quiet --no-compile optimum-intel==2.4.0 nncf==3.4.0 \
+		openvino==2026.4.1 "$$(grep ^torch== constraints.txt)"
+	$(EXPORT_VENV)/bin/pip uninstall --quiet --yes openvino-telemetry torchvision
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) $(VENV)/.torch

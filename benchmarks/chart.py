@@ -6,25 +6,25 @@ docs/performance.md. It measures nothing.
 
 from __future__ import annotations
 
+import json
+import statistics
 import textwrap
+from collections import defaultdict
+from collections.abc import Iterator
 from html import escape
-from itertools import zip_longest
 from pathlib import Path
-from typing import Final
+from typing import Any, Final
 
-from benchmarks.peer_results import PEERS, Figures, PeerResults, WidthResults, WorkResult
-from benchmarks.quantized import WORKLOADS
+from benchmarks.peers.results import AccuracyResults, Figures, SpeedResults
+from benchmarks.peers.suites import HEADLINE, SUITES
 
 ROOT: Final = Path(__file__).parent.parent
-RESULTS: Final = ROOT / "reports" / "speed" / "cpu.json"
-WIDTH_RESULTS: Final = RESULTS.with_stem("cpu-quantized")
+REPORTS: Final = ROOT / "reports" / "speed"
 CHART: Final = ROOT / "docs" / "images" / "cpu-speed.svg"
 
-_ENGINES: Final = ("16-bit", "F16", "wint8", "w8a8", "Q8_0", "wint4", "w4a8", "Q4_0")
-
 # The chart's geometry, in pixels. Each workload has a panel with a scale of its own.
-_MARGIN, _NAMES_WIDTH, _PANEL_WIDTH, _LONGEST_BAR = 16, 136, 224, 160
-_FIRST_ROW, _ROW_HEIGHT, _BAR_HEIGHT = 70, 24, 18
+_MARGIN, _NAMES_WIDTH, _PANEL_WIDTH, _LONGEST_BAR = 16, 150, 164, 120
+_FIRST_ROW, _BAR_HEIGHT, _PAIR_HEIGHT = 70, 18, 66
 _INK, _FAINT_INK, _OUR_COLOUR, _PEER_COLOUR = "#1f2328", "#59636e", "#0969da", "#9aa4af"
 
 
@@ -32,47 +32,46 @@ def _rate(tokens_per_second: float) -> str:
     return f"{tokens_per_second:,.{1 if tokens_per_second < 100 else 0}f}"
 
 
-def _model_name(results: PeerResults | WidthResults) -> str:
-    return results.model.rpartition("/")[2]
-
-
 def _text(x: float, y: float, content: str, *, bold: bool = False, ink: str = _INK) -> str:
     weight = ' font-weight="600"' if bold else ""
     return f'<text x="{x:g}" y="{y:g}" fill="{ink}"{weight}>{escape(content)}</text>'
 
 
-def _engines(results: WidthResults) -> dict[str, Figures]:
-    """Each engine's figures under its full name, in the order in which they are shown."""
-    own = ((name, results.engines[name]) for name in _ENGINES)
-    return {f"{'fd-backends' if one.rival else 'llama.cpp'} {name}": one for name, one in own}
+def _bar(left: int, top: int, share: float, rate: float, *, is_ours: bool) -> list[str]:
+    length, colour = round(_LONGEST_BAR * share, 1), _OUR_COLOUR if is_ours else _PEER_COLOUR
+    return [
+        f'<rect x="{left}" y="{top}" width="{length:g}" height="{_BAR_HEIGHT}" rx="2" '
+        f'fill="{colour}"/>',
+        _text(left + length + 5, top + 14, _rate(rate), bold=is_ours),
+    ]
 
 
-def _row_label(x: float, row: int, content: str, figures: Figures) -> str:
-    y = _FIRST_ROW + row * _ROW_HEIGHT + _BAR_HEIGHT - 4
-    return _text(x, y, content, bold=bool(figures.rival))
-
-
-def _panel(work: str, engines: list[Figures], left: int) -> list[str]:
-    best = max(engine.rates[work] for engine in engines)
+def _panel(results: SpeedResults, work: str, left: int) -> list[str]:
+    """For each of ours, its bar, and below it the bar and the name of its fastest rival."""
+    everyone = results.contenders
+    best = max(one.rate(work) for one in everyone.values() if work in one.rates)
     parts = [_text(left, _FIRST_ROW - 10, work, bold=True)]
-    for row, engine in enumerate(engines):
-        length = round(_LONGEST_BAR * engine.rates[work] / best, 1)
-        colour = _OUR_COLOUR if engine.rival else _PEER_COLOUR
-        parts += [
-            f'<rect x="{left}" y="{_FIRST_ROW + row * _ROW_HEIGHT}" width="{length:g}" '
-            f'height="{_BAR_HEIGHT}" rx="2" fill="{colour}"/>',
-            _row_label(left + length + 6, row, _rate(engine.rates[work]), engine),
-        ]
+    for row, own in enumerate(_ours(results).values()):
+        top = _FIRST_ROW + row * _PAIR_HEIGHT
+        if work in own.rates and (rival := results.fastest(own.rivals, work)):
+            ours, theirs = own.rate(work), everyone[rival].rate(work)
+            parts += _bar(left, top, ours / best, ours, is_ours=True)
+            parts += _bar(left, top + _BAR_HEIGHT + 2, theirs / best, theirs, is_ours=False)
+            parts.append(_text(left, top + 2 * _BAR_HEIGHT + 16, rival, ink=_FAINT_INK))
     return parts
 
 
-def draw_chart(results: WidthResults) -> str:
+def _ours(results: SpeedResults) -> dict[str, Figures]:
+    return {name: one for name, one in results.contenders.items() if one.rivals}
+
+
+def draw_chart(results: SpeedResults) -> str:
     """The headline rates as an SVG bar chart. Its own background suits light and dark pages."""
-    names, panels = _engines(results), [work.name for work in WORKLOADS]
+    ours, panels = _ours(results), results.workloads()
     width = _MARGIN + _NAMES_WIDTH + len(panels) * _PANEL_WIDTH
-    bottom = _FIRST_ROW + len(names) * _ROW_HEIGHT
-    height = bottom + 30
-    title = f"Tokens per second on a CPU, {_model_name(results)} (more is better)"
+    bottom = _FIRST_ROW + len(ours) * _PAIR_HEIGHT
+    height = bottom + 26
+    title = f"Tokens per second on a CPU, {results.model} (more is better)"
     note = f"{results.processor}, {results.threads} threads. Each panel has its own scale."
     parts = [
         f'<svg xmlns="http://www.w3.org/2000/svg" width="{width}" height="{height}" '
@@ -82,11 +81,17 @@ def draw_chart(results: WidthResults) -> str:
         f'<rect x="0.5" y="0.5" width="{width - 1}" height="{height - 1}" rx="6" fill="#ffffff" '
         'stroke="#d1d9e0"/>',
         _text(_MARGIN, 28, title, bold=True),
-        *(_row_label(_MARGIN, row, *named) for row, named in enumerate(names.items())),
     ]
+    for row, (name, own) in enumerate(ours.items()):
+        top = _FIRST_ROW + row * _PAIR_HEIGHT + 14
+        rivals = "The fastest peer" if own.rivals[1:] else own.rivals[0]
+        parts += [
+            _text(_MARGIN, top, name, bold=True),
+            _text(_MARGIN, top + _BAR_HEIGHT + 2, rivals),
+        ]
     for number, work in enumerate(panels):
-        parts += _panel(work, [*names.values()], _MARGIN + _NAMES_WIDTH + number * _PANEL_WIDTH)
-    parts += [_text(_MARGIN, bottom + 15, note, ink=_FAINT_INK), "</svg>"]
+        parts += _panel(results, work, _MARGIN + _NAMES_WIDTH + number * _PANEL_WIDTH)
+    parts += [_text(_MARGIN, bottom + 11, note, ink=_FAINT_INK), "</svg>"]
     return "\n".join(parts) + "\n"
 
 
@@ -99,119 +104,112 @@ def _table(heads: list[str], rows: list[list[str]]) -> str:
     return "".join([first, "|---" * len(heads) + "|\n", *others])
 
 
-def _ratios(results: WidthResults, mode: str) -> list[float]:
-    ours = results.engines[mode]
-    return [ours.rates[w.name] / results.engines[ours.rival].rates[w.name] for w in WORKLOADS]
+def _cell(value: float | None, form: str) -> str:
+    return "-" if value is None else form.format(value)
 
 
-def readme_figures(results: WidthResults) -> str:
+def _rates(figures: Figures, workloads: list[str]) -> list[str]:
+    return [_rate(figures.rate(work)) if work in figures.rates else "-" for work in workloads]
+
+
+def _pairings(results: SpeedResults) -> Iterator[tuple[str, str, list[str]]]:
+    """Each of ours with each peer engine: our name, the peer's, and the peer's contenders."""
+    for name, own in _ours(results).items():
+        by_engine = defaultdict(list)
+        for rival in own.rivals:
+            by_engine[rival.split()[0]].append(rival)
+        for engine, rivals in by_engine.items():
+            yield name, engine if rivals[1:] else rivals[0], rivals
+
+
+def _ratios(results: SpeedResults, name: str, rivals: list[str], works: list[str]) -> list[str]:
+    return [_cell(results.ratio(name, rivals, work), "{:.2f}x") for work in works]
+
+
+def _over_lowest(own: float | None, theirs: list[float | None]) -> str:
+    lowest = min(filter(None, theirs), default=None)
+    return f"{own / lowest:.1f}x" if own and lowest else "-"
+
+
+def _load_seconds(figures: Figures) -> float | None:
+    return statistics.median(figures.load_seconds) if figures.load_seconds else None
+
+
+def readme_figures(results: SpeedResults) -> str:
     """The README's table of the headline ratios, with load time and peak memory."""
-    rows = []
-    for mode in ("16-bit", "w8a8", "w4a8"):
-        ours = results.engines[mode]
-        peer = results.engines[ours.rival]
+    works, rows = results.workloads(), []
+    for name, peer, rivals in _pairings(results):
+        own, theirs = results.contenders[name], [results.contenders[rival] for rival in rivals]
         rows.append(
             [
-                f"{mode} against {ours.rival}",
-                *(f"{ratio:.1f}x" for ratio in _ratios(results, mode)),
-                f"{ours.load_seconds / peer.load_seconds:.1f}x",
-                f"{ours.peak_megabytes / peer.peak_megabytes:.1f}x",
+                f"`{name.split()[-1]}` against {peer}",
+                *_ratios(results, name, rivals, works),
+                _over_lowest(_load_seconds(own), [*map(_load_seconds, theirs)]),
+                _over_lowest(own.peak_megabytes, [one.peak_megabytes for one in theirs]),
             ]
         )
     intro = (
-        f"Each figure is the `cpu` backend's divided by llama.cpp's, on {_model_name(results)} "
-        f"with {results.threads} threads ([method and all figures](docs/performance.md)). We "
-        "generate faster, and load more slowly."
+        "Each figure is the `cpu` backend's divided by the peer's at its best setting, on "
+        f"{results.model} with {results.threads} threads ([method and all "
+        "figures](docs/performance.md)). In the last two columns, less is better."
     )
-    heads = ["Weights", *(w.name for w in WORKLOADS), "Time to load", "Peak memory"]
+    heads = ["Weights", *works, "Time to load", "Peak memory"]
     return "\n".join([_paragraph(intro), _table(heads, rows)])
 
 
-def _width_rates(results: WidthResults, name: str) -> list[str]:
-    """Each workload's rate and, for our engines, its ratio to llama.cpp at the same width."""
-    engine = results.engines[name]
-    ratios = [f"{r:.2f}x" for r in _ratios(results, name)] if engine.rival else []
-    rates = [_rate(engine.rates[work.name]) for work in WORKLOADS]
-    return [cell for pair in zip_longest(rates, ratios, fillvalue="-") for cell in pair]
-
-
-def _share_of_bandwidth(results: WidthResults, engine: Figures) -> str:
-    """How much of the measured bandwidth one of our engines uses while it decodes one sequence."""
-    if not engine.rival:
-        return "-"
-    work = WORKLOADS[0]
-    cache_bytes = results.cache_bytes_per_token * (work.prompt + work.new_tokens / 2)
-    read_per_second = (engine.weight_bytes + cache_bytes) * engine.rates[work.name]
-    return f"{read_per_second / engine.bytes_per_second:.0%}"
-
-
-def width_figures(results: WidthResults) -> str:
-    """The tables of quantized weights in docs/performance.md."""
+def headline_figures(results: SpeedResults, accuracy: AccuracyResults) -> str:
+    """The rates and the costs of every contender, for docs/performance.md."""
+    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
     setting = (
-        f"The model is {_model_name(results)}, with {results.threads} threads on this processor: "
-        f"{results.processor}. llama.cpp is that of llama-cpp-python "
-        f"{results.versions['llama-cpp-python']}. Rates are tokens per second, and each ratio "
-        "is to llama.cpp at the same width."
+        f"Rates are tokens per second for {results.model}, with {results.threads} threads on "
+        f"{results.processor}. The versions are {versions}."
     )
-    engines = _engines(results)
-    rates = [[full, *_width_rates(results, n)] for full, n in zip(engines, _ENGINES, strict=True)]
-    cost_heads = ["Engine", "Weights", "KL divergence", "Load time", "Peak memory", "Bandwidth"]
+    works = results.workloads()
+    rates = [[name, *_rates(one, works)] for name, one in results.contenders.items()]
     costs = [
         [
             name,
-            f"{one.weight_bytes / 1e6:,.0f} MB",
-            f"{one.divergence:.5f}",
-            f"{one.load_seconds:.1f} s",
-            f"{one.peak_megabytes:,} MB",
-            _share_of_bandwidth(results, one),
+            _cell(one.weight_bytes and one.weight_bytes / 1e6, "{:,.0f} MB"),
+            _cell(accuracy.divergences.get(name), "{:#.3g}"),
+            _cell(_load_seconds(one), "{:.1f} s"),
+            _cell(one.peak_megabytes, "{:,} MB"),
         ]
-        for name, one in engines.items()
+        for name, one in results.contenders.items()
     ]
     return "\n".join(
         [
             _paragraph(setting),
-            _table(["Engine", *(head for w in WORKLOADS for head in (w.name, "Ratio"))], rates),
-            _table(cost_heads, costs),
+            _table(["Engine", *works], rates),
+            _table(["Engine", "Weights", "KL divergence", "Load time", "Peak memory"], costs),
+            _paragraph(f"**Method.** {results.method}"),
         ]
     )
 
 
-def _table_row(work: WorkResult) -> str:
-    cells = [work.name, _rate(work.tokens_per_second)]
-    for name in PEERS:
-        if peer := work.peers.get(name):
-            cells += [_rate(peer.tokens_per_second), f"{peer.ratio:.2f}x"]
-        else:
-            cells += ["-", "-"]
-    cells += [f"{work.share_of_bandwidth:.0%}", f"{work.share_of_flops:.0%}"]
-    return f"| {' | '.join(cells)} |\n"
+def other_figures(reports: list[SpeedResults]) -> str:
+    """Our rates on the other models, and their ratios to each peer's."""
+    works, rows = [*{work: None for results in reports for work in results.workloads()}], []
+    for results in reports:
+        for name, own in _ours(results).items():
+            rows.append([f"**{results.model}**, `{name.split()[-1]}`", *_rates(own, works)])
+            rows += (
+                [f"against {peer}", *_ratios(results, name, rivals, works)]
+                for whose, peer, rivals in _pairings(results)
+                if whose == name
+            )
+    return _table(["Tokens per second", *works], rows)
 
 
-def _megabytes(least: int, most: int) -> str:
-    return f"{least:,} MB" if least == most else f"{least:,} to {most:,} MB"
-
-
-def performance_figures(results: PeerResults) -> str:
-    """The small model's table in docs/performance.md, with its machine, ceilings and memory."""
-    versions = ", ".join(f"{name} {version}" for name, version in results.versions.items())
-    setting = (
-        f"The rates are tokens per second for {_model_name(results)}, with {results.threads} "
-        f"threads on this processor: {results.processor}. The versions were {versions}."
-    )
-    peer_columns = "".join(f" {peer} | Ratio |" for peer in PEERS)
-    table = (
-        f"| Workload | Ours |{peer_columns} Bandwidth | FLOP/s |\n"
-        f"{'|---' * (4 + 2 * len(PEERS))}|\n{''.join(map(_table_row, results.workloads))}"
-    )
-    peaks = {name: _megabytes(*peak) for name, peak in results.peak_megabytes.items()}
-    notes = (
-        f"The last two columns show how much we use of {results.bytes_per_second / 1e9:.1f} GB/s "
-        f"and {results.flops_per_second / 1e9:.0f} GFLOP/s, the best rates that NumPy and torch "
-        f"reached in the same run. Peak memory was {peaks['ours']} for us, "
-        f"{' and '.join(f'{peaks[peer]} for {peer}' for peer in PEERS)}. Ours includes importing "
-        "torch, and a float32 KV cache."
-    )
-    return "\n".join([_paragraph(setting), table, _paragraph(notes)])
+def speculation_figures(report: dict[str, Any]) -> str:
+    """The speed with each kind of draft, as a multiple of the speed without."""
+    ratios: dict[str, dict[str, float]] = defaultdict(dict)
+    for row in report["rows"]:
+        ratios[row["work"]][row["method"]] = row["ratio"]
+    rows = [
+        [work, *(_cell(own.get(method), "{:.2f}x") for method in ("draft_model", "ngram"))]
+        for work, own in ratios.items()
+    ]
+    return _table(["Work", "With the draft model", "With `ngram`"], rows)
 
 
 def _with_figures(page: Path, **figures: str) -> str:
@@ -230,12 +228,18 @@ def _with_figures(page: Path, **figures: str) -> str:
 def published_files() -> dict[Path, str]:
     """Each file that shows the saved results, and the content that it should have."""
     readme, performance = ROOT / "README.md", ROOT / "docs" / "performance.md"
-    small, widths = PeerResults.read(RESULTS), WidthResults.read(WIDTH_RESULTS)
+    reports = {name: SpeedResults.read(REPORTS / f"{name}.json") for name in SUITES}
+    headline = reports.pop(HEADLINE)
     return {
-        CHART: draw_chart(widths),
-        readme: _with_figures(readme, speed=readme_figures(widths)),
+        CHART: draw_chart(headline),
+        readme: _with_figures(readme, speed=readme_figures(headline)),
         performance: _with_figures(
-            performance, speed=performance_figures(small), widths=width_figures(widths)
+            performance,
+            headline=headline_figures(headline, AccuracyResults.read(REPORTS / "accuracy.json")),
+            models=other_figures([*reports.values()]),
+            speculation=speculation_figures(
+                json.loads((REPORTS / "speculation.json").read_bytes())
+            ),
         ),
     }
 

@@ -14,10 +14,10 @@ from typing import Annotated, Any, Final
 
 import typer
 
-from benchmarks.peers import processor_name
-from benchmarks.quantized import MODEL
+from benchmarks.peers.results import processor_name
 from fd_backends import LLM, GuidedDecodingParams, RequestOutput, SamplingParams
 
+MODEL: Final = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 _CONFIGS: Final[dict[str, dict[str, Any]]] = {
     "draft_model": {"method": "draft_model", "model": "HuggingFaceTB/SmolLM2-135M-Instruct"},
     "ngram": {"method": "ngram"},

@@ -14,13 +14,11 @@ from numpy.typing import NDArray
 from safetensors.numpy import load_file
 
 _ARCHITECTURES: Final = {"llama": gguf.MODEL_ARCH.LLAMA, "granitemoe": gguf.MODEL_ARCH.GRANITE_MOE}
+_PRE_TOKENIZERS: Final = {"llama": "smollm", "granitemoe": "refact"}  # Of the measured models.
 
 
 def write_gguf(folder: Path, path: Path, precision: str) -> None:
-    """Convert a checkpoint into a GGUF file.
-
-    `precision` is "bf16" or "f16". The file has no vocabulary: it is fed token ids.
-    """
+    """Convert a checkpoint into a GGUF file. `precision` is "BF16" or "F16"."""
     config = json.loads((folder / "config.json").read_bytes())
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
     architecture = _ARCHITECTURES[config["model_type"]]
@@ -41,7 +39,7 @@ def write_gguf(folder: Path, path: Path, precision: str) -> None:
     writer.add_layer_norm_rms_eps(config["rms_norm_eps"])
     writer.add_rope_freq_base(config["rope_theta"])
     writer.add_vocab_size(config["vocab_size"])
-    writer.add_tokenizer_model("none")
+    _add_vocabulary(writer, folder, config)
     names = gguf.get_tensor_name_map(architecture, config["num_hidden_layers"])
     for name, tensor in _tensors(folder):
         if count := heads.get(name.split(".")[-2]):
@@ -49,7 +47,7 @@ def write_gguf(folder: Path, path: Path, precision: str) -> None:
         target = names.get_name(name, try_suffixes=(".weight",))
         if tensor.ndim == 1 or ".router." in name:  # As llama.cpp's own converter does.
             writer.add_tensor(target, tensor.astype(np.float32))
-        elif precision == "f16":
+        elif precision == "F16":
             writer.add_tensor(target, tensor.astype(np.float16))
         else:
             writer.add_tensor(
@@ -73,6 +71,22 @@ def quantize_gguf(source: Path, target: Path, kind: str) -> None:
     params.ftype = getattr(llama_cpp, f"LLAMA_FTYPE_MOSTLY_{kind}")
     if llama_cpp.llama_model_quantize(bytes(source), bytes(target), params):
         raise RuntimeError(f"llama.cpp could not quantize {source} to {kind}")
+
+
+def _add_vocabulary(writer: Any, folder: Path, config: dict[str, Any]) -> None:
+    """The engines are fed token ids, but building a tokenizer is a part of their load time."""
+    tokenizer = json.loads((folder / "tokenizer.json").read_bytes())
+    added = {token["id"]: token["content"] for token in tokenizer["added_tokens"]}
+    texts = {id_: text for text, id_ in tokenizer["model"]["vocab"].items()} | added
+    ids, types = range(config["vocab_size"]), gguf.TokenType
+    writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre(_PRE_TOKENIZERS[config["model_type"]])
+    writer.add_token_list([texts.get(id_, f"[PAD{id_}]") for id_ in ids])
+    writer.add_token_types([types.CONTROL if id_ in added else types.NORMAL for id_ in ids])
+    merges = tokenizer["model"]["merges"]
+    writer.add_token_merges([one if isinstance(one, str) else " ".join(one) for one in merges])
+    writer.add_bos_token_id(config["bos_token_id"])
+    writer.add_eos_token_id(config["eos_token_id"])
 
 
 def _tensors(folder: Path) -> Iterator[tuple[str, NDArray[Any]]]:
