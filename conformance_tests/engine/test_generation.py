@@ -3,6 +3,7 @@ import dataclasses
 import numpy as np
 import pytest
 
+from conformance_tests.kit.models.recipes import VOCAB_SIZE
 from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
 from conformance_tests.kit.references import oracle
 from conformance_tests.kit.scripts.script import Seq
@@ -93,9 +94,11 @@ def test_many_requests(subject, judge):
 def test_seeds(subject, judge):
     """A draw depends on the seed, the sample and the position, through the engine's u alone."""
     seeds, size = [0, 1, 2**32 + 1, 2**64 - 1], TOKENIZER_SIZE
+    asked = {"logprobs": -1}
+    if (listed := subject.capped("max_logprobs", VOCAB_SIZE)) < VOCAB_SIZE:  # Draw among those.
+        asked = {"top_k": listed, "logprobs": listed, "logprobs_mode": "processed_logprobs"}
     params = [
-        SamplingParams(n=2, max_tokens=10, seed=seed, ignore_eos=True, logprobs=-1)
-        for seed in seeds
+        SamplingParams(n=2, max_tokens=10, seed=seed, ignore_eos=True, **asked) for seed in seeds
     ]
     judge.scenario = f"seeds {seeds} with n=2, beside an unseeded request"
     results = finished(
@@ -107,7 +110,7 @@ def test_seeds(subject, judge):
                 zip(output.token_ids, output.logprobs, strict=True)
             ):
                 [uniform] = uniforms([seed], [output.index], [position])
-                row = np.array([entry[id_].logprob for id_ in range(size)])
+                row = np.array([entry[n].logprob if n in entry else -np.inf for n in range(size)])
                 oracle.check_draw(
                     judge,
                     f"seed {seed}, sample {output.index}, token {position}",
@@ -126,7 +129,7 @@ def test_penalties(subject, judge):
         seed=3,
         ignore_eos=True,
         logit_bias={tokens[0]: 40, 9: 20},
-        logprobs=-1,
+        logprobs=(listed := subject.capped("max_logprobs", TOKENIZER_SIZE)),
         repetition_penalty=2,
         presence_penalty=0.5,
         frequency_penalty=1.5,
@@ -144,10 +147,11 @@ def test_penalties(subject, judge):
                 - 1.5 * seen.count(token)
             )
         x[[tokens[0], 9]] += [40, 20]
+        judge.require(len(ids := sorted(entry)) >= listed, "the listed tokens", listed, len(ids))
         judge.close(
             f"the logits of token {position}",
-            [entry[id_].logprob for id_ in range(len(x))],
-            x,
+            [entry[id_].logprob for id_ in ids],
+            x[ids],
             2 * subject.limit(subject.model),
         )
 

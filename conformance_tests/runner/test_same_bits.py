@@ -95,7 +95,7 @@ def test_observing_changes_nothing(subject, judge):
     quiet = observed("")
     for scored, asked in (
         ("", {"entropy": True}),
-        ("", {"top_k": 30}),
+        ("", {"top_k": subject.capped("max_logprobs", 30)}),
         ("", {"processed": True}),
         ("B", {}),
         ("ABC", {"top_k": 5, "entropy": True}),

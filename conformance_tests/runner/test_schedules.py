@@ -73,6 +73,8 @@ def test_span_inside_a_chunk(subject):
 def test_span_query(subject, asked):
     """A span's query is answered as asked. A top_k of 0 still scores the target."""
     a, b = Seq("A", 9), Seq("B", 5)
+    if asked.get("top_k") == VOCAB_SIZE:
+        asked = {"top_k": subject.capped("max_logprobs", VOCAB_SIZE)}
     play(subject, [[a[:2], b[:4]], [a[2:8]], [b[4], a[8]]], asked=asked)
 
 

@@ -71,6 +71,9 @@ def test_there_are_at_least_thirty():
 @pytest.mark.parametrize(("backend", "check"), [p for p in PAIRS if p[0] not in NEEDING_SIZE])
 def test_fault_is_caught(results, backend, check):
     found = results[backend, check]
+    if backend in CORRECT:
+        assert found.outcome == "passed", found.explain()
+        return
     assert found.outcome == "failed"
     # A wrong value, and not a typo in the planted code. A wrong block size can only go out of
     # range.
@@ -143,6 +146,20 @@ def test_failure_at_size_says_where_it_begins(results_at_size, backend, check, w
 )
 def test_failure_hints_at_its_cause(results, backend, check, words):
     assert words in results[backend, check].failure.hint
+
+
+@pytest.mark.parametrize(
+    ("backend", "check", "words"),
+    [
+        ("plan-has-the-shape-of-its-writes", "runner.buckets[dense]", "as int64[19]"),
+        ("buckets-are-declared-and-not-used", "runner.buckets[dense]", "no call during warm-up"),
+        ("warm-up-leaves-out-the-largest-bucket", "runner.buckets[dense]", "as int32[64]"),
+        ("update-compiles-again", "engine.buckets", "a compiled function, with no call"),
+    ],
+)
+def test_new_shape_is_named(results, backend, check, words):
+    failure = results[backend, check].failure
+    assert failure.subject == "the shapes met while serving" and words in failure.actual
 
 
 def test_exception_is_shown_as_one_and_with_no_error_figure(results):

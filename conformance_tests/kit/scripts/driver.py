@@ -135,6 +135,9 @@ class Driver:
 
     def step(self, batch: StepBatch, plan: SamplingPlan | None) -> StepResult:
         """Run one step from `forward` to `collect`, and check that its inputs stay unchanged."""
+        queries = [span.query for span in batch.score_spans]
+        queries += filter(None, [plan.raw_query, plan.processed_query] if plan else [])
+        self._skip_beyond_limits(max_logprobs=max((one.width for one in queries), default=0))
         self.watch("the batch", batch)
         self.watch("the plan", plan)
         handle = self.runner.forward(batch)

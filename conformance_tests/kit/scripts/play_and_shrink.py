@@ -17,7 +17,8 @@ from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.recorded_run import Played
 from conformance_tests.kit.scripts.script import Script, Seq, cut_to_fit
 from conformance_tests.kit.subject import Subject
-from fd_backends.runner import OpsRunner
+from fd_backends.contract import RunnerOptions
+from fd_backends.runner import OpsRunner, StaticRunner
 
 _MAX_SHRINKS: Final = 12
 _MAX_ROWS_SHRUNK: Final = 2500  # A larger script is about its size, and is slow to repeat.
@@ -127,6 +128,10 @@ def _trace_to_an_op(
     runner: Any = subject.runner()
     if not isinstance(runner, OpsRunner):
         return
+    if isinstance(runner, StaticRunner):  # Padding rows read slots that may hold anything.
+        runner = OpsRunner(
+            runner.ops, RunnerOptions(dtype=subject.dtype, models=subject.plugins.models)
+        )
     shadow: Any = Shadow(runner.ops, subject.dtype, Judge(subject.judge.on_progress))
     runner.ops = shadow
     try:

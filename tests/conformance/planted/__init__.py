@@ -22,6 +22,7 @@ from tests.conformance.planted import (  # noqa: F401
     size_faults,
     speculation_faults,
     state_faults,
+    static_faults,
 )
 from tests.conformance.planted.registry import PLANTED
 

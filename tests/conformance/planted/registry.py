@@ -61,6 +61,7 @@ class Planted(Backend):
             interface_version=1,
             dtypes=(getattr(kind, "dtype", "float32"),),
             features=frozenset(features),
+            buckets=getattr(kind, "buckets", None),
         )
         self.caught_by = caught_by
         self.kind = kind
@@ -70,6 +71,8 @@ class Planted(Backend):
         return Probe(devices=("CPU",))
 
     def create_runner(self, options):
+        if buckets := self.capabilities.buckets:
+            return self.kind.runner(self.kind(), options, buckets)
         runner = (
             self.kind(NumpyOps(), options)
             if issubclass(self.kind, OpsRunner)
