@@ -73,7 +73,8 @@ void Device::trim() {
 void Device::release_memory() {
   stream_.wait(stream_.mark());
   pool_->trim(0);
-  arena_ = Arena();  // Later weights get pages of their own, so that these can go with their users.
+  // Later weights get pages of their own, so that these can go with their users.
+  arena_ = Arena(stream_);
 }
 
 void Device::close() {

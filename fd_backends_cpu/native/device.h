@@ -228,7 +228,7 @@ class Device {
   Cache cache_layout(const CacheShape& shape) const;
 
   const Kernels& kernels_;
-  Arena arena_;
+  Arena arena_{stream_};
   std::shared_ptr<Pool> pool_ = std::make_shared<Pool>();
   Stream stream_;  // Last, so that its workers end before any memory goes.
 };

@@ -12,6 +12,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "stream.h"
 
 #if defined(FD_GUARD_BUFFERS)
 #include <sanitizer/asan_interface.h>
@@ -33,9 +34,10 @@ inline void forbid(void*, size_t) {}
 inline void allow(void*, size_t) {}
 #endif
 
+constexpr size_t kPage = 4096, kHugePage = 2 << 20;
+
 // Zeroed pages that cost nothing until they are touched; huge ones where the system allows.
 inline Memory map_pages(size_t bytes) {
-  constexpr size_t kHugePage = 2 << 20;
   const size_t alignment = bytes >= kHugePage ? kHugePage : 1;
   const size_t length = bytes + alignment + 2 * kGuardBytes;
   void* base = mmap(nullptr, length, PROT_READ | PROT_WRITE,
@@ -58,6 +60,8 @@ inline Memory map_pages(size_t bytes) {
 // Lays weights end to end, so that small ones share huge pages too.
 class Arena {
  public:
+  explicit Arena(Stream& stream) : stream_(&stream) {}
+
   Memory take(size_t bytes) {
     constexpr size_t kChunk = 64 << 20;
     if (kGuardBytes) return map_pages(bytes);
@@ -67,10 +71,24 @@ class Arena {
       size_ = std::max(bytes, kChunk);
       used_ = 0;
     }
+    fault_in(used_, used_ + bytes);
     return Memory(chunk_, chunk_.get() + std::exchange(used_, used_ + bytes));
   }
 
  private:
+  // Threads that fill a weight all wait for the same new huge page, and in a virtual machine that
+  // can take longer than filling it. So each first faults in pages of its own.
+  void fault_in(size_t begin, size_t end) {
+    const size_t first = round_up(begin, kHugePage);
+    if (first + kHugePage >= end) return;
+    stream_->submit((end - first - 1) / kHugePage + 1, [=, chunk = chunk_.get()](int page) {
+      const size_t start = first + page * kHugePage;
+      for (size_t at = start; at < std::min(start + kHugePage, end); at += kPage) chunk[at] = 0;
+    });
+    stream_->wait(stream_->mark());
+  }
+
+  Stream* stream_;
   Memory chunk_;
   size_t size_ = 0, used_ = 0;
 };
