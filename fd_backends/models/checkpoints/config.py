@@ -11,7 +11,7 @@ from typing import Any
 import transformers
 
 from fd_backends.contract import ConfigError, ModelError
-from fd_backends.models.checkpoints.config_imports import import_validators
+from fd_backends.models.checkpoints.config_cache import cached_config
 from fd_backends.models.checkpoints.quantized.base import CheckpointFormat
 from fd_backends.models.checkpoints.quantized.formats import CONFIG_KEYS, read_format
 from fd_backends.models.checkpoints.unread_options import refuse_unread_options
@@ -39,6 +39,11 @@ def read_config(raw: Mapping[str, Any], families: Mapping[str, ModelFamily]) -> 
     architecture = raw["architectures"][0]
     if not isinstance(family := families[architecture], ModelFamily):
         raise ModelError(f"the plugin for {architecture} gave {family!r}, which is no ModelFamily")
+    config = cached_config(raw, family, lambda: _read(raw, family, architecture))
+    return dataclasses.replace(config, family=family)
+
+
+def _read(raw: Mapping[str, Any], family: ModelFamily, architecture: str) -> ModelConfig:
     if raw.get(TEXT_CONFIG) is not None and not family.towers:
         raise ModelError(
             f"config.json has a {TEXT_CONFIG}, and {architecture} has no multimodal checkpoints"
@@ -80,7 +85,6 @@ def _with_one_name_each(raw: Mapping[str, Any], aliases: Mapping[str, str]) -> d
 def _config_class(family: ModelFamily, architecture: str) -> Any:
     if not isinstance(name := family.config_class, str):
         return name
-    import_validators()
     if not hasattr(transformers, name):
         raise ModelError(
             f"{architecture} needs {name}, which transformers {transformers.__version__} lacks"
