@@ -13,10 +13,10 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from multiprocessing import connection
 from pathlib import Path
-from typing import Any, Final
+from typing import Any, Final, NamedTuple
 
 from fd_backends.contract import EngineError, Rank
 from fd_backends.support.host import python_command, usable_cpus
@@ -24,6 +24,13 @@ from fd_backends.support.host import python_command, usable_cpus
 _STRAGGLER_SECONDS: Final = 5  # After one rank has raised, the others may be stuck in a collective.
 _COLLECTIVES: Final = ("GLOO", "NCCL", "BKCL", "MCCL")
 _LOOPBACK: Final = "lo" if sys.platform == "linux" else "lo0"  # It is not always listed first.
+
+
+class Progress(NamedTuple):
+    """How far a rank has come with a call. It may send any number of these before its answer."""
+
+    done: int
+    total: int
 
 
 def _environment(size: int) -> dict[str, str]:
@@ -88,7 +95,9 @@ class Group:
         self._end()
         return EngineError(f"{self.failure}; the engine must be made again")
 
-    def call(self, messages: Sequence[Any]) -> list[Any]:
+    def call(
+        self, messages: Sequence[Any], on_progress: Callable[[int, int], None] | None = None
+    ) -> list[Any]:
         """Send one message to all ranks, or one to each, and return their answers in order.
 
         An error that all ranks raise is passed on. If only some raise, the group fails.
@@ -98,8 +107,8 @@ class Group:
             if self.failure:
                 raise self.fail(self.failure)
             try:
-                answers = self._exchange(data * (len(self._pipes) // len(data)))
-            except KeyboardInterrupt:
+                answers = self._exchange(data * (len(self._pipes) // len(data)), on_progress)
+            except BaseException:  # Ctrl-C, or an error in `on_progress`, leaves answers unread.
                 self.fail("a call to the ranks was interrupted")
                 raise
         errors = {n: answer for n, answer in answers.items() if isinstance(answer, Exception)}
@@ -109,7 +118,9 @@ class Group:
             raise self.fail(f"rank {index} failed alone: {error}")
         return [answers[index] for index in sorted(answers)]
 
-    def _exchange(self, data: list[bytes]) -> dict[int, Any]:
+    def _exchange(
+        self, data: list[bytes], on_progress: Callable[[int, int], None] | None
+    ) -> dict[int, Any]:
         answers: dict[int, Any] = {}
         waiting, deadline, index = dict(enumerate(self._pipes)), float("inf"), 0
         try:
@@ -118,10 +129,15 @@ class Group:
             while waiting and time.monotonic() < deadline:
                 ready = connection.wait(waiting.values(), timeout=0.5)
                 for index, pipe in [*waiting.items()]:
-                    if pipe in ready:
-                        answers[index] = pickle.loads(waiting.pop(index).recv_bytes())
-                        if isinstance(answers[index], Exception):
-                            deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
+                    if pipe not in ready:
+                        continue
+                    if not isinstance(message := pickle.loads(pipe.recv_bytes()), Progress):
+                        answers[index] = message
+                        del waiting[index]
+                    elif on_progress:
+                        on_progress(*message)
+                    if isinstance(message, Exception):
+                        deadline = min(deadline, time.monotonic() + _STRAGGLER_SECONDS)
                 if cause := self.death():
                     raise self.fail(cause)
         except (EOFError, ConnectionError):

@@ -99,8 +99,9 @@ class ShardedRunner(ModelRunner[int]):
         self._all("check_before_download", dataclasses.replace(spec, on_progress=None))
 
     def load_model(self, spec: ModelSpec) -> ModelInfo:
-        infos: list[ModelInfo] = self._all(
-            "load_model", dataclasses.replace(spec, on_progress=None)
+        sent = dataclasses.replace(spec, on_progress=None)
+        infos: list[ModelInfo] = self._open_group().call(
+            [(self._number, "load_model", None, (sent,), {})], spec.on_progress
         )
         return dataclasses.replace(
             infos[0],

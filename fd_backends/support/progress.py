@@ -1,14 +1,11 @@
-"""Progress bars, on standard error and only if that is a terminal. A load is also logged."""
+"""Progress bars, on standard error and only if that is a terminal. A long load always shows."""
 
 from __future__ import annotations
 
-import logging
 import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-
-logger = logging.getLogger(__name__)
 
 
 @contextmanager
@@ -42,20 +39,20 @@ def progress_bar(
 def loading_progress(
     description: str, *, every: float = 2.0
 ) -> Iterator[Callable[[int, int], None]]:
-    """Show a bar as `progress_bar` does. Without a terminal, log a line every so many seconds."""
+    """Show a bar as `progress_bar` does. Without a terminal, print a line every so many seconds."""
     if sys.stderr and sys.stderr.isatty():
         with progress_bar(description) as update:
             yield update
         return
     last: float | None = None
 
-    def log(done: int, total: int) -> None:
+    def report(done: int, total: int) -> None:
         nonlocal last
         now = time.monotonic()
         if last is None:
             last = now
-        elif now - last >= every:
+        elif now - last >= every and sys.stderr:
             last = now
-            logger.info("%s: %d of %d", description, done, total)
+            print(f"{description}: {done} of {total}", file=sys.stderr, flush=True)
 
-    yield log
+    yield report

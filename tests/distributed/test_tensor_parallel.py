@@ -10,8 +10,9 @@ import pytest
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
-from fd_backends import ConfigError, EngineError, FDBackendsError, SamplingParams
+from fd_backends import ConfigError, EngineError, EngineOptions, FDBackendsError, SamplingParams
 from fd_backends.contract import Rank, StepResult
+from fd_backends.engine import Engine
 from fd_backends.models.checkpoints.config import check_divisible, read_config
 from fd_backends.models.checkpoints.formats import SafetensorsFiles
 from fd_backends.models.checkpoints.opening import open_checkpoint
@@ -85,6 +86,18 @@ def test_ranks_listen_only_on_the_loopback(make_llm, llm, monkeypatch, backend, 
     assert actual == expected
     ranks = [psutil.Process(rank.pid) for rank in two.engine._started.runner._group._processes]
     assert set() < listening_addresses(ranks) <= LOOPBACK
+
+
+@CI
+def test_a_sharded_load_reports_the_progress_that_a_whole_one_does(model, plugins):
+    def progress(ranks):
+        options, seen = EngineOptions(backend="torch-cpu", tensor_parallel_size=ranks), []
+        Engine(
+            model.folder, options, plugins=plugins, on_progress=lambda *at: seen.append(at)
+        ).close()
+        return seen
+
+    assert progress(2) == progress(1) != []
 
 
 @pytest.fixture

@@ -74,9 +74,11 @@ def load_weights(
     merged = MergedModel(adapter, base, options.dtype)
 
     def finite_tensors() -> Iterator[tuple[str, NDArray[Any]]]:
-        for name, tensor in merged.tensors():
+        for done, (name, tensor) in enumerate(merged.tensors(), start=1):
             require_finite({name: tensor}, options.dtype)
             yield name, tensor
+            if spec.on_progress:
+                spec.on_progress(done, merged.num_tensors)
 
     with tempfile.TemporaryDirectory(prefix="fd-backends-merged-") as folder:
         write_checkpoint(finite_tensors(), Path(folder))

@@ -79,6 +79,11 @@ class MergedModel:
             self._changes = {}
         self._ends = self._merge_ends()
 
+    @property
+    def num_tensors(self) -> int:
+        """How many `tensors` yields."""
+        return len(self._ends) + len(self._shapes.keys() - _ENDS)
+
     def tensors(self) -> Iterator[tuple[str, NDArray[Any]]]:
         """Yield every tensor, one at a time."""
         yield from self._ends.items()

@@ -1,15 +1,14 @@
 """Progress where there is no terminal."""
 
-import logging
 from types import SimpleNamespace
 
 from fd_backends.support import progress
 
 
-def test_only_a_long_load_is_logged(caplog, monkeypatch):
+def test_only_a_long_load_is_reported(capsys, monkeypatch):
     times = iter([10, 11, 12.5, 13, 15])
     monkeypatch.setattr(progress, "time", SimpleNamespace(monotonic=lambda: next(times)))
-    with caplog.at_level(logging.INFO, "fd_backends"), progress.loading_progress("Load") as update:
+    with progress.loading_progress("Load") as update:
         for done in range(1, 6):
             update(done, 5)
-    assert caplog.messages == ["Load: 3 of 5", "Load: 5 of 5"]
+    assert capsys.readouterr() == ("", "Load: 3 of 5\nLoad: 5 of 5\n")
