@@ -12,16 +12,10 @@ from typing import Final
 
 from fd_backends.cli.engine_flags import Load
 from fd_backends.contract import ModelError, weight_files
-from fd_backends.engine.lifecycle.model_files import ModelFiles
-from fd_backends.support.checkpoint_files import is_gguf
+from fd_backends.engine.lifecycle.model_files import SMALL_FILES, ModelFiles
+from fd_backends.support.checkpoint_files import ADAPTER_FILES, is_gguf
 from fd_backends.support.folder_version import FileVersion
 
-# What may be read beside the weights. A trainer's state and a job's own files are left out.
-_PATTERNS: Final = (
-    "*config.json", "adapter_model.*", "tokenizer.*", "special_tokens_map.json",
-    "added_tokens.json", "vocab.*", "merges.txt", "*.model", "*.tiktoken", "tekken.json",
-    "chat_template.*", "additional_chat_templates/*",
-)  # fmt: skip
 _CHUNK_BYTES: Final = 1 << 20
 _HASHING_THREADS: Final = 8
 
@@ -94,7 +88,8 @@ class ModelVersion:
 
 
 def _files(option: str, folder: Path) -> list[Path]:
-    paths = {path for pattern in _PATTERNS for path in folder.glob(pattern)}
+    """The files that an engine may read. A trainer's state and a job's own files are left out."""
+    paths = {path for pattern in (*SMALL_FILES, *ADAPTER_FILES) for path in folder.glob(pattern)}
     if option == "model" or is_gguf(folder):
         with contextlib.suppress(ModelError):  # Dummy weights need no file.
             paths.update(weight_files(folder))

@@ -40,18 +40,19 @@ from fd_backends.support.multimodal import text_options
 
 logger = logging.getLogger(__name__)
 
-_SMALL_FILES: Final = (
-    "config.json", "generation_config.json", "quantize_config.json", INDEX_FILE,
-    ADAPTER_CONFIG_FILE,
-    "tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt",
-    "*.model", "*.tiktoken", "tekken.json", "chat_template.*", "additional_chat_templates/*.jinja",
+SMALL_FILES: Final = (
+    "*config.json", "tokenizer.*", "special_tokens_map.json", "added_tokens.json", "vocab.*",
+    "merges.txt", "*.model", "*.tiktoken", "tekken.json", "chat_template.*",
+    "additional_chat_templates/*",
 )  # fmt: skip
 """Patterns for all that the engine, or transformers' tokenizers, may read beside the weights."""
 _USUAL_SMALL_FILES: Final = (
-    *(name for name in _SMALL_FILES if "*" not in name), "tokenizer.json", "tokenizer.model",
+    *(name for name in SMALL_FILES if "*" not in name), "generation_config.json",
+    "quantize_config.json", ADAPTER_CONFIG_FILE, INDEX_FILE, "tokenizer.json", "tokenizer.model",
     "tokenizer_config.json", "vocab.json", "chat_template.jinja", "chat_template.json",
     "tiktoken.model",
 )  # fmt: skip
+"""The names that those patterns usually stand for, for a mirror that lists no files."""
 
 
 class _NotFetchedError(ModelError):
@@ -220,7 +221,7 @@ class ModelFiles:
         from huggingface_hub import try_to_load_from_cache
 
         try:
-            return self._download(_SMALL_FILES, quiet=True)
+            return self._download([*SMALL_FILES, INDEX_FILE], quiet=True)
         except _NotFetchedError as error:
             if folder := self._fetch_by_name(error.__cause__):
                 return folder
