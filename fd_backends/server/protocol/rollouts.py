@@ -52,7 +52,7 @@ class UpdateWeightsRequest(RequestModel):
     ) = None
     """The name of the new weights, which replies report as `weight_version`."""
     path: NonEmptyString | None = None
-    """A folder under `--weights-dir`. The default is `version`, or else `--weights-dir` itself."""
+    """A folder or GGUF file under `--weights-dir`. By default `version`, or else that folder."""
     verify_checksum: Annotated[
         Literal[False],
         only(False),

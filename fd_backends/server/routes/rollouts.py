@@ -43,7 +43,8 @@ def _confined(root: Path, name: str) -> Path:
                 inside(path)
             return file
         if not (folder := inside(root / name)).is_dir():
-            raise InvalidRequestError("path", f"{name!r:.80} is no folder under --weights-dir")
+            problem = f"{name!r:.80} is no folder or GGUF file under --weights-dir"
+            raise InvalidRequestError("path", problem)
         for described in DESCRIBING_FILES:
             inside(folder / described)
         for path in () if holds_adapter(folder) else weight_files(folder):
