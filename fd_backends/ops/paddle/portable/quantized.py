@@ -50,8 +50,8 @@ class PackedProducts:
     ) -> None:
         self.gather = gather
         self.place, self.dtype, self._own_layout = place, dtype, own_layout
-        on_host = isinstance(place, paddle.CPUPlace)
-        self._max_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
+        self._on_host = isinstance(place, paddle.CPUPlace)
+        self._max_widened = WIDENED_ON_HOST if self._on_host else WIDENED_ON_DEVICE
         self._readers = CodeReaders(place, dtype, gather, casts_fp8=casts_fp8)
         self._gguf = GgufReader(place, gather)
 
@@ -68,15 +68,14 @@ class PackedProducts:
         return self._readers.of(weight.format, int32_words=not self._own_layout)
 
     def load(self, source: QuantizedSource) -> PackedWeight:
-        """Zero points take the type of the scales, which is float32 on Paddle's CPU."""
+        """Scales keep their own type, whatever the ops compute in, and zero points take it too."""
         own = pack(source, np.asarray)
         if own.format.is_gguf:
             return self._load_gguf(own)
         reader, is_product = self._reader(own), source.role in ("linear", "experts")
         if self._own_layout and reader.by_table and is_product and not source.shape[-2] % 4:
             own = TransposedWeight(*own._replace(codes=_transposed(own.codes, own.format.bits)))
-        is_narrow = self.dtype in ("bfloat16", "float16")
-        kind = source.format.scale_format if is_narrow else "float32"
+        kind = source.format.scale_format
         if kind == MXFP4.scale_format:  # Paddle lacks that type, and XPU3 cannot gather bytes.
             kind = "bfloat16"
         arrays = {
@@ -95,11 +94,9 @@ class PackedProducts:
         for name in ("codes", "scales", "places", "columns", *GGUF_PLANES):
             if (array := getattr(own, name)) is None:
                 continue
-            if array.dtype == np.uint8:
-                array = signed_bytes(array)
-            elif array.dtype == np.float16 and self.dtype == "float32":
-                array = array.astype(np.float32)
-            tensors[name] = self.to_device(array)
+            tensors[name] = self.to_device(
+                signed_bytes(array) if array.dtype == np.uint8 else array
+            )
         return own._replace(**tensors, bias=None if own.bias is None else self.in_dtype(own.bias))
 
     def embed(self, ids: Tensor, weight: PackedWeight) -> Tensor:
@@ -123,11 +120,15 @@ class PackedProducts:
 
     def taken(self, weight: PackedWeight, ids: Tensor) -> PackedWeight:
         """Copy some rows of a matrix, or some experts of a stack."""
-        # `index_select` takes no narrow integers, and on XPU3 `gather` may take nothing else.
-        is_narrow = (paddle.int8, paddle.int16).__contains__
-        return _part(
-            weight, lambda one: (paddle.gather if is_narrow(one.dtype) else self.gather)(one, ids)
-        )
+
+        def take(one: Tensor) -> Tensor:
+            if one.dtype == paddle.float16 and self._on_host:  # It has no such kernel there.
+                return take(one.view("int16")).view("float16")
+            # `index_select` takes no narrow integers, and on XPU3 `gather` may take nothing else.
+            is_narrow = one.dtype in (paddle.int8, paddle.int16)
+            return (paddle.gather if is_narrow else self.gather)(one, ids)
+
+        return _part(weight, take)
 
     def linear(self, x: Tensor, weight: PackedWeight) -> Tensor:
         """Do the work of `Ops.quantized_linear`."""

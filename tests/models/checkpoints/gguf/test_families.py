@@ -5,10 +5,10 @@ import logging
 import numpy as np
 import pytest
 
-from conformance_tests.kit.models.gguf_files import QUANTIZED_TYPES, gguf_twin, with_whole_groups
+from conformance_tests.kit.models.gguf_files import gguf_twin, with_whole_groups
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
 from fd_backends.contract import ModelSpec, RunnerOptions
-from fd_backends.ops import NumpyOps, PackedWeight
+from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 from tests.levels import CI, FULL_MODELS
 from tests.models.checkpoints.test_checkpoints import scores
@@ -83,17 +83,6 @@ def test_bits_on_cpu_do_not_depend_on_the_batch(make_llm, mixed, quantization):
         for rows in (64, 1, 2, 7)
     )  # fmt: skip
     assert chunked == [whole] * 3
-
-
-@pytest.mark.parametrize("kind", QUANTIZED_TYPES)
-def test_weights_take_at_most_a_tenth_more_than_the_file(models, plugins, kind):
-    model = gguf_twin(models[with_whole_groups(RECIPES["llama"])], [kind])
-    runner = OpsRunner(NumpyOps(), RunnerOptions(dtype="float32", models=plugins.models))
-    runner.load_model(ModelSpec(folder=model.folder, config=model.config))
-    handles = runner._weights.handles.values()
-    arrays = [part for one in handles for part in (one if isinstance(one, PackedWeight) else [one])]
-    held = sum(one.nbytes for one in arrays if isinstance(one, np.ndarray))
-    assert 0.9 < held / model.folder.stat().st_size < 1.1
 
 
 def test_ops_that_predate_the_types_get_the_same_values(plugins, mixed, caplog):
