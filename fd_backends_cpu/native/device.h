@@ -219,9 +219,10 @@ class Device {
 
   void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                 uint64_t key) const {
-    const auto kernel = is_gguf(m.format)        ? kernels_.gguf_linear
-                        : is_quantized(m.format) ? kernels_.quantized_linear
-                                                 : kernels_.linear;
+    const auto kernel = m.groups.int8_activations ? kernels_.integer_linear
+                        : is_gguf(m.format)       ? kernels_.gguf_linear
+                        : is_quantized(m.format)  ? kernels_.quantized_linear
+                                                  : kernels_.linear;
     kernel(m, x, out, rows, panels, key);
   }
 

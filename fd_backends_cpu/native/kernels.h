@@ -262,6 +262,9 @@ struct Kernels {
   void (*unpack_codes)(const Matrix&, int output, float* out);
   void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
                            uint64_t key);
+  // For rounded activations, in either layout.
+  void (*integer_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
+                         uint64_t key);
 
   void (*add)(const float* a, const float* b, float* out, int size);
   void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);

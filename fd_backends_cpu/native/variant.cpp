@@ -45,6 +45,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
 
 #include "kernels/attention.h"
 #include "kernels/gguf_linear.h"
+#include "kernels/integer_linear.h"
 #include "kernels/latent_attention.h"
 #include "kernels/linear.h"
 #include "kernels/quantized_linear.h"
@@ -75,6 +76,7 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
       .gguf_linear = gguf_linear,
       .unpack_codes = unpack_codes,
       .quantized_linear = quantized_linear,
+      .integer_linear = integer_linear,
       .add = add,
       .add_scaled = add_scaled,
       .rms_norm = rms_norm,

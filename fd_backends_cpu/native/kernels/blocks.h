@@ -1,22 +1,25 @@
-// Preparing a row of activations for a quantized product, in blocks of 32 inputs.
+// The rows of a quantized product: cutting them into tiles and blocks, and storing their results.
 #pragma once
 
 #include "codes.h"
 
 namespace fd::FD_VARIANT {
 
-// One row's inputs for one block, as a path's steps read them.
-template <class Input>
-struct BlockOf {
-  // Codes are unsigned. To make up for that, a sum starts at minus the inputs' sum times the code
-  // of 0.
-  std::conditional_t<std::is_integral_v<Input>, int32_t, float> start;
-  Input inputs[kBlock];
-  float scale;  // Of rounded inputs.
-};
+// Calls body(first row, count) for each of some tiles, whose heights differ by at most one.
+template <class Body>
+FD_INLINE void for_each_tile(Range rows, int tiles, Body&& body) {
+  for (int row = rows.begin, count; tiles > 0; row += count, --tiles)
+    body(row, count = ceil_div(rows.end - row, tiles));
+}
 
-template <class P>
-using Block = BlockOf<typename P::Input>;
+struct PreparedKey;
+
+// Whether this thread still holds the blocks of the rows that have this key. It forgets the key
+// until `note_prepared`, in case preparing them throws.
+inline bool has_prepared(uint64_t key) {
+  return std::exchange(per_thread<uint64_t, PreparedKey>(), kNoKey) == key && key != kNoKey;
+}
+inline void note_prepared(uint64_t key) { per_thread<uint64_t, PreparedKey>() = key; }
 
 // Combines a vector's lanes pairwise, so that every lane has the result.
 template <int Distance = kLanes / 2, class V, class Combine>
@@ -31,64 +34,23 @@ FD_INLINE V combine_lanes(V v, Combine combine) {
   }
 }
 
-template <class P>
-FD_INLINE void prepare_floats(const float* x, Block<P>& block) {
-  Vec sum{};
-  FD_UNROLL
-  for (int i = 0; i < kBlock; i += kLanes) {
-    Vec factors;
-    FD_UNROLL
-    for (int j = 0; j < kLanes; ++j) factors[j] = 1 / excess_of_step<P>((i + j) % P::kSteps);
-    store(block.inputs + i, load(x + i) * factors);
-    sum += load(x + i);
-  }
-  const float total = combine_lanes(sum, [](Vec a, Vec b) { return a + b; })[0];
-  block.start = P::kFormat == Format::kFp8 || P::kMxfp4 ? 0 : -P::kZero * total;
+// Returns a row with each input in its column of the weight, and 0 in those that are padding.
+inline const float* placed_inputs(const Matrix& m, const float* x) {
+  const int32_t* places = m.groups.places;
+  if (!places && m.groups.width() == m.inputs) return x;
+  float* placed = scratch<struct PlacedInputs>(m.groups.width());
+  std::fill_n(placed, m.groups.width(), 0.f);
+  for (int k = 0; k < m.inputs; ++k) placed[places ? places[k] : k] = x[k];
+  return placed;
 }
 
-// Rounds a block as `fd_backends.contract.QuantizedFormat.int8_activations` says.
-template <class P>
-FD_INLINE void prepare_integers(const float* x, Block<P>& block) {
-  Ints peaks = Ints(splat(1e-30f));  // Compared as integers, NaN is the largest magnitude.
-  const auto most = [](Ints a, Ints b) { return a > b ? a : b; };
-  FD_UNROLL
-  for (int i = 0; i < kBlock; i += kLanes) peaks = most(peaks, load<Ints>(x + i) & 0x7fffffff);
-  const float peak = Vec(combine_lanes(peaks, most))[0], inverse = 127 / peak;
-  int32_t whole[kBlock];
-  Ints sums{};
-  FD_UNROLL
-  for (int i = 0; i < kBlock; i += kLanes) {
-    const Ints rounded = Ints(Bits(load(x + i) * inverse + kRounder) - Bits(splat(kRounder)));
-    std::memcpy(whole + i, &rounded, sizeof rounded);
-    sums += Ints(Bits(rounded) << 24) >> 24;
-  }
-  for (int i = 0; i < kBlock; ++i) block.inputs[i] = int8_t(whole[i]);
-  const int total = combine_lanes(sums, [](Ints a, Ints b) { return a + b; })[0];
-  block.start = P::kSigned ? 0 : -P::kZero * total;
-  if constexpr (P::kShortSums) {  // Each half of a lane sums two of every four inputs.
-    int even = 0;
-    for (int i = 0; i < kLanes; ++i) even += i % 4 < 2 ? sums[i] : 0;
-    block.start = uint16_t(-P::kZero * even) | uint32_t(-P::kZero * (total - even)) << 16;
-  }
-  block.scale = peak / 127 + (peak - peak);   // An infinite input must give NaN too.
-  if constexpr (P::kMxfp4) block.scale /= 2;  // Its integers are doubled.
+FD_INLINE void store_outputs(const Matrix& m, Vec sums, int column, float* row) {
+  store_up_to(row + column, m.bias ? sums + load(m.bias + column) : sums, m.outputs - column);
 }
 
-// Writes one row's blocks, `stride` blocks apart.
-template <class P>
-void prepare_row(const Matrix& m, const float* x, Block<P>* blocks, int stride) {
-  const int width = m.groups.width();
-  if (const int32_t* places = m.groups.places; places || width != m.inputs) {
-    float* placed = scratch<struct PlacedInputs>(width);
-    std::fill_n(placed, width, 0.f);
-    for (int k = 0; k < m.inputs; ++k) placed[places ? places[k] : k] = x[k];
-    x = placed;
-  }
-  for (int k = 0; k < width; k += kBlock, blocks += stride)
-    if constexpr (P::kRounds)
-      prepare_integers<P>(x + k, *blocks);
-    else
-      prepare_floats<P>(x + k, *blocks);
+FD_INLINE void store_panel(const Matrix& m, const Vec* totals, int rows, int panel, float* out) {
+  for (int i = 0; i < 2 * rows; ++i)
+    store_outputs(m, totals[i], panel * kPanel + i % 2 * kLanes, out + size_t(i / 2) * m.outputs);
 }
 
 }  // namespace fd::FD_VARIANT

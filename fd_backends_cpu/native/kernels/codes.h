@@ -1,8 +1,8 @@
-// How a quantized weight lies in memory, and the ways in which its codes meet a row's inputs.
+// How a quantized weight lies in memory, and how it gets there and back.
 //
 // As in linear.h, a panel has two vectors' worth of outputs, each in a lane of its own. A lane's 32
 // bits, a word, hold the codes of four or eight consecutive inputs. One step of a product takes
-// one, two or four of them from every lane, and multiplies them by 32 bits' worth of inputs.
+// one code from every lane for float activations, and four for rounded ones.
 #pragma once
 
 #include "linear.h"
@@ -10,59 +10,35 @@
 
 namespace fd::FD_VARIANT {
 
-typedef int16_t Shorts __attribute__((vector_size(4 * kLanes)));
-typedef uint16_t ShortBits __attribute__((vector_size(4 * kLanes)));
+constexpr uint32_t kEachByte = 0x01010101;
 
-// One kind of code in one arithmetic. A step takes AtOnce inputs: a float, two 16-bit integers or
-// four 8-bit ones. Those integers are the rounded activations.
-template <Format F, int AtOnce>
-struct Path {
+template <Format F>
+struct CodeLayout {
   static constexpr Format kFormat = F;
-  static constexpr int kAtOnce = AtOnce, kBits = code_bits(F);
-  static constexpr int kPerWord = 32 / kBits, kSteps = kPerWord / AtOnce;
-  static constexpr bool kRounds = AtOnce > 1, kMxfp4 = F == Format::kMxfp4;
+  static constexpr int kBits = code_bits(F), kPerWord = 32 / kBits;
+  static constexpr bool kMxfp4 = F == Format::kMxfp4;
   // The code of 0, where groups have no own.
   static constexpr int kZero = kMxfp4 ? kMxfp4Zero : 1 << (kBits - 1);
-#if defined(FD_DOT)
-  static constexpr bool kShortSums = false;
+  // Whether codes for rounded activations have their sign bit flipped, for Arm's signed product.
+#if defined(__aarch64__) && defined(FD_DOT)
+  static constexpr bool kSignedBytes = kBits == 8;
 #else
-  // Without a dot product, x86 sums products of bytes in 16 bits. A block's 4-bit codes fit them.
-  static constexpr bool kShortSums = AtOnce == 4;
-#endif
-#if defined(__aarch64__)
-  static constexpr bool kSigned = AtOnce == 4 && kBits == 8;  // Arm's takes only signed bytes.
-#else
-  static constexpr bool kSigned = false;
+  static constexpr bool kSignedBytes = false;
 #endif
 
-  using Input =
-      std::conditional_t<kRounds, std::conditional_t<AtOnce == 2, int16_t, int8_t>, float>;
-  using Sum = std::conditional_t<kRounds, Ints, Vec>;
-
-  // Which of a word's codes belongs to its input i. Those of one step are evenly spaced.
-  static constexpr int slot(int i) { return i / AtOnce + i % AtOnce * kSteps; }
+  // Where a word has the code of its input i. For rounded activations, each byte has one of a step.
+  static constexpr int shift(int i, bool rounds) {
+    return rounds ? i % 4 * 8 + i / 4 * 4 : i * kBits;
+  }
 };
 
-// Calls `body.template operator()<Path>()` with the fastest path for a weight.
+// Calls `body.template operator()<CodeLayout>()` with a weight's layout.
 template <class Body>
-FD_INLINE void with_path(const Matrix& m, Body&& body) {
-#if defined(FD_DOT)
-  constexpr int kNibbles = 4, kBytes = 4;
-#elif defined(FD_AVX2) || defined(FD_AVX512)
-  constexpr int kNibbles = 4, kBytes = 2;  // Two products of 8-bit codes would overflow 16 bits.
-#else
-  constexpr int kNibbles = 2, kBytes = 2;
-#endif
-  const bool rounds = m.groups.int8_activations;
-  if (m.format == Format::kFp8) return body.template operator()<Path<Format::kFp8, 1>>();
-  if (m.format == Format::kMxfp4)
-    return rounds ? body.template operator()<Path<Format::kMxfp4, kNibbles>>()
-                  : body.template operator()<Path<Format::kMxfp4, 1>>();
-  if (m.format == Format::kInt4)
-    return rounds ? body.template operator()<Path<Format::kInt4, kNibbles>>()
-                  : body.template operator()<Path<Format::kInt4, 1>>();
-  return rounds ? body.template operator()<Path<Format::kInt8, kBytes>>()
-                : body.template operator()<Path<Format::kInt8, 1>>();
+FD_INLINE void with_layout(const Matrix& m, Body&& body) {
+  if (m.format == Format::kFp8) return body.template operator()<CodeLayout<Format::kFp8>>();
+  if (m.format == Format::kMxfp4) return body.template operator()<CodeLayout<Format::kMxfp4>>();
+  if (m.format == Format::kInt4) return body.template operator()<CodeLayout<Format::kInt4>>();
+  return body.template operator()<CodeLayout<Format::kInt8>>();
 }
 
 constexpr int kWordBytes = 4 * kPanel;  // One word of each of a panel's outputs.
@@ -72,12 +48,12 @@ constexpr int kWordBytes = 4 * kPanel;  // One word of each of a panel's outputs
 template <class P>
 constexpr float excess_of_step(int step) {
   if (P::kFormat == Format::kFp8) return 0x1p-8f;  // float16's exponent bias is larger by 8.
-  return P::kMxfp4 || step == P::kSteps - 1 ? 1 : 1 << step * P::kBits;
+  return P::kMxfp4 || step == P::kPerWord - 1 ? 1 : 1 << step * P::kBits;
 }
 
-// The codes of one step, for one half of a panel. `mask` selects a float step's code.
+// The codes of one float step, for one half of a panel. `mask` selects the step's code.
 template <class P>
-FD_INLINE typename P::Sum codes_of_step(const char* word, int half, int step, Bits mask) {
+FD_INLINE Vec codes_of_step(const char* word, int half, int step, Bits mask) {
   if constexpr (P::kFormat == Format::kFp8) {  // These lie input by input, to widen as float16.
     typedef int16_t Halves __attribute__((vector_size(2 * kLanes)));
     const char* codes = word + step * kPanel + half * kLanes;
@@ -93,82 +69,10 @@ FD_INLINE typename P::Sum codes_of_step(const char* word, int half, int step, Bi
     return load_float16(reinterpret_cast<const char*>(&halves));
   } else {
     const Bits codes = load<Bits>(word + half * sizeof(Bits));
-    constexpr uint32_t kEach = ((1 << P::kBits) - 1) * (P::kAtOnce == 2 ? 0x10001u : 0x1010101u);
-    if constexpr (P::kMxfp4 && P::kRounds)
-      return mxfp4_integers<P::kAtOnce>(Ints(codes >> step * P::kBits & kEach));
-    else if constexpr (P::kMxfp4)
-      return mxfp4_floats(codes >> step * P::kBits);
-    else if constexpr (!P::kRounds)  // The last code holds the sign bit, so it must be shifted.
-      return __builtin_convertvector(
-          Ints(step == P::kSteps - 1 ? codes >> (32 - P::kBits) : codes & mask), Vec);
-    else if (P::kAtOnce == 2 && step == P::kSteps - 1)
-      return Ints(ShortBits(codes) >> (16 - P::kBits));
-    else
-      return Ints(codes >> step * P::kBits & kEach);
+    if constexpr (P::kMxfp4) return mxfp4_floats(codes >> step * P::kBits);
+    const bool is_last = step == P::kPerWord - 1;  // That holds the sign bit, and must be shifted.
+    return __builtin_convertvector(Ints(is_last ? codes >> (32 - P::kBits) : codes & mask), Vec);
   }
-}
-
-// Each lane's two products of 16-bit integers, added up.
-FD_INLINE Ints dot_shorts(Ints a, Ints b) {
-#if defined(FD_AVX512)
-  return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
-#elif defined(FD_AVX2)
-  return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(__x86_64__) && FD_LANES == 4
-  return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
-#else
-  return (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
-#endif
-}
-
-// Adds each lane's four products of a code and a signed byte, as `Path::kShortSums` says.
-FD_INLINE Ints add_byte_products(Ints sum, Ints codes, Ints inputs) {
-#if defined(FD_DOT) && defined(FD_AVX512)
-  return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(inputs)));
-#elif defined(FD_DOT)
-  return vdotq_s32(sum, int8x16_t(codes), int8x16_t(inputs));
-#elif defined(FD_AVX512)
-  return Ints(Shorts(sum) + Shorts(_mm512_maddubs_epi16(__m512i(codes), __m512i(inputs))));
-#elif defined(FD_AVX2)
-  return Ints(Shorts(sum) + Shorts(_mm256_maddubs_epi16(__m256i(codes), __m256i(inputs))));
-#else
-  return sum + codes + inputs;  // No path of this instruction set takes bytes.
-#endif
-}
-
-// Adds the products of one step. Left to itself, GCC reorders a tile's steps and moves its sums
-// between registers, until it runs out of them. So on x86 it gets the instructions.
-template <class P>
-FD_INLINE void add_step(typename P::Sum& sum, typename P::Sum codes, typename P::Sum inputs) {
-#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
-  [[maybe_unused]] Ints product;
-  if constexpr (!P::kRounds)
-    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
-  else if constexpr (P::kAtOnce == 2)
-    asm volatile("vpmaddwd %3, %2, %1; vpaddd %1, %0, %0"
-                 : "+v"(sum), "=&v"(product)
-                 : "v"(codes), "v"(inputs));
-  else if constexpr (P::kShortSums)
-    asm volatile("vpmaddubsw %3, %2, %1; vpaddw %1, %0, %0"
-                 : "+v"(sum), "=&v"(product)
-                 : "v"(codes), "v"(inputs));
-  else
-    asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
-#else
-  if constexpr (!P::kRounds)
-    sum = mul_add(codes, inputs, sum);
-  else
-    sum = P::kAtOnce == 2 ? sum + dot_shorts(codes, inputs) : add_byte_products(sum, codes, inputs);
-#endif
-}
-
-// sum = sum * factor + term, in the sum's own register.
-FD_INLINE void scale_and_add(Vec& sum, Vec factor, Vec term) {
-#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
-  asm volatile("vfmadd213ps %2, %1, %0" : "+v"(sum) : "v"(factor), "v"(term));
-#else
-  sum = mul_add(sum, factor, term);
-#endif
 }
 
 // A short scale is a sign, three bits of exponent and four of mantissa. Its row gives the rest.
@@ -231,19 +135,22 @@ inline void pack_groups(const Groups& groups, int output, const char* scales,
 inline void pack_codes(const Matrix& m, int output, const uint8_t* codes, const char* scales,
                        const uint8_t* zeros) {
   pack_groups(m.groups, output, scales, zeros);
-  with_path(m, [&]<class P>() {
+  const auto pack = [&]<class P, bool Rounds>() {
     char* word = m.data + output / kPanel * m.panel_bytes;
     for (int k = 0, width = m.groups.width(); k < width; k += P::kPerWord, word += kWordBytes) {
       if constexpr (P::kFormat == Format::kFp8) {
         for (int i = 0; i < P::kPerWord; ++i) word[i * kPanel + output % kPanel] = codes[k + i];
       } else {
-        uint32_t bits = P::kSigned ? 0x80808080 : 0;
+        uint32_t bits = Rounds && P::kSignedBytes ? 128 * kEachByte : 0;
         FD_UNROLL
-        for (int i = 0; i < P::kPerWord; ++i)
-          bits ^= uint32_t(codes[k + i]) << P::slot(i) * P::kBits;
+        for (int i = 0; i < P::kPerWord; ++i) bits ^= uint32_t(codes[k + i]) << P::shift(i, Rounds);
         std::memcpy(word + output % kPanel * 4, &bits, 4);
       }
     }
+  };
+  with_layout(m, [&]<class P>() {
+    if (m.groups.int8_activations) return pack.template operator()<P, true>();
+    pack.template operator()<P, false>();
   });
 }
 
@@ -251,7 +158,7 @@ inline void pack_codes(const Matrix& m, int output, const uint8_t* codes, const 
 inline void unpack_codes(const Matrix& m, int output, float* out) {
   const Groups& groups = m.groups;
   const int half = output % kPanel / kLanes, lane = output % kLanes;
-  with_path(m, [&]<class P>() {
+  with_layout(m, [&]<class P>() {
     for (int input = 0; input < m.inputs; ++input) {
       const int k = groups.places ? groups.places[input] : input, i = k % P::kPerWord;
       const char* word = m.data + output / kPanel * m.panel_bytes + k / P::kPerWord * kWordBytes;
@@ -261,8 +168,9 @@ inline void unpack_codes(const Matrix& m, int output, float* out) {
         value = codes_of_step<P>(word, half, i, Bits{})[lane] / excess_of_step<P>(i);
       } else {
         const uint32_t bits = load<Bits>(word + half * sizeof(Bits))[lane];
-        const int code = bits >> P::slot(i) * P::kBits & ((1 << P::kBits) - 1);
-        const int whole = P::kMxfp4 ? kMxfp4Integers[code % 16] : P::kSigned ? code ^ 0x80 : code;
+        const int code = bits >> P::shift(i, groups.int8_activations) & ((1 << P::kBits) - 1);
+        const int flip = P::kSignedBytes && groups.int8_activations ? 128 : 0;
+        const int whole = P::kMxfp4 ? kMxfp4Integers[code % 16] : code ^ flip;
         value = (whole - (groups.zeros ? groups.zeros[at] : P::kZero)) * (P::kMxfp4 ? .5f : 1);
       }
       Vec scales;

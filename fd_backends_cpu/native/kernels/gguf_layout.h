@@ -15,7 +15,6 @@
 namespace fd::FD_VARIANT {
 
 constexpr int kStepsInBlock = kBlock / 4;
-constexpr uint32_t kEachByte = 0x01010101;
 
 // A weight is code * scale + offset. Q6_K has no offsets: it is (code - 32) * scale, and each half
 // of a block has a scale of its own.

@@ -30,8 +30,7 @@ FD_INLINE Vec mxfp4_floats(Bits codes) {
 #endif
 }
 
-// The entry of `kMxfp4Integers` for each code. A lane has AtOnce codes, in bytes or in halves.
-template <int AtOnce>
+// The entry of `kMxfp4Integers` for the code in each byte.
 FD_INLINE Ints mxfp4_integers(Ints codes) {
 #if defined(FD_AVX512)
   const __m512i table = _mm512_broadcast_i32x4(load<__m128i>(kMxfp4Integers));
@@ -42,11 +41,10 @@ FD_INLINE Ints mxfp4_integers(Ints codes) {
 #elif defined(FD_DOT)
   return Ints(vqtbl1q_u8(vld1q_u8(kMxfp4Integers), uint8x16_t(codes)));
 #else
-  static_assert(AtOnce == 2);
-  typedef int16_t Halves __attribute__((vector_size(4 * kLanes)));
-  const Halves code = Halves(codes), index = code & 7;
-  const Halves size = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
-  return Ints((code > 7 ? -size : size) + int16_t(kMxfp4Zero));
+  typedef int8_t Bytes __attribute__((vector_size(4 * kLanes)));
+  const Bytes code = Bytes(codes), index = code & 7;
+  const Bytes size = index + ((index > 4) & (index - 4)) + ((index == 7) & 2);
+  return Ints((code > 7 ? -size : size) + int8_t(kMxfp4Zero));
 #endif
 }
 

@@ -1,4 +1,5 @@
-// x @ weight.T for a quantized weight: cutting a task's rows and panels into tiles.
+// x @ weight.T for a quantized weight and float activations:
+// cutting a task's rows and panels into tiles.
 #pragma once
 
 #include "quantized_tiles.h"
@@ -8,27 +9,10 @@ namespace fd::FD_VARIANT {
 // The most rows of a `quantized_tile`. With 16 registers, its codes and masks leave room for few.
 constexpr int kQuantizedRows = kTileRows > 8 ? 8 : 4;
 
-// Calls body(first row, count) for each of some tiles, whose heights differ by at most one.
-template <class Body>
-FD_INLINE void for_each_tile(Range rows, int tiles, Body&& body) {
-  for (int row = rows.begin, count; tiles > 0; row += count, --tiles)
-    body(row, count = ceil_div(rows.end - row, tiles));
-}
-
-// With AVX-512's dot product, a row's arithmetic is so short that fewer runs, fetched further
-// ahead, read faster. That was measured on Zen 5.
-#if defined(FD_DOT) && defined(FD_AVX512)
-template <class P>
-constexpr bool kFetchesFar = P::kRounds;
-#else
-template <class P>
-constexpr bool kFetchesFar = false;
-#endif
-
 // For few rows, as `stream_panels` in linear.h.
 template <class P, int Rows, int Runs>
-void stream_codes(const Matrix& m, const Block<P>* x, float* out, Range panels) {
-  constexpr int kAhead = kFetchesFar<P> && Rows == 1 ? 4096 : 1024;
+void stream_codes(const Matrix& m, const Block* x, float* out, Range panels) {
+  constexpr int kAhead = 1024;
   const auto ahead = [&](int p) {
     return Prefetch{m.data + p * m.panel_bytes + kAhead, kWordBytes};
   };
@@ -41,8 +25,7 @@ void stream_codes(const Matrix& m, const Block<P>* x, float* out, Range panels) 
 
 // Every tile passes over a panel while it is in cache, and fetches its share of the next.
 template <class P>
-void reuse_codes(const Matrix& m, const Block<P>* x, float* out, int rows, int tiles,
-                 Range panels) {
+void reuse_codes(const Matrix& m, const Block* x, float* out, int rows, int tiles, Range panels) {
   const size_t per_row = m.groups.width() / kBlock, step = ceil_div(kWordBytes, tiles);
   for (int panel = panels.begin; panel < panels.end; ++panel) {
     Prefetch ahead{m.data + (panel + 1) * m.panel_bytes, step};
@@ -59,8 +42,7 @@ void reuse_codes(const Matrix& m, const Block<P>* x, float* out, int rows, int t
 // The same through slabs, so that each code is converted to a float only once. The first tile
 // fills each slab, and `tiles` more share the other rows.
 template <class P>
-void reuse_slabs(const Matrix& m, const Block<P>* x, float* out, int rows, int tiles,
-                 Range panels) {
+void reuse_slabs(const Matrix& m, const Block* x, float* out, int rows, int tiles, Range panels) {
   constexpr int kSlabBytes = Slab::kBlocks * kBlock * kPanel * P::kBits / 8;
   const int per_row = m.groups.width() / kBlock;
   Vec* totals = reinterpret_cast<Vec*>(scratch<struct Totals>(rows * kPanel));
@@ -88,39 +70,29 @@ void reuse_slabs(const Matrix& m, const Block<P>* x, float* out, int rows, int t
 template <class P>
 void multiply_codes(const Matrix& m, const float* x, float* out, int rows, Range panels,
                     bool is_prepared) {
-  const size_t per_row = m.groups.width() / kBlock, floats = rows * per_row * sizeof(Block<P>) / 4;
-  auto* blocks = reinterpret_cast<Block<P>*>(scratch<struct Blocks>(floats));
+  const size_t per_row = m.groups.width() / kBlock, floats = rows * per_row * sizeof(Block) / 4;
+  auto* blocks = reinterpret_cast<Block*>(scratch<struct Blocks>(floats));
   const auto prepare = [&](int row, int count) {
     for (int r = 0; r < count && !is_prepared; ++r)
       prepare_row<P>(m, x + size_t(row + r) * m.inputs, blocks + row * per_row + r, count);
   };
-  if constexpr (!P::kRounds)
-    if (rows > 2 * kQuantizedRows) {
-      const int tiles = ceil_div(rows - kQuantizedRows, kTileRows);
-      prepare(0, kQuantizedRows);
-      for_each_tile({kQuantizedRows, rows}, tiles, prepare);
-      return reuse_slabs<P>(m, blocks, out, rows, tiles, panels);
-    }
+  if (rows > 2 * kQuantizedRows) {
+    const int tiles = ceil_div(rows - kQuantizedRows, kTileRows);
+    prepare(0, kQuantizedRows);
+    for_each_tile({kQuantizedRows, rows}, tiles, prepare);
+    return reuse_slabs<P>(m, blocks, out, rows, tiles, panels);
+  }
   const int tiles = ceil_div(rows, kQuantizedRows);
   for_each_tile({0, rows}, tiles, prepare);
-  if (rows == 1) return stream_codes<P, 1, kFetchesFar<P> ? 2 : 4>(m, blocks, out, panels);
+  if (rows == 1) return stream_codes<P, 1, 4>(m, blocks, out, panels);
   if (rows == 2) return stream_codes<P, 2, 2>(m, blocks, out, panels);
   reuse_codes<P>(m, blocks, out, rows, tiles, panels);
 }
 
-struct PreparedKey;
-
-// Whether this thread still holds the blocks of the rows that have this key. It forgets the key
-// until `note_prepared`, in case preparing them throws.
-inline bool has_prepared(uint64_t key) {
-  return std::exchange(per_thread<uint64_t, PreparedKey>(), kNoKey) == key && key != kNoKey;
-}
-inline void note_prepared(uint64_t key) { per_thread<uint64_t, PreparedKey>() = key; }
-
 inline void quantized_linear(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                              uint64_t key) {
   const bool is_prepared = has_prepared(key);
-  with_path(m, [&]<class P>() {
+  with_layout(m, [&]<class P>() {
     multiply_codes<P>(m, x + size_t(rows.begin) * m.inputs, out + size_t(rows.begin) * m.outputs,
                       rows.size(), panels, is_prepared);
   });

@@ -1,10 +1,9 @@
-// The tiles of a quantized product: a few rows times a few panels, with their sums in registers.
+// The tiles of a quantized product with float activations: a few rows times a few panels, with
+// their sums in registers.
 //
-// With float activations, an output is one chain of multiply-adds of inputs and bare codes, so it
-// is in units of the current group's scale. Each block first converts it from the last block's
-// units, and adds its start. With rounded activations, each block has an exact integer sum, and the
-// chain is over those sums times their two scales. Every tile does just that, so a row has the same
-// bits in any batch.
+// An output is one chain of multiply-adds of inputs and bare codes, so it is in units of the
+// current group's scale. Each block first converts it from the last block's units, and adds its
+// start. Every tile does just that, so a row has the same bits in any batch.
 //
 // A tile's `x` has the first blocks of its rows, then their second ones, and so on.
 #pragma once
@@ -13,11 +12,61 @@
 
 namespace fd::FD_VARIANT {
 
-// For each float step, the bits of its code in every lane.
+// One row's inputs for one block, as the steps read them.
+struct Block {
+  // Codes are unsigned. To make up for that, a sum starts at minus the inputs' sum times the code
+  // of 0.
+  float start;
+  float inputs[kBlock];
+};
+
+template <class P>
+FD_INLINE void prepare_floats(const float* x, Block& block) {
+  Vec sum{};
+  FD_UNROLL
+  for (int i = 0; i < kBlock; i += kLanes) {
+    Vec factors;
+    FD_UNROLL
+    for (int j = 0; j < kLanes; ++j) factors[j] = 1 / excess_of_step<P>((i + j) % P::kPerWord);
+    store(block.inputs + i, load(x + i) * factors);
+    sum += load(x + i);
+  }
+  const float total = combine_lanes(sum, [](Vec a, Vec b) { return a + b; })[0];
+  block.start = P::kFormat == Format::kFp8 || P::kMxfp4 ? 0 : -P::kZero * total;
+}
+
+// Writes one row's blocks, `stride` blocks apart.
+template <class P>
+void prepare_row(const Matrix& m, const float* x, Block* blocks, int stride) {
+  x = placed_inputs(m, x);
+  for (int k = 0, width = m.groups.width(); k < width; k += kBlock, blocks += stride)
+    prepare_floats<P>(x + k, *blocks);
+}
+
+// As `add_product`, but GCC may not reorder a tile's steps either, or it would run out of
+// registers.
+FD_INLINE void add_step(Vec& sum, Vec codes, Vec inputs) {
+#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
+#else
+  sum = mul_add(codes, inputs, sum);
+#endif
+}
+
+// sum = sum * factor + term, in the sum's own register.
+FD_INLINE void scale_and_add(Vec& sum, Vec factor, Vec term) {
+#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
+  asm volatile("vfmadd213ps %2, %1, %0" : "+v"(sum) : "v"(factor), "v"(term));
+#else
+  sum = mul_add(sum, factor, term);
+#endif
+}
+
+// For each step, the bits of its code in every lane.
 template <class P>
 inline constexpr auto kStepMasks = [] {
-  std::array<uint32_t, P::kSteps> masks{};
-  for (int step = 0; step < P::kSteps; ++step)
+  std::array<uint32_t, P::kPerWord> masks{};
+  for (int step = 0; step < P::kPerWord; ++step)
     masks[step] = ((1u << P::kBits) - 1) << step * P::kBits;
   return masks;
 }();
@@ -65,18 +114,17 @@ struct PanelCursor {
 
 // Adds one block of each panel to a tile's sums. With Keeps, its codes are also stored in `kept`.
 template <class P, int Rows, int Panels, bool Keeps = false>
-FD_INLINE void add_block(typename P::Sum (&sums)[Rows][2 * Panels], const Block<P>* x,
-                         PanelCursor<Panels>& panels, Vec* kept = nullptr) {
-  using Lane = decltype(x->start);
+FD_INLINE void add_block(Vec (&sums)[Rows][2 * Panels], const Block* x, PanelCursor<Panels>& panels,
+                         Vec* kept = nullptr) {
   const char* inputs = reinterpret_cast<const char*>(x->inputs);
   const uint32_t* masks = kStepMasks<P>.data();
 #pragma GCC unroll 2
   for (int k = 0; k < kBlock; k += P::kPerWord, panels.word += kWordBytes) {
     panels.prefetch_word();
     FD_UNROLL
-    for (int step = 0; step < P::kSteps; ++step, inputs += 4) {
+    for (int step = 0; step < P::kPerWord; ++step, inputs += 4) {
       // No register is free to keep words or masks between steps, so make the compiler load them.
-      if constexpr (!P::kRounds) asm volatile("" : "+r"(panels.word), "+r"(masks));
+      asm volatile("" : "+r"(panels.word), "+r"(masks));
       const Bits mask = masks[step] - Bits{};
       FD_UNROLL
       for (int v = 0; v < 2 * Panels; v += 2) {
@@ -86,9 +134,9 @@ FD_INLINE void add_block(typename P::Sum (&sums)[Rows][2 * Panels], const Block<
         if constexpr (Keeps) *kept++ = low, *kept++ = high;
         FD_UNROLL
         for (int r = 0; r < Rows; ++r) {
-          const auto own = load<Lane>(inputs + r * sizeof *x) - typename P::Sum{};
-          add_step<P>(sums[r][v], low, own);
-          add_step<P>(sums[r][v + 1], high, own);
+          const auto own = splat(load<float>(inputs + r * sizeof *x));
+          add_step(sums[r][v], low, own);
+          add_step(sums[r][v + 1], high, own);
         }
       }
     }
@@ -111,12 +159,8 @@ FD_INLINE Vec zero_factors(const Groups& groups, size_t at) {
   return __builtin_convertvector(excess, Vec) * (1.f / P::kZero);
 }
 
-FD_INLINE void store_outputs(const Matrix& m, Vec sums, int column, float* row) {
-  store_up_to(row + column, m.bias ? sums + load(m.bias + column) : sums, m.outputs - column);
-}
-
 template <class P, int Rows, int Panels, bool Keeps = false>
-FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
+FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block* x,
                                const Groups& groups, PanelCursor<Panels>& panels,
                                Vec (&ratios)[2 * Panels], Vec* kept = nullptr) {
   FD_UNROLL
@@ -129,46 +173,14 @@ FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* 
     for (int v = 0; v < 2 * Panels; ++v) {
       const Vec factors = zero_factors<P>(groups, panels.scale_at(v));
       FD_UNROLL
-      for (int r = 0; r < Rows; ++r) add_step<P>(totals[r][v], factors, splat(x[r].start));
+      for (int r = 0; r < Rows; ++r) add_step(totals[r][v], factors, splat(x[r].start));
     }
   }
   add_block<P, Rows, Panels, Keeps>(totals, x, panels, kept);
 }
 
 template <class P, int Rows, int Panels>
-FD_INLINE void add_integer_block(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
-                                 PanelCursor<Panels>& panels, const Vec (&scales)[2 * Panels]) {
-  keep_in_memory(totals), keep_in_memory(scales);
-  Ints sums[Rows][2 * Panels];
-  FD_UNROLL
-  for (int i = 0; i < 2 * Panels * Rows; ++i) sums[i % Rows][i / Rows] = x[i % Rows].start - Ints{};
-  add_block<P, Rows, Panels>(sums, x, panels);
-  FD_UNROLL
-  for (int i = 0; i < 2 * Panels * Rows; ++i) {
-    const int r = i / (2 * Panels), v = i % (2 * Panels);
-    const Ints sum = P::kShortSums ? dot_shorts(sums[r][v], 0x10001 - Ints{}) : sums[r][v];
-    totals[r][v] = mul_add(__builtin_convertvector(sum, Vec), scales[v] * x[r].scale, totals[r][v]);
-  }
-}
-
-// Makes up for a block's own zero points, as `add_float_block` does. Only 4-bit codes have them.
-template <class P, int Rows, int Panels>
-FD_INLINE void add_zero_points(Vec (&totals)[Rows][2 * Panels], const Block<P>* x,
-                               const Groups& groups, const PanelCursor<Panels>& panels,
-                               const Vec (&scales)[2 * Panels]) {
-  FD_UNROLL
-  for (int v = 0; v < 2 * Panels; ++v) {
-    const Vec factors = zero_factors<P>(groups, panels.scale_at(v)) * scales[v];
-    FD_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const int start = P::kShortSums ? int16_t(x[r].start) + (x[r].start >> 16) : x[r].start;
-      totals[r][v] = mul_add(factors, splat(start * x[r].scale), totals[r][v]);
-    }
-  }
-}
-
-template <class P, int Rows, int Panels>
-__attribute__((noinline)) void quantized_tile(const Matrix& m, const Block<P>* x, float* out,
+__attribute__((noinline)) void quantized_tile(const Matrix& m, const Block* x, float* out,
                                               int panel, int gap, Prefetch ahead) {
   const Groups groups = m.groups;
   PanelCursor<Panels> panels(m, panel, gap, ahead);
@@ -178,25 +190,17 @@ __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block<P>* x
   for (int k = 0, end = groups.width(), left = 0; k < end; k += kBlock, x += Rows) {
     Vec scales[2 * Panels];
     panels.template load_group<P>(groups, scales);
-    if constexpr (P::kRounds) {
-      add_integer_block<P, Rows, Panels>(totals, x, panels, scales);
-      if constexpr (P::kFormat == Format::kInt4)
-        if (groups.zeros) [[unlikely]]
-          add_zero_points<P, Rows, Panels>(totals, x, groups, panels, scales);
-    } else {
-      keep_in_memory(units);
-      FD_UNROLL
-      for (int v = 0; v < 2 * Panels; ++v)
-        scales[v] = change_units(units[v], scales[v], groups.short_scales);
-      add_float_block<P, Rows, Panels>(totals, x, groups, panels, scales);
-    }
+    keep_in_memory(units);
+    FD_UNROLL
+    for (int v = 0; v < 2 * Panels; ++v)
+      scales[v] = change_units(units[v], scales[v], groups.short_scales);
+    add_float_block<P, Rows, Panels>(totals, x, groups, panels, scales);
     if ((left += kBlock) == groups.size) left = 0, panels.scale += kPanel;
   }
   FD_UNROLL
   for (int i = 0; i < 2 * Panels * Rows; ++i) {
     const int r = i % Rows, v = i / Rows;
-    const Vec sums = P::kRounds ? totals[r][v] : totals[r][v] * units[v];
-    store_outputs(m, sums, panels.column(v), out + size_t(r) * m.outputs);
+    store_outputs(m, totals[r][v] * units[v], panels.column(v), out + size_t(r) * m.outputs);
   }
 }
 
@@ -214,7 +218,7 @@ struct Slab {
 // multiply-adds leave time to spare for the conversion.
 template <class P, int Rows>
 __attribute__((noinline)) void fill_slab(const Groups groups, PanelCursor<1>& cursor, Range blocks,
-                                         Slab& slab, const Block<P>* x, Vec* totals) {
+                                         Slab& slab, const Block* x, Vec* totals) {
   PanelCursor<1> panel = cursor;
   Vec sums[Rows][2];
   FD_UNROLL
@@ -238,15 +242,15 @@ __attribute__((noinline)) void fill_slab(const Groups groups, PanelCursor<1>& cu
 
 // Continues the chains of some rows, which `totals` holds, through a slab.
 template <int Rows>
-__attribute__((noinline)) void slab_tile(const Slab& slab, const BlockOf<float>* x, Vec* totals) {
+__attribute__((noinline)) void slab_tile(const Slab& slab, const Block* x, Vec* totals) {
   constexpr int kAtOnce = 8;
   Vec sums[Rows][2];
   const auto add_term = [&](Vec low, Vec high, const float* term) __attribute__((always_inline)) {
     FD_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec input = splat(term[r * sizeof *x / 4]);
-      add_step<Path<Format::kInt8, 1>>(sums[r][0], low, input);
-      add_step<Path<Format::kInt8, 1>>(sums[r][1], high, input);
+      add_step(sums[r][0], low, input);
+      add_step(sums[r][1], high, input);
     }
   };
   FD_UNROLL
