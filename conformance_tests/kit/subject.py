@@ -350,8 +350,10 @@ class Subject:
     def rounded(self, recipe: Recipe, mode: str) -> Model:
         """The recipe's model, with a reference that is rounded in this backend's groups."""
         self.require_quantization(mode)
-        sizes = (self.own_ops() or Ops).quantization_group_sizes
-        return rounded_model(self.model_of(recipe), mode, sizes)
+        ops = self.own_ops()
+        joins = ops is not None and not is_default(ops, "concat_columns")
+        sizes = (ops or Ops).quantization_group_sizes
+        return rounded_model(self.model_of(recipe), mode, sizes, joins=joins)
 
     def with_cache(self, model: Model, dtype: str) -> Model:
         """The model, to be run with a narrow cache. The check skips if the backend has none."""

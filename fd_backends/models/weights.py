@@ -18,7 +18,7 @@ Role = Literal[
 
 
 def piece_name(name: str, number: int) -> str:
-    """The name of one piece of a weight whose tensors a file stores in different types."""
+    """The name of one piece of a weight whose tensors have different formats."""
     return f"{name}+{number}" if number else name
 
 
@@ -176,6 +176,8 @@ class WeightSpec:
     """Whether it makes the logits."""
     head_rows: int = 0
     """For a "parameter" of `Ops.linear_per_head`: each so many rows are one head's matrix."""
+    divisible: bool = False
+    """Whether its layer can use it in pieces, if its tensors differ in format: see `piece_name`."""
 
     def __post_init__(self) -> None:
         if any(tensor.shard_axis and len(tensor.sections) > 1 for tensor in self.tensors):

@@ -75,9 +75,12 @@ class WeightLoader:
             spec,
         )
         is_quantized = config.quantized and not config.quantized.only_experts
+        joins = not is_default(ops, "concat_columns")
+        self._in_pieces = joins and bool(config.quantized and config.quantized.mixes_types)
         self._rounding = None
         if mode and not (is_quantized and mode.startswith("wint")):  # That only keeps x in float.
-            self._rounding = Rounding(mode, ops, config.decoder)
+            self._rounding = Rounding(mode, ops, config.decoder, joins=joins)
+            self._in_pieces |= self._rounding.in_pieces
         self._takes_format = takes_format
         self._widened: set[str] = set()
         self._rounds_by_default = (
@@ -138,10 +141,8 @@ class WeightLoader:
     def _describe(
         self, checkpoint: Checkpoint, advice: str, *, reports: bool = True
     ) -> list[AnyWeightSource]:
-        mixes_types = bool(self._config.quantized and self._config.quantized.mixes_types)
-        in_pieces = mixes_types and not is_default(self._ops, "concat_columns")
         sources = describe_weights(
-            checkpoint.decoder, checkpoint, self._rank, self._rounding, in_pieces=in_pieces
+            checkpoint.decoder, checkpoint, self._rank, self._rounding, in_pieces=self._in_pieces
         )
         if self._spec.quantization == "convert":
             stored, sources = sources, converted(self._ops, sources)

@@ -66,18 +66,37 @@ def dequantized_twin(model: Model, name: str, folder: Path, dequantized: Tensors
     )
 
 
-def rounded_model(model: Model, mode: str, group_sizes: Mapping[str, int]) -> Model:
-    """The model as the option `quantization` should leave it, by docs/models.md."""
+def _kept_in_8_bits(weights: Tensors, depth: int, one_by_one: bool) -> tuple[str, ...]:
+    """The beginnings of the names of the layers' tensors that a 4-bit mode spares."""
+    names = []
+    for index in range(depth):
+        layer = f"model.layers.{index}"
+        if one_by_one and f"{layer}.self_attn.v_proj.weight" in weights:
+            names.append(f"{layer}.self_attn.v_proj")
+        elif index < depth // 6:
+            names += [f"{layer}.self_attn.{part}" for part in "qkv"]
+        if one_by_one and depth >= 12 and index in (0, depth - 1):
+            parts = ["down"] if index == 0 else ["gate", "up", "gate_up", "down"]
+            names += [f"{layer}.mlp.{part}_proj" for part in parts]
+    return (*names,)
+
+
+def rounded_model(
+    model: Model, mode: str, group_sizes: Mapping[str, int], *, joins: bool = True
+) -> Model:
+    """The model as the option `quantization` should leave it, by docs/models.md.
+
+    `joins` says whether the backend has `concat_columns`.
+    """
     weights, tied = stored_weights(model), model.config["tie_word_embeddings"]
-    layers = range(model.config["num_hidden_layers"] // 6)
-    early = tuple(f"model.layers.{index}.self_attn.{part}" for index in layers for part in "qkv")
+    spared = _kept_in_8_bits(weights, model.config["num_hidden_layers"], joins and mode == "w4a8")
     for name, weight in weights.items():
         is_table = name == "model.embed_tokens.weight"
         is_head = name == "lm_head.weight" or (is_table and tied)
         is_rounded = _is_product(name) or _is_stack(name) or "embed_tokens_per_layer" in name
         if is_table or is_head or (is_rounded and "kv_b_proj" not in name):
             is_narrow = "4" in mode and not is_head
-            codes: Any = "int4" if is_narrow and not name.startswith(early) else "int8"
+            codes: Any = "int4" if is_narrow and not name.startswith(spared) else "int8"
             by_input = _is_stack(name) and model.config["model_type"] == "gpt_oss"
             rows = weight.swapaxes(1, 2) if by_input else weight
             inputs = rows.shape[-1]

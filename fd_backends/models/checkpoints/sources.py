@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import logging
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -46,19 +46,18 @@ def describe_weights(
     """
     sources: dict[str, AnyWeightSource] = {}
     mixed = []
+
+    def matrix_of(spec: WeightSpec, tensor: TensorSpec) -> QuantizedMatrix | None:
+        if rounding:
+            return rounding.matrix(checkpoint, spec, tensor)
+        return checkpoint.matrix(tensor.module)
+
     specs = decoder.weights()
-    for spec in (p for one in specs for p in _pieces(one, checkpoint)) if in_pieces else specs:
+    for spec in (p for one in specs for p in _pieces(one, matrix_of)) if in_pieces else specs:
         sources[spec.name] = plain = _plain_source(spec, checkpoint, rank)
         if not spec.quantizable:
             continue
-        parts = [
-            (
-                rounding.matrix(checkpoint, spec, t) if rounding else checkpoint.matrix(t.module),
-                part,
-            )
-            for t in spec.tensors
-            for part in t.parts(rank)
-        ]
+        parts = [(matrix_of(spec, t), part) for t in spec.tensors for part in t.parts(rank)]
         if quantized := _quantized_source(plain, parts):
             is_down = spec.role == "experts" and spec.is_summed
             sources[spec.name] = dataclasses.replace(quantized, is_down=is_down)
@@ -75,12 +74,14 @@ def describe_weights(
     return [*sources.values()]
 
 
-def _pieces(spec: WeightSpec, checkpoint: Checkpoint) -> Iterator[WeightSpec]:
+def _pieces(
+    spec: WeightSpec, matrix_of: Callable[[WeightSpec, TensorSpec], QuantizedMatrix | None]
+) -> Iterator[WeightSpec]:
     def format_of(tensor: TensorSpec) -> QuantizedFormat | None:
-        matrix = checkpoint.matrix(tensor.module)
+        matrix = matrix_of(spec, tensor)
         return matrix.format if matrix else None
 
-    if spec.role != "linear" or not spec.quantizable:
+    if not spec.divisible:
         yield spec
         return
     for number, (_, tensors) in enumerate(itertools.groupby(spec.tensors, format_of)):

@@ -40,7 +40,7 @@ class Linear(Layer):
             )
             for module, sections in modules.items()
         )
-        return cls(WeightSpec(name, "linear", tuple(tensors), bias, quantizable=True))
+        return cls(WeightSpec(name, "linear", (*tensors,), bias, quantizable=True, divisible=True))
 
     @classmethod
     def row_parallel(

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Final
 
 import numpy as np
 
@@ -19,6 +20,8 @@ from fd_backends.models.checkpoints.checkpoint import Checkpoint
 from fd_backends.models.checkpoints.quantized.base import CheckpointFormat, QuantizedMatrix
 from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import TensorSpec, WeightSpec
+
+_DEEP: Final = 12  # With fewer layers, the MLPs at the ends would be much of the model.
 
 
 def check_mode(mode: QuantizationMode, stored: CheckpointFormat | None) -> None:
@@ -37,31 +40,51 @@ def check_mode(mode: QuantizationMode, stored: CheckpointFormat | None) -> None:
         )
 
 
+def _sensitive_modules(decoder: Decoder, *, one_by_one: bool) -> Iterator[str]:
+    """Name the layers' modules that keep 8 bits among weights of 4, as they do most harm.
+
+    The values' projection reads a few huge activations through weights so small that 4 bits lose
+    them: in SmolLM2 it causes a quarter of the error. With `one_by_one` it keeps 8 bits in every
+    layer, and so do the MLPs that write and erase those activations, at both ends of a deep model.
+    Otherwise, or if it is fused with others, all attention's inputs keep 8 bits in early layers.
+    """
+    depth = len(decoder.layers)
+    ends = {"layers.0.down", f"layers.{depth - 1}.gate_up", f"layers.{depth - 1}.down"}
+    early = {
+        f"layers.{index}.{name}"
+        for index in range(depth // 6)
+        for name in ("qkv", "query_latent", "query", "latent")
+    }
+    for spec in decoder.weights():
+        modules = [tensor.module for tensor in spec.tensors]
+        values = [module for module in modules if module.endswith(".v_proj")]
+        is_end = spec.name in ends and spec.role == "linear" and depth >= _DEEP
+        if one_by_one and values and spec.divisible:
+            yield from values
+        elif spec.name in early or (one_by_one and is_end):
+            yield from modules
+
+
 class Rounding:
     """Shows a checkpoint's float weights as quantized ones. Rows are rounded as they are read.
 
-    A few weights do most harm when they are rounded, and are treated more gently:
-
-    - The head keeps 8 bits, since its errors reach the logits undamped. With w8a8 it also keeps
-      float activations, whose rounding would be a large part of that mode's error.
-    - In the first sixth of the layers, attention's queries, keys and values keep 8 bits.
-
-    With 4 bits, short scales make up for those bytes.
+    The head keeps 8 bits, since its errors reach the logits undamped. With w8a8 it also keeps
+    float activations, whose rounding would be a large part of that mode's error. With 4 bits, so do
+    the `_sensitive_modules`, and short scales make up for some of those bytes.
     """
 
-    def __init__(self, mode: QuantizationMode, ops: Ops, decoder: Decoder) -> None:
+    def __init__(self, mode: QuantizationMode, ops: Ops, decoder: Decoder, *, joins: bool) -> None:
+        """`joins` says whether the ops can join the results of a product that is cut in pieces."""
         self._mode, self._ops = mode, ops
-        self._sensitive = {
-            f"layers.{index}.{name}"
-            for index in range(len(decoder.layers) // 6)
-            for name in ("qkv", "query_latent", "query", "latent")
-        }
+        # On the accelerators that run wint4, each piece would cost launches.
+        self.in_pieces = joins and mode == "w4a8"
+        """Whether the modules of one product may get different formats."""
+        self._sensitive = {*_sensitive_modules(decoder, one_by_one=self.in_pieces)}
 
-    def format(self, spec: WeightSpec) -> QuantizedFormat:
-        """The format that a weight is rounded to."""
+    def _format(self, spec: WeightSpec, tensor: TensorSpec) -> QuantizedFormat:
         is_narrow = self._mode in ("wint4", "w4a8") and not spec.is_head
-        codes: Any = "int4" if is_narrow and spec.name not in self._sensitive else "int8"
-        inputs = spec.tensors[0].shape[1]
+        codes: Any = "int4" if is_narrow and tensor.module not in self._sensitive else "int8"
+        inputs = tensor.shape[1]
         whole_row = inputs + -inputs % QUANTIZATION_BLOCK
         return QuantizedFormat(
             codes=codes,
@@ -78,7 +101,7 @@ class Rounding:
         One that is stored quantized keeps its codes, and takes only the mode's activations.
         """
         outputs, inputs = tensor.shape
-        format = self.format(spec)
+        format = self._format(spec, tensor)
         if stored := checkpoint.matrix(tensor.module):
             rounds = format.int8_activations and stored.format.allows_int8_activations
             own = dataclasses.replace(stored.format, int8_activations=rounds)

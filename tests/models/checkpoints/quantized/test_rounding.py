@@ -85,8 +85,9 @@ def test_extreme_codes_and_scales_overflow_no_sum(variant, name):
     np.testing.assert_allclose(actual, x @ rows.dequantize(format).T, rtol=1e-6)
 
 
-def test_four_bits_take_fewer_bytes_than_q4_0_and_eight_no_more_than_q8_0(make_llm, edited):
-    """The proportions are SmolLM2-1.7B's, and llama.cpp's Q4_0 keeps the head in 6.5625 bits."""
+def test_no_mode_takes_more_bytes_than_its_counterpart_in_llama_cpp(make_llm, edited):
+    """The proportions are SmolLM2-1.7B's, and Q4_0 and Q4_K_M keep the head in 6.5625 bits, and
+    Q4_K_M also half of the layers' values and `down`."""
     sizes = {"hidden_size": 64, "intermediate_size": 256, "vocab_size": 1536}
     config = sizes | {
         "num_hidden_layers": 24,
@@ -94,24 +95,43 @@ def test_four_bits_take_fewer_bytes_than_q4_0_and_eight_no_more_than_q8_0(make_l
         "tie_word_embeddings": True,
     }
     folder, layers, head = edited(config=config), 24 * 64 * (4 * 64 + 3 * 256), 1536 * 64
-    four, eight = (
+    four, mixed, eight = (
         make_llm(folder, quantization=mode, load_format="dummy").engine.runner.weight_bytes
         - 4 * 49 * 64  # The norms.
-        for mode in ("w4a8", "w8a8")
+        for mode in ("wint4", "w4a8", "w8a8")
     )
+    assert four < mixed < (4.5 * layers + 6.5625 * head + 2.0625 * 12 * 64 * (64 + 256)) / 8
     assert 4.25 * (layers + head) < 8 * four < 4.5 * layers + 6.5625 * head
     assert 8 * eight == 8.5 * (layers + head)
 
 
-def test_the_first_sixth_of_the_layers_keep_their_qkv_in_8_bits(make_llm, models):
-    model = models[RECIPES["llama"].but("6-layers", num_hidden_layers=6)]
-    expected = rounded_model(model, "wint4", NumpyOps.quantization_group_sizes)
-    llm = make_llm(model.folder, backend="numpy", quantization="wint4")
+VALUES = {f"layers.{index}.qkv+1" for index in range(12)}
+ENDS = {"layers.0.down", "layers.11.gate_up", "layers.11.down"}
+EARLY = {"layers.0.qkv", "layers.1.qkv"}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "mode", "joins", "spared"),
+    [
+        ("llama", "wint4", True, EARLY),
+        ("llama", "w4a8", True, VALUES | ENDS),
+        ("llama", "w4a8", False, EARLY),
+        ("phi3", "w4a8", True, EARLY | ENDS),
+    ],
+)
+def test_sensitive_weights_keep_8_bits(make_llm, models, monkeypatch, recipe, mode, joins, spared):
+    model = models[RECIPES[recipe].but("12-layers", num_hidden_layers=12)]
+    expected = rounded_model(model, mode, NumpyOps.quantization_group_sizes, joins=joins)
+    if not joins:
+        monkeypatch.delattr(NumpyOps, "concat_columns")
+    # With float activations and keys, the weights alone decide the result.
+    monkeypatch.setattr("fd_backends.ops.numpy.quantized.round_activations", lambda x: x)
+    llm = make_llm(model.folder, backend="numpy", quantization=mode, kv_cache_dtype="float32")
     handles = llm.engine.runner._weights.handles
     wide = {
         name for name, one in handles.items() if hasattr(one, "format") and one.format.bits == 8
     }
-    assert wide == {"layers.0.qkv", "head"} and error_of(llm, expected) < 2e-4
+    assert wide == spared | {"head"} and error_of(llm, expected) < 2e-4
 
 
 def test_a_weight_that_is_not_finite_is_refused(make_llm, models):
