@@ -209,7 +209,9 @@ def speculation_figures(report: dict[str, Any]) -> str:
         [work, *(_cell(own.get(method), "{:.2f}x") for method in ("draft_model", "ngram"))]
         for work, own in ratios.items()
     ]
-    return _table(["Work", "With the draft model", "With `ngram`"], rows)
+    rounds = f"the median of {report['rounds']} rounds" if report["rounds"] > 1 else "one round's"
+    table = _table(["Work", "With the draft model", "With `ngram`"], rows)
+    return "\n".join([table, _paragraph(f"Each ratio is {rounds}, on {report['processor']}.")])
 
 
 def _with_figures(page: Path, **figures: str) -> str:

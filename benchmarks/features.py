@@ -7,6 +7,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -43,9 +44,9 @@ def _ratio(first: Callable[[], float], second: Callable[[], float]) -> float:
 
 
 def _decode_share(llm: LLM, **sampling: Any) -> float:
-    return _ratio(
-        lambda: decode_rate(llm, 16, 128, 64, **sampling), lambda: decode_rate(llm, 16, 128, 64)
-    )
+    # The prompts stay in the prefix cache, which saves the untimed prefill of each round.
+    rate = partial(decode_rate, llm, 16, 128, 64, prompts=random_prompts(llm, 16, 128))
+    return _ratio(partial(rate, **sampling), rate)
 
 
 def _continuation_seconds(llm: LLM) -> float:

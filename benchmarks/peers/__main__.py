@@ -36,6 +36,7 @@ def main(
     model: Annotated[str, typer.Argument(help=f"One of {', '.join(SUITES)}.")] = HEADLINE,
     contenders: Annotated[str, typer.Option(help=f"Some of {','.join(CONTENDERS)}.")] = "",
     workloads: Annotated[str, typer.Option(help=f"Some of {','.join(PASSES)}.")] = "",
+    short_only: Annotated[str, typer.Option(help="Contenders that skip the long prompts.")] = "",
     rounds: Annotated[int, typer.Option(min=1, max=MAX_ROUNDS)] = 5,
     prefill_seconds: Annotated[
         float | None, typer.Option(min=0, help="An engine repeats a prefill only within this time.")
@@ -49,6 +50,7 @@ def main(
     measured = dataclasses.replace(suite.model, layers=layers) if layers else suite.model
     chosen = [CONTENDERS[name] for name in _listed(contenders, suite.contenders, CONTENDERS)]
     passes = [PASSES[name] for name in _listed(workloads, suite.passes, PASSES)]
+    skipped = {(CONTENDERS[name], PASSES["long"]) for name in _listed(short_only, (), CONTENDERS)}
     threads, names = usable_cpus(), {one.name for one in chosen}
     if prefill_seconds is None:
         prefill_seconds = suite.prefill_seconds
@@ -65,7 +67,9 @@ def main(
     )
     settings = {
         pass_: {
-            one: best_settings(one, measured, pass_, threads) for one in chosen if one.runs(pass_)
+            one: best_settings(one, measured, pass_, threads)
+            for one in chosen
+            if one.runs(pass_) and (one, pass_) not in skipped
         }
         for pass_ in passes
     }
