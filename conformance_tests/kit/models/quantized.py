@@ -76,8 +76,7 @@ def _kept_in_8_bits(weights: Tensors, depth: int, one_by_one: bool) -> tuple[str
         elif index < depth // 6:
             names += [f"{layer}.self_attn.{part}" for part in "qkv"]
         if one_by_one and depth >= 12 and index in (0, depth - 1):
-            parts = ["down"] if index == 0 else ["gate", "up", "gate_up", "down"]
-            names += [f"{layer}.mlp.{part}_proj" for part in parts]
+            names.append(f"{layer}.mlp.down_proj")
     return (*names,)
 
 

@@ -21,7 +21,7 @@ from fd_backends.models.checkpoints.quantized.base import CheckpointFormat, Quan
 from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import TensorSpec, WeightSpec
 
-_DEEP: Final = 12  # With fewer layers, the MLPs at the ends would be much of the model.
+_DEEP: Final = 12  # With fewer layers, two `down` projections would be much of the model.
 
 
 def check_mode(mode: QuantizationMode, stored: CheckpointFormat | None) -> None:
@@ -45,11 +45,11 @@ def _sensitive_modules(decoder: Decoder, *, one_by_one: bool) -> Iterator[str]:
 
     The values' projection reads a few huge activations through weights so small that 4 bits lose
     them: in SmolLM2 it causes a quarter of the error. With `one_by_one` it keeps 8 bits in every
-    layer, and so do the MLPs that write and erase those activations, at both ends of a deep model.
+    layer, and so do a deep model's first and last `down`, which write and erase those activations.
     Otherwise, or if it is fused with others, all attention's inputs keep 8 bits in early layers.
     """
     depth = len(decoder.layers)
-    ends = {"layers.0.down", f"layers.{depth - 1}.gate_up", f"layers.{depth - 1}.down"}
+    ends = {"layers.0.down", f"layers.{depth - 1}.down"}
     early = {
         f"layers.{index}.{name}"
         for index in range(depth // 6)
