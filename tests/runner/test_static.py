@@ -1,5 +1,6 @@
 """With buckets, every step has a shape that warm-up has seen, and padding changes no result."""
 
+import contextlib
 import dataclasses
 import functools
 import logging
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 from conformance_tests.kit.scripts.script import Seq
-from fd_backends import InvalidRequestError, SamplingParams, UnsupportedError
+from fd_backends import EngineOptions, InvalidRequestError, SamplingParams, UnsupportedError
 from fd_backends.contract import (
     Buckets,
     Capabilities,
@@ -18,9 +19,12 @@ from fd_backends.contract import (
     RunnerLimits,
     RunnerOptions,
 )
-from fd_backends.ops import TorchOps
+from fd_backends.engine.speculation.costs import TrialSteps
+from fd_backends.ops import NumpyOps, TorchOps
 from fd_backends.runner import StaticRunner
 from fd_backends.sampling import RowProcessor
+from fd_backends.workbench.comparing import profile_ops
+from fd_backends.workbench.steps import Workload
 from tests.engine.speculation.drafting import EVERY_GUESS, dictate
 from tests.engine.test_exactness import ALL_RECIPES, PARAMS, prompt_of
 from tests.levels import CI, FULL_SUITES
@@ -172,6 +176,18 @@ def test_updates_and_sleep_compile_nothing(make_llm, make_static, models, model)
     assert ops.num_compiled == compiled and old.outputs != new.outputs
 
 
+@CI
+def test_an_adapter_compiles_nothing(make_static, model, tmp_path):
+    from tests.engine.lora import test_lora as lora  # It imports PEFT.
+
+    llm, adapted = make_static(), lora.trained(model)
+    compiled = llm.engine.runner.ops.num_compiled
+    adapted.save_pretrained(tmp_path)
+    llm.update_weights(tmp_path)
+    assert lora.scores(llm) == lora.expected(adapted)
+    assert llm.engine.runner.ops.num_compiled == compiled
+
+
 def test_a_changed_constant_is_compiled_again_with_a_warning(make_llm, make_static, models, caplog):
     recipe = ALL_RECIPES["gemma4"]
     llm, other = make_static(models[recipe].folder), models[recipe.retrained()].folder
@@ -232,6 +248,40 @@ def test_a_prefill_is_cut_to_fill_a_bucket_where_that_pays(
     llm.generate(prompts, SamplingParams(max_tokens=1))
     stats = llm.engine.stats()
     assert (stats.num_step_rows, stats.num_padding_rows) == (rows, padding)
+
+
+def test_drafts_take_the_place_of_padding_and_open_no_dearer_bucket(make_static, monkeypatch):
+    monkeypatch.setattr(TrialSteps, "_time", lambda trials, rows, _: 1 if rows <= 4 else 4)
+    params = SamplingParams(max_tokens=21, seed=1, ignore_eos=True)
+    reply = make_static().generate([[5] * 4], params)[0].outputs[0].token_ids
+    config = {"method": "ngram", "num_speculative_tokens": 7}
+    llm = make_static(speculative_config=config, max_num_seqs=1, async_scheduling=False)
+    dictate(llm, lambda one: reply).generate([[5] * 4], params)
+    stats = llm.engine.stats()
+    assert (stats.num_accepted_tokens, stats.num_step_rows, stats.num_padding_rows) == (15, 24, 0)
+
+
+def test_warm_up_reports_its_progress(make_static, monkeypatch):
+    seen = []
+    bar = contextlib.nullcontext(lambda *counts: seen.append(counts))
+    monkeypatch.setattr("fd_backends.runner.static.loading_progress", lambda description: bar)
+    make_static()
+    assert seen == [
+        (done, 10) for done in range(10)
+    ]  # 2 to sample, 2 to score, 3 x 2 for the model
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")  # Padding rows read uncleared slots.
+def test_the_workbench_times_the_ops_inside_compiled_functions(plugins, model):
+    class Hiding(NumpyOps):
+        def compile(self, function):
+            raise AssertionError("a compiled function would hide its ops")
+
+    own, options = static_plugins(plugins, BUCKETS, Hiding), EngineOptions(backend="static")
+    workload = Workload(sequences=3, context=20, prefill=12)
+    profile, _ = profile_ops(str(model.folder), options, workload, 1, plugins=own)
+    shapes = {timing.label: timing.shape for timing in profile.steps[-1].ops}
+    assert shapes["linear (qkv)"].startswith("16 x")
 
 
 def test_the_largest_step_is_measured_within_the_buckets(make_static):

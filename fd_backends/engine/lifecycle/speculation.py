@@ -9,6 +9,7 @@ from typing import Any, Final
 
 from fd_backends.contract import (
     Backend,
+    Buckets,
     ConfigError,
     ModelError,
     ModelInfo,
@@ -113,6 +114,7 @@ def start_speculator(
     cache: CacheManager,
     table: TokenTable,
     sampled_rows: int,
+    buckets: Buckets | None,
 ) -> Speculator:
     """Make the speculator for runners that are ready, and time their steps if it is adaptive."""
     assert options.max_num_batched_tokens and options.max_model_len and options.num_blocks
@@ -127,6 +129,7 @@ def start_speculator(
         num_states=cache.size.num_states if cache.states else 0,
         max_rows=min(sampled_rows, max_rows),
         rows_per_sequence=min(config.num_speculative_tokens + 1, options.max_model_len),
+        buckets=buckets.tokens if buckets else (),
     )
     drafter: Drafter = NgramDrafter(config.min_ngram_size, config.max_ngram_size)
     drafter_costs = None

@@ -168,9 +168,9 @@ def start(
         options = with_cache_size(options, size, asked_seqs=asked_seqs)
         speculator = None
         if speculation:
-            table = inputs.tokenizer.table
+            table, buckets = inputs.tokenizer.table, backend.capabilities.buckets
             speculator = start_speculator(
-                speculation, options, runner, draft, cache, table, sampled_rows
+                speculation, options, runner, draft, cache, table, sampled_rows, buckets
             )
         on_failure.pop_all()
     device = found.devices[options.device] + (" (emulated)" if options.emulate else "")

@@ -10,6 +10,11 @@ from fd_backends.engine.scheduling.step import Chunk
 _MIN_SAVED_ROWS: Final = 32  # One more step reads all the weights again, so it must save this many.
 
 
+def padded_rows(sizes: Sequence[int], rows: int) -> int:
+    """Return the smallest of some rising sizes that holds the rows, or `rows` if none does."""
+    return next((size for size in sizes if size >= rows), rows)
+
+
 class RowBuckets:
     """Cuts prefills so that a step fills a bucket, and counts the rows that are padding anyway."""
 
@@ -19,12 +24,9 @@ class RowBuckets:
         self.num_rows = self.num_padding_rows = 0
         """Of all steps so far. The first count includes the second."""
 
-    def _padded(self, rows: int) -> int:
-        return next((size for size in self.sizes if size >= rows), rows)
-
     def count(self, rows: int) -> None:
         """Note a step of so many real rows."""
-        padded = self._padded(rows) if self.sizes else rows
+        padded = padded_rows(self.sizes, rows) if self.sizes else rows
         self.num_rows += padded
         self.num_padding_rows += padded - rows
 
@@ -39,8 +41,8 @@ class RowBuckets:
         if not (excess := rows - below) or below < len(chunks):
             return
         decoding = sum(chunk.end - chunk.start == 1 for chunk in chunks)
-        later = excess if rows == self._max_rows else self._padded(excess + decoding)
-        if self._padded(rows) - below - later < _MIN_SAVED_ROWS:
+        later = excess if rows == self._max_rows else padded_rows(self.sizes, excess + decoding)
+        if padded_rows(self.sizes, rows) - below - later < _MIN_SAVED_ROWS:
             return
         for chunk in reversed(chunks):
             if cut := min(excess, chunk.end - chunk.start - 1):

@@ -18,6 +18,7 @@ import numpy as np
 
 from fd_backends.contract import ModelRunner, StateSlots, StepBatch
 from fd_backends.engine.execution.batching import ints, lay_out
+from fd_backends.engine.scheduling.buckets import padded_rows
 from fd_backends.sampling.plan import build_plan
 
 _STEEP: Final = 2.5  # Once a step takes this many times the quickest, it grows with its rows.
@@ -33,9 +34,13 @@ class StepCosts:
 
     rows: tuple[int, ...]
     seconds: tuple[float, ...]
+    buckets: tuple[int, ...] = ()
+    """`Buckets.tokens`. Rows that take the place of padding are free, so drafts fill a bucket."""
 
     def __call__(self, rows: int) -> float:
         """The seconds for any number of rows, on the line through the two nearest points."""
+        if self.buckets:
+            rows = padded_rows(self.buckets, rows)
         if len(self.rows) == 1:
             return self.seconds[0] * rows
         upper = min(max(bisect.bisect_left(self.rows, rows), 1), len(self.rows) - 1)
@@ -88,6 +93,7 @@ class TrialSteps:
     num_states: int
     max_rows: int
     rows_per_sequence: int
+    buckets: tuple[int, ...] = ()
 
     def measure(self) -> StepCosts:
         """Time 1, 2, 4, ... rows, and keep the best of a few passes, since noise only adds."""
@@ -105,7 +111,7 @@ class TrialSteps:
                 if rows >= 8 and best[rows] > _STEEP * min(best.values()):
                     break
         falling = itertools.accumulate(reversed(best.values()), min)
-        return StepCosts(tuple(best), tuple(falling)[::-1])
+        return StepCosts(tuple(best), tuple(falling)[::-1], self.buckets)
 
     def _time(self, rows: int, per_sequence: int) -> float:
         lengths = ints(min(per_sequence, rows - row) for row in range(0, rows, per_sequence))
