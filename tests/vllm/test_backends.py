@@ -35,13 +35,14 @@ def test_vllms_defaults_give_way_to_a_backends_limits(llm, make_vllm, plugins, m
     assert_close(run(theirs, prompts(4), GREEDY), run(llm, prompts(4), GREEDY))
 
 
-def test_a_backend_with_buckets_meets_no_new_shape(llm, make_vllm, plugins, monkeypatch):
+def test_a_backend_with_buckets_meets_no_new_shape(make_llm, make_vllm, plugins, monkeypatch):
     for module in ("options", "worker"):
         monkeypatch.setattr(f"fd_backends_vllm.{module}.discover", lambda: static_plugins(plugins))
     monkeypatch.setenv("FD_BACKEND", "static")
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     theirs = make_vllm(max_num_batched_tokens=200, max_num_seqs=20, speculative_config=drafts)
-    assert_close(run(theirs, prompts(10), GREEDY), run(llm, prompts(10), GREEDY))
+    expected = run(make_llm(backend="numpy"), prompts(10), GREEDY)
+    assert_close(run(theirs, prompts(10), GREEDY), expected)
     with pytest.raises(Exception, match="max allowed: 5"):
         run(theirs, prompts(1), GREEDY | {"prompt_logprobs": 6})
 
