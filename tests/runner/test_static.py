@@ -100,7 +100,7 @@ def assert_close(result, expected):
         pytest.param("qwen3.5", None, {"make_ops": lambda: TorchOps("cpu", "float32")}, marks=CI),
         pytest.param("deepseek-v3", "110", {"max_num_seqs": 4}, marks=FULL_SUITES),
         pytest.param("gpt-oss", None, {"block_size": 16}, marks=FULL_SUITES),
-        pytest.param("qwen2", None, {"max_num_seqs": 1}, marks=FULL_SUITES),
+        pytest.param("qwen2", None, {"max_num_seqs": 1}, marks=CI),
     ],
 )
 def test_any_schedule_meets_no_new_shape_and_gives_the_results_of_no_padding(
@@ -251,7 +251,7 @@ def test_a_prefill_is_cut_to_fill_a_bucket_where_that_pays(
 
 
 def test_drafts_take_the_place_of_padding_and_open_no_dearer_bucket(make_static, monkeypatch):
-    monkeypatch.setattr(TrialSteps, "_time", lambda trials, rows, _: 1 if rows <= 4 else 4)
+    monkeypatch.setattr(TrialSteps, "_time", lambda trials, rows, _: 1 if rows <= 4 else 1.4)
     params = SamplingParams(max_tokens=21, seed=1, ignore_eos=True)
     reply = make_static().generate([[5] * 4], params)[0].outputs[0].token_ids
     config = {"method": "ngram", "num_speculative_tokens": 7}
