@@ -6,6 +6,7 @@ The runner does nothing, so a device is kept busy by any step that takes longer 
 from __future__ import annotations
 
 import contextlib
+import gc
 import random
 import statistics
 import tempfile
@@ -40,6 +41,7 @@ from fd_backends.contract import (
     StepResult,
 )
 from fd_backends.plugins import Plugins
+from fd_backends.support.host import collect_garbage_rarely
 
 SEQUENCES, STEPS = 256, 400
 
@@ -102,8 +104,13 @@ class IdleBackend(Backend):
         return IdleRunner()
 
 
-def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[tuple[float, float]]:
-    """Time decode steps, each as a whole and without the part spent in the grammar engine."""
+def step_seconds(
+    llm: LLM, *, stream: bool, pause: float = 0, **sampling: Any
+) -> list[tuple[float, float]]:
+    """Time decode steps, each as a whole and without the part spent in the grammar engine.
+
+    With `pause`, so many seconds pass between steps, which are not counted.
+    """
     engine = llm.engine
     params = SamplingParams(max_tokens=2 * STEPS, temperature=0.6, ignore_eos=True, **sampling)
     requests = [
@@ -116,8 +123,11 @@ def step_seconds(llm: LLM, *, stream: bool, **sampling: Any) -> list[tuple[float
         request.wait()
         engine.add(request)
     times = []
+    gc.collect()  # Or a step would pay for what imports and earlier runs have left.
     with timing_xgrammar() as inside:
         for _ in range(STEPS):
+            if pause:
+                time.sleep(pause)
             inside.clear()
             start = time.perf_counter()
             engine.step()
@@ -162,17 +172,28 @@ def timing_xgrammar() -> Iterator[list[float]]:
         yield seconds
 
 
+def _report(llm: LLM) -> None:
+    for name, sampling in VARIANTS.items():
+        for stream in (False, True):
+            steps = step_seconds(llm, stream=stream, **sampling)
+            whole, outside = (1000 * statistics.mean(part) for part in zip(*steps, strict=True))
+            print(
+                f"A step of {SEQUENCES}, {name}{', streamed' * stream}: {whole:.2f} ms"
+                + f", of which {outside:.2f} outside the grammar engine" * (outside < whole)
+            )
+
+
 def main() -> None:
     """Print the host's time for a step with each feature, streamed and not."""
     with tempfile.TemporaryDirectory() as folder, idle_llm(Path(folder)) as llm:
-        for name, sampling in VARIANTS.items():
-            for stream in (False, True):
-                steps = step_seconds(llm, stream=stream, **sampling)
-                whole, outside = (1000 * statistics.mean(part) for part in zip(*steps, strict=True))
-                print(
-                    f"A step of {SEQUENCES}, {name}{', streamed' * stream}: {whole:.2f} ms"
-                    + f", of which {outside:.2f} outside the grammar engine" * (outside < whole)
-                )
+        print("With Python's default garbage collection, as in a user's program:")
+        _report(llm)
+        collect_garbage_rarely()
+        print("With that of our commands, such as `serve`:")
+        _report(llm)
+        # A guided step waits about that long for its masks, while the processor's caches go cold.
+        paused = statistics.mean(step for step, _ in step_seconds(llm, stream=False, pause=0.005))
+        print(f"A step of {SEQUENCES}, plain, after a pause of 5 ms: {1000 * paused:.2f} ms")
 
 
 if __name__ == "__main__":

@@ -14,14 +14,16 @@ from fd_backends.sampling.thinking import Phase
 
 
 def apply_stop_rules(words: Ints, may_end: Bools, states: Sequence[SamplingState]) -> None:
-    """Allow each row's stop ids exactly where its reply may end. `words` is changed in place."""
-    _mask_markers(words, states)
-    by_stop_ids: defaultdict[frozenset[int], list[int]] = defaultdict(list)
+    """Allow each row's stop ids exactly where its reply may end. `words` is changed in place.
+
+    The special tokens that mark tool calls are banned in the rows that have no use for them.
+    """
+    alike: defaultdict[tuple[frozenset[int], frozenset[int]], list[int]] = defaultdict(list)
     for row, state in enumerate(states):
-        by_stop_ids[state.settings.stop_ids].append(row)
-    for rows in by_stop_ids.values():
+        alike[state.settings.stop_ids, state.settings.masked_markers].append(row)
+    for (_, markers), rows in alike.items():
         stop_ids = states[rows[0]].settings.stop_array
-        bitmask.clear(words, rows, stop_ids)
+        bitmask.clear(words, rows, np.array([*stop_ids, *markers], np.int32))
         if ending := np.compress(may_end[rows], rows).tolist():
             _allow_stopping(words, ending, states, stop_ids)
     undecided = Phase.UNDECIDED
@@ -36,16 +38,6 @@ def _allow_thinking(words: Ints, row: int, state: SamplingState) -> None:
     [allowed] = bitmask.take(words[row : row + 1], token)
     state.token_beside_grammar = None if allowed else token
     bitmask.add(words, [row], np.array([token], np.int32))
-
-
-def _mask_markers(words: Ints, states: Sequence[SamplingState]) -> None:
-    """Ban the special tokens that mark tool calls, in the rows that have no use for them."""
-    by_ids: defaultdict[frozenset[int], list[int]] = defaultdict(list)
-    for row, state in enumerate(states):
-        if ids := state.settings.masked_markers:
-            by_ids[ids].append(row)
-    for ids, rows in by_ids.items():
-        bitmask.clear(words, rows, np.array([*ids], np.int32))
 
 
 def _allow_stopping(

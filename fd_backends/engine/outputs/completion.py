@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from fd_backends.engine.outputs.detokenizer import Detokenizer
@@ -49,13 +50,14 @@ class CompletionBuilder:
         )
         self._first_space = first_space
         self._shows_text = params.detokenize
-        self._delta = CompletionOutput(
-            index=index,
-            logprobs=None if params.logprobs is None else [],
-            cumulative_logprob=None if params.logprobs is None else 0.0,
-            entropy=[] if params.entropy else None,
-            sampling_mask=SamplingMask() if params.return_sampling_mask else None,
-        )
+        self._index = index
+        self._token_ids: list[int] = []
+        self._logprobs: list[Entries] | None = None if params.logprobs is None else []
+        self._cumulative_logprob = 0.0
+        self._entropy: list[float] | None = [] if params.entropy else None
+        self._survivors: list[list[int]] | None = [] if params.return_sampling_mask else None
+        self._end: dict[str, Any] | None = None
+        """The fields that only its last delta has."""
         self._text: list[str] = []
         self._thinking_parts = 0
         """How many parts of `_text` come before the answer."""
@@ -65,12 +67,32 @@ class CompletionBuilder:
     @property
     def has_delta(self) -> bool:
         """Whether there is anything that its caller has not been given."""
-        return bool(self._delta.token_ids or self._delta.finish_reason)
+        return bool(self._token_ids or self._end)
 
     def take_delta(self) -> CompletionOutput:
-        """Return what is new, and start on the next delta."""
-        delta, parts = self._delta, [] if self.holds_text else self._text
-        delta.text = delta.answer = "".join(parts)
+        """Return what is new, and start on the next delta.
+
+        It gets copies. New lists that waited here for a step would look long-lived to Python's
+        garbage collector, and bring on its full collections sooner.
+        """
+        parts = [] if self.holds_text else self._text
+        text = "".join(parts)
+        delta = CompletionOutput(
+            index=self._index, text=text, answer=text, token_ids=self._token_ids.copy()
+        )
+        self._token_ids.clear()
+        if self._logprobs is not None:
+            delta.logprobs = self._logprobs.copy()
+            delta.cumulative_logprob = self._cumulative_logprob
+            self._logprobs.clear()
+        if self._entropy is not None:
+            delta.entropy = self._entropy.copy()
+            self._entropy.clear()
+        if self._survivors is not None:
+            delta.sampling_mask = SamplingMask(self._survivors.copy())
+            self._survivors.clear()
+        if self._end:
+            delta, self._end = replace(delta, **self._end), None
         if self._thinking_parts and parts:
             delta.answer = "".join(parts[self._thinking_parts :])
             self._thinking_parts = 0
@@ -83,13 +105,6 @@ class CompletionBuilder:
         if not self._shows_text:  # Stop rules and constraints have read it all the same.
             delta.text = delta.answer = ""
         parts.clear()
-        self._delta = CompletionOutput(
-            index=delta.index,
-            logprobs=None if delta.logprobs is None else [],
-            cumulative_logprob=delta.cumulative_logprob,
-            entropy=None if delta.entropy is None else [],
-            sampling_mask=delta.sampling_mask and SamplingMask(),
-        )
         return delta
 
     def add_token(
@@ -101,17 +116,14 @@ class CompletionBuilder:
         thought: Thought | None = None,
     ) -> str | None:
         """Add a token, with no text if it is `hidden`. Return the stop string that it completes."""
-        delta = self._delta
-        delta.token_ids.append(token)
+        self._token_ids.append(token)
         if logprobs:
             entries, entropy = logprobs
-            if delta.logprobs is not None:
-                delta.logprobs.append(entries)
-                delta.cumulative_logprob = (delta.cumulative_logprob or 0.0) + entries[
-                    token
-                ].logprob
-            if delta.entropy is not None:
-                delta.entropy.append(entropy)
+            if self._logprobs is not None:
+                self._logprobs.append(entries)
+                self._cumulative_logprob += entries[token].logprob
+            if self._entropy is not None:
+                self._entropy.append(entropy)
         piece = b"" if hidden or token in self._hidden else self._pieces[token]
         if self._first_space.is_pending and piece:
             piece = self._first_space.piece(token, is_answer=thought is None)
@@ -123,8 +135,8 @@ class CompletionBuilder:
 
     def add_survivors(self, ids: list[int]) -> None:
         """Add the next token's entry in the sampling mask."""
-        assert self._delta.sampling_mask
-        self._delta.sampling_mask.token_ids.append(ids)
+        assert self._survivors is not None
+        self._survivors.append(ids)
 
     def _add_thought(self, piece: bytes, thought: Thought, may_stop: bool) -> str | None:
         """Count all text so far as thinking. The token that ends it may also start the answer."""
@@ -158,7 +170,11 @@ class CompletionBuilder:
         routed_experts: NDArray[Any] | None,
     ) -> None:
         """Write the sample's end into its last delta."""
-        delta = self._delta
-        delta.finish_reason, delta.stop_reason = reason, stop_reason
-        delta.error_code, delta.error = error or (None, None)
-        delta.observations, delta.routed_experts = observations, routed_experts
+        self._end = {
+            "finish_reason": reason,
+            "stop_reason": stop_reason,
+            "error_code": error and error.code,
+            "error": error and error.message,
+            "observations": observations,
+            "routed_experts": routed_experts,
+        }

@@ -40,6 +40,17 @@ class Sequence:
     `sampling` and `completion` follow the tokens, and own neither them nor the status.
     """
 
+    # With more than 30 attributes, each instance would get a dict of its own, which slows a step.
+    __slots__ = (
+        "__weakref__",
+        "_end", "_is_observed", "_output_hashes", "_params", "_prompt_hashes", "_salt_hash",
+        "_stop_ids", "allocation", "call", "completion", "index", "length", "max_computed",
+        "max_tokens", "num_accepted_tokens", "num_cached_tokens", "num_computed",
+        "num_drafted_tokens", "num_nan_blocks", "num_pending", "output", "pending_row", "prompt",
+        "prompt_scores", "request_id", "routes", "sampling", "starts_text", "status", "streams",
+        "undrafted_length", "validation",
+    )  # fmt: skip
+
     def __init__(
         self,
         request_id: str,

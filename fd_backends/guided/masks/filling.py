@@ -102,8 +102,9 @@ class MaskFiller:
     def wait(self) -> StepMasks:
         """Return the masks once all are made, or after a short while those that are."""
         guides, deadline = self._guides, time.monotonic() + _PATIENCE_SECONDS
-        while self._is_working() and time.monotonic() < deadline:
-            if not self._progress.wait(_HEAD_START_SECONDS):
+        while self._is_working() and (left := deadline - time.monotonic()) > 0:
+            # Waking up early would only take a core from a batch's threads.
+            if not self._progress.wait(_HEAD_START_SECONDS if self._unbatched else left):
                 self._one_by_one.add_thread()
             self._progress.clear()
         words, missing = self._settle_batches()
