@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Final
+
 import numpy as np
 
 from fd_backends.contract import (
@@ -19,9 +21,11 @@ from fd_backends.contract import (
     TokenMasks,
 )
 
+USUAL_TOP_K: Final = 20
+
 
 def largest_step(
-    spec: ModelSpec, info: ModelInfo, scored_rows: int, top_k: int
+    spec: ModelSpec, info: ModelInfo, scored_rows: int, top_k: int = USUAL_TOP_K
 ) -> tuple[StepBatch, SamplingPlan]:
     """Build the step that needs the most memory, so that the runner can measure that need.
 
@@ -29,7 +33,7 @@ def largest_step(
 
     It writes no slot and reads only block 0 and state 0, so its results mean nothing.
     """
-    count = spec.max_sampled_rows
+    count, top_k = spec.max_sampled_rows, min(top_k, info.vocab_size)
     spare = spec.max_num_batched_tokens - count
     longest = info.max_model_len - 1
     lengths = 1 + np.clip(spare - longest * np.arange(count), 0, longest).astype(np.int32)

@@ -38,7 +38,6 @@ class PaddedSampler(Sampler):
     def __init__(self, ops: Ops, vocab_size: int, sizes: StepSizes) -> None:
         super().__init__(ops, vocab_size)
         self._sizes = sizes
-        self.usual_top_k = min(self.usual_top_k, sizes.top_logprobs[-1])
         self._take_rows = compile_op(ops, ops.take_rows)
         self._carry_tokens = compile_op(ops, ops.carry_tokens)
         self._drawn_rows = 0

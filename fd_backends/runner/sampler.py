@@ -41,8 +41,6 @@ class Sampler:
 
     def __init__(self, ops: Ops, vocab_size: int) -> None:
         self._ops, self._vocab_size = ops, vocab_size
-        self.usual_top_k = min(20, vocab_size)
-        """How many top logprobs the largest step is measured with."""
         on_host = ops.free_memory().shared_with_host
         self._waiting_bytes = 0 if on_host else ops.logits_slice_bytes // 4
 

@@ -111,7 +111,7 @@ class OpsRunner(ModelRunner[StepHandle]):
         self._kernels = kernels_of(ops)
         self._takes_format = functools.partial(routing.takes_format, ops)
         self._require_options = functools.partial(routing.require_options, ops)
-        self._views_caches = functools.partial(views_caches, ops)
+        self._views_caches: Callable[[], bool] = functools.partial(views_caches, ops)
         self.graph_replays = 0
         """How many steps have been replayed from a graph."""
         self.graph_failure = ""
@@ -259,10 +259,11 @@ class OpsRunner(ModelRunner[StepHandle]):
     def _logits(self, hidden: Tensor, rows: Tensor) -> Tensor:
         return self._model.head(self.ops.take_rows(hidden, rows))
 
+    def _largest_step(self) -> tuple[StepBatch, SamplingPlan]:
+        return largest_step(self._spec, self._info, 2 * self._sampler.slice_rows)
+
     def _run_largest_step(self) -> None:
-        batch, plan = largest_step(
-            self._spec, self._info, 2 * self._sampler.slice_rows, self._sampler.usual_top_k
-        )
+        batch, plan = self._largest_step()
         self._caches = self._new_caches(1)
         if self._info.state_bytes:
             self.allocate_states(1)

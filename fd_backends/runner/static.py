@@ -16,12 +16,14 @@ from fd_backends.contract import (
     ModelSpec,
     Ops,
     RunnerOptions,
+    SamplingPlan,
     StateSlots,
     StepBatch,
     Tensor,
 )
 from fd_backends.runner import warm_up_steps
 from fd_backends.runner.compiled_model import CompiledModel
+from fd_backends.runner.largest_step import USUAL_TOP_K, largest_step
 from fd_backends.runner.loaded_weights import LoadedWeights
 from fd_backends.runner.padded_sampler import PaddedSampler
 from fd_backends.runner.padding import StepSizes, bucket, check_spec, padded, padded_slots
@@ -63,6 +65,13 @@ class StaticRunner(OpsRunner):
         tokens, rows = self._sizes.tokens[-1], self._sizes.sampled[-1]
         return replace(
             self._spec, max_num_batched_tokens=tokens, max_num_seqs=rows, max_draft_rows=0
+        )
+
+    def _largest_step(self) -> tuple[StepBatch, SamplingPlan]:
+        sizes = self._sizes
+        info = replace(self._info, max_model_len=sizes.contexts[-1])
+        return largest_step(
+            self._spec, info, 2 * sizes.scored[-1], min(USUAL_TOP_K, sizes.top_logprobs[-1])
         )
 
     def _install(self, weights: LoadedWeights) -> None:

@@ -15,7 +15,7 @@ def progress_bar(
     """Show a progress bar while the `with` block runs.
 
     It yields a function that takes the units done and their total. The bar appears at that
-    function's first call.
+    function's first call, and goes when all is done, so that another bar can follow.
     """
     from rich.console import Console
     from rich.progress import Progress
@@ -28,6 +28,8 @@ def progress_bar(
         if shown and console.is_terminal:
             progress.update(task, completed=done, total=total)
             progress.start()
+            if done == total:
+                progress.live.stop()
 
     try:
         yield update

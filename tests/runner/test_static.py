@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import logging
 import random
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -15,6 +16,7 @@ from fd_backends.contract import (
     Buckets,
     Capabilities,
     Feature,
+    FreeMemory,
     ModelSpec,
     RunnerLimits,
     RunnerOptions,
@@ -290,8 +292,33 @@ def test_the_largest_step_is_measured_within_the_buckets(make_static):
             run()
             return 12345
 
-    runner = make_static(make_ops=Measuring).engine.runner
+    buckets = dataclasses.replace(BUCKETS, context=(24,))  # Shorter than a step, and the model.
+    runner = make_static(buckets=buckets, make_ops=Measuring).engine.runner
     assert runner.free_memory().used_bytes == runner.weight_bytes + 12345
+
+
+@pytest.mark.parametrize("on_host", [False, True])
+def test_the_caches_size_does_not_follow_small_changes_in_free_memory(make_static, models, on_host):
+    def sizes(free):
+        class Roomy(StrictOps):
+            def free_memory(self):
+                return FreeMemory(num_bytes=free, shared_with_host=on_host)
+
+        llm = make_static(models[ALL_RECIPES["qwen3.5"]].folder, make_ops=Roomy, num_blocks=None)
+        return llm.engine._started.cache.size
+
+    with mock.patch("fd_backends.runner.shared.working_bytes", return_value=0):
+        size = sizes(23 << 20)
+        assert sizes((23 << 20) + 200_000) == size != sizes(92 << 20)
+    assert size.max_positions(96) >= 95
+
+
+def test_a_model_that_is_shorter_than_its_config_says_keeps_its_own_limit(make_static):
+    factors = dict.fromkeys(["short_factor", "long_factor"], [1.0] * 8)
+    rope = {"rope_type": "longrope", "original_max_position_embeddings": 64, **factors}
+    overrides = {"rope_parameters": rope | {"rope_theta": 1e4}, "head_dim": 16}
+    llm = make_static(hf_overrides=overrides, load_format="dummy")
+    assert llm.engine.options.max_model_len == 64
 
 
 def test_buckets_lower_a_backends_limits():

@@ -9,6 +9,7 @@ from typing import Any, Final
 from rich.filesize import decimal
 
 from fd_backends.contract import (
+    Capabilities,
     ConfigError,
     FreeMemory,
     ModelError,
@@ -27,6 +28,7 @@ logger = logging.getLogger(__name__)
 # The share of free memory that a cache may take. Host memory has other users.
 _DEVICE_SHARE: Final = 0.9
 _HOST_SHARE: Final = 0.5
+_STATIC_HOST_SHARE: Final = 1 / 16  # A compiled program may touch every page of its cache.
 _EMULATED_SLOTS: Final = 8192  # An emulator may copy a layer's whole cache for each op.
 _PREFIX_SHARE: Final = 0.125  # Of a cache in host memory, for prefixes that nothing is using.
 _CACHED_CONTEXTS: Final = 64  # Even if few sequences run at once, this many chats may take turns.
@@ -45,15 +47,17 @@ def max_cache_groups(limits: RunnerLimits, *, has_draft_model: bool) -> int:
 
 
 def size_cache(
-    models: list[tuple[ModelRunner[Any], ModelInfo]], options: EngineOptions, limits: RunnerLimits
+    models: list[tuple[ModelRunner[Any], ModelInfo]],
+    options: EngineOptions,
+    capabilities: Capabilities,
 ) -> CacheSize:
     """The main model comes first. A draft model has its own copy of each block and state slot."""
     assert options.block_size and options.max_num_batched_tokens
     windows = _windows([info for _, info in models])
     groups = len(windows)
-    budget = _Budget(models, groups, options)
+    budget = _Budget(models, groups, options, is_static=capabilities.buckets is not None)
     num_states, spare_states = budget.count_states()
-    num_blocks, spare = budget.count_blocks(limits, num_states * budget.state_bytes)
+    num_blocks, spare = budget.count_blocks(capabilities.limits, num_states * budget.state_bytes)
     # A cache whose size the user has set may be filled, since it may be sized for one request.
     reserved = 0
     if not (options.num_blocks or options.kv_cache_memory_bytes):
@@ -128,10 +132,16 @@ class _Budget:
     """Divides one amount of memory between state slots and blocks, which span all layers here."""
 
     def __init__(
-        self, models: list[tuple[ModelRunner[Any], ModelInfo]], groups: int, options: EngineOptions
+        self,
+        models: list[tuple[ModelRunner[Any], ModelInfo]],
+        groups: int,
+        options: EngineOptions,
+        *,
+        is_static: bool,
     ) -> None:
         assert options.block_size and options.max_num_seqs
         self._options, self._block_size, self._groups = options, options.block_size, groups
+        self._is_static = is_static
         memories = [runner.free_memory() for runner, _ in models]
         self._free = free = min(memories, key=lambda one: one.num_bytes)
         self.block_bytes = groups * sum(info.block_bytes for _, info in models)
@@ -146,6 +156,29 @@ class _Budget:
             self._room = options.kv_cache_memory_bytes * options.tensor_parallel_size
         else:
             self._room = _room_for_cache(free, [one.used_bytes for one in memories], options)
+            self._room = self._steady(self._room)
+
+    def _steady(self, room: int) -> int:
+        """With static shapes, cut an amount that follows free memory down to a round one.
+
+        The cache's size is a shape too, so a compiler's store of programs serves the next start
+        only if that arrives at the same size.
+        """
+        if not self._is_static:
+            return room
+        bits = 4
+        if self._free.shared_with_host and self._options.gpu_memory_utilization is None:
+            # Rounding may halve it, and states may take half of the rest.
+            one_context = 4 * (self._context * self.block_bytes + 8 * self.state_bytes)
+            share = int(self._free.num_bytes * _STATIC_HOST_SHARE)
+            room, bits = min(room, max(share, one_context)), 1
+        dropped = max(0, room.bit_length() - bits)
+        return room >> dropped << dropped
+
+    def _spare(self, room: int, unit: int) -> int | None:
+        """How many units unused prefixes may take in host memory, whose other pages stay free."""
+        is_lazy = self._free.shared_with_host and not self._is_static
+        return int(room * _PREFIX_SHARE) // unit if is_lazy else None
 
     def count_states(self) -> tuple[int, int | None]:
         """The state slots and the spare ones. They leave the blocks a quarter, or up to half."""
@@ -153,15 +186,16 @@ class _Budget:
         if options.num_blocks:
             self._check_fits(options.num_blocks, 0)
             limit = room - options.num_blocks * self.block_bytes
-            share = room = int(limit * (_HOST_SHARE if on_host else _DEVICE_SHARE))
+            share = room = self._steady(int(limit * (_HOST_SHARE if on_host else _DEVICE_SHARE)))
         else:
             for_blocks = min(room // 2, max(room // 4, self._context * self.block_bytes))
             share = room - min(for_blocks, self._all_contexts * self.block_bytes)
             limit = room - self.block_bytes
         count = StateNeeds(options).count(self.state_bytes, share, limit)
-        if not (count and on_host) or options.num_state_slots or options.kv_cache_memory_bytes:
+        if not count or options.num_state_slots or options.kv_cache_memory_bytes:
             return count, None
-        return count, max(_MIN_SPARE_STATES, int(room * _PREFIX_SHARE) // self.state_bytes)
+        spare = self._spare(room, self.state_bytes)
+        return count, None if spare is None else max(_MIN_SPARE_STATES, spare)
 
     def count_blocks(self, limits: RunnerLimits, taken: int) -> tuple[int, int | None]:
         """The blocks and the spare ones, once states have taken so many bytes."""
@@ -184,7 +218,7 @@ class _Budget:
             )
         if not self._free.shared_with_host:
             return num_blocks, None
-        return min(num_blocks, self._all_contexts), int(room * _PREFIX_SHARE) // block_bytes
+        return min(num_blocks, self._all_contexts), self._spare(room, block_bytes)
 
     def _check_fits(self, num_blocks: int, taken: int) -> None:
         if num_blocks > (fitting := max(0, self._free.num_bytes - taken) // self.block_bytes):

@@ -71,6 +71,8 @@ def context_to_ask_for(
 ) -> int | None:
     """`ModelSpec.max_model_len`. Without the option, a longer model is cut to the limit."""
     limit, own = backend.capabilities.limits.max_model_len, config.get("max_position_embeddings")
+    if (buckets := backend.capabilities.buckets) and limit in buckets.context[-1:]:
+        return options.max_model_len  # The runner keeps within it, and knows the model's own limit.
     if options.max_model_len is None and limit and isinstance(own, int) and own > limit:
         _say_context_is_cut(own, backend)
         return limit

@@ -139,7 +139,7 @@ def start(
         if draft:
             draft.load(spec, info, backend)
             models.append((draft.runner, draft.info))
-        size = size_cache(models, options, limits)
+        size = size_cache(models, options, backend.capabilities)
         cache = CacheManager(
             size,
             max_rows=max_rows,
