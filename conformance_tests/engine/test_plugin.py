@@ -1,11 +1,14 @@
 import subprocess
 import sys
 
+import psutil
 import pytest
 
+from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams, UnsupportedError
-from fd_backends.contract import Feature
+from fd_backends.contract import Feature, RunnerOptions
+from fd_backends.ops import usable_cpus
 from fd_backends.runner import OpsRunner
 from fd_backends.sampling import Edits, Processor
 
@@ -71,6 +74,27 @@ class Counting(Processor):
         return Edits(allow=[len(sequence.output_token_ids)])
 
 
+def threads_started(subject, num_threads):
+    """How many threads this process gains while a new runner loads a model and runs a step."""
+    process, script = psutil.Process(), [[Seq("A", 20)[:]]]
+    before = process.num_threads()
+    options = RunnerOptions(dtype=subject.dtype, device=subject.device, num_threads=num_threads)
+    subject.cleanup.callback((runner := subject.backend.create_runner(options)).close)
+    driver = Driver(subject, subject.model, script, runner=runner, warm_up=False)
+    driver.step(batch := driver.batch(script[0]), driver.greedy_plan(batch))
+    return max(0, process.num_threads() - before)
+
+
+def require_more_threads(subject):
+    """Skip the check unless `num_threads` is seen to change the number of threads."""
+    many = usable_cpus() + 2  # A pool that the whole process shares has to grow for so many.
+    subject.judge.scenario = f"a runner with 1 thread, and one with {many}"
+    if threads_started(subject, 1) >= threads_started(subject, many):
+        pytest.skip(
+            f"the results were right, but num_threads={many} started no more threads than 1"
+        )
+
+
 @pytest.mark.parametrize(
     ("feature", "settings"),
     [
@@ -109,3 +133,8 @@ def test_declared_option(subject, judge, feature, settings):
         judge.same_bits("the logprobs", *runs)
     else:
         judge.close("the logprobs", *runs, 2 * subject.limit(subject.model))
+    if feature == Feature.GRAPHS:
+        subject.watch_graphs(subject.runners[-1])
+        subject.require_replays()
+    elif feature == Feature.NUM_THREADS:
+        require_more_threads(subject)

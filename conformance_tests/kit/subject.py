@@ -254,8 +254,10 @@ class Subject:
                 self.judge.fail("the graphs", "them to stay in use", failure, _GRAPHS_GIVEN_UP)
 
     def require_replays(self) -> None:
-        """Skip a check of graphs in which the runner has replayed none."""
-        if self.has_replayed is False:
+        """Skip a check of graphs unless the runner was seen to replay one."""
+        if self.has_replayed is None:
+            pytest.skip("the results were right, but the suite cannot see this runner's graphs")
+        if not self.has_replayed:
             pytest.skip("the runner replayed no step of this model")
 
     def works(self) -> bool:

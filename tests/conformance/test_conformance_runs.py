@@ -39,6 +39,7 @@ def test_cpu_passes_the_quick_suite_whose_report_says_that_it_is_partial(cli, tm
     assert (status, report.quick, report.complete) == (0, True, False)
     names = {check.name for check in report.checks}
     assert {"ops.outliers", "runner.long_sums", "engine.seeds"} <= names
+    assert "num_threads" in report.checked_features
     assert not {"ops.long_context", "runner.large_step", "runner.soak"} & names
     for shown in (out, (tmp_path / "r.html").read_text(), to_junit(report)):
         assert "--quick left out the checks of size and the soak" in shown
@@ -97,6 +98,7 @@ def test_cpu_passes_every_check_and_the_reports_agree(tmp_path):
         "no other block size is declared",
         "no attention kernel is in use",
         "no limit on head sizes is stated",
+        "no buckets are declared",
         "graphs is not declared",
         "tensor_parallel is not declared",
     }
@@ -148,6 +150,16 @@ def test_with_one_device_tensor_parallel_is_not_checked(install):
     assert report.passed and report.not_checked()["tensor_parallel"].startswith(
         "there is no device for a second rank"
     )
+
+
+@CI
+def test_a_feature_whose_effect_cannot_be_seen_is_not_checked(install):
+    install("planted", module="tests.conformance.planted")
+    checks = ("engine.declared_option", "engine.graphs[llama]", "runner.one_sequence")
+    report = run_suite("ignores-its-options-whole-graph", Settings(checks=checks))
+    reasons = report.not_checked()
+    assert report.passed and "cannot see this runner's graphs" in reasons["graphs"]
+    assert "started no more threads than 1" in reasons["num_threads"]
 
 
 def test_real_model_is_added_with_the_model_option(smol):

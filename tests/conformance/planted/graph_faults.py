@@ -81,6 +81,13 @@ correct(
 )
 
 
+class IgnoresItsOptions(NumpyOps):
+    """Its results are right, but it has neither the graphs nor the threads that it declares."""
+
+
+correct(IgnoresItsOptions, features=[Feature.GRAPHS, Feature.NUM_THREADS], whole_graph=True)
+
+
 @in_graphs(BY_BATCH)
 class PaddingKeepsOldSlotsInOneGraph(GraphOps):
     def staged(self, layout, old, rows, context):

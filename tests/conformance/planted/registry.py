@@ -97,9 +97,9 @@ def planted(*caught_by, features=(), whole_graph=()):
     return register
 
 
-def correct(kind, *checks, features=()):
+def correct(kind, *checks, features=(), whole_graph=False):
     """Makes a backend that must pass the checks, so that its subclasses fail by their faults."""
-    backend = Planted(kind, checks, features)
+    backend = Planted(kind, checks, features, whole_graph)
     PLANTED[backend.name] = backend
     CORRECT.add(backend.name)
     return backend
