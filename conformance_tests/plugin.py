@@ -311,8 +311,7 @@ def sharded(subject: Subject, pytestconfig: pytest.Config) -> Subject:
     """The subject on at least two ranks. The check skips if this machine cannot give it two."""
     if subject.ranks > 1:
         return subject
-    if not subject.declares(Feature.TENSOR_PARALLEL):
-        pytest.skip("tensor_parallel is not declared")
+    subject.require(Feature.TENSOR_PARALLEL)
     try:
         check_devices(subject.backend, subject.backend.probe(), subject.device, 2)
     except ConfigError as error:

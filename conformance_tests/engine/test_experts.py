@@ -5,7 +5,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from conformance_tests.kit.models.recipes import MOE_RECIPES
-from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import own_logprobs, reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.contract import Feature
@@ -38,10 +38,8 @@ def test_routed_experts(subject, judge):
         actual = np.sort(output.routed_experts)[:, is_sparse]
         judge.equal("the shape of routed_experts' sparse layers", actual.shape, routing.ids.shape)
         judge.equal("the routed_experts, sorted", actual[clear], routing.ids[clear])
-        own = [
-            entry[id_].logprob for id_, entry in zip(output.token_ids, output.logprobs, strict=True)
-        ]
-        expected = oracle.log_softmax(model.logits(tokens))[range(len(tokens) - 1), tokens[1:]]
+        own = own_logprobs(output.logprobs, output.token_ids)
+        expected = reference_logprobs(model, tokens)
         clear = clear[start:]
         judge.close(
             "the logprobs", np.array(own)[clear], expected[start:][clear], subject.limit(model)
@@ -63,8 +61,7 @@ def fused(weights):
 
 def test_update_with_fused_experts(subject, judge):
     """An update may hold the experts fused. After it and a sleep, results are a new engine's."""
-    if not subject.declares(Feature.WEIGHT_UPDATE):
-        pytest.skip("weight_update is not declared")
+    subject.require(Feature.WEIGHT_UPDATE)
     recipe = subject.sparse_family("qwen3-moe")
     other = subject.model_of(recipe.retrained())
     llm = subject.llm(subject.model_of(recipe))

@@ -6,36 +6,24 @@ import pytest
 from conformance_tests.kit.models.recipes import VOCAB_SIZE
 from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
 from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import generate, own_logprobs, reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 from fd_backends.sampling import Edits, Processor, RowProcessor
 from fd_backends.sampling.uniform import uniforms
+
+SCHEDULING = {
+    "plain": {},
+    "chunked": {"max_num_batched_tokens": 7},
+    "preempted": {"num_blocks": 6, "enable_prefix_caching": False},
+}
 
 
 def prompt(name, length):
     return Seq(name, length - 1).tokens
 
 
-def own(entries, tokens):
-    return [entry[token].logprob for token, entry in zip(tokens, entries, strict=True)]
-
-
-def finished(judge, results):
-    for result in results:
-        for output in result.outputs:
-            judge.equal("a reply's error", output.error, None)
-    return results
-
-
-def reference(subject, tokens):
-    return oracle.log_softmax(subject.model.logits(tokens))[range(len(tokens) - 1), tokens[1:]]
-
-
-@pytest.mark.parametrize(
-    "options",
-    [{}, {"max_num_batched_tokens": 7}, {"num_blocks": 6, "enable_prefix_caching": False}],
-    ids=["plain", "chunked", "preempted"],
-)
+@pytest.mark.parametrize("options", SCHEDULING.values(), ids=SCHEDULING)
 def test_logprobs(subject, judge, options):
     """Prompt and output logprobs are the reference's, under chunking, caching and preemption."""
     n = subject.block_span
@@ -55,14 +43,17 @@ def test_logprobs(subject, judge, options):
         judge.scenario = (
             f"four prompts, two with one prefix, for the {attempt} time, with {options}"
         )
-        for result in finished(judge, llm.generate(prompts, params)):
+        for result in generate(judge, llm, prompts, params):
             tokens, output = result.prompt_token_ids, result.outputs[0]
             judge.equal("the first prompt logprob", result.prompt_logprobs[0], None)
-            actual = own(result.prompt_logprobs[1:], tokens[1:]) + own(
+            actual = own_logprobs(result.prompt_logprobs[1:], tokens[1:]) + own_logprobs(
                 output.logprobs, output.token_ids
             )
             judge.close(
-                "the logprobs", actual, reference(subject, tokens + output.token_ids), limit
+                "the logprobs",
+                actual,
+                reference_logprobs(subject.model, tokens + output.token_ids),
+                limit,
             )
     judge.equal(
         "whether any was preempted", llm.engine.stats().num_preemptions > 0, "num_blocks" in options
@@ -80,13 +71,13 @@ def test_many_requests(subject, judge):
     )
     judge.scenario = f"{count} requests of 3 tokens, which decode 4 more"
     params = SamplingParams(max_tokens=4, temperature=0, ignore_eos=True, logprobs=0)
-    results = llm.generate([prompt(f"T{number % 13}", 3) for number in range(count)], params)
-    for number, result in enumerate(finished(judge, results)):
+    prompts = [prompt(f"T{number % 13}", 3) for number in range(count)]
+    for number, result in enumerate(generate(judge, llm, prompts, params)):
         [output] = result.outputs
         judge.close(
             f"the logprobs of request {number}",
-            own(output.logprobs, output.token_ids),
-            reference(subject, result.prompt_token_ids + output.token_ids)[2:],
+            own_logprobs(output.logprobs, output.token_ids),
+            reference_logprobs(subject.model, result.prompt_token_ids + output.token_ids)[2:],
             subject.limit(subject.model),
         )
 
@@ -101,9 +92,7 @@ def test_seeds(subject, judge):
         SamplingParams(n=2, max_tokens=10, seed=seed, ignore_eos=True, **asked) for seed in seeds
     ]
     judge.scenario = f"seeds {seeds} with n=2, beside an unseeded request"
-    results = finished(
-        judge, subject.llm().generate([prompt("A", 9)] * 5, [*params, SamplingParams()])
-    )
+    results = generate(judge, subject.llm(), [prompt("A", 9)] * 5, [*params, SamplingParams()])
     for seed, result in zip(seeds, results, strict=False):
         for output in result.outputs:
             for position, (token, entry) in enumerate(
@@ -136,7 +125,7 @@ def test_penalties(subject, judge):
         logprobs_mode="processed_logits",
     )
     judge.scenario = "all three penalties, with a bias that makes one token repeat"
-    output = finished(judge, subject.llm().generate([tokens], params))[0].outputs[0]
+    output = generate(judge, subject.llm(), [tokens], params)[0].outputs[0]
     logits = subject.model.logits(tokens + output.token_ids)[len(tokens) - 1 :, :TOKENIZER_SIZE]
     for position, entry in enumerate(output.logprobs):
         x, seen = logits[position].copy(), output.token_ids[:position]
@@ -216,10 +205,13 @@ def test_observers_change_nothing(subject, judge):
     )
     llm, runs = subject.llm(enable_prefix_caching=False), []
     for params in ([quiet, quiet], [quiet, loud], [loud, loud]):
-        results = finished(judge, llm.generate([prompt("A", 20), prompt("B", 7)], params))
+        results = generate(judge, llm, [prompt("A", 20), prompt("B", 7)], params)
         runs.append(
             [
-                [*r.outputs[0].token_ids, *own(r.outputs[0].logprobs, r.outputs[0].token_ids)]
+                [
+                    *r.outputs[0].token_ids,
+                    *own_logprobs(r.outputs[0].logprobs, r.outputs[0].token_ids),
+                ]
                 for r in results
             ]
         )
@@ -233,22 +225,21 @@ def test_rescoring(subject, judge):
     invariant = subject.ask_for_invariance()
     llm, tokens = subject.llm(enable_prefix_caching=False), prompt("A", 5)
     judge.scenario = "generate 300 tokens, then score them as a prompt"
-    output = finished(
-        judge,
-        llm.generate([tokens], SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)),
+    output = generate(
+        judge, llm, [tokens], SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
     )[0].outputs[0]
     [scored] = llm.generate(
         [tokens + output.token_ids], SamplingParams(max_tokens=0, prompt_logprobs=0)
     )
     decoded, rescored = (
-        own(output.logprobs, output.token_ids),
-        own(scored.prompt_logprobs[5:], output.token_ids),
+        own_logprobs(output.logprobs, output.token_ids),
+        own_logprobs(scored.prompt_logprobs[5:], output.token_ids),
     )
     for name, values in (("decoded", decoded), ("re-scored", rescored)):
         judge.close(
             f"the {name} logprobs",
             values,
-            reference(subject, tokens + output.token_ids)[4:],
+            reference_logprobs(subject.model, tokens + output.token_ids)[4:],
             subject.limit(subject.model),
         )
     if invariant:

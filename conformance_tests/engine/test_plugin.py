@@ -4,6 +4,7 @@ import sys
 import psutil
 import pytest
 
+from conformance_tests.kit.references.replies import own_logprobs
 from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams, UnsupportedError
@@ -106,8 +107,7 @@ def require_more_threads(subject):
 )
 def test_declared_option(subject, judge, feature, settings):
     """A declared feature's option works and changes no result: no bit, if batch invariant."""
-    if not subject.declares(feature):
-        pytest.skip(f"{feature} is not declared")
+    subject.require(feature)
     if feature == Feature.GRAPHS:
         subject.require_graphs()
     [(option, values)], invariant = settings.items(), subject.ask_for_invariance()
@@ -120,12 +120,7 @@ def test_declared_option(subject, judge, feature, settings):
             result.outputs[0] for result in subject.llm(**{option: value}).generate(prompts, params)
         ]
         judge.equal("the tokens", [output.token_ids for output in outputs], [list(range(12))] * 3)
-        runs.append(
-            [
-                [entry[token].logprob for token, entry in enumerate(output.logprobs)]
-                for output in outputs
-            ]
-        )
+        runs.append([own_logprobs(output.logprobs, output.token_ids) for output in outputs])
     if feature == Feature.GRAPHS and isinstance(subject.runners[-1], OpsRunner):
         replayed = [runner.graph_replays > 0 for runner in subject.runners[-2:]]
         judge.equal("whether steps were replayed, with and without it", replayed, [False, True])

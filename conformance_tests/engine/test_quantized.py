@@ -1,10 +1,8 @@
 """The option `quantization`, through the engine."""
 
-import numpy as np
-import pytest
 from safetensors.numpy import load_file
 
-from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import own_logprobs, reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams, UnsupportedError
 from fd_backends.contract import Feature
@@ -25,17 +23,14 @@ def test_quantization_option(subject, judge):
     model = subject.rounded(subject.recipe, "wint4")
     judge.scenario = "four greedy tokens with quantization='wint4'"
     [output] = subject.llm(model, quantization="wint4").generate([PROMPT], PARAMS)[0].outputs
-    expected = oracle.log_softmax(model.logits(PROMPT + output.token_ids))[len(PROMPT) - 1 : -1]
-    own = [entry[id_].logprob for id_, entry in zip(output.token_ids, output.logprobs, strict=True)]
-    judge.close(
-        "the logprobs", np.array(own), expected[range(4), output.token_ids], subject.limit(model)
-    )
+    expected = reference_logprobs(model, PROMPT + output.token_ids)[-PARAMS.max_tokens :]
+    actual = own_logprobs(output.logprobs, output.token_ids)
+    judge.close("the logprobs", actual, expected, subject.limit(model))
 
 
 def test_quantized_weight_update(subject, judge):
     """An update is rounded as the first weights were. After a sleep too, it equals a new engine."""
-    if not subject.declares(Feature.WEIGHT_UPDATE):
-        pytest.skip("weight_update is not declared")
+    subject.require(Feature.WEIGHT_UPDATE)
     mode = "w4a8" if subject.declares(Feature.INT8_ACTIVATIONS) else "wint4"
     subject.require_quantization(mode)
     other, llm = subject.models[subject.recipe.retrained()], subject.llm(quantization=mode)

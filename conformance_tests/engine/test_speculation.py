@@ -5,9 +5,9 @@ import pytest
 
 from conformance_tests.kit.models.tokenizer import TOKENIZER, TOKENIZER_SIZE
 from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import generate, own_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams, SamplingParams
-from fd_backends.contract import Feature
 
 LETTERS = "qrs"
 LETTER_IDS = [TOKENIZER.token_to_id(letter) for letter in LETTERS]
@@ -26,20 +26,9 @@ def prompts_for(subject):
     return [Seq("A", subject.block_span - 4).tokens, [*LETTER_IDS, *LETTER_IDS[::-1], 7]]
 
 
-def generate(judge, llm, prompts, params):
-    results = llm.generate(prompts, params)
-    for result in results:
-        judge.equal("a reply's error", result.outputs[0].error, None)
-    return results
-
-
 def reference_rows(subject, result):
     tokens = result.prompt_token_ids + result.outputs[0].token_ids
     return subject.model.logits(tokens)[len(result.prompt_token_ids) - 1 : -1]
-
-
-def own_logprobs(output):
-    return [row[id_].logprob for id_, row in zip(output.token_ids, output.logprobs, strict=True)]
 
 
 @pytest.mark.parametrize("drafts", ["right", "wrong"])
@@ -56,9 +45,9 @@ def test_speculation_with_a_draft_model(subject, judge, drafts):
         [output], limit = result.outputs, subject.limit(subject.model)
         expected = oracle.log_softmax(reference_rows(subject, result))
         drawn = expected[range(len(expected)), output.token_ids]
-        judge.close("the logprobs", own_logprobs(output), drawn, limit)
+        judge.close("the logprobs", own_logprobs(output.logprobs, output.token_ids), drawn, limit)
         judge.close("the best logprobs", drawn, expected[:, :TOKENIZER_SIZE].max(1), 2 * limit)
-        judge.close("the entropies", output.entropy, -(np.exp(expected) * expected).sum(1), limit)
+        judge.close("the entropies", output.entropy, oracle.entropy(expected), limit)
     stats = llm.engine.stats()
     share = stats.num_accepted_tokens / stats.num_drafted_tokens
     judge.require((share > 0.3) == (drafts == "right"), "the share accepted", drafts, share)
@@ -86,13 +75,17 @@ def test_speculation_edits_each_row_by_itself(subject, judge):
             edited = oracle.log_softmax(logits[allowed] - FREQUENCY_PENALTY * counts)
             expected.append(edited[allowed.index(token)])
         limit = 2 * subject.limit(subject.model)
-        judge.close("the processed logprobs", own_logprobs(output), expected, limit)
+        judge.close(
+            "the processed logprobs",
+            own_logprobs(output.logprobs, output.token_ids),
+            expected,
+            limit,
+        )
 
 
 def test_speculation_changes_no_bit(subject, judge):
     """On a batch-invariant backend, a sampled reply is the same with n-gram drafts as without."""
-    if not subject.ask_for_invariance():
-        pytest.skip(f"neither {Feature.BATCH_INVARIANT} nor {Feature.DETERMINISTIC} is declared")
+    subject.require_invariance()
     params = SamplingParams(
         max_tokens=14,
         seed=2,

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 
 from conformance_tests.engine.test_guided import check_six_kinds
-from conformance_tests.engine.test_speculation import generate, own_logprobs, speculating
+from conformance_tests.engine.test_speculation import speculating
 from conformance_tests.kit.models.recipes import POISON
 from conformance_tests.kit.models.recurrent import with_state
-from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import generate, own_logprobs, reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 
@@ -19,9 +19,9 @@ def check_reply(subject, model, result):
     for output in result.outputs:
         subject.judge.equal("a reply's error", output.error, None)
         tokens, first = result.prompt_token_ids + output.token_ids, len(result.prompt_token_ids)
-        expected = oracle.log_softmax(model.logits(tokens)[first - 1 : -1])
-        drawn = expected[range(len(expected)), output.token_ids]
-        subject.judge.close("the logprobs", own_logprobs(output), drawn, subject.limit(model))
+        expected = reference_logprobs(model, tokens)[first - 1 :]
+        actual = own_logprobs(output.logprobs, output.token_ids)
+        subject.judge.close("the logprobs", actual, expected, subject.limit(model))
 
 
 def check_reuse(subject, result, shared):

@@ -17,8 +17,7 @@ PARAMS = SamplingParams(max_tokens=6, seed=1, ignore_eos=True, logprobs=2, promp
 @pytest.fixture
 def other(subject):
     """The same model with other values in every weight."""
-    if not subject.declares(Feature.WEIGHT_UPDATE):
-        pytest.skip("weight_update is not declared")
+    subject.require(Feature.WEIGHT_UPDATE)
     return subject.models[subject.recipe.retrained()]
 
 
@@ -54,12 +53,8 @@ def test_bad_update_changes_nothing(subject, judge, other):
         ("surprise", good | {"surprise": good[last]}),
     ):
         judge.scenario = f"an update that is right except for {name}"
-        try:
+        with judge.refusal("update_weights", ModelError, name):
             llm.update_weights(update)
-        except ModelError as error:
-            judge.require(name in str(error), "the message", f"one that names {name}", error)
-        else:
-            judge.fail("update_weights", "a ModelError", "no error")
     judge.equal("the results afterwards", results(llm), results(subject.llm()))
 
 
@@ -82,8 +77,7 @@ def test_updates_and_sleep(subject, kind):
 
     The results are then a new engine's, bit for bit.
     """
-    if not subject.declares(Feature.WEIGHT_UPDATE):
-        pytest.skip("weight_update is not declared")
+    subject.require(Feature.WEIGHT_UPDATE)
     check_updates_and_sleep(subject, kind.other_model(subject), kind.model(subject))
 
 

@@ -1,7 +1,7 @@
 import pytest
 
 from conformance_tests.kit.models.recipes import POISON
-from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import own_logprobs, reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import SamplingParams
 
@@ -32,9 +32,5 @@ def test_freed_windows(subject, judge, family):
     output = result.outputs[0]
     judge.equal("the reply's error", output.error, None)
     tokens, entries = prompts[1] + output.token_ids, result.prompt_logprobs[1:] + output.logprobs
-    judge.close(
-        "the logprobs",
-        [entry[token].logprob for token, entry in zip(tokens[1:], entries, strict=True)],
-        oracle.log_softmax(model.logits(tokens))[range(len(tokens) - 1), tokens[1:]],
-        subject.limit(model),
-    )
+    actual, expected = own_logprobs(entries, tokens[1:]), reference_logprobs(model, tokens)
+    judge.close("the logprobs", actual, expected, subject.limit(model))

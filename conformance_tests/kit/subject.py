@@ -179,6 +179,16 @@ class Subject:
         """Whether the backend declares a feature."""
         return feature in self.backend.capabilities.features
 
+    def require(self, feature: str) -> None:
+        """Skip the check unless the backend declares a feature."""
+        if not self.declares(feature):
+            pytest.skip(f"{feature} is not declared")
+
+    def require_invariance(self) -> None:
+        """Make later runners and engines batch invariant, or skip the check."""
+        if not self.ask_for_invariance():
+            pytest.skip("neither batch_invariant nor deterministic is declared")
+
     def ask_for_invariance(self) -> bool:
         """Make later runners and engines batch invariant; False if the backend cannot be."""
         self.deterministic = self.declares(Feature.DETERMINISTIC) and self.ranks == 1
@@ -344,8 +354,8 @@ class Subject:
 
     def require_quantization(self, mode: str) -> None:
         """Skip the check unless the backend can round weights in this mode."""
-        if mode.endswith("a8") and not self.declares(Feature.INT8_ACTIVATIONS):
-            pytest.skip("int8_activations is not declared")
+        if mode.endswith("a8"):
+            self.require(Feature.INT8_ACTIVATIONS)
         if not self.runner().quantizes:
             pytest.skip("the runner does not set `quantizes`")
 

@@ -299,8 +299,7 @@ def test_capped_logits(shadow, judge):
 
 def test_deterministic_ops(subject, judge):
     """With `deterministic`, `linear` and `attention` are still right, over long contexts too."""
-    if not subject.declares(Feature.DETERMINISTIC):
-        pytest.skip("deterministic is not declared")
+    subject.require(Feature.DETERMINISTIC)
     subject.ask_for_invariance()
     shadow = subject.shadow()
     test_linear(shadow, judge, "bfloat16")

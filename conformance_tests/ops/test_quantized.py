@@ -49,8 +49,8 @@ _READING = ("quantized_embed", "quantized_linear", "quantized_logits", "apply_qu
 )
 def format(request, subject, shadow):
     chosen = FORMATS[request.param]
-    if chosen.int8_activations and not subject.declares(Feature.INT8_ACTIVATIONS):
-        pytest.skip("int8_activations is not declared")
+    if chosen.int8_activations:
+        subject.require(Feature.INT8_ACTIVATIONS)
     if chosen.codes == "mxfp4" and not takes_format(shadow.ops, "mxfp4", _READING):
         pytest.skip("mxfp4 is not honoured, so such weights get int8 codes")
     if chosen.is_gguf and not takes_format(shadow.ops, chosen.codes, _READING):
@@ -208,8 +208,7 @@ def test_quantized_experts_with_outliers(subject, shadow, judge, format):
 
 def test_quantized_weights_move(subject, shadow, judge, format):
     """A weight comes back from the host whole, with its bias, zero points and order of inputs."""
-    if not subject.declares(Feature.WEIGHT_UPDATE):
-        pytest.skip("weight_update is not declared")
+    subject.require(Feature.WEIGHT_UPDATE)
 
     def moved(role, shape, **options):
         weight = shadow.load_quantized(random_quantized(role, shape, format, **options))

@@ -29,8 +29,8 @@ FORMATS = {
 @pytest.fixture(params=FORMATS)
 def format(request, subject):
     chosen = FORMATS[request.param]
-    if chosen.int8_activations and not subject.declares(Feature.INT8_ACTIVATIONS):
-        pytest.skip("int8_activations is not declared")
+    if chosen.int8_activations:
+        subject.require(Feature.INT8_ACTIVATIONS)
     return chosen
 
 

@@ -7,6 +7,7 @@ import pytest
 from conformance_tests.kit.cases.mixtures import MIXTURES, with_router_of
 from conformance_tests.kit.models.recipes import MOE_RECIPES
 from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
+from conformance_tests.kit.scripts.recorded_run import check_same_rows
 from conformance_tests.kit.scripts.script import Seq, describe, prefill_then_decode
 from fd_backends.contract import ModelError
 
@@ -51,13 +52,10 @@ def test_published_router(subject, name):
 
 def test_batch_invariance_of_experts(subject, judge):
     """With `batch_invariant` or `deterministic`, an expert's other rows change no bit of a row."""
-    if not subject.ask_for_invariance():
-        pytest.skip("neither batch_invariant nor deterministic is declared")
+    subject.require_invariance()
     model, a, b = subject.model_of(subject.sparse_family(*MOE_RECIPES)), Seq("A", 40), Seq("B", 150)
     whole = play(subject, [[a[:]]], model).rows(a)
     script = [[a[0]], [a[1:4]], [b[:], a[4:38]], [a[38]], [a[39]]]
     in_parts = play(subject, script, model).rows(a)
     judge.scenario = f"{describe([[a[:]]])}, against {describe(script)}"
-    for (how, position), values in in_parts.items():
-        about = f"the entropy and top tokens of position {position}, {how}"
-        judge.same_bits(about, values, whole["scored", position])
+    check_same_rows(judge, in_parts, whole)

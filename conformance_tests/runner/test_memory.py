@@ -62,8 +62,7 @@ def test_closing_frees_memory(subject, judge):
 
 def test_updates_free_memory(subject, judge):
     """Weight updates, and sleeping and waking up, leave no old weights or caches behind."""
-    if not subject.declares(Feature.WEIGHT_UPDATE):
-        pytest.skip("weight_update is not declared")
+    subject.require(Feature.WEIGHT_UPDATE)
     model = subject.model_of(subject.recipe.one_layer("heavy", intermediate_size=16_384))
     llm = subject.llm(model, num_blocks=subject.num_blocks, enforce_eager=True)
 

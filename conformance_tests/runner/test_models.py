@@ -7,6 +7,7 @@ from safetensors.numpy import load_file, save_file
 from conformance_tests.kit.models import crafted
 from conformance_tests.kit.models.given import with_given_model
 from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.references.replies import own_logprobs
 from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
 from conformance_tests.kit.scripts.script import Seq, prefill_then_decode
@@ -61,12 +62,8 @@ def test_bad_weight_is_refused(subject, judge, tmp_path, damage):
         del weights[name]
     save_file(weights, tmp_path / "model.safetensors", {"format": "pt"})
     judge.scenario = f"a checkpoint in which {name} is {damage}"
-    try:
+    with judge.refusal("load_model", ModelError, name):
         subject.runner().load_model(subject.spec(subject.model, folder=tmp_path))
-    except ModelError as error:
-        judge.require(name in str(error), "the error's message", f"one that names {name}", error)
-    else:
-        judge.fail("load_model", "a ModelError", "no error")
 
 
 def test_option_is_honoured_or_refused(subject, judge):
@@ -87,10 +84,7 @@ def test_config_comes_from_the_spec(subject, judge):
     [result] = llm.generate(
         [prompt], SamplingParams(max_tokens=0, prompt_logprobs=0, logprobs_mode="raw_logits")
     )
-    actual = [
-        entry[token].logprob
-        for token, entry in zip(prompt[1:], result.prompt_logprobs[1:], strict=True)
-    ]
+    actual = own_logprobs(result.prompt_logprobs[1:], prompt[1:])
     judge.close(
         "the prompt's logits",
         actual,
@@ -117,14 +111,8 @@ def test_model_info_and_close(subject, judge):
     """`load_model` reports true sizes, and `close` is safe at any stage and when repeated."""
     subject.runner().close()
     config = subject.model.config
-    head_dim = config.get("head_dim") or config["hidden_size"] // config["num_attention_heads"]
-    values = (
-        subject.block_size
-        * config["num_hidden_layers"]
-        * 2
-        * config["num_key_value_heads"]
-        * head_dim
-    )
+    _, kv_heads, head_dim = subject.model.recipe.heads
+    values = subject.block_size * config["num_hidden_layers"] * 2 * kv_heads * head_dim
     least = values * np.dtype(subject.dtype).itemsize
     longest = subject.capped("max_model_len", own := config["max_position_embeddings"])
     for asked, expected in ((None if longest == own else longest, longest), (100, 100)):

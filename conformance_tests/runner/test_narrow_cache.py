@@ -5,6 +5,7 @@ from typing import get_args
 import pytest
 
 from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.recorded_run import check_same_rows
 from conformance_tests.kit.scripts.script import Seq, describe
 from fd_backends.contract import KvCacheDtype
 
@@ -20,9 +21,7 @@ def test_narrow_cache(subject, judge, narrow):
         return
     whole = play(subject, [[a[:]]], model).rows(a)
     judge.scenario = f"{narrow}; {describe([[a[:]]])}, against {describe(steps)}"
-    for (how, position), values in in_parts.items():
-        about = f"the entropy and top tokens of position {position}, {how}"
-        judge.same_bits(about, values, whole["scored", position])
+    check_same_rows(judge, in_parts, whole)
 
 
 @pytest.mark.parametrize("narrow", get_args(KvCacheDtype))

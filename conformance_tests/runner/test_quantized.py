@@ -6,6 +6,7 @@ import pytest
 from conformance_tests.kit.models import crafted
 from conformance_tests.kit.models.quantized import quantized_checkpoint
 from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.recorded_run import check_same_rows
 from conformance_tests.kit.scripts.script import Seq, describe, prefill_then_decode
 
 MODES = ["wint8", "wint4", "w8a8", "w4a8"]
@@ -62,13 +63,10 @@ def test_quantized_checkpoint(subject, format, sparse):
 @pytest.mark.parametrize("mode", MODES)
 def test_batch_invariance_when_quantized(subject, judge, mode):
     """With `batch_invariant` or `deterministic`, one arithmetic serves every number of rows."""
-    if not subject.ask_for_invariance():
-        pytest.skip("neither batch_invariant nor deterministic is declared")
+    subject.require_invariance()
     model, a, b = subject.rounded(subject.recipe, mode), Seq("A", 40), Seq("B", 90)
     whole = play(subject, [[a[:]]], model).rows(a)
     steps = [[a[0]], [a[1:3]], [a[3:7]], [b[:], a[7:30]], [a[30:39]], [a[39]]]
     in_parts = play(subject, steps, model).rows(a)
     judge.scenario = f"{mode}; {describe([[a[:]]])}, against {describe(steps)}"
-    for (how, position), values in in_parts.items():
-        about = f"the entropy and top tokens of position {position}, {how}"
-        judge.same_bits(about, values, whole["scored", position])
+    check_same_rows(judge, in_parts, whole)

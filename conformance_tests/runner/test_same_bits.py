@@ -1,11 +1,10 @@
 import dataclasses
 from concurrent.futures import ThreadPoolExecutor
 
-import pytest
-
 from conformance_tests.kit.scripts import plans
 from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.play_and_shrink import play
+from conformance_tests.kit.scripts.recorded_run import check_same_rows
 from conformance_tests.kit.scripts.script import Seq, describe, ints
 from fd_backends.contract import CarriedTokens, Feature, LogitEdits, SamplingPlan
 
@@ -116,8 +115,7 @@ def test_observing_changes_nothing(subject, judge):
 
 def test_batch_invariance(subject, judge):
     """With `batch_invariant` or `deterministic`, a row's bits depend only on its tokens."""
-    if not subject.ask_for_invariance():
-        pytest.skip("neither batch_invariant nor deterministic is declared")
+    subject.require_invariance()
     check_invariance(subject, judge)
     if subject.deterministic and subject.declares(Feature.BATCH_INVARIANT):
         subject.deterministic = False  # That feature holds without the option.
@@ -147,19 +145,14 @@ def check_invariance(subject, judge):
         (a, [[a[:250]], *([a[at]] for at in range(250, 262)), [b[:], a[262:299]], [a[299]]]),
         (follower, [[a[:280]], [follower[max(0, shared - 12) : 290]], [follower[290]]]),
     ):
-        for (how, position), values in play(subject, script).rows(seq).items():
-            judge.scenario = f"{describe([[a[:]]])}, against {describe(script)}"
-            judge.same_bits(
-                f"the entropy and top tokens of position {position}, {how}",
-                values,
-                whole["scored", position],
-            )
+        in_parts = play(subject, script).rows(seq)
+        judge.scenario = f"{describe([[a[:]]])}, against {describe(script)}"
+        check_same_rows(judge, in_parts, whole)
 
 
 def test_overlap(subject, judge):
     """With `overlap`, two steps in flight, linked by `carried`, give the bits of one at a time."""
-    if not subject.declares(Feature.OVERLAP):
-        pytest.skip("overlap is not declared")
+    subject.require(Feature.OVERLAP)
     a, b, c, d = (Seq(name, 12) for name in "ABCD")
     script = [
         [d[:4].only(scored=True), a[:5], b[:7]],

@@ -22,6 +22,7 @@ from conformance_tests.kit.models.recipes import LARGEST_VOCAB_SIZE, RECIPES
 from conformance_tests.kit.references import sampling_checks
 from conformance_tests.kit.scripts.driver import Driver
 from conformance_tests.kit.scripts.play_and_shrink import play, play_briefly
+from conformance_tests.kit.scripts.recorded_run import check_same_rows
 from conformance_tests.kit.scripts.script import Seq, ints
 from fd_backends.contract import LogitEdits
 
@@ -249,8 +250,7 @@ def test_large_batch_sizes(subject):
 
 def test_batch_invariance_in_a_long_context(subject, judge):
     """With `batch_invariant` or `deterministic`, a row's bits hold past 4,096 positions too."""
-    if not subject.ask_for_invariance():
-        pytest.skip("neither batch_invariant nor deterministic is declared")
+    subject.require_invariance()
     length = subject.capped("max_model_len", subject.capped("max_cache_slots", 8400) // 2)
     model = subject.model_of(subject.recipe.with_plain_rope(500.0, length).one_layer("one"))
     a = Seq("A", length, checked=tuple(range(length - 3, length)))
@@ -262,9 +262,9 @@ def test_batch_invariance_in_a_long_context(subject, judge):
         [a[length - 2], *(s[0] for s in others)],
         [a[length - 1]],
     ]
-    for (how, position), values in play(subject, script, model).rows(a).items():
-        judge.scenario = f"one step of {length:,} rows, against chunks and decode"
-        judge.same_bits(f"position {position}, {how}", values, whole["scored", position])
+    in_parts = play(subject, script, model).rows(a)
+    judge.scenario = f"one step of {length:,} rows, against chunks and decode"
+    check_same_rows(judge, in_parts, whole)
 
 
 def test_large_cache(subject):

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from conformance_tests.kit.judge import Judge, Violation
 from conformance_tests.kit.models.checkpoints import Model
-from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import own_logprobs, reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from conformance_tests.kit.subject import Subject
 from fd_backends import LLM, InvalidRequestError, SamplingParams
@@ -62,7 +62,7 @@ def replies(subject: Subject, llm: LLM, longest: int = _LONGEST) -> list[Reply]:
         subject.judge.equal("a reply's error", output.error, None)
         tokens = prompt + output.token_ids
         entries: list[Any] = [*(result.prompt_logprobs or [])[1:], *(output.logprobs or [])]
-        logprobs = [entry[id_].logprob for id_, entry in zip(tokens[1:], entries, strict=True)]
+        logprobs = own_logprobs(entries, tokens[1:])
         routed = output.routed_experts
         found.append(
             Reply(tokens, np.array(logprobs), None if routed is None else np.array(routed))
@@ -82,7 +82,7 @@ def check_replies(subject: Subject, model: Model, found: list[Reply]) -> None:
                 chosen = np.sort(routed)[:, np.isfinite(routing.margins[0])]
                 about = f"the routed_experts of request {number}, sorted"
                 judge.equal(about, chosen[rows], routing.ids[rows])
-        expected = oracle.log_softmax(model.logits(tokens))[rows, np.array(tokens)[rows + 1]]
+        expected = reference_logprobs(model, tokens)[rows]
         about = f"the logprobs of request {number}"
         judge.close(about, logprobs[rows], expected, subject.limit(model))
 

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 from numpy.typing import NDArray
 
+from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models.checkpoints import Doubles, Model
 from conformance_tests.kit.models.recipes import POISON
 from conformance_tests.kit.references import oracle
@@ -22,6 +23,9 @@ from conformance_tests.kit.tolerances import MODEL_ERROR_FACTOR
 from fd_backends.contract import NOT_FINITE, Scores, ScoreSpan, StepResult
 
 _FEWEST_AVERAGED: Final = 100  # The mean of fewer errors is too much a matter of chance.
+
+Rows = dict[tuple[str, int], list[float]]
+"""A sequence's results, by whether a row was "scored" or "sampled", and by its position."""
 
 
 class Played:
@@ -178,9 +182,9 @@ class Played:
                 about, own, yardstick, factor * MODEL_ERROR_FACTOR, dtype
             )
 
-    def rows(self, seq: Seq) -> dict[tuple[str, int], list[float]]:
+    def rows(self, seq: Seq) -> Rows:
         """Everything that was reported about each of a sequence's positions."""
-        found: dict[tuple[str, int], list[float]] = {}
+        found: Rows = {}
         for parts, result in zip(self._script, self.results, strict=True):
             for part, scores in zip(
                 (part for part in parts if part.scored), result.span_scores, strict=True
@@ -193,6 +197,13 @@ class Played:
                 if owner is seq:
                     found["sampled", position] = _flat(result.raw_scores, row)
         return found
+
+
+def check_same_rows(judge: Judge, in_parts: Rows, whole: Rows) -> None:
+    """Each row of one run must have the bits that it had in a run which scored all at once."""
+    for (how, position), values in in_parts.items():
+        about = f"the entropy and top tokens of position {position}, {how}"
+        judge.same_bits(about, values, whole["scored", position])
 
 
 def _sampled(parts: Sequence[Part]) -> list[tuple[Seq, int]]:
