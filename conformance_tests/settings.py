@@ -35,22 +35,20 @@ class Settings:
     """The seconds after which the supervisor cuts the whole run short."""
 
     def flags(self, backend: str) -> list[str]:
-        """`fd-backends conform` and the pytest plugin take the same ones."""
-        pairs = [
+        """The flags for these settings. `fd-backends conform` and the pytest plugin take them."""
+        pairs: list[tuple[str, object]] = [
             ("backend", backend),
             *(("dtype", dtype) for dtype in self.dtypes),
             *(("check", check) for check in self.checks),
+            ("device", self.device or None),
+            ("model", self.model or None),
+            ("tensor-parallel-size", self.ranks if self.ranks > 1 else None),
+            ("block-size", self.block_size or None),
+            ("check-timeout", None if self.timeout == DEFAULT_TIMEOUT else f"{self.timeout:g}"),
         ]
-        pairs += [("device", str(self.device))] * bool(self.device) + [
-            ("model", self.model or "")
-        ] * bool(self.model)
-        pairs += [("tensor-parallel-size", str(self.ranks))] * (self.ranks > 1)
-        pairs += [("block-size", str(self.block_size))] * bool(self.block_size)
-        pairs += [("check-timeout", f"{self.timeout:g}")] * (self.timeout != DEFAULT_TIMEOUT)
-        switches = [
-            name for name in ("emulate", "quick", "thorough", "exitfirst") if getattr(self, name)
-        ]
-        return [f"--{name}={value}" for name, value in pairs] + [f"--{name}" for name in switches]
+        flags = [f"--{name}={value}" for name, value in pairs if value is not None]
+        switches = ("emulate", "quick", "thorough", "exitfirst")
+        return flags + [f"--{name}" for name in switches if getattr(self, name)]
 
     def rerun(self, backend: str, dtype: str, check: str) -> str:
         """The command that runs one check again with these settings."""

@@ -75,7 +75,7 @@ class _WatchedOps:
             shapes += [("a switch", arg) for arg in args if isinstance(arg, bool)]
             if shapes not in (known := self._seen.setdefault(key, [])):
                 if self.is_warm:
-                    self._report(f"{title}, with {_news(shapes, known)}")
+                    self._report(f"{title}, with {_differences(shapes, known)}")
                 known.append(shapes)
             self._is_inside = True
             try:
@@ -86,7 +86,9 @@ class _WatchedOps:
         return call
 
 
-def _news(shapes: list[tuple[str, Hashable]], known: list[list[tuple[str, Hashable]]]) -> str:
+def _differences(
+    shapes: list[tuple[str, Hashable]], known: list[list[tuple[str, Hashable]]]
+) -> str:
     """How a call differs from the most similar one before it."""
     if not known:
         return "no call during warm-up"

@@ -24,16 +24,16 @@ _PATTERN: Final = "Z[a-c]{2}-[0-9]{3}"
 _CHOICES: Final = ["北京", 'zq "x"']
 _GRAMMAR: Final = 'root ::= "@(" item "," item ")"\nitem ::= "x" | "yy"'
 
-Judge = Callable[[str, bool], bool]
+Validator = Callable[[str, bool], bool]
 """Whether a text is valid or, if it was cut short, a valid start."""
 
 
-def _matching(pattern: str) -> Judge:
+def _matching(pattern: str) -> Validator:
     return lambda text, cut: bool(regex.fullmatch(pattern, text, regex.DOTALL, partial=cut))
 
 
-def _json_of(schema: Mapping[str, Any]) -> Judge:
-    def judge(text: str, cut: bool) -> bool:
+def _json_of(schema: Mapping[str, Any]) -> Validator:
+    def is_valid(text: str, cut: bool) -> bool:
         try:
             if cut:
                 return (
@@ -44,7 +44,7 @@ def _json_of(schema: Mapping[str, Any]) -> Judge:
         except ValueError:
             return False
 
-    return judge
+    return is_valid
 
 
 def _extensions(kind: str, value: Any) -> dict[str, dict[str, Any]]:
@@ -54,7 +54,7 @@ def _extensions(kind: str, value: Any) -> dict[str, dict[str, Any]]:
     }
 
 
-def _tag_case(free_text: str) -> tuple[dict[str, dict[str, Any]], Judge]:
+def _tag_case(free_text: str) -> tuple[dict[str, dict[str, Any]], Validator]:
     """The trigger is the word with which the model starts anyway."""
     if not (word := regex.match(r"\s*(\w+)", free_text)):
         raise FindingError("skipped", f"the free reply {free_text!r:.60} starts with no word")
@@ -65,7 +65,7 @@ def _tag_case(free_text: str) -> tuple[dict[str, dict[str, Any]], Judge]:
     }
     inside = _json_of(_SCHEMA)
 
-    def judge(text: str, cut: bool) -> bool:
+    def is_valid(text: str, cut: bool) -> bool:
         value, closed, _ = text.lstrip().removeprefix(begin).partition("</f>")
         whole = inside(value, False) if closed else cut and inside(value.partition("<")[0], True)
         return text.lstrip().startswith(begin) and whole
@@ -74,17 +74,17 @@ def _tag_case(free_text: str) -> tuple[dict[str, dict[str, Any]], Judge]:
         "response_format": {"response_format": {"type": "structural_tag", **tag}},
         "structural_tag": {"structural_tag": json.dumps(tag)},
     }
-    return spellings, judge
+    return spellings, is_valid
 
 
-def _case(kind: str, free_text: str) -> tuple[dict[str, dict[str, Any]], Judge]:
+def _case(kind: str, free_text: str) -> tuple[dict[str, dict[str, Any]], Validator]:
     if kind == "structural_tag":
         return _tag_case(free_text)
     schema = {
         "type": "json_schema",
         "json_schema": {"name": "s", "schema": _SCHEMA, "strict": True},
     }
-    cases: dict[str, tuple[dict[str, dict[str, Any]], Judge]] = {
+    cases: dict[str, tuple[dict[str, dict[str, Any]], Validator]] = {
         "json": (
             {"response_format": {"response_format": schema}, **_extensions(kind, _SCHEMA)},
             _json_of(_SCHEMA),
@@ -103,10 +103,10 @@ def _case(kind: str, free_text: str) -> tuple[dict[str, dict[str, Any]], Judge]:
     return cases[kind]
 
 
-def _try(client: Client, fields: dict[str, Any], judge: Judge, free_text: str) -> None:
+def _try(client: Client, fields: dict[str, Any], is_valid: Validator, free_text: str) -> None:
     reply = client.ask(_PROMPT, chat=True, max_tokens=64, **fields)
     text, cut = reply["text"], reply["finish_reason"] == "length"
-    if not judge(text, cut):
+    if not is_valid(text, cut):
         # Rounding may part two greedy replies later on, but hardly in their first characters.
         outcome: Any = "ignored" if text[:12] == free_text[:12] else "wrong"
         expected = f"a valid {'start' if cut else 'reply'}"
@@ -116,11 +116,11 @@ def _try(client: Client, fields: dict[str, Any], judge: Judge, free_text: str) -
 def check_guided(client: Client, kind: str) -> str:
     """A constraint is enforced in one of its spellings, and no spelling breaks it."""
     free_text = client.ask(_PROMPT, chat=True, max_tokens=16)["text"]
-    spellings, judge = _case(kind, free_text)
+    spellings, is_valid = _case(kind, free_text)
     findings: dict[str, FindingError | None] = {}
     for name, fields in spellings.items():
         try:
-            _try(client, fields, judge, free_text)
+            _try(client, fields, is_valid, free_text)
             findings[name] = None
         except FindingError as finding:
             findings[name] = finding

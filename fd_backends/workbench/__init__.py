@@ -1,4 +1,4 @@
 """The workbench behind `fd-backends bench --ops`: each op's speed, and where there is most to gain.
 
-It uses only the contract, so it works on any backend.
+It calls a backend only through the contract, so it works on any.
 """

@@ -51,13 +51,13 @@ def sweep_model(subject: Subject) -> Model:
     return subject.model_of(subject.aimed(_recipe(subject)))
 
 
-def batch_size_script(subject: Subject, most_rows: int = MAX_ROWS + 1) -> Script:
+def batch_size_script(subject: Subject, max_rows: int = MAX_ROWS + 1) -> Script:
     """Decode steps that fill each graph's batch, and then pad it as far as it can be padded.
 
     Padding rows then lie where real rows just were. If they write a stale slot, or slot 0, the last
     step shows it, which reads every sequence's keys again without a graph.
     """
-    count = subject.max_sequences(most_rows)
+    count = subject.max_sequences(max_rows)
     count = min(
         count, subject.capped("max_cache_slots", 1 << 30) // max(48, 2 * subject.block_size)
     )
@@ -139,9 +139,9 @@ class ContextSweep:
         routing = self._model.routing([*self._needles, probe])
         return bool(routing.clear_rows(self._subject.routing_type(self._model))[-1])
 
-    def _key(self, graphs: Graphs, rows: int, most_rows: int, length: int) -> Hashable:
+    def _key(self, graphs: Graphs, rows: int, max_rows: int, length: int) -> Hashable:
         """Stage a step of one long sequence and some short ones, as the shared runner pads it."""
-        padded, size = min(one for one in buckets(most_rows) if one >= rows), self._shape.block_size
+        padded, size = min(one for one in buckets(max_rows) if one >= rows), self._shape.block_size
         lengths = ints([length, *[self._shortest] * (rows - 1), *[1] * (padded - rows)])
         layout = BatchLayout(
             positions=lengths - 1,
@@ -153,23 +153,23 @@ class ContextSweep:
         staged = graphs.stage([np.zeros(padded, np.int32)], layout)
         return staged and staged.key
 
-    def _steps(self, most_rows: int) -> list[tuple[int, int]]:
+    def _steps(self, max_rows: int) -> list[tuple[int, int]]:
         """The rows and the longest context of each step, in a random order."""
         longest, shortest, ops = self._longest, self._shortest, self._subject.own_ops()
         blocks = -(-longest // self._shape.block_size)
-        graphs = ops.make_graphs(self._shape, most_rows, blocks) if ops else None
+        graphs = ops.make_graphs(self._shape, max_rows, blocks) if ops else None
         powers = [2**power for power in range(4, longest.bit_length())]
         grid = [shortest, *(edge for edge in powers if edge > shortest), longest]
-        larger = [rows - 1 for rows in buckets(most_rows) if rows > 8]
+        larger = [rows - 1 for rows in buckets(max_rows) if rows > 8]
         steps = {*zip(larger, itertools.cycle(_IN_LARGE_BATCHES))}
         round_ones = {shortest - 1, *powers, *(3 * edge // 2 for edge in powers)}
         round_ones.update(range(128, 2048, 128))
         for wanted in (*_SMALL_BATCHES, *_LARGE_BATCHES):
-            rows, is_small = min(wanted, most_rows), wanted in _SMALL_BATCHES
+            rows, is_small = min(wanted, max_rows), wanted in _SMALL_BATCHES
             last = longest if is_small else min(longest, _LONGEST_IN_LARGE_BATCHES)
             edges = {last, *(round_ones if is_small else ())}
             if graphs and wanted < MAX_ROWS:
-                key = partial(self._key, graphs, rows, most_rows)
+                key = partial(self._key, graphs, rows, max_rows)
                 spans = (ends for ends in itertools.pairwise(grid) if ends[1] <= last)
                 edges.update(*(changes(key, *ends) for ends in spans))
             steps |= {(rows, edge + side) for edge in edges for side in (0, 1)}
@@ -202,36 +202,36 @@ class ContextSweep:
         """Play all steps. A backend whose cache is limited takes them in several rounds."""
         slots = self._subject.capped("max_cache_slots", 1 << 30)
         blocks = slots // self._shape.block_size - self._needle_blocks.stop
-        most_rows = self._subject.max_sequences(min(MAX_ROWS, blocks // 2))
-        steps, at_once = self._steps(most_rows), blocks - most_rows
+        max_rows = self._subject.max_sequences(min(MAX_ROWS, blocks // 2))
+        steps, at_once = self._steps(max_rows), blocks - max_rows
         for first in range(0, len(steps), at_once):
-            self._play(steps[first : first + at_once], most_rows)
+            self._play(steps[first : first + at_once], max_rows)
 
-    def _script(self, steps: Sequence[tuple[int, int]], most_rows: int) -> Script:
+    def _script(self, steps: Sequence[tuple[int, int]], max_rows: int) -> Script:
         """The steps; reading back, without a graph, the keys that they wrote; and then crowds."""
-        short = [self._seq(number, self._shortest) for number in range(most_rows)]
-        long = [self._seq(number, length) for number, (_, length) in enumerate(steps, most_rows)]
+        short = [self._seq(number, self._shortest) for number in range(max_rows)]
+        long = [self._seq(number, length) for number, (_, length) in enumerate(steps, max_rows)]
 
         def decoding(seqs: Sequence[Seq]) -> list[Part]:
             return [seq[seq.length - 1].only(draws=1) for seq in seqs]
 
         script = []
         for number, ((rows, _), seq) in enumerate(zip(steps, long, strict=True)):
-            seqs = [short[(number + row) % most_rows] for row in range(rows - 1)]
+            seqs = [short[(number + row) % max_rows] for row in range(rows - 1)]
             seqs.insert(number % rows, seq)
             script.append(decoding(seqs))
         script += [[replace(seq, shared=seq.length)[-2:].only(draws=1)] for seq in long]
         for length in (edge + side for edge in _CROWDED_CONTEXTS for side in (0, 1)):
             if self._shortest <= length <= self._longest:
-                crowd = range(min(_CROWD, most_rows))
+                crowd = range(min(_CROWD, max_rows))
                 script.append(decoding([self._seq(number, length) for number in crowd]))
         return script
 
-    def _play(self, steps: Sequence[tuple[int, int]], most_rows: int) -> None:
-        subject, script = self._subject, self._script(steps, most_rows)
-        num_blocks = self._needle_blocks.stop + most_rows + len(steps)
+    def _play(self, steps: Sequence[tuple[int, int]], max_rows: int) -> None:
+        subject, script = self._subject, self._script(steps, max_rows)
+        num_blocks = self._needle_blocks.stop + max_rows + len(steps)
         rows = subject.capped("max_num_batched_tokens", 2048)
-        filling = cut_to_fit([self._filling(num_blocks)], rows, most_rows)
+        filling = cut_to_fit([self._filling(num_blocks)], rows, max_rows)
         driver = Driver(subject, self._model, [*filling, *script], num_blocks=num_blocks)
         for parts in filling:
             driver.step(driver.batch(parts), None)

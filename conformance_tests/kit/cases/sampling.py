@@ -225,9 +225,8 @@ def _filters(size: int) -> Iterator[Row]:
     wide = Row(about="a nucleus of many tokens", logits=noise(size, 2), uniform=0.7)
     mass = np.cumsum(-np.sort(-np.exp(oracle.log_softmax(wide.drawable()))))
     edge = min(size // 3, 1500)
-    wide.top_p = float(
-        mass[edge : edge + 2].mean()
-    )  # Halfway, where rounding cannot move the edge.
+    # Halfway between two tokens, where rounding cannot move the edge.
+    wide.top_p = float(mass[edge : edge + 2].mean())
     yield wide
 
 

@@ -198,11 +198,9 @@ def seeded_weight(name: str, shape: tuple[int, ...]) -> Doubles:
         return np.linspace(-6, -1, shape[0]) + 0.2 * noise
     if len(shape) == 1 or name.endswith("bias"):
         return 0.3 * noise if name.endswith("bias") else 1 + 0.2 * noise
-    gain = (
-        2.0
-        if "embed" in name or "lm_head" in name
-        else 1.3
-        if "q_proj" in name or "k_proj" in name
-        else 1.0
-    )
+    gain = 1.0
+    if "embed" in name or "lm_head" in name:
+        gain = 2.0
+    elif "q_proj" in name or "k_proj" in name:
+        gain = 1.3
     return np.asarray(noise * gain / math.sqrt(shape[-1]))

@@ -22,18 +22,15 @@ from fd_backends.ops import NumpyOps
 
 Tensors = dict[str, NDArray[Any]]
 _GROUP: Final = 32
+_PRODUCTS: Final = (
+    "_proj", "in_proj_qkv", "in_proj_z", "in_proj_qkvz", "kv_a_proj_with_mqa",
+    "per_layer_model_projection", "per_layer_input_gate", "per_layer_projection",
+)  # fmt: skip
+"""How the names end of the modules that quantization rounds."""
 
 
 def _is_product(name: str) -> bool:
-    modules: tuple[str, ...] = (
-        "_proj",
-        "in_proj_qkv",
-        "in_proj_z",
-        "in_proj_qkvz",
-        "kv_a_proj_with_mqa",
-    )
-    modules += "per_layer_model_projection", "per_layer_input_gate", "per_layer_projection"
-    return name.endswith(tuple(f"{module}.weight" for module in modules))
+    return name.endswith(tuple(f"{module}.weight" for module in _PRODUCTS))
 
 
 def _is_stack(name: str) -> bool:

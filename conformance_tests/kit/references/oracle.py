@@ -42,7 +42,7 @@ def order(x: NDArray[Any]) -> NDArray[np.intp]:
 def processed(
     logits: NDArray[Any], temperature: float = 1, min_p: float = 0, top_k: int = 0, top_p: float = 1
 ) -> Doubles:
-    """Steps 4 and 5."""
+    """A row after its temperature, `min_p`, `top_k` and `top_p`, with -inf for what they drop."""
     x = logits.astype(np.float64) / (temperature or 1)
     if temperature and not (min_p or top_k or top_p < 1):
         return x
@@ -65,7 +65,7 @@ def check_draw(
     uniform: float,
     slack: float = SAMPLED_MASS,
 ) -> None:
-    """`row` holds the processed logits."""
+    """The token must be the one whose interval holds `uniform`. `row` is the processed logits."""
     mass = np.exp(log_softmax(row))
     ends = np.cumsum(mass)
     wanted = min(int(np.searchsorted(ends, uniform, side="right")), int(np.flatnonzero(mass)[-1]))
@@ -95,8 +95,9 @@ def check_scores(
     exact: bool = False,
     row_numbers: Sequence[int] | None = None,
 ) -> None:
-    """With `exact` the backend had these very logits, so that the order, ties included, is known.
+    """Compare a backend's answer to a query with the scores that these logits give.
 
+    With `exact` the backend had these very logits, so that the order, ties included, is known.
     Otherwise tokens that lie within the limit of each other may change places. A failure
     calls the rows by their `row_numbers`.
     """

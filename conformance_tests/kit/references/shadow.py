@@ -36,8 +36,8 @@ from fd_backends.ops import NumpyOps
 _NO_LIMITS: Final = Limits()
 # With their defaults, each op inside is compared by itself, and no graph hides one.
 _DEFAULTS: Final = ("upload_step", "make_graphs", "peak_memory")
-_FEWEST_AVERAGED: Final = 256  # The mean of fewer errors is too much a matter of chance.
-_FEWEST_IN_A_ROW: Final = 32  # A shorter row may be small by chance, so all rows share one scale.
+_MIN_AVERAGED: Final = 256  # The mean of fewer errors is too much a matter of chance.
+_MIN_ROW_WIDTH: Final = 32  # A shorter row may be small by chance, so all rows share one scale.
 _MAX_VALUES_WATCHED: Final = 1 << 20
 
 
@@ -214,7 +214,7 @@ class Shadow:
         rounds = dtype != "float32" and OPS[op].precision == "dtype"
         if op == "rope_attention" and args[-1].kv_cache_dtype:
             return
-        if not rounds or values[0].size < _FEWEST_AVERAGED:
+        if not rounds or values[0].size < _MIN_AVERAGED:
             return
         least = error_of_one_rounding(dtype)
         for number, (actual, expected) in enumerate(zip(values, defined, strict=True)):
@@ -247,7 +247,7 @@ class Shadow:
                 limit = max(limit, ROUNDED_OP)
             if op == "rope_attention" and (narrow := args[-1].kv_cache_dtype):
                 limit = max(limit, TOLERANCES[AS_PRECISE_AS[narrow]].op)
-            axis = 1 if expected.shape[1] >= _FEWEST_IN_A_ROW else None
+            axis = 1 if expected.shape[1] >= _MIN_ROW_WIDTH else None
             sizes, finite = np.abs(expected), np.isfinite(expected)
             scale = sizes.max(axis, initial=1e-30, where=finite, keepdims=True)
             judge.close(about, actual, expected, limit, scale)

@@ -33,7 +33,7 @@ _REUSED_OUTPUT: Final = (
 )
 
 
-def _dealt(asked: dict[str, Any], first: int, rows: int) -> dict[str, Any]:
+def _asked_of_rows(asked: dict[str, Any], first: int, rows: int) -> dict[str, Any]:
     return {
         name: np.resize(value, first + rows)[first:] if isinstance(value, list) else value
         for name, value in asked.items()
@@ -95,7 +95,7 @@ class Driver:
         self._watched: list[tuple[str, NDArray[Any], bytes, str]] = []
 
     def batch(self, parts: Sequence[Part], **asked: Any) -> StepBatch:
-        """`asked` describes the spans' queries. A list is dealt out over the batch's rows."""
+        """Make a step of these parts. `asked` sets the spans' queries; a list repeats over rows."""
         layout = self._blocks.layout(parts)
         self._skip_beyond_limits(
             max_num_seqs=len(parts), max_num_batched_tokens=len(layout.positions)
@@ -118,7 +118,9 @@ class Driver:
                 ScoreSpan(
                     first_row=first + part.margin,
                     targets=ints([part.seq.tokens[at + 1] for at in part.span]),
-                    query=plans.query(len(part.span), **_dealt(asked, first, len(part.span))),
+                    query=plans.query(
+                        len(part.span), **_asked_of_rows(asked, first, len(part.span))
+                    ),
                 )
                 for part, first in zip(parts, starts, strict=False)
                 if part.scored

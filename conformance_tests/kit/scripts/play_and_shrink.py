@@ -14,7 +14,7 @@ from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.recipes import Recipe
 from conformance_tests.kit.references.shadow import Shadow
 from conformance_tests.kit.scripts.driver import Driver
-from conformance_tests.kit.scripts.recorded_run import Played
+from conformance_tests.kit.scripts.recorded_run import RecordedRun
 from conformance_tests.kit.scripts.script import Script, Seq, cut_to_fit
 from conformance_tests.kit.subject import Subject
 from fd_backends.contract import RunnerOptions
@@ -30,16 +30,17 @@ def play(
     model: Model | None = None,
     asked: dict[str, Any] | None = None,
     **options: Any,
-) -> Played:
-    """`asked` describes the spans' queries, and `options` are the driver's.
+) -> RecordedRun:
+    """Run a script against the reference, and return its results.
 
-    Steps that exceed the backend's stated limits are cut into several.
+    `asked` describes the spans' queries, and `options` are the driver's. Steps that exceed the
+    backend's stated limits are cut into several.
     """
     __tracebackhide__ = True
     model, limits = model or subject.model, subject.backend.capabilities.limits
     script = cut_to_fit(script, limits.max_num_batched_tokens, limits.max_num_seqs)
 
-    def attempt(model: Model, script: Script) -> tuple[Played, Violation | None]:
+    def attempt(model: Model, script: Script) -> tuple[RecordedRun, Violation | None]:
         return _attempt(subject, model, script, asked=asked or {}, **options)
 
     played, violation = attempt(model, script)
@@ -86,8 +87,8 @@ def find_basic_fault(subject: Subject) -> Violation | None:
 
 def _attempt(
     subject: Subject, model: Model, script: Script, asked: dict[str, Any], **options: Any
-) -> tuple[Played, Violation | None]:
-    played = Played(subject, model, script, asked, options)
+) -> tuple[RecordedRun, Violation | None]:
+    played = RecordedRun(subject, model, script, asked, options)
     try:
         played.run()
     except Violation as violation:
@@ -142,10 +143,8 @@ def _trace_to_an_op(
     except Violation as first:
         violation.divergence, violation.op = str(first), first.op
         violation.hint = violation.hint or first.hint
-    except (
-        Exception,
-        pytest.skip.Exception,
-    ) as error:  # A runner's subclass may call more than the contract's ops.
+    except (Exception, pytest.skip.Exception) as error:
+        # A runner's subclass may call more than the contract's ops.
         violation.divergence = f"not traced, for {error!r}"
     else:
         violation.divergence = (

@@ -1,4 +1,4 @@
-"""`Played`: one run of a script, with each of its results held against the reference."""
+"""`RecordedRun`: one run of a script, with each of its results held against the reference."""
 
 from __future__ import annotations
 
@@ -22,13 +22,13 @@ from conformance_tests.kit.subject import Subject
 from conformance_tests.kit.tolerances import MODEL_ERROR_FACTOR
 from fd_backends.contract import NOT_FINITE, Scores, ScoreSpan, StepResult
 
-_FEWEST_AVERAGED: Final = 100  # The mean of fewer errors is too much a matter of chance.
+_MIN_AVERAGED: Final = 100  # The mean of fewer errors is too much a matter of chance.
 
 Rows = dict[tuple[str, int], list[float]]
 """A sequence's results, by whether a row was "scored" or "sampled", and by its position."""
 
 
-class Played:
+class RecordedRun:
     """One script's results. It raises `Violation` at the first that the reference contradicts."""
 
     def __init__(
@@ -173,7 +173,7 @@ class Played:
         self._errors.append(np.stack([scores.top_logprobs - wanted, rounded - wanted], 2))
 
     def _check_precision(self) -> None:
-        if sum(errors.size // 2 for errors in self._errors) >= _FEWEST_AVERAGED:
+        if sum(errors.size // 2 for errors in self._errors) >= _MIN_AVERAGED:
             dtype, factor = self._subject.precision
             own, correct = np.sqrt(np.square(np.concatenate(self._errors)).mean(axis=(0, 1)))
             yardstick = max(correct, error_of_one_rounding(dtype))

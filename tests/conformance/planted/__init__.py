@@ -9,7 +9,6 @@ from tests.conformance.planted import (  # noqa: F401
     expert_faults,
     general_faults,
     graph_faults,
-    meeting_faults,
     narrow_sums,
     op_faults,
     process_faults,
@@ -23,6 +22,7 @@ from tests.conformance.planted import (  # noqa: F401
     speculation_faults,
     state_faults,
     static_faults,
+    update_faults,
 )
 from tests.conformance.planted.registry import PLANTED
 
