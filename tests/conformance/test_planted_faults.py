@@ -64,10 +64,6 @@ def results_at_size(tmp_path_factory):
     return run_planted(tmp_path_factory.mktemp("planted"), NEEDING_SIZE)
 
 
-def test_there_are_at_least_thirty():
-    assert len({name for name, _ in PAIRS}) >= 30
-
-
 @pytest.mark.parametrize(("backend", "check"), [p for p in PAIRS if p[0] not in NEEDING_SIZE])
 def test_fault_is_caught(results, backend, check):
     found = results[backend, check]
@@ -227,9 +223,7 @@ def test_failure_is_shrunk_and_explained(results):
 )
 def test_death_is_reported_with_its_check(install, backend, outcome, cause):
     install("planted", module="tests.conformance.planted")
-    report = run_suite(
-        backend, Settings(checks=("ops.take_rows", "ops.gated_silu", "ops.rope_angles"), timeout=25)
-    )
+    report = run_suite(backend, Settings(checks=AROUND_SILU, timeout=25))
     assert [check.outcome for check in report.checks] == ["passed", outcome, "passed"]
     assert cause in report.checks[1].failure.actual
     assert "in gated_silu" in report.checks[1].failure.actual

@@ -31,14 +31,16 @@ SHARDING_CHECKS = (
     "runner.family", "runner.moe_family", "runner.sampling", "engine.weight_update",
     "engine.speculation_with_state",
 )  # fmt: skip
+# The tier `ranks` has two ranks in each backend's whole suite too, so one check of it will do.
+ALL_SHARDED = ("runner", "engine", "ranks.sampling")
 
 
 @pytest.mark.parametrize(
     ("backend", "checks"),
     [
         pytest.param("xpu", SHARDING_CHECKS, marks=CI, id="xpu"),
-        pytest.param("torch-cpu", (), marks=FULL_SUITES, id="torch-cpu-whole"),
-        pytest.param("xpu", (), marks=FULL_PADDLE, id="xpu-whole"),
+        pytest.param("torch-cpu", ALL_SHARDED, marks=FULL_SUITES, id="torch-cpu-whole"),
+        pytest.param("xpu", ALL_SHARDED, marks=FULL_PADDLE, id="xpu-whole"),
     ],
 )
 def test_two_ranks_over_gloo_pass_the_suite(backend, checks):

@@ -9,7 +9,7 @@ from safetensors.numpy import load_file
 
 from conformance_tests.engine.test_guided import KINDS, Trigger
 from conformance_tests.kit.models.recipes import POISON, RECIPES
-from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
+from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER, TOKENIZERS
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends import SamplingParams
@@ -175,8 +175,16 @@ def test_a_request_whose_hook_changes_every_row_is_not_drafted_for(both, hook):
     assert result.num_drafted_tokens == 0
 
 
-@pytest.mark.parametrize("engine", ["xgrammar", "guidance"])
-@pytest.mark.parametrize("kind", KINDS)
+# Each kind meets both engines and both tokenizers, and each engine both tokenizers.
+@pytest.mark.parametrize(
+    ("kind", "engine", "either_model"),
+    [
+        (kind, engine, [*TOKENIZERS][(number + side) % 2])
+        for number, kind in enumerate(KINDS)
+        for side, engine in enumerate(["xgrammar", "guidance"])
+    ],
+    indirect=["either_model"],
+)
 def test_every_kind_of_guidance(both, either_model, kind, engine):
     source, is_valid, bias = KINDS[kind]
     params = asked(

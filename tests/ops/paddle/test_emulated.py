@@ -107,7 +107,9 @@ def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(instal
 
 @FULL_PADDLE
 def test_metax_passes_on_its_first_device_too():
-    assert_passed(run_suite("metax", Settings(emulate=True, checks=("ops", "runner.pause"))))
+    """The whole suite, with its checks of size, runs on the second."""
+    settings = Settings(emulate=True, checks=("ops", "runner.pause"), quick=True)
+    assert_passed(run_suite("metax", settings))
 
 
 GENERATE = """
