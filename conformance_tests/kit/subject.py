@@ -19,9 +19,9 @@ from conformance_tests.kit.judge import Judge
 from conformance_tests.kit.models.checkpoints import Model, Models
 from conformance_tests.kit.models.quantized import rounded_model
 from conformance_tests.kit.models.recipes import (
+    ALL_RECIPES,
     MOE_RECIPES,
     RECIPES,
-    RECURRENT_RECIPES,
     WIDE_VOCAB_SIZE,
     Recipe,
 )
@@ -317,7 +317,7 @@ class Subject:
 
     def family(self, name: str) -> Recipe:
         """A family's recipe, with heads of a size that lies within the backend's stated limits."""
-        recipe = (RECIPES | MOE_RECIPES | RECURRENT_RECIPES)[name]
+        recipe = ALL_RECIPES[name]
         if "kv_lora_rank" in recipe.config:  # Latent heads have no one size that could change.
             return recipe
         heads, kv_heads, dim = recipe.heads

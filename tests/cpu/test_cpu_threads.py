@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES
 from fd_backends import SamplingParams
 
 
@@ -20,7 +20,7 @@ from fd_backends import SamplingParams
 )
 def test_any_number_of_threads_gives_the_same_bits(make_llm, models, name, quantization):
     """The long prompt's keys are split among threads as it decodes, and then merged."""
-    model = models[(RECIPES | MOE_RECIPES | RECURRENT_RECIPES)[name]]
+    model = models[ALL_RECIPES[name]]
     tokens = np.random.default_rng(0).integers(0, 250, 700).tolist()
     prompts = [tokens, tokens[::9], tokens[:1], tokens[5:40]]
     params = SamplingParams(

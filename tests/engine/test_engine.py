@@ -131,7 +131,9 @@ def test_abort_in_any_state_returns_every_block(make_llm, steps, guided):
     assert [output.finish_reason for output in result.outputs] == [
         "length" if steps == 200 else "abort"
     ] * 2
-    assert dataclasses.astuple(engine.stats()) == (0, 0, 20, 20, 0, 0, 0)
+    stats = engine.stats()
+    assert (stats.num_running, stats.num_waiting, stats.num_preemptions) == (0, 0, 0)
+    assert stats.num_free_blocks == stats.num_blocks == 20
 
 
 def test_closing_a_stream_frees_its_blocks(make_llm):

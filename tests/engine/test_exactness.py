@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES, RECURRENT_RECIPES
 from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
@@ -102,7 +102,6 @@ def prompt_of(request):
     return TEXTS[text][:length] + TEXTS[1 - text][:tail]
 
 
-ALL_RECIPES = RECIPES | MOE_RECIPES | RECURRENT_RECIPES
 MODELS = [
     ("llama", None),
     pytest.param(("qwen3.5", None), marks=CI),

@@ -11,7 +11,6 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import (
     AsyncLLM,
     EngineError,
@@ -55,11 +54,6 @@ class Gate(Processor):
         if len(sequence.output_token_ids) == 2:
             self.reached.set()
             assert self.opened.wait(60)
-
-
-@pytest.fixture
-def other(models):
-    return models[RECIPES["llama"].retrained()]
 
 
 @pytest.fixture

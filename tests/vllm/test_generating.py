@@ -9,13 +9,12 @@ from vllm.sampling_params import StructuredOutputsParams
 
 from conformance_tests.kit.models.kinds import KINDS
 from conformance_tests.kit.models.quantized import quantized_checkpoint
-from conformance_tests.kit.models.recipes import MOE_RECIPES, POISON, RECIPES, RECURRENT_RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES, POISON, RECIPES
 from conformance_tests.kit.models.tokenizer import EOS_IDS, THINKING, TOKENIZER, TOKENIZER_SIZE
 from fd_backends.runner import OpsRunner
 from tests.levels import FULL_VLLM
 from tests.vllm.comparing import Counts, prompts, run
 
-FAMILIES = RECIPES | MOE_RECIPES | RECURRENT_RECIPES
 NGRAM = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
 FEW = {"allowed_token_ids": [30, 31, 32]}  # So that many drafts are right, and many wrong.
 SETTINGS = [
@@ -54,7 +53,7 @@ def steps_keep_the_contract(monkeypatch):
 def test_no_schedule_changes_a_bit(
     make_llm, make_vllm, models, steps_keep_the_contract, family, drafts
 ):
-    folder = models[FAMILIES[family]].folder
+    folder = models[ALL_RECIPES[family]].folder
     ids, settings = prompts(24), SETTINGS * 3
     expected = run(make_llm(folder), ids, settings)
     blocks = {"gemma3": 17}.get(family, 24)
@@ -90,7 +89,7 @@ QUICK_KINDS = ("deepseek-v3", "gptq", "qwen2-moe", "w4a8")
 )
 def test_each_family_and_format(make_llm, make_vllm, models, name):
     kind = KINDS[name]
-    model = models[FAMILIES[kind.families[0]]]
+    model = models[ALL_RECIPES[kind.families[0]]]
     folder = (quantized_checkpoint(model, kind.stored) if kind.stored else model).folder
     ids, settings = prompts(4), SETTINGS[:4]
     expected = run(make_llm(folder, quantization=kind.mode), ids, settings)

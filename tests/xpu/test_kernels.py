@@ -10,7 +10,7 @@ from paddle.base.core import _get_phi_kernel_name
 
 from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.quantized import quantized_checkpoint
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES, MOE_RECIPES, RECIPES
 from fd_backends import BackendUnavailableError, kernels
 from fd_backends.ops import PaddleOps
 from fd_backends_xpu import cache_writes
@@ -62,7 +62,7 @@ def launches(llm_on, models, kernels_of):
                 ops.gather_bytes = 20_000  # Several groups, and several runs of rows.
                 llm = llm_on(
                     ops,
-                    models[(RECIPES | MOE_RECIPES | RECURRENT_RECIPES)[recipe]],
+                    models[ALL_RECIPES[recipe]],
                     max_num_batched_tokens=40,
                 )
                 results = llm.generate(work.prompts(6), work.EVERYTHING)

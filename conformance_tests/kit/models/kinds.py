@@ -15,7 +15,7 @@ import pytest
 from conformance_tests.kit.models.checkpoints import Model
 from conformance_tests.kit.models.gguf_files import gguf_twin, with_whole_groups
 from conformance_tests.kit.models.quantized import quantized_checkpoint
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES, Recipe
+from conformance_tests.kit.models.recipes import ALL_RECIPES, MOE_RECIPES, RECIPES, Recipe
 from conformance_tests.kit.subject import Subject
 from fd_backends.models.families import fd_backends_get_models
 
@@ -83,7 +83,7 @@ _TIED: Final = ("llama3", "qwen2", *RECIPES)
 _UNTIED: Final = ("granite", "glm", *RECIPES)
 _SPARSE: Final = ("glm4.5", "qwen3-moe", "qwen2-moe")
 
-KINDS: Final = {name: Kind((name,)) for name in RECIPES | MOE_RECIPES | RECURRENT_RECIPES} | {
+KINDS: Final = {name: Kind((name,)) for name in ALL_RECIPES} | {
     "wint8": Kind(_UNTIED, mode="wint8"),
     "wint4": Kind(_TIED, mode="wint4"),
     "w8a8": Kind(_TIED, mode="w8a8"),

@@ -424,3 +424,5 @@ RECURRENT_RECIPES: Final = {
     )
 }
 """The families with recurrent layers. The first has no experts."""
+
+ALL_RECIPES: Final = RECIPES | MOE_RECIPES | RECURRENT_RECIPES

@@ -43,11 +43,6 @@ CHANGES = {
 }
 
 
-@pytest.fixture(scope="session")
-def other(models):
-    return models[RECIPES["llama"].retrained()]
-
-
 @pytest.fixture
 def before_read(monkeypatch):
     """Runs an action before the read of a tensor that has this number."""

@@ -7,7 +7,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import AsyncLLM, InvalidRequestError, ModelError, SamplingParams
 
 PARAMS = SamplingParams(max_tokens=8, seed=1, logprobs=2)
@@ -15,11 +14,6 @@ PARAMS = SamplingParams(max_tokens=8, seed=1, logprobs=2)
 
 def reply(llm):
     return llm.generate("the and", PARAMS)[0].outputs
-
-
-@pytest.fixture(scope="session")
-def other(models):
-    return models[RECIPES["llama"].retrained()]
 
 
 @pytest.fixture

@@ -26,11 +26,6 @@ from tests.server.conftest import until
 LONG = SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
 
 
-@pytest.fixture(scope="session")
-def other(models):
-    return models[RECIPES["llama"].retrained()]
-
-
 def whole(first, stream):
     for delta in stream:
         first.add(delta)

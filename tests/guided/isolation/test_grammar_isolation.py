@@ -27,16 +27,10 @@ from fd_backends.guided.masks import guide
 from fd_backends.guided.masks.guide import Guide
 from fd_backends.guided.params import constraint_of
 from tests.guided.test_grammars import VOCABULARY, grammar_of
+from tests.server.conftest import until
 
 BACKTRACKS = {"type": "string", "pattern": "^(?=(a|aa)+$)"}
 ENDLESS = json.dumps("a" * 90 + "b")
-
-
-def until(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
 
 
 def is_gone(pid):

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES, RECIPES
 from fd_backends.models.checkpoints.config import read_config
 from fd_backends.models.families import fd_backends_get_models
 from fd_backends.models.families.llama import Llama
@@ -37,7 +37,7 @@ def test_second_start_imports_no_torch_and_gives_the_same_bits(model, tmp_path, 
 
 
 def test_every_family_can_be_stored():
-    for recipe in (RECIPES | MOE_RECIPES | RECURRENT_RECIPES).values():
+    for recipe in ALL_RECIPES.values():
         config = read_config(recipe.config, fd_backends_get_models())
         stored = pickle.dumps(config)
         assert pickle.loads(stored).decoder == config.decoder

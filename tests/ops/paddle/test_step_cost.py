@@ -10,17 +10,14 @@ from fd_backends.contract import ModelSpec, RunnerOptions, SamplingPlan, StepBat
 from fd_backends.ops.paddle.emulation import attention
 from fd_backends.runner import OpsRunner
 from tests.levels import CI, FULL_PADDLE
+from tests.ops.paddle.hollow import size
 from tests.ops.paddle.pretended_chips import make_ops
-from tests.ops.paddle.recorded_graph import VIEWS, recording, tensors_in
+from tests.ops.paddle.recorded_graph import VIEWS, recording
 from tests.ops.paddle.stand_ins import Chip, widen_missing_kernels
 
 SEQUENCES, CONTEXT, KV_HEADS, DIM = 64, 2048, 8, 128
 SLOT_BYTES = 2 * KV_HEADS * DIM * 2
 KV_BYTES = SEQUENCES * CONTEXT * SLOT_BYTES
-
-
-def size(value):
-    return sum(x.size * x.element_size() for x in tensors_in(value) if x._is_initialized())
 
 
 def moved(call):

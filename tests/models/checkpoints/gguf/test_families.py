@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from conformance_tests.kit.models.gguf_files import gguf_twin, with_whole_groups
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES, RECURRENT_RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES, RECIPES
 from fd_backends.contract import ModelSpec, RunnerOptions
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
@@ -14,7 +14,6 @@ from tests.levels import CI, FULL_MODELS
 from tests.models.checkpoints.test_checkpoints import scores
 from tests.models.test_model_plugins import assert_matches_transformers
 
-ALL = RECIPES | MOE_RECIPES | RECURRENT_RECIPES
 YARN = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 64}
 # No key holds these options, so a file always has the published models' values.
 AS_PUBLISHED = {
@@ -32,7 +31,7 @@ QUICK = ("llama3", "qwen3.5", "deepseek-v3")
 
 
 def published(name):
-    return ALL[name].but("published", **AS_PUBLISHED.get(name, {}))
+    return ALL_RECIPES[name].but("published", **AS_PUBLISHED.get(name, {}))
 
 
 @pytest.fixture(scope="module")
@@ -44,7 +43,11 @@ def mixed(models):
 @pytest.mark.parametrize(
     "name",
     # The converter writes Granite 4.0 as Granite 3.
-    [pytest.param(name, marks=() if name in QUICK else CI) for name in ALL if name != "granite4"],
+    [
+        pytest.param(name, marks=() if name in QUICK else CI)
+        for name in ALL_RECIPES
+        if name != "granite4"
+    ],
 )
 def test_family_matches_transformers(models, make_llm, name):
     model = gguf_twin(models[published(name)], ["Q5_1", "Q8_0"])
@@ -113,6 +116,6 @@ def test_ops_that_predate_the_types_get_the_same_values(plugins, mixed, caplog):
     "name", [pytest.param("llama3", marks=CI), pytest.param("qwen3.5-moe", marks=FULL_MODELS)]
 )
 def test_two_ranks_cut_through_the_groups(models, make_llm, name):
-    model = gguf_twin(models[with_whole_groups(ALL[name])])
+    model = gguf_twin(models[with_whole_groups(ALL_RECIPES[name])])
     llm = make_llm(model.folder, backend="torch-cpu", tensor_parallel_size=2)
     assert_matches_transformers(llm, model)
