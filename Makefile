@@ -57,7 +57,7 @@ BENCH_MODELS := SmolLM2-1.7B SmolLM2-135M granite-3.1-1b-a400m Qwen3.5-2B DeepSe
 
 # The first run also compiles llama.cpp for this machine, converts the models, and tries settings.
 bench: export OPTIMUM_CLI := $(EXPORT_VENV)/bin/optimum-cli
-bench: $(VENV)/.installed $(EXPORT_VENV)/.installed
+bench: $(VENV)/.installed $(EXPORT_VENV)/.exporter
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	for model in $(BENCH_MODELS); do \
@@ -136,7 +136,7 @@ $(DOCS_VENV)/.installed: constraints.txt
 
 # OpenVINO's exporter needs an older transformers. No text model uses torchvision, which fails to
 # import beside torch's CPU build.
-$(EXPORT_VENV)/.installed:
+$(EXPORT_VENV)/.exporter:
 	$(MAKE) VENV=$(EXPORT_VENV) $(EXPORT_VENV)/.torch
 	$(EXPORT_VENV)/bin/pip install --quiet --no-compile optimum-intel==2.4.0 nncf==3.4.0 \
 		openvino==2026.4.1 "$$(grep ^torch== constraints.txt)"

@@ -73,7 +73,7 @@ class LlamaCpp(Engine):
             for position, token in enumerate(prompt)
         ]
         self._tokens = self._forward(rows).argmax(axis=1).tolist()
-        return self._tokens
+        return [*self._tokens]
 
     def decode(self, steps: int) -> None:
         for _ in range(steps):

@@ -20,19 +20,25 @@ class Transformers(Engine):
         transformers.logging.disable_progress_bar()
         self._torch = torch
         self._model = transformers.AutoModelForCausalLM.from_pretrained(path, dtype=dtype)
-        self._last: Any = None
+        self._new_cache = transformers.DynamicCache
+        self._cache: Any = None
+        self._tokens: Any = None
 
     def reset(self, sequences: int, length: int) -> None:
-        self._last = None
+        self._cache = self._new_cache(config=self._model.config)
+
+    def _step(self, tokens: Any) -> None:
+        # The cache goes by position, since its keyword differs between versions.
+        logits = self._model(tokens, None, None, self._cache, logits_to_keep=1).logits
+        self._tokens = logits.argmax(-1)
 
     def prefill(self, prompts: list[list[int]]) -> list[int]:
-        self._last = self._model(self._torch.tensor(prompts), logits_to_keep=1)
-        return [*self._last.logits[:, -1].argmax(-1).tolist()]
+        self._step(self._torch.tensor(prompts))
+        return [*self._tokens[:, 0].tolist()]
 
     def decode(self, steps: int) -> None:
         for _ in range(steps):
-            tokens, cache = self._last.logits.argmax(-1), self._last.past_key_values
-            self._last = self._model(tokens, past_key_values=cache)
+            self._step(self._tokens)
 
     def weight_bytes(self) -> int:
         return int(self._model.get_memory_footprint())
