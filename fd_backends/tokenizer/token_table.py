@@ -124,8 +124,10 @@ def _from_byte_level() -> Any:
     table = dict(enumerate(moved, start=256))
 
     def to_bytes(token: str) -> bytes:
-        latin = token.translate(table)
-        return latin.encode("latin-1") if max(latin, default="") <= "\xff" else token.encode()
+        try:
+            return token.translate(table).encode("latin-1")
+        except UnicodeEncodeError:
+            return token.encode()
 
     return to_bytes
 
