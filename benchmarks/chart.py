@@ -23,7 +23,7 @@ REPORTS: Final = ROOT / "reports" / "speed"
 CHART: Final = ROOT / "docs" / "images" / "cpu-speed.svg"
 
 # The chart's geometry, in pixels. Each workload has a panel with a scale of its own.
-_MARGIN, _NAMES_WIDTH, _PANEL_WIDTH, _LONGEST_BAR = 16, 150, 164, 120
+_MARGIN, _NAMES_WIDTH, _PANEL_WIDTH, _LONGEST_BAR = 16, 164, 178, 128
 _FIRST_ROW, _BAR_HEIGHT, _PAIR_HEIGHT = 70, 18, 66
 _INK, _FAINT_INK, _OUR_COLOUR, _PEER_COLOUR = "#1f2328", "#59636e", "#0969da", "#9aa4af"
 
