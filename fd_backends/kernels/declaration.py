@@ -9,15 +9,13 @@ from types import MethodType
 from typing import Any, TypeVar, cast
 
 from fd_backends.contract import (
-    AttentionOptions,
     BatchLayout,
     CacheShape,
     Ops,
-    RopeOptions,
     UnsupportedError,
     Weight,
 )
-from fd_backends.kernels.limits import WEIGHT_LIMITS, Limits, StepFacts, WeightFacts
+from fd_backends.kernels.limits import WEIGHT_LIMITS, HeadOptions, Limits, StepFacts, WeightFacts
 from fd_backends.kernels.op_table import OPS
 from fd_backends.kernels.precision import LowerPrecision
 from fd_backends.kernels.table import Declaration, kernels_of
@@ -222,17 +220,13 @@ class _KernelMethod(Declaration):
                 if not limits.take_step(facts):
                     return False
                 longest = facts.longest
-        return all(
-            limits.take_heads(arg, longest)
-            for arg in args
-            if isinstance(arg, AttentionOptions | RopeOptions)
-        )
+        return all(limits.take_heads(arg, longest) for arg in args if isinstance(arg, HeadOptions))
 
     def _takes_weights(self, args: tuple[Any, ...]) -> bool:
         named = dict(zip(self._parameters, args, strict=False))
-        if most := self.limits.max_top_k:
+        if limit := self.limits.max_top_k:
             top_k = named["ids"].shape[1] if "ids" in named else named["options"].top_k
-            if top_k > most:
+            if top_k > limit:
                 return False
         weights = [named[name] for name in _WEIGHT_PARAMETERS if name in named]
         return not self._checks_weights or self.limits.take_weights([*map(self._facts, weights)])

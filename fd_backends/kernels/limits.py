@@ -8,12 +8,15 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Final
 
+import numpy as np
+
 from fd_backends.contract import (
     GGUF_TYPES,
     QUANTIZATION_BLOCK,
     AttentionOptions,
     BatchLayout,
     CacheShape,
+    DeltaRuleOptions,
     QuantizedFormat,
     QuantizedSource,
     RopeOptions,
@@ -34,6 +37,9 @@ WEIGHT_LIMITS: Final = frozenset(
     )
 )
 """The fields of `Limits` that are compared with a handle's `WeightFacts`."""
+HeadOptions = AttentionOptions | RopeOptions | DeltaRuleOptions
+"""The options that `Limits.head_dims` is compared with."""
+
 _CODES: Final = ("int4", "int8", "fp8", "mxfp4", *GGUF_TYPES)
 
 
@@ -53,7 +59,7 @@ class StepFacts:
         return cls(
             shape=shape,
             longest=int(layout.seq_lens.max()),
-            decode_only=len(layout.positions) == len(layout.seq_lens),
+            decode_only=bool((np.diff(layout.query_starts) == 1).all()),
         )
 
 
@@ -93,6 +99,7 @@ class Limits:
     """The types that it computes in. They are compared with the `dtype` attribute of the ops."""
     block_sizes: Collection[int] | None = None
     head_dims: Collection[int] | None = None
+    """In the gated delta rule, the keys' size and the values' must both be among them."""
     group_sizes: Collection[int] | None = None
     """How many query heads may share a key head."""
     max_context: int | None = None
@@ -186,11 +193,13 @@ class Limits:
             and (facts.decode_only or not self.decode_only)
         )
 
-    def take_heads(self, options: AttentionOptions | RopeOptions, longest: int | None) -> bool:
+    def take_heads(self, options: HeadOptions, longest: int | None) -> bool:
         """Tell whether a layer lies within the limits.
 
         `longest` is the step's, if that is known.
         """
+        if isinstance(options, DeltaRuleOptions):
+            return all(_among(dim, self.head_dims) for dim in (options.key_dim, options.value_dim))
         window = options.sliding_window if isinstance(options, AttentionOptions) else None
         return (
             _among(options.head_dim, self.head_dims)

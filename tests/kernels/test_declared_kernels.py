@@ -10,8 +10,16 @@ from conformance_tests.reports.markdown import to_markdown
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import BackendUnavailableError, SamplingParams, UnsupportedError
-from fd_backends.contract import Ops, RunnerOptions
-from fd_backends.kernels import Limits, kernel, kernels_of
+from fd_backends.contract import (
+    BatchLayout,
+    CacheShape,
+    DeltaRuleOptions,
+    Ops,
+    RunnerOptions,
+    StateSlots,
+)
+from fd_backends.kernels import Limits, StepFacts, kernel, kernels_of
+from fd_backends.kernels.case_inputs import CaseInputs, ints
 from fd_backends.kernels.op_table import OPS
 from fd_backends.ops import NumpyOps
 from fd_backends.plugins import Plugins
@@ -124,6 +132,36 @@ def test_limits_on_a_matrix_and_a_kernel_that_declines():
         assert np.array_equal(ops.gated_silu(gate_up=x), NumpyOps().gated_silu(x))
     [usage] = kernels_of(ops).usage()
     assert (usage.calls, usage.fallbacks) == (1, 3)
+
+
+@pytest.mark.parametrize(("key_dim", "value_dim", "calls"), [(16, 16, 1), (8, 16, 0), (16, 8, 0)])
+def test_a_delta_rule_kernel_gets_only_the_heads_that_it_states(key_dim, value_dim, calls):
+    class Mine(NumpyOps):
+        @kernel("mine", Limits(head_dims=(16,)))
+        def gated_delta_rule(self, *args):
+            return super().gated_delta_rule(*args)
+
+    make = CaseInputs.within(ops := Mine(), Limits())
+    sizes = {"num_key_heads": 1, "num_value_heads": 1, "key_dim": key_dim, "value_dim": value_dim}
+    options = DeltaRuleOptions(**sizes, a_log=make.parameter([0]), dt_bias=make.parameter([0]))
+    plan = ops.plan_states(ints([0, make.rows]), StateSlots(read=ints([-1]), write=ints([-1] * 3)))
+    qkv, gates = make.activations(width=2 * key_dim + value_dim), make.activations(width=2)
+    ops.gated_delta_rule(qkv, gates, ops.allocate_states(options.state_shape, 1), plan, options)
+    [usage] = kernels_of(ops).usage()
+    assert (usage.calls, usage.fallbacks) == (calls, 1 - calls)
+
+
+def test_a_prefill_beside_empty_sequences_is_no_decode_step():
+    """Buckets pad a step so, and it then has as many sequences as rows."""
+    layout = BatchLayout(
+        positions=ints([0, 1]),
+        slot_mapping=ints([0, 1]),
+        query_starts=ints([0, 2, 2]),
+        seq_lens=ints([2, 0]),
+        block_tables=ints([[0], [0]]),
+    )
+    facts = StepFacts.of(layout, CacheShape(block_size=16, num_kv_heads=1, head_dim=8))
+    assert not Limits(decode_only=True).take_step(facts)
 
 
 def test_a_part_of_an_op_falls_back_on_the_method_that_it_names():
