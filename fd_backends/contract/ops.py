@@ -45,6 +45,11 @@ def _lacks(ops: Ops, op: str) -> MissingOpsError:
     return MissingOpsError(f"{type(ops).__name__} lacks the op {op}")
 
 
+def load_source(ops: Any, source: WeightSource | QuantizedSource) -> Weight:
+    """Load a weight with the op that is meant for it, on an `Ops` or on a wrapper of one."""
+    return getattr(ops, source.loader)(source)
+
+
 def _is_wide(x: Tensor) -> bool:
     """Whether a tensor shows that it has several rows, of more values than a row of ids has."""
     shape: Sequence[int] = getattr(x, "shape", ())
@@ -417,8 +422,7 @@ class Ops(ABC):
     @forwards_options
     def load_quantized(self, source: QuantizedSource) -> Weight:
         """Read a quantized weight and its bias, and keep them in any layout."""
-        plain = source.dequantized()
-        return getattr(self, plain.loader)(plain)
+        return load_source(self, source.dequantized())
 
     def move_quantized_weight(self, weight: Weight, *, to_host: bool) -> Weight:
         """Do what `move_weight` does, for a handle from `load_quantized`."""

@@ -12,22 +12,17 @@ from numpy.typing import NDArray
 
 from fd_backends.contract.arrays import Floats
 
+WeightRole = Literal[
+    "linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter", "constant"
+]
+
 
 @dataclass(frozen=True, kw_only=True, slots=True)
 class WeightSource:
     """Describes one weight of a checkpoint to the `Ops` that load it, and reads it on demand."""
 
     name: str
-    role: Literal[
-        "linear",
-        "embedding",
-        "tied_embedding",
-        "norm",
-        "router",
-        "experts",
-        "parameter",
-        "constant",
-    ]
+    role: WeightRole
     """Which ops will get the handle. "linear" is [out, in], for `linear` or `logits`. "embedding"
     is [V, hidden], for `embed`; "tied_embedding" is for `logits` too. "norm" is a vector.
     `load_weight` gets only those: "router" goes to `load_router`, "experts" to `load_experts`, and

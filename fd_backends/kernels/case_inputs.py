@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Floats, Ints, Ops, Tensor, Weight, WeightSource
+from fd_backends.contract.ops import load_source
 from fd_backends.kernels.limits import Limits, rounded_up
 
 _DIFFERENT_ROWS: Final = 47  # A prime, so that a kernel which mixes up its tiles gets other values.
@@ -97,4 +98,4 @@ class CaseInputs:
             chunks=lambda: iter(noise(*shape) if len(shape) == 3 else [noise(*shape)]),
             bias=noise(*shape[:-1]) if biased else None,
         )
-        return getattr(self.ops, source.loader)(source)
+        return load_source(self.ops, source)

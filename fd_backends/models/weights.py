@@ -5,16 +5,12 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from numpy.typing import NDArray
 
 from fd_backends.contract import Rank
-
-Role = Literal[
-    "linear", "embedding", "tied_embedding", "norm", "router", "experts", "parameter", "constant"
-]
-"""As in `WeightSource.role`."""
+from fd_backends.contract.weights import WeightRole
 
 
 def piece_name(name: str, number: int) -> str:
@@ -165,7 +161,8 @@ class WeightSpec:
 
     name: str
     """What its layer calls it, such as "qkv". The ops see it as `WeightSource.name`."""
-    role: Role
+    role: WeightRole
+    """As in `WeightSource`."""
     tensors: tuple[TensorSpec, ...]
     bias: bool = False
     num_experts: int = 0

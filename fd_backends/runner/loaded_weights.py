@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from fd_backends.contract import Ops, QuantizedSource, Weight
+from fd_backends.contract.ops import load_source
 from fd_backends.models.checkpoints.sources import AnyWeightSource
 
 _Move = Callable[..., Weight]
@@ -35,18 +36,16 @@ class LoadedWeights:
 
 
 def _load(ops: Ops, source: AnyWeightSource) -> tuple[Weight, _Move]:
-    if isinstance(source, QuantizedSource):
-        return ops.load_quantized(source), ops.move_quantized_weight
-    match source.role:
-        case "router":
-            return ops.load_router(source), ops.move_expert_weight
-        case "experts":
-            return ops.load_experts(source), ops.move_expert_weight
-        case "constant":
-            return source.read().astype("float32"), lambda values, to_host: values
-        case "parameter":
-            return ops.load_parameter(source), ops.move_parameter
-    return ops.load_weight(source), ops.move_weight
+    if source.role == "constant":  # No op gets it, so it stays on the host.
+        return source.read().astype("float32"), lambda values, to_host: values
+    movers: dict[str, _Move] = {
+        "load_weight": ops.move_weight,
+        "load_router": ops.move_expert_weight,
+        "load_experts": ops.move_expert_weight,
+        "load_parameter": ops.move_parameter,
+        "load_quantized": ops.move_quantized_weight,
+    }
+    return load_source(ops, source), movers[source.loader]
 
 
 def load_weights(

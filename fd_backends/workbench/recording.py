@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import BatchLayout, Ops, PureFunction, Tensor, Weight
+from fd_backends.contract.ops import load_source
 from fd_backends.kernels.implementations import is_default, lacks
 from fd_backends.kernels.op_costs import FinishedCall, Source, Work
 from fd_backends.kernels.op_table import OPS, tensors_in
@@ -78,7 +79,7 @@ class RecordingOps:
 
     def _load(self, source: Source) -> Weight:
         """Load a weight, and remember its source so that calls can be labelled with it."""
-        weight = getattr(self.ops, source.loader)(source)
+        weight = load_source(self.ops, source)
         self._sources[id(weight)] = source
         return weight
 

@@ -26,6 +26,7 @@ from conformance_tests.kit.references.rounded_ops import (
 from conformance_tests.kit.references.selection import check_selection
 from conformance_tests.kit.tolerances import AS_PRECISE_AS, OP_ERROR_FACTOR, ROUNDED_OP, TOLERANCES
 from fd_backends.contract import CacheShape, MissingOpsError, Ops, WeightSource
+from fd_backends.contract.ops import load_source
 from fd_backends.kernels import Limits, kernels_of
 from fd_backends.kernels.implementations import is_default, views_caches
 from fd_backends.kernels.op_table import OPS, tensors_in
@@ -118,8 +119,7 @@ class Shadow:
 
     def weight(self, role: Any, values: NDArray[Any], bias: NDArray[Any] | None = None) -> Any:
         """Load a weight from an array, for the backend and for the definition."""
-        source = _source(role, values, bias)
-        return getattr(self, source.loader)(source)
+        return load_source(self, _source(role, values, bias))
 
     def activations(self, values: NDArray[Any]) -> Any:
         """`embed` is the contract's one way from the host to the type that a backend works in."""
