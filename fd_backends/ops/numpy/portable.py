@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 from numpy.typing import NDArray
@@ -39,8 +39,8 @@ from fd_backends.contract import (
     honours,
 )
 from fd_backends.contract.rounding import round_weights
-from fd_backends.kernels import WeightFacts
 from fd_backends.ops.cache_layout import stored_slot_shape
+from fd_backends.ops.float_weights import FloatWeight
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.numpy import experts, quantized, recurrent, sampling
 from fd_backends.ops.numpy.attention import attend_densely, split_qkv
@@ -58,23 +58,11 @@ _FUNCTIONS: Final[dict[str, Callable[[Floats], Any]]] = {
 _OPT_IN_FORMATS = ("mxfp4", *GGUF_TYPES, "int8_with_zeros")
 
 
-class _Weight(NamedTuple):
-    """A loaded weight and its bias, in float32."""
-
-    values: Floats
-    bias: Floats | None
-
-    @property
-    def facts(self) -> WeightFacts:
-        """What a kernel's limits are compared with."""
-        return WeightFacts(shape=tuple(self.values.shape), biased=self.bias is not None)
+def _load(source: WeightSource) -> FloatWeight:
+    return FloatWeight(source.read().astype(np.float32, copy=False), source.bias)
 
 
-def _load(source: WeightSource) -> _Weight:
-    return _Weight(source.read().astype(np.float32, copy=False), source.bias)
-
-
-def _rms_norm(x: Floats, weight: _Weight, eps: float) -> Tensor:
+def _rms_norm(x: Floats, weight: FloatWeight, eps: float) -> Tensor:
     return x / np.sqrt(np.mean(x * x, axis=-1, keepdims=True) + np.float32(eps)) * weight.values
 
 
@@ -96,7 +84,7 @@ class NumpyOps(Ops):
     def wait_for_device(self, results: Sequence[Tensor]) -> None:
         """NumPy has finished each op when it returns."""
 
-    def load_weight(self, source: WeightSource) -> _Weight:
+    def load_weight(self, source: WeightSource) -> FloatWeight:
         return _load(source)
 
     @honours("latent_dim", "kv_cache_dtype")
@@ -123,15 +111,15 @@ class NumpyOps(Ops):
         out[rows] = np.maximum(drawn[sources], 0)
         return out
 
-    def embed(self, ids: Ints, weight: _Weight) -> Tensor:
+    def embed(self, ids: Ints, weight: FloatWeight) -> Tensor:
         return weight.values[ids]
 
-    def linear(self, x: Floats, weight: _Weight) -> Tensor:
+    def linear(self, x: Floats, weight: FloatWeight) -> Tensor:
         out = x @ weight.values.T
         return out if weight.bias is None else out + weight.bias
 
     def add_rms_norm(
-        self, x: Floats, residual: Floats | None, weight: _Weight, eps: float
+        self, x: Floats, residual: Floats | None, weight: FloatWeight, eps: float
     ) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         return _rms_norm(total, weight, eps), total
@@ -175,18 +163,18 @@ class NumpyOps(Ops):
     def scale_activations(self, x: Floats, factor: float) -> Tensor:
         return x * np.float32(factor)
 
-    def load_router(self, source: WeightSource) -> _Weight:
+    def load_router(self, source: WeightSource) -> FloatWeight:
         return _load(source)
 
-    def load_experts(self, source: WeightSource) -> _Weight:
+    def load_experts(self, source: WeightSource) -> FloatWeight:
         return _load(source)
 
-    def move_expert_weight(self, weight: _Weight, *, to_host: bool) -> _Weight:
+    def move_expert_weight(self, weight: FloatWeight, *, to_host: bool) -> FloatWeight:
         return weight
 
     @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
-        self, x: Floats, router: _Weight, options: RouterOptions
+        self, x: Floats, router: FloatWeight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
         return experts.select(x @ router.values.T, router.bias, options)
 
@@ -196,11 +184,11 @@ class NumpyOps(Ops):
         x: Floats,
         ids: Ints,
         weights: Floats,
-        gate_up: _Weight,
-        down: _Weight,
+        gate_up: FloatWeight,
+        down: FloatWeight,
         options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
-        def product(rows: Floats, weight: _Weight, number: int) -> Tensor:
+        def product(rows: Floats, weight: FloatWeight, number: int) -> Tensor:
             out = rows @ weight.values[number].T
             if options.expert_bias and weight.bias is not None:
                 out += weight.bias[number]
@@ -226,10 +214,10 @@ class NumpyOps(Ops):
     def join_columns(self, parts: Sequence[Ints]) -> Tensor:
         return np.concatenate(parts, axis=1)
 
-    def load_parameter(self, source: WeightSource) -> _Weight:
+    def load_parameter(self, source: WeightSource) -> FloatWeight:
         return _load(source)
 
-    def move_parameter(self, weight: _Weight, *, to_host: bool) -> _Weight:
+    def move_parameter(self, weight: FloatWeight, *, to_host: bool) -> FloatWeight:
         return weight
 
     def split_columns(self, x: Floats, widths: Sequence[int]) -> list[Tensor]:
@@ -246,7 +234,9 @@ class NumpyOps(Ops):
     def multiply(self, x: Floats, y: Floats) -> Tensor:
         return x * y
 
-    def grouped_rms_norm(self, x: Floats, weight: _Weight | None, options: NormOptions) -> Tensor:
+    def grouped_rms_norm(
+        self, x: Floats, weight: FloatWeight | None, options: NormOptions
+    ) -> Tensor:
         groups = x.reshape(len(x), -1, options.group_size)
         mean_squares = np.mean(groups * groups, axis=2, keepdims=True)
         out = groups / np.sqrt(mean_squares + np.float32(options.eps))
@@ -254,7 +244,7 @@ class NumpyOps(Ops):
             out *= np.float32(options.offset) + weight.values.reshape(-1, options.group_size)
         return out.reshape(x.shape)
 
-    def linear_per_head(self, x: Floats, weight: _Weight) -> Tensor:
+    def linear_per_head(self, x: Floats, weight: FloatWeight) -> Tensor:
         heads = zip(np.split(x, len(weight.values), axis=1), weight.values, strict=True)
         return np.concatenate([head @ matrix.T for head, matrix in heads], axis=1)
 
@@ -264,7 +254,7 @@ class NumpyOps(Ops):
     def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
         return recurrent.StatePlan(query_starts, slots)
 
-    def causal_conv(self, x: Floats, weight: _Weight, states: Floats, plan: Any) -> Tensor:
+    def causal_conv(self, x: Floats, weight: FloatWeight, states: Floats, plan: Any) -> Tensor:
         with np.errstate(over="ignore"):
             return _FUNCTIONS["silu"](recurrent.causal_conv(x, weight.values, states, plan))
 
@@ -274,7 +264,7 @@ class NumpyOps(Ops):
         return recurrent.gated_delta_rule(qkv, gates, states, plan, options)
 
     def gated_rms_norm(
-        self, x: Floats, gate: Floats, weight: _Weight, options: NormOptions
+        self, x: Floats, gate: Floats, weight: FloatWeight, options: NormOptions
     ) -> Tensor:
         with np.errstate(over="ignore"):
             return self.grouped_rms_norm(x, weight, options) * _FUNCTIONS["silu"](gate)

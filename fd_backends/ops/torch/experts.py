@@ -11,6 +11,7 @@ from torch.nn import functional
 
 from fd_backends.contract import ExpertOptions, RouterOptions
 from fd_backends.ops.expert_tiles import tile_shape
+from fd_backends.ops.float_weights import FloatWeight
 from fd_backends.ops.packed_weights import PackedWeight
 from fd_backends.ops.torch.quantized import tile_product
 
@@ -78,12 +79,14 @@ def _sort_by_expert(ids: Tensor, experts: int) -> tuple[Tensor, Tensor]:
     return ids.flatten().argsort(stable=True), counts
 
 
-def run_grouped(x: Tensor, ids: Tensor, gate_up: Any, down: Any, act: Activation) -> Tensor:
+def run_grouped(
+    x: Tensor, ids: Tensor, gate_up: FloatWeight, down: FloatWeight, act: Activation
+) -> Tensor:
     """Return each pair's result, [T * K, hidden], from torch's grouped product."""
     order, counts = _sort_by_expert(ids, len(down.values))
     ends = counts.cumsum(0, dtype=torch.int32)
 
-    def product(rows: Tensor, weight: Any) -> Tensor:
+    def product(rows: Tensor, weight: FloatWeight) -> Tensor:
         out: Tensor = functional.grouped_mm(rows, weight.values.mT, offs=ends)
         return out if weight.bias is None else out + weight.bias[ids.flatten()[order]]
 

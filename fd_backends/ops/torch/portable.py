@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import torch
 from numpy.typing import NDArray
@@ -38,8 +38,8 @@ from fd_backends.contract import (
     WeightSource,
     honours,
 )
-from fd_backends.kernels import WeightFacts
 from fd_backends.ops.cache_layout import slot_shape
+from fd_backends.ops.float_weights import FloatWeight
 from fd_backends.ops.gather_plan import GatherPlan, plan_gathers
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PACKED_CODES, PackedWeight, pack
@@ -62,29 +62,17 @@ _FUNCTIONS: Final[dict[str, Callable[[Tensor], Tensor]]] = {
 _RECURRENT: Final = TorchRecurrentOps()
 
 
-class _Weight(NamedTuple):
-    """A loaded weight and its bias, on the device."""
-
-    values: Tensor
-    bias: Tensor | None
-
-    @property
-    def facts(self) -> WeightFacts:
-        """What a kernel's limits are compared with."""
-        return WeightFacts(shape=tuple(self.values.shape), biased=self.bias is not None)
-
-
-def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> _Weight:
+def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> FloatWeight:
     values = torch.empty(source.shape, dtype=dtype, device=device)
     rows, row = values.flatten(0, 1) if values.ndim == 3 else values, 0
     for chunk in source.chunks():
         rows[row : row + len(chunk)] = quantized.to_device(chunk, device)
         row += len(chunk)
     bias = None if source.bias is None else torch.tensor(source.bias, dtype=dtype, device=device)
-    return _Weight(values, bias)
+    return FloatWeight(values, bias)
 
 
-def _rms_norm(x: Tensor, weight: _Weight, eps: float) -> Tensor:
+def _rms_norm(x: Tensor, weight: FloatWeight, eps: float) -> Tensor:
     wide = x.float()
     return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(
         x.dtype
@@ -154,7 +142,7 @@ class TorchOps(Ops):
         elif self.device.type != "cpu":  # Other devices' barriers differ, and a lazy one has none.
             super().wait_for_device(results)
 
-    def load_weight(self, source: WeightSource) -> _Weight:
+    def load_weight(self, source: WeightSource) -> FloatWeight:
         return _load(source, self.device, self.dtype)
 
     @honours("latent_dim")
@@ -224,10 +212,10 @@ class TorchOps(Ops):
     def carry_tokens(self, ids: Tensor, rows: Tensor, drawn: Tensor, sources: Tensor) -> Tensor:
         return ids.index_put((rows,), drawn[sources].clamp(min=0))
 
-    def embed(self, ids: Tensor, weight: _Weight) -> Tensor:
+    def embed(self, ids: Tensor, weight: FloatWeight) -> Tensor:
         return weight.values[ids]
 
-    def linear(self, x: Tensor, weight: _Weight) -> Tensor:
+    def linear(self, x: Tensor, weight: FloatWeight) -> Tensor:
         with without_autocast(self.device):
             if (dtype := self._product_dtype()) == self.dtype:
                 return functional.linear(x, weight.values, weight.bias)
@@ -235,11 +223,11 @@ class TorchOps(Ops):
             out = torch.cat([functional.linear(wide, part.to(dtype)) for part in parts], dim=1)
             return (out if weight.bias is None else out + weight.bias).to(self.dtype)
 
-    def logits(self, x: Tensor, weight: _Weight) -> Tensor:
+    def logits(self, x: Tensor, weight: FloatWeight) -> Tensor:
         return self.linear(x, weight).float()
 
     def add_rms_norm(
-        self, x: Tensor, residual: Tensor | None, weight: _Weight, eps: float
+        self, x: Tensor, residual: Tensor | None, weight: FloatWeight, eps: float
     ) -> tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         return _rms_norm(total, weight, eps), total
@@ -291,10 +279,10 @@ class TorchOps(Ops):
     def scale_activations(self, x: Tensor, factor: float) -> Tensor:
         return x * factor  # torch multiplies 16-bit values by a Python number in float32.
 
-    def load_router(self, source: WeightSource) -> _Weight:
+    def load_router(self, source: WeightSource) -> FloatWeight:
         return _load(source, self.device, torch.float32)
 
-    def load_experts(self, source: WeightSource) -> _Weight:
+    def load_experts(self, source: WeightSource) -> FloatWeight:
         return _load(source, self.device, self.dtype)
 
     def move_expert_weight(self, weight: Any, *, to_host: bool) -> Any:
@@ -302,7 +290,7 @@ class TorchOps(Ops):
 
     @honours("bias_on_logits", "groups_by_best", "expert_scales")
     def select_experts(
-        self, x: Tensor, router: _Weight, options: RouterOptions
+        self, x: Tensor, router: FloatWeight, options: RouterOptions
     ) -> tuple[Tensor, Tensor]:
         dtype = torch.float64 if lossy_matmul_setting(self.device, torch.float32) else torch.float32
         with without_autocast(self.device):
@@ -315,8 +303,8 @@ class TorchOps(Ops):
         x: Tensor,
         ids: Tensor,
         weights: Tensor,
-        gate_up: _Weight,
-        down: _Weight,
+        gate_up: FloatWeight,
+        down: FloatWeight,
         options: ExpertOptions = PLAIN_EXPERTS,
     ) -> Tensor:
         arguments = x, ids, gate_up, down, experts.activation(options, self.gated_silu)
@@ -334,7 +322,7 @@ class TorchOps(Ops):
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
         return torch.cat([*parts], dim=1)
 
-    def load_parameter(self, source: WeightSource) -> _Weight:
+    def load_parameter(self, source: WeightSource) -> FloatWeight:
         return _load(source, self.device, torch.float32 if len(source.shape) == 1 else self.dtype)
 
     def move_parameter(self, weight: Any, *, to_host: bool) -> Any:
@@ -358,14 +346,16 @@ class TorchOps(Ops):
     def multiply(self, x: Tensor, y: Tensor) -> Tensor:
         return x * y
 
-    def grouped_rms_norm(self, x: Tensor, weight: _Weight | None, options: NormOptions) -> Tensor:
+    def grouped_rms_norm(
+        self, x: Tensor, weight: FloatWeight | None, options: NormOptions
+    ) -> Tensor:
         groups = x.float().reshape(len(x), -1, options.group_size)
         out = groups * torch.rsqrt(groups.square().mean(-1, keepdim=True) + options.eps)
         if weight is not None:
             out *= options.offset + weight.values.view(-1, options.group_size)
         return out.flatten(1).to(x.dtype)
 
-    def linear_per_head(self, x: Tensor, weight: _Weight) -> Tensor:
+    def linear_per_head(self, x: Tensor, weight: FloatWeight) -> Tensor:
         dtype = self._product_dtype()
         heads = x.reshape(len(x), len(weight.values), -1).transpose(0, 1)
         with without_autocast(self.device):
@@ -382,7 +372,7 @@ class TorchOps(Ops):
     def plan_states(self, query_starts: Ints, slots: StateSlots) -> Any:
         return StatePlan(self.upload, query_starts, slots)
 
-    def causal_conv(self, x: Tensor, weight: _Weight, states: Tensor, plan: Any) -> Tensor:
+    def causal_conv(self, x: Tensor, weight: FloatWeight, states: Tensor, plan: Any) -> Tensor:
         with without_autocast(self.device):
             out = _RECURRENT.causal_conv(x.float(), weight.values, states, plan)
         return functional.silu(out).to(x.dtype)
@@ -397,7 +387,7 @@ class TorchOps(Ops):
         return out.to(qkv.dtype).contiguous()
 
     def gated_rms_norm(
-        self, x: Tensor, gate: Tensor, weight: _Weight, options: NormOptions
+        self, x: Tensor, gate: Tensor, weight: FloatWeight, options: NormOptions
     ) -> Tensor:
         normed = TorchOps.grouped_rms_norm(self, x.float(), weight, options)
         return (normed * functional.silu(gate.float())).to(x.dtype)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
-from typing import Any, Final, NamedTuple
+from typing import Any, Final
 
 import numpy as np
 import paddle
@@ -39,7 +39,7 @@ from fd_backends.contract import (
     WeightSource,
     honours,
 )
-from fd_backends.kernels import WeightFacts
+from fd_backends.ops.float_weights import FloatWeight
 from fd_backends.ops.host_memory import free_host_memory
 from fd_backends.ops.packed_weights import PACKED_CODES
 from fd_backends.ops.paddle.portable import ranks, routing
@@ -53,18 +53,6 @@ from fd_backends.ops.paddle.portable.sampling import Sampler
 from fd_backends.ops.state_plan import SPARE_SLOTS, StatePlan
 
 _GATHER_COPIES: Final = 6  # About this many buffers of a gather's size are alive at once.
-
-
-class _Weight(NamedTuple):
-    """A loaded weight and its bias, on the device."""
-
-    values: Tensor
-    bias: Tensor | None
-
-    @property
-    def facts(self) -> WeightFacts:
-        """What a kernel's limits are compared with."""
-        return WeightFacts(shape=tuple(self.values.shape), biased=self.bias is not None)
 
 
 def _activated(x: Tensor, function: str) -> Tensor:
@@ -127,7 +115,7 @@ class PaddleOps(Ops):
     def load_weight(self, source: WeightSource) -> Weight:
         return self._load_as(source, self.dtype)
 
-    def _load_as(self, source: WeightSource, dtype: Any) -> _Weight:
+    def _load_as(self, source: WeightSource, dtype: Any) -> FloatWeight:
         def converted(array: NDArray[Any]) -> Tensor:
             if array.dtype.name == "bfloat16" == dtype:  # Paddle's NumPy name for it.
                 return paddle.to_tensor(array.view(np.uint16), place=self.place)
@@ -136,7 +124,7 @@ class PaddleOps(Ops):
         self._device.make_current()
         values = paddle.concat([converted(chunk) for chunk in source.chunks()])
         bias = None if source.bias is None else converted(source.bias)
-        return _Weight(values.reshape(source.shape) if len(source.shape) == 3 else values, bias)
+        return FloatWeight(values.reshape(source.shape) if len(source.shape) == 3 else values, bias)
 
     @honours("latent_dim")
     def cache_block_bytes(self, shape: CacheShape) -> int:
