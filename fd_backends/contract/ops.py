@@ -37,6 +37,8 @@ from fd_backends.errors import MissingOpsError, UnsupportedError
 
 LayerCache: TypeAlias = Any
 """What `allocate_cache` returned."""
+Upload: TypeAlias = Callable[[Sequence[NDArray[Any]]], list[Tensor]]
+"""`Ops.upload`, for a part of an `Ops` class that needs no other op."""
 Download: TypeAlias = Callable[[], list[NDArray[Any]]]
 """Waits for a copy to the host, and returns arrays that are never written again."""
 

@@ -69,8 +69,7 @@ def require_options(ops: Ops, options: Collection[str]) -> None:
         if route.passed_over:
             cause = f"{', '.join(route.passed_over)}: this model sets {', '.join(route.options)}"
             logger.warning("the %s of %s replaces %s", names[0], route.owner.__name__, cause)
-            causes = filter(None, [ops.replaced.get(names[0]), cause])
-            ops.replaced = {**ops.replaced, names[0]: "; ".join(causes)}
+            table.note_replaced(names[0], cause)
         table.self_test_options(names, route.options)
 
 

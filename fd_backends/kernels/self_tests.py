@@ -37,6 +37,12 @@ def tolerance(ops: Ops, op: str, stated: LowerPrecision | None = None) -> float:
     return factor * max(2e-5, 4 * float(ml_dtypes.finfo(dtype).eps))  # type: ignore[no-untyped-call]
 
 
+def failed_on_any_rank(ops: Ops, failed: bool) -> bool:
+    """Tell whether this rank or another has failed. All ranks must call it together."""
+    [votes] = ops.upload([np.array([[failed]], np.float32)])
+    return bool(ops.download([ops.all_reduce(votes)])()[0].any())
+
+
 class Result(NamedTuple):
     """One result of an op's cases."""
 

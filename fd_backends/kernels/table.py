@@ -11,8 +11,6 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Final
 
-import numpy as np
-
 from fd_backends.contract import BackendUnavailableError, Ops
 from fd_backends.kernels import self_tests
 from fd_backends.kernels.case_inputs import CaseInputs
@@ -214,9 +212,9 @@ class KernelTable:
         """
         kernels = sorted(self._state.kernels.values(), key=lambda one: one.op == "make_graphs")
         if not self._state.started:
-            self._state.started, dtype = True, self_tests.dtype_of(self._ops)
+            self._state.started = True
             for one in kernels:
-                if not self._state.any_dtype and dtype not in (one.limits.dtypes or [dtype]):
+                if not self._suits_dtype(one):
                     one.settled, one.given_up = True, ""
                 one.settled |= OPS[one.op].collective  # One rank alone cannot try it.
             self._test(one for one in kernels if not _is_on_demand(one))
@@ -257,10 +255,12 @@ class KernelTable:
             with self._uncounted():
                 self._settle(one, one.given_up or self._failure_of(one))
 
-    def _test_on_all_ranks(self, one: KernelUsage, ranks: int, rank: int) -> None:
+    def _suits_dtype(self, one: KernelUsage) -> bool:
         dtype = self_tests.dtype_of(self._ops)
-        suits = self._state.any_dtype or dtype in (one.limits.dtypes or [dtype])
-        if OPS[one.op].collective and suits:
+        return self._state.any_dtype or dtype in (one.limits.dtypes or [dtype])
+
+    def _test_on_all_ranks(self, one: KernelUsage, ranks: int, rank: int) -> None:
+        if OPS[one.op].collective and self._suits_dtype(one):
             self._settle(one, one.given_up)
         elif one.op != "make_graphs":
             return
@@ -336,10 +336,9 @@ class KernelTable:
 
     def _all_ranks_use(self, one: KernelUsage) -> bool:
         """Ranks that disagreed would wait for each other, or sum tensors of different shapes."""
-        ops, in_use = self._ops, one.in_use
+        in_use = one.in_use
         one.in_use = False  # The vote itself must not depend on the kernel.
-        [failures] = ops.upload([np.array([[not in_use]], np.float32)])
-        any_failed = ops.download([ops.all_reduce(failures)])()[0].any()
+        any_failed = self_tests.failed_on_any_rank(self._ops, not in_use)
         if in_use:
             self._settle(one, "another rank had to give it up" if any_failed else "")
         return one.in_use

@@ -8,21 +8,18 @@ neither the batch nor, but for one round in 64 rows, the length of a prompt.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
-from typing import Any, Final, NamedTuple
+from typing import Final, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from fd_backends.contract import Floats, Ints, StateSlots, Tensor
+from fd_backends.contract.ops import Upload
 
 SPARE_SLOTS: Final = 2
 """They lie before the engine's. The first stays zero, and the second takes what nobody reads."""
 # Sequences advance together if their longest chunks are within the same of these bounds, so that
 # a decoding row is never padded to the length of a prompt's chunk.
 _CHUNK_BOUNDS: Final = (1, 8, 64)
-
-Upload = Callable[[Sequence[NDArray[Any]]], list[Tensor]]
 
 
 class Round(NamedTuple):

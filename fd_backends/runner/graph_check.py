@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from fd_backends.contract import Download, Ops, Tensor
+from fd_backends.kernels.self_tests import failed_on_any_rank
 
 _MAX_OTHER_EXPERTS: Final = 0.25  # Rounding may break a near tie, but stale ids differ nearly all.
 
@@ -50,6 +51,5 @@ class GraphCheck:
         """
         if self._ranks == 1:
             return failure
-        [failed] = self._ops.upload([np.array([[bool(failure)]], np.float32)])
-        any_failed = self._ops.download([self._ops.all_reduce(failed)])()[0].any()
+        any_failed = failed_on_any_rank(self._ops, bool(failure))
         return failure or ("another rank had to give them up" if any_failed else "")

@@ -26,16 +26,7 @@ def read_text(path: Path, limit: int | None = None) -> str:
 
 def read_all(file: TextIO, name: str) -> str:
     """Read an open file to its end. Refuses more than `MAX_CHARACTERS`."""
-    return _within_limit(name, file.read(MAX_CHARACTERS + 1))
-
-
-def read_lines(file: TextIO, name: str) -> Iterator[str]:
-    """Yield an open file's lines, without newlines. Refuses one of more than `MAX_CHARACTERS`."""
-    while line := file.readline(MAX_CHARACTERS + 1):
-        yield _within_limit(f"a line of {name}", line.removesuffix("\n"))
-
-
-def _within_limit(name: str, text: str) -> str:
+    text = file.read(MAX_CHARACTERS + 1)
     if len(text) > MAX_CHARACTERS:
         raise InvalidRequestError(name, f"has more than {MAX_CHARACTERS:,} characters; split it")
     return text

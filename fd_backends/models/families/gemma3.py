@@ -17,6 +17,12 @@ from fd_backends.models import (
 )
 
 
+def require_gelu(config: Any) -> None:
+    """Refuse a Gemma config whose MLPs have another activation."""
+    if (name := config.hidden_activation) != "gelu_pytorch_tanh":
+        raise ModelError(f"hidden_activation={name!r} is not supported; gelu_pytorch_tanh is")
+
+
 class Gemma3(ModelFamily):
     """Norms that multiply by 1 + w around both branches, GELU, and a window in most layers."""
 
@@ -52,8 +58,7 @@ class Gemma3(ModelFamily):
         )
 
     def decoder(self, config: Any) -> Decoder:
-        if (name := config.hidden_activation) != "gelu_pytorch_tanh":
-            raise ModelError(f"hidden_activation={name!r} is not supported; gelu_pytorch_tanh is")
+        require_gelu(config)
         if (scalar := config.query_pre_attn_scalar) <= 0:
             raise ModelError(f"config.json sets query_pre_attn_scalar={scalar}, which must be > 0")
         for option in ("attn_logit_softcapping", "use_bidirectional_attention"):

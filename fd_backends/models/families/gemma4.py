@@ -31,6 +31,7 @@ from fd_backends.models import (
     TensorSpec,
     WeightSpec,
 )
+from fd_backends.models.families.gemma3 import require_gelu
 
 _GELU: Final = Activation(function="gelu_tanh")
 
@@ -97,8 +98,7 @@ class Gemma4(ModelFamily):
         return Gemma4Layer(usual, PerLayerInput(index, config.hidden_size, width, eps, _GELU))
 
     def decoder(self, config: Any) -> Decoder:
-        if (name := config.hidden_activation) != "gelu_pytorch_tanh":
-            raise ModelError(f"hidden_activation={name!r} is not supported; gelu_pytorch_tanh is")
+        require_gelu(config)
         if config.use_bidirectional_attention == "all":  # "vision" concerns only an image's tokens.
             raise ModelError("use_bidirectional_attention='all' is not supported")
         count, width = config.num_hidden_layers, config.hidden_size_per_layer_input

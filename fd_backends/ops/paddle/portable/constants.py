@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from numpy.typing import NDArray
 
 from fd_backends.contract import Tensor
-
-Upload = Callable[[Sequence[NDArray[Any]]], list[Tensor]]
+from fd_backends.contract.ops import Upload
 
 
 class Constants:

@@ -15,7 +15,7 @@ import paddle
 from numpy.typing import NDArray
 
 from fd_backends.contract import DrawSettings, Floats, Ints, Tensor
-from fd_backends.ops.paddle.portable.constants import Upload
+from fd_backends.contract.ops import Upload
 
 CHUNK: Final = 256
 """Masses are summed in chunks and then over them, or float32 would drift."""

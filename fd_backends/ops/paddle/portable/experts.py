@@ -24,7 +24,8 @@ import numpy as np
 import paddle
 
 from fd_backends.contract import ExpertOptions, Tensor
-from fd_backends.ops.paddle.portable.constants import Constants, Upload
+from fd_backends.contract.ops import Upload
+from fd_backends.ops.paddle.portable.constants import Constants
 from fd_backends.ops.paddle.portable.expert_stacks import Gather, Stack, leading
 from fd_backends.runner.decode_graphs import MAX_ROWS
 

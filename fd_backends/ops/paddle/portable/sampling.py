@@ -28,7 +28,8 @@ from fd_backends.contract import (
     SparseRows,
     Tensor,
 )
-from fd_backends.ops.paddle.portable.constants import Constants, Upload
+from fd_backends.contract.ops import Upload
+from fd_backends.ops.paddle.portable.constants import Constants
 from fd_backends.ops.paddle.portable.cut_offs import (
     CHUNK,
     MAX_TOP_K,
