@@ -40,9 +40,9 @@ def make_state_stager(device: TritonDevice, max_rows: int) -> StateStager:
     return lambda query_starts, slots: plan_states(device, query_starts, slots, buffer)
 
 
-def _share(columns: int, programs: int, least: int, most: int) -> int:
+def _program_columns(columns: int, programs: int, low: int, high: int) -> int:
     """The columns of one program. A sequence's rows run in turn, so its columns fill the device."""
-    return min(max(least, next_power_of_2(cdiv(columns, programs))), most)
+    return min(max(low, next_power_of_2(cdiv(columns, programs))), high)
 
 
 def causal_conv(
@@ -50,7 +50,7 @@ def causal_conv(
 ) -> Tensor:
     """Do what `Ops.causal_conv` does."""
     out, width = torch.empty_like(x), x.shape[1]
-    taps, columns = len(weight) // width, _share(width, device.processors, 64, 256)
+    taps, columns = len(weight) // width, _program_columns(width, device.processors, 64, 256)
     device.launch(
         kernels.causal_conv,
         (len(plan.read), cdiv(width, columns)),
@@ -76,7 +76,7 @@ def gated_delta_rule(
     """Do what `Ops.gated_delta_rule` does."""
     heads, key_dim, value_dim = options.state_shape
     out, keys = qkv.new_empty((len(qkv), heads * value_dim)), next_power_of_2(key_dim)
-    columns = _share(heads * value_dim, 4 * device.processors, 8, 64)
+    columns = _program_columns(heads * value_dim, 4 * device.processors, 8, 64)
     device.launch(
         kernels.gated_delta_rule,
         (len(plan.read), heads, cdiv(value_dim, columns)),

@@ -141,10 +141,9 @@ class ModelRunner(ABC, Generic[_Handle]):
     def architectures(self) -> Collection[str]:
         """The values of `architectures` in `config.json` that this runner can run.
 
-        The engine reads it before loading.
-
-        Each includes its biases, tied heads, sliding windows and RoPE scalings. `OpsRunner` lists
-        every family, and its `load_model` raises `MissingOpsError` if the ops cannot run one.
+        The engine reads it before loading. To list one is to support its biases, tied heads,
+        sliding windows and RoPE scalings. `OpsRunner` lists every family, and its `load_model`
+        raises `MissingOpsError` if the ops cannot run one.
         """
 
     def check_before_download(self, spec: ModelSpec) -> None:

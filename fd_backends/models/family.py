@@ -26,7 +26,7 @@ class ModelFamily(ABC):
     model's arithmetic, is refused.
     """
     other_model_types: tuple[str, ...] = ()
-    """Values of `model_type` that mean the same as that class's own."""
+    """Values of `model_type` that mean the same as that of `config_class`."""
     towers: tuple[str, ...] = ()
     """The modules of its multimodal checkpoints that are not the text model, such as "visual".
 
@@ -34,7 +34,8 @@ class ModelFamily(ABC):
     layers declare the names that they have in a text-only checkpoint, and the towers are skipped.
     """
     unused_options: tuple[str, ...] = ()
-    """Such options that its published checkpoints have, and that its model does not read."""
+    """Options of its published checkpoints that `config_class` does not know, and that would
+    otherwise be refused. The model ignores them, or the family reads them itself."""
     option_defaults: Mapping[str, Any] = MappingProxyType({})
     """What its checkpoints mean by leaving an option out, where transformers assumes otherwise."""
     overflows_float16: bool = False
@@ -53,7 +54,7 @@ class ModelFamily(ABC):
         return Decoder.from_config(config, layers)
 
     def skipped_prefixes(self, config: Any) -> tuple[str, ...]:
-        """Return the name prefixes of multi-token-prediction weights, which are skipped."""
+        """Return the name prefixes of weights to skip, such as those for multi-token prediction."""
         return ()
 
     def relocate(

@@ -1,8 +1,8 @@
 """Portable `Ops` to subclass. Each loads its framework when it is first named.
 
-Each framework has a folder. `portable` holds its `Ops` class, and `attention.py` and `sampling.py`
-hold the two long algorithms. Where the framework can run on several devices, `ranks.py` connects
-their processes. Paddle's folder also has the kernels of its device builds.
+Each framework has a folder. `portable` holds its `Ops` class, and the long algorithms, such as
+attention and sampling, have a file each. Paddle's folder also has the kernels of its device builds.
+The files beside this one hold the layouts and plans that need no framework.
 """
 
 from __future__ import annotations

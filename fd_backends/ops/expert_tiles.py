@@ -1,4 +1,4 @@
-"""The shapes in which the portable ops run experts as one batched product, with no wait for ids.
+"""The shapes in which `TorchOps` runs experts as one batched product, with no wait for ids.
 
 A pair is one row with one of its experts. The pairs are sorted by expert, and each expert's are cut
 into tiles of equal height, the last of them padded. Each tile is multiplied by a gathered copy of

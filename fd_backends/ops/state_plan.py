@@ -64,11 +64,11 @@ def _masks(length: int) -> list[Floats]:
 
 def _chunks(first: int, end: int, write: Ints) -> list[range]:
     ends = sorted({first, *(first + 1 + np.flatnonzero(write[first:end] >= 0)).tolist(), end})
-    most = _CHUNK_BOUNDS[-1]
+    max_rows = _CHUNK_BOUNDS[-1]
     return [
-        range(row, min(row + most, stop))
+        range(row, min(row + max_rows, stop))
         for start, stop in itertools.pairwise(ends)
-        for row in range(start, stop, most)
+        for row in range(start, stop, max_rows)
     ]
 
 

@@ -67,13 +67,8 @@ class WeightLoader:
             )
         if mode:
             check_mode(mode, config.quantized)
-        self._ops, self._dtype, self._rank, self._config, self._spec = (
-            ops,
-            dtype,
-            rank,
-            config,
-            spec,
-        )
+        self._ops, self._dtype, self._rank = ops, dtype, rank
+        self._config, self._spec = config, spec
         is_quantized = config.quantized and not config.quantized.only_experts
         joins = not is_default(ops, "concat_columns")
         self._in_pieces = joins and bool(config.quantized and config.quantized.mixes_types)
@@ -184,13 +179,13 @@ class WeightLoader:
         )
 
     def _in_known_format(self, source: AnyWeightSource) -> AnyWeightSource:
-        """Ops that were written before some codes would misread them, and so get older ones."""
-        if not isinstance(source, QuantizedSource) or (older := source.without_opt_in()) is source:
+        """Give ops that do not honour a weight's opt-in codes the same values in a plain format."""
+        if not isinstance(source, QuantizedSource) or (plain := source.without_opt_in()) is source:
             return source
         codes = source.format.codes
         if self._takes_format(codes, _quantized_ops(source)):
             return source
-        is_float = not isinstance(older, QuantizedSource)
+        is_float = not isinstance(plain, QuantizedSource)
         if (is_float or codes == "mxfp4") and codes not in self._widened:
             self._widened.add(codes)
             self._warn(
@@ -201,7 +196,7 @@ class WeightLoader:
                     else "get int8 codes, with the same values and twice the memory"
                 )
             )
-        return older
+        return plain
 
     def _warn(self, message: str) -> None:
         if self._rank.index == 0:

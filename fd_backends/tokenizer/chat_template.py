@@ -167,9 +167,8 @@ def _marked(turn: Turn, marker: str, extra_key: str) -> tuple[Turn, int]:
     def named(call: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(function := call.get("function"), Mapping):
             marked, name = {**call, "function": named(function)}, f".{function.get('name')}:"
-            if name in str(
-                call.get("id")
-            ):  # Kimi's template shows only the id, with the name in it.
+            # Kimi's template shows only the id, with the name in it.
+            if name in str(call.get("id")):
                 marked["id"] = f"{call['id']}{marker}"
             return marked
         return {**call, "name": f"{call.get('name')}{marker}"}

@@ -43,6 +43,5 @@ def refuse_unread_options(raw: Mapping[str, Any], config_class: Any) -> None:
         if isinstance(value, int | float) or _ARITHMETIC.search(key):
             raise ModelError(
                 f"config.json sets {key}={value!r:.60}, which {config_class.model_type} models "
-                "would "
-                f'ignore. If it does not matter, pass hf_overrides={{"{key}": null}}'
+                f'would ignore. If it does not matter, pass hf_overrides={{"{key}": null}}'
             )

@@ -41,9 +41,8 @@ class DeepseekV2(ModelFamily):
     def _experts(self, config: Any) -> MixtureOfExperts:
         _require(config, "scoring_func", "softmax")
         _require(config, "topk_method", "greedy", "group_limited_greedy")
-        _require(
-            config, "norm_topk_prob", False
-        )  # transformers and DeepSeek's code disagree on it.
+        # transformers and DeepSeek's code disagree on what True means.
+        _require(config, "norm_topk_prob", False)
         has_groups = config.topk_method == "group_limited_greedy"
         options = RouterOptions(
             num_groups=config.n_group if has_groups else 1,

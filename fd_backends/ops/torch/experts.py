@@ -33,9 +33,8 @@ def select(logits: Tensor, bias: Tensor | None, options: RouterOptions) -> tuple
     biased = scores if bias is None else scores + bias
     if options.top_groups < options.num_groups:
         groups = biased.unflatten(1, (options.num_groups, -1))
-        place = _ranking(groups.topk(1 if options.groups_by_best else 2).values.sum(2)).argsort(
-            dim=1
-        )
+        counted = 1 if options.groups_by_best else 2
+        place = _ranking(groups.topk(counted).values.sum(2)).argsort(dim=1)
         biased = groups.masked_fill(place[..., None] >= options.top_groups, -torch.inf).flatten(1)
     ids = _ranking(biased)[:, : options.top_k]
     weights = scores.gather(1, ids)
@@ -61,12 +60,14 @@ def activation(options: ExpertOptions, gated_silu: Activation) -> Activation:
     return gated_silu if clamp is None and options.gate_activation == "silu" else other
 
 
+def _cuda_generation(x: Tensor) -> int:
+    return torch.cuda.get_device_capability(x.device)[0]
+
+
 def has_grouped_product(down: Tensor) -> bool:
     """Whether torch's own `grouped_mm` takes these experts, and does so without a wait."""
     if down.is_cuda:  # In other cases it loops over the experts, with their sizes on the host.
-        native = down.dtype == torch.bfloat16 and torch.cuda.get_device_capability(down.device)[
-            0
-        ] in (9, 10)
+        native = down.dtype == torch.bfloat16 and _cuda_generation(down) in (9, 10)
     else:
         native = down.is_cpu
     aligned = not any(size * down.itemsize % _GROUPED_ALIGNMENT for size in down.shape[1:])
@@ -96,7 +97,7 @@ def run_grouped(
 def run_in_tiles(
     x: Tensor, ids: Tensor, gate_up: Any, down: Any, act: Activation, dtype: torch.dtype
 ) -> Tensor:
-    """Return the same from batched products in `dtype`, as `ops.expert_tiles` describes.
+    """Return each pair's result from batched products in `dtype`: see `ops.expert_tiles`.
 
     The projections are float weights, or packed ones.
     """

@@ -28,7 +28,7 @@ def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
     return stored.view(getattr(torch, array.dtype.name))
 
 
-def _most_widened(x: Tensor) -> int:
+def _max_widened(x: Tensor) -> int:
     return WIDENED_ON_HOST if x.is_cpu else WIDENED_ON_DEVICE
 
 
@@ -96,7 +96,7 @@ def _placed(x: Tensor, weight: PackedWeight, columns: Tensor | None) -> Tensor:
 def linear(x: Tensor, weight: PackedWeight) -> Tensor:
     """Multiply in the type of x."""
     x = _placed(x, weight, weight.columns)
-    rows = slices(len(weight.codes), weight.width, _most_widened(x))
+    rows = slices(len(weight.codes), weight.width, _max_widened(x))
     out = torch.cat([functional.linear(x, dequantize(weight, own).to(x.dtype)) for own in rows], 1)
     return out if weight.bias is None else out + weight.bias
 
@@ -104,5 +104,5 @@ def linear(x: Tensor, weight: PackedWeight) -> Tensor:
 def tile_product(tiles: Tensor, owners: Tensor, weight: PackedWeight) -> Tensor:
     """Multiply each tile of [tiles, height, in] by the expert that owns it."""
     tiles = _placed(tiles, weight, None if weight.columns is None else weight.columns[owners])
-    runs = slices(len(tiles), weight.codes.shape[1] * weight.width, _most_widened(tiles))
+    runs = slices(len(tiles), weight.codes.shape[1] * weight.width, _max_widened(tiles))
     return torch.cat([tiles[at] @ dequantize(weight, owners[at]).to(tiles.dtype).mT for at in runs])

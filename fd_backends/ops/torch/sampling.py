@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from functools import partial
 from typing import Any, Final
 
 import torch
@@ -26,34 +27,23 @@ def _upload(logits: Tensor, array: NDArray[Any]) -> Tensor:
 
 def edit_logits(logits: Tensor, edits: LogitEdits) -> Tensor:
     """Return a copy of the logits with the edits applied, as `Ops.edit_logits` does."""
-    out = logits.clone()
-    if edits.replacements is not None:
-        out[_upload(out, edits.replacements.rows)] = _upload(out, edits.replacements.logits)
+    out, upload = logits.clone(), partial(_upload, logits)
+    if (replaced := edits.replacements) is not None:
+        out[upload(replaced.rows)] = upload(replaced.logits)
     if (penalties := edits.penalties) is not None:
         rows = penalties.history.row_indices()
-        at = _upload(out, rows), _upload(out, penalties.history.ids)
-        counts, repetition = (
-            _upload(out, penalties.history.values),
-            _upload(out, penalties.repetition[rows]),
-        )
+        at = upload(rows), upload(penalties.history.ids)
+        counts, repetition = upload(penalties.history.values), upload(penalties.repetition[rows])
         x = out[at]
         x = torch.where(x > 0, x / repetition, x * repetition)
-        cost = _upload(out, penalties.frequency[rows]) * counts + _upload(
-            out, penalties.presence[rows]
-        )
+        cost = upload(penalties.frequency[rows]) * counts + upload(penalties.presence[rows])
         out[at] = torch.where(counts > 0, x - cost, x)
-    if edits.bias is not None:
-        out[_upload(out, edits.bias.row_indices()), _upload(out, edits.bias.ids)] += _upload(
-            out, edits.bias.values
-        )
-    if edits.masks is not None:
-        masked = _upload(out, edits.masks.rows)
-        bits = _upload(out, edits.masks.words)[:, :, None] >> torch.arange(
-            32, device=out.device, dtype=torch.int32
-        )
-        out[masked] = out[masked].masked_fill(
-            (bits & 1).flatten(1)[:, : out.shape[1]] == 0, -torch.inf
-        )
+    if (bias := edits.bias) is not None:
+        out[upload(bias.row_indices()), upload(bias.ids)] += upload(bias.values)
+    if (masks := edits.masks) is not None:
+        masked, shifts = upload(masks.rows), torch.arange(32, device=out.device, dtype=torch.int32)
+        allowed = (upload(masks.words)[:, :, None] >> shifts & 1).flatten(1)[:, : out.shape[1]]
+        out[masked] = out[masked].masked_fill(allowed == 0, -torch.inf)
     return out
 
 

@@ -28,7 +28,7 @@ ACTIVATION_OPTIONS: Final = (
     "act_group_size",
     "act_sym",
 )
-"""How AutoRound would round activations, which stay in float here."""
+"""How AutoRound would round activations. Only `act_bits` is read."""
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -215,9 +215,7 @@ class Module:
             return None
         self.expect(tensor, ["I32", "I64"], inputs)
         groups = self.read(tensor)
-        if (
-            groups == -1
-        ).all():  # compressed-tensors saves this for inputs that were never ordered.
+        if (groups == -1).all():  # compressed-tensors saves this if it never ordered the inputs.
             return None
         if groups.min() < 0 or groups.max() >= count:
             raise ModelError(f"{self.name}.{tensor} names a group outside 0 to {count - 1}")

@@ -46,9 +46,8 @@ def read_format(config: Mapping[str, Any]) -> CheckpointFormat | None:
     if key is None:
         return None
     options = Options(config[key], key)
-    reader: CheckpointFormat = _READERS[options.choose("quant_method", "method", among=_READERS)](
-        options
-    )
+    method = options.choose("quant_method", "method", among=_READERS)
+    reader: CheckpointFormat = _READERS[method](options)
     return reader
 
 

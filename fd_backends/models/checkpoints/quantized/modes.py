@@ -40,13 +40,14 @@ def check_mode(mode: QuantizationMode, stored: CheckpointFormat | None) -> None:
         )
 
 
-def _sensitive_modules(decoder: Decoder, *, one_by_one: bool) -> Iterator[str]:
+def _sensitive_modules(decoder: Decoder, *, in_pieces: bool) -> Iterator[str]:
     """Name the layers' modules that keep 8 bits among weights of 4, as they do most harm.
 
     The values' projection reads a few huge activations through weights so small that 4 bits lose
-    them: in SmolLM2 it causes a quarter of the error. With `one_by_one` it keeps 8 bits in every
-    layer, and so do a deep model's first and last `down`, which write and erase those activations.
-    Otherwise, or if it is fused with others, all attention's inputs keep 8 bits in early layers.
+    them: in SmolLM2 it causes a quarter of the error. If products can be cut `in_pieces`, it keeps
+    8 bits in every layer, and so do a deep model's first and last `down`, which write and erase
+    those activations. If they cannot, or a layer has no `v_proj` of its own, the whole projection
+    to queries, keys and values keeps 8 bits in the first sixth of the layers.
     """
     depth = len(decoder.layers)
     ends = {"layers.0.down", f"layers.{depth - 1}.down"}
@@ -59,9 +60,9 @@ def _sensitive_modules(decoder: Decoder, *, one_by_one: bool) -> Iterator[str]:
         modules = [tensor.module for tensor in spec.tensors]
         values = [module for module in modules if module.endswith(".v_proj")]
         is_end = spec.name in ends and spec.role == "linear" and depth >= _DEEP
-        if one_by_one and values and spec.divisible:
+        if in_pieces and values and spec.divisible:
             yield from values
-        elif spec.name in early or (one_by_one and is_end):
+        elif spec.name in early or (in_pieces and is_end):
             yield from modules
 
 
@@ -69,8 +70,8 @@ class Rounding:
     """Shows a checkpoint's float weights as quantized ones. Rows are rounded as they are read.
 
     The head keeps 8 bits, since its errors reach the logits undamped. With w8a8 it also keeps
-    float activations, whose rounding would be a large part of that mode's error. With 4 bits, so do
-    the `_sensitive_modules`, and short scales make up for some of those bytes.
+    float activations, whose rounding would be a large part of that mode's error. In the 4-bit modes
+    the `_sensitive_modules` keep 8 bits too, and scales outside the head take only one byte each.
     """
 
     def __init__(self, mode: QuantizationMode, ops: Ops, decoder: Decoder, *, joins: bool) -> None:
@@ -79,7 +80,7 @@ class Rounding:
         # On the accelerators that run wint4, each piece would cost launches.
         self.in_pieces = joins and mode == "w4a8"
         """Whether the modules of one product may get different formats."""
-        self._sensitive = {*_sensitive_modules(decoder, one_by_one=self.in_pieces)}
+        self._sensitive = {*_sensitive_modules(decoder, in_pieces=self.in_pieces)}
 
     def _format(self, spec: WeightSpec, tensor: TensorSpec) -> QuantizedFormat:
         is_narrow = self._mode in ("wint4", "w4a8") and not spec.is_head

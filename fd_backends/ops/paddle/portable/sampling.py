@@ -39,9 +39,9 @@ from fd_backends.ops.paddle.portable.cut_offs import (
     in_chunks,
 )
 
-_MIN_GAP: Final = (
-    -80
-)  # On the CPU, Paddle clamps the exponent, so a banned token would have weight.
+# A token this far below the top has no weight. On the CPU, Paddle clamps the exponent, so a banned
+# token would otherwise have some.
+_MIN_GAP: Final = -80
 _LOWEST: Final = float(np.finfo(np.float32).min)
 _BITS: Final = np.unpackbits(np.arange(256, dtype=np.uint8)[:, None], axis=1, bitorder="little")
 

@@ -18,7 +18,7 @@ from fd_backends.ops.paddle.fused.attention.step_parts import (
     StepPart,
     cache_rows,
     joined_ranges,
-    rounded_up,
+    padded_slot_count,
     starts_of,
 )
 from fd_backends.ops.paddle.fused.calls import ChipCalls
@@ -121,7 +121,7 @@ def _calls(part: StepPart, window: int | None, max_slots: int) -> list[_Call]:
     for first, end in itertools.pairwise(cuts):
         own = lengths[first:end]
         if part.slot_capacity is None:
-            calls.append(_Call(slice(first, end), own, rounded_up(int(own.sum()))))
+            calls.append(_Call(slice(first, end), own, padded_slot_count(int(own.sum()))))
         else:
             calls.append(_Call(slice(first, end), own, min(part.slot_capacity, len(own) * longest)))
     return calls

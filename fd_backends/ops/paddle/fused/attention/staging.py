@@ -8,7 +8,11 @@ from typing import Final, NamedTuple
 from fd_backends.contract import BatchLayout, CacheShape, Ints, StagedStep, Tensor
 from fd_backends.kernels import StepFacts
 from fd_backends.ops.paddle.fused.attention.split_cache import SplitPlan, behind_spare_block
-from fd_backends.ops.paddle.fused.attention.step_parts import StepPart, cache_rows, rounded_up
+from fd_backends.ops.paddle.fused.attention.step_parts import (
+    StepPart,
+    cache_rows,
+    padded_slot_count,
+)
 from fd_backends.ops.paddle.portable.device import PaddleDevice
 
 _MIN_CONTEXT: Final = 128
@@ -50,7 +54,7 @@ class DecodeStaging:
         rows, shape, device = len(layout.positions), self._shape, self._device
         context = max(_MIN_CONTEXT, 1 << int(layout.positions.max()).bit_length())
         facts = StepFacts(shape=shape, longest=context, decode_only=True)
-        slots = self._slot_capacity(facts, rows, rounded_up(int(layout.seq_lens.sum())))
+        slots = self._slot_capacity(facts, rows, padded_slot_count(int(layout.seq_lens.sum())))
         if slots is None:
             return None
         key, layout = (rows, context, slots), behind_spare_block(layout, shape.block_size)

@@ -25,7 +25,7 @@ _Kept = TypeVar("_Kept")
 _MIN_SLOTS: Final = 256
 
 
-def rounded_up(slots: int) -> int:
+def padded_slot_count(slots: int) -> int:
     """Round a number of slots up, so that a growing context keeps its buffers and graph a while."""
     return max(_MIN_SLOTS, padded_length(slots))
 

@@ -77,10 +77,8 @@ class Modes:
             except Exception as error:  # Paddle reports a missing kernel with many exception types.
                 return f"it raised {type(error).__name__}: {' '.join(str(error).split()):.200}"
             expected = x @ source.dequantized().read().T
-            if (
-                not (share := np.abs(actual - expected).max() / np.abs(expected).max())
-                <= self._limit
-            ):
+            share = np.abs(actual - expected).max() / np.abs(expected).max()
+            if not share <= self._limit:  # NaN fails too.
                 return f"it is off by {share:.2g} of the largest value"
         return ""
 
