@@ -74,9 +74,9 @@ def _load(source: WeightSource, device: torch.device, dtype: torch.dtype) -> Flo
 
 def _rms_norm(x: Tensor, weight: FloatWeight, eps: float) -> Tensor:
     wide = x.float()
-    return (wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)).to(
-        x.dtype
-    ) * weight.values
+    normed = wide * torch.rsqrt(wide.square().mean(-1, keepdim=True) + eps)
+    gains: Tensor = weight.values
+    return normed.to(x.dtype) * gains
 
 
 class TorchOps(Ops):
@@ -213,7 +213,8 @@ class TorchOps(Ops):
         return ids.index_put((rows,), drawn[sources].clamp(min=0))
 
     def embed(self, ids: Tensor, weight: FloatWeight) -> Tensor:
-        return weight.values[ids]
+        table: Tensor = weight.values
+        return table[ids]
 
     def linear(self, x: Tensor, weight: FloatWeight) -> Tensor:
         with without_autocast(self.device):
