@@ -19,7 +19,10 @@ class Ours(Engine):
     def __init__(self, path: Path, threads: int, **options: Any) -> None:
         from fd_backends import LLM
 
-        sizes = {"num_blocks": CACHE_TOKENS // _BLOCK_SIZE, "max_num_seqs": MAX_SEQUENCES}
+        sizes: dict[str, Any] = {
+            "num_blocks": CACHE_TOKENS // _BLOCK_SIZE,
+            "max_num_seqs": MAX_SEQUENCES,
+        }
         self._llm = LLM(path, backend="cpu", num_threads=threads, **sizes | options)
         self._stream: Generator[Any, None, None] | None = None
         self._sequences = self._length = 0
