@@ -198,6 +198,7 @@ def test_output_is_utf_8_and_a_retried_line_loses_its_old_error(model, tmp_path)
     assert result["text"] == "是a" and "error" not in result
 
 
+@CI
 def test_no_network_is_one_line(tmp_path):
     offline = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_CACHE": str(tmp_path)}
     run = subprocess.run(

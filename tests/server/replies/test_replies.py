@@ -67,7 +67,7 @@ def test_prompts_may_be_texts_ids_or_lists_of_either(tiny):
     assert [c["index"] for c in reply["choices"]] == [0, 1, 2, 3]
     assert reply["usage"]["prompt_tokens"] == len(ids) + 2
     by_field = tiny.complete(None, prompt_token_ids=[5, 6], n=2).json()["choices"]
-    assert by_field == texts[1] == tiny.complete(["x", [5, 6]][1:], n=2).json()["choices"]
+    assert by_field == texts[1] == tiny.complete([[5, 6]], n=2).json()["choices"]
 
 
 def test_prompt_logprobs_stand_where_fastdeploy_and_vllm_put_them(tiny, model):
