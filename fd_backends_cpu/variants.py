@@ -143,7 +143,7 @@ def _exercise_narrow_caches(ops: CpuOps, noise: Callable[..., Tensor]) -> dict[s
     for dtype, latent_dim in itertools.product(get_args(KvCacheDtype), (None, 37)):
         sizes: dict[str, Any] = {"latent_dim": latent_dim, "kv_cache_dtype": dtype}
         shape = CacheShape(block_size=12, num_kv_heads=1, head_dim=20, **sizes)
-        options = AttentionOptions(num_heads=2, num_kv_heads=1, head_dim=20, scale=0.2, **sizes)
+        options = AttentionOptions(num_heads=4, num_kv_heads=1, head_dim=20, scale=0.2, **sizes)
         qkv, plan = noise(19, sum(options.qkv_widths)), ops.plan_attention(layout, shape)
         name = f"{'latent ' * bool(latent_dim)}attention over {dtype}"
         results[name] = ops.attention(qkv, ops.allocate_cache(shape, 2), plan, options)

@@ -6,10 +6,38 @@
 namespace fd {
 namespace {
 
-// Prefill tokens per task: enough to reuse a span of keys while it is in cache.
-constexpr int kTaskTokens = 32;
+// With this many tasks each, the threads finish at nearly the same time.
+constexpr int kTasksPerThread = 8;
+// The most prefill tokens in a task, which converts each span once for all of them.
+constexpr int kMaxTaskTokens = 264;
 // A latent key serves all heads, whose queries are as wide. More would not fit the L2 cache.
 constexpr int kLatentTaskTokens = 4;
+// A task starts by waiting for memory. So one that decodes takes several heads of a short sequence,
+// until it has about this many keys.
+constexpr int kTaskKeys = 4096;
+
+// `share` is a task's fair share of the step's rows times key heads.
+void add_decode_tasks(AttentionPlan& plan, const Queries& q, int share) {
+  const int heads = std::max(1, std::min(share, kTaskKeys / (q.first_position + 1)));
+  const int tasks = ceil_div(plan.kv_heads, heads);
+  for (int task = 0; task < tasks; ++task)
+    plan.tasks.push_back({q, part_of(plan.kv_heads, tasks, task)});
+}
+
+void add_split_tasks(AttentionPlan& plan, const Queries& q) {
+  const int spans = q.first_position / kSpan + 1;
+  for (int head = 0; head < plan.kv_heads; ++head, plan.partials += spans)
+    plan.splits.push_back({q, head, plan.partials});
+}
+
+void add_prefill_tasks(AttentionPlan& plan, const Queries& q, int tokens) {
+  for (int head = 0; head < plan.kv_heads; ++head)
+    // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
+    for (int t = (q.rows.size() - 1) / tokens * tokens; t >= 0; t -= tokens) {
+      const Range rows{q.rows.begin + t, std::min(q.rows.end, q.rows.begin + t + tokens)};
+      plan.tasks.push_back({{rows, q.first_position + t, q.block_table}, {head, head + 1}});
+    }
+}
 
 }  // namespace
 
@@ -23,14 +51,14 @@ Cache Device::cache_layout(const CacheShape& shape) const {
   const int keys = latent_dim ? std::max(latent_dim + head_dim, cache.value_stride) : block_size;
   cache.key_stride = round_up(keys, kernels_.lanes);
   const size_t item = cache_item_bytes(format);
-  cache.values_at = latent_dim ? 0 : item * head_dim * cache.key_stride;
-  cache.scales_at =
-      cache.values_at + item * block_size * (latent_dim ? cache.key_stride : cache.value_stride);
+  cache.scales_at = item * (latent_dim ? block_size : head_dim) * cache.key_stride;
   if (format == Format::kInt8) cache.scale_stride = round_up(block_size, kernels_.lanes);
   // The padding is that of `vector_bytes` in fd_backends/ops/cache_layout.py, which gives the
   // reason.
-  cache.head_bytes =
+  const size_t scales_end =
       cache.scales_at + 2 * sizeof(float) * cache.scale_stride * ceil_div(head_dim, 256);
+  cache.values_at = latent_dim ? 0 : scales_end;
+  cache.head_bytes = scales_end + (latent_dim ? 0 : item * block_size * cache.value_stride);
   return cache;
 }
 
@@ -60,7 +88,6 @@ std::shared_ptr<AttentionPlan> Device::plan_attention(Host<int32_t> slots,
                                                       Host<int32_t> block_tables,
                                                       const CacheShape& shape) const {
   const int block_size = shape.block_size, kv_heads = shape.kv_heads;
-  const int tokens = shape.latent_dim ? kLatentTaskTokens : kTaskTokens;
   const int sequences = seq_lens.size();
   require(sequences > 0 && block_size > 0 && query_starts.size() == seq_lens.size() + 1 &&
               query_starts.front() == 0 && size_t(query_starts.back()) == slots.size(),
@@ -77,26 +104,23 @@ std::shared_ptr<AttentionPlan> Device::plan_attention(Host<int32_t> slots,
   }
 
   const int64_t table_width = block_tables.size() / sequences;
-  const bool few_tasks = sequences * kv_heads < 8 * stream_.threads();
+  const int wanted_tasks = kTasksPerThread * stream_.threads();
+  const int share = std::min<size_t>(slots.size() * kv_heads / wanted_tasks, kMaxTaskTokens);
+  const int tokens =
+      shape.latent_dim ? kLatentTaskTokens : round_up(std::max(share, 1), kernels_.tile_rows);
+  plan->parts = ceil_div(wanted_tasks, sequences * kv_heads);
   for (int s = 0; s < sequences; ++s) {
     const Range rows{query_starts[s], query_starts[s + 1]};
-    const int first_position = seq_lens[s] - rows.size(), spans = ceil_div(seq_lens[s], kSpan);
+    const int first_position = seq_lens[s] - rows.size();
     require(rows.size() > 0 && first_position >= 0 && seq_lens[s] <= table_width * block_size,
             "attention: a sequence's length does not match its rows or its block table");
-    const int32_t* table = plan->block_tables.data() + s * table_width;
-    for (int head = 0; head < kv_heads; ++head) {
-      if (rows.size() == 1 && spans > 1 && few_tasks) {
-        plan->merges.push_back({rows.begin, head, spans, plan->partials});
-        for (int span = 0; span < spans; ++span)
-          plan->tasks.push_back({{rows, first_position, table}, head, span, plan->partials++});
-        continue;
-      }
-      // The last tokens see the most keys, so they go first and the short tasks fill the gaps.
-      for (int t = (rows.size() - 1) / tokens * tokens; t >= 0; t -= tokens) {
-        const Range part{rows.begin + t, std::min(rows.end, rows.begin + t + tokens)};
-        plan->tasks.push_back({{part, first_position + t, table}, head, -1, 0});
-      }
-    }
+    const Queries queries{rows, first_position, plan->block_tables.data() + s * table_width};
+    if (rows.size() > 1)
+      add_prefill_tasks(*plan, queries, tokens);
+    else if (plan->parts > 1 && seq_lens[s] > kSpan)
+      add_split_tasks(*plan, queries);
+    else
+      add_decode_tasks(*plan, queries, share);
   }
   return plan;
 }
@@ -134,17 +158,23 @@ Tensor Device::attention(const Tensor& qkv, const LayerCache& layer,
       kernels_.write_slot(a.cache, plan->slots[row], a.qkv + row * width + query_width);
   });
   const auto attend = cache.latent_dim ? kernels_.attend_latent : kernels_.attend;
-  const auto attend_span = cache.latent_dim ? kernels_.attend_latent_span : kernels_.attend_span;
-  stream_.submit(plan->tasks.size(), [=, alive = layer.memory,
-                                      partials = partials.floats()](int index) {
-    const AttentionPlan::Task& task = plan->tasks[index];
-    if (task.span < 0) return attend(a, task.queries, task.kv_head);
-    attend_span(a, task.queries, task.kv_head, task.span, partials + task.partial * group_floats);
+  const auto attend_spans = cache.latent_dim ? kernels_.attend_latent_spans : kernels_.attend_spans;
+  const int whole = plan->tasks.size(), tasks = whole + plan->splits.size() * plan->parts;
+  stream_.submit(tasks, [=, alive = layer.memory, partials = partials.floats()](int index) {
+    if (index < whole) return attend(a, plan->tasks[index].queries, plan->tasks[index].kv_heads);
+    const AttentionPlan::Split& split = plan->splits[(index - whole) / plan->parts];
+    const Range seen = a.spans_seen(split.queries);
+    const Range part = part_of(seen.size(), plan->parts, (index - whole) % plan->parts);
+    if (part.size() > 0)
+      attend_spans(a, split.queries, split.kv_head,
+                   {seen.begin + part.begin, seen.begin + part.end},
+                   partials + (split.first_partial + part.begin) * group_floats);
   });
-  stream_.submit(plan->merges.size(), [=, this, partials = partials.floats()](int index) {
-    const AttentionPlan::Merge& merge = plan->merges[index];
-    kernels_.merge_spans(a, merge.row, merge.kv_head, merge.spans,
-                         partials + merge.first_partial * group_floats);
+  stream_.submit(plan->splits.size(), [=, this, partials = partials.floats()](int index) {
+    const AttentionPlan::Split& split = plan->splits[index];
+    kernels_.merge_spans(a, split.queries.rows.begin, split.kv_head,
+                         a.spans_seen(split.queries).size(),
+                         partials + split.first_partial * group_floats);
   });
   return out;
 }

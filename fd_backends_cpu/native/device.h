@@ -57,17 +57,18 @@ struct LayerCache {
 struct AttentionPlan {
   struct Task {
     Queries queries;
-    int kv_head;
-    int span;     // Negative for all spans at once.
-    int partial;  // Which group of partials a single span fills.
+    Range kv_heads;
   };
-  struct Merge {
-    int row, kv_head, spans, first_partial;
+  // One token and key head, whose spans are shared among `parts` tasks and then merged.
+  struct Split {
+    Queries queries;
+    int kv_head;
+    int first_partial;  // Each span has a group of partials.
   };
   std::vector<int32_t> slots, block_tables;
   std::vector<Task> tasks;
-  std::vector<Merge> merges;
-  int block_size, kv_heads, partials = 0, blocks_needed = 0;
+  std::vector<Split> splits;
+  int block_size, kv_heads, parts = 1, partials = 0, blocks_needed = 0;
 };
 
 // One recurrent state of so many floats in each slot.

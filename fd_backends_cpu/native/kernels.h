@@ -130,7 +130,8 @@ constexpr int cache_item_bytes(Format format) {
 // A latent cache has rows [block_size, key_stride] instead, each with a token's value and then its
 // key. A row is at least value_stride long.
 //
-// In int8, the floats [2, scale_stride] follow: each key's scale, and then each value's.
+// In int8, the floats [2, scale_stride] follow the keys or the rows: each key's scale, and then
+// each value's.
 struct Cache {
   char* data;
   Format format;
@@ -157,6 +158,15 @@ struct Cache {
 // start at multiples of it, whether one thread walks them all or each has a thread of its own.
 constexpr int kSpan = 256;
 
+// Consecutive rows of one sequence.
+struct Queries {
+  Range rows;
+  int first_position;
+  const int32_t* block_table;
+
+  int last_position() const { return first_position + rows.size() - 1; }
+};
+
 struct Attention {
   const float* qkv;
   float* out;
@@ -173,14 +183,13 @@ struct Attention {
            cache.kv_heads * (cache.head_dim + cache.value_dim());
   }
   // A partial result is the weighted sum of values, the largest score and the sum of weights.
-  int partial_floats() const { return cache.value_stride + 2; }
-};
-
-// Consecutive rows of one sequence.
-struct Queries {
-  Range rows;
-  int first_position;
-  const int32_t* block_table;
+  // It is padded to whole cache lines.
+  int partial_floats() const { return cache.value_stride + 16; }
+  // The spans of which any of the queries sees a part.
+  Range spans_seen(const Queries& q) const {
+    const int first = q.first_position < window ? 0 : q.first_position + 1 - window;
+    return {first / kSpan, q.last_position() / kSpan + 1};
+  }
 };
 
 // One sequence's rows, and the slots of its recurrent state: see fd_backends.contract.StateSlots.
@@ -279,15 +288,15 @@ struct Kernels {
   void (*rope)(const Rope&, const float* qkv, const float* angles, float* out);
 
   void (*write_slot)(const Cache&, int slot, const float* keys_and_values);
-  // All spans of some queries, for one key head.
-  void (*attend)(const Attention&, const Queries&, int kv_head);
-  // One span of one token, into one partial per query head; and the merge of `spans` such results.
-  void (*attend_span)(const Attention&, const Queries&, int kv_head, int span, float* partials);
+  // All spans of some queries, for some key heads.
+  void (*attend)(const Attention&, const Queries&, Range kv_heads);
+  // Some spans of one token, into partials [spans, query heads]; and the merge of such partials.
+  void (*attend_spans)(const Attention&, const Queries&, int kv_head, Range spans, float* partials);
   void (*merge_spans)(const Attention&, int row, int kv_head, int spans, const float* partials);
   // The first two again, for a latent cache.
-  void (*attend_latent)(const Attention&, const Queries&, int kv_head);
-  void (*attend_latent_span)(const Attention&, const Queries&, int kv_head, int span,
-                             float* partials);
+  void (*attend_latent)(const Attention&, const Queries&, Range kv_heads);
+  void (*attend_latent_spans)(const Attention&, const Queries&, int kv_head, Range spans,
+                              float* partials);
 
   void (*convolve)(const Convolution&, const StateRows&, Range columns);
   void (*prepare_delta_row)(const DeltaRule&, size_t row);

@@ -1,302 +1,195 @@
 // Causal attention over the paged cache. A query is one head of one token, and a tile is a few
-// queries that share a key head. A score is one chain of multiply-adds over the head's values, and
-// an output one chain over a span's positions, so neither depends on the rest of the tile.
+// queries that share a key head. Each span gives a query one partial result, and a query's partials
+// are merged in order.
 #pragma once
 
-#include "cache_types.h"
-#include "rows.h"
+#include "attention_tiles.h"
+#include "cache_spans.h"
 #include "vec.h"
 
 namespace fd::FD_VARIANT {
 
-// A vector of keys can stick out of a span at either end, so each row of scores has margins.
-constexpr int kScoreStride = kSpan + 2 * kLanes;
-
-// One sequence's view of one key head.
-struct Context {
-  const Cache& cache;
-  const int32_t* block_table;
-  int kv_head;
-  int length;  // The positions that these queries' last one has behind it, and its own.
-  bool cold;   // Whether this is the first tile to read the span, which is then not in cache yet.
-
-  const char* keys(int block) const { return cache.keys(block_table[block], kv_head); }
-  const char* values(int block) const { return cache.values(block_table[block], kv_head); }
-  const float* scales(int block) const { return cache.scales(block_table[block], kv_head); }
-};
-
-// A vector's worth of consecutive keys in one block.
-struct Strip {
-  const char* keys;
-  const float* scales;  // Only in int8.
-  int position;
-};
-
-inline int list_strips(const Context& c, Range positions, Strip* strips) {
-  const int block_size = c.cache.block_size, item = cache_item_bytes(c.cache.format);
-  int count = 0;
-  for (int block = positions.begin / block_size; block * block_size < positions.end; ++block)
-    for (int offset = 0; offset < block_size; offset += kLanes) {
-      const int position = block * block_size + offset;
-      if (position < positions.end && position + kLanes > positions.begin)
-        strips[count++] = {c.keys(block) + offset * item,
-                           c.cache.scale_stride ? c.scales(block) + offset : nullptr, position};
-    }
-  return count;
-}
-
-// Fills scores[r * kScoreStride + position - origin]. Lanes past a block's end give junk, which the
-// next strip overwrites or the softmax masks. In int8, the row after the last gets the scales of
-// the values.
-template <Format F, int Rows, bool Cold>
-void multiply_keys(const Context& c, const float* queries, Range positions, int origin,
-                   float* scores) {
-  constexpr int kItem = cache_item_bytes(F);
-  Strip strips[kSpan + kLanes];
-  const int count = list_strips(c, positions, strips);
-  const size_t dim = c.cache.head_dim, stride = c.cache.key_stride * kItem,
-               to_values = c.cache.values_at;
-  for (int s = 0; s < count; s += 2) {
-    const Strip a = strips[s], b = strips[std::min(s + 1, count - 1)];
-    const char* later = strips[std::min(s + 2, count - 1)].keys;
-    Vec sums[Rows][2];
-    FD_UNROLL
-    for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
-    for (size_t d = 0; d < dim; ++d) {
-      if (Cold && d % (4 / kItem) == 0) {  // Once for each cache line, in blocks of 16.
-        __builtin_prefetch(later + d * stride, 0, 2);
-        __builtin_prefetch(a.keys + to_values + d * stride, 0, 2);
-        if constexpr (sizeof(Vec) == kCacheLine)
-          __builtin_prefetch(b.keys + to_values + d * stride, 0, 2);
-      }
-      const Vec first = load_cached<F>(a.keys + d * stride);
-      const Vec second = load_cached<F>(b.keys + d * stride);
-      FD_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        const Vec q = splat(queries[r * dim + d]);
-        add_product(sums[r][0], q, first);
-        add_product(sums[r][1], q, second);
-      }
-    }
-    const auto finish = [&](const Strip& strip, int r, Vec sum) {
-      if constexpr (F == Format::kInt8) sum *= load(strip.scales);
-      store(scores + r * kScoreStride + (strip.position - origin), sum);
-    };
-    FD_UNROLL
-    for (int r = 0; r < Rows; ++r) finish(a, r, sums[r][0]), finish(b, r, sums[r][1]);
-    if constexpr (F == Format::kInt8)
-      for (const Strip& strip : {a, b})
-        store(scores + Rows * kScoreStride + (strip.position - origin),
-              load(strip.scales + c.cache.scale_stride));
-  }
-}
-
-// Replaces each score s by cap * tanh(s / cap).
-inline void cap_scores(float* scores, Range seen, float cap) {
-  for (int i = seen.begin; i < seen.end; i += kLanes) {
-    const Vec ratios = load_up_to(scores + i, seen.end - i) / cap;
-    store_up_to(scores + i, hyperbolic_tangent(ratios) * cap, seen.end - i);
-  }
-}
-
-// Turns scores into weights: 0 in `all` outside `seen`. Writes the largest score and the weights'
-// sum.
-inline void weigh(float* scores, Range all, Range seen, float* max_and_sum) {
-  const int begin = all.begin / kLanes * kLanes, end = round_up(all.end, kLanes);
-  if (seen.size() <= 0) {
-    std::fill(scores + begin, scores + end, 0.f);
-    max_and_sum[0] = -kInf;
-    max_and_sum[1] = 0;
-    return;
-  }
-  std::fill(scores + begin, scores + seen.begin, -kInf);
-  std::fill(scores + seen.end, scores + end, -kInf);
-  Vec best = splat(-kInf), sum{};
-  for (int i = begin; i < end; i += kLanes) best = larger(load(scores + i), best);
-  const float max = max_lane(best);
-  for (int i = begin; i < end; i += kLanes) {
-    const Vec weights = exp_negative(load(scores + i) - max);
-    store(scores + i, weights);
-    sum += weights;
-  }
-  max_and_sum[0] = max;
-  max_and_sum[1] = sum_lanes(sum);
-}
-
-// The keys of the block that lies a span after this one, if they will be read and are not in cache.
-// Fetching them while this block's values are summed keeps the memory busy in both halves of a
-// span.
-inline const char* keys_to_fetch(const Context& c, int block) {
-  const int later = block + ceil_div(kSpan, c.cache.block_size);
-  return c.keys(c.cold && later * c.cache.block_size < c.length ? later : block);
-}
-
-template <Format F, int Rows>
-void multiply_values(const Context& c, const float* weights, Range positions, int origin,
-                     float* partials, int partial_floats) {
-  constexpr int kItem = cache_item_bytes(F), kVector = kLanes * kItem;
-  const int block_size = c.cache.block_size, stride = c.cache.value_stride;
-  for (int d = 0; d < stride; d += 2 * kLanes) {
-    Vec sums[Rows][2];
-    FD_UNROLL
-    for (int r = 0; r < Rows; ++r) sums[r][0] = sums[r][1] = Vec{};
-    const float* weight = weights + (positions.begin - origin);
-    for (int p = positions.begin, block = p / block_size; p < positions.end; ++block) {
-      const char* value = c.values(block) + ((p - block * block_size) * stride + d) * kItem;
-      const int end = std::min(positions.end, (block + 1) * block_size);
-      const char* ahead = keys_to_fetch(c, block) + d * block_size * kItem;
-      if (F == Format::kInt8 && d == 0) {
-        const char* scales = ahead + c.cache.scales_at;
-        __builtin_prefetch(scales, 0, 2);
-        __builtin_prefetch(scales + c.cache.scale_stride * sizeof(float), 0, 2);
-      }
-      for (; p < end; ++p, ++weight, value += stride * kItem, ahead += 2 * kVector) {
-        if constexpr (F != Format::kFloat32) __builtin_prefetch(ahead, 0, 2);
-        const Vec first = load_cached<F>(value), second = load_cached<F>(value + kVector);
-        FD_UNROLL
-        for (int r = 0; r < Rows; ++r) {
-          const Vec w = splat(weight[r * kScoreStride]);
-          add_product(sums[r][0], w, first);
-          add_product(sums[r][1], w, second);
-        }
-      }
-    }
-    FD_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      store(partials + r * partial_floats + d, sums[r][0]);
-      store(partials + r * partial_floats + d + kLanes, sums[r][1]);
-    }
-  }
-}
-
-// Multiplies the weights of `positions` by the scales of their values, whose codes are then summed.
-inline void scale_weights(float* weights, const float* scales, Range positions) {
-  for (int i = positions.begin; i < positions.end; i += kLanes) {
-    const int count = positions.end - i;
-    store_up_to(weights + i, load_up_to(weights + i, count) * load_up_to(scales + i, count), count);
-  }
-}
+// Up to this many queries read the cache itself. For more, it pays to convert each span first.
+constexpr int kMaxDirectQueries = 3 * kTileRows;
 
 inline void clear_partial(const Attention& a, float* partial) {
   std::fill_n(partial, a.partial_floats(), 0.f);
   partial[a.cache.value_stride] = -kInf;
 }
 
-inline void merge_partial(const Attention& a, float* total, const float* part) {
+FD_INLINE void merge_partial(const Attention& a, float* total, const float* part) {
   const int size = a.cache.value_stride;
   if (part[size + 1] == 0) return;  // The query sees nothing of this span.
   const float max = std::max(total[size], part[size]);
-  const Vec old_share = exp_negative(splat(total[size] - max));
-  const Vec new_share = exp_negative(splat(part[size] - max));
+  Vec shares[] = {splat(total[size] - max), splat(part[size] - max)};
+  exponentiate(shares);
+  const auto [old_share, new_share] = shares;
   for (int d = 0; d < size; d += kLanes)
     store(total + d, mul_add(load(total + d), old_share, load(part + d) * new_share));
   total[size] = max;
   total[size + 1] = total[size + 1] * old_share[0] + part[size + 1] * new_share[0];
 }
 
-// Queries are numbered token by token, and within a token by the heads that share `kv_head`.
-inline void write_output(const Attention& a, int first_row, int kv_head, int query,
-                         const float* total) {
-  const int dim = a.cache.value_dim(), head = kv_head * a.group() + query % a.group();
-  float* out = a.out + (size_t(first_row + query / a.group()) * a.heads + head) * dim;
+// One key head's part of a row is short, and far from the next row's. So rows are asked for early.
+constexpr int kRowsAhead = 8;
+
+// The floats of one tile of queries.
+inline size_t tile_floats(const Cache& cache) {
+  return kTileRows * round_up(cache.head_dim, kLanes);
+}
+
+// Returns the scaled queries in tiles. They are numbered token by token, and within a token by the
+// heads that share `kv_head`.
+inline const float* gather_queries(const Attention& a, const Queries& q, int kv_head) {
+  const int dim = a.cache.head_dim, group = a.group(), tokens = q.rows.size();
+  const size_t stride = a.qkv_floats(), floats = tile_floats(a.cache);
+  float* tiles = scratch<struct ScaledQueries>(ceil_div(tokens * group, kTileRows) * floats);
+  const float* row = a.qkv + q.rows.begin * stride + kv_head * group * dim;
+  for (int token = 0, query = 0; token < tokens; ++token, row += stride) {
+    if (token + kRowsAhead < tokens) prefetch_floats(row + kRowsAhead * stride, group * dim);
+    for (int head = 0; head < group; ++head, ++query) {
+      float* to = tiles + query / kTileRows * floats + query % kTileRows * kLanes;
+      for (int d = 0; d < dim; d += kLanes)
+        store(to + query_offset(d), load_up_to(row + head * dim + d, dim - d) * a.scale);
+    }
+  }
+  return tiles;
+}
+
+FD_INLINE void write_output(const Attention& a, int head, const float* total, float* out) {
+  const int dim = a.cache.value_dim();
   float sum = total[a.cache.value_stride + 1];
   // The sink joins once, after all spans. If its weight overflows, the output is rightly 0.
   if (a.sinks) sum += std::exp(a.sinks[head] - total[a.cache.value_stride]);
   for (int d = 0; d < dim; d += kLanes) store_up_to(out + d, load(total + d) / sum, dim - d);
 }
 
-inline const float* gather_queries(const Attention& a, const Queries& q, int kv_head) {
-  const int dim = a.cache.head_dim, size = a.group() * dim;
-  float* queries = scratch<struct ScaledQueries>(size_t(q.rows.size()) * size);
-  for (int t = 0; t < q.rows.size(); ++t) {
-    const float* row = a.qkv + size_t(q.rows.begin + t) * a.qkv_floats();
-    for (int i = 0; i < size; ++i) queries[t * size + i] = row[kv_head * size + i] * a.scale;
-  }
-  return queries;
-}
-
-// The positions of `span` that a query sees.
-inline Range seen_in(const Attention& a, const Queries& q, int query, int span) {
-  const int origin = span * kSpan, end = q.first_position + query / a.group() + 1;
+// The positions of `span` that the token at `position` sees.
+inline Range seen_from(const Attention& a, int position, int span) {
+  const int origin = span * kSpan, end = position + 1;
   return {std::max(origin, end - a.window), std::min(origin + kSpan, end)};
 }
 
-// One partial for each of the queries in `tile`, over the part of `span` that it sees.
-template <Format F>
-void attend_tile(const Attention& a, const Queries& q, const Context& c, const float* queries,
-                 Range tile, int span, float* partials) {
-  const int origin = span * kSpan, floats = a.partial_floats();
-  const auto seen_by = [&](int query) { return seen_in(a, q, query, span); };
-  const Range all{seen_by(tile.begin).begin, seen_by(tile.end - 1).end};
-  if (all.size() <= 0) {
-    for (int r = 0; r < tile.size(); ++r) clear_partial(a, partials + r * floats);
-    return;
-  }
-  alignas(Vec) float memory[(kTileRows + 1) * kScoreStride];
-  float* scores = memory + kLanes;
-  queries += tile.begin * a.cache.head_dim;
-  with_rows(tile.size(), [&]<int Rows>() {
-    (c.cold ? multiply_keys<F, Rows, true> : multiply_keys<F, Rows, false>)(c, queries, all, origin,
-                                                                            scores);
-  });
-  const auto in_span = [&](Range r) { return Range{r.begin - origin, r.end - origin}; };
+// The blocks of `span` that any of the queries reads.
+inline SpanBlocks blocks_seen(const Attention& a, const Queries& q, int kv_head, int span) {
+  const Range positions{seen_from(a, q.first_position, span).begin,
+                        seen_from(a, q.last_position(), span).end};
+  return blocks_of(a.cache, q.block_table, kv_head, positions);
+}
+
+// Fills `seen` with the positions that each query of `tile` sees, counted from the span's start.
+inline void list_seen(const Attention& a, const Queries& q, Range tile, int span, Range* seen) {
+  const int group = a.group(), origin = span * kSpan;
+  int position = q.first_position + tile.begin / group, head = tile.begin % group;
   for (int r = 0; r < tile.size(); ++r) {
-    float* row = scores + r * kScoreStride;
-    const Range seen = in_span(seen_by(tile.begin + r));
-    if (a.soft_cap > 0) cap_scores(row, seen, a.soft_cap);
-    weigh(row, in_span(all), seen, partials + r * floats + a.cache.value_stride);
-    if constexpr (F == Format::kInt8) scale_weights(row, scores + tile.size() * kScoreStride, seen);
+    const Range positions = seen_from(a, position, span);
+    seen[r] = {positions.begin - origin, positions.end - origin};
+    if (++head == group) head = 0, ++position;
   }
-  with_rows(tile.size(), [&]<int Rows>() {
-    multiply_values<F, Rows>(c, scores, all, origin, partials, floats);
-  });
 }
 
-inline void attend_queries(const Attention& a, const Queries& q, int kv_head, const float* queries,
-                           int span, float* partials) {
-  const int count = q.rows.size() * a.group(), length = q.first_position + q.rows.size();
-  with_cache_format(a.cache.format, [&]<Format F>() {
-    for (int first = 0; first < count; first += kTileRows)
-      attend_tile<F>(a, q, {a.cache, q.block_table, kv_head, length, first == 0}, queries,
-                     {first, std::min(count, first + kTileRows)}, span,
-                     partials + first * a.partial_floats());
-  });
-}
-
-// `each_span` is `attend_queries`, or its counterpart for queries in another layout.
-FD_INLINE void attend_all_spans(const Attention& a, const Queries& q, int kv_head,
-                                const float* queries, decltype(attend_queries) each_span) {
-  const int count = q.rows.size() * a.group(), floats = a.partial_floats();
-  float* totals = scratch<struct Partials>(2 * size_t(count) * floats);
-  float* parts = totals + count * floats;
-  for (int i = 0; i < count; ++i) clear_partial(a, totals + i * floats);
-  const int first_span = std::max(0, q.first_position + 1 - a.window) / kSpan;
-  for (int span = first_span; span * kSpan < q.first_position + q.rows.size(); ++span) {
-    each_span(a, q, kv_head, queries, span, parts);
-    for (int i = 0; i < count; ++i) merge_partial(a, totals + i * floats, parts + i * floats);
+// Calls `use(tile, partials)` for each tile of queries that sees some of `span`.
+//
+// Memory is kept busy throughout: the values are fetched while the keys are read, and the keys of
+// the `next` blocks while the values are.
+template <class Use>
+void attend_tiles(const Attention& a, const Queries& q, int kv_head, const float* queries, int span,
+                  const SpanBlocks& next, Use use) {
+  const Cache& cache = a.cache;
+  const int count = q.rows.size() * a.group();
+  const bool is_direct = count <= kMaxDirectQueries;
+  const SpanBlocks blocks = blocks_seen(a, q, kv_head, span);
+  const Span source =
+      is_direct ? Span{blocks, cache.scales_at, cache.values_at} : widen_span(cache, blocks, next);
+  Prefetcher values = prefetch_values(cache, blocks), keys = prefetch_keys(cache, next);
+  float* partials = scratch<struct TilePartials>(kTileRows * a.partial_floats());
+  for (int first = 0; first < count; first += kTileRows) {
+    const int rows = std::min(kTileRows, count - first);
+    Range seen[kTileRows];
+    list_seen(a, q, {first, first + rows}, span, seen);
+    if (seen[0].begin >= seen[rows - 1].end) continue;
+    const float* tile = queries + first / kTileRows * tile_floats(cache);
+    if (is_direct)
+      with_cache_format(cache.format, [&]<Format F>() {
+        attend_tile<F>(a, source, tile, rows, seen, partials, std::exchange(values, {}),
+                       std::exchange(keys, {}));
+      });
+    else
+      attend_tile<Format::kFloat32, NoPrefetcher>(a, source, tile, rows, seen, partials, {}, {});
+    use(Range{first, first + rows}, partials);
   }
-  for (int i = 0; i < count; ++i) write_output(a, q.rows.begin, kv_head, i, totals + i * floats);
 }
 
-inline void attend(const Attention& a, const Queries& q, int kv_head) {
-  attend_all_spans(a, q, kv_head, gather_queries(a, q, kv_head), attend_queries);
+// The results of some queries over the spans so far.
+class MergedPartials {
+ public:
+  MergedPartials(const Attention& a, int count)
+      : a_(a),
+        count_(count),
+        floats_(a.partial_floats()),
+        at_(scratch<MergedPartials>(count * floats_)) {
+    for (int i = 0; i < count; ++i) clear_partial(a, at_ + i * floats_);
+  }
+
+  void merge(Range queries, const float* partials) {
+    for (int i = queries.begin; i < queries.end; ++i, partials += floats_)
+      merge_partial(a_, at_ + i * floats_, partials);
+  }
+
+  void write(int first_row, int kv_head) const {
+    const int dim = a_.cache.value_dim(), group = a_.group(), tokens = count_ / group;
+    const size_t stride = a_.heads * dim;
+    float* row = a_.out + first_row * stride + kv_head * group * dim;
+    const float* total = at_;
+    for (int token = 0; token < tokens; ++token, row += stride) {
+      if (token + kRowsAhead < tokens) prefetch_floats(row + kRowsAhead * stride, group * dim);
+      for (int head = 0; head < group; ++head, total += floats_)
+        write_output(a_, kv_head * group + head, total, row + head * dim);
+    }
+  }
+
+ private:
+  const Attention& a_;
+  int count_;
+  size_t floats_;
+  float* at_;
+};
+
+inline void attend(const Attention& a, const Queries& q, Range kv_heads) {
+  const Range spans = a.spans_seen(q);
+  for (int head = kv_heads.begin; head < kv_heads.end; ++head) {
+    const float* queries = gather_queries(a, q, head);
+    MergedPartials totals(a, q.rows.size() * a.group());
+    for (int span = spans.begin; span < spans.end; ++span) {
+      const SpanBlocks next = span + 1 < spans.end      ? blocks_seen(a, q, head, span + 1)
+                              : head + 1 < kv_heads.end ? blocks_seen(a, q, head + 1, spans.begin)
+                                                        : SpanBlocks{};
+      attend_tiles(a, q, head, queries, span, next,
+                   [&](Range tile, const float* partials) { totals.merge(tile, partials); });
+    }
+    totals.write(q.rows.begin, head);
+  }
 }
 
-inline void attend_span(const Attention& a, const Queries& q, int kv_head, int span,
-                        float* partials) {
-  attend_queries(a, q, kv_head, gather_queries(a, q, kv_head), span, partials);
+inline void attend_spans(const Attention& a, const Queries& q, int kv_head, Range spans,
+                         float* partials) {
+  const int floats = a.partial_floats();
+  const float* queries = gather_queries(a, q, kv_head);
+  for (int span = spans.begin; span < spans.end; ++span, partials += a.group() * floats) {
+    const SpanBlocks next =
+        span + 1 < spans.end ? blocks_seen(a, q, kv_head, span + 1) : SpanBlocks{};
+    attend_tiles(a, q, kv_head, queries, span, next, [&](Range tile, const float* found) {
+      std::copy_n(found, tile.size() * floats, partials + tile.begin * floats);
+    });
+  }
 }
 
 inline void merge_spans(const Attention& a, int row, int kv_head, int spans,
                         const float* partials) {
-  const int floats = a.partial_floats();
-  float* total = scratch<struct Partials>(floats);
-  for (int i = 0; i < a.group(); ++i) {
-    clear_partial(a, total);
-    for (int span = 0; span < spans; ++span)
-      merge_partial(a, total, partials + (span * a.group() + i) * floats);
-    write_output(a, row, kv_head, i, total);
-  }
+  MergedPartials totals(a, a.group());
+  for (int span = 0; span < spans; ++span, partials += a.group() * a.partial_floats())
+    totals.merge({0, a.group()}, partials);
+  totals.write(row, kv_head);
 }
 
 }  // namespace fd::FD_VARIANT

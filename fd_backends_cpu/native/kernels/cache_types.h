@@ -57,8 +57,8 @@ inline float code_scale(const float* x, int size) {
     const Ints magnitudes = Ints(load_up_to(x + i, size - i)) & 0x7fffffff;
     peaks = magnitudes > peaks ? magnitudes : peaks;
   }
-  for (int lane = 1; lane < kLanes; ++lane) peaks[0] = std::max<int32_t>(peaks[0], peaks[lane]);
-  const float peak = Vec(peaks)[0];
+  const int32_t bits = fold_lanes(peaks, [](Ints a, Ints b) { return a > b ? a : b; });
+  const float peak = load<float>(&bits);
   return peak / 127 + (peak - peak);
 }
 
@@ -72,10 +72,14 @@ void write_vector(const float* x, int size, char* to, size_t step, float* scale_
   if constexpr (F == Format::kInt8) scale = *scale_at = code_scale(x, size);
   for (int first = 0; first < size; first += kLanes) {
     const Bits rounded = narrowed<F>(load_up_to(x + first, size - first), scale);
-    for (int i = 0, count = std::min(kLanes, size - first); i < count; ++i) {
-      const Item item = rounded[i];
-      std::memcpy(to + (first + i) * step * kItem, &item, kItem);
-    }
+    Item items[kLanes];
+    for (int i = 0; i < kLanes; ++i) items[i] = rounded[i];
+    const int count = std::min(kLanes, size - first);
+    if (step == 1 && count == kLanes)
+      std::memcpy(to + first * kItem, items, sizeof items);
+    else
+      for (int i = 0; i < count; ++i)
+        std::memcpy(to + (first + i) * step * kItem, items + i, kItem);
   }
 }
 

@@ -156,6 +156,11 @@ inline void mix_rows(const LatentRows& rows, const float* weights, int wanted, c
   }
 }
 
+// The positions of `span` that a query sees.
+inline Range seen_in(const Attention& a, const Queries& q, int query, int span) {
+  return seen_from(a, q.first_position + query / a.group(), span);
+}
+
 // One partial for each of a bundle's queries, over the part of `span` that it sees.
 inline void attend_bundle(const Attention& a, const Queries& q, int kv_head, const float* bundles,
                           Range queries, int span, float* partials) {
@@ -198,13 +203,26 @@ inline void attend_bundles(const Attention& a, const Queries& q, int kv_head, co
                   partials + first * a.partial_floats());
 }
 
-inline void attend_latent(const Attention& a, const Queries& q, int kv_head) {
-  attend_all_spans(a, q, kv_head, bundle_queries(a, q, kv_head), attend_bundles);
+inline void attend_latent(const Attention& a, const Queries& q, Range kv_heads) {
+  const int count = q.rows.size() * a.group();
+  const Range spans = a.spans_seen(q);
+  float* partials = scratch<struct LatentPartials>(size_t(count) * a.partial_floats());
+  for (int head = kv_heads.begin; head < kv_heads.end; ++head) {
+    const float* bundles = bundle_queries(a, q, head);
+    MergedPartials totals(a, count);
+    for (int span = spans.begin; span < spans.end; ++span) {
+      attend_bundles(a, q, head, bundles, span, partials);
+      totals.merge({0, count}, partials);
+    }
+    totals.write(q.rows.begin, head);
+  }
 }
 
-inline void attend_latent_span(const Attention& a, const Queries& q, int kv_head, int span,
-                               float* partials) {
-  attend_bundles(a, q, kv_head, bundle_queries(a, q, kv_head), span, partials);
+inline void attend_latent_spans(const Attention& a, const Queries& q, int kv_head, Range spans,
+                                float* partials) {
+  const float* bundles = bundle_queries(a, q, kv_head);
+  for (int span = spans.begin; span < spans.end; ++span, partials += a.group() * a.partial_floats())
+    attend_bundles(a, q, kv_head, bundles, span, partials);
 }
 
 }  // namespace fd::FD_VARIANT

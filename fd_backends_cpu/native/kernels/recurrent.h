@@ -69,11 +69,6 @@ inline void prepare_delta_row(const DeltaRule& r, size_t row) {
 constexpr int kStripVectors = kTileRows >= 12 ? 4 : 2;
 constexpr int kStrip = kStripVectors * kLanes;
 
-// Asks for some floats ahead of their use.
-FD_INLINE void prefetch_floats(const float* from, int count) {
-  for (int i = 0; i < count; i += kCacheLine / 4) __builtin_prefetch(from + i);
-}
-
 // Advances one strip through a sequence's rows. One pass over the strip updates it, queries it,
 // and multiplies it by the next row's key.
 template <bool Whole>

@@ -57,6 +57,11 @@ FD_INLINE void store_up_to(float* to, Vec v, int count) {
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
+// Asks for some floats ahead of their use.
+FD_INLINE void prefetch_floats(const float* from, int count) {
+  for (int i = 0; i < count; i += kCacheLine / 4) __builtin_prefetch(from + i);
+}
+
 FD_INLINE Ints lane_numbers() {
   Ints numbers{};
   for (int i = 0; i < kLanes; ++i) numbers[i] = i;
@@ -152,6 +157,18 @@ FD_INLINE float max_lane(Vec v) {
   float best = v[0];
   for (int i = 1; i < kLanes; ++i) best = v[i] > best ? v[i] : best;
   return best;
+}
+
+// Combines the lanes with `op`, half with half, which takes fewer steps than one by one.
+template <int Half = kLanes / 2, class V, class Op>
+FD_INLINE auto fold_lanes(V v, Op op) {
+  V swapped{};
+  FD_UNROLL
+  for (int lane = 0; lane < kLanes; ++lane) swapped[lane] = v[lane ^ Half];
+  if constexpr (Half > 1)
+    return fold_lanes<Half / 2>(op(v, swapped), op);
+  else
+    return op(v, swapped)[0];
 }
 
 // Below this exp_negative gives 0, which keeps slow subnormal numbers out of later products.
