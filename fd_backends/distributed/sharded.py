@@ -51,7 +51,7 @@ class ShardedRunner(ModelRunner[int]):
     def __init__(self, backend: Backend, options: RunnerOptions, ranks: int) -> None:
         key = pickle.dumps(backend), options.device, ranks
         with _GROUPS_LOCK:
-            if (group := _GROUPS.get(key)) is None or group.failure:
+            if (group := _GROUPS.get(key)) is None or group.death():
                 group = _GROUPS[key] = Group(ranks)
         self._group: Group | None = group
         self._number = next(_NUMBERS)

@@ -11,7 +11,8 @@ from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
 from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import ConfigError, EngineError, EngineOptions, FDBackendsError, SamplingParams
-from fd_backends.contract import Rank, StepResult
+from fd_backends.contract import Rank, RunnerOptions, StepResult
+from fd_backends.distributed.sharded import ShardedRunner
 from fd_backends.engine import Engine
 from fd_backends.models.checkpoints.config import check_divisible, read_config
 from fd_backends.models.checkpoints.formats import SafetensorsFiles
@@ -123,6 +124,17 @@ def test_a_rank_that_dies_in_a_collective_is_an_error_and_no_process_stays(shard
     assert all(process.poll() is not None for process in group._processes)
     with pytest.raises(EngineError, match="must be made again"):
         llm.generate("a")
+
+
+@FULL_FAULTS
+def test_a_new_runner_gets_new_ranks_after_one_has_died_unnoticed(plugins):
+    backend, options = plugins.backends["torch-cpu"], RunnerOptions(dtype="float32")
+    old = ShardedRunner(backend, options, 2)
+    old._group._processes[1].kill()
+    old._group._processes[1].wait()
+    assert old.failure == "rank 1 died, with status -9"
+    new = ShardedRunner(backend, options, 2)
+    assert "LlamaForCausalLM" in new.architectures and new.failure is None
 
 
 @FULL_FAULTS
