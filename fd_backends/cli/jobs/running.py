@@ -32,7 +32,7 @@ _INTERRUPTED: Final = 130  # The status that a shell gives a command which Ctrl-
 _SCHEDULING_OPTIONS: Final = (
     "device", "num_threads", "max_num_seqs", "max_num_batched_tokens", "block_size", "num_blocks",
     "gpu_memory_utilization", "kv_cache_memory_bytes", "enable_prefix_caching", "async_scheduling",
-    "enforce_eager", "speculative_config",
+    "enforce_eager", "speculative_config", "num_state_slots",
 )  # fmt: skip
 """The options that a resumed job may change, as it must if the first run ran out of memory."""
 _REVISIONS: Final = ("revision", "tokenizer_revision")
@@ -112,7 +112,7 @@ def _settings(load: Load, task: Task) -> dict[str, str]:
     chosen = {
         name: value
         for name, value in keywords_of(load.options).items()
-        if name not in _SCHEDULING_OPTIONS and not name.startswith("_")
+        if name not in _SCHEDULING_OPTIONS
     }
     chosen |= {"the task": type(task).__name__, "model": load.model} | task.settings()
     return {name: ascii(value) for name, value in chosen.items()}

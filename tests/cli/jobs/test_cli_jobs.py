@@ -6,6 +6,7 @@ import sys
 
 import pytest
 
+from conformance_tests.kit.models.recipes import RECURRENT_RECIPES
 from conformance_tests.kit.models.tokenizer import TOKENIZER
 from conformance_tests.kit.references import oracle
 from fd_backends import GuidedDecodingParams, SamplingParams
@@ -77,6 +78,15 @@ def test_a_resumed_job_gives_the_bytes_of_an_uninterrupted_one(
     assert (tmp_path / "out").read_bytes() == (tmp_path / "whole").read_bytes()
     assert status == 1 and f"{done} of 7 lines are done already" in err
     assert sorted(path.name for path in tmp_path.iterdir()) == ["in", "out", "whole"]
+
+
+def test_a_job_resumes_with_fewer_state_slots(job, tmp_path, interrupt_after, models):
+    flags = "--model", models[RECURRENT_RECIPES["qwen3.5"]].folder, "--seed", 1
+    job(["a", "b"], "--output", "whole", *flags)
+    interrupt_after(1)
+    job(None, "--output", "out", *flags)
+    assert job(None, "--output", "out", "--resume", "--num-state-slots", 5, *flags)[0] == 0
+    assert (tmp_path / "out").read_bytes() == (tmp_path / "whole").read_bytes()
 
 
 def test_another_job_is_not_resumed(job, tmp_path, interrupt_after):
