@@ -16,6 +16,7 @@ from unittest import mock
 
 from fd_backends.contract import Backend, ConfigError, EngineError, Feature
 from fd_backends.engine import Engine, EngineOptions
+from fd_backends.engine.speculation.config import read_speculative_config
 from fd_backends.plugins import discover
 from fd_backends.plugins.selection import choose_backend
 from fd_backends.support.host import usable_cpus
@@ -105,8 +106,21 @@ def _choose(options: EngineOptions, count: int, address: str | None) -> tuple[Ba
 
 
 def _absolute(name: Any) -> Any:
-    """A worker starts in another directory, so it needs the whole path of a local folder."""
-    return str(Path(name).resolve()) if isinstance(name, str) and Path(name).is_dir() else name
+    """A worker starts in another directory, so it needs the whole path of a local model."""
+    return str(Path(name).resolve()) if isinstance(name, str) and Path(name).exists() else name
+
+
+def with_absolute_paths(options: EngineOptions) -> EngineOptions:
+    """Return the options with the whole path of a local tokenizer, adapter or draft model."""
+    speculation = options.speculative_config
+    if speculation and (draft := read_speculative_config(speculation).model):
+        speculation = {**speculation, "model": _absolute(draft)}
+    return dataclasses.replace(
+        options,
+        tokenizer=_absolute(options.tokenizer),
+        lora_adapter=_absolute(options.lora_adapter),
+        speculative_config=speculation,
+    )
 
 
 def _warn_of_shortage(placement: Placement, there: Mapping[str, float]) -> None:
@@ -136,11 +150,7 @@ def on_ray(
         count=count,
         model=_absolute(model),
         options=dataclasses.replace(
-            options,
-            backend=backend.name,
-            num_threads=threads,
-            tokenizer=_absolute(options.tokenizer),
-            lora_adapter=_absolute(options.lora_adapter),
+            with_absolute_paths(options), backend=backend.name, num_threads=threads
         ),
         resource=backend.ray_resource,
         cpus=cpus,

@@ -14,7 +14,8 @@ import psutil
 import pytest
 
 from conformance_tests.kit.scripts.script import Seq
-from fd_backends import SamplingParams
+from fd_backends import EngineOptions, SamplingParams
+from fd_backends.cluster.placement import with_absolute_paths
 from tests.levels import FULL_RAY
 from tests.listening import LOOPBACK, listening_addresses
 from tests.server.conftest import chunks_of
@@ -159,3 +160,15 @@ def test_a_cluster_deals_out_a_backends_own_resource(model, source, install, tmp
             with command("serve", tmp_path, "--port", 0, "--backend", *on_cluster) as server:
                 last = server.communicate(timeout=300)[1].rpartition("error: ")[2]
             assert server.returncode == 1 and re.match(cause, last)
+
+
+def test_workers_get_the_whole_path_of_each_local_model(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path := tmp_path.resolve())
+    (tmp_path / "words").mkdir()
+    (tmp_path / "draft.gguf").touch()
+    given = EngineOptions(
+        tokenizer="words", lora_adapter="owner/adapter", speculative_config={"model": "draft.gguf"}
+    )
+    sent = with_absolute_paths(given)
+    assert (sent.tokenizer, sent.lora_adapter) == (str(tmp_path / "words"), "owner/adapter")
+    assert sent.speculative_config == {"model": str(tmp_path / "draft.gguf")}
