@@ -345,6 +345,15 @@ def test_tag_with_a_schema_that_xgrammar_lets_slip_goes_to_guidance():
     assert not any(violation(grammar, text) for text in finished_walks(grammar))
 
 
+def test_tags_in_place_of_one_json_value_are_enforced_and_validated():
+    calls = {"type": "tags_with_separator", "tags": [CALL], "separator": ",", "at_least_one": True}
+    grammar = grammar_of(structural_tag={"format": {"type": "or", "elements": [SHORT, calls]}})
+    assert (grammar.engine, grammar.warnings) == ("guidance", ())
+    good, bad = ['"ab"', '<f=a>"a"</f>,<f=a>""</f>'], ['"abc"', '<f=a>"abc"</f>']
+    assert [text for text in good + bad if accepts(grammar, VOCABULARY, text)] == good
+    assert [text for text in good + bad if violation(grammar, text)] == bad
+
+
 def test_json_inside_a_composed_tag_is_validated():
     parts = [{"type": "const_string", "value": "go "}, CALL]
     grammar = grammar_of(
