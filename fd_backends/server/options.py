@@ -11,7 +11,6 @@ from fd_backends.contract import ConfigError
 
 MAX_BODY_BYTES: Final = 32 << 20
 MAX_BRACKETS: Final = 500_000  # Decoding holds the GIL, and arrays and objects are its slow part.
-MAX_EDITS: Final = 1 << 22
 MAX_SAMPLES: Final = 256
 MAX_LOGPROBS: Final = 1 << 20
 MAX_SEQUENCES: Final = 1024  # Half of the default queue, so that one request cannot fill it.

@@ -27,7 +27,6 @@ class ReplyWriter(ABC):
         """The last output of each sample that ended with an error."""
         self._parsed = parsed
         self._engine = engine
-        self._model = model
         self._id = parsed.reply_id or uuid.uuid4().hex
         self._created = 0 if parsed.reply_id else int(time.time())
         self._started_choices: set[int] = set()

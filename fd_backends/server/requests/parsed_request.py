@@ -17,7 +17,6 @@ from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.errors import ContextLengthError
 from fd_backends.sampling import SamplingParams
 from fd_backends.server.options import (
-    MAX_EDITS,
     MAX_LOGPROBS,
     MAX_PROMPT_TOKENS,
     MAX_SEQUENCES,
@@ -260,13 +259,8 @@ class RequestParser:
         return parsed
 
     def _check_volume(self, params: SamplingParams, prompts: list[list[int]], echo: bool) -> None:
-        """Refuse a request whose edits or whose reply would be too large."""
+        """Refuse a request whose reply could hold too many logprobs or routed experts."""
         positions = 0
-        edits = len(params.logit_bias or ()) + len(params.stop_token_ids or ())
-        if edits * len(prompts) > MAX_EDITS:
-            raise InvalidRequestError(
-                "logit_bias", f"with stop_token_ids, over all prompts it exceeds {MAX_EDITS:,} ids"
-            )
         length, volumes = self._engine.max_sequence_length, {"logprobs": 0, "prompt_logprobs": 0}
         if (wanted := params.max_tokens) is None:
             wanted = max(params.min_tokens, self._default_max_tokens or length)
