@@ -9,7 +9,6 @@ from typing import Any, Final
 import numpy as np
 
 from fd_backends.contract import InvalidRequestError, Scores, ScoreSpan
-from fd_backends.engine.inputs.sampling_settings import SettingsBuilder
 from fd_backends.engine.lifecycle.startup import Started
 from fd_backends.engine.outputs.logprobs import HostScores
 from fd_backends.engine.speculation.config import read_speculative_config
@@ -70,7 +69,6 @@ class Request:
         prompt: list[int],
         given: Any,
         started: Started,
-        builder: SettingsBuilder,
         *,
         with_sampling_mask: bool,
     ) -> None:
@@ -82,6 +80,7 @@ class Request:
         self.has_had_nan = False
 
         options, vocab_limit = started.options, started.inputs.tokenizer.table.size
+        builder = started.inputs.settings
         stops = {*given.stop_token_ids, given.eos_token_id} - {None}
         params = dataclasses.replace(
             translate_params(given),

@@ -11,11 +11,9 @@ from vllm.v1.outputs import DraftTokenIds
 from vllm.v1.worker.worker_base import CompilationTimes, WorkerBase
 
 from fd_backends.contract import InvalidRequestError, ModelError, UnsupportedError
-from fd_backends.engine.inputs.sampling_settings import SettingsBuilder
 from fd_backends.engine.lifecycle.cache_sizing import describe_cache
 from fd_backends.engine.lifecycle.staging import StagedUpdate
 from fd_backends.engine.lifecycle.startup import Started, start
-from fd_backends.plugins import discover
 from fd_backends.sampling.hook_calls import HookError
 from fd_backends_vllm.cache import describe_groups
 from fd_backends_vllm.options import engine_options
@@ -48,16 +46,9 @@ class BackendWorker(WorkerBase):
 
     def load_model(self, *, load_dummy_weights: bool = False) -> None:
         """Load the model, and size and warm up its cache, exactly as our own engine does."""
-        name, plugins = self.model_config.model, discover()
-        self._started = started = start(name, engine_options(self.vllm_config), plugins, None)
-        inputs, size = started.inputs, started.cache.size
-        self._builder = SettingsBuilder(
-            started.options,
-            inputs.tokenizer,
-            inputs.defaults,
-            plugins.sampling_hooks,
-            inputs.max_logprobs,
-        )
+        name = self.model_config.model
+        self._started = started = start(name, engine_options(self.vllm_config), None, None)
+        size = started.cache.size
         self._stepper = Stepper(started)
         self.model_runner = WeightReloader(name, started)
         self.cache_config.num_gpu_blocks_override = None  # The cache's size has it already.
@@ -138,10 +129,8 @@ class BackendWorker(WorkerBase):
 
     def _new_or_resumed(self, new: Any) -> Request:
         """A request also comes as new after preemption, and when a stream adds to its prompt."""
-        known, lengths = (
-            self._requests.get(new.req_id),
-            (new.prompt_len, len(new.prefill_token_ids)),
-        )
+        known = self._requests.get(new.req_id)
+        lengths = new.prompt_len, len(new.prefill_token_ids)
         if known and (len(known.prompt), known.length) == lengths:
             return known
         return Request(
@@ -149,7 +138,6 @@ class BackendWorker(WorkerBase):
             new.prompt_token_ids,
             new.sampling_params,
             self._started,
-            self._builder,
             with_sampling_mask=self.model_config.return_sampling_mask,
         )
 
@@ -169,10 +157,8 @@ class BackendWorker(WorkerBase):
         """Finish the step, under the masks that vLLM's grammars have filled meanwhile."""
         masks = {}
         if grammar_output:
-            names, words = (
-                grammar_output.structured_output_request_ids,
-                grammar_output.grammar_bitmask,
-            )
+            names = grammar_output.structured_output_request_ids
+            words = grammar_output.grammar_bitmask
             masks = dict(zip(names, words.reshape(len(names), -1, words.shape[1]), strict=True))
         return worker_output(self._step, self._stepper.finish(self._step, masks))
 

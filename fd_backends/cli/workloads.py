@@ -7,6 +7,7 @@ import random
 import time
 from typing import Any
 
+from fd_backends.cli.scores import SCORE_ONLY
 from fd_backends.contract import EngineError, InvalidRequestError
 from fd_backends.engine import LLM, RequestOutput
 from fd_backends.sampling import SamplingParams
@@ -70,11 +71,7 @@ def decode_rate(
 
 def prefill_rate(llm: LLM, length: int, *, scored: bool = False) -> float:
     """Measure prompt tokens per second, up to the first new token or the last score."""
-    params = (
-        SamplingParams(max_tokens=0, prompt_logprobs=0)
-        if scored
-        else SamplingParams(max_tokens=1, temperature=0)
-    )
+    params = SCORE_ONLY if scored else SamplingParams(max_tokens=1, temperature=0)
     prompts = random_prompts(llm, 1, length)
     start = time.perf_counter()
     _check(llm.generate(prompts, params, use_tqdm=False)[0])

@@ -110,7 +110,8 @@ class Engine:
     @property
     def thinking_marks(self) -> list[str]:
         """The texts that open and end the model's thinking. Empty if it has no mark for the end."""
-        start, end = self._inputs.thinking.start, self._inputs.thinking.end
+        thinking = self._inputs.settings.thinking
+        start, end = thinking.start, thinking.end
         marks = [] if end is None else [end] if start is None else [start, end]
         return [mark.text.decode(errors="replace") for mark in marks]
 

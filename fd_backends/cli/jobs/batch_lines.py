@@ -15,7 +15,7 @@ from typing import Any, Final
 import msgspec
 
 from fd_backends.cli.jobs.input_file import Line
-from fd_backends.cli.jobs.task import Work
+from fd_backends.cli.jobs.task import PROMPT_KEYS, Work
 from fd_backends.contract import InvalidRequestError
 from fd_backends.engine import Engine, RequestOutput
 from fd_backends.support import checks
@@ -27,8 +27,7 @@ _RESULT_KEYS: Final = ("line", "id", "response", "error")
 def is_batch_line(line: Line) -> bool:
     """Whether a line holds an HTTP request, and no prompt beside it."""
     keys = line.fields.keys()
-    has_prompt = keys & {"text", "prompt", "prompt_token_ids", "messages"}
-    return "body" in keys and bool(keys & {"url", "custom_id"}) and not has_prompt
+    return "body" in keys and bool(keys & {"url", "custom_id"}) and keys.isdisjoint(PROMPT_KEYS)
 
 
 def replaced_keys(line: Line) -> list[str]:

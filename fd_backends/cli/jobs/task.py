@@ -13,6 +13,7 @@ from fd_backends.engine import Engine, Request, RequestOutput
 
 MAX_WINDOW_BYTES: Final = 128 << 20
 """No further line is read while those that have no row yet take this much memory."""
+PROMPT_KEYS: Final = ("text", "prompt", "prompt_token_ids", "messages")
 
 
 @dataclass(slots=True)
@@ -112,9 +113,8 @@ def prompt_of(fields: Mapping[str, Any]) -> tuple[str, Any]:
 
     The kind is "prompt" for a text, "prompt_token_ids" or "messages".
     """
-    known = "text", "prompt", "prompt_token_ids", "messages"
-    if len(keys := [key for key in known if fields.get(key) is not None]) != 1:
-        raise ValueError(f"it needs exactly one of the keys {', '.join(known)}")
+    if len(keys := [key for key in PROMPT_KEYS if fields.get(key) is not None]) != 1:
+        raise ValueError(f"it needs exactly one of the keys {', '.join(PROMPT_KEYS)}")
     value = fields[keys[0]]
     if keys == ["prompt"] and isinstance(value, list) and value and isinstance(value[0], dict):
         return "messages", value

@@ -96,11 +96,7 @@ class PrefixCache:
 
     def is_coming(self, sequence: Sequence, hit: PrefixHit, coming: dict[bytes, Sequence]) -> bool:
         """Whether the first block that the sequence lacks is worth waiting for."""
-        scores = (
-            sequence.prompt_scores
-            if sequence.prompt_scores and not sequence.prompt_scores.complete
-            else None
-        )
+        scores = sequence.prompt_scores if sequence.lacks_prompt_scores else None
         index = min(hit.num_blocks, scores.filled // self._size) if scores else hit.num_blocks
         if not coming or sequence.num_nan_blocks or index >= sequence.length // self._size:
             return False

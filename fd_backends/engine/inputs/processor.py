@@ -49,10 +49,9 @@ class InputProcessor:
     """The backend's `RunnerLimits.max_logprobs`."""
 
     def __post_init__(self) -> None:
-        self._settings = SettingsBuilder(
+        self.settings = SettingsBuilder(
             self.options, self.tokenizer, self.defaults, self.hooks, self.max_logprobs
         )
-        self.thinking = self._settings.thinking
         self._numbers = itertools.count()
 
     @cached_property
@@ -62,7 +61,7 @@ class InputProcessor:
 
         table = self.tokenizer.table
         pieces = table.text_pieces()
-        for marker, id_ in self._settings.marker_ids.items():
+        for marker, id_ in self.settings.marker_ids.items():
             pieces[id_] = marker.encode()  # `Settings.masked_markers` bans them again.
         vocabulary = Vocabulary(pieces, drops_first_space=table.drops_first_space)
         return GrammarCompiler(vocabulary, self.options.guided_decoding_backend)
@@ -102,10 +101,10 @@ class InputProcessor:
         if starts_text is None:
             starts_text = chat.opens_reply if chat else self.tokenizer.table.has_no_text(ids)
         max_tokens = self._max_tokens(len(ids), params)
-        settings = self._settings.build(ids, params, max_tokens)
+        settings = self.settings.build(ids, params, max_tokens)
         scores = None
         if params.prompt_logprobs is not None:
-            top_k = self._settings.top_k("prompt_logprobs", params.prompt_logprobs, len(ids))
+            top_k = self.settings.top_k("prompt_logprobs", params.prompt_logprobs, len(ids))
             scores = PromptScores(
                 RowQuery.in_mode(params.logprobs_mode, settings.temperature, top_k, params.entropy),
                 len(ids),

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from fd_backends.engine import CompletionOutput, Engine, RequestOutput
+from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.server.replies import logprobs
 from fd_backends.server.replies.choices import ChoiceWriter
 from fd_backends.server.replies.text_offsets import TextOffsets
@@ -32,7 +33,7 @@ class CompletionWriter(ChoiceWriter):
         if parsed.logprobs is None:
             return body
         ids, entries, offsets = output.token_ids, output.logprobs or (), []
-        echoed: Iterable[logprobs.Entry | None] = ()
+        echoed: Iterable[Entries | None] = ()
         if first:
             prompt = first.prompt_token_ids
             space = FirstSpace(

@@ -8,11 +8,9 @@ from typing import Any
 import msgspec
 
 from fd_backends.engine import Logprob
+from fd_backends.engine.outputs.logprobs import Entries
 from fd_backends.support.safe_output import MINUS_INFINITY
 from fd_backends.tokenizer.token_table import TokenTable
-
-Entry = dict[int, Logprob]
-"""The logprobs at one position: its own token first, and then the top tokens in order."""
 
 
 def _encoded(position: Any) -> msgspec.Raw:
@@ -32,18 +30,18 @@ def _text(id_: int, logprob: Logprob, as_ids: bool) -> str:
     return "bytes:" + "".join(f"\\x{byte:02x}" for byte in logprob.token_bytes)
 
 
-def _up_to(entry: Entry, top: int) -> list[tuple[int, Logprob]]:
+def _up_to(entry: Entries, top: int) -> list[tuple[int, Logprob]]:
     return [pair for at, pair in enumerate(entry.items()) if at == 0 or pair[1].rank <= top]
 
 
-def _by_rank(entry: Entry, top: int) -> list[tuple[int, Logprob]]:
+def _by_rank(entry: Entries, top: int) -> list[tuple[int, Logprob]]:
     return sorted(_up_to(entry, top), key=lambda pair: pair[1].rank)
 
 
-def for_prompt(entries: Iterable[Entry | None], top: int, decodes: bool) -> list[msgspec.Raw]:
+def for_prompt(entries: Iterable[Entries | None], top: int, decodes: bool) -> list[msgspec.Raw]:
     """Format a prompt's logprobs as `prompt_logprobs`, the way FastDeploy and vLLM do."""
 
-    def item(entry: Entry | None) -> dict[int, Any] | None:
+    def item(entry: Entries | None) -> dict[int, Any] | None:
         return entry and {
             id_: {
                 "logprob": _value(one),
@@ -56,7 +54,7 @@ def for_prompt(entries: Iterable[Entry | None], top: int, decodes: bool) -> list
     return [_encoded(item(entry)) for entry in entries]
 
 
-def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]:
+def for_chat(entries: Sequence[Entries], top: int, as_ids: bool) -> dict[str, Any]:
     """Format the logprobs of drawn tokens for a choice of a chat completion."""
 
     def token(id_: int, one: Logprob) -> dict[str, Any]:
@@ -66,7 +64,7 @@ def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]
             "bytes": [*one.token_bytes],
         }
 
-    def item(entry: Entry) -> dict[str, Any]:
+    def item(entry: Entries) -> dict[str, Any]:
         best = [token(*pair) for pair in _by_rank(entry, top)[:top]]
         return token(*next(iter(entry.items()))) | {"top_logprobs": best}
 
@@ -76,14 +74,14 @@ def for_chat(entries: Sequence[Entry], top: int, as_ids: bool) -> dict[str, Any]
 def for_completion(
     table: TokenTable,
     ids: Sequence[int],
-    entries: Iterable[Entry | None],
+    entries: Iterable[Entries | None],
     offsets: list[int],
     top: int,
     as_ids: bool,
 ) -> dict[str, Any]:
     """Format the logprobs of some tokens for a choice of `/v1/completions`."""
 
-    def best(entry: Entry | None) -> dict[str, float] | None:
+    def best(entry: Entries | None) -> dict[str, float] | None:
         values: dict[str, float] = {}
         for id_, one in _by_rank(entry or {}, top):
             values.setdefault(_text(id_, one, as_ids), _value(one))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
 from typing import Any, Final
 
 from fd_backends.contract import InvalidRequestError
@@ -35,10 +34,6 @@ def _logit_bias(body: GenerationRequest) -> dict[int, Any] | None:
     return nested.logit_bias
 
 
-def _processors(body: GenerationRequest, vocab_size: int) -> Collection[Any]:
-    return processors_for(body.bad_words_token_ids, body.reasoning_max_tokens, vocab_size)
-
-
 def read_sampling(body: GenerationRequest, vocab_size: int) -> dict[str, Any]:
     """Translate the request's sampling fields into keyword arguments for `SamplingParams`."""
     sampling = {name: value for name in _SAME_NAME if (value := getattr(body, name)) is not None}
@@ -54,5 +49,7 @@ def read_sampling(body: GenerationRequest, vocab_size: int) -> dict[str, Any]:
     sampling["logit_bias"] = _logit_bias(body)
     allowed = token_ids("allowed_token_ids", body.allowed_token_ids, vocab_size)
     sampling["allowed_token_ids"] = set(allowed) or None
-    sampling["logits_processors"] = _processors(body, vocab_size)
+    sampling["logits_processors"] = processors_for(
+        body.bad_words_token_ids, body.reasoning_max_tokens, vocab_size
+    )
     return sampling
