@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from fd_backends.cli.engine_flags import Load
-from fd_backends.cli.jobs.generating import Generating, first_turns, with_models_length
+from fd_backends.cli.jobs.generating import Generating, first_turns, with_model_max_tokens
 from fd_backends.cli.jobs.running import OutputFlag, ResumeFlag, check_job_flags, run_job
 from fd_backends.cli.replies import follow
 from fd_backends.cli.sampling_flags import (
@@ -106,7 +106,7 @@ def generate(
     with load() as llm:
         turns = first_turns(system, prompt)
         if not load.was_given("max_tokens"):
-            params = with_models_length(llm.engine, params)
+            params = with_model_max_tokens(llm.engine, params)
         stream = llm.stream(prompt, params) if raw else llm.stream_chat(turns, params)
         result = follow(llm, stream, shown=not as_json)
     if as_json:

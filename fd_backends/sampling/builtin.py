@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
@@ -59,16 +59,14 @@ def fd_backends_get_sampling_hooks() -> dict[str, Callable[..., object]]:
     return {"thinking_budget": ThinkingBudget, "entropy_summary": EntropySummary}
 
 
-class FixedEdits(Processor):
+class BannedTokens(Processor):
     """A logits processor that bans the same tokens at every step.
 
     Its bans become one mask, which `SamplingState` applies, so their number costs a step nothing.
     """
 
-    def __init__(self, edits: Edits) -> None:
-        if edits.ban is None or edits.bias is not None or edits.allow is not None:
-            raise ValueError("FixedEdits takes only Edits(ban=...)")
-        self._banned = np.unique(np.fromiter(edits.ban, np.int64))
+    def __init__(self, token_ids: Iterable[int]) -> None:
+        self._banned = np.unique(np.fromiter(token_ids, np.int64))
         self._masks: dict[int, Ints] = {}
 
     def mask(self, vocab_size: int) -> Ints:

@@ -12,7 +12,7 @@ import numpy as np
 from fd_backends.contract import Floats, Ints
 from fd_backends.guided import bitmask
 from fd_backends.guided.masks.guide import Guide
-from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.sampling.builtin import BannedTokens
 from fd_backends.sampling.channels import ChannelTracker
 from fd_backends.sampling.history import History
 from fd_backends.sampling.hook_calls import SparseEdits, call_row, call_sparse, calling
@@ -121,7 +121,7 @@ class SamplingState:
         for hook, view in (*self._processors, *self._observers):
             with calling(hook):
                 hook.start(view)
-                if isinstance(hook, FixedEdits):
+                if isinstance(hook, BannedTokens):
                     self._masks.append(hook.mask(settings.vocab_size))
 
     def follow(self, new_guide: Callable[[bool], Guide], *, starts_text: bool) -> None:

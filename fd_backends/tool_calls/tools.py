@@ -13,7 +13,14 @@ Choice = Literal["none", "auto", "required", "named"]
 
 MAX_TOOLS: Final = 512
 _NO_PARAMETERS: Final = {"type": "object", "properties": {}, "additionalProperties": False}
-_SAY_NOTHING: Final = {"type", "properties", "required", "title", "description", "$schema"}
+_KEYWORDS_OF_AN_EMPTY_OBJECT: Final = {
+    "type",
+    "properties",
+    "required",
+    "title",
+    "description",
+    "$schema",
+}
 
 
 @dataclass(frozen=True, kw_only=True, slots=True)
@@ -46,7 +53,7 @@ def check_tools(
             )
         parameters = function.get("parameters") or _NO_PARAMETERS
         lists_none = parameters.get("properties") == {} and not parameters.get("required")
-        if lists_none and parameters.keys() <= _SAY_NOTHING:
+        if lists_none and parameters.keys() <= _KEYWORDS_OF_AN_EMPTY_OBJECT:
             parameters = _NO_PARAMETERS
         schemas[function["name"]] = {"type": "object", **parameters}
     if choice == "named":

@@ -18,7 +18,7 @@ from fd_backends.tool_calls.formats import GAP, SLOT_PATTERNS, XmlStyle
 _SPACE: Final = re.compile(r"[ \t\r\n]*")
 _PYTHON_WORDS: Final = {"True": True, "False": False, "None": None}
 _PATTERN_SECONDS: Final = 0.01
-_BRING_MORE_KEYS: Final = (
+_KEYWORDS_THAT_ADD_KEYS: Final = (
     "additionalProperties", "unevaluatedProperties", "patternProperties", "$ref", "allOf", "anyOf",
     "oneOf",
 )  # fmt: skip
@@ -164,7 +164,7 @@ class _Property:
             option = self._target(option["$ref"])
         if not (isinstance(option, dict) and (listed := option.get("properties"))):
             return True
-        if self._key not in listed and option.keys().isdisjoint(_BRING_MORE_KEYS):
+        if self._key not in listed and option.keys().isdisjoint(_KEYWORDS_THAT_ADD_KEYS):
             return False
         for key, text in self._earlier.items():
             if isinstance(tag := listed.get(key), dict) and text.startswith('"'):

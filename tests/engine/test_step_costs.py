@@ -8,8 +8,8 @@ import pytest
 
 from fd_backends import SamplingParams
 from fd_backends.engine.outputs.detokenizer import Detokenizer
-from fd_backends.sampling import Edits, plan
-from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.sampling import plan
+from fd_backends.sampling.builtin import BannedTokens
 from fd_backends.sampling.history import History
 
 
@@ -64,7 +64,7 @@ def test_banned_ids_and_a_bias_are_not_merged_again_for_each_token(llm, sorted_i
         n=2,
         max_tokens=4,
         logit_bias=dict.fromkeys(range(200), 50) | {7: 100},
-        logits_processors=[FixedEdits(Edits(ban=banned))],
+        logits_processors=[BannedTokens(banned)],
     )
     assert [one.token_ids for one in llm.generate("a", params)[0].outputs] == [[7] * 4] * 2
     params.logit_bias = {9: 100, 8: 50}

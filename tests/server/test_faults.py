@@ -304,7 +304,7 @@ def test_sigterm_answers_the_requests_that_cannot_end(make_llm, monkeypatch, poo
 def test_an_idle_server_gives_back_a_cache_that_nobody_wants(
     serve, make_llm, monkeypatch, options, rests
 ):
-    monkeypatch.setattr("fd_backends.engine.lifecycle.sleep_state._REST_SECONDS", 0.01)
+    monkeypatch.setattr("fd_backends.engine.lifecycle.sleep_state._IDLE_SECONDS", 0.01)
     server = serve(make_llm(**options))
     runner = server.llm.engine._started.runner
     with monkeypatch.context() as patch:

@@ -28,7 +28,7 @@ def first_turns(system: str | None, prompt: str) -> list[dict[str, str]]:
     return [{"role": role, "content": text} for role, text in pairs if text is not None]
 
 
-def with_models_length(engine: Engine, params: SamplingParams) -> SamplingParams:
+def with_model_max_tokens(engine: Engine, params: SamplingParams) -> SamplingParams:
     """Replace the default of `--max-tokens` with the model's `max_new_tokens`, if it has one."""
     has_length = "max_tokens" in engine.model_defaults
     return dataclasses.replace(params, max_tokens=None) if has_length else params
@@ -51,7 +51,7 @@ class Generating(Task):
         "stop_reason", "cumulative_logprob", "error_code", "input_token_ids", "rendered_prompt",
         "warnings", "weight_version", "sampling_mask",
     )  # fmt: skip
-    telling_keys = ("output", "outputs")
+    identifying_keys = ("output", "outputs")
 
     def settings(self) -> dict[str, Any]:
         params = {
@@ -71,7 +71,9 @@ class Generating(Task):
         kind, prompt = prompt_of(line.fields)
         if self.system is not None and kind != "prompt":
             raise InvalidRequestError("--system", f"goes with a text, and this line has {kind}")
-        usual = self.params if self.max_tokens_is_given else with_models_length(engine, self.params)
+        usual = (
+            self.params if self.max_tokens_is_given else with_model_max_tokens(engine, self.params)
+        )
         params = line_params(engine, usual, line.fields, seed)
         is_raw = kind == "prompt_token_ids" or (kind == "prompt" and self.raw)
         options = line_chat_options(engine, line.fields, is_raw=is_raw)

@@ -23,7 +23,7 @@ class Scoring(Task):
     """Scores all of a line's prompt or, if it has a `completion`, only that."""
 
     result_keys = ("token_ids", "logprobs", "ranks", "total_logprob", "perplexity")
-    telling_keys = ("total_logprob",)
+    identifying_keys = ("total_logprob",)
 
     def prepare(self, engine: Engine, line: Line) -> Work:
         fields, start = dict(line.fields), 0

@@ -39,7 +39,7 @@ class Task(ABC):
 
     result_keys: tuple[str, ...]
     """What any result may hold. A line's own keys of these names are never copied."""
-    telling_keys: tuple[str, ...]
+    identifying_keys: tuple[str, ...]
     """Each good result has one of these, and no other task's has."""
 
     @abstractmethod
@@ -65,7 +65,7 @@ class Task(ABC):
 
     def is_answer(self, line: Line, row: Mapping[str, Any]) -> bool:
         """Whether an earlier run's row, which has the line's own fields, is of this task."""
-        return any(key in row for key in ("error", *self.telling_keys))
+        return any(key in row for key in ("error", *self.identifying_keys))
 
     def refusal(self, line: Line, error: ValueError) -> dict[str, Any]:
         """The result of a line that could not run."""

@@ -13,8 +13,8 @@ from fd_backends.engine.outputs.reply_parser import ReplyFormat
 from fd_backends.engine.request import Request
 from fd_backends.guided import GuidedDecodingParams
 from fd_backends.guided.params import ToolCallParams, constraint_of
-from fd_backends.sampling import Edits, HookSpec, SamplingParams
-from fd_backends.sampling.builtin import FixedEdits
+from fd_backends.sampling import HookSpec, SamplingParams
+from fd_backends.sampling.builtin import BannedTokens
 from fd_backends.support import checks
 from fd_backends.tool_calls.parser import CallPatterns
 from fd_backends.tool_calls.tools import CallRules
@@ -83,7 +83,7 @@ def processors_for(
     hooks: list[HookSpec] = []
     if banned := checks.items("bad_words_token_ids", bad_words_token_ids, 1 << 22):
         ids = checks.token_ids("bad_words_token_ids", banned, vocab_size)
-        hooks.append(FixedEdits(Edits(ban=ids)))
+        hooks.append(BannedTokens(ids))
     if reasoning_max_tokens is not None:
         budget = checks.integer("reasoning_max_tokens", reasoning_max_tokens, 0)
         hooks.append(("thinking_budget", {"max_tokens": budget}))

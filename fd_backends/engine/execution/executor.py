@@ -66,7 +66,7 @@ class _StepInFlight:
     slots: Ints
     handle: Any = None
     plan: SamplingPlan | None = None
-    masked_rows: Rows = ()
+    survivor_states: Rows = ()
     """The state of each sampled row, if any of them asks for its sampling mask."""
     guided_rows: list[int] | None = None
     """The sampled rows whose grammar masks are being made. None until that has begun."""
@@ -180,7 +180,7 @@ class Executor:
         read_logits = partial(self._runner.read_logits, step.handle)
         step.plan, failures = build_plan(states, self._table.size, read_logits, masks)
         if (plan := asking_for_survivors(step.plan, states)) is not step.plan:
-            step.masked_rows = states
+            step.survivor_states = states
         self._runner.sample(step.handle, plan)
         for row, cause in failures.items():
             if sequence := step.sampled[row]:
@@ -213,7 +213,7 @@ class Executor:
         output.token_ids = tokens.tolist()
         for row in np.flatnonzero((tokens < 0) | (tokens >= self._table.size)).tolist():
             output.failed_rows[row] = failed_draw(output.token_ids[row])
-        for row, state in enumerate(step.masked_rows):
+        for row, state in enumerate(step.survivor_states):
             if state and state.settings.max_survivors and result.processed_scores:
                 output.survivors[row] = survivors(result.processed_scores, row, state)
         for query, answer in (

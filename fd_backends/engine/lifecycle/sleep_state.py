@@ -15,8 +15,8 @@ from fd_backends.plugins.selection import require_feature
 from fd_backends.support import checks
 
 SLEEP_TAGS: Final = ("weights", "kv_cache")
-_REST_SECONDS: Final = 1.0
-_PREFIX_SECONDS: Final = 600.0  # A chat's next turn should still find its prefix.
+_IDLE_SECONDS: Final = 1.0
+_IDLE_SECONDS_WITH_PREFIXES: Final = 600.0  # A chat's next turn should still find its prefix.
 
 
 class SleepState:
@@ -56,7 +56,9 @@ class SleepState:
         grows = started.cache.size.spare_blocks is not None
         if not grows or Feature.WEIGHT_UPDATE not in started.backend.capabilities.features:
             return None
-        return _PREFIX_SECONDS if started.options.enable_prefix_caching else _REST_SECONDS
+        return (
+            _IDLE_SECONDS_WITH_PREFIXES if started.options.enable_prefix_caching else _IDLE_SECONDS
+        )
 
     def require_support(self, call: str) -> None:
         """Refuse the call unless the backend declares weight updates."""

@@ -25,7 +25,7 @@ _HARMLESS: Final = (
     "modules_to_tie", "target_modules_to_tie",
 )  # fmt: skip
 """Keys that concern only training, or that the adapter's tensors show by themselves."""
-_PLAIN_STARTS: Final = (True, False, "gaussian", "eva", "orthogonal")
+_PLAIN_INITIALIZATIONS: Final = (True, False, "gaussian", "eva", "orthogonal")
 """The ways to initialize an adapter that leave its base model as it is."""
 
 
@@ -117,7 +117,7 @@ def read_lora_config(config: Any) -> LoraSettings:
             f"the adapter sets {', '.join(map(str, unknown)):.200}, which this engine cannot "
             "merge; merge it with PEFT's merge_and_unload, and send that model"
         )
-    if (start := config.get("init_lora_weights", True)) not in _PLAIN_STARTS:
+    if (start := config.get("init_lora_weights", True)) not in _PLAIN_INITIALIZATIONS:
         raise ModelError(
             f"the adapter has init_lora_weights={start!r:.40}, which may have changed its base "
             "model; have PEFT convert it to a plain LoRA adapter, or merge it"

@@ -14,9 +14,9 @@ import regex
 
 from fd_backends.guided.grammar import GrammarError
 from fd_backends.guided.schema.dialects import (
-    HOLD,
-    HOLD_BY_NAME,
     MAX_SUBSCHEMAS,
+    NAMED_SUBSCHEMA_KEYWORDS,
+    SUBSCHEMA_KEYWORDS,
     UNRESOLVED,
     Node,
     map_children,
@@ -32,7 +32,7 @@ _OF_MEMBERS: Final = {
     "properties", "patternProperties", "additionalProperties", "unevaluatedProperties", "required",
     "items", "prefixItems",
 }  # fmt: skip
-_HOLDING: Final = {*HOLD, *HOLD_BY_NAME} - {"allOf"}
+_NESTING_KEYWORDS: Final = {*SUBSCHEMA_KEYWORDS, *NAMED_SUBSCHEMA_KEYWORDS} - {"allOf"}
 
 _Chosen = frozenset[tuple[int, str]]
 """The unions whose option has been chosen, each as the id of its node and its keyword."""
@@ -80,7 +80,8 @@ class _Closer:
         parts = self._parts(nodes)
         key = tuple(id(part) for part in parts if part.keys() - {"$ref", "$defs"}), chosen
         is_large = any(
-            part.keys() & _HOLDING or len(part.get("enum", ())) > MAX_ALTERNATIVES for part in parts
+            part.keys() & _NESTING_KEYWORDS or len(part.get("enum", ())) > MAX_ALTERNATIVES
+            for part in parts
         )
         if not is_large or not (key in self._seen or any("$ref" in part for part in parts)):
             self._seen.add(key)

@@ -23,16 +23,23 @@ UNRESOLVED: Final = "x-unresolved"
 Node = dict[str, Any]
 
 _REFS: Final = ("$ref", "$dynamicRef", "$recursiveRef")
-HOLD_BY_NAME: Final = {"properties", "patternProperties", "dependentSchemas", "dependencies"}
-HOLD: Final = {
+NAMED_SUBSCHEMA_KEYWORDS: Final = {
+    "properties",
+    "patternProperties",
+    "dependentSchemas",
+    "dependencies",
+}
+"""The keywords whose value maps names to subschemas."""
+SUBSCHEMA_KEYWORDS: Final = {
     "items", "prefixItems", "unevaluatedItems", "contains", "additionalProperties",
     "unevaluatedProperties", "propertyNames", "allOf", "anyOf", "oneOf", "not", "if", "then",
     "else",
 }  # fmt: skip
+"""The keywords whose value is a subschema, or a list of them."""
 ASSERTIONS: Final = {
     *jsonschema.Draft202012Validator.VALIDATORS,
-    *HOLD,
-    *HOLD_BY_NAME,
+    *SUBSCHEMA_KEYWORDS,
+    *NAMED_SUBSCHEMA_KEYWORDS,
     "minContains",
     "maxContains",
 } - {*_REFS}
@@ -51,9 +58,9 @@ def map_children(node: Node, change: Callable[[Node], Any]) -> Node:
         return change(value) if isinstance(value, dict) else value
 
     def field(key: str, value: Any) -> Any:
-        if key in HOLD_BY_NAME and isinstance(value, dict):
+        if key in NAMED_SUBSCHEMA_KEYWORDS and isinstance(value, dict):
             return {name: one(child) for name, child in value.items()}
-        if key in HOLD:
+        if key in SUBSCHEMA_KEYWORDS:
             return [one(child) for child in value] if isinstance(value, list) else one(value)
         return value
 

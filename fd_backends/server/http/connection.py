@@ -25,7 +25,7 @@ from fd_backends.server.protocol.base import Body, validate
 
 _PIECE_BYTES: Final = 1 << 18
 _SLOWEST_BYTES_PER_SECOND: Final = 8 << 10
-_LAST_WORDS_SECONDS: Final = 0.5
+_FINAL_ERROR_SECONDS: Final = 0.5  # For sending a 503 once the ASGI server has cancelled us.
 
 
 class ClientLeftError(Exception):
@@ -82,7 +82,7 @@ class Connection(Response):
             except Exception as error:
                 await self._refuse(ApiError.of(error))
             except asyncio.CancelledError:  # The ASGI server will wait for its requests no longer.
-                self._timeout = _LAST_WORDS_SECONDS
+                self._timeout = _FINAL_ERROR_SECONDS
                 if self._between_events or not self._started:
                     with contextlib.suppress(ClientLeftError):
                         await self._refuse(ApiError(503, SHUTTING_DOWN))
