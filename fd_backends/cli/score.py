@@ -26,7 +26,9 @@ _TOKENS_AT_ONCE: Final = 1 << 14
 def score(
     load: Load,
     text: Annotated[str | None, Argument(help="The text to score; - reads standard input.")] = None,
-    file: Annotated[Path | None, Option(help="A text file to score, of any length.")] = None,
+    file: Annotated[
+        Path | None, Option(help="A text file to score. It may exceed the context.")
+    ] = None,
     stride: Annotated[
         int | None,
         Option(help="The new tokens in each window of a long text; by default, half the context."),

@@ -80,7 +80,7 @@ class Engine:
         )
         self._requests = RequestRegistry(self._scheduler, started)
         self.controls = Controls(started, self._requests, self._scheduler, self._executor)
-        """`pause` and its kin, as commands that the engine loop advances between its own steps."""
+        """Pausing, sleeping and updating, as commands that the engine loop runs between steps."""
         self._kept_outputs: list[RequestOutput] = []
         """What the steps of a pause produced, for the next `step` to return."""
         self._closed = False

@@ -11,7 +11,8 @@ class Rollout:
     """Pass `Rollout(LLM(model))` to the trainer as `rollout_func`, and leave `use_vllm` off.
 
     It samples with the trainer's settings, and sends the weights whenever a step has changed them.
-    `generation_kwargs` in the trainer's config may hold any field of `SamplingParams`.
+    `generation_kwargs` in the trainer's config may hold any field of `SamplingParams` but `n`,
+    `logprobs` and `logprobs_mode`.
     """
 
     def __init__(self, llm: LLM) -> None:

@@ -1,1 +1,1 @@
-"""The third stop: a scheduled step goes through the runner, and its tokens are sampled."""
+"""Taking a scheduled step through the runner, and sampling its tokens."""

@@ -1,1 +1,1 @@
-"""The first stop of a request: it is checked, tokenized, and turned into sequences."""
+"""Checking and tokenizing a request, and turning it into sequences."""

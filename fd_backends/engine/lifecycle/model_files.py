@@ -143,9 +143,8 @@ class ModelFiles:
         if not text_options(config).get("quantization_config") and (
             apart := self.read("quantize_config.json")
         ):
-            config["quantization_config"] = {
-                "quant_method": "gptq"
-            } | apart  # As AutoGPTQ wrote it.
+            # AutoGPTQ wrote it in a file of its own.
+            config["quantization_config"] = {"quant_method": "gptq"} | apart
         return with_overrides(config, overrides or {})
 
     def read(self, name: str) -> dict[str, Any] | None:

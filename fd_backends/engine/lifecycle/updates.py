@@ -91,11 +91,7 @@ def open_update(
             tensors.copy_to(Path(folder))
         else:
             write_checkpoint(tensors.items(), Path(folder))
-        del (
-            tensors,
-            update,
-            arrays,
-        )  # They may be copies, which the ranks' loading should not sit beside.
+        del tensors, update, arrays  # They may be copies, so free them before the ranks load.
         yield WeightUpdate(weights=Path(folder), config=config), base
 
 

@@ -81,7 +81,7 @@ class LoraAdapter:
                 place, key = self._whole, _WRAPPED.sub("", name)
             # PEFT saves a resized table that was trained whole under two names.
             if key in place and not (place is self._whole and np.array_equal(place[key], array)):
-                raise ModelError(f"the tensors hold {name} beside its like; give only one adapter")
+                raise ModelError(f"the tensors hold {name} twice; give only one adapter")
             place[key] = array
         if not self._modules:
             raise ModelError("the adapter has no LoRA tensors, with names such as lora_A.weight")

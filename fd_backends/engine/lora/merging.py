@@ -29,6 +29,7 @@ from fd_backends.support.multimodal import text_options
 from fd_backends.support.tensor_files import TensorFiles
 
 _ENDS: Final[tuple[str, ...]] = (EMBEDDING, HEAD)
+"""The tables at the model's two ends. A tied model stores only one of them."""
 
 
 class MergedModel:

@@ -1,1 +1,1 @@
-"""The last stop: sampled tokens become text, logprobs and the outputs that callers get."""
+"""Turning sampled tokens into text, logprobs and the outputs that callers get."""

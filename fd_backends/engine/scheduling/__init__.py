@@ -1,1 +1,1 @@
-"""The second stop: which sequences run in each step, and what a step does to them."""
+"""Which sequences run in each step, and what a step does to them."""

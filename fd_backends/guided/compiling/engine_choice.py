@@ -130,9 +130,10 @@ class EngineChooser:
             try:
                 root, inexact = self._relax(schema, max_whitespace)
                 source = engine.json(root, max_whitespace)
-            except GrammarError as error:
-                if isinstance(error, UnsatisfiableError):
-                    raise
+            except UnsatisfiableError:
+                raise
+            except GrammarError:
+                pass  # llguidance then gets a translation of xgrammar's rules for the schema.
         return PreparedGrammar(
             engine=engine.name,
             source=source or self._for(engine, self._xgrammar.json(schema.root, max_whitespace)),

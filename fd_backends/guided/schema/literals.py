@@ -45,11 +45,8 @@ class LongEnums:
         return map_subschemas(schema, self._mark)
 
     def _mark(self, node: Node) -> Node:
-        if len(node.get("enum", ())) <= MAX_ALTERNATIVES or node.keys() - {
-            "enum",
-            "type",
-            "$defs",
-        }:
+        has_other_keywords = node.keys() - {"enum", "type", "$defs"}
+        if len(node.get("enum", ())) <= MAX_ALTERNATIVES or has_other_keywords:
             return node
         marker = f"fd_long_enum_{len(self.values)}_values"
         self.values[marker] = node["enum"]

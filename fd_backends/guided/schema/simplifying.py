@@ -30,11 +30,7 @@ def simplify(node: Node, target_of: Callable[[Node], Any]) -> None:
 
     if "not" in node and allows_none(node["not"]):
         del node["not"]
-    if "propertyNames" in node and resolved(node["propertyNames"]) in (
-        True,
-        {},
-        {"type": "string"},
-    ):
+    if resolved(node.get("propertyNames")) in (True, {}, {"type": "string"}):
         del node["propertyNames"]
     for key in ("anyOf", "oneOf"):
         if key in node:

@@ -65,7 +65,7 @@ class BodyPool:
 
 
 class BodyPools:
-    """One server's three body_pools."""
+    """One server's pools for small, medium and large bodies."""
 
     def __init__(self) -> None:
         self._small = BodyPool("small", threads=16)

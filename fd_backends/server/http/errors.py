@@ -78,14 +78,11 @@ class ApiError(Exception):
 
     def body(self) -> dict[str, Any]:
         """Return the error as the JSON body of a reply."""
+        kind: Any = "rate_limit_error" if self.status == 429 else "invalid_request_error"
         detail = ErrorDetail(
             # A lone surrogate from the request has no UTF-8.
             message=str(self).encode(errors="backslashreplace").decode(),
-            type="server_error"
-            if self.status >= 500
-            else "rate_limit_error"
-            if self.status == 429
-            else "invalid_request_error",
+            type="server_error" if self.status >= 500 else kind,
             param=self.param,
             code=self.code,
         )

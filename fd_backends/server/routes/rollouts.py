@@ -49,12 +49,10 @@ def _confined(root: Path, name: str) -> Path:
             inside(folder / described)
         for path in () if holds_adapter(folder) else weight_files(folder):
             inside(path)
+    except InvalidRequestError:
+        raise
     except (OSError, RuntimeError, ValueError) as error:
-        raise (
-            error
-            if isinstance(error, InvalidRequestError)
-            else InvalidRequestError("path", str(error))
-        ) from None
+        raise InvalidRequestError("path", str(error)) from None
     return folder
 
 
@@ -121,8 +119,7 @@ def add_rollout_routes(
 
     @route("/v1/wakeup", WakeUpRequest)
     def wake_up(body: WakeUpRequest) -> Control[object]:
-        tags = _tags(body.tags)
-        return engine.controls.wake_up(tags)
+        return engine.controls.wake_up(_tags(body.tags))
 
     @route("/v1/update_weights", UpdateWeightsRequest)
     def update_weights(body: UpdateWeightsRequest) -> Control[object]:
