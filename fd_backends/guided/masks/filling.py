@@ -27,9 +27,7 @@ _STUCK_SECONDS: Final = 0.25  # How long a batch may take before its guides leav
 _HEAD_START_SECONDS: Final = 0.005  # How long one slow mask may keep those behind it waiting.
 _MASKS_PER_THREAD: Final = 32  # Fewer would not pay for starting the thread.
 _MAX_THREADS: Final = 8
-_MAX_POOL_THREADS: Final = (
-    1024  # Masks that have run away keep their threads, and must not use up all.
-)
+_MAX_POOL_THREADS: Final = 1024  # So many, because a mask that has run away keeps its thread.
 
 NewBatcher = Callable[[int], Batcher]
 
@@ -125,11 +123,8 @@ class MaskFiller:
             if batch.succeeded:
                 for guide, row in zip(batch.guides, batch.rows, strict=True):
                     guide.waiting_mask = batch.words[row].copy()
-                    guide.accepted, guide.unbatched_masks_left, guide.busy = (
-                        len(guide.tokens),
-                        1,
-                        False,
-                    )
+                    guide.accepted, guide.unbatched_masks_left = len(guide.tokens), 1
+                    guide.busy = False
             elif batch.succeeded is False or time.monotonic() - batch.started > _STUCK_SECONDS:
                 for guide in batch.guides:
                     guide.start_again()
