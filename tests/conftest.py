@@ -3,6 +3,7 @@ import json
 import logging
 import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
@@ -153,6 +154,30 @@ def write_entry_point(site, name, module):
     (info := site / f"{name}-1.0.dist-info").mkdir()
     (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n")
     (info / "entry_points.txt").write_text(f"[fd_backends]\n{name} = {module}\n")
+
+
+@pytest.fixture
+def pip_install(tmp_path, monkeypatch):
+    """Installs a distribution where only the processes that the test starts will find it."""
+
+    def install(folder):
+        command = [
+            sys.executable,
+            "-m",
+            "pip",
+            "install",
+            "-q",
+            "--no-deps",
+            "--no-compile",
+            "--target",
+            tmp_path / "site",
+            folder,
+        ]
+        subprocess.run(command, check=True, capture_output=True)
+        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
+        return tmp_path / "site"
+
+    return install
 
 
 @pytest.fixture
