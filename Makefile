@@ -8,6 +8,7 @@ unexport PYTHONDONTWRITEBYTECODE
 DOCS_VENV ?= .venv-docs
 EXPORT_VENV ?= .venv-export
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
+WITH_JAX := PYTHONPATH=$(VENV)/jax-backend
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
@@ -57,7 +58,7 @@ BENCH_MODELS := SmolLM2-1.7B SmolLM2-135M granite-3.1-1b-a400m Qwen3.5-2B DeepSe
 
 # The first run also compiles llama.cpp for this machine, converts the models, and tries settings.
 bench: export OPTIMUM_CLI := $(EXPORT_VENV)/bin/optimum-cli
-bench: $(VENV)/.installed $(EXPORT_VENV)/.exporter
+bench: $(VENV)/.installed $(EXPORT_VENV)/.exporter $(VENV)/.jax
 	$(INSTALL) --editable '.[bench]'
 	$(BIN)/pip uninstall --quiet --yes openvino-telemetry
 	for model in $(BENCH_MODELS); do \
@@ -73,13 +74,14 @@ bench: $(VENV)/.installed $(EXPORT_VENV)/.exporter
 	$(BIN)/python -m benchmarks.updates
 	$(BIN)/python -m benchmarks.host
 	$(BIN)/python -m benchmarks.server
+	$(WITH_JAX) $(BIN)/python -m benchmarks.static_shapes
 
 # Redraws the README's chart, and rewrites the figures that come from reports/speed/.
 chart: $(VENV)/.installed
 	$(BIN)/python -m benchmarks.chart
 
 # Checks again each backend that needs no chip. A report from a real chip is never overwritten.
-reports: $(VENV)/.dev
+reports: $(VENV)/.dev $(VENV)/.jax
 	for backend in cpu torch-cpu numpy; do \
 		$(CONFORM) --backend $$backend --report reports/$$backend.json || exit; \
 	done
@@ -87,6 +89,7 @@ reports: $(VENV)/.dev
 		grep -qs '"emulated": false' reports/$$backend.json || \
 		$(CONFORM) --backend $$backend --emulate --report reports/$$backend.json || exit; \
 	done
+	$(WITH_JAX) $(CONFORM) --backend jax --report reports/jax.json
 	$(MAKE) table
 
 # Rewrites the README's support table from the reports. It installs nothing, so it works offline.
@@ -141,6 +144,12 @@ $(EXPORT_VENV)/.exporter:
 	$(EXPORT_VENV)/bin/pip install --quiet --no-compile optimum-intel==2.4.0 nncf==3.4.0 \
 		openvino==2026.4.1 "$$(grep ^torch== constraints.txt)"
 	$(EXPORT_VENV)/bin/pip uninstall --quiet --yes openvino-telemetry torchvision
+	touch $@
+
+# The example stays off the path, so that the tests see only the project's own backends.
+$(VENV)/.jax: $(wildcard examples/jax_backend/*/*.py) $(VENV)/.installed
+	$(INSTALL) jax
+	$(INSTALL) --no-deps --upgrade --target $(VENV)/jax-backend examples/jax_backend/
 	touch $@
 
 $(VENV)/.dev: pyproject.toml constraints.txt CMakeLists.txt $(NATIVE) $(VENV)/.torch

@@ -40,8 +40,8 @@ COMPILING_CHECKS: Final = (
 _REHEARSED_CHECKS: Final = ("ops.attention_is_causal", "runner.raw_and_processed_scores")
 
 
-def _command(settings: Settings, *more: str) -> list[str]:
-    return [*python_command("fd_backends"), "conform", *settings.flags("gpu"), *more]
+def _command(settings: Settings, *more: str, backend: str = "gpu") -> list[str]:
+    return [*python_command("fd_backends"), "conform", *settings.flags(backend), *more]
 
 
 def _compile_kernels(settings: Settings, checks: Sequence[str], deadline: float) -> None:
@@ -66,9 +66,14 @@ def check(
     else:
         checks, compiling = ("ops",) if only_ops else (), in_tiers(COMPILING_CHECKS)
     _compile_kernels(settings, compiling, (2 * time.monotonic() + deadline) / 3)
+    return run("gpu", path, dataclasses.replace(settings, checks=checks), deadline)
+
+
+def run(backend: str, path: Path, settings: Settings, deadline: float) -> tuple[Outcome, str]:
+    """Run the checks that the settings choose, and judge the report that they write to `path`."""
     path.parent.mkdir(exist_ok=True)
     path.unlink(missing_ok=True)
-    command = _command(dataclasses.replace(settings, checks=checks), f"--report={path}")
+    command = _command(settings, f"--report={path}", backend=backend)
     [status] = run_until([command], deadline)  # On SIGTERM, it marks its report incomplete.
     if not path.exists():
         if status is None:

@@ -21,6 +21,7 @@ _FUNCTIONS: Final = {
     "quantized": "ours:quantized",
     "tiles": "tile_sweep:sweep",
     "cpu": "cpu_threads:scaling",
+    "jax": "static_shapes:figures",
     "transformers": "peers:transformers_figures",
     "vllm-small": "peers:vllm_batch",
     "vllm-large": "peers:vllm_one_sequence",

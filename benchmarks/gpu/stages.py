@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib.util
+import os
 import sys
 import tempfile
 from collections.abc import Sequence
@@ -43,10 +44,12 @@ STAGES: Final = (
     Stage("quantized", 480, "decode of one sequence in 16, 8 and 4 bits"),
     Stage("tiles", 240, "attention with other tile sizes"),
     Stage("cpu", 180, "the cpu backend at 1 to 16 threads"),
+    Stage("jax", 480, "the example backend with static shapes, if JAX has the GPU"),
     Stage("transformers", 400, "transformers on the same work", "peers"),
     Stage("vllm-small", 240, "vLLM on the batch, if it is installed", "peers"),
     Stage("vllm-large", 240, "vLLM on decode and prefill, if it is installed", "peers"),
 )
+_JAX_CHECKS: Final = ("runner.buckets[dense]", "runner.buckets[experts]", "engine.buckets")
 
 
 def choose(names: Sequence[str]) -> list[Stage]:
@@ -75,6 +78,8 @@ class StageRunner:
             return conformance.check(self._report("ops"), settings, deadline, only_ops=True)
         if stage.group == "suite":
             return self._run_suite(stage.name.removeprefix("suite-"), deadline)
+        if stage.name == "jax":
+            return self._run_jax(stage, deadline)
         if stage.name.startswith("vllm"):
             if self.emulate:
                 return "skipped", "vLLM cannot be emulated"
@@ -94,6 +99,18 @@ class StageRunner:
         finally:
             paths = [self._report(name) for name in self.dtypes]
             conformance.join_reports(paths, self.dtypes, self.results.folder / "gpu.json")
+
+    def _run_jax(self, stage: Stage, deadline: float) -> tuple[Outcome, str]:
+        if importlib.util.find_spec("jax") is None:
+            return "skipped", "JAX is not installed"
+        if importlib.util.find_spec("fd_backends_jax") is None:
+            return "skipped", "it needs `pip install --no-deps examples/jax_backend`"
+        # Left to itself, a JAX without its CUDA plugin would run on the CPU.
+        os.environ["JAX_PLATFORMS"] = "cpu" if self.emulate else "cuda"
+        checks = _JAX_CHECKS[:1] if self.emulate else _JAX_CHECKS
+        settings = Settings(dtypes=("bfloat16",), checks=checks)
+        outcome = conformance.run("jax", self._report("jax"), settings, deadline)
+        return self._measure(stage, deadline) if outcome[0] == "passed" else outcome
 
     def _measure(self, stage: Stage, deadline: float) -> tuple[Outcome, str]:
         with tempfile.TemporaryDirectory() as scratch:  # Removed even if the stage is killed.

@@ -21,7 +21,7 @@ def to_markdown(results: Mapping[str, Any]) -> str:
     if results.get("emulated"):
         parts = [EMULATED_NOTE, _stages(results)]
     else:
-        parts = [_targets(results), _tiles(results), _threads(results), _stages(results)]
+        parts = [table(results) for table in (_targets, _tiles, _threads, _jax, _stages)]
     return "\n".join(filter(None, parts))
 
 
@@ -54,6 +54,14 @@ def _threads(results: Mapping[str, Any]) -> str:
         for threads, rates in results.get("cpu", {}).items()
     ]
     return _table(("`cpu` threads", "Decode, 1 sequence", "16 sequences", "Prefill"), rows)
+
+
+def _jax(results: Mapping[str, Any]) -> str:
+    formats = {"start_seconds": ".0f", "programs": "d", "padding": ".1%", "decode_batch": ",.0f"}
+    if not (found := results.get("jax")):
+        return ""
+    heads = "`jax`: seconds to start", "Programs", "Padding rows", "Decode, 16 sequences"
+    return _table(heads, [[format(found[name], form) for name, form in formats.items()]])
 
 
 def _targets(figures: Mapping[str, Any]) -> str:
