@@ -20,6 +20,9 @@ def new_backend(
     ops: Annotated[
         Literal["torch", "paddle"], Option(help="The portable Ops to build on.")
     ] = "torch",
+    static: Annotated[
+        bool, Option("--static", help="For a chip that compiles a program for each shape.")
+    ] = False,
     output: Annotated[
         Path | None, Option(help="A new folder; by default, fd-backends-NAME.")
     ] = None,
@@ -32,6 +35,8 @@ def new_backend(
             f"the name {name!r} must be at most 40 lower-case letters and digits, "
             "joined by - or _, and start with a letter"
         )
+    if static and ops != "torch":
+        raise ConfigError(f"--static builds on the torch ops; leave out --ops {ops}")
     package = f"fd_backends_{name.replace('-', '_')}"
     plugins = discover()
     if name in ("auto", *plugins.backends) or package in {
@@ -52,11 +57,12 @@ def new_backend(
         "tests/test_conformance.py",
         ".github/workflows/conformance.yml",
     ):
-        source = resources.files(__package__).joinpath("templates", f"{Path(target).name}.jinja")
+        file = "static_ops.py" if static and target.endswith("/ops.py") else Path(target).name
+        source = resources.files(__package__).joinpath("templates", f"{file}.jinja")
         template = environment.from_string(source.read_text(encoding="utf-8"))
         (folder / target).parent.mkdir(parents=True, exist_ok=True)
         (folder / target).write_text(
-            template.render(name=name, title=title, package=package, framework=ops),
+            template.render(name=name, title=title, package=package, framework=ops, static=static),
             encoding="utf-8",
         )
     install = f"pip install --no-deps -e {shlex.quote(str(folder.absolute()))}"

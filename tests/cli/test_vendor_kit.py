@@ -1,6 +1,7 @@
 """Separate distributions, installed by pip: the generated one, the guide's, and the example."""
 
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -27,28 +28,6 @@ def fd_backends(*arguments, **options):
     )
 
 
-@pytest.fixture
-def pip_install(tmp_path, monkeypatch):
-    def install(folder):
-        command = [
-            sys.executable,
-            "-m",
-            "pip",
-            "install",
-            "-q",
-            "--no-deps",
-            "--no-compile",
-            "--target",
-            tmp_path / "site",
-            folder,
-        ]
-        subprocess.run(command, check=True, capture_output=True)
-        monkeypatch.setenv("PYTHONPATH", str(tmp_path / "site"))
-        return tmp_path / "site"
-
-    return install
-
-
 @CI
 @pytest.mark.parametrize("ops", ["torch", "paddle"])
 def test_new_backend_is_small_installs_and_passes_checks_at_once(tmp_path, pip_install, ops):
@@ -68,9 +47,9 @@ def test_new_backend_is_small_installs_and_passes_checks_at_once(tmp_path, pip_i
 
 
 @FULL_SUITES
-@pytest.mark.parametrize("ops", ["torch", "paddle"])
-def test_a_new_backends_own_test_passes(tmp_path, pip_install, ops):
-    fd_backends("new-backend", "acme", "--ops", ops, cwd=tmp_path, check=True)
+@pytest.mark.parametrize("flag", ["--ops=torch", "--ops=paddle", "--static"])
+def test_a_new_backends_own_test_passes(tmp_path, pip_install, flag):
+    fd_backends("new-backend", "acme", flag, cwd=tmp_path, check=True)
     pip_install(folder := tmp_path / "fd-backends-acme")
     run = subprocess.run(
         [sys.executable, "-m", "pytest"], cwd=folder, capture_output=True, text=True
@@ -91,10 +70,16 @@ def test_new_backend_refuses_a_bad_name_or_a_used_folder(tmp_path, name, cause):
     assert [path.name for path in tmp_path.rglob("*")] == ["fd-backends-used", "work"]
 
 
+def test_new_backend_refuses_static_shapes_on_paddle(cli, tmp_path):
+    status, _, error = cli("new-backend", "npu", "--static", "--ops=paddle")
+    assert status == 1 and "--static builds on the torch ops" in error
+    assert not (tmp_path / "fd-backends-npu").exists()
+
+
 GUIDE = (ROOT / "docs" / "vendor-guide.md").read_text()
 CODE = re.findall(r"```python\n(.*?)```", GUIDE, re.DOTALL)
 COMMANDS = [
-    line.split() for line in re.findall(r"^fd-backends (.*?)(?: +#.*)?$", GUIDE, re.MULTILINE)
+    shlex.split(line) for line in re.findall(r"^fd-backends (.*?)(?: +#.*)?$", GUIDE, re.MULTILINE)
 ]
 
 
@@ -126,11 +111,11 @@ def test_vendor_guide_overrides_and_breaks_an_op(acme, model):
 
 @QUICK_OR_WHOLE
 def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_suite(acme, models, quick):
-    (package, start), (stand_in, block_sizes, paged, tiled) = acme, CODE[2:]
+    (package, start), (stand_in, block_sizes, paged, tiled) = acme, CODE[2:6]
     (package / "ops.py").write_text("\n".join([start, "import torch", stand_in, paged, tiled]))
     entry = package / "__init__.py"
     entry.write_text(entry.read_text().replace("    priority =", f"{block_sizes}    priority ="))
-    conform, bench = COMMANDS[5:]
+    conform, bench = COMMANDS[5:7]
     fd_backends(*conform, *["--quick"] * quick)
     assert_passed(report := read_report(Path("acme.json")))
     [kernel] = report.kernels
@@ -149,6 +134,19 @@ def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_suite(acme, mod
         *["acme_paged_decode"] * 2,
         "TorchOps, outside the limits of acme_paged_decode",
     ]
+
+
+@CI
+def test_vendor_guides_static_backend_passes_with_its_traced_graphs(tmp_path, pip_install):
+    (create, conform), [traced] = COMMANDS[7:], CODE[6:]
+    fd_backends(*create, cwd=tmp_path, check=True)
+    ops = tmp_path / "fd-backends-npu" / "fd_backends_npu" / "ops.py"
+    code, count = re.subn(r"    def compile.*?function\n", traced, ops.read_text(), flags=re.DOTALL)
+    ops.write_text(code)
+    pip_install(ops.parents[1])
+    fd_backends(*conform, "--report", tmp_path / "npu.json")
+    assert_passed(report := read_report(tmp_path / "npu.json"))
+    assert count == 1 and [check.outcome for check in report.checks] == ["passed"]
 
 
 @QUICK_OR_WHOLE
