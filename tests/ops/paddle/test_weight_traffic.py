@@ -186,7 +186,7 @@ TARGET = 10
 
 
 def check_bytes_a_weight(count, part, missed):
-    """`missed` has the bytes at each number of rows that misses the target, as the docs do.
+    """`missed` has the bytes at each number of rows that misses `TARGET`.
 
     Stock operators cannot meet it there. Reading 4-bit codes through a table moves 4.5 bytes, and
     FP8 7. The product moves 2, and the scales 4 or, on each group's results, 8 * rows / group_size.
