@@ -11,7 +11,8 @@ import transformers
 from safetensors.torch import load_file
 
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
-from fd_backends import ConfigError, LoraAdapter, ModelError, SamplingParams
+from fd_backends import ConfigError, EngineOptions, LoraAdapter, ModelError, SamplingParams
+from fd_backends.engine import Engine
 from tests.server.conftest import running
 
 IDS = [*range(20, 44)]
@@ -334,3 +335,11 @@ def test_an_adapter_beside_a_models_weights_is_warned_of(make_llm, model, edited
     trained(model).save_pretrained(folder := edited())
     make_llm(folder).update_weights(folder)
     assert caplog.text.count("also holds an adapter") == 2
+
+
+def test_merging_at_start_up_shows_progress_before_the_load_does(model, plugins, tmp_path):
+    trained(model).save_pretrained(tmp_path)
+    options, seen = EngineOptions(backend="cpu", lora_adapter=tmp_path), []
+    Engine(model.folder, options, plugins=plugins, on_progress=lambda *at: seen.append(at)).close()
+    merged, loaded = seen[0][1], seen[-1][1]
+    assert seen == [(done + 1, total) for total in (merged, loaded) for done in range(total)]
