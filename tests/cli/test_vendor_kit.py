@@ -46,8 +46,9 @@ def test_new_backend_is_small_installs_and_passes_checks_at_once(tmp_path, pip_i
     assert report.implementations["float32"]["linear"].endswith(f"{ops.title()}Ops")
 
 
+# The plain scaffold is `TorchOps` in float32, which passes the whole suite as `torch-cpu`.
 @FULL_SUITES
-@pytest.mark.parametrize("flag", ["--ops=torch", "--ops=paddle", "--static"])
+@pytest.mark.parametrize("flag", ["--ops=paddle", "--static"])
 def test_a_new_backends_own_test_passes(tmp_path, pip_install, flag):
     fd_backends("new-backend", "acme", flag, cwd=tmp_path, check=True)
     pip_install(folder := tmp_path / "fd-backends-acme")
@@ -120,7 +121,8 @@ def test_vendor_guides_paged_kernel_and_repacked_linear_pass_the_suite(acme, mod
     assert_passed(report := read_report(Path("acme.json")))
     [kernel] = report.kernels
     assert report.complete != quick
-    assert kernel.calls and kernel.fallbacks and not kernel.given_up
+    assert report.block_size == 64 and kernel.calls and kernel.fallbacks and not kernel.given_up
+    assert quick or (kernel.calls > 1000 and kernel.fallbacks > 100)
     assert report.implementations["float32"]["linear"] == "fd_backends_acme.ops.AcmeOps"
 
     tied = models[RECIPES["llama3"].with_heads(4, 2, 64)]

@@ -211,14 +211,6 @@ def conform(install):
     return lambda backend, *checks, **more: run_suite(backend, Settings(checks=checks, **more))
 
 
-@FULL_SUITES
-def test_the_whole_suite_runs_through_a_kernel_for_blocks_of_64(conform):
-    report = conform("paged")
-    assert_passed(report)
-    [used] = report.kernels
-    assert report.block_size == 64 and used.calls > 1000 and used.fallbacks > 100
-
-
 @CI
 @pytest.mark.parametrize(
     ("backend", "cause"),
