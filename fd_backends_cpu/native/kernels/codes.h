@@ -141,9 +141,16 @@ inline void pack_codes(const Matrix& m, int output, const uint8_t* codes, const 
       if constexpr (P::kFormat == Format::kFp8) {
         for (int i = 0; i < P::kPerWord; ++i) word[i * kPanel + output % kPanel] = codes[k + i];
       } else {
-        uint32_t bits = Rounds && P::kSignedBytes ? 128 * kEachByte : 0;
-        FD_UNROLL
-        for (int i = 0; i < P::kPerWord; ++i) bits ^= uint32_t(codes[k + i]) << P::shift(i, Rounds);
+        uint32_t bits = 0;
+        if constexpr (Rounds || P::kBits == 8) {  // Four codes move at once.
+          for (int i = 0; i < P::kPerWord; i += 4)
+            bits |= load<uint32_t>(codes + k + i) << P::shift(i, Rounds);
+        } else {
+          FD_UNROLL
+          for (int i = 0; i < P::kPerWord; ++i)
+            bits |= uint32_t(codes[k + i]) << P::shift(i, Rounds);
+        }
+        if constexpr (Rounds && P::kSignedBytes) bits ^= 128 * kEachByte;
         std::memcpy(word + output % kPanel * 4, &bits, 4);
       }
     }

@@ -121,7 +121,7 @@ FD_INLINE Ints load_widened(const void* from) {
   const __m128i bytes = _mm_cvtsi64_si128(load<int64_t>(from));
   return Ints(std::is_signed_v<T> ? _mm256_cvtepi8_epi32(bytes) : _mm256_cvtepu8_epi32(bytes));
 #else
-  Ints wide;
+  Ints wide{};
   for (int i = 0; i < kLanes; ++i) wide[i] = load<T>(static_cast<const T*>(from) + i);
   return wide;
 #endif
