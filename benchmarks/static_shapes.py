@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 from collections import Counter
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from typing import Annotated, Any, Final
 
@@ -29,6 +30,10 @@ _KINDS: Final[tuple[dict[str, Any], ...]] = (
     {"top_p": 0.9, "top_k": 40, "logprobs": 5, "entropy": True},
     {"repetition_penalty": 1.1, "logit_bias": {7: 2.0}},
 )
+_WORK: Final[dict[str, Callable[[LLM], float]]] = {
+    f"decode, {SEQUENCES} sequences": lambda llm: decode_rate(llm, SEQUENCES, 64, 16),
+    "prefill, 512 tokens": lambda llm: prefill_rate(llm, 512),
+}
 
 
 class Compilations:
@@ -92,10 +97,7 @@ def main(
         ours, compilations = _start("second start", model, dtype)
         with ours, LLM(model, backend="torch-cpu", dtype=dtype) as theirs:
             print(f"padding rows in 24 mixed requests: {serve_mixed(ours):.1%}", flush=True)
-            for work, measure in (
-                (f"decode, {SEQUENCES} sequences", lambda llm: decode_rate(llm, SEQUENCES, 64, 32)),
-                ("prefill, 512 tokens", lambda llm: prefill_rate(llm, 512)),
-            ):
+            for work, measure in _WORK.items():
                 pairs = [(measure(ours), measure(theirs)) for _ in range(rounds)]
                 own, other = map(statistics.median, zip(*pairs, strict=True))
                 ratio = statistics.median(a / b for a, b in pairs)

@@ -15,7 +15,7 @@ from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from tests.conformance.test_conformance_runs import assert_passed
 from tests.conftest import ROOT
-from tests.levels import CI, FULL_MODELS, FULL_SUITES
+from tests.levels import CI, FULL_GPU, FULL_MODELS, FULL_SUITES
 
 EXAMPLE = ROOT / "examples" / "jax_backend"
 pytestmark = pytest.mark.skipif(sys.version_info < (3, 11), reason="JAX needs Python 3.11")
@@ -92,3 +92,11 @@ def test_a_real_model_answers_under_a_schema_with_its_prompt_logprobs(installed,
     jsonschema.validate(json.loads(text), schema)
     expected = log_softmax(smol.logits(ids))[range(len(ids) - 1), ids[1:]]
     np.testing.assert_allclose(logprobs, expected, atol=1e-3)
+
+
+@FULL_GPU
+def test_the_gpu_scripts_stage_can_be_rehearsed(installed, tmp_path):
+    command = [sys.executable, "-m", "benchmarks.gpu", tmp_path, "--emulate", "--stage=jax"]
+    subprocess.run(command, cwd=ROOT, check=True)
+    results = json.loads((tmp_path / "speed" / "gpu.json").read_text())
+    assert results["stages"]["jax"]["outcome"] == "passed" and "decode_batch" in results["jax"]
