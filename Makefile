@@ -9,6 +9,8 @@ DOCS_VENV ?= .venv-docs
 EXPORT_VENV ?= .venv-export
 CONFORM := $(BIN)/fd-backends conform --model HuggingFaceTB/SmolLM2-135M-Instruct
 WITH_JAX := PYTHONPATH=$(VENV)/jax-backend
+# Unoptimized programs compile seven times as quickly, and the suite needs thousands.
+QUICK_XLA := --xla_backend_optimization_level=0 --xla_cpu_use_fusion_emitters=false
 NATIVE := $(shell find fd_backends_cpu/native -type f)
 
 TORCH_CPU_INDEX ?= https://download.pytorch.org/whl/cpu
@@ -89,7 +91,8 @@ reports: $(VENV)/.dev $(VENV)/.jax
 		grep -qs '"emulated": false' reports/$$backend.json || \
 		$(CONFORM) --backend $$backend --emulate --report reports/$$backend.json || exit; \
 	done
-	$(WITH_JAX) $(CONFORM) --backend jax --report reports/jax.json
+	$(WITH_JAX) XLA_FLAGS='$(QUICK_XLA)' \
+		$(CONFORM) --backend jax --quick --check-timeout 600 --report reports/jax.json
 	$(MAKE) table
 
 # Rewrites the README's support table from the reports. It installs nothing, so it works offline.
