@@ -30,7 +30,7 @@ from tests.listening import LOOPBACK, listening_addresses
 LONG = SamplingParams(max_tokens=500, ignore_eos=True)
 SHARDING_CHECKS = (
     "runner.family", "runner.moe_family", "runner.sampling", "engine.weight_update",
-    "engine.speculation_with_state",
+    "engine.speculation_with_state", "runner.rounded_weights",
 )  # fmt: skip
 # The tier `ranks` has two ranks in each backend's whole suite too, so one check of it will do.
 ALL_SHARDED = ("runner", "engine", "ranks.sampling")

@@ -194,10 +194,12 @@ class TorchOps(Ops):
         ranks.join(self.device, rank)
 
     def all_reduce(self, x: Tensor) -> Tensor:
+        x = x.contiguous()  # NCCL takes no view with gaps.
         distributed.all_reduce(x)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
+        x = x.contiguous()
         parts = [torch.empty_like(x) for _ in range(self._rank.size)]
         distributed.all_gather(parts, x)
         with without_autocast(self.device):

@@ -181,11 +181,13 @@ class PaddleOps(Ops):
 
         On the side stream, a device without event queries would block the host every time.
         """
+        x = x.contiguous()  # A quantized product may give a transposed view.
         paddle.distributed.stream.all_reduce(x, use_calc_stream=not self._device.is_host)
         return x
 
     def all_gather(self, x: Tensor) -> Tensor:
         parts: list[Tensor] = []
+        x = x.contiguous()
         paddle.distributed.stream.all_gather(parts, x, use_calc_stream=not self._device.is_host)
         return paddle.concat(parts, axis=1)
 
