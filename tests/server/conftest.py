@@ -115,7 +115,8 @@ def says(monkeypatch):
     def script(*texts):
         hooks = iter([Says(TOKENIZER.encode(text).ids)] for text in texts)
         monkeypatch.setattr(
-            "fd_backends.server.requests.sampling_fields._processors", lambda *_: next(hooks)
+            "fd_backends.server.requests.sampling_fields.processors_for",
+            lambda *_: next(hooks),
         )
 
     return script

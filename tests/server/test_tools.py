@@ -39,7 +39,7 @@ def test_calls_are_valid(tiny, monkeypatch, choice, stream):
     fields = {"tools": TOOLS, "tool_choice": choice, "n": 8, "max_tokens": 400, "logit_bias": bias}
     if choice == "auto":
         monkeypatch.setattr(
-            "fd_backends.server.requests.sampling_fields._processors", lambda *_: [Opens()]
+            "fd_backends.server.requests.sampling_fields.processors_for", lambda *_: [Opens()]
         )
     response = tiny.chat(stream=stream, chat_template_kwargs={"enable_thinking": False}, **fields)
     replies = chunks_of(response) if stream else [response.json()]

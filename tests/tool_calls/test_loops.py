@@ -76,7 +76,7 @@ def say(scripted, monkeypatch):
         ids = tokenizer.encode(f"{END}{text}{END}", add_special_tokens=False)[1:]
         hooks = [Script(ids)]
         monkeypatch.setattr(
-            "fd_backends.server.requests.sampling_fields._processors", lambda *_: hooks
+            "fd_backends.server.requests.sampling_fields.processors_for", lambda *_: hooks
         )
         fields = {"messages": ASK, "max_tokens": 900, "return_token_ids": True} | fields
         response = server.chat(stream=stream, **fields)

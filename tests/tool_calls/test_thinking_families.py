@@ -38,7 +38,7 @@ class Model:
 
     def post(self, script, route, **fields):
         with pytest.MonkeyPatch.context() as patch:
-            hooks = "fd_backends.server.requests.sampling_fields._processors"
+            hooks = "fd_backends.server.requests.sampling_fields.processors_for"
             patch.setattr(hooks, lambda *_: [script])
             return self.server.http.post(f"/v1/{route}", json=fields)
 

@@ -8,7 +8,7 @@ from fd_backends import SamplingParams
 from fd_backends.sampling import RowProcessor
 from tests.scripted import drain
 
-SHARED = [*range(1, 49)]  # On `cpu`, the last of these blocks ends inside a tile of rows.
+SHARED = [*range(1, 33)]  # On `cpu`, the last of these blocks ends inside a tile of rows.
 BAD, HEALTHY = SHARED + [POISON] * 40, [*SHARED, 7]
 
 
@@ -41,7 +41,7 @@ def params(**more):
 
 
 def test_blocks_that_a_failed_sequence_wrote_leave_the_cache(start):
-    llm = start(max_num_batched_tokens=48)
+    llm = start(max_num_batched_tokens=32)
     llm.generate([SHARED[:17]], params())
     [bad] = llm.generate([BAD], SamplingParams())
     [healthy] = llm.generate([HEALTHY], SamplingParams(max_tokens=1))
@@ -52,7 +52,7 @@ def test_blocks_that_a_failed_sequence_wrote_leave_the_cache(start):
 @pytest.mark.parametrize("scored", [False, True])
 def test_a_sequence_that_took_spoiled_blocks_is_computed_again(start, scored):
     [expected] = start().generate([HEALTHY], params())
-    engine, hook = start(max_num_batched_tokens=62).engine, Counts()
+    engine, hook = start(max_num_batched_tokens=46).engine, Counts()
     engine.add(engine.prepare(BAD, SamplingParams(), request_id="bad"))
     while not engine._scheduler.cache.pool._by_hash:
         engine.step()

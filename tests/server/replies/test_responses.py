@@ -163,7 +163,7 @@ def test_a_failure_in_a_stream_is_its_last_event(tiny, monkeypatch):
             assert len(sequence.output_token_ids) < 3
 
     monkeypatch.setattr(
-        "fd_backends.server.requests.sampling_fields._processors", lambda *_: [Fails()]
+        "fd_backends.server.requests.sampling_fields.processors_for", lambda *_: [Fails()]
     )
     *_, last = events_of(post(tiny, stream=True))
     assert last["type"] == "response.failed" and "Fails" in last["response"]["error"]["message"]
