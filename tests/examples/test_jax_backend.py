@@ -85,7 +85,8 @@ def test_it_passes_the_suite(installed, dtype):
 
 
 @FULL_MODELS
-def test_a_real_model_answers_under_a_schema_with_its_prompt_logprobs(installed, smol):
+def test_a_real_model_answers_under_a_schema_with_its_prompt_logprobs(installed, smol, monkeypatch):
+    monkeypatch.delenv("XLA_FLAGS")  # At this size, unoptimized programs run too slowly.
     _, serving, text, ids, logprobs = start_and_serve(smol.folder)
     assert serving == [0, 0]
     schema = json.loads((ROOT / "examples" / "city.schema.json").read_text())
