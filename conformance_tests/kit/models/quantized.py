@@ -73,7 +73,8 @@ def _kept_in_8_bits(weights: Tensors, depth: int, one_by_one: bool) -> tuple[str
         elif index < depth // 6:
             names += [f"{layer}.self_attn.{part}" for part in "qkv"]
         if one_by_one and depth >= 12 and index in (0, depth - 1):
-            names.append(f"{layer}.mlp.down_proj")
+            more = ["self_attn.o"] if index == 0 else ["mlp.gate", "mlp.up", "mlp.gate_up"]
+            names += [f"{layer}.{part}_proj" for part in (*more, "mlp.down")]
     return (*names,)
 
 

@@ -21,7 +21,7 @@ from fd_backends.models.checkpoints.quantized.base import CheckpointFormat, Quan
 from fd_backends.models.layers.decoder import Decoder
 from fd_backends.models.weights import TensorSpec, WeightSpec
 
-_DEEP: Final = 12  # With fewer layers, two `down` projections would be much of the model.
+_DEEP: Final = 12  # With fewer layers, the weights at both ends would be much of the model.
 
 
 def check_mode(mode: QuantizationMode, stored: CheckpointFormat | None) -> None:
@@ -45,12 +45,13 @@ def _sensitive_modules(decoder: Decoder, *, in_pieces: bool) -> Iterator[str]:
 
     The values' projection reads a few huge activations through weights so small that 4 bits lose
     them: in SmolLM2 it causes a quarter of the error. If products can be cut `in_pieces`, it keeps
-    8 bits in every layer, and so do a deep model's first and last `down`, which write and erase
-    those activations. If they cannot, or a layer has no `v_proj` of its own, the whole projection
-    to queries, keys and values keeps 8 bits in the first sixth of the layers.
+    8 bits in every layer. So do, in a deep model, the first layer's two outputs and the last MLP.
+    If they cannot, or a layer has no `v_proj` of its own, the whole projection to queries, keys and
+    values keeps 8 bits in the first sixth of the layers.
     """
     depth = len(decoder.layers)
-    ends = {"layers.0.down", f"layers.{depth - 1}.down"}
+    ends = {"layers.0.output", "layers.0.down"}
+    ends |= {f"layers.{depth - 1}.{name}" for name in ("gate_up", "down")}
     early = {
         f"layers.{index}.{name}"
         for index in range(depth // 6)

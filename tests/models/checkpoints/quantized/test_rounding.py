@@ -106,7 +106,7 @@ def test_no_mode_takes_more_bytes_than_its_counterpart_in_llama_cpp(make_llm, ed
 
 
 VALUES = {f"layers.{index}.qkv+1" for index in range(12)}
-ENDS = {"layers.0.down", "layers.11.down"}
+ENDS = {"layers.0.output", "layers.0.down", "layers.11.gate_up", "layers.11.down"}
 EARLY = {"layers.0.qkv", "layers.1.qkv"}
 
 
