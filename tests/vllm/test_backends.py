@@ -36,8 +36,7 @@ def test_vllms_defaults_give_way_to_a_backends_limits(llm, make_vllm, plugins, m
 
 
 def test_a_backend_with_buckets_meets_no_new_shape(make_llm, make_vllm, plugins, monkeypatch):
-    for module in ("options", "worker"):
-        monkeypatch.setattr(f"fd_backends_vllm.{module}.discover", lambda: static_plugins(plugins))
+    monkeypatch.setattr("fd_backends_vllm.options.discover", lambda: static_plugins(plugins))
     monkeypatch.setenv("FD_BACKEND", "static")
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     theirs = make_vllm(max_num_batched_tokens=200, max_num_seqs=20, speculative_config=drafts)
