@@ -36,7 +36,8 @@ def test_vllms_defaults_give_way_to_a_backends_limits(llm, make_vllm, plugins, m
 
 
 def test_a_backend_with_buckets_meets_no_new_shape(make_llm, make_vllm, plugins, monkeypatch):
-    monkeypatch.setattr("fd_backends_vllm.options.discover", lambda: static_plugins(plugins))
+    for module in ("fd_backends_vllm.options", "fd_backends.engine.lifecycle.startup"):
+        monkeypatch.setattr(f"{module}.discover", lambda: static_plugins(plugins))
     monkeypatch.setenv("FD_BACKEND", "static")
     drafts = {"method": "ngram", "num_speculative_tokens": 3, "prompt_lookup_min": 1}
     theirs = make_vllm(max_num_batched_tokens=200, max_num_seqs=20, speculative_config=drafts)
