@@ -4,6 +4,7 @@ import numpy as np
 
 from fd_backends.contract import LogitEdits
 from fd_backends.runner import OpsRunner
+from fd_backends.runner.sampler import Sampler
 from tests.conformance.planted.registry import planted
 
 
@@ -241,11 +242,16 @@ class PenaltyHistoryIsAStepOld(OpsRunner):
         super().sample(step, replace(plan, edits=replace(plan.edits, penalties=penalties)))
 
 
-@planted("runner.span_query[mixed]", "runner.long_span_over_a_wide_vocabulary")
-class OneTemperatureForASpan(OpsRunner):
+class OneTemperatureSampler(Sampler):
     def _ask(self, logits, ids, query):
         temperatures = np.full_like(query.temperatures, query.temperatures[0])
         return super()._ask(logits, ids, replace(query, temperatures=temperatures))
+
+
+@planted("runner.span_query[mixed]", "runner.long_span_over_a_wide_vocabulary")
+class OneTemperatureForASpan(OpsRunner):
+    def _new_sampler(self):
+        return OneTemperatureSampler(self.ops, self._info.vocab_size)
 
 
 @planted("runner.shared_prefix")
