@@ -33,9 +33,8 @@ def choose_gguf(repository: str, tag: str, files: Iterable[str]) -> list[str]:
         known = ", ".join(models[name][0] for name in matches or models) or "none at all"
         raise ModelError(f"{repository} has {problem} for {tag!r}; it has {known}")
     parts = models[matches[0]]
-    return [
-        one for one in parts if one[: -len(".gguf")] == matches[0]
-    ] or parts  # It may have both forms.
+    whole = [one for one in parts if one[: -len(".gguf")] == matches[0]]
+    return whole or parts  # A repository may have both forms.
 
 
 def cached_snapshot(repository: str, revision: str | None) -> Path | None:
