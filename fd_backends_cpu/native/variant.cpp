@@ -4,6 +4,7 @@
 // flag. Otherwise the linker could pick an AVX-512 copy of, say, std::sort for every caller.
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cmath>
 #include <cstring>
 #include <limits>

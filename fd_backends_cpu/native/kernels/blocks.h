@@ -21,19 +21,6 @@ inline bool has_prepared(uint64_t key) {
 }
 inline void note_prepared(uint64_t key) { per_thread<uint64_t, PreparedKey>() = key; }
 
-// Combines a vector's lanes pairwise, so that every lane has the result.
-template <int Distance = kLanes / 2, class V, class Combine>
-FD_INLINE V combine_lanes(V v, Combine combine) {
-  if constexpr (Distance == 0) {
-    return v;
-  } else {
-    V other;
-    FD_UNROLL
-    for (int i = 0; i < kLanes; ++i) other[i] = v[i ^ Distance];
-    return combine_lanes<Distance / 2>(combine(v, other), combine);
-  }
-}
-
 // Returns a row with each input in its column of the weight, and 0 in those that are padding.
 inline const float* placed_inputs(const Matrix& m, const float* x) {
   const int32_t* places = m.groups.places;

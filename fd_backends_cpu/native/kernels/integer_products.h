@@ -61,12 +61,10 @@ template <class A>
 FD_INLINE void round_block(const float* x, int zero, float unit, RoundedBlock<A>& block) {
   Ints peaks = Ints(splat(1e-30f));  // Compared as integers, NaN is the largest magnitude.
   const auto most = [](Ints a, Ints b) { return a > b ? a : b; };
-  const auto total = [](Ints v) {
-    return combine_lanes(v, [](Ints a, Ints b) { return a + b; })[0];
-  };
+  const auto total = [](Ints v) { return fold_lanes(v, [](Ints a, Ints b) { return a + b; }); };
   FD_UNROLL
   for (int i = 0; i < kBlock; i += kLanes) peaks = most(peaks, load<Ints>(x + i) & 0x7fffffff);
-  const float peak = Vec(combine_lanes(peaks, most))[0], inverse = 127 / peak;
+  const float peak = std::bit_cast<float>(fold_lanes(peaks, most)), inverse = 127 / peak;
   int32_t whole[kBlock];
   Ints sums[A::kParts] = {};
   FD_UNROLL

@@ -31,7 +31,7 @@ FD_INLINE void prepare_floats(const float* x, Block& block) {
     store(block.inputs + i, load(x + i) * factors);
     sum += load(x + i);
   }
-  const float total = combine_lanes(sum, [](Vec a, Vec b) { return a + b; })[0];
+  const float total = fold_lanes(sum, [](Vec a, Vec b) { return a + b; });
   block.start = P::kFormat == Format::kFp8 || P::kMxfp4 ? 0 : -P::kZero * total;
 }
 
