@@ -34,6 +34,7 @@ from fd_backends.distributed.sharded import create_runner
 from fd_backends.kernels.table import trusting_self_tests
 from fd_backends.plugins import Plugins, discover
 from fd_backends.plugins.selection import check_devices, choose_backend, choose_block_size
+from fd_backends.support.host import used_share_of_memory_maps
 
 _PLUGINS: Final = pytest.StashKey[Plugins]()
 _BACKENDS: Final = pytest.StashKey[dict[str, tuple[Backend, list[str]]]]()
@@ -192,10 +193,11 @@ def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
-def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
-    """Under the supervisor, a process whose device no longer works makes way for a new one.
+def pytest_runtest_protocol(item: Any, nextitem: Any) -> Generator[None, Any, Any]:
+    """Under the supervisor, a process that would fail later checks makes way for a new one.
 
-    After one fault, CUDA and its like fail every later call, which would be blamed on other checks.
+    After one fault, CUDA and its like fail every later call. A compiler such as XLA keeps each
+    program mapped, and the suite's shapes need more programs than one process may map.
     """
     config, recorder = item.config, item.config.stash[_RECORDER]
     if not config.option.resume or not hasattr(item, "callspec"):
@@ -211,6 +213,8 @@ def pytest_runtest_protocol(item: Any) -> Generator[None, Any, Any]:
     result = yield
     if recorder.notices_faults and recorder.has_failed(item) and not device_works():
         recorder.leave_after_fault()
+    if nextitem and used_share_of_memory_maps() > 0.5 and not item.session.shouldfail:
+        recorder.make_way(item.session)
     return result
 
 

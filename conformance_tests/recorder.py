@@ -47,6 +47,7 @@ class Recorder:
         self._settings = settings
         self._events = events
         self._resume = resume
+        self._ending = "end"
         self._stderr = os.dup(2)  # pytest will point descriptor 2 at its own capture.
         self._checks: dict[pytest.Item, Check] = {}
         self._kernel_calls: dict[str, tuple[int, int]] = {}
@@ -105,6 +106,10 @@ class Recorder:
         """End the process at once, since cleaning up on a faulted device may hang."""
         self._emit("fault")
         os._exit(1)
+
+    def make_way(self, session: pytest.Session) -> None:
+        """End this process in good order, and ask for another to run the remaining checks."""
+        session.shouldstop = self._ending = "makes way"
 
     def note_not_emulated(self, features: Collection[str]) -> None:
         """Record the features that the backend has on its chip, and not in this run."""
@@ -240,7 +245,7 @@ class Recorder:
 
         A run in which no check passed or failed is itself a failure.
         """
-        self._emit("end")
+        self._emit(self._ending)
         ran = any(check.outcome in ("passed", "failed") for check in self._checks.values())
         if (
             not ran

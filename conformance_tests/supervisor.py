@@ -51,7 +51,8 @@ def run_suite(
         run = _Run(report, settings, Path(folder), on_progress, save)
         try:
             while not report.cut_short and run.needs_another_process():
-                if settings.exitfirst or run.deaths == _MAX_DEATHS or run.faults == _MAX_FAULTS:
+                stops = settings.exitfirst and any(check.failure for check in report.checks)
+                if stops or run.deaths == _MAX_DEATHS or run.faults == _MAX_FAULTS:
                     break
         except KeyboardInterrupt:
             report.cut_short = "it was interrupted"
@@ -109,7 +110,7 @@ class _Run:
         ]  # fmt: skip
 
     def needs_another_process(self) -> bool:
-        """Run a child. Return whether it died in a check, or left after a device fault."""
+        """Run a child. Return whether it died in a check, or made way for another."""
         environment = os.environ | {
             "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1",
             "PYTEST_ADDOPTS": "",
@@ -136,8 +137,8 @@ class _Run:
         self.follow()
         if self._report.cut_short:
             return False
-        if self._last_event == "fault":
-            self.faults += 1
+        if self._last_event in ("fault", "makes way"):
+            self.faults += self._last_event == "fault"
             return True
         ended = self._last_event == "end"
         said = log.read_text(errors="replace")

@@ -47,6 +47,12 @@ def last_level_cache_bytes() -> int | None:
     return sum(sizes.values()) or None
 
 
+def used_share_of_memory_maps() -> float:
+    """Return how much of Linux's limit on a process's memory maps this one uses. Elsewhere, 0."""
+    limit = _numbers("/proc/sys/vm/max_map_count")
+    return len(_lines(Path("/proc/self/maps"))) / limit[0] if limit else 0
+
+
 def collect_garbage_rarely() -> None:
     """Make Python's garbage collector run less often. Call it only in a process of our own.
 
@@ -112,6 +118,6 @@ def _memory_in_use(group: Path) -> int:
 
 def _lines(path: Path) -> list[str]:
     try:
-        return path.read_text().splitlines()
+        return path.read_text(errors="replace").splitlines()
     except OSError:
         return []

@@ -239,6 +239,14 @@ def test_after_a_device_fault_the_suite_goes_on_in_a_new_process(install):
 
 
 @FULL_FAULTS
+@pytest.mark.skipif(sys.platform != "linux", reason="the limit is Linux's")
+def test_a_process_makes_way_before_it_runs_out_of_memory_maps(install):
+    install("planted", module="tests.conformance.planted")
+    report = run_suite("keeps-its-programs", Settings(checks=AROUND_SILU, exitfirst=True))
+    assert [check.outcome for check in report.checks] == ["passed"] * 3 and report.passed
+
+
+@FULL_FAULTS
 @pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGINT], ids=["SIGTERM", "SIGINT"])
 def test_a_run_that_is_cut_short_writes_its_report_and_leaves_no_process(install, tmp_path, ending):
     install("planted", module="tests.conformance.planted")
