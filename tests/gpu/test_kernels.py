@@ -92,7 +92,8 @@ def test_heads_of_256_512_and_576_fit_the_shared_memory_of_sm_90(dtype):
     assert run.returncode == 0, run.stderr[-3000:]
     built = [json.loads(line) for line in run.stdout.splitlines()]
     shared = [size for _, name, _, size in built if name == "attend"]
-    assert len(shared) == 4 * 3  # Prefill, decode, and the one variant for `deterministic`.
+    # Eight kinds of layer, each in prefill, in decode, and in the one variant for `deterministic`.
+    assert len(shared) == 8 * 3
     assert max(shared) <= SHARED_BYTES[90]
 
 
