@@ -53,6 +53,15 @@ def test_two_ranks_over_gloo_pass_the_suite(backend, checks):
     assert {"runner.family[glm4]", "runner.moe_family[glm4.5]", "engine.weight_update"} <= passed
 
 
+@FULL_SUITES
+def test_two_ranks_with_buckets_meet_no_new_shape(install):
+    install("static_ranks", module="tests.distributed.static_ranks")
+    checks = "runner.buckets", "engine.buckets", "engine.buckets_with_drafts", "ranks.sampling"
+    report = run_suite("static-ranks", Settings(ranks=2, dtypes=("float32",), checks=checks))
+    assert_passed(report)
+    assert {check.outcome for check in report.checks} == {"passed"}
+
+
 @pytest.mark.parametrize("name", ["llama", "glm4", "phi3", "granite-moe", "mixtral"])
 def test_each_value_of_a_matrix_is_read_by_one_rank(models, name, monkeypatch):
     model, read = models[(RECIPES | MOE_RECIPES)[name]], SafetensorsFiles.read
