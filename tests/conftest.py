@@ -17,6 +17,7 @@ from fd_backends import LLM, ModelError
 from fd_backends.cli import main
 from fd_backends.contract import weight_files
 from fd_backends.engine.lifecycle.model_files import ModelFiles
+from fd_backends.guided.masks import filling, guide
 from fd_backends.plugins import discover
 from fd_backends.support.host import collect_garbage_rarely
 from tests.levels import CI, TIMEOUTS
@@ -111,6 +112,17 @@ def make_llm(model, plugins):
 @pytest.fixture
 def llm(make_llm):
     return make_llm()
+
+
+@pytest.fixture
+def patient_masks(monkeypatch):
+    """For a test that counts drafts, rows or steps under a grammar.
+
+    On a busy machine a mask may be late, which costs a step, or slow, which stops drafts for the
+    next 16 tokens. With this fixture none is either.
+    """
+    monkeypatch.setattr(filling, "_PATIENCE_SECONDS", 60)
+    monkeypatch.setattr(guide, "_SLOW_SECONDS", 60)
 
 
 @pytest.fixture

@@ -117,6 +117,7 @@ def test_bad_prompt_is_refused_before_anything_is_queued(make_llm, prompt, probl
     "steps", [0, 1, 3, 9, 200], ids=["queued", "launched", "prefill", "decode", "ended"]
 )
 @pytest.mark.parametrize("guided", [None, GuidedDecodingParams(regex="a+")])
+@pytest.mark.usefixtures("patient_masks")
 def test_abort_in_any_state_returns_every_block(make_llm, steps, guided):
     engine = make_llm(max_num_batched_tokens=8, num_blocks=20).engine
     params = dataclasses.replace(LONG, n=2, prompt_logprobs=0, guided_decoding=guided)

@@ -12,7 +12,6 @@ from fd_backends import InvalidRequestError, SamplingParams
 from fd_backends.guided.compiling import compiler
 from fd_backends.guided.compiling.engine_choice import EngineChooser
 from fd_backends.guided.engines import guidance_engine, xgrammar_engine
-from fd_backends.guided.masks import filling as masks
 from fd_backends.guided.masks import guide
 from tests.scripted import drain, say
 
@@ -219,9 +218,8 @@ def letters(engine, count):
 
 
 @pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.usefixtures("patient_masks")
 def test_a_steps_masks_come_from_one_call_into_the_runners_own_memory(llm, monkeypatch, engine):
-    monkeypatch.setattr(masks, "_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(guide, "_SLOW_SECONDS", 60)
     params = [letters(engine, count) for count in (20, 21, 22)]
     expected = [reply(llm, one) for one in params]
     batcher, ops = ENGINES[engine]._Batcher, llm.engine._started.runner.ops
@@ -242,6 +240,7 @@ def test_a_steps_masks_come_from_one_call_into_the_runners_own_memory(llm, monke
 @pytest.mark.parametrize("trouble", ["late", "stuck", "raises"])
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_batch_in_trouble_changes_no_reply(make_llm, monkeypatch, gate, engine, trouble, overlap):
+    monkeypatch.setattr(guide, "_SLOW_SECONDS", 60)  # A guide that seems slow joins no batch.
     llm, params = make_llm(async_scheduling=overlap), [letters(engine, n) for n in (12, 13)]
     expected = [reply(llm, one) for one in params]
     batcher, calls = ENGINES[engine]._Batcher, itertools.count()
@@ -276,6 +275,7 @@ def test_a_grammar_that_sticks_in_a_batch_fails_alone(llm, monkeypatch, gate):
 
 
 @pytest.mark.parametrize("end", ["valid", "invalid", "abort"])
+@pytest.mark.usefixtures("patient_masks")
 def test_others_step_on_while_a_reply_is_validated(llm, monkeypatch, end):
     engine, verdict = llm.engine, Future()
     monkeypatch.setattr(guide.Guide, "check", lambda self, text, cut: verdict)

@@ -138,6 +138,7 @@ def test_any_schedule_meets_no_new_shape_and_gives_the_results_of_no_padding(
 
 
 @CI
+@pytest.mark.usefixtures("patient_masks")
 def test_a_grammar_masks_drafts_too(make_llm, make_static):
     guided = [one for one in PARAMS if one.guided_decoding]
     llm, prompts = make_static(speculative_config=EVERY_GUESS, max_num_seqs=3), ["a", "b c"]

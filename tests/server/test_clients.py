@@ -235,6 +235,9 @@ def test_lm_eval_gets_transformers_log_likelihoods(real, smol, tmp_path, monkeyp
 @FULL_MODELS
 def test_our_server_passes_the_black_box_checks(real):
     report = check_server(real.url, None, Settings(model=SMOL, dtypes=("float32",)))
-    assert {check.outcome for check in report.checks} == {"passed"}, report.to_json()
+    others = {check.name: check.outcome for check in report.checks if check.outcome != "passed"}
+    # These need the suite's own checkpoints, on which test_served_checkpoints.py runs them.
+    left_out = "server.lengths", "server.prefix_hits", "server.preemption", "server.repeat"
+    assert others == dict.fromkeys(left_out, "skipped"), report.to_json()
     [load] = [check for check in report.checks if check.name == "server.load"]
     assert "drifted by up to 0, and 0 of 6" in load.note and load.worst_error < load.limit == 1e-3

@@ -172,6 +172,7 @@ def test_a_random_model_is_led_through_harmonys_headers(model, options):
 
 @only_harmony
 @pytest.mark.parametrize("thinks", [None, False])
+@pytest.mark.usefixtures("patient_masks")
 def test_drafts_change_no_token_of_a_harmony_reply(model, plugins, tmp_path, thinks):
     write_model(tmp_path, model.tokenizer)
     params = SamplingParams(

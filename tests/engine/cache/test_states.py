@@ -113,6 +113,7 @@ def test_a_repeated_prompt_computes_at_most_two_blocks_again(start, params, leng
 
 @pytest.mark.parametrize("guided", [None, GuidedDecodingParams(regex="[a-z]{50}")])
 @pytest.mark.parametrize("slots", [None, 5, 11])
+@pytest.mark.usefixtures("patient_masks")
 def test_samples_compute_their_prompt_once_however_few_slots_there_are(
     start, uncached, slots, guided
 ):

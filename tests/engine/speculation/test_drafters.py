@@ -14,6 +14,8 @@ from fd_backends import EngineError, ModelError, SamplingParams
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends.engine.speculation.ngram import NgramDrafter
 
+pytestmark = pytest.mark.usefixtures("patient_masks")
+
 PARAMS = SamplingParams(max_tokens=25, seed=3, ignore_eos=True, logprobs=1)
 
 

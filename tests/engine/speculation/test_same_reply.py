@@ -24,6 +24,8 @@ from fd_backends.tokenizer.files import load_tokenizer
 from tests.engine.speculation.drafting import EVERY_GUESS, dictate
 from tests.scripted import drain
 
+pytestmark = pytest.mark.usefixtures("patient_masks")
+
 PROMPT = Seq("A", 10).tokens
 PATTERNS = ("1", "0", "11011101100")
 
@@ -34,13 +36,6 @@ def ids(text):
 
 def asked(**params):
     return SamplingParams(**{"max_tokens": 24, "seed": 5, "logprobs": 3, "entropy": True} | params)
-
-
-@pytest.fixture(autouse=True)
-def patient(monkeypatch):
-    """On a busy machine a late mask would cost drafts, and these tests count them."""
-    monkeypatch.setattr(masks, "_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(Guide, "is_slow", False)
 
 
 @pytest.fixture
@@ -355,7 +350,7 @@ def test_timing_the_steps_at_start_up_leaks_into_no_request(make_llm, llm, model
 
 
 @pytest.mark.parametrize("level", [0, 1, 2])
-def test_the_draft_model_outlives_updates_and_sleep(make_llm, models, model, level):
+def test_the_draft_model_outlives_updates_and_sleep(make_llm, models, level):
     """It is the model that the update brings, so every draft is right only afterwards."""
     other, params = models[RECIPES["llama"].retrained()].folder, asked(ignore_eos=True)
     first = models[RECIPES["llama"].but("plain", tie_word_embeddings=False)].folder

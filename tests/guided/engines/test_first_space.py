@@ -8,7 +8,6 @@ from fd_backends.guided import bitmask
 from fd_backends.guided.compiling.compiler import GrammarCompiler
 from fd_backends.guided.grammar import Vocabulary
 from fd_backends.guided.masks import filling as masks
-from fd_backends.guided.masks import guide
 from fd_backends.guided.masks.guide import Guide, accepts, next_tokens
 from fd_backends.guided.params import constraint_of
 
@@ -91,9 +90,8 @@ def test_accepts_takes_the_text_that_the_user_gets(backend):
 
 
 @BOTH
-def test_batched_masks_follow_either_kind_of_first_token(backend, monkeypatch):
-    monkeypatch.setattr(masks, "_PATIENCE_SECONDS", 60)
-    monkeypatch.setattr(guide, "_SLOW_SECONDS", 60)
+@pytest.mark.usefixtures("patient_masks")
+def test_batched_masks_follow_either_kind_of_first_token(backend):
     grammar = grammar_of(SPACED, backend, choice=["Yes1"])
     replies = [[b" Y", b"e", b"s", b"1"], [b"Y", b"e", b"s", b"1"], [b" ", b"Y", b"es", b"1"]]
     guides = [Guide(grammar, SPACED) for _ in replies]
