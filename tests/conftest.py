@@ -16,6 +16,7 @@ from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE, TOKENIZERS
 from fd_backends import LLM, ModelError
 from fd_backends.cli import main
 from fd_backends.contract import weight_files
+from fd_backends.engine import Engine
 from fd_backends.engine.lifecycle.model_files import ModelFiles
 from fd_backends.guided.masks import filling, guide
 from fd_backends.plugins import discover
@@ -112,6 +113,19 @@ def make_llm(model, plugins):
 @pytest.fixture
 def llm(make_llm):
     return make_llm()
+
+
+@pytest.fixture
+def prompts(monkeypatch):
+    """The ids of each request that any engine has prepared."""
+    found, prepare = [], Engine.prepare
+
+    def recording(*arguments, **keywords):
+        found.append((request := prepare(*arguments, **keywords)).prompt_token_ids)
+        return request
+
+    monkeypatch.setattr(Engine, "prepare", recording)
+    return found
 
 
 @pytest.fixture

@@ -23,6 +23,14 @@ def say(text, hooks=(), **params):
     )
 
 
+def joined(deltas):
+    """One request's whole output, from the pieces that were streamed."""
+    first, *later = deltas
+    for delta in later:
+        first.add(delta)
+    return first
+
+
 def drain(engine, earlier=()):
     """Step to the end, and return each request's whole output by its id."""
     stream, results = list(earlier), {}

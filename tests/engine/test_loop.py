@@ -21,6 +21,7 @@ from fd_backends import (
 from fd_backends.runner import OpsRunner
 from fd_backends.sampling import Processor
 from tests.conftest import ROOT
+from tests.scripted import joined
 from tests.server.conftest import until
 
 SHORT = SamplingParams(max_tokens=5, seed=1, ignore_eos=True, logprobs=1)
@@ -30,13 +31,6 @@ CHAT = [{"role": "user", "content": "the"}]
 
 def samples(results):
     return [result.outputs for result in results]
-
-
-def joined(deltas):
-    first, *later = deltas
-    for delta in later:
-        first.add(delta)
-    return first
 
 
 def is_idle(engine):

@@ -6,14 +6,12 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
-from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
+from conformance_tests.kit.models.recipes import ALL_RECIPES
 from fd_backends import ConfigError, FDBackendsError, SamplingParams, UnsupportedError
 from fd_backends.contract import CacheShape, ModelSpec, RunnerOptions
 from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 from fd_backends_cpu.ops import CpuOps
-
-ALL = RECIPES | MOE_RECIPES
 
 
 def load(ops, model, **options):
@@ -37,7 +35,7 @@ def load(ops, model, **options):
 def test_auto_narrows_only_with_rounded_activations(
     make_llm, models, family, quantization, expected
 ):
-    llm = make_llm(models[ALL[family]].folder, backend="cpu", quantization=quantization)
+    llm = make_llm(models[ALL_RECIPES[family]].folder, backend="cpu", quantization=quantization)
     assert llm.engine.options.kv_cache_dtype == expected
 
 
@@ -52,7 +50,7 @@ def test_auto_never_passes_over_a_backends_own_attention(models):
             return super().attention(*args)
 
     ops = Released()
-    info = load(ops, models[ALL["llama"]], quantization="w4a8", kv_cache_dtype="auto")
+    info = load(ops, models[ALL_RECIPES["llama"]], quantization="w4a8", kv_cache_dtype="auto")
     assert info.kv_cache_dtype is None and not ops.replaced
 
 
@@ -71,11 +69,11 @@ def test_a_plain_runner_refuses_it_by_name(make_llm, monkeypatch):
 
 def test_float16_is_refused_for_a_family_that_overflows_it(make_llm, models):
     with pytest.raises(ConfigError, match="overflow kv_cache_dtype='float16'"):
-        make_llm(models[ALL["gemma3"]].folder, kv_cache_dtype="float16")
+        make_llm(models[ALL_RECIPES["gemma3"]].folder, kv_cache_dtype="float16")
 
 
 def test_a_key_beyond_float16_fails_the_request(make_llm, models, tmp_path):
-    folder = shutil.copytree(models[ALL["llama"]].folder, tmp_path / "model")
+    folder = shutil.copytree(models[ALL_RECIPES["llama"]].folder, tmp_path / "model")
     weights = load_file(folder / "model.safetensors")
     name = "model.layers.0.self_attn.k_proj.weight"
     weights[name] = weights[name].astype(np.float32) * 1e7

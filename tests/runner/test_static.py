@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
+from conformance_tests.kit.models.recipes import ALL_RECIPES
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import EngineOptions, InvalidRequestError, SamplingParams, UnsupportedError
 from fd_backends.contract import (
@@ -28,10 +29,10 @@ from fd_backends.sampling import RowProcessor
 from fd_backends.workbench.comparing import profile_ops
 from fd_backends.workbench.steps import Workload
 from tests.engine.speculation.drafting import EVERY_GUESS, dictate
-from tests.engine.test_exactness import ALL_RECIPES, PARAMS, prompt_of
+from tests.engine.test_exactness import PARAMS, prompt_of
 from tests.levels import CI, FULL_SUITES
 from tests.runner.strict import BUCKETS, StrictOps, static_plugins
-from tests.scripted import drain
+from tests.scripted import drain, joined
 
 
 class Reversed(RowProcessor):
@@ -216,12 +217,10 @@ def test_a_request_that_no_bucket_holds_is_refused_and_harms_no_other(
 ):
     llm = make_static()
     [expected], stream = llm.generate("a", GREEDY), llm.stream("a", GREEDY)
-    result = next(stream)
+    first = next(stream)
     with pytest.raises(InvalidRequestError, match=message):
         llm.generate([[5] * length], SamplingParams(**params))
-    for delta in stream:
-        result.add(delta)
-    assert result.outputs == expected.outputs
+    assert joined([first, *stream]).outputs == expected.outputs
 
 
 def test_options_beyond_the_buckets_are_refused(make_static, model):

@@ -8,6 +8,7 @@ import transformers
 
 from conformance_tests.kit.models.tokenizer import TOKENIZER_SIZE
 from fd_backends import InvalidRequestError, SamplingParams
+from tests.scripted import joined
 
 PROMPT = [30, 31, 32] * 4
 ASKING = {"seed": 3, "max_tokens": 8, "ignore_eos": True, "return_sampling_mask": True}
@@ -32,9 +33,7 @@ def test_streams_and_drafts_give_the_same_mask(llm, make_llm):
     params = SamplingParams(top_k=2, allowed_token_ids=PROMPT[:3], **ASKING | {"max_tokens": 30})
     [expected] = llm.generate([PROMPT], params)
     drafting = make_llm(speculative_config={"method": "ngram", "adaptive": False})
-    whole, *deltas = drafting.stream([PROMPT], params)
-    for delta in deltas:
-        whole.add(delta)
+    whole = joined(drafting.stream([PROMPT], params))
     assert whole.num_accepted_tokens > 0
     assert whole.outputs[0].sampling_mask == expected.outputs[0].sampling_mask
 

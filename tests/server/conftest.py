@@ -9,6 +9,7 @@ import httpx
 import openai
 import pytest
 import uvicorn
+from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from conformance_tests.kit.models.tokenizer import TOKENIZER
@@ -17,6 +18,8 @@ from fd_backends.server import ServerOptions, create_app
 from tests.scripted import Says
 
 ENGINE_OPTIONS = {field.name for field in fields(EngineOptions)}
+PROCESSORS_FOR = "fd_backends.server.requests.sampling_fields.processors_for"
+"""Patch it to give served requests hooks."""
 
 
 @dataclass
@@ -69,9 +72,37 @@ def until(condition):
 
 
 @contextlib.contextmanager
+def held(monkeypatch, owner, name, when=lambda *_: True):
+    """Makes calls wait until the block ends. Yields the list of those that have begun."""
+    real, begun, release = getattr(owner, name), [], threading.Event()
+
+    def waiting(*args, **kwargs):
+        if when(*args):
+            begun.append(None)
+            release.wait(60)
+        return real(*args, **kwargs)
+
+    monkeypatch.setattr(owner, name, waiting)
+    try:
+        yield begun
+    finally:
+        release.set()
+
+
+def client_of(llm):
+    """A client that reaches the routes without a socket."""
+    return TestClient(create_app(llm.engine, ServerOptions(model_names=("tiny",))))
+
+
 def running(llm, wrap=lambda app: app, **options):
     app = wrap(create_app(llm.engine, ServerOptions(model_names=("tiny",), **options)))
-    server = uvicorn.Server(uvicorn.Config(app, port=0, log_config=None, access_log=False))
+    config = uvicorn.Config(app, port=0, log_config=None, access_log=False)
+    return in_thread(uvicorn.Server(config), llm)
+
+
+@contextlib.contextmanager
+def in_thread(server, llm):
+    """Runs a uvicorn server until the block ends."""
     (thread := threading.Thread(target=server.run, daemon=True)).start()
     until(lambda: server.started)
     port = server.servers[0].sockets[0].getsockname()[1]
@@ -114,9 +145,6 @@ def says(monkeypatch):
 
     def script(*texts):
         hooks = iter([Says(TOKENIZER.encode(text).ids)] for text in texts)
-        monkeypatch.setattr(
-            "fd_backends.server.requests.sampling_fields.processors_for",
-            lambda *_: next(hooks),
-        )
+        monkeypatch.setattr(PROCESSORS_FOR, lambda *_: next(hooks))
 
     return script

@@ -15,8 +15,8 @@ class Room(pydantic.BaseModel):
 
 
 @pytest.fixture
-def server(serve, make_llm, monkeypatch):
-    """It keeps each prompt's text in `prompts`, and each path in `paths`."""
+def server(serve, make_llm, prompts):
+    """It keeps each prompt's ids in `prompts`, and each path in `paths`."""
     paths = []
 
     class Wrapped:
@@ -28,14 +28,7 @@ def server(serve, make_llm, monkeypatch):
             await self.app(scope, receive, send)
 
     running = serve(make_llm(hf_overrides={"max_position_embeddings": 4096}), wrap=Wrapped)
-    running.paths, running.prompts, engine = paths, [], running.llm.engine
-    prepare = engine.prepare
-
-    def noted(ids, *arguments, **options):
-        running.prompts.append(engine.tokenizer.decode(ids))
-        return prepare(ids, *arguments, **options)
-
-    monkeypatch.setattr(engine, "prepare", noted)
+    running.paths, running.prompts = paths, prompts
     return running
 
 
@@ -49,7 +42,7 @@ def client_of(server):
 
 
 def check(server, answer):
-    first, second = server.prompts
+    first, second = map(server.llm.engine.tokenizer.decode, server.prompts)
     assert answer == Room(is_lit=True) and server.paths[-2:] == ["/v1/responses"] * 2
     assert "Mind the room." in first and "Switch the lamp." in first
     assert '"arguments": {"on": true}' in second and "the lamp is now True" in second

@@ -45,6 +45,16 @@ def test_a_prompt_dict_takes_a_salt(llm):
             cached(prompt=TEXT, cache_salt=salt)
 
 
+@pytest.mark.parametrize(("second", "cached"), [("alice", 31), ("bob", 0), (None, 0)])
+def test_only_the_same_salt_finds_a_prefixs_scores(llm, second, cached):
+    params = SamplingParams(max_tokens=1, prompt_logprobs=0)
+    first, later = (
+        llm.generate({"prompt_token_ids": [*range(40)], "cache_salt": salt}, params)[0]
+        for salt in ("alice", second)
+    )
+    assert (later.num_cached_tokens, later.prompt_logprobs) == (cached, first.prompt_logprobs)
+
+
 def test_a_jobs_line_takes_a_salt(model, cli, tmp_path, monkeypatch):
     salts, prepare = [], Engine.prepare
     monkeypatch.setattr(

@@ -22,7 +22,7 @@ from fd_backends.guided.compiling.engine_choice import EngineChooser
 from fd_backends.server import ServerOptions, create_app
 from fd_backends.server.options import MAX_BODY_BYTES
 from tests.levels import CI
-from tests.server.conftest import Running, chunks_of, until
+from tests.server.conftest import Running, chunks_of, held, until
 
 LONG = {"max_tokens": 2000, "ignore_eos": True}
 
@@ -166,24 +166,20 @@ def test_a_large_body_gets_a_413_whether_or_not_it_is_announced(tiny):
 
 @pytest.mark.parametrize("slow", ["tokenizing", "compiling"])
 def test_slow_preparation_blocks_neither_steps_nor_health(serve, monkeypatch, pool, slow):
-    server, entered, release = serve(), threading.Event(), threading.Event()
+    server = serve()
     owner, name = (
         (EngineChooser, "compile")
         if slow == "compiling"
         else (server.llm.engine.tokenizer, "encode")
     )
-    real = getattr(owner, name)
-    monkeypatch.setattr(
-        owner, name, lambda *a, **k: (entered.set(), release.wait(9), real(*a, **k))[2]
-    )
-    held = pool.submit(
-        server.chat, guided_choice=["yes"], chat_template_kwargs={"enable_thinking": False}
-    )
-    assert entered.wait(60)
-    assert server.http.get("/health").status_code == server.complete([1, 2]).status_code == 200
-    assert not held.done()
-    release.set()
-    assert held.result().json()["choices"][0]["message"]["content"] == "yes"
+    with held(monkeypatch, owner, name) as begun:
+        asked = pool.submit(
+            server.chat, guided_choice=["yes"], chat_template_kwargs={"enable_thinking": False}
+        )
+        until(lambda: begun)
+        assert server.http.get("/health").status_code == server.complete([1, 2]).status_code == 200
+        assert not asked.done()
+    assert asked.result().json()["choices"][0]["message"]["content"] == "yes"
 
 
 def test_a_failed_device_fails_waiting_requests_and_health(serve, monkeypatch, pool):

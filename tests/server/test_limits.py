@@ -5,7 +5,6 @@ import contextlib
 import http.client
 import json
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -24,7 +23,7 @@ from fd_backends.server.replies.choices import ChoiceWriter
 from fd_backends.server.requests import parsed_request
 from fd_backends.server.routes import generation as service
 from fd_backends.server.routes import tokenizing
-from tests.server.conftest import Running, chunks_of, until
+from tests.server.conftest import chunks_of, held, in_thread, until
 
 
 def test_every_overflow_of_the_context_has_openais_code_and_sentence(serve, make_llm):
@@ -98,24 +97,6 @@ def test_a_long_text_is_tokenized_as_the_tokenizer_does(serve, monkeypatch):
     assert "stand for 14 bytes" in refused.json()["error"]["message"]
 
 
-@contextlib.contextmanager
-def held(monkeypatch, owner, name, when=lambda *_: True):
-    """Makes calls wait until the block ends. Yields the list of those that have begun."""
-    real, begun, release = getattr(owner, name), [], threading.Event()
-
-    def waiting(*args, **kwargs):
-        if when(*args):
-            begun.append(None)
-            release.wait(60)
-        return real(*args, **kwargs)
-
-    monkeypatch.setattr(owner, name, waiting)
-    try:
-        yield begun
-    finally:
-        release.set()
-
-
 def test_large_bodies_take_turns_and_small_ones_pass_them(serve, monkeypatch):
     monkeypatch.setattr(body_pools, "_MAX_LARGE_BODIES", 3)
     server, large = serve(), b'{"tokens": [5]}'.ljust(2 << 20)
@@ -150,15 +131,8 @@ def served(llm):
     """The server that the command runs, with no time to drain."""
     app = create_app(llm.engine, ServerOptions(model_names=("m",)))
     server = http_server.HttpServer(app, 0, port=0, log_config=None)
-    (thread := threading.Thread(target=server.run, daemon=True)).start()
-    until(lambda: server.started)
-    port = server.servers[0].sockets[0].getsockname()[1]
-    try:
-        with httpx.Client(base_url=f"http://127.0.0.1:{port}", timeout=60) as client:
-            yield server, Running(llm, port, client)
-    finally:
-        server.should_exit = True
-        thread.join(60)
+    with in_thread(server, llm) as running:
+        yield server, running
 
 
 def reply_to(connection):

@@ -8,9 +8,9 @@ from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import ConfigError, SamplingParams
 from tests.levels import FULL_FAULTS
 from tests.server.conftest import chunks_of, until
+from tests.server.test_keys import ROUTES, bearer
 
-ROUTES = ["pause", "resume", "sleep", "wakeup", "update_weights"]
-KEY = {"authorization": "Bearer k"}
+KEY = bearer("k")
 
 
 @pytest.fixture

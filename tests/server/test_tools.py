@@ -7,7 +7,7 @@ from conformance_tests.kit.models.tokenizer import EOS_IDS, TOKENIZER
 from fd_backends import EngineOptions
 from fd_backends.contract import ConfigError
 from fd_backends.sampling import Edits, Processor
-from tests.server.conftest import chunks_of
+from tests.server.conftest import PROCESSORS_FOR, chunks_of
 
 
 def tool(name, value):
@@ -38,9 +38,7 @@ def test_calls_are_valid(tiny, monkeypatch, choice, stream):
     bias = {EOS_IDS[0]: 30, TOKENIZER.token_to_id("]"): 30 * (choice == "required")}
     fields = {"tools": TOOLS, "tool_choice": choice, "n": 8, "max_tokens": 400, "logit_bias": bias}
     if choice == "auto":
-        monkeypatch.setattr(
-            "fd_backends.server.requests.sampling_fields.processors_for", lambda *_: [Opens()]
-        )
+        monkeypatch.setattr(PROCESSORS_FOR, lambda *_: [Opens()])
     response = tiny.chat(stream=stream, chat_template_kwargs={"enable_thinking": False}, **fields)
     replies = chunks_of(response) if stream else [response.json()]
     names = set()

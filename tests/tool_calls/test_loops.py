@@ -7,7 +7,7 @@ import transformers
 
 from fd_backends import LLM
 from fd_backends.sampling import Edits, Processor
-from tests.server.conftest import chunks_of, running
+from tests.server.conftest import PROCESSORS_FOR, chunks_of, running
 from tests.tool_calls.families import END, TEMPLATES, make_tokenizer
 
 PROPERTIES = {
@@ -75,9 +75,7 @@ def say(scripted, monkeypatch):
     def send(text, *, stream=False, **fields):
         ids = tokenizer.encode(f"{END}{text}{END}", add_special_tokens=False)[1:]
         hooks = [Script(ids)]
-        monkeypatch.setattr(
-            "fd_backends.server.requests.sampling_fields.processors_for", lambda *_: hooks
-        )
+        monkeypatch.setattr(PROCESSORS_FOR, lambda *_: hooks)
         fields = {"messages": ASK, "max_tokens": 900, "return_token_ids": True} | fields
         response = server.chat(stream=stream, **fields)
         replies = chunks_of(response) if stream else [response.json()]

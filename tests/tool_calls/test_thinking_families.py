@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from fd_backends import LLM, GuidedDecodingParams, InvalidRequestError, SamplingParams
 from fd_backends.cli.app import app
 from tests.levels import CI
-from tests.server.conftest import chunks_of, running
+from tests.server.conftest import PROCESSORS_FOR, chunks_of, running
 from tests.tool_calls.families import make_tokenizer
 from tests.tool_calls.test_loops import ASK, NAMED, PROPERTIES, Script, write_model
 from tests.tool_calls.thinking_families import ARGUMENTS, FAMILIES
@@ -38,8 +38,7 @@ class Model:
 
     def post(self, script, route, **fields):
         with pytest.MonkeyPatch.context() as patch:
-            hooks = "fd_backends.server.requests.sampling_fields.processors_for"
-            patch.setattr(hooks, lambda *_: [script])
+            patch.setattr(PROCESSORS_FOR, lambda *_: [script])
             return self.server.http.post(f"/v1/{route}", json=fields)
 
     def streamed(self, script, **fields):

@@ -150,7 +150,7 @@ def test_a_job_whose_output_is_taken_away_fails(job, out, after_first_row, chang
     assert status == 1 and "another program has changed" in err
 
 
-def test_a_finished_job_is_not_extended(job, out, tmp_path):
+def test_a_finished_job_is_not_extended(job, tmp_path):
     job()
     with (tmp_path / "in.jsonl").open("a") as file:
         file.write('"one more"\n')

@@ -6,14 +6,12 @@ import json
 import sys
 
 import pytest
-from fastapi.testclient import TestClient
 
 from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends import AsyncLLM, InvalidRequestError, SamplingParams
-from fd_backends.engine import Engine
-from fd_backends.server import ServerOptions, create_app
 from tests.levels import CI
 from tests.scripted import say
+from tests.server.conftest import client_of
 
 ONE = SamplingParams(max_tokens=1)
 LAMP = {"name": "lamp", "description": "Lights<|eot|>.", "parameters": {"type": "object"}}
@@ -39,23 +37,6 @@ ALTERNATES = (
 
 def turn(role, content):
     return {"role": role, "content": content}
-
-
-@pytest.fixture
-def prompts(monkeypatch):
-    """The ids of each request that any engine has prepared."""
-    found, prepare = [], Engine.prepare
-
-    def recording(*arguments, **keywords):
-        found.append((request := prepare(*arguments, **keywords)).prompt_token_ids)
-        return request
-
-    monkeypatch.setattr(Engine, "prepare", recording)
-    return found
-
-
-def client_of(llm):
-    return TestClient(create_app(llm.engine, ServerOptions(model_names=("tiny",))))
 
 
 @pytest.mark.parametrize("template", [None, SHOWS_ALL, ALTERNATES], ids=["own", "all", "strict"])

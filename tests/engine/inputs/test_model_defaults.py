@@ -7,12 +7,11 @@ import os
 import sys
 
 import pytest
-from fastapi.testclient import TestClient
 from transformers import GenerationConfig
 
 from fd_backends import AsyncLLM, ConfigError, EngineOptions, SamplingParams
 from fd_backends.engine.scheduling.sequence import Sequence
-from fd_backends.server import ServerOptions, create_app
+from tests.server.conftest import client_of
 
 NARROW = {"top_k": 2, "top_p": 0.8, "repetition_penalty": 1.05, "temperature": 0.7}
 UNSET = dict.fromkeys(NARROW)
@@ -62,8 +61,7 @@ def test_a_call_without_params_takes_the_models_defaults(make_llm, edited, appli
 
 
 def test_the_server_fills_in_the_models_defaults_and_says_so(make_llm, edited, applied, caplog):
-    engine = make_llm(edited(generation_config=OWN)).engine
-    with TestClient(create_app(engine, ServerOptions(model_names=("m",)))) as client:
+    with client_of(make_llm(edited(generation_config=OWN))) as client:
         client.post("/v1/chat/completions", json={"messages": TURNS})
         client.post("/v1/completions", json={"prompt": "a", "max_tokens": None})
         client.post("/v1/responses", json={"input": "a"})

@@ -87,7 +87,7 @@ def test_a_thinking_budget_forces_the_whole_mark(llm):
     assert (output.text, output.answer) == ("ab]]tf", "f")
 
 
-def test_the_usual_marks_are_found_in_the_template(make_llm, edited, model):
+def test_the_usual_marks_are_found_in_the_template(make_llm, edited):
     added = TOKENIZER.get_added_tokens_decoder()
     special = [{"id": id_, **token.__getstate__()} for id_, token in added.items() if token.special]
     template = {"chat_template": "{{ messages[0].content }}<think>"}

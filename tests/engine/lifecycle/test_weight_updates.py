@@ -21,15 +21,10 @@ from fd_backends.plugins import Plugins
 from fd_backends_cpu.plugin import CpuBackend
 from tests.conftest import ROOT
 from tests.levels import FULL_MODELS
+from tests.scripted import joined
 from tests.server.conftest import until
 
 LONG = SamplingParams(max_tokens=300, seed=1, ignore_eos=True, logprobs=0)
-
-
-def whole(first, stream):
-    for delta in stream:
-        first.add(delta)
-    return first
 
 
 def test_a_request_under_way_ends_on_the_weights_that_began_it(make_llm, other):
@@ -40,7 +35,7 @@ def test_a_request_under_way_ends_on_the_weights_that_began_it(make_llm, other):
     first = next(stream := llm.stream("a", LONG))
     assert llm.update_weights(other.folder) == llm.weight_version == "1"
     [after] = llm.generate("a", LONG)
-    assert (whole(first, stream).outputs, first.weight_version) == (old.outputs, "0")
+    assert (joined([first, *stream]).outputs, first.weight_version) == (old.outputs, "0")
     assert (after.outputs, after.weight_version, after.num_cached_tokens) == (new.outputs, "1", 0)
     assert old.outputs != new.outputs
     assert llm.update_weights(other.folder, version="step-7") == "step-7"
@@ -75,7 +70,7 @@ def test_each_of_many_threads_results_comes_whole_from_the_version_it_names(make
 def test_pause_ends_what_runs_and_holds_what_comes(llm, other, mode, reason):
     first = next(stream := llm.stream("a", LONG))
     llm.pause(mode)
-    assert whole(first, stream).outputs[0].finish_reason == reason
+    assert joined([first, *stream]).outputs[0].finish_reason == reason
     with ThreadPoolExecutor(1) as pool:
         held = pool.submit(llm.generate, "a")
         until(lambda: llm.engine.stats().num_waiting == 1)
@@ -152,7 +147,7 @@ def test_a_bad_update_is_named_and_disturbs_nothing(llm, other, change, cause):
     with pytest.raises(ModelError, match=cause):
         llm.update_weights(change(load_file(other.folder / "model.safetensors")))
     assert llm.engine.stats().num_running == 1 and llm.weight_version == "0"
-    assert whole(first, stream).outputs == llm.generate("a", LONG)[0].outputs
+    assert joined([first, *stream]).outputs == llm.generate("a", LONG)[0].outputs
 
 
 @pytest.mark.parametrize("from_folder", [False, True])

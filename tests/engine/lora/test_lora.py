@@ -325,7 +325,7 @@ def test_mistakes_at_load(make_llm, model, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")
 def test_a_tied_embedding_may_be_trained_whole_if_it_stays_tied(make_llm, models, tmp_path):
-    model = models[RECIPES["llama"].but("tied", tie_word_embeddings=True)]
+    model = models[TIED]
     adapted = trained(model, modules_to_save=["embed_tokens"], ensure_weight_tying=True)
     adapted.save_pretrained(tmp_path)
     assert scores(make_llm(model.folder, lora_adapter=tmp_path)) == expected(adapted)

@@ -6,18 +6,16 @@ import itertools
 import json
 
 import pytest
-from fastapi.testclient import TestClient
 
 from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends import AsyncLLM, CompletionOutput, SamplingParams
 from fd_backends.engine import Engine
 from fd_backends.engine.outputs.reply_parser import ReplyFormat
-from fd_backends.server import ServerOptions, create_app
 from fd_backends.tool_calls.formats import ERNIE
 from fd_backends.tool_calls.parser import CallPatterns
 from fd_backends.tool_calls.tools import CallRules
-from tests.scripted import Says
-from tests.server.conftest import chunks_of
+from tests.scripted import Says, joined
+from tests.server.conftest import chunks_of, client_of
 
 LAMP = {"name": "lamp", "parameters": {"properties": {"on": {"type": "boolean"}}}}
 ASK = [{"role": "user", "content": "a"}]
@@ -127,13 +125,11 @@ def test_a_reply_has_the_same_parts_through_every_entry_point(
     llm = make_llm(tool_call_parser="ernie45")
     streams = [llm.chat(ASK, params, tools=tools), [*llm.stream_chat(ASK, params, tools=tools)]]
     results = []
-    for first, *later in streams + asyncio.run(ask()):
-        for delta in later:
-            first.add(delta)
-        [output] = first.outputs
+    for deltas in streams + asyncio.run(ask()):
+        [output] = joined(deltas).outputs
         results.append((output.text, output.answer, named(output.tool_calls)))
 
-    with TestClient(create_app(llm.engine, ServerOptions(model_names=("tiny",)))) as client:
+    with client_of(llm) as client:
         [choice] = client.post("/v1/chat/completions", json=chat).json()["choices"]
         chunks = chunks_of(client.post("/v1/chat/completions", json=chat | {"stream": True}))
         replies = [

@@ -92,15 +92,3 @@ def test_the_samples_of_a_long_prompt_hash_it_once_before_any_step(make_llm, mon
     assert sum(read) == 320
     drain(engine)
     assert sum(read) == 320 + 321 + 15  # For the hashes, the prefill, and each other first row.
-
-
-@pytest.mark.parametrize(("second", "cached"), [(b"alice", 32), (b"bob", 0), (b"", 0)])
-def test_only_the_same_salt_finds_a_prefix_and_its_scores(llm, monkeypatch, second, cached):
-    salts, init = iter([b"alice", second]), Sequence.__init__
-    monkeypatch.setattr(
-        Sequence, "__init__", lambda *a, **k: init(*a, **k | {"cache_salt": next(salts)})
-    )
-    params = dataclasses.replace(ONE, prompt_logprobs=0)
-    first, later = (llm.generate([[*range(40)]], params)[0] for _ in range(2))
-    assert -(-later.num_cached_tokens // 16) * 16 == cached
-    assert later.prompt_logprobs == first.prompt_logprobs

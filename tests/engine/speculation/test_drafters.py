@@ -2,7 +2,6 @@
 
 import logging
 import random
-import sys
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +12,7 @@ from conformance_tests.kit.scripts.script import Seq
 from fd_backends import EngineError, ModelError, SamplingParams
 from fd_backends import GuidedDecodingParams as Guided
 from fd_backends.engine.speculation.ngram import NgramDrafter
+from tests.engine.test_step_costs import lines_run
 
 pytestmark = pytest.mark.usefixtures("patient_masks")
 
@@ -70,20 +70,12 @@ def test_ngram_stays_with_the_passage_that_it_is_copying():
 def test_an_ngram_guess_runs_no_more_lines_after_a_longer_text():
     def lines(length):
         tokens = random.Random(0).choices(range(1000), k=length)
-        drafter, count = NgramDrafter(2, 5), 0
+        drafter, guessed = NgramDrafter(2, 5), []
         drafter.add([sample := Sample(tokens, tokens[:-30])])
         for _ in range(100):
             drafted(drafter, sample)
         sample.output.append(tokens[-30])
-
-        def trace(frame, event, argument):
-            nonlocal count
-            count += 1
-            return trace
-
-        sys.settrace(trace)
-        guessed = drafted(drafter, sample)
-        sys.settrace(None)
+        count = lines_run(lambda: guessed.extend(drafted(drafter, sample)))
         assert guessed == tokens[-29:-25]
         return count
 

@@ -9,7 +9,7 @@ from openai.types.responses import Response, ResponseStreamEvent
 
 from conformance_tests.kit.models.tokenizer import TOKENIZER
 from fd_backends.sampling import Processor
-from tests.server.conftest import chunks_of
+from tests.server.conftest import PROCESSORS_FOR, chunks_of
 
 PARAMETERS = {"type": "object", "properties": {"on": {"type": "boolean"}}, "required": ["on"]}
 LAMP = {"name": "lamp", "description": "Switches it.", "parameters": PARAMETERS}
@@ -51,18 +51,9 @@ def test_a_reply_is_the_chat_routes(tiny):
     assert (reply.instructions, reply.metadata, reply.temperature) == ("Be brief.", {"a": "b"}, 0.9)
 
 
-def test_items_become_the_conversation_that_a_chat_would_send(serve, monkeypatch):
+def test_items_become_the_conversation_that_a_chat_would_send(serve, prompts):
     template = "{% for m in messages %}{{ m | tojson }}{% endfor %}{{ tools | tojson }}<tool_call>"
-    server, prompts = (
-        serve(chat_template=template + "{# tool_calls 'tool' #}{{ reasoning_effort }}"),
-        [],
-    )
-    prepare = server.llm.engine.prepare
-    monkeypatch.setattr(
-        server.llm.engine,
-        "prepare",
-        lambda ids, *a, **k: prompts.append(ids) or prepare(ids, *a, **k),
-    )
+    server = serve(chat_template=template + "{# tool_calls 'tool' #}{{ reasoning_effort }}")
     call = {"name": "lamp", "arguments": "{}"}
     items = [
         {"role": "developer", "content": [{"type": "input_text", "text": "a"}]},
@@ -162,9 +153,7 @@ def test_a_failure_in_a_stream_is_its_last_event(tiny, monkeypatch):
         def edits(self, sequence):
             assert len(sequence.output_token_ids) < 3
 
-    monkeypatch.setattr(
-        "fd_backends.server.requests.sampling_fields.processors_for", lambda *_: [Fails()]
-    )
+    monkeypatch.setattr(PROCESSORS_FOR, lambda *_: [Fails()])
     *_, last = events_of(post(tiny, stream=True))
     assert last["type"] == "response.failed" and "Fails" in last["response"]["error"]["message"]
     assert post(tiny).json()["error"]["code"] == "hook_failed"

@@ -18,17 +18,12 @@ def call(name, **arguments):
 
 
 @pytest.fixture
-def prompt_of(tiny, monkeypatch):
+def prompt_of(tiny, prompts):
     """Sends a request to `/v1/responses`, and returns the text of its prompt."""
-    engine, prompts = tiny.llm.engine, []
-    prepare = engine.prepare
-    monkeypatch.setattr(
-        engine, "prepare", lambda ids, *a, **k: prompts.append(ids) or prepare(ids, *a, **k)
-    )
 
     def send(**fields):
         assert post(tiny, max_output_tokens=1, **fields).json()["error"] is None
-        return engine.tokenizer.decode(prompts[-1])
+        return tiny.llm.engine.tokenizer.decode(prompts[-1])
 
     return send
 
