@@ -51,7 +51,9 @@ def _compare(model: Model, tokens: list[int], q8_0: bool) -> None:
         ]
 
     reference = ours("16-bit", "float32")
-    if q8_0:
+    if q8_0 and model.config()["model_type"] != "llama":
+        print(f"{model.title}, Q8_0: not measured, because it is not a Llama")
+    elif q8_0:
         [found] = logits(CONTENDERS["llama-Q8_0"], model, [tokens], _EVERY)
         print(f"{model.title}, Q8_0: {mean_divergence(reference, found):.5f}")
     for mode, caches in _CASES.items():
@@ -62,7 +64,7 @@ def _compare(model: Model, tokens: list[int], q8_0: bool) -> None:
 def main(
     models: Annotated[list[str] | None, typer.Argument(help="Names on the hub.")] = None,
     length: Annotated[int, typer.Option(min=16, max=4096, help="The tokens in the text.")] = 2048,
-    q8_0: Annotated[bool, typer.Option(help="Add llama.cpp's Q8_0. It needs a Llama.")] = False,
+    q8_0: Annotated[bool, typer.Option(help="Add llama.cpp's Q8_0, for each Llama.")] = False,
 ) -> None:
     """Print the divergence from the 16-bit model with a float32 cache, in nats."""
     for model in map(Model, models or MODELS):

@@ -16,7 +16,7 @@ from fd_backends.cli.workloads import decode_rate, prefill_rate
 from fd_backends.ops import usable_cpus
 
 _THREADS: Final = (1, 2, 4, 8, 16)
-# The sizes of `benchmarks.peers`, so that the figures can be compared.
+# The batch and the prefill are as large as in `benchmarks.peers`.
 _SEQUENCES, _NEW_TOKENS, _PREFILL = 16, 64, 512
 
 

@@ -89,6 +89,7 @@ class Workload:
     recurrent: dict[str, Any]
     """The model with gated delta nets and experts, which does too."""
     on_cpu: dict[str, Any]
+    """The model of the stages `cpu` and `jax`."""
     context: int
     new_tokens: int
     prefill: int

@@ -1,6 +1,6 @@
 """The stages of `python -m benchmarks.gpu`: their order, their results and their processes.
 
-`.ci/check-offline-kit` runs every stage's own code, emulated.
+`.ci/check-offline-kit` runs the stages' own code, emulated.
 """
 
 import json
