@@ -151,8 +151,8 @@ def test_ranks_that_disagree_on_a_token_are_an_error(sharded, monkeypatch):
     llm, group = sharded
     exchange = group._exchange
 
-    def tampered(data):
-        if isinstance((answers := exchange(data))[1], StepResult):
+    def tampered(*args):
+        if isinstance((answers := exchange(*args))[1], StepResult):
             answers[1].token_ids[:] += 1
         return answers
 
