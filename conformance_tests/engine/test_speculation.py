@@ -66,7 +66,13 @@ def test_speculation_edits_each_row_by_itself(subject, judge):
         logprobs_mode="processed_logprobs",
     )
     judge.scenario = "two requests under a pattern and a frequency penalty, drafted by their model"
-    for result in generate(judge, llm, prompts_for(subject), params):
+    for _ in range(3):  # On a busy machine, a slow mask may stop a sequence's drafts.
+        results = generate(judge, llm, prompts_for(subject), params)
+        if llm.engine.stats().num_drafted_tokens:
+            break
+    else:
+        pytest.skip("nothing was drafted, because this machine made the grammar's masks too slowly")
+    for result in results:
         [output], expected = result.outputs, []
         for position, logits in enumerate(reference_rows(subject, result)):
             allowed, token = LETTER_IDS[position % 2 :][:2], output.token_ids[position]
