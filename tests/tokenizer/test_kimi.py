@@ -5,6 +5,7 @@ import json
 import random
 
 import pytest
+import tiktoken
 
 from fd_backends import ModelError
 from fd_backends.tokenizer import Tokenizer
@@ -39,7 +40,6 @@ def write_files(folder, code="tokenization_kimi"):
 
 
 def test_ids_equal_tiktokens(tmp_path):
-    tiktoken = pytest.importorskip("tiktoken")
     size = len(ranks := write_files(tmp_path))
     added = {"[EOS]": size + 1, "<think>": size + 4}
     expected = tiktoken.Encoding(
