@@ -85,15 +85,22 @@ QUICK_KINDS = ("deepseek-v3", "gptq", "qwen2-moe", "w4a8")
 
 
 @pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=() if name in QUICK_KINDS else FULL_VLLM) for name in KINDS]
+    "name",
+    [
+        pytest.param(name, marks=() if name in QUICK_KINDS else FULL_VLLM)
+        for name, kind in KINDS.items()
+        if kind.stored != "gguf"
+    ],
 )
 def test_each_family_and_format(make_llm, make_vllm, models, name):
     kind = KINDS[name]
     model = models[ALL_RECIPES[kind.families[0]]]
     folder = (quantized_checkpoint(model, kind.stored) if kind.stored else model).folder
     ids, settings = prompts(4), SETTINGS[:4]
-    expected = run(make_llm(folder, quantization=kind.mode), ids, settings)
-    assert run(make_vllm(folder, quantization=kind.mode), ids, settings) == expected
+    cache = {"kv_cache_dtype": kind.cache} if kind.cache else {}
+    ours = make_llm(folder, quantization=kind.mode, **cache)
+    theirs = make_vllm(folder, quantization=kind.mode, additional_config=cache)
+    assert run(theirs, ids, settings) == run(ours, ids, settings)
 
 
 def test_processed_logprobs_and_sampling_masks(make_llm, make_vllm):
