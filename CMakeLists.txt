@@ -46,6 +46,7 @@ nanobind_add_module(_fd_backends_cpu NOMINSIZE
 target_compile_options(_fd_backends_cpu PRIVATE ${flags})
 target_link_libraries(_fd_backends_cpu PRIVATE Threads::Threads)
 
+# The kernels are compiled once for each instruction set: see variant.cpp.
 function(add_variant name)
   add_library(${name} OBJECT ${native}/variant.cpp)
   set_target_properties(${name} PROPERTIES POSITION_INDEPENDENT_CODE ON CXX_VISIBILITY_PRESET hidden)
@@ -54,18 +55,18 @@ function(add_variant name)
   target_link_libraries(_fd_backends_cpu PRIVATE ${name})
 endfunction()
 
-add_variant(baseline FD_LANES=4)
+add_variant(baseline)
 check_cxx_source_compiles("int main() { return __x86_64__; }" IS_X86_64)
 if(IS_X86_64)
-  add_variant(avx2 FD_LANES=8 FD_AVX2)
-  add_variant(avx512 FD_LANES=16 FD_AVX512)
-  add_variant(avx512vnni FD_LANES=16 FD_AVX512 FD_DOT)
+  add_variant(avx2 FD_AVX2)
+  add_variant(avx512 FD_AVX512)
+  add_variant(avx512vnni FD_AVX512 FD_DOT)
   target_compile_definitions(_fd_backends_cpu PRIVATE FD_X86_VARIANTS)
 endif()
 # Arm's dot product has been checked only with GCC on Linux.
 if(CMAKE_SYSTEM_NAME STREQUAL Linux AND CMAKE_SYSTEM_PROCESSOR STREQUAL aarch64
    AND CMAKE_CXX_COMPILER_ID STREQUAL GNU)
-  add_variant(dotprod FD_LANES=4 FD_DOT)
+  add_variant(dotprod FD_DOT)
   target_compile_definitions(_fd_backends_cpu PRIVATE FD_ARM_VARIANTS)
 endif()
 

@@ -256,7 +256,7 @@ class CpuOps(Ops):
         return self._device.add_weighted(x, y, weights)
 
     def join_columns(self, parts: Sequence[Tensor]) -> Tensor:
-        return self._device.join_columns(parts)
+        return self._device.concat_columns(parts)
 
     def load_parameter(self, source: WeightSource) -> Weight:
         if len(source.shape) == 1:
@@ -278,7 +278,7 @@ class CpuOps(Ops):
 
     def grouped_rms_norm(self, x: Tensor, weight: Weight | None, options: NormOptions) -> Tensor:
         size, eps, offset = options.group_size, options.eps, options.offset
-        return self._device.grouped_rms_norm(x, weight, size, eps, offset)
+        return self._device.grouped_rms_norm(x, weight, size, eps, offset, None)
 
     def linear_per_head(self, x: Tensor, weight: Weight) -> Tensor:
         return self._device.linear_per_head(x, weight)
@@ -304,7 +304,7 @@ class CpuOps(Ops):
         self, x: Tensor, gate: Tensor, weight: Weight, options: NormOptions
     ) -> Tensor:
         size, eps, offset = options.group_size, options.eps, options.offset
-        return self._device.gated_rms_norm(x, gate, weight, size, eps, offset)
+        return self._device.grouped_rms_norm(x, weight, size, eps, offset, gate)
 
     def round_weights(self, values: NDArray[Any], format: QuantizedFormat) -> QuantizedRows:
         return round_on_native_device(self._device, values, format)

@@ -2,6 +2,7 @@
 // the CPU and copies around it. Like a real runtime, it refuses a copy that names the wrong device.
 
 #include <cstdlib>
+#include <cstring>
 #include <map>
 #include <mutex>
 
@@ -46,7 +47,9 @@ bool owns(const C_Device device, const void* pointer, size_t size) {
   std::lock_guard guard(memory.lock);
   auto start = static_cast<const char*>(pointer);
   auto block = memory.sizes.upper_bound(start);
-  return block != memory.sizes.begin() && (--block, start + size <= block->first + block->second);
+  if (block == memory.sizes.begin()) return false;
+  --block;
+  return start + size <= block->first + block->second;
 }
 
 template <bool kToDevice, bool kFromDevice>

@@ -10,7 +10,8 @@ namespace {
 constexpr int kTasksPerThread = 8;
 // The most prefill tokens in a task, which converts each span once for all of them.
 constexpr int kMaxTaskTokens = 264;
-// A latent key serves all heads, whose queries are as wide. More would not fit the L2 cache.
+// A latent key serves all heads, each with a query as wide as itself. The queries of more tokens
+// than this would not fit the L2 cache.
 constexpr int kLatentTaskTokens = 4;
 // A task starts by waiting for memory. So one that decodes takes several heads of a short sequence,
 // until it has about this many keys.
@@ -45,7 +46,7 @@ Cache Device::cache_layout(const CacheShape& shape) const {
   const auto [block_size, kv_heads, head_dim, latent_dim, format] = shape;
   require(block_size > 0 && kv_heads > 0 && head_dim > 0 && latent_dim >= 0,
           "a cache block cannot be empty");
-  require(format <= Format::kBfloat16 || format == Format::kInt8, "a cache cannot have this type");
+  require(is_float(format) || format == Format::kInt8, "a cache cannot have this type");
   Cache cache{nullptr, format, block_size, kv_heads, head_dim, latent_dim};
   cache.value_stride = round_up(cache.value_dim(), 2 * kernels_.lanes);
   const int keys = latent_dim ? std::max(latent_dim + head_dim, cache.value_stride) : block_size;
@@ -53,8 +54,7 @@ Cache Device::cache_layout(const CacheShape& shape) const {
   const size_t item = cache_item_bytes(format);
   cache.scales_at = item * (latent_dim ? block_size : head_dim) * cache.key_stride;
   if (format == Format::kInt8) cache.scale_stride = round_up(block_size, kernels_.lanes);
-  // The padding is that of `vector_bytes` in fd_backends/ops/cache_layout.py, which gives the
-  // reason.
+  // `vector_bytes` in fd_backends/ops/cache_layout.py explains why wide heads' scales are padded.
   const size_t scales_end =
       cache.scales_at + 2 * sizeof(float) * cache.scale_stride * ceil_div(head_dim, 256);
   cache.values_at = latent_dim ? 0 : scales_end;
@@ -70,7 +70,7 @@ LayerCache Device::new_cache(const CacheShape& shape, int blocks) const {
   require(blocks > 0, "a cache needs at least one block");
   Cache cache = cache_layout(shape);
   Memory memory = map_pages(blocks * cache.block_bytes());
-  cache.data = reinterpret_cast<decltype(cache.data)>(memory.get());
+  cache.data = memory.get();
   return {cache, blocks, memory};
 }
 

@@ -3,7 +3,7 @@
 
 #include <cstring>
 
-#if defined(__x86_64__)
+#if defined(FD_X86_VARIANTS)
 #include <cpuid.h>
 #elif defined(FD_ARM_VARIANTS)
 #include <sys/auxv.h>

@@ -1,5 +1,6 @@
 // The operations behind CpuOps. Each checks its shapes, allocates its result, cuts the work into
-// tasks and queues them. Only `wait` blocks. One thread at a time may use a device.
+// tasks and queues them. Only loading weights, releasing memory and `Stream::wait` block. One
+// thread at a time may use a device.
 #pragma once
 
 #include <optional>
@@ -63,7 +64,7 @@ struct AttentionPlan {
   struct Split {
     Queries queries;
     int kv_head;
-    int first_partial;  // Each span has a group of partials.
+    int first_partial;  // Counted in spans, each of which has a partial for every query head.
   };
   std::vector<int32_t> slots, block_tables;
   std::vector<Task> tasks;
@@ -71,7 +72,7 @@ struct AttentionPlan {
   int block_size, kv_heads, parts = 1, partials = 0, blocks_needed = 0;
 };
 
-// One recurrent state of so many floats in each slot.
+// Slots that each hold one recurrent state of `floats` numbers.
 struct States {
   int slots;
   size_t floats;
@@ -134,9 +135,9 @@ class Device {
   std::vector<Tensor> split_columns(const Tensor& x, const std::vector<int>& widths);
   Tensor concat_columns(const std::vector<const Tensor*>& parts);
   Tensor activate(const Tensor& x, const Activation& activation);
-  Tensor multiply_elements(const Tensor& x, const Tensor& y);
+  Tensor multiply(const Tensor& x, const Tensor& y);
   Tensor grouped_rms_norm(const Tensor& x, const Tensor* weight, int group_size, float eps,
-                          float offset);
+                          float offset, const Tensor* gate);
   Tensor linear_per_head(const Tensor& x, const Experts& heads);
 
   // quantized_ops.cpp
@@ -154,7 +155,6 @@ class Device {
   Tensor apply_experts(const Tensor& x, const Tensor& ids, const Tensor& weights,
                        const Experts& gate_up, const Experts& down, const Gating& gating);
   Tensor add_weighted(const Tensor& x, const Tensor& y, const Tensor* weights);
-  Tensor join_columns(const std::vector<const Tensor*>& parts);
 
   // attention_ops.cpp
   size_t cache_block_bytes(const CacheShape& shape) const;
@@ -176,8 +176,6 @@ class Device {
   Tensor gated_delta_rule(const Tensor& qkv, const Tensor& gates, const States& states,
                           std::shared_ptr<StatePlan> plan, int key_heads, int key_dim,
                           int value_dim, const Tensor& a_log, const Tensor& dt_bias, float eps);
-  Tensor gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight, int group_size,
-                        float eps, float offset);
 
   // sampling_ops.cpp
   Tensor edit_logits(const Tensor& logits, LogitEdits edits);
@@ -213,13 +211,14 @@ class Device {
     constexpr int kBandBytes = 128 << 10;
     const int row_bytes = m.inputs * (m.groups.int8_activations ? 1 : 4);
     // Codes are converted to floats once for each band, which takes as long as two more rows.
-    const int least =
+    const int min_tiles =
         is_quantized(m.format) && !m.groups.int8_activations ? 72 / kernels_.tile_rows : 4;
-    return std::max(least, kBandBytes / (row_bytes * kernels_.tile_rows));
+    return std::max(min_tiles, kBandBytes / (row_bytes * kernels_.tile_rows));
   }
 
-  void multiply(const Matrix& m, const float* x, float* out, Range rows, Range panels,
-                uint64_t key) const {
+  // Runs one task of a product, with the kernel for the weight's format.
+  void run_linear(const Matrix& m, const float* x, float* out, Range rows, Range panels,
+                  uint64_t key) const {
     const auto kernel = m.groups.int8_activations ? kernels_.integer_linear
                         : is_gguf(m.format)       ? kernels_.gguf_linear
                         : is_quantized(m.format)  ? kernels_.quantized_linear

@@ -79,12 +79,17 @@ struct Band {
   Range places;
 };
 
-// A step's pairs in the order of their experts. The first stage fills it, and the others read it.
+// A step's pairs in the order of their experts. A pair's place is its index in that order. The
+// first stage fills it, and the others read it.
 struct Grouping {
   std::vector<int32_t> pair_at, place_of;
   std::vector<Band> bands;
 
-  void fill(const int32_t* ids, int pairs, int experts, int tile_rows, int band_tiles) {
+  // Sized at once, because the later stages run even if `fill` runs out of memory.
+  explicit Grouping(int pairs) : pair_at(pairs), place_of(pairs) {}
+
+  void fill(const int32_t* ids, int experts, int tile_rows, int band_tiles) {
+    const int pairs = pair_at.size();
     const auto expert_of = [&](int pair) { return std::clamp(ids[pair], 0, experts - 1); };
     std::vector<int32_t> next(experts + 1);
     for (int pair = 0; pair < pairs; ++pair) ++next[expert_of(pair) + 1];
@@ -98,8 +103,6 @@ struct Grouping {
                           std::min(next[e + 1], next[e] + own.end * tile_rows)}});
       }
     }
-    pair_at.resize(pairs);
-    place_of.resize(pairs);
     for (int pair = 0; pair < pairs; ++pair)
       pair_at[place_of[pair] = next[expert_of(pair)]++] = pair;
   }
@@ -146,16 +149,15 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
   const int pairs = x.rows * top_k, tile = kernels_.tile_rows,
             band_tiles = tiles_in_band(gate_up[0]);
   const int max_bands = std::min(pairs, experts + pairs / (band_tiles * tile));
-  const auto grouping = std::make_shared<Grouping>();
-  stream_.submit(
-      1, [=, ids = ids.ints()](int) { grouping->fill(ids, pairs, experts, tile, band_tiles); });
+  const auto grouping = std::make_shared<Grouping>(pairs);
+  stream_.submit(1, [=, ids = ids.ints()](int) { grouping->fill(ids, experts, tile, band_tiles); });
 
   // `gather(place, row)` writes the input of one pair. Bands are cut into columns only where there
   // are too few of them to keep every thread busy to the end.
   const int min_bands = std::max(top_k, pairs / (band_tiles * tile));
   const int wanted_columns = ceil_div(4 * stream_.threads(), min_bands);
   const auto product = [&](const Experts& weight, float* to, auto gather) {
-    const int panels = ceil_div(weight[0].outputs, 2 * kernels_.lanes);
+    const int panels = kernels_.panels_of(weight[0]);
     const int columns = std::min(panels, wanted_columns);
     stream_.submit(max_bands * columns, [=, this](int task) {
       if (size_t(task / columns) >= grouping->bands.size()) return;
@@ -164,8 +166,8 @@ Tensor Device::apply_experts(const Tensor& x, const Tensor& ids, const Tensor& w
       float* rows = scratch<float, struct Rows>(size_t(places.size()) * m.inputs);
       for (int i = 0; i < places.size(); ++i)
         gather(size_t(places.begin + i), rows + size_t(i) * m.inputs);
-      multiply(m, rows, to + size_t(places.begin) * m.outputs, {0, places.size()},
-               part_of(panels, columns, task % columns), kNoKey);
+      run_linear(m, rows, to + size_t(places.begin) * m.outputs, {0, places.size()},
+                 part_of(panels, columns, task % columns), kNoKey);
     });
   };
   const Tensor wide = floats(pairs, 2 * inner), results = floats(pairs, hidden);
@@ -200,23 +202,6 @@ Tensor Device::add_weighted(const Tensor& x, const Tensor& y, const Tensor* weig
                  const size_t at = row * width;
                  kernels_.add_scaled(x + at, y + at, weights ? weights[row] : 1, to + at, width);
                });
-  return out;
-}
-
-Tensor Device::join_columns(const std::vector<const Tensor*>& parts) {
-  require(!parts.empty(), "join_columns: needs a tensor");
-  const int rows = parts[0]->rows, width = parts[0]->width(), count = parts.size();
-  std::vector<const int32_t*> sources;
-  for (const Tensor* part : parts) {
-    require(part->is_int && part->rows == rows && part->columns == width,
-            "join_columns: needs int32 matrices of one shape");
-    sources.push_back(part->ints());
-  }
-  Tensor out = ints(rows, count * width);
-  for_each_row(rows, count * width, [=, to = out.ints()](size_t row) {
-    for (int i = 0; i < count; ++i)
-      std::copy_n(sources[i] + row * width, width, to + (row * count + i) * width);
-  });
   return out;
 }
 

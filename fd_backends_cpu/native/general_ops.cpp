@@ -1,4 +1,5 @@
 // The general operations, from which a model family builds what the others do not cover.
+#include <cstring>
 #include <numeric>
 
 #include "device.h"
@@ -36,21 +37,25 @@ std::vector<Tensor> Device::split_columns(const Tensor& x, const std::vector<int
   return out;
 }
 
+// It takes int32 too, and so serves `Ops.join_columns`.
 Tensor Device::concat_columns(const std::vector<const Tensor*>& tensors) {
   require(!tensors.empty(), "concat_columns: needs a tensor");
   std::vector<Columns> parts;
   int width = 0;
   for (const Tensor* part : tensors) {
-    require(part && is_float_matrix(*part) && part->rows == tensors[0]->rows,
-            "concat_columns: needs float32 matrices of one height");
+    require(part && part->columns > 0 && part->rows == tensors[0]->rows &&
+                part->is_int == tensors[0]->is_int,
+            "concat_columns: needs matrices of one height and type");
     parts.push_back({part->floats(), part->columns});
     width += part->columns;
   }
-  Tensor out = floats(tensors[0]->rows, width);
+  Tensor out(pool_, tensors[0]->rows, width, tensors[0]->is_int);
   for_each_row(out.rows, width, [parts, width, whole = out.floats()](size_t row) {
     float* to = whole + row * width;
-    for (const Columns& part : parts)
-      to = std::copy_n(part.data + row * part.width, part.width, to);
+    for (const Columns& part : parts) {
+      std::memcpy(to, part.data + row * part.width, 4 * part.width);
+      to += part.width;
+    }
   });
   return out;
 }
@@ -65,7 +70,7 @@ Tensor Device::activate(const Tensor& x, const Activation& activation) {
   return out;
 }
 
-Tensor Device::multiply_elements(const Tensor& x, const Tensor& y) {
+Tensor Device::multiply(const Tensor& x, const Tensor& y) {
   require(is_float_matrix(x) && !y.is_int && x.rows == y.rows && x.columns == y.columns,
           "multiply: needs two float32 matrices of one shape");
   const int width = x.columns;
@@ -77,20 +82,26 @@ Tensor Device::multiply_elements(const Tensor& x, const Tensor& y) {
   return out;
 }
 
+// With a gate, the result is multiplied by silu(gate), as `Ops.gated_rms_norm` asks.
 Tensor Device::grouped_rms_norm(const Tensor& x, const Tensor* weight, int group_size, float eps,
-                                float offset) {
+                                float offset, const Tensor* gate) {
   const int width = x.columns, period = weight ? weight->rows : width;
   require(is_float_matrix(x) && group_size > 0 && width % group_size == 0,
           "grouped_rms_norm: the groups must fill the rows of a float32 matrix");
   require(period == group_size || period == width,
           "grouped_rms_norm: the weight must be as long as a group or as a row");
+  require(!gate || (!gate->is_int && gate->rows == x.rows && gate->columns == width),
+          "gated_rms_norm: needs two float32 matrices of one shape");
   const float* gains = weight ? weight->floats() : nullptr;
+  const float* gates = gate ? gate->floats() : nullptr;
   Tensor out = floats(x.rows, width);
-  for_each_row(x.rows, width, [=, this, from = x.floats(), to = out.floats()](size_t row) {
+  const int floats_read = gate ? 2 * width : width;
+  for_each_row(x.rows, floats_read, [=, this, from = x.floats(), to = out.floats()](size_t row) {
     for (int column = 0; column < width; column += group_size) {
       const size_t at = row * width + column;
       kernels_.offset_rms_norm(from + at, gains ? gains + column % period : nullptr, offset, eps,
                                to + at, group_size);
+      if (gates) kernels_.gated_silu(gates + at, to + at, to + at, group_size);
     }
   });
   return out;
@@ -102,7 +113,7 @@ Tensor Device::linear_per_head(const Tensor& x, const Experts& heads) {
           "linear_per_head: x does not match the weight's heads and inputs");
   const int inputs = heads[0].inputs, outputs = heads[0].outputs;
   const int band_rows = tiles_in_band(heads[0]) * kernels_.tile_rows;
-  const int bands = ceil_div(rows, band_rows), panels = ceil_div(outputs, 2 * kernels_.lanes);
+  const int bands = ceil_div(rows, band_rows), panels = kernels_.panels_of(heads[0]);
   Tensor out = floats(rows, count * outputs);
   if (rows == 0) return out;
 
@@ -114,7 +125,7 @@ Tensor Device::linear_per_head(const Tensor& x, const Experts& heads) {
     const auto place = [&](size_t row) { return (band.begin + row) * count + head; };
     for (int row = 0; row < band.size(); ++row)
       std::copy_n(from + place(row) * inputs, inputs, &own[size_t(row) * inputs]);
-    multiply(heads[head], own.data(), result.data(), {0, band.size()}, {0, panels}, kNoKey);
+    run_linear(heads[head], own.data(), result.data(), {0, band.size()}, {0, panels}, kNoKey);
     for (int row = 0; row < band.size(); ++row)
       std::copy_n(&result[size_t(row) * outputs], outputs, to + place(row) * outputs);
   });

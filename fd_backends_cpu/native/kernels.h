@@ -34,6 +34,7 @@ __attribute__((noinline)) T& per_thread() {
 
 // kExponent is a float's exponent byte alone, which only MXFP4's scales are.
 // The last eight are GGUF's. No matrix has kQ4_0 or kQ8_0, which are kept as kInt4 and kInt8.
+// The predicates below rely on this order.
 // clang-format off
 enum class Format {
   kFloat32, kFloat16, kBfloat16, kExponent, kInt4, kInt8, kFp8, kMxfp4,
@@ -41,6 +42,7 @@ enum class Format {
 };
 // clang-format on
 
+constexpr bool is_float(Format format) { return format <= Format::kBfloat16; }
 constexpr bool is_quantized(Format format) { return format >= Format::kInt4; }
 constexpr int format_bytes(Format format) {
   return format == Format::kFloat32 ? 4 : format == Format::kExponent ? 1 : 2;
@@ -90,7 +92,7 @@ struct Rounding {
 
 // An [outputs, inputs] weight, cut into panels of two vectors' worth of outputs. A panel holds, for
 // each input in turn, that input's weight in each of the panel's outputs. For quantized weights,
-// see kernels/codes.h.
+// see kernels/codes.h and kernels/gguf_layout.h.
 struct Matrix {
   char* data;
   const float* bias;  // Null, or padded to whole panels.
@@ -248,6 +250,10 @@ struct Score {
   float *top_logprobs, *entropy;
 };
 
+// Computes some rows and panels of x @ weight.T. Tasks with the same `key` have the same weight and
+// rows, so a thread prepares those rows only once. A task with kNoKey shares nothing.
+using LinearKernel = void (*)(const Matrix&, const float* x, float* out, Range rows, Range panels,
+                              uint64_t key);
 constexpr uint64_t kNoKey = 0;
 
 struct Kernels {
@@ -255,25 +261,24 @@ struct Kernels {
   int lanes;      // Floats in a vector.
   int tile_rows;  // The most rows that share one pass over a panel.
 
+  int panel_outputs() const { return 2 * lanes; }
+  int panels_of(const Matrix& m) const { return ceil_div(m.outputs, panel_outputs()); }
+
+  // For weights of floats, of plain codes and of GGUF's types, in that order.
   void (*pack)(const Matrix&, const char* source, Range outputs);
   void (*unpack)(const Matrix&, int output, float* out);
-  // Tasks with the same key have the same weight and rows, which a thread then prepares only once.
-  void (*linear)(const Matrix&, const float* x, float* out, Range rows, Range panels, uint64_t key);
-
-  void (*round_row)(const Rounding&, const char* source, Format, int inputs, uint8_t* codes,
-                    uint16_t* scales);
+  LinearKernel linear;
   void (*pack_codes)(const Matrix&, int output, const uint8_t* codes, const char* scales,
                      const uint8_t* zeros);
+  void (*unpack_codes)(const Matrix&, int output, float* out);
+  LinearKernel quantized_linear;
   void (*pack_gguf)(const Matrix&, int output, const uint8_t* stored);
   void (*unpack_gguf)(const Matrix&, int output, float* out);
-  void (*gguf_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
-                      uint64_t key);
-  void (*unpack_codes)(const Matrix&, int output, float* out);
-  void (*quantized_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
-                           uint64_t key);
-  // For rounded activations, in either layout.
-  void (*integer_linear)(const Matrix&, const float* x, float* out, Range rows, Range panels,
-                         uint64_t key);
+  LinearKernel gguf_linear;
+
+  LinearKernel integer_linear;  // For rounded activations, with plain codes or GGUF's types.
+  void (*round_row)(const Rounding&, const char* source, Format, int inputs, uint8_t* codes,
+                    uint16_t* scales);
 
   void (*add)(const float* a, const float* b, float* out, int size);
   void (*add_scaled)(const float* base, const float* x, float factor, float* out, int size);
@@ -293,7 +298,7 @@ struct Kernels {
   // Some spans of one token, into partials [spans, query heads]; and the merge of such partials.
   void (*attend_spans)(const Attention&, const Queries&, int kv_head, Range spans, float* partials);
   void (*merge_spans)(const Attention&, int row, int kv_head, int spans, const float* partials);
-  // The first two again, for a latent cache.
+  // `attend` and `attend_spans` for a latent cache.
   void (*attend_latent)(const Attention&, const Queries&, Range kv_heads);
   void (*attend_latent_spans)(const Attention&, const Queries&, int kv_head, Range spans,
                               float* partials);

@@ -1,4 +1,4 @@
-// Weights, and the model's operations other than attention.
+// Weights of floats, and the operations of a dense layer other than attention.
 #include <cmath>
 
 #include "device.h"
@@ -6,15 +6,15 @@
 namespace fd {
 
 Weight Device::new_weight(int outputs, int inputs, Format format, Host<float> bias) {
-  require(outputs > 0 && inputs > 0 && !is_quantized(format), "a weight needs floats");
+  require(outputs > 0 && inputs > 0 && is_float(format), "a weight needs floats");
   require(bias.empty() || bias.size() == size_t(outputs), "a bias needs one value per output");
-  const int panel = 2 * kernels_.lanes, panels = ceil_div(outputs, panel);
+  const int panel = kernels_.panel_outputs(), panels = ceil_div(outputs, panel);
   const size_t panel_bytes = size_t(inputs) * panel * format_bytes(format);
   Memory memory = arena_.take(panels * (panel_bytes + (bias.empty() ? 0 : 4 * panel)));
-  float* shift =
+  float* own_bias =
       bias.empty() ? nullptr : reinterpret_cast<float*>(memory.get() + panels * panel_bytes);
-  std::copy(bias.begin(), bias.end(), shift);
-  return {{memory.get(), shift, format, outputs, inputs, panel_bytes}, memory};
+  std::copy(bias.begin(), bias.end(), own_bias);
+  return {{memory.get(), own_bias, format, outputs, inputs, panel_bytes}, memory};
 }
 
 void Device::fill_weight(const Weight& weight, int first_output, Host<char> rows) {
@@ -54,19 +54,20 @@ Tensor Device::linear(const Tensor& x, const Weight& weight) {
   const int rows = x.rows, tile = kernels_.tile_rows, tiles = ceil_div(rows, tile);
   const int bands = ceil_div(tiles, tiles_in_band(m));
   // Each task starts with cold weights. Few rows cannot hide that, so they get one task per thread.
-  // Quantized ones are bound by arithmetic, and get one for about every half million weights, so
-  // that a late thread delays no other.
-  const int panels = ceil_div(m.outputs, 2 * kernels_.lanes), threads = stream_.threads();
+  // Quantized products are bound by arithmetic, and get one for about every half million weights,
+  // so that a late thread delays no other.
+  const int panels = kernels_.panels_of(m), threads = stream_.threads();
   const size_t shares = is_quantized(m.format) ? (size_t(m.outputs) * m.inputs >> 19) / threads : 0;
   const int by_size = std::bit_floor(std::clamp<size_t>(shares, 1, 8));
   const int wanted = threads * std::max(by_size, std::clamp(rows / 16, 1, 16));
+  // Keys are unique in the process, because one thread may work for several devices.
   static std::atomic<uint64_t> next_key = 1;
   const uint64_t first_key = next_key.fetch_add(bands);
   const int columns = std::min(panels, ceil_div(wanted, bands));
   stream_.submit(bands * columns, [=, this, from = x.floats(), to = out.floats()](int task) {
     const Range band = part_of(tiles, bands, task / columns);
-    multiply(weight.matrix, from, to, {band.begin * tile, std::min(rows, band.end * tile)},
-             part_of(panels, columns, task % columns), first_key + task / columns);
+    run_linear(weight.matrix, from, to, {band.begin * tile, std::min(rows, band.end * tile)},
+               part_of(panels, columns, task % columns), first_key + task / columns);
   });
   return out;
 }

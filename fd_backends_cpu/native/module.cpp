@@ -1,4 +1,4 @@
-// The Python module. fd_backends_cpu/ops.py is its only user.
+// The Python module. Its users are fd_backends_cpu and fd_backends/contract/native_rounding.py.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
@@ -24,7 +24,7 @@ template <class T>
 using Output = nb::ndarray<T, nb::c_contig, nb::device::cpu>;
 
 // Queued stages share the plan itself and not its Python object, so they never need the GIL.
-struct Plan {
+struct PlannedAttention {
   std::shared_ptr<AttentionPlan> shared;
 };
 
@@ -171,15 +171,14 @@ void bind_device(nb::module_& m) {
       .def("activate",
            [](Device& d, const Tensor& x, Activation::Function function, float input_scale,
               float output_scale) { return d.activate(x, {function, input_scale, output_scale}); })
-      .def("multiply", &Device::multiply_elements)
+      .def("multiply", &Device::multiply)
       .def("grouped_rms_norm", &Device::grouped_rms_norm, "x"_a, "weight"_a.none(), "group_size"_a,
-           "eps"_a, "offset"_a)
+           "eps"_a, "offset"_a, "gate"_a.none())
       .def("linear_per_head", &Device::linear_per_head)
       .def("select_experts", &Device::select_experts, "logits"_a, "bias"_a.none(),
            "scales"_a.none(), "routing"_a)
       .def("apply_experts", &Device::apply_experts)
       .def("add_weighted", &Device::add_weighted, "x"_a, "y"_a, "weights"_a.none())
-      .def("join_columns", &Device::join_columns)
       .def("rope_angles", &Device::rope_angles)
       .def("rope", &Device::rope, "qkv"_a, "angles"_a, "heads"_a, "kv_heads"_a, "head_dim"_a,
            "interleaved"_a, "query_norm"_a.none() = nb::none(), "key_norm"_a.none() = nb::none(),
@@ -190,18 +189,18 @@ void bind_device(nb::module_& m) {
       .def("plan_attention",
            [](Device& d, Ints slots, Ints query_starts, Ints seq_lens, Ints block_tables,
               const CacheShape& shape) {
-             return Plan{d.plan_attention(view(slots), view(query_starts), view(seq_lens),
-                                          view(block_tables), shape)};
+             return PlannedAttention{d.plan_attention(view(slots), view(query_starts),
+                                                      view(seq_lens), view(block_tables), shape)};
            })
       .def(
           "attention",
-          [](Device& d, const Tensor& qkv, const LayerCache& cache, const Plan& plan, int heads,
-             float scale, std::optional<int> window, std::optional<float> soft_cap,
+          [](Device& d, const Tensor& qkv, const LayerCache& cache, const PlannedAttention& plan,
+             int heads, float scale, std::optional<int> window, std::optional<float> soft_cap,
              const Tensor* sinks) {
             return d.attention(qkv, cache, plan.shared, heads, scale, window, soft_cap, sinks);
           },
           "qkv"_a, "cache"_a, "plan"_a, "heads"_a, "scale"_a, "window"_a.none(),
-          "soft_cap"_a = nb::none(), "sinks"_a = nb::none())
+          "soft_cap"_a.none(), "sinks"_a.none())
       .def("new_states", &Device::new_states)
       .def("plan_states",
            [](Device& d, Ints query_starts, Ints read, Ints write) {
@@ -217,7 +216,6 @@ void bind_device(nb::module_& m) {
              return d.gated_delta_rule(qkv, gates, states, plan.shared, key_heads, key_dim,
                                        value_dim, a_log, dt_bias, eps);
            })
-      .def("gated_rms_norm", &Device::gated_rms_norm)
       .def("edit_logits", [](Device& d, const Tensor& logits,
                              LogitEdits& edits) { return d.edit_logits(logits, std::move(edits)); })
       .def("draw",
@@ -273,7 +271,7 @@ NB_MODULE(_fd_backends_cpu, m) {
   nb::class_<LayerCache>(m, "LayerCache");
   nb::class_<States>(m, "States");
   nb::class_<PlannedStates>(m, "StatePlan");
-  nb::class_<Plan>(m, "AttentionPlan");
+  nb::class_<PlannedAttention>(m, "AttentionPlan");
   bind_edits(m);
   bind_device(m);
   m.def("variants", [] {

@@ -26,7 +26,7 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
   require(!groups.short_scales || groups.scale_format == Format::kBfloat16,
           "short scales must come as bfloat16");
 
-  const size_t panel = 2 * kernels_.lanes, padded = round_up(outputs, panel);
+  const size_t panel = kernels_.panel_outputs(), padded = round_up(outputs, panel);
   const size_t row_bytes = is_gguf(format) ? size_t(groups.count) * gguf_type(format).kept_bytes
                                            : size_t(groups.width()) * code_bits(format) / 8;
   size_t size = 0;
@@ -37,8 +37,8 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
   const size_t scales = reserve(is_gguf(format) ? 0 : padded * groups.count * groups.scale_bytes());
   const size_t zeros = reserve(groups.has_zeros ? padded * groups.count : 0);
   const size_t floors = reserve(groups.short_scales ? 4 * padded : 0);
-  const size_t placed = reserve(places.size_bytes()),
-               shift = reserve(bias.empty() ? 0 : 4 * padded);
+  const size_t placed = reserve(places.size_bytes());
+  const size_t biases = reserve(bias.empty() ? 0 : 4 * padded);
 
   Memory memory = arena_.take(size);
   char* data = memory.get();
@@ -46,7 +46,7 @@ Weight Device::new_quantized_weight(int outputs, int inputs, Format format, Grou
   groups.zeros = groups.has_zeros ? reinterpret_cast<uint8_t*>(data + zeros) : nullptr;
   groups.floors = reinterpret_cast<uint32_t*>(data + floors);
   groups.places = places.empty() ? nullptr : reinterpret_cast<int32_t*>(data + placed);
-  float* own_bias = bias.empty() ? nullptr : reinterpret_cast<float*>(data + shift);
+  float* own_bias = bias.empty() ? nullptr : reinterpret_cast<float*>(data + biases);
   std::copy(places.begin(), places.end(), groups.places);
   std::copy(bias.begin(), bias.end(), own_bias);
   return {{data, own_bias, format, outputs, inputs, panel * row_bytes, groups}, memory};
@@ -91,7 +91,7 @@ void Device::fill_gguf_weight(const Weight& weight, int first_output, Host<uint8
 void Device::round_weights(const Rounding& rounding, Host<char> values, Format format, int inputs,
                            std::span<uint8_t> codes, std::span<uint16_t> scales) {
   require(inputs > 0 && rounding.group_size > 0 && rounding.group_size % kBlock == 0 &&
-              !is_quantized(format),
+              is_float(format),
           "round_weights: needs floats, in groups of whole blocks");
   const size_t row_bytes = size_t(inputs) * format_bytes(format), rows = values.size() / row_bytes;
   const size_t groups = ceil_div(inputs, rounding.group_size), width = groups * rounding.group_size;

@@ -98,25 +98,4 @@ Tensor Device::gated_delta_rule(const Tensor& qkv, const Tensor& gates, const St
   return out;
 }
 
-Tensor Device::gated_rms_norm(const Tensor& x, const Tensor& gate, const Tensor& weight,
-                              int group_size, float eps, float offset) {
-  const int width = x.columns, period = weight.rows;
-  require(!x.is_int && !gate.is_int && gate.rows == x.rows && gate.columns == width && width > 0,
-          "gated_rms_norm: needs two float32 matrices of one shape");
-  require(group_size > 0 && width % group_size == 0 && (period == group_size || period == width),
-          "gated_rms_norm: the groups must fill a row, and the weight a group or a row");
-  Tensor out = floats(x.rows, width);
-  for_each_row(x.rows, 2 * width,
-               [=, this, x = x.floats(), gate = gate.floats(), gains = weight.floats(),
-                to = out.floats()](size_t row) {
-                 for (int column = 0; column < width; column += group_size) {
-                   const size_t at = row * width + column;
-                   kernels_.offset_rms_norm(x + at, gains + column % period, offset, eps, to + at,
-                                            group_size);
-                   kernels_.gated_silu(gate + at, to + at, to + at, group_size);
-                 }
-               });
-  return out;
-}
-
 }  // namespace fd

@@ -48,18 +48,18 @@ Tensor Device::edit_logits(const Tensor& logits, LogitEdits edits) {
       rows, [=, this, e = std::move(edits), from = logits.floats(), to = out.floats()](int row) {
         const float* replacement = entry_for(row, e.replaced_rows, e.replacements, width);
         std::copy_n(replacement ? replacement : from + row * width, width, to + row * width);
-        Edits edits{row_of(e.history, row),
-                    row_of(e.bias, row),
-                    1,
-                    0,
-                    0,
-                    entry_for(row, e.masked_rows, e.masks, words)};
-        if (edits.history.size) {
-          edits.repetition = e.repetition[row];
-          edits.presence = e.presence[row];
-          edits.frequency = e.frequency[row];
+        Edits own{.history = row_of(e.history, row),
+                  .bias = row_of(e.bias, row),
+                  .repetition = 1,
+                  .presence = 0,
+                  .frequency = 0,
+                  .mask = entry_for(row, e.masked_rows, e.masks, words)};
+        if (own.history.size) {
+          own.repetition = e.repetition[row];
+          own.presence = e.presence[row];
+          own.frequency = e.frequency[row];
         }
-        kernels_.edit(edits, to + row * width, width);
+        kernels_.edit(own, to + row * width, width);
       });
   return out;
 }
@@ -98,12 +98,12 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Device::logprobs(const Tensor
   for (size_t size : {size_t(ids.rows), temperatures.size(), normalize.size(), top_k.size()})
     require(size == rows, "logprobs: needs one id and one of each setting per row");
   const int width = logits.width();
-  int most = 0;
-  for (int k : top_k) most = std::max(most, k);
-  require(most <= width, "logprobs: top_k exceeds the logits' width");
+  int max_k = 0;
+  for (int k : top_k) max_k = std::max(max_k, k);
+  require(max_k <= width, "logprobs: top_k exceeds the logits' width");
 
   Tensor logprob = floats(rows, Tensor::kVector), entropy = floats(rows, Tensor::kVector);
-  Tensor rank = ints(rows, Tensor::kVector), top_ids = ints(rows, most), top = floats(rows, most);
+  Tensor rank = ints(rows, Tensor::kVector), top_ids = ints(rows, max_k), top = floats(rows, max_k);
   std::vector<Score> scores(rows);
   for (size_t r = 0; r < rows; ++r)
     scores[r] = {0,
@@ -112,16 +112,16 @@ std::tuple<Tensor, Tensor, Tensor, Tensor, Tensor> Device::logprobs(const Tensor
                  normalize[r],
                  logprob.floats() + r,
                  rank.ints() + r,
-                 top_ids.ints() + r * most,
-                 top.floats() + r * most,
+                 top_ids.ints() + r * max_k,
+                 top.floats() + r * max_k,
                  entropy.floats() + r};
   stream_.submit(rows, [=, this, scores = std::move(scores), from = logits.floats(),
                         ids = ids.ints()](int row) {
     Score score = scores[row];
     // What nobody asked for is zeroed, so that no stale memory reaches the host.
     *score.logprob = *score.entropy = *score.rank = 0;
-    std::fill_n(score.top_ids, most, 0);
-    std::fill_n(score.top_logprobs, most, 0.f);
+    std::fill_n(score.top_ids, max_k, 0);
+    std::fill_n(score.top_logprobs, max_k, 0.f);
     score.token = ids[row];
     if (score.top_k >= 0 && score.token >= 0 && score.token < width)
       kernels_.score(score, from + size_t(row) * width, width);

@@ -13,8 +13,7 @@ using Clock = std::chrono::steady_clock;
 // Longer than the engine's pause between two steps, so that decoding never waits for a wake-up.
 constexpr auto kStayAwake = std::chrono::milliseconds(2);
 
-// Spins for some microseconds, then lets other threads run: they may hold the task that we wait
-// for.
+// Spins for some microseconds, then yields: another thread may hold the task that we wait for.
 void pause(int attempt) {
   if (attempt > 400) return std::this_thread::yield();
 #if defined(__x86_64__)
@@ -44,10 +43,7 @@ void Stream::stop() {
     static_cast<void>(crew_.release());
     return;
   }
-  {
-    std::lock_guard lock(crew_->mutex);
-  }
-  crew_->wake.notify_all();
+  wake_workers();
   for (std::thread& worker : crew_->workers) worker.join();
 }
 
@@ -61,12 +57,14 @@ void Stream::submit(int tasks, std::function<void(int)> run) {
   stage.tasks.store(tasks, std::memory_order_relaxed);
   stage.unfinished.store(tasks, std::memory_order_relaxed);
   submitted_.store(index + 1);
-  if (sleepers_.load() > 0 && getpid() == process_) {
-    {
-      std::lock_guard lock(crew_->mutex);
-    }
-    crew_->wake.notify_all();
+  if (sleepers_.load() > 0 && getpid() == process_) wake_workers();
+}
+
+void Stream::wake_workers() {
+  {  // A worker that has just found nothing to do holds the lock until it sleeps.
+    std::lock_guard lock(crew_->mutex);
   }
+  crew_->wake.notify_all();
 }
 
 void Stream::wait(uint64_t mark) {

@@ -43,6 +43,7 @@ class Stream {
     std::atomic<int> tasks, unfinished;
   };
 
+  // It is on the heap so that a forked child can abandon it.
   struct Crew {
     std::vector<std::thread> workers;
     std::mutex mutex;
@@ -51,6 +52,7 @@ class Stream {
 
   uint64_t finished() const { return cursor_.load(std::memory_order_acquire) >> kTaskBits; }
   bool run_one_task();
+  void wake_workers();
   void work();
 
   const int threads_;

@@ -1,4 +1,5 @@
-// Compiled once per instruction set, with FD_VARIANT naming it and FD_LANES giving its width.
+// Compiled once per instruction set, with FD_VARIANT naming it. FD_AVX2, FD_AVX512 and FD_DOT say
+// which instructions it has beyond the baseline's.
 //
 // The instruction set is switched on by a pragma below the standard headers, and not by a compiler
 // flag. Otherwise the linker could pick an AVX-512 copy of, say, std::sort for every caller.
@@ -38,10 +39,10 @@
 #endif
 
 #if defined(FD_TARGET) && defined(__clang__)
-_Pragma(FD_TEXT(clang attribute push(__attribute__((target(FD_TARGET))), apply_to = function)))
+_Pragma(FD_TEXT(clang attribute push(__attribute__((target(FD_TARGET))), apply_to = function)));
 #elif defined(FD_TARGET)
 #pragma GCC push_options
-_Pragma(FD_TEXT(GCC target(FD_TARGET)))
+_Pragma(FD_TEXT(GCC target(FD_TARGET)));
 #endif
 
 #include "kernels/attention.h"
@@ -61,44 +62,44 @@ _Pragma(FD_TEXT(GCC target(FD_TARGET)))
 #pragma GCC pop_options
 #endif
 
-    namespace fd::FD_VARIANT {
+namespace fd::FD_VARIANT {
 
-  extern const Kernels kKernels = {
-      .name = FD_TEXT(FD_VARIANT),
-      .lanes = kLanes,
-      .tile_rows = kTileRows,
-      .pack = pack,
-      .unpack = unpack,
-      .linear = linear,
-      .round_row = round_row,
-      .pack_codes = pack_codes,
-      .pack_gguf = pack_gguf,
-      .unpack_gguf = unpack_gguf,
-      .gguf_linear = gguf_linear,
-      .unpack_codes = unpack_codes,
-      .quantized_linear = quantized_linear,
-      .integer_linear = integer_linear,
-      .add = add,
-      .add_scaled = add_scaled,
-      .rms_norm = rms_norm,
-      .gated_silu = gated_silu,
-      .gated = gated,
-      .activate = activate,
-      .multiply = multiply,
-      .offset_rms_norm = offset_rms_norm,
-      .rope = rope,
-      .write_slot = write_slot,
-      .attend = attend,
-      .attend_spans = attend_spans,
-      .merge_spans = merge_spans,
-      .attend_latent = attend_latent,
-      .attend_latent_spans = attend_latent_spans,
-      .convolve = convolve,
-      .prepare_delta_row = prepare_delta_row,
-      .advance_delta_head = advance_delta_head,
-      .edit = edit,
-      .draw = draw,
-      .score = score,
-  };
+extern const Kernels kKernels = {
+    .name = FD_TEXT(FD_VARIANT),
+    .lanes = kLanes,
+    .tile_rows = kTileRows,
+    .pack = pack,
+    .unpack = unpack,
+    .linear = linear,
+    .pack_codes = pack_codes,
+    .unpack_codes = unpack_codes,
+    .quantized_linear = quantized_linear,
+    .pack_gguf = pack_gguf,
+    .unpack_gguf = unpack_gguf,
+    .gguf_linear = gguf_linear,
+    .integer_linear = integer_linear,
+    .round_row = round_row,
+    .add = add,
+    .add_scaled = add_scaled,
+    .rms_norm = rms_norm,
+    .gated_silu = gated_silu,
+    .gated = gated,
+    .activate = activate,
+    .multiply = multiply,
+    .offset_rms_norm = offset_rms_norm,
+    .rope = rope,
+    .write_slot = write_slot,
+    .attend = attend,
+    .attend_spans = attend_spans,
+    .merge_spans = merge_spans,
+    .attend_latent = attend_latent,
+    .attend_latent_spans = attend_latent_spans,
+    .convolve = convolve,
+    .prepare_delta_row = prepare_delta_row,
+    .advance_delta_head = advance_delta_head,
+    .edit = edit,
+    .draw = draw,
+    .score = score,
+};
 
 }  // namespace fd::FD_VARIANT

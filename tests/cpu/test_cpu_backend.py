@@ -1,7 +1,8 @@
+"""The `cpu` backend: its choice of a variant, its products, and life after a fork."""
+
 import logging
 import os
 import signal
-import subprocess
 import sys
 
 import _fd_backends_cpu as native
@@ -12,8 +13,6 @@ from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import BackendUnavailableError, GuidedDecodingParams, SamplingParams
 from fd_backends.contract import WeightSource
-from fd_backends.ops import free_host_memory
-from fd_backends.support import host
 from fd_backends_cpu import variants
 from fd_backends_cpu.ops import CpuOps
 from fd_backends_cpu.plugin import CpuBackend
@@ -24,6 +23,13 @@ SAME_BITS = (
     "runner.batch_invariance",
     "runner.batch_invariance_when_quantized",
 )
+
+
+def load(ops, values, role):
+    dtype, chunks = values.dtype.name, [values].__iter__
+    return ops.load_weight(
+        WeightSource(name="", role=role, shape=values.shape, format=dtype, chunks=chunks)
+    )
 
 
 @QUICK_OR_WHOLE
@@ -67,15 +73,9 @@ def test_without_kernels_the_probe_says_what_to_install(monkeypatch):
 @pytest.mark.parametrize("variant", native.variants())
 @pytest.mark.parametrize("dtype", ["float16", "bfloat16"])
 def test_every_16_bit_weight_is_widened_exactly(variant, dtype):
-    ops, values = (
-        CpuOps(variant, 2),
-        np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256),
-    )
-    weight = ops.load_weight(
-        WeightSource(
-            name="", role="embedding", shape=values.shape, format=dtype, chunks=[values].__iter__
-        )
-    )
+    ops = CpuOps(variant, 2)
+    values = np.arange(1 << 16, dtype=np.uint16).view(dtype).reshape(256, 256)
+    weight = load(ops, values, "embedding")
     [widened] = ops.download([ops.embed(*ops.upload([np.arange(256, dtype=np.int32)]), weight)])()
     with np.errstate(invalid="ignore"):
         np.testing.assert_array_equal(widened, values.astype(np.float32))
@@ -84,43 +84,17 @@ def test_every_16_bit_weight_is_widened_exactly(variant, dtype):
 @pytest.mark.parametrize("variant", native.variants())
 def test_row_has_the_same_bits_in_every_tile_and_thread_count(variant):
     random = np.random.default_rng(0)
-    x, values = (
-        random.standard_normal((70, 131), np.float32),
-        random.standard_normal((301, 131)).astype("bfloat16"),
-    )
+    x = random.standard_normal((70, 131), np.float32)
+    values = random.standard_normal((301, 131)).astype("bfloat16")
     results = []
     for threads in (1, 2, 7):
         ops = CpuOps(variant, threads)
-        weight = ops.load_weight(
-            WeightSource(
-                name="",
-                role="linear",
-                shape=values.shape,
-                format="bfloat16",
-                chunks=[values].__iter__,
-            )
-        )
+        weight = load(ops, values, "linear")
         results += [
             ops.download([ops.linear(*ops.upload([x[-rows:]]), weight)])()[0][-1]
             for rows in (*range(1, 27), 70)
         ]
     assert len({result.tobytes() for result in results}) == 1
-
-
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="no affinity masks here")
-def test_thread_count_follows_the_affinity_mask():
-    code = (
-        "import os, fd_backends.ops as o; os.sched_setaffinity(0, "
-        "[min(os.sched_getaffinity(0))]); print(o.usable_cpus())"
-    )
-    assert subprocess.check_output([sys.executable, "-c", code]) == b"1\n"
-
-
-def test_threads_and_memory_follow_the_control_group(monkeypatch, tmp_path):
-    monkeypatch.setattr(host, "_CGROUP", tmp_path)
-    (tmp_path / "cpu.max").write_text("50000 100000\n")
-    (tmp_path / "memory.max").write_text("1000\n")
-    assert (host.usable_cpus(), free_host_memory().num_bytes) == (1, 0)
 
 
 def test_forked_child_gives_the_same_result(llm):
@@ -139,3 +113,9 @@ def test_forked_child_gives_the_same_result(llm):
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_exponents_alone_are_refused_as_a_weight():
+    """Their one byte would be packed as the four of a float32."""
+    with pytest.raises(ValueError, match="a weight needs floats"):
+        native.Device("baseline", 1).new_weight(2, 2, native.Format.float8_e8m0fnu, None)

@@ -46,7 +46,7 @@ inline const float* gather_queries(const Attention& a, const Queries& q, int kv_
   float* tiles = scratch<struct ScaledQueries>(ceil_div(tokens * group, kTileRows) * floats);
   const float* row = a.qkv + q.rows.begin * stride + kv_head * group * dim;
   for (int token = 0, query = 0; token < tokens; ++token, row += stride) {
-    if (token + kRowsAhead < tokens) prefetch_floats(row + kRowsAhead * stride, group * dim);
+    if (token + kRowsAhead < tokens) prefetch<kL1>(row + kRowsAhead * stride, group * dim);
     for (int head = 0; head < group; ++head, ++query) {
       float* to = tiles + query / kTileRows * floats + query % kTileRows * kLanes;
       for (int d = 0; d < dim; d += kLanes)
@@ -142,7 +142,7 @@ class MergedPartials {
     float* row = a_.out + first_row * stride + kv_head * group * dim;
     const float* total = at_;
     for (int token = 0; token < tokens; ++token, row += stride) {
-      if (token + kRowsAhead < tokens) prefetch_floats(row + kRowsAhead * stride, group * dim);
+      if (token + kRowsAhead < tokens) prefetch<kL1>(row + kRowsAhead * stride, group * dim);
       for (int head = 0; head < group; ++head, total += floats_)
         write_output(a_, kv_head * group + head, total, row + head * dim);
     }

@@ -64,8 +64,8 @@ __attribute__((noinline)) inline int list_strips(const Cache& cache, const Span&
   return count;
 }
 
-// Scores `positions` for a tile of `queries`. Lanes past a block's end give
-// junk, which the next strip overwrites or the softmax masks.
+// Scores `positions` for a tile of `queries`. Lanes past a block's end give junk, which the next
+// strip overwrites or the softmax masks.
 template <Format F, int Rows, class Ahead>
 __attribute__((noinline)) void multiply_keys(const Cache& cache, const Span& span,
                                              const float* queries, Range positions, float* scores,
@@ -170,8 +170,7 @@ FD_INLINE float largest_score(const float* scores, Range all) {
 }
 
 // Replaces each x <= 0 by e^x, as 2^n * 2^r with |r| <= 1/2. It is shorter than `exp_negative` and
-// nearly as exact. Taking several vectors step by step keeps the processor from waiting for any
-// one.
+// nearly as exact. Several vectors take each step together, so that their latencies overlap.
 template <int Count>
 FD_INLINE void exponentiate(Vec (&x)[Count]) {
   const Vec log2_e = splat(1.44269504f), rounder = splat(kRounder + 127);  // The exponent's bias.

@@ -80,7 +80,7 @@ struct Span {
   size_t scales_at, values_at;  // In bytes, within a block.
 };
 
-// Converts `count` numbers from byte `from` of each block. Each block's go `stride` floats on.
+// Converts `count` numbers from byte `from` of each block. The copies lie `stride` floats apart.
 template <Format F>
 void widen_blocks(const SpanBlocks& blocks, size_t from, int count, float* to, size_t stride,
                   Prefetcher ahead) {

@@ -59,7 +59,7 @@ inline float code_scale(const float* x, int size) {
   }
   const int32_t bits = fold_lanes(peaks, [](Ints a, Ints b) { return a > b ? a : b; });
   const float peak = load<float>(&bits);
-  return peak / 127 + (peak - peak);
+  return peak / 127 + (peak - peak);  // The difference turns infinity into NaN.
 }
 
 // Stores one key or value with its numbers `step` places apart, and in int8 its scale.

@@ -17,7 +17,7 @@ struct CodeLayout {
   static constexpr Format kFormat = F;
   static constexpr int kBits = code_bits(F), kPerWord = 32 / kBits;
   static constexpr bool kMxfp4 = F == Format::kMxfp4;
-  // The code of 0, where groups have no own.
+  // The code of 0, unless the groups have zero points.
   static constexpr int kZero = kMxfp4 ? kMxfp4Zero : 1 << (kBits - 1);
   // Whether codes for rounded activations have their sign bit flipped, for Arm's signed product.
 #if defined(__aarch64__) && defined(FD_DOT)
@@ -26,7 +26,8 @@ struct CodeLayout {
   static constexpr bool kSignedBytes = false;
 #endif
 
-  // Where a word has the code of its input i. For rounded activations, each byte has one of a step.
+  // Where a word has the code of its input i. For rounded activations, a step takes one code from
+  // each byte.
   static constexpr int shift(int i, bool rounds) {
     return rounds ? i % 4 * 8 + i / 4 * 4 : i * kBits;
   }
@@ -70,7 +71,8 @@ FD_INLINE Vec codes_of_step(const char* word, int half, int step, Bits mask) {
   } else {
     const Bits codes = load<Bits>(word + half * sizeof(Bits));
     if constexpr (P::kMxfp4) return mxfp4_floats(codes >> step * P::kBits);
-    const bool is_last = step == P::kPerWord - 1;  // That holds the sign bit, and must be shifted.
+    // The last step's code covers the sign bit, so it is shifted down and not masked.
+    const bool is_last = step == P::kPerWord - 1;
     return __builtin_convertvector(Ints(is_last ? codes >> (32 - P::kBits) : codes & mask), Vec);
   }
 }

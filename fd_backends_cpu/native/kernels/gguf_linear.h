@@ -6,7 +6,7 @@
 
 namespace fd::FD_VARIANT {
 
-// The slabs of quantized_tiles.h hold the weights themselves.
+// It uses the slabs of quantized_tiles.h, but fills them with dequantized weights and scales of 1.
 template <Format F>
 void multiply_gguf_floats(const Matrix& m, const Block* x, float* out, int rows, int tiles,
                           Range panels) {
@@ -39,14 +39,14 @@ void multiply_gguf_floats(const Matrix& m, const Block* x, float* out, int rows,
 
 inline void gguf_linear(const Matrix& m, const float* x, float* out, Range rows, Range panels,
                         uint64_t key) {
-  using AsTheyAre = CodeLayout<Format::kMxfp4>;  // Its blocks hold the inputs unchanged.
+  using Unchanged = CodeLayout<Format::kMxfp4>;  // Its blocks hold the inputs as they are.
   const int height = rows.size(), tiles = ceil_div(height, kTileRows);
   const size_t count = m.groups.width() / kBlock, floats = height * count * sizeof(Block) / 4;
   auto* blocks = reinterpret_cast<Block*>(scratch<struct Blocks>(floats));
   x += size_t(rows.begin) * m.inputs, out += size_t(rows.begin) * m.outputs;
   for_each_tile({0, height}, has_prepared(key) ? 0 : tiles, [&](size_t row, int stride) {
     for (int r = 0; r < stride; ++r)
-      prepare_row<AsTheyAre>(m, x + (row + r) * m.inputs, blocks + row * count + r, stride);
+      prepare_row<Unchanged>(m, x + (row + r) * m.inputs, blocks + row * count + r, stride);
   });
   with_gguf_layout(m.format, [&]<Format F>() {
     multiply_gguf_floats<F>(m, blocks, out, height, tiles, panels);

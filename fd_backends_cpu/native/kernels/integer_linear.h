@@ -55,11 +55,7 @@ FD_INLINE void add_rounded_block(Vec (&totals)[Rows][2], const RoundedBlock<A>* 
   }
 }
 
-FD_INLINE void prefetch_bytes(const char* from, size_t bytes) {
-  for (size_t at = 0; at < bytes; at += kCacheLine) __builtin_prefetch(from + at, 0, 2);
-}
-
-// Fetches one of some shares of so many bytes. Spread out like that, they stall a stream least.
+// Fetches part `share` of Bytes bytes, cut into Shares parts. Asking for all at once would stall.
 template <int Bytes, int Shares>
 FD_INLINE void prefetch_share(const char* from, int share) {
   constexpr int kLines = ceil_div(Bytes, kCacheLine);
@@ -90,7 +86,7 @@ FD_INLINE void add_packed_block(Vec (&totals)[Rows][2], const RoundedBlock<A>* x
   cursor.advance();
 }
 
-// For few rows, which memory bounds. Two panels that lie far apart read faster than one.
+// For few rows, which wait for memory. Two panels that lie far apart read faster than one.
 template <class Cursor, int Rows>
 __attribute__((noinline)) void stream_integers(const Matrix m,
                                                const RoundedBlock<typename Cursor::A>* x,
@@ -102,9 +98,7 @@ __attribute__((noinline)) void stream_integers(const Matrix m,
     Vec totals[2][Rows][2] = {};
     for (int b = 0; b < count; ++b) {
       FD_UNROLL
-      for (int p = 0; p < 2; ++p) {
-        add_packed_block<false>(totals[p], x + b * Rows, cursors[p]);
-      }
+      for (int p = 0; p < 2; ++p) add_packed_block<false>(totals[p], x + b * Rows, cursors[p]);
     }
     FD_UNROLL
     for (int i = 0; i < 2 * Rows; ++i) {
@@ -114,7 +108,7 @@ __attribute__((noinline)) void stream_integers(const Matrix m,
   }
 }
 
-// One tile's part in a slab.
+// One tile's chains, and the inputs with which they pass through one slab.
 template <class A>
 struct Chains {
   Vec* totals;  // Two for each row.
@@ -130,7 +124,7 @@ struct Chains {
     for (int i = 0; i < 2 * Rows; ++i) own[i / 2][i % 2] = totals[i];
     const Chains copy = *this;  // No store to the slab can change this.
     for (int b = 0; b < copy.blocks; ++b) {
-      prefetch_bytes(copy.ahead.from + b * copy.ahead.step, copy.ahead.step);
+      prefetch<kL2>(copy.ahead.from + b * copy.ahead.step, copy.ahead.step);
       add(own, copy.x + b * Rows, b);
     }
     FD_UNROLL

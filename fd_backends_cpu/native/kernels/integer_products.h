@@ -55,16 +55,16 @@ struct RoundedBlock {
   };
 };
 
-// Rounds a block as `fd_backends.contract.QuantizedFormat.int8_activations` says, for codes of
-// which `zero` stands for 0, and each step up for `unit` scales.
+// Rounds a block as `fd_backends.contract.QuantizedFormat.int8_activations` says. The weights that
+// it will meet are (code - zero) * unit * scale.
 template <class A>
 FD_INLINE void round_block(const float* x, int zero, float unit, RoundedBlock<A>& block) {
   Ints peaks = Ints(splat(1e-30f));  // Compared as integers, NaN is the largest magnitude.
-  const auto most = [](Ints a, Ints b) { return a > b ? a : b; };
+  const auto maximum = [](Ints a, Ints b) { return a > b ? a : b; };
   const auto total = [](Ints v) { return fold_lanes(v, [](Ints a, Ints b) { return a + b; }); };
   FD_UNROLL
-  for (int i = 0; i < kBlock; i += kLanes) peaks = most(peaks, load<Ints>(x + i) & 0x7fffffff);
-  const float peak = std::bit_cast<float>(fold_lanes(peaks, most)), inverse = 127 / peak;
+  for (int i = 0; i < kBlock; i += kLanes) peaks = maximum(peaks, load<Ints>(x + i) & 0x7fffffff);
+  const float peak = std::bit_cast<float>(fold_lanes(peaks, maximum)), inverse = 127 / peak;
   int32_t whole[kBlock];
   Ints sums[A::kParts] = {};
   FD_UNROLL
@@ -93,20 +93,21 @@ FD_INLINE Ints dot_shorts(Ints a, Ints b) {
   return Ints(_mm512_madd_epi16(__m512i(a), __m512i(b)));
 #elif defined(FD_AVX2)
   return Ints(_mm256_madd_epi16(__m256i(a), __m256i(b)));
-#elif defined(__x86_64__) && FD_LANES == 4
+#elif defined(__x86_64__)
   return Ints(_mm_madd_epi16(__m128i(a), __m128i(b)));
 #else
   return (a >> 16) * (b >> 16) + (a << 16 >> 16) * (b << 16 >> 16);
 #endif
 }
 
+// The sum of each lane's two 16-bit halves.
 FD_INLINE Ints add_halves(Ints shorts) { return dot_shorts(shorts, 0x10001 - Ints{}); }
 
 // Adds the products of one step to each lane's sum. Left to itself, GCC reorders a tile's steps and
 // moves the sums between registers, until it runs out of them. So on x86 it gets the instructions.
 template <Products P>
 FD_INLINE void add_products(Ints& sum, Ints codes, Ints inputs) {
-#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
+#if defined(FD_X86_ASM)
   [[maybe_unused]] Ints product;
   if constexpr (P == Products::kDot)
     asm volatile("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));

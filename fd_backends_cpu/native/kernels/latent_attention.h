@@ -73,8 +73,7 @@ inline const float* bundle_queries(const Attention& a, const Queries& q, int kv_
 
 // Fills scores[position * kBundle + query], up to a whole tile of positions.
 //
-// Here and in `mix_rows`, `add_product` would make GCC 12 keep the sums in memory, at half the
-// speed.
+// With `add_product` here or in `mix_rows`, GCC 12 keeps the sums in memory, at half the speed.
 template <int Vectors>
 void score_rows(const LatentRows& rows, const float* bundle, int width, float* scores) {
   constexpr int kLineFloats = kCacheLine / sizeof(float);

@@ -59,8 +59,7 @@ inline void unpack(const Matrix& m, int output, float* out) {
   });
 }
 
-// Weights to fetch while a tile computes: from `from`, `step` bytes further with each pair of
-// inputs.
+// Weights to fetch while a tile computes. Each turn of its loop moves `step` bytes on.
 struct Prefetch {
   const char* from;
   size_t step;
@@ -77,11 +76,11 @@ struct Inputs {
 // A place in each of a tile's rows. An address can add one or two strides to a pointer for free, so
 // three rows share a pointer, and twelve need five registers.
 template <int Rows>
-struct Cursor {
+struct RowCursor {
   const float* pointers[ceil_div(Rows, 3)];
   size_t stride;
 
-  FD_INLINE Cursor(const float* x, size_t stride) : stride(stride) {
+  FD_INLINE RowCursor(const float* x, size_t stride) : stride(stride) {
     for (int r = 0; r < Rows; r += 3) pointers[r / 3] = x + r * stride;
   }
   FD_INLINE float at(int row, int ahead) const {
@@ -97,7 +96,7 @@ struct Cursor {
 };
 
 template <Format F, int Rows, int Panels>
-FD_INLINE void accumulate(Vec (&sums)[Rows][2 * Panels], const Cursor<Rows>& x, int ahead,
+FD_INLINE void accumulate(Vec (&sums)[Rows][2 * Panels], const RowCursor<Rows>& x, int ahead,
                           const char* weights, size_t panel_stride) {
   FD_UNROLL
   for (int p = 0; p < Panels; ++p) {
@@ -125,7 +124,7 @@ __attribute__((noinline)) void tile(const Matrix& m, Inputs x, float* out, int p
     FD_UNROLL
     for (int v = 0; v < 2 * Panels; ++v) sums[r][v] = Vec{};
   }
-  Cursor<Rows> cursor(x.first, x.stride);
+  RowCursor<Rows> cursor(x.first, x.stride);
   for (const char* end = weights + (inputs & ~1) * bytes; weights != end; weights += 2 * bytes) {
     FD_UNROLL
     for (int p = 0; p < Panels; ++p)
@@ -143,15 +142,15 @@ __attribute__((noinline)) void tile(const Matrix& m, Inputs x, float* out, int p
   FD_UNROLL
   for (int v = 0; v < 2 * Panels; ++v) {
     const int column = (panel + v / 2 * gap) * kPanel + v % 2 * kLanes;
-    const Vec shift = bias ? load(bias + column) : Vec{};
+    const Vec biases = bias ? load(bias + column) : Vec{};
     FD_UNROLL
     for (int r = 0; r < Rows; ++r)
-      store_up_to(out + size_t(r) * outputs + column, sums[r][v] + shift, outputs - column);
+      store_up_to(out + size_t(r) * outputs + column, sums[r][v] + biases, outputs - column);
   }
 }
 
-// So few rows wait for memory, not for arithmetic. Reading several runs of panels at once keeps
-// more fetches in flight, and gives the multiply-adds enough independent chains.
+// A product of few rows waits for memory, not for arithmetic. Reading several runs of panels at
+// once keeps more fetches in flight, and gives the multiply-adds enough independent chains.
 template <Format F, int Rows, int Runs>
 void stream_panels(const Matrix& m, Inputs x, float* out, Range panels) {
   constexpr int kAhead = 1024;  // Bytes: about one memory latency at a core's read rate.

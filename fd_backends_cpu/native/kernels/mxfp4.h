@@ -20,8 +20,8 @@ FD_INLINE Vec mxfp4_floats(Bits codes) {
 #elif defined(FD_AVX2)
   // Eight entries give the magnitude. Moving the sign into place brings the three bits of the index
   // along, which each entry has ready to cancel.
-  const Bits entries = Bits(Vec{0, .5f, 1, 1.5f, 2, 3, 4, 6}) ^ Bits { 0, 1, 2, 3, 4, 5, 6, 7 }
-                                                                    << 28;
+  const Bits indices = {0, 1, 2, 3, 4, 5, 6, 7};
+  const Bits entries = Bits(Vec{0, .5f, 1, 1.5f, 2, 3, 4, 6}) ^ indices << 28;
   return Vec(Bits(_mm256_permutevar8x32_ps(Vec(entries), __m256i(codes))) ^ codes << 28);
 #else
   // As an exponent and a mantissa, codes 0 and 1 would be 0.5 and 0.75. The others are right.

@@ -1,5 +1,4 @@
-// x @ weight.T for a quantized weight and float activations:
-// cutting a task's rows and panels into tiles.
+// x @ weight.T for a quantized weight and float activations: cutting a task into tiles.
 #pragma once
 
 #include "quantized_tiles.h"

@@ -43,19 +43,9 @@ void prepare_row(const Matrix& m, const float* x, Block* blocks, int stride) {
     prepare_floats<P>(x + k, *blocks);
 }
 
-// As `add_product`, but GCC may not reorder a tile's steps either, or it would run out of
-// registers.
-FD_INLINE void add_step(Vec& sum, Vec codes, Vec inputs) {
-#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(codes), "v"(inputs));
-#else
-  sum = mul_add(codes, inputs, sum);
-#endif
-}
-
 // sum = sum * factor + term, in the sum's own register.
 FD_INLINE void scale_and_add(Vec& sum, Vec factor, Vec term) {
-#if defined(FD_TARGET) && defined(__x86_64__) && !defined(__clang__)
+#if defined(FD_X86_ASM)
   asm volatile("vfmadd213ps %2, %1, %0" : "+v"(sum) : "v"(factor), "v"(term));
 #else
   sum = mul_add(sum, factor, term);
@@ -112,10 +102,10 @@ struct PanelCursor {
   }
 };
 
-// Adds one block of each panel to a tile's sums. With Keeps, its codes are also stored in `kept`.
-template <class P, int Rows, int Panels, bool Keeps = false>
+// Adds the products of one block of each panel. With Keeps, its codes are also stored in `kept`.
+template <class P, int Rows, int Panels, bool Keeps>
 FD_INLINE void add_block(Vec (&sums)[Rows][2 * Panels], const Block* x, PanelCursor<Panels>& panels,
-                         Vec* kept = nullptr) {
+                         Vec* kept) {
   const char* inputs = reinterpret_cast<const char*>(x->inputs);
   const uint32_t* masks = kStepMasks<P>.data();
 #pragma GCC unroll 2
@@ -135,8 +125,8 @@ FD_INLINE void add_block(Vec (&sums)[Rows][2 * Panels], const Block* x, PanelCur
         FD_UNROLL
         for (int r = 0; r < Rows; ++r) {
           const auto own = splat(load<float>(inputs + r * sizeof *x));
-          add_step(sums[r][v], low, own);
-          add_step(sums[r][v + 1], high, own);
+          add_product<kInOrder>(sums[r][v], low, own);
+          add_product<kInOrder>(sums[r][v + 1], high, own);
         }
       }
     }
@@ -145,8 +135,9 @@ FD_INLINE void add_block(Vec (&sums)[Rows][2 * Panels], const Block* x, PanelCur
 
 // Makes some scales the units of a chain, and returns what converts it from the former `units`.
 FD_INLINE Vec change_units(Vec& units, Vec scales, bool are_short) {
-  constexpr float kLeast = 0x1p-64f;  // No unit can be 0. Short scales are near their row's others.
-  if (!are_short) scales = Vec(Bits(scales) & ~kSignBit) < kLeast ? splat(kLeast) : scales;
+  // A unit is a divisor, so it cannot be 0. Short scales need no floor: they have their row's.
+  constexpr float kMinUnit = 0x1p-64f;
+  if (!are_short) scales = Vec(Bits(scales) & ~kSignBit) < kMinUnit ? splat(kMinUnit) : scales;
   const Vec ratio = units / scales;
   units = scales;
   return ratio;
@@ -159,6 +150,8 @@ FD_INLINE Vec zero_factors(const Groups& groups, size_t at) {
   return __builtin_convertvector(excess, Vec) * (1.f / P::kZero);
 }
 
+// Continues some chains through one block: converts their units by `ratios`, then adds the block's
+// start and its products.
 template <class P, int Rows, int Panels, bool Keeps = false>
 FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block* x,
                                const Groups& groups, PanelCursor<Panels>& panels,
@@ -173,7 +166,8 @@ FD_INLINE void add_float_block(Vec (&totals)[Rows][2 * Panels], const Block* x,
     for (int v = 0; v < 2 * Panels; ++v) {
       const Vec factors = zero_factors<P>(groups, panels.scale_at(v));
       FD_UNROLL
-      for (int r = 0; r < Rows; ++r) add_step(totals[r][v], factors, splat(x[r].start));
+      for (int r = 0; r < Rows; ++r)
+        add_product<kInOrder>(totals[r][v], factors, splat(x[r].start));
     }
   }
   add_block<P, Rows, Panels, Keeps>(totals, x, panels, kept);
@@ -187,7 +181,7 @@ __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block* x, f
   Vec totals[Rows][2 * Panels], units[2 * Panels] = {};
   FD_UNROLL
   for (int i = 0; i < 2 * Panels * Rows; ++i) totals[i % Rows][i / Rows] = Vec{};
-  for (int k = 0, end = groups.width(), left = 0; k < end; k += kBlock, x += Rows) {
+  for (int k = 0, end = groups.width(), inputs_of_group = 0; k < end; k += kBlock, x += Rows) {
     Vec scales[2 * Panels];
     panels.template load_group<P>(groups, scales);
     keep_in_memory(units);
@@ -195,7 +189,7 @@ __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block* x, f
     for (int v = 0; v < 2 * Panels; ++v)
       scales[v] = change_units(units[v], scales[v], groups.short_scales);
     add_float_block<P, Rows, Panels>(totals, x, groups, panels, scales);
-    if ((left += kBlock) == groups.size) left = 0, panels.scale += kPanel;
+    if ((inputs_of_group += kBlock) == groups.size) inputs_of_group = 0, panels.scale += kPanel;
   }
   FD_UNROLL
   for (int i = 0; i < 2 * Panels * Rows; ++i) {
@@ -204,8 +198,7 @@ __attribute__((noinline)) void quantized_tile(const Matrix& m, const Block* x, f
   }
 }
 
-// Some blocks of one panel with their codes as floats, for many rows to share. It fits the L1
-// cache.
+// Some blocks of one panel with their codes as floats, for many rows to share in the L1 cache.
 struct Slab {
   static constexpr int kBlocks = (16 << 10) / (kBlock * kPanel * 4);
   Vec codes[kBlocks][kBlock][2], ratios[kBlocks][2], zero_factors[kBlocks][2];
@@ -249,8 +242,8 @@ __attribute__((noinline)) void slab_tile(const Slab& slab, const Block* x, Vec* 
     FD_UNROLL
     for (int r = 0; r < Rows; ++r) {
       const Vec input = splat(term[r * sizeof *x / 4]);
-      add_step(sums[r][0], low, input);
-      add_step(sums[r][1], high, input);
+      add_product<kInOrder>(sums[r][0], low, input);
+      add_product<kInOrder>(sums[r][1], high, input);
     }
   };
   FD_UNROLL

@@ -101,10 +101,10 @@ void advance_strip(const DeltaRule& r, const StateRows& sequence, int head, int 
     const float *query = queries + row * stride, *key = keys + row * stride;
     const float* next_key = keys + std::min(row + 1, last) * stride;
     const size_t ahead = std::min(row + 2, last);
-    prefetch_floats(queries + ahead * stride, dim);
-    prefetch_floats(keys + ahead * stride, dim);
-    prefetch_floats(factors + ahead * stride, 1);
-    prefetch_floats(values + ahead * r.qkv_width(), width);
+    prefetch<kL1>(queries + ahead * stride, dim);
+    prefetch<kL1>(keys + ahead * stride, dim);
+    prefetch<kL1>(factors + ahead * stride, 1);
+    prefetch<kL1>(values + ahead * r.qkv_width(), width);
     // Decoding is bound by memory, so the first row's pass fetches the strip that comes next.
     const float* next_strip = from + (row == size_t(sequence.rows.begin) ? floats : 0);
 

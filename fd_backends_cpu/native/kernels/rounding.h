@@ -6,7 +6,7 @@
 
 namespace fd::FD_VARIANT {
 
-// The code, less that of 0, which lies nearest to a weight in units of its scale.
+// The code nearest to a weight that is given in units of its scale, minus the code of 0.
 FD_INLINE Vec nearest_code(Vec units, float zero) {
   const Vec highest = splat(zero - 1), within = larger(units, splat(-zero));
   return ((within < highest ? within : highest) + kRounder) - kRounder;
@@ -48,8 +48,8 @@ inline Vec best_scales(const Rounding& r, const Vec* weights, uint32_t floor) {
 
 // The bits of the least scale that a row's groups may have.
 inline uint32_t min_scale(const Rounding& r, const float* row, int inputs) {
-  constexpr int32_t kLeast = 27 << 23;  // 2^-100, whose inverse is far from overflowing.
-  if (!r.short_scales) return kLeast;
+  constexpr int32_t kMinScale = 27 << 23;  // 2^-100, whose inverse is far from overflowing.
+  if (!r.short_scales) return kMinScale;
   Ints peaks{};
   for (int i = 0; i < inputs; i += kLanes) {
     const Ints sizes = Ints(load_up_to(row + i, inputs - i)) & 0x7fffffff;
@@ -57,7 +57,7 @@ inline uint32_t min_scale(const Rounding& r, const float* row, int inputs) {
   }
   const uint32_t first = Bits(splat(max_lane(Vec(peaks)) / r.zero))[0];
   const int32_t top = (first + ((r.candidates - 1) << r.dropped_bits)) & kExponentBits;
-  return std::max(kLeast, top - (7 << 23));
+  return std::max(kMinScale, top - (7 << 23));
 }
 
 // Writes a code for each input and for the last group's padding, and a bfloat16 scale per group.

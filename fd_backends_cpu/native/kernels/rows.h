@@ -68,7 +68,8 @@ FD_INLINE Vec activated(Activation::Function function, Vec x) {
   switch (function) {
     case Activation::Function::kSilu:
       return x * sigmoid(x);
-    case Activation::Function::kGeluTanh:  // (1 + tanh(u)) / 2 is sigmoid(2u); 2 * sqrt(2 / pi).
+    case Activation::Function::kGeluTanh:
+      // (1 + tanh(u)) / 2 is sigmoid(2u), so the first constant is 2 * sqrt(2 / pi).
       return x * sigmoid(1.59576912f * (x + .044715f * x * x * x));
     case Activation::Function::kRelu:
       return x < 0 ? Vec{} : x;
@@ -108,7 +109,7 @@ inline void gated(const Gating& gating, const float* gate, const float* up, floa
   }
 }
 
-// Turns the pairs (a[i * Step], b[i * Step]).
+// Rotates the pairs (a[i * Step], b[i * Step]).
 template <int Step>
 FD_INLINE void rotate(float* a, float* b, const float* cos, const float* sin, int count) {
   for (int i = 0; i < count; ++i) {

@@ -75,6 +75,7 @@ struct Row {
     return sum_lanes(sum);
   }
 
+  // The token at which the running sum of the weights passes `uniform` times their total.
   int pick(float uniform) const {
     double total = 0, before = 0;
     for (int chunk = 0; chunk < padded; chunk += kChunk) total += chunk_mass(chunk);

@@ -5,8 +5,7 @@
 
 namespace fd::FD_VARIANT {
 
-// Masses are summed in float32 within a chunk and in float64 between chunks, so that they don't
-// drift.
+// Masses are summed in float32 within a chunk, and in float64 between chunks to avoid drift.
 constexpr int kChunk = 256;
 
 struct Token {
@@ -39,6 +38,7 @@ inline std::vector<Token> top_tokens(const float* values, int size, int k) {
   return found;
 }
 
+// The tokens above some value: the sum of their weights, and their count.
 struct Share {
   double mass;
   int count;

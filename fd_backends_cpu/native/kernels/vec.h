@@ -10,12 +10,23 @@
 #define FD_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// GCC allocates a tile's registers badly, so on x86 the innermost steps are inline assembly.
+#if (defined(FD_AVX512) || defined(FD_AVX2)) && !defined(__clang__)
+#define FD_X86_ASM
+#endif
+
 namespace fd::FD_VARIANT {
 
-constexpr int kLanes = FD_LANES;
+#if defined(FD_AVX512)
+constexpr int kLanes = 16;
+#elif defined(FD_AVX2)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
 
 // A tile keeps two sums per row in registers, beside two weights, an input and a constant.
-#if FD_LANES == 16 || defined(__aarch64__)
+#if defined(FD_AVX512) || defined(__aarch64__)
 constexpr int kTileRows = 12;  // 32 registers.
 #elif defined(FD_AVX2)
 constexpr int kTileRows = 6;  // 16 registers.
@@ -57,9 +68,14 @@ FD_INLINE void store_up_to(float* to, Vec v, int count) {
   for (int i = 0; i < count; ++i) to[i] = lanes[i];
 }
 
-// Asks for some floats ahead of their use.
-FD_INLINE void prefetch_floats(const float* from, int count) {
-  for (int i = 0; i < count; i += kCacheLine / 4) __builtin_prefetch(from + i);
+// The cache that a prefetch fills, numbered as `__builtin_prefetch` numbers it.
+enum CacheLevel { kL2 = 2, kL1 = 3 };
+
+// Asks for `count` items ahead of their use.
+template <CacheLevel Level, class T, class Count>
+FD_INLINE void prefetch(const T* from, Count count) {
+  constexpr Count kPerLine = kCacheLine / sizeof(T);
+  for (Count i = 0; i < count; i += kPerLine) __builtin_prefetch(from + i, 0, Level);
 }
 
 FD_INLINE Ints lane_numbers() {
@@ -68,24 +84,31 @@ FD_INLINE Ints lane_numbers() {
   return numbers;
 }
 
-// a * b + c. The build turns contraction off, so this is the only place where they are fused.
+// a * b + c. The build turns contraction off, so the compiler fuses nothing by itself.
 FD_INLINE Vec mul_add(Vec a, Vec b, Vec c) {
 #if defined(FD_AVX512)
   return _mm512_fmadd_ps(a, b, c);
 #elif defined(FD_AVX2)
   return _mm256_fmadd_ps(a, b, c);
-#elif defined(__aarch64__) && FD_LANES == 4
+#elif defined(__aarch64__)
   return vfmaq_f32(c, a, b);
 #else
   return a * b + c;
 #endif
 }
 
-// sum += a * b, with the same bits. Left to itself, GCC moves a tile's sums between registers, and
-// spills one of them in the innermost loop.
+constexpr bool kInOrder = true;
+
+// sum += a * b, with the bits of `mul_add`. Left to itself, GCC moves a tile's sums between
+// registers, and spills one of them in the innermost loop. With kInOrder it may not reorder the
+// steps either, which would leave a quantized tile without registers.
+template <bool InOrder = false>
 FD_INLINE void add_product(Vec& sum, Vec a, Vec b) {
-#if (defined(FD_AVX512) || defined(FD_AVX2)) && !defined(__clang__)
-  asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+#if defined(FD_X86_ASM)
+  if constexpr (InOrder)
+    asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  else
+    asm("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
 #else
   sum = mul_add(a, b, sum);
 #endif
@@ -96,7 +119,7 @@ FD_INLINE Vec load_float16(const char* from) {
   return _mm512_cvtph_ps(load<__m256i>(from));
 #elif defined(FD_AVX2)
   return _mm256_cvtph_ps(load<__m128i>(from));
-#elif defined(__aarch64__) && FD_LANES == 4
+#elif defined(__aarch64__)
   return vcvt_f32_f16(load<float16x4_t>(from));
 #else
   typedef uint16_t Halves __attribute__((vector_size(2 * kLanes)));
@@ -146,6 +169,7 @@ FD_INLINE bool any(Ints mask) {
 
 FD_INLINE Vec larger(Vec a, Vec b) { return a > b ? a : b; }
 
+// Adds the lanes from first to last. `fold_lanes` would round differently.
 template <class V>
 FD_INLINE auto sum_lanes(V v) {
   auto sum = v[0];
@@ -189,7 +213,7 @@ FD_INLINE Vec exp_negative(Vec x) {
   return x < kExpFloor ? Vec{} : series * power;
 }
 
-// Calls `body.template operator()<rows>()`, for a row count from 1 to kTileRows.
+// Calls `body.template operator()<rows>()`, for a row count from 1 to Rows.
 template <int Rows = kTileRows, class Body>
 FD_INLINE void with_rows(int rows, Body&& body) {
   if (rows == Rows) return body.template operator()<Rows>();
