@@ -11,7 +11,8 @@ from conformance_tests.settings import Settings
 from conformance_tests.supervisor import run_suite
 from fd_backends import ModelError
 from tests.levels import CI, FULL_SUITES
-from tests.models.test_model_plugins import EXAMPLE, assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers
+from tests.models.test_model_plugins import EXAMPLE
 
 PLUGIN = (EXAMPLE / "fd_backends_smollm3.py").read_text()
 LARGE = {

@@ -19,6 +19,7 @@ from fd_backends.models.families.llama import Llama
 from fd_backends.runner import OpsRunner
 from tests.kernels.paged_vendor import Paged, Vendor
 from tests.kernels.test_routing import HeadsFirst
+from tests.models.comparing import scored_by_transformers, tokens_and_logprobs
 from tests.models.test_own_layers import sources_of
 
 CAP = 0.5
@@ -78,13 +79,8 @@ def error_of(llm, reference):
     asked = SamplingParams(
         temperature=0, max_tokens=4, logprobs=0, prompt_logprobs=0, ignore_eos=True
     )
-    [result] = llm.generate([[*range(5, 35)]], asked)
-    tokens = result.prompt_token_ids + result.outputs[0].token_ids
-    entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-    with torch.no_grad():
-        expected = reference(torch.tensor([tokens])).logits[0, :-1].log_softmax(-1).numpy()
-    actual = [entry[token].logprob for entry, token in zip(entries, tokens[1:], strict=True)]
-    return np.abs(actual - expected[range(len(actual)), tokens[1:]]).max()
+    tokens, actual = tokens_and_logprobs(*llm.generate([[*range(5, 35)]], asked))
+    return np.abs(actual - scored_by_transformers(reference, tokens)).max()
 
 
 @pytest.mark.parametrize("backend", ["cpu", "numpy", "torch-cpu", "paged"])

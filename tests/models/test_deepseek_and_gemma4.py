@@ -21,7 +21,7 @@ from tests.engine.lora import test_lora
 from tests.kernels.paged_vendor import Paged
 from tests.kernels.test_routing import HeadsFirst
 from tests.levels import CI
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers
 
 ALL = RECIPES | MOE_RECIPES
 NAMES = ["deepseek-v2", "deepseek-v3", "gemma4", "gemma4-moe"]
@@ -259,7 +259,7 @@ def test_a_vendor_runs_latent_attention_on_the_inherited_cache(
     assert llm.engine.runner.ops.replaced["attention"].endswith("this model sets latent_dim")
 
 
-def test_ops_with_nothing_to_inherit_refuse_latent_attention_by_name(models, tmp_path):
+def test_ops_with_nothing_to_inherit_refuse_latent_attention_by_name(tmp_path):
     class Own(Ops):
         """It has every op of NumPy's, but none that is marked as honouring an option."""
 

@@ -10,6 +10,7 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from conformance_tests.kit.models.recipes import RECURRENT_RECIPES
+from conformance_tests.kit.references.replies import reference_logprobs
 from fd_backends import ConfigError, LoraAdapter, ModelError
 from fd_backends.models.checkpoints.config import check_divisible, read_config
 from fd_backends.models.families import fd_backends_get_models
@@ -21,12 +22,6 @@ DENSE = RECURRENT_RECIPES["qwen3.5"].config
 
 def decoder_of(config):
     return read_config(config, fd_backends_get_models()).decoder
-
-
-def reference_scores(model):
-    logits = model.logits(IDS)[:-1]
-    logprobs = logits[range(len(logits)), IDS[1:]] - np.logaddexp.reduce(logits, 1)
-    return pytest.approx(logprobs.tolist(), abs=2e-4)
 
 
 def test_a_checkpoint_in_the_published_layout_loads(make_llm, models, tmp_path):
@@ -60,7 +55,7 @@ def test_a_checkpoint_in_the_published_layout_loads(make_llm, models, tmp_path):
         "text_config": text, "vision_config": {"depth": 1}, "tie_word_embeddings": True,
     }  # fmt: skip
     (tmp_path / "config.json").write_text(json.dumps(wrapper))
-    assert scores(make_llm(tmp_path)) == reference_scores(model)
+    assert scores(make_llm(tmp_path)) == pytest.approx(reference_logprobs(model, IDS), abs=2e-4)
 
 
 @pytest.mark.filterwarnings("ignore::UserWarning:peft")

@@ -11,7 +11,6 @@ import transformers
 from safetensors.numpy import load_file, save_file
 
 from conformance_tests.kit.models.recipes import MOE_RECIPES, RECIPES
-from conformance_tests.kit.scripts.script import Seq
 from fd_backends import EngineOptions, InvalidRequestError, ModelError, SamplingParams
 from fd_backends.contract import ModelSpec, Rank, RunnerOptions
 from fd_backends.models.checkpoints.config import read_config
@@ -25,14 +24,8 @@ from fd_backends.runner.weight_memory import weight_bytes, working_bytes
 from fd_backends.workbench.comparing import profile_ops
 from fd_backends.workbench.steps import Workload
 from tests.levels import FULL_SUITES
-
-PROMPT = Seq("A", 39).tokens
-SCORE = SamplingParams(max_tokens=0, prompt_logprobs=0)
-
-
-def scores(llm):
-    entries = llm.generate([PROMPT], SCORE)[0].prompt_logprobs[1:]
-    return [entry[token].logprob for entry, token in zip(entries, PROMPT[1:], strict=True)]
+from tests.models.checkpoints.test_checkpoints import PROMPT, scores
+from tests.models.comparing import scored_by_transformers
 
 
 def with_weights(model, folder, weights, **config):
@@ -50,9 +43,7 @@ def test_each_way_in_which_transformers_hands_weights_over_is_read(
 ):
     model = models[MOE_RECIPES[name]]
     trained = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype="float32")
-    with torch.no_grad():
-        logits = trained(torch.tensor([PROMPT])).logits[0, :-1]
-    expected = logits.log_softmax(-1)[range(len(PROMPT) - 1), PROMPT[1:]].tolist()
+    expected = scored_by_transformers(trained, PROMPT)
     for original in (True, False):
         trained.save_pretrained(folder := tmp_path / str(original), save_original_format=original)
         assert scores(make_llm(folder)) == pytest.approx(expected, abs=2e-4)

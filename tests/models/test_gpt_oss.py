@@ -21,7 +21,7 @@ from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 from tests.engine.lora import test_lora
 from tests.levels import CI
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers
 
 GPT_OSS = MOE_RECIPES["gpt-oss"]
 STACK = "model.layers.1.mlp.experts.gate_up_proj"

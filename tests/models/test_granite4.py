@@ -3,15 +3,15 @@
 import json
 
 import pytest
-import torch
 import transformers
 
 from conformance_tests.kit.models.recipes import RECIPES
+from conformance_tests.kit.references.replies import own_logprobs
 from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, ModelError, SamplingParams
 from tests.conftest import downloaded
 from tests.levels import FULL_MODELS
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers, scored_by_transformers
 from tests.server.conftest import running
 
 GRANITE = RECIPES["granite4"]
@@ -59,12 +59,8 @@ def test_the_published_model_matches_transformers(published):
     [result] = llm.generate(PASSAGE, SamplingParams(max_tokens=0, prompt_logprobs=0))
     tokens = result.prompt_token_ids
     reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
-    with torch.no_grad():
-        logprobs = reference(torch.tensor([tokens])).logits[0].log_softmax(-1)
-    expected = logprobs[range(len(tokens) - 1), tokens[1:]].tolist()
-    entries = zip(result.prompt_logprobs[1:], tokens[1:], strict=True)
-    actual = [entry[token].logprob for entry, token in entries]
-    assert actual == pytest.approx(expected, abs=1e-3)
+    actual = own_logprobs(result.prompt_logprobs[1:], tokens[1:])
+    assert actual == pytest.approx(scored_by_transformers(reference, tokens), abs=1e-3)
 
 
 @FULL_MODELS

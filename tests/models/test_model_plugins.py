@@ -11,14 +11,13 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from conformance_tests.kit.models.recipes import RECIPES
-from conformance_tests.kit.references import oracle
-from conformance_tests.kit.scripts.script import Seq
-from fd_backends import ModelError, SamplingParams
+from fd_backends import ModelError
 from fd_backends.contract import Rank
 from fd_backends.models import Attention, DecoderLayer, ModelFamily, Rotary, Section, TensorSpec
 from fd_backends.plugins import discover
 from tests.conftest import ROOT
 from tests.levels import CI
+from tests.models.comparing import assert_matches_transformers
 
 EXAMPLE = ROOT / "examples" / "smollm3"
 FAMILY, OWN_LAYER = re.findall(
@@ -37,17 +36,6 @@ SMOLLM3 = RECIPES["llama"].but(
     mlp_bias=True,
     tie_word_embeddings=True,
 )
-
-
-def assert_matches_transformers(llm, model):
-    """Prefill in two chunks, and then decode."""
-    params = SamplingParams(max_tokens=6, seed=0, ignore_eos=True, logprobs=0, prompt_logprobs=0)
-    [result] = llm.generate([Seq("A", 39).tokens], params)
-    tokens = result.prompt_token_ids + result.outputs[0].token_ids
-    entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-    expected = oracle.log_softmax(model.logits(tokens))[range(45), tokens[1:]]
-    actual = [entry[token].logprob for token, entry in zip(tokens[1:], entries, strict=True)]
-    assert actual == pytest.approx(expected, abs=2e-4)
 
 
 @pytest.fixture(scope="module")

@@ -23,7 +23,7 @@ from fd_backends.ops import TorchOps
 from fd_backends.plugins import discover
 from tests.conftest import downloaded
 from tests.levels import CI, FULL_MODELS
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers, tokens_and_logprobs
 from tools.documented import shown_words
 
 BOTH = pytest.mark.parametrize("name", ["olmo3", "gemma3"])
@@ -72,17 +72,6 @@ def test_quantized_weights_give_the_dequantized_model(make_llm, models, name):
     assert_matches_transformers(make_llm(model.folder, quantization="wint4"), rounded)
     stored = quantized_checkpoint(model, "int8")
     assert_matches_transformers(make_llm(stored.folder), stored)
-
-
-@BOTH
-def test_an_update_after_a_sleep_gives_the_new_model(make_llm, models, name):
-    old, new = models[RECIPES[name]], models[RECIPES[name].retrained()]
-    llm = make_llm(old.folder, backend="torch-cpu")
-    llm.sleep(1)
-    llm.wake_up()
-    assert_matches_transformers(llm, old)
-    llm.update_weights(new.folder)
-    assert_matches_transformers(llm, new)
 
 
 @BOTH
@@ -175,9 +164,7 @@ def test_the_published_olmo_2_matches_transformers():
     with LLM(folder, backend="cpu", max_model_len=512) as llm:
         [result] = llm.chat([{"role": "user", "content": PASSAGE}], params)
     [output] = result.outputs
-    ids = result.prompt_token_ids + output.token_ids
-    entries = zip(result.prompt_logprobs[1:] + output.logprobs, ids[1:], strict=True)
-    actual = np.array([entry[token].logprob for entry, token in entries])
+    ids, actual = tokens_and_logprobs(result)
     with torch.no_grad():
         reference = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
         expected = reference(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()

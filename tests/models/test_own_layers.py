@@ -27,7 +27,7 @@ from fd_backends.models.checkpoints.opening import open_checkpoint
 from fd_backends.models.checkpoints.sources import describe_weights
 from fd_backends.models.families.llama import Llama
 from fd_backends.models.families.qwen3_moe import Qwen3Moe
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers
 
 LLAMA = "LlamaForCausalLM"
 RECIPE = RECIPES["llama"].but("in-bfloat16", torch_dtype="bfloat16")

@@ -11,16 +11,13 @@ from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, GuidedDecodingParams, SamplingParams
 from tests.conftest import ROOT
 from tests.levels import FULL_MODELS
+from tests.models.comparing import tokens_and_logprobs
 
 
 @pytest.fixture(scope="module")
 def llm(smol):
     with LLM(smol.name, backend="cpu") as llm:
         yield llm
-
-
-def own(entries):
-    return [next(iter(entry.values())).logprob for entry in entries]
 
 
 def test_tokens_and_logprobs_match_transformers_in_float32(llm, smol):
@@ -35,16 +32,11 @@ def test_tokens_and_logprobs_match_transformers_in_float32(llm, smol):
         == tokenizer.apply_chat_template(turns, add_generation_prompt=True)["input_ids"]
     )
     assert output.text == tokenizer.decode(output.token_ids, skip_special_tokens=True)
-    ids = result.prompt_token_ids + output.token_ids
+    ids, actual = tokens_and_logprobs(result)
     with torch.no_grad():
         reference = transformers.AutoModelForCausalLM.from_pretrained(smol.folder, dtype="float32")
         expected = reference(torch.tensor([ids])).logits[0, :-1].log_softmax(-1).numpy()
-    np.testing.assert_allclose(
-        own(result.prompt_logprobs[1:] + output.logprobs),
-        expected[range(len(ids) - 1), ids[1:]],
-        atol=1e-3,
-        rtol=0,
-    )
+    np.testing.assert_allclose(actual, expected[range(len(ids) - 1), ids[1:]], atol=1e-3, rtol=0)
     assert output.token_ids == expected[-len(output.token_ids) :].argmax(1).tolist()
 
 

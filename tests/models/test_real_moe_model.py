@@ -11,12 +11,14 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
+from conformance_tests.kit.references.replies import own_logprobs
 from conformance_tests.kit.references.routing import reference_routing
 from conformance_tests.runner.test_models import PASSAGE
 from fd_backends import LLM, SamplingParams
 from fd_backends.contract import QuantizedFormat
 from tests.conftest import ROOT, downloaded
 from tests.levels import FULL_MODELS
+from tests.models.comparing import scored_by_transformers, tokens_and_logprobs
 from tests.server.conftest import running
 
 GRANITE = "ibm-granite/granite-3.1-1b-a400m-instruct"
@@ -39,27 +41,18 @@ def reference(folder):
     return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype="float32")
 
 
-def logprobs(entries, tokens):
-    return [entry[token].logprob for entry, token in zip(entries, tokens, strict=True)]
-
-
 def test_logprobs_and_experts_match_transformers_up_to_a_true_near_tie(llm, reference):
     asked = {"prompt_logprobs": 0, "logprobs": 0, "return_routed_experts": True}
     [result] = llm.generate(PASSAGE, SamplingParams(max_tokens=8, temperature=0, **asked))
     [output] = result.outputs
-    tokens = result.prompt_token_ids + output.token_ids
+    tokens, actual = tokens_and_logprobs(result)
     routing = reference_routing(reference, tokens[:-1])
     differing = np.argwhere((np.sort(output.routed_experts) != routing.ids).any(axis=2))
     end = differing[0, 0] if len(differing) else len(tokens) - 1
     assert not len(differing) or routing.margins[tuple(differing[0])] < 1e-4
     assert end > 40
 
-    with torch.no_grad():
-        expected = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    actual = logprobs(result.prompt_logprobs[1:] + output.logprobs, tokens[1:])
-    assert actual[:end] == pytest.approx(
-        expected[range(end), tokens[1 : end + 1]].tolist(), abs=1e-3
-    )
+    assert actual[:end] == pytest.approx(scored_by_transformers(reference, tokens)[:end], abs=1e-3)
 
 
 def test_it_is_served_under_a_schema_with_its_experts(llm):
@@ -81,7 +74,7 @@ def test_it_is_served_under_a_schema_with_its_experts(llm):
 
 def scored(llm, tokens):
     [result] = llm.generate([tokens], SamplingParams(max_tokens=0, prompt_logprobs=0))
-    return np.array(logprobs(result.prompt_logprobs[1:], tokens[1:]))
+    return np.array(own_logprobs(result.prompt_logprobs[1:], tokens[1:]))
 
 
 def reply_and_score(folder, mode):
@@ -91,14 +84,9 @@ def reply_and_score(folder, mode):
         [result] = rounded.generate(PASSAGE, params)
         [output] = result.outputs
         actual = scored(rounded, tokens := result.prompt_token_ids + output.token_ids)
-    assert actual[-len(output.token_ids) :].tolist() == logprobs(output.logprobs, output.token_ids)
+    decoded = own_logprobs(output.logprobs, output.token_ids)
+    assert actual[-len(decoded) :].tolist() == decoded
     return tokens, actual, output.routed_experts
-
-
-@torch.no_grad()
-def scored_by_transformers(reference, tokens):
-    rows = reference(torch.tensor([tokens[:-1]])).logits[0].log_softmax(-1)
-    return rows[range(len(rows)), tokens[1:]].numpy()
 
 
 @torch.no_grad()

@@ -5,9 +5,9 @@ The files are parsed, not imported, so the test needs no framework or device.
 
 import ast
 from collections import defaultdict
-from pathlib import Path
 
-ROOT = Path(__file__).parents[2]
+from tests.conftest import ROOT
+
 PACKAGES = ("fd_backends*", "conformance_tests", "benchmarks", "tools")
 FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
 

@@ -1,11 +1,9 @@
 """No module imports itself by way of others, even inside a function or for type checking."""
 
-from pathlib import Path
-
 import grimp
 
-ROOT = Path(__file__).parents[2]
-PACKAGES = ("fd_backends*", "conformance_tests", "benchmarks", "tools")
+from tests.conftest import ROOT
+from tests.project.test_docstrings import PACKAGES
 
 
 def circles(graph):

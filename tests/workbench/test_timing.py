@@ -97,7 +97,7 @@ def test_a_machine_that_slows_down_favours_neither_side(clock, device, profile_o
     ("methods", "cause"),
     [
         ({"wait_for_device": lambda self, results: None}, "returned before the device"),
-        ({"wait_for_device": Ops.wait_for_device}, None),
+        ({"wait_for_device": Ops.wait_for_device}, "is missing"),
         ({"download": None}, "is missing"),
     ],
     ids=["a barrier that does not wait", "the default", "a barrier from another base"],
@@ -105,10 +105,10 @@ def test_a_machine_that_slows_down_favours_neither_side(clock, device, profile_o
 def test_without_a_sound_barrier_the_times_are_still_true(device, profile_of, methods, cause):
     methods = {name: method or getattr(device, name) for name, method in methods.items()}
     assert_true_times(profile := profile_of(type("Mine", (device,), methods)))
-    assert (cause or "is missing") in " ".join(profile.notes())
+    assert cause in " ".join(profile.notes())
 
 
-def test_a_device_for_which_nothing_waits_gets_no_figures(clock, device, profile_of, monkeypatch):
+def test_a_device_for_which_nothing_waits_gets_no_figures(device, profile_of, monkeypatch):
     class NeverWaits(device):
         def linear(self, x, weight):
             return NumpyOps.linear(self, x, weight) if len(x) < 128 else x

@@ -8,7 +8,7 @@ from safetensors.numpy import load_file, save_file
 
 from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.kit.models.tokenizer import EOS_IDS
-from conformance_tests.kit.references import oracle
+from conformance_tests.kit.references.replies import own_logprobs, reference_logprobs
 from fd_backends import ConfigError, InvalidRequestError, ModelError, SamplingParams
 
 PROMPT = list(range(30, 70))
@@ -16,8 +16,7 @@ SCORE = SamplingParams(max_tokens=0, prompt_logprobs=0)
 
 
 def scores(llm):
-    entries = llm.generate([PROMPT], SCORE)[0].prompt_logprobs
-    return [entry[token].logprob for token, entry in zip(PROMPT[1:], entries[1:], strict=True)]
+    return own_logprobs(llm.generate([PROMPT], SCORE)[0].prompt_logprobs[1:], PROMPT[1:])
 
 
 @pytest.mark.parametrize(
@@ -43,7 +42,7 @@ def scores(llm):
 )
 def test_rope_scaling_matches_transformers(models, make_llm, scaling):
     model = models[RECIPES["llama"].but(scaling["rope_type"], rope_scaling=scaling)]
-    expected = oracle.log_softmax(model.logits(PROMPT))[range(39), PROMPT[1:]]
+    expected = reference_logprobs(model, PROMPT)
     np.testing.assert_allclose(scores(make_llm(model.folder)), expected, atol=1e-4)
 
 
@@ -222,7 +221,7 @@ def test_leftovers_and_a_tied_head_alone_load(models, make_llm, edited, as_updat
     llm = make_llm(path.parent, load_format="dummy" if as_update else "safetensors")
     if as_update:
         llm.update_weights(path.parent if as_update == "folder" else tensors)
-    expected = oracle.log_softmax(tied.logits(PROMPT))[range(39), PROMPT[1:]]
+    expected = reference_logprobs(tied, PROMPT)
     np.testing.assert_allclose(scores(llm), expected, atol=1e-4)
 
 

@@ -14,7 +14,8 @@ from conformance_tests.kit.models.recipes import RECIPES
 from fd_backends import InvalidRequestError, LoraAdapter, ModelError, SamplingParams
 from fd_backends.engine.lifecycle.config_overrides import with_overrides
 from fd_backends.support.multimodal import text_options
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.checkpoints.test_checkpoints import PROMPT, scores
+from tests.models.comparing import assert_matches_transformers, scored_by_transformers
 
 GEMMA = RECIPES["gemma3"]
 VISION = {
@@ -121,13 +122,7 @@ def test_an_adapter_of_the_whole_model_changes_its_text_model(make_llm, models, 
     llm.update_weights(LoraAdapter(tensors, config))
     reference = transformers.AutoModelForCausalLM.from_pretrained(model.folder, dtype="float32")
     reference.model.layers[1].mlp.down_proj.weight.data += torch.tensor(3 * up @ down)
-    ids = [*range(5, 25)]
-    expected = reference(torch.tensor([ids])).logits[0].log_softmax(-1)[range(19), ids[1:]]
-    [result] = llm.generate([ids], SamplingParams(max_tokens=1, prompt_logprobs=0))
-    actual = [
-        one[id_].logprob for one, id_ in zip(result.prompt_logprobs[1:], ids[1:], strict=True)
-    ]
-    assert actual == pytest.approx(expected.tolist(), abs=2e-4)
+    assert scores(llm) == pytest.approx(scored_by_transformers(reference, PROMPT), abs=2e-4)
     with pytest.raises(ModelError, match="whose tensors it lacks"):
         more = [module, module.replace(".1.", ".0.")]
         llm.update_weights(LoraAdapter(tensors, config | {"target_modules": more}))

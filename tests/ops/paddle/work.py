@@ -2,9 +2,11 @@
 
 import numpy as np
 
+from conformance_tests.kit.references.replies import reference_logprobs
 from conformance_tests.kit.scripts.script import Seq
 from fd_backends import GuidedDecodingParams, SamplingParams
 from fd_backends.sampling import RowProcessor
+from tests.models.comparing import tokens_and_logprobs
 
 
 class Reverse(RowProcessor):
@@ -35,10 +37,6 @@ def error_of(llm, model, lengths=(22, 35), tokens=4):
     asked, worst = params(temperature=0, logprobs=0, prompt_logprobs=0, max_tokens=tokens), 0
     given = [Seq(f"P{number}", length).tokens for number, length in enumerate(lengths, 1)]
     for result in llm.generate(given, asked):
-        tokens = result.prompt_token_ids + result.outputs[0].token_ids
-        entries = result.prompt_logprobs[1:] + result.outputs[0].logprobs
-        logits = model.logits(tokens)[:-1]
-        expected = logits[range(len(logits)), tokens[1:]] - np.logaddexp.reduce(logits, 1)
-        actual = [entry[token].logprob for entry, token in zip(entries, tokens[1:], strict=True)]
-        worst = np.maximum(worst, np.abs(actual - expected).max())
+        tokens, actual = tokens_and_logprobs(result)
+        worst = np.maximum(worst, np.abs(actual - reference_logprobs(model, tokens)).max())
     return worst

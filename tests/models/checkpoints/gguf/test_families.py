@@ -12,7 +12,7 @@ from fd_backends.ops import NumpyOps
 from fd_backends.runner import OpsRunner
 from tests.levels import CI, FULL_MODELS
 from tests.models.checkpoints.test_checkpoints import scores
-from tests.models.test_model_plugins import assert_matches_transformers
+from tests.models.comparing import assert_matches_transformers
 
 YARN = {"type": "yarn", "factor": 32, "original_max_position_embeddings": 64}
 # No key holds these options, so a file always has the published models' values.

@@ -10,7 +10,7 @@ from safetensors.numpy import load_file
 from conformance_tests.kit.models.quantized import quantized_checkpoint, rounded_model
 from conformance_tests.kit.models.recipes import RECIPES
 from conformance_tests.ops.test_quantized import FORMATS
-from fd_backends import ConfigError, ModelError, SamplingParams, UnsupportedError
+from fd_backends import ConfigError, ModelError, UnsupportedError
 from fd_backends.contract import QuantizedFormat, QuantizedRows, QuantizedSource
 from fd_backends.kernels.quantized_cases import random_quantized
 from fd_backends.models.checkpoints.quantized.columns import plan_columns
@@ -147,22 +147,12 @@ def test_an_unknown_mode_and_one_that_the_backend_lacks_are_refused(make_llm):
 
 
 @FULL_SUITES
-def test_a_sharded_model_has_the_same_rounded_weights_after_an_update_too(make_llm, model, models):
-    other, params = (
-        models[RECIPES["llama"].retrained()],
-        SamplingParams(max_tokens=0, prompt_logprobs=0),
-    )
+def test_a_sharded_model_has_the_same_rounded_weights_after_an_update_too(make_llm, models):
+    other = models[RECIPES["llama"].retrained()]
     sharded = make_llm(backend="torch-cpu", quantization="wint4", tensor_parallel_size=2)
     sharded.update_weights(load_file(other.folder / "model.safetensors"))
-    actual, expected = (
-        [
-            one.logprob
-            for entry in llm.generate("rounded", params)[0].prompt_logprobs[1:]
-            for one in entry.values()
-        ]
-        for llm in (sharded, make_llm(other.folder, quantization="wint4"))
-    )
-    assert actual == pytest.approx(expected, abs=5e-5)
+    expected = scores(make_llm(other.folder, quantization="wint4"))
+    assert scores(sharded) == pytest.approx(expected, abs=5e-5)
 
 
 def test_the_flag_reaches_the_engine(cli, model):
