@@ -13,6 +13,7 @@ import statistics
 import time
 from typing import Any
 
+from benchmarks.memory import MODEL
 from fd_backends import LLM, SamplingParams
 
 
@@ -28,7 +29,7 @@ def _run(llm: Any, params: Any, prompts: list[list[int]]) -> tuple[float, list[l
 def main() -> None:
     """Print each round's two speeds, and the median of their ratios."""
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--model", default=MODEL)
     parser.add_argument("--backend", default="cpu")
     parser.add_argument("--sequences", type=int, default=16)
     parser.add_argument("--prompt-tokens", type=int, default=32)

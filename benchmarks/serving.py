@@ -22,10 +22,13 @@ def serving(*flags: str) -> Iterator[tuple[int, psutil.Process]]:
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert process.stderr
         try:
-            found = (re.search(r"serving on .*:(\d+)", line) for line in process.stderr)
-            port = int(next(filter(None, found))[1])
+            log = ""
+            while not (found := re.search(r"serving on .*:(\d+)", log)):
+                if not (line := process.stderr.readline()):
+                    raise RuntimeError(f"the server did not start:\n{log}")
+                log += line
             # A full pipe would stop the server at its next warning.
             threading.Thread(target=process.stderr.read, daemon=True).start()
-            yield port, psutil.Process(process.pid)
+            yield int(found[1]), psutil.Process(process.pid)
         finally:
             process.terminate()

@@ -14,9 +14,9 @@ from typing import Annotated, Final
 
 import typer
 
+from benchmarks.memory import MODEL
 from fd_backends import LLM
 
-MODEL: Final = "HuggingFaceTB/SmolLM2-135M-Instruct"
 LARGE_MODEL: Final = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 

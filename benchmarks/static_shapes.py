@@ -19,7 +19,7 @@ from typing import Annotated, Any, Final
 import typer
 
 from benchmarks.features import SCHEMA
-from benchmarks.startup import MODEL
+from benchmarks.memory import MODEL
 from fd_backends import LLM, EngineError, GuidedDecodingParams, SamplingParams
 from fd_backends.cli.workloads import decode_rate, prefill_rate, random_prompts
 
