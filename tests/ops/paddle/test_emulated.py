@@ -105,9 +105,8 @@ def test_the_whole_16_bit_suite_passes_on_stand_ins_for_the_chips_kernels(instal
         assert declared >= ATTENTION_KERNELS[backend]
 
 
-@FULL_PADDLE
-def test_metax_passes_on_its_first_device_too():
-    """The whole suite, with its checks of size, runs on the second."""
+def test_metaxs_ops_pass_on_its_first_device():
+    """Only here does CI use the simulated device. The whole suite runs on its second one."""
     settings = Settings(emulate=True, checks=("ops", "runner.pause"), quick=True)
     assert_passed(run_suite("metax", settings))
 

@@ -50,8 +50,10 @@ class PackedProducts:
     ) -> None:
         self.gather = gather
         self.place, self.dtype, self._own_layout = place, dtype, own_layout
-        self._on_host = isinstance(place, paddle.CPUPlace)
-        self._max_widened = WIDENED_ON_HOST if self._on_host else WIDENED_ON_DEVICE
+        on_host = isinstance(place, paddle.CPUPlace)
+        self._max_widened = WIDENED_ON_HOST if on_host else WIDENED_ON_DEVICE
+        # The CPU has no such kernel, and a plugin's device may borrow the CPU's kernels.
+        self._gathers_float16 = not (on_host or isinstance(place, paddle.CustomPlace))
         self._readers = CodeReaders(place, dtype, gather, casts_fp8=casts_fp8)
         self._gguf = GgufReader(place, gather)
 
@@ -122,8 +124,9 @@ class PackedProducts:
         """Copy some rows of a matrix, or some experts of a stack."""
 
         def take(one: Tensor) -> Tensor:
-            if one.dtype == paddle.float16 and self._on_host:  # It has no such kernel there.
-                return take(one.view("int16")).view("float16")
+            if one.dtype == paddle.float16 and not self._gathers_float16:
+                rows = paddle.nn.functional.embedding(ids, one.flatten(1))
+                return rows.reshape([-1, *one.shape[1:]])
             # `index_select` takes no narrow integers, and on XPU3 `gather` may take nothing else.
             is_narrow = one.dtype in (paddle.int8, paddle.int16)
             return (paddle.gather if is_narrow else self.gather)(one, ids)
