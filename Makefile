@@ -70,6 +70,7 @@ bench: $(VENV)/.installed $(EXPORT_VENV)/.exporter $(VENV)/.jax
 	$(BIN)/python -m benchmarks.speculation --output reports/speed/speculation.json
 	$(MAKE) chart
 	$(BIN)/python -m benchmarks.cache_accuracy --q8-0
+	$(BIN)/python -m benchmarks.conversion
 	$(BIN)/python -m benchmarks.startup
 	$(BIN)/python -m benchmarks.features
 	$(BIN)/python -m benchmarks.memory
