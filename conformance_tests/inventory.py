@@ -75,7 +75,7 @@ def versions(modules: set[str]) -> dict[str, str]:
     used = (
         {module.partition(".")[0] for module in modules}
         | {"fd_backends", "numpy", "transformers", "xgrammar", "llguidance"}
-        | ({"torch", "paddle"} & sys.modules.keys())
+        | ({"torch", "paddle", "jax"} & sys.modules.keys())
     )
     names = {
         name

@@ -76,6 +76,7 @@ def test_it_passes_the_checks_of_static_shapes(installed):
     checks = "runner.buckets[dense]", "runner.buckets[experts]", "engine.buckets"
     assert_passed(report := run_suite("jax", Settings(checks=checks)))
     assert [check.outcome for check in report.checks] == ["passed"] * 6
+    assert {"jax", "fd-backends-jax"} <= report.versions.keys()
 
 
 @FULL_SUITES
