@@ -93,7 +93,7 @@ reports: $(VENV)/.dev $(VENV)/.jax
 		$(CONFORM) --backend $$backend --emulate --report reports/$$backend.json || exit; \
 	done
 	$(WITH_JAX) XLA_FLAGS='$(QUICK_XLA)' \
-		$(CONFORM) --backend jax --quick --check-timeout 600 --report reports/jax.json
+		$(CONFORM) --backend jax --report reports/jax.json
 	$(MAKE) table
 
 # Rewrites the README's support table from the reports. It installs nothing, so it works offline.
