@@ -16,6 +16,7 @@ from fd_backends.contract import WeightSource
 from fd_backends_cpu import variants
 from fd_backends_cpu.ops import CpuOps
 from fd_backends_cpu.plugin import CpuBackend
+from tests.conformance.test_conformance_runs import assert_passed
 from tests.levels import QUICK_OR_WHOLE
 
 SAME_BITS = (
@@ -39,7 +40,7 @@ def test_narrower_variant_conforms(monkeypatch, variant, quick):
     checks = ("ops", *SAME_BITS) if quick else ("ops", "runner")
     report = run_suite("cpu", Settings(checks=checks, quick=quick))
     assert variant in report.device
-    assert report.passed, [check.explain() for check in report.checks if not check.ok]
+    assert_passed(report)
 
 
 @pytest.mark.skipif(len(native.variants()) < 2, reason="this processor runs only the baseline")

@@ -19,6 +19,7 @@ from fd_backends_gpu.kernels import (
     recurrent,
     sampling,
 )
+from tests.conformance.test_conformance_runs import assert_passed
 from tests.conftest import ROOT
 from tests.gpu.compiling import SHARED_BYTES
 from tests.levels import CI, FULL_GPU
@@ -55,7 +56,7 @@ INTERPRETED = {
 )
 def test_kernels_pass_under_the_interpreter(dtype):
     report = run_suite("gpu", Settings(emulate=True, dtypes=(dtype,), checks=INTERPRETED[dtype]))
-    assert report.passed, report.problem or [c.explain() for c in report.checks if not c.ok]
+    assert_passed(report)
     assert {check.outcome for check in report.checks} == {"passed"}
     assert report.title == "gpu (emulated)"
     assert report.implementations[dtype]["rope_attention"] == "fd_backends_gpu.ops.TritonOps"
