@@ -23,7 +23,7 @@ OPERATORS = (
     (paddle.Tensor, ("__rsub__", "__truediv__", "__floordiv__", "__mod__")),
     (paddle, ("zeros", "gather", "unbind", "tanh")),
     (calls.incubating, ("batched_gemm", "fused_rms_norm_ext")),
-    (paddle.nn.functional, ("rms_norm",)),
+    (paddle.nn.functional, ("rms_norm", "embedding")),
     (paddle.Tensor, ("abs", "exp", "log", "rsqrt", "sigmoid", "cumsum")),
     (calls, ("weight_only_linear",)),
     (paddle.nn.functional, ("silu", "sigmoid", "softmax", "swiglu", "gelu", "relu", "tanh")),
