@@ -99,11 +99,12 @@ def test_scoring_memory_is_bounded(subject, judge):
         while not done.wait(0.005):
             used.append(resident())
 
-    threading.Thread(target=watch, daemon=True).start()
+    (watcher := threading.Thread(target=watch)).start()
     try:
         driver.step(batch, None)
     finally:
         done.set()
+        watcher.join()
     grown = max(*used, resident()) - used[0]
     if not free.shared_with_host:  # Device allocators keep what they once took.
         grown = max(
