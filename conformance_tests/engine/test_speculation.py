@@ -67,11 +67,13 @@ def test_speculation_edits_each_row_by_itself(subject, judge):
     )
     judge.scenario = "two requests under a pattern and a frequency penalty, drafted by their model"
     for _ in range(3):  # On a busy machine, a slow mask may stop a sequence's drafts.
-        results = generate(judge, llm, prompts_for(subject), params)
+        check_edited_rows(subject, judge, generate(judge, llm, prompts_for(subject), params))
         if llm.engine.stats().num_drafted_tokens:
-            break
-    else:
-        pytest.skip("nothing was drafted, because this machine made the grammar's masks too slowly")
+            return
+    pytest.skip("nothing was drafted, because this machine made the grammar's masks too slowly")
+
+
+def check_edited_rows(subject, judge, results):
     for result in results:
         [output], expected = result.outputs, []
         for position, logits in enumerate(reference_rows(subject, result)):
