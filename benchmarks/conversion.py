@@ -8,6 +8,7 @@ from __future__ import annotations
 import statistics
 from collections.abc import Callable
 from functools import partial
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -16,6 +17,7 @@ import typer
 from transformers import AutoModelForCausalLM
 
 from benchmarks.accuracy import mean_divergence, passages
+from benchmarks.memory import MODEL
 from benchmarks.peers.models import Model
 from fd_backends.contract import Floats, QuantizedFormat
 from fd_backends.ops import NumpyOps
@@ -38,14 +40,13 @@ def _to_fp8(weight: Floats) -> Floats:
     return np.asarray((weight / scales).astype(ml_dtypes.float8_e4m3fn).astype(np.float32) * scales)
 
 
-def _logits(model: Model, *roundings: Rounding) -> list[Floats]:
-    """Round the matrices of the model's layers in each way in turn, and run it on the passages."""
-    loaded = AutoModelForCausalLM.from_pretrained(model.checkpoint(), dtype=torch.float32)
+def _logits(folder: Path, texts: list[list[int]], *roundings: Rounding) -> list[Floats]:
+    """Round the matrices of the model's layers in each way in turn, and run it on the texts."""
+    loaded = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     with torch.no_grad():
         for name, weight in loaded.named_parameters():
             for rounding in roundings if ".layers." in name and weight.ndim == 2 else ():
                 weight.copy_(torch.from_numpy(rounding(weight.detach().numpy())))
-        texts = passages(model.checkpoint())
         return [loaded(torch.tensor([tokens])).logits[0].numpy() for tokens in texts]
 
 
@@ -53,18 +54,17 @@ def _divergence(reference: list[Floats], found: list[Floats]) -> str:
     return f"{statistics.mean(map(mean_divergence, reference, found)):.2g}"
 
 
-def main(name: str = "HuggingFaceTB/SmolLM2-135M-Instruct") -> None:
+def main(name: str = MODEL) -> None:
     """Print each stored format's divergence from the float model, and each conversion's from it."""
-    model, int4 = (
-        Model(name),
-        partial(_rounded, format=QuantizedFormat(codes="int4", group_size=32)),
-    )
-    exact = _logits(model)
+    folder = Model(name).checkpoint()
+    logits = partial(_logits, folder, passages(folder))
+    exact = logits()
+    int4 = partial(_rounded, format=QuantizedFormat(codes="int4", group_size=32))
     formats: dict[str, Rounding] = {"int4 in groups of 32": int4, "FP8": _to_fp8}
     for title, store in formats.items():
-        stored = _logits(model, store)
+        stored = logits(store)
         groups, rows = (
-            _divergence(stored, _logits(model, store, partial(_to_int8, group_size=size)))
+            _divergence(stored, logits(store, partial(_to_int8, group_size=size)))
             for size in (64, None)
         )
         print(f"{title}: {_divergence(exact, stored)}; to groups of 64: {groups}; to rows: {rows}")
